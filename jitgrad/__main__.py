@@ -1,0 +1,56 @@
+"""The `jitgrad` command."""
+
+import argparse
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from jitgrad import BackendError
+from jitgrad.mnist import idx, training
+
+
+def make_parser() -> argparse.ArgumentParser:
+    """Each subcommand sets `run`, the function that takes its parsed options."""
+    parser = argparse.ArgumentParser(
+        prog="jitgrad", description="Automatic differentiation for NumPy code, compiled by Numba."
+    )
+    commands = parser.add_subparsers(title="commands", dest="command", required=True)
+
+    summary = "train a classifier of handwritten digits, and report its accuracy and speed"
+    mnist = commands.add_parser("mnist", help=summary, description=summary)
+    mnist.add_argument(
+        "--model",
+        choices=training.MODELS,
+        default="softmax",
+        help="softmax regression (the default) or a 784-256-128-10 ReLU network",
+    )
+    mnist.add_argument(
+        "--backend", choices=["cpu", "cuda", "numpy"], default="cpu", help="what runs the model (default: cpu)"
+    )
+    mnist.add_argument(
+        "--data",
+        type=Path,
+        metavar="DIR",
+        help="folder with MNIST's four IDX files, gzipped or not (default: a packaged subset)",
+    )
+    mnist.set_defaults(run=lambda options: training.run(options.model, options.backend, options.data))
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run the command line and return its exit status."""
+    options = make_parser().parse_args(argv)
+    try:
+        options.run(options)
+    except (BackendError, idx.DataError) as error:
+        print("jitgrad: error:", *str(error).splitlines(), file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        print("jitgrad: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    return 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())
