@@ -1,0 +1,81 @@
+"""The disk cache of machine code.
+
+An entry is named by a hash of all that went into it, so it cannot be stale. It carries a checksum and appears by
+rename, so a damaged or half-written one is never used. The cache is only a saving: without a private, writable folder
+everything is compiled afresh.
+"""
+
+import contextlib
+import functools
+import hashlib
+import os
+import stat
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+
+import platformdirs
+
+from jitgrad.errors import PACKAGE
+
+LIMIT_BYTES = 256 << 20
+_CHECKSUM_BYTES = 32
+_WRITES_BETWEEN_TRIMS = 1000
+_writes = 0
+
+
+def folder() -> Path:
+    return Path(os.environ.get("JITGRAD_CACHE_DIR") or platformdirs.user_cache_dir("jitgrad")) / "kernels"
+
+
+def _private_folder() -> Path | None:
+    """The folder, if nobody else could have put code in it."""
+    path = folder()
+    try:
+        path.mkdir(0o700, parents=True, exist_ok=True)
+        status = path.stat()
+    except OSError:
+        return None
+    return path if status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) else None
+
+
+@functools.cache
+def source_digest(*patterns: str) -> str:
+    """A hash of the package's own files that match the patterns."""
+    files = sorted(path for pattern in patterns for path in Path(PACKAGE).glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def _checksum(name: str, code: bytes) -> bytes:
+    return hashlib.sha256(name.encode() + code).digest()
+
+
+def _trim(path: Path) -> None:
+    """Removes the oldest entries beyond the limit."""
+    entries = sorted(((entry.stat(), entry.path) for entry in os.scandir(path)), key=lambda entry: -entry[0].st_mtime)
+    total = 0
+    for status, name in entries:
+        total += status.st_size
+        if total > LIMIT_BYTES:
+            os.unlink(name)
+
+
+def cached(key: str, build: Callable[[], bytes]) -> bytes:
+    """The code stored under `key`, built and stored first if need be."""
+    global _writes
+    path, name = _private_folder(), hashlib.sha256(key.encode()).hexdigest()
+    if path is None:
+        return build()
+    with contextlib.suppress(OSError):
+        stored = (path / name).read_bytes()
+        if stored[:_CHECKSUM_BYTES] == _checksum(name, stored[_CHECKSUM_BYTES:]):
+            return stored[_CHECKSUM_BYTES:]
+    code = build()
+    with contextlib.suppress(OSError):
+        with tempfile.NamedTemporaryFile(dir=path, delete=False) as file:
+            file.write(_checksum(name, code) + code)
+        os.replace(file.name, path / name)
+        _writes += 1
+        if _writes % _WRITES_BETWEEN_TRIMS == 1:
+            _trim(path)
+    return code

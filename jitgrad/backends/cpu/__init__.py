@@ -1,0 +1,11 @@
+"""The CPU backend: fused kernels on explicit vectors, walked by a native runner.
+
+`executable`, `tasks`, `source` and `loader` run on every first call. The modules under `native/` need Numba, and are
+imported only when the disk cache misses.
+"""
+
+from jitgrad.backends.cpu.executable import Executable
+from jitgrad.backends.cpu.tasks import TUNING
+from jitgrad.trace.inputs import clean_array as as_argument
+
+__all__ = ["TUNING", "Executable", "as_argument"]

@@ -1,0 +1,138 @@
+"""The blocks of 64-bit words through which Python describes work to native code.
+
+Every kernel is called as `kernel(words, slots, box, scratch)`: its own block; the table of each buffer's address; a
+start and a stop for each kept axis; and the thread's own memory, or for an epilogue the matmul's tile.
+"""
+
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+WORD = 8
+
+
+class Row(NamedTuple):
+    """One instruction."""
+
+    kernel: int  # zero for a check, whose words are a `Test`
+    words: int
+    boxes: int  # one for each task
+    box_bytes: int
+    tasks: int
+    threads: int
+    polls: int  # whether signals are handled after it
+
+
+class Test(NamedTuple):
+    slot: int
+    offset: int  # in bytes
+
+
+class Product(NamedTuple):
+    """A matmul. Offsets and strides are in bytes. The block goes on with the two strides of each batch axis."""
+
+    a_slot: int
+    a_offset: int
+    a_row: int
+    a_step: int  # along the depth
+    b_slot: int
+    b_offset: int
+    b_step: int
+    b_column: int
+    batch_rank: int
+    depth: int
+    depth_block: int
+    row_block: int
+    column_block: int  # also the width of the tile that the epilogue reads
+    packs_a: int
+    packs_b: int
+    epilogue: int
+    epilogue_words: int
+
+
+# The matmul's share of a thread's scratch memory: the epilogue's box, a strip of `a`, a block of `b`, and results.
+STRIP_ROWS = 24
+BOX_BYTES, A_BYTES, B_BYTES, C_BYTES = 2048, 256 << 10, 512 << 10, 512 << 10
+SCRATCH_BYTES = BOX_BYTES + A_BYTES + B_BYTES + C_BYTES
+
+
+class Parameter(NamedTuple):
+    form: int
+    expected: int  # the object itself if static, or else its type
+    slot: int
+    descriptor: int
+    rank: int
+    shape: int
+
+
+STATIC, SCALAR, ARRAY = range(3)
+
+
+class Watch(NamedTuple):
+    """A guard. One of `SAME_BYTES` compares `key` bytes at `owner` and `expected`."""
+
+    form: int
+    owner: int
+    key: int
+    expected: int
+
+
+SAME_ATTRIBUTE, SAME_ITEM, SAME_LENGTH, SAME_BYTES = range(4)
+
+
+class Result(NamedTuple):
+    slot: int
+    descriptor: int
+    rank: int
+    shape: int
+
+
+class Call(NamedTuple):
+    """All that the native entry needs."""
+
+    parameters: int
+    parameter_count: int
+    watches: int
+    watch_count: int
+    results: int
+    result_count: int
+    single: int
+    rows: int
+    row_count: int
+    threads: int
+    slots: int
+    scratch: int
+    pool: int
+    lock: int
+    releases_gil: int
+    on_failure: int  # a Python function of the row's number, which raises
+    declined: int  # NotImplemented
+    array_type: int
+    new_array: int  # NumPy's PyArray_NewFromDescr
+    as_scalar: int  # and its PyArray_Return
+
+
+# The words of the thread pool. A seat for each thread follows, on cache lines of its own; the caller's is first.
+GENERATION, SIZE, TAKEN, LAST_STALL, ALONE_UNTIL, STOPPING = range(6)
+SEAT_BYTES = 256
+RANGE, UNFINISHED, ROW, SLOTS, ASLEEP, BELL, SCRATCH = range(7)
+
+
+class Words:
+    """Keeps blocks, and the objects that they point to, alive."""
+
+    def __init__(self) -> None:
+        self._kept: list[Any] = []
+
+    def block(self, words: Iterable[Any]) -> int:
+        """The address of a new block. Its words may come grouped in rows."""
+        return self.data(np.array(list(words), np.int64))
+
+    def data(self, array: np.ndarray) -> int:
+        self._kept.append(array)
+        return array.__array_interface__["data"][0]
+
+    def object(self, value: Any) -> int:
+        self._kept.append(value)
+        return id(value)

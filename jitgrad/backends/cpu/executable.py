@@ -1,0 +1,196 @@
+"""Turns a Program into the table that the native runner walks, and into a builtin function that enters it."""
+
+import ctypes
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitgrad.backends import interface
+from jitgrad.backends.cpu import blocks, loader, pool, source, target, tasks
+from jitgrad.backends.interface import Dynamic, Static
+from jitgrad.lower.program import Access, Check, Fused, Matmul, Program
+from jitgrad.trace.guards import Guard
+from jitgrad.trace.variable import aligned_empty
+
+_GIL_CYCLES = 200_000  # a shorter call keeps the GIL, since winning it back can take milliseconds
+_POLL_CYCLES = 100_000_000
+_METH_FASTCALL = 0x80
+_NEW_FROM_DESCR, _ARRAY_RETURN = 94, 76  # places in NumPy's C API, which are fixed by its ABI
+_BYTE = np.dtype(np.uint8)
+
+_new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
+    ("PyCFunction_NewEx", ctypes.pythonapi)
+)
+_capsule_pointer = ctypes.PYFUNCTYPE(ctypes.POINTER(ctypes.c_int64), ctypes.py_object, ctypes.c_char_p)(
+    ("PyCapsule_GetPointer", ctypes.pythonapi)
+)
+_numpy_api = _capsule_pointer(np._core._multiarray_umath._ARRAY_API, None)  # type: ignore[attr-defined]
+
+
+@functools.cache
+def _method() -> tuple[int, blocks.Words]:
+    """The address of the entry's PyMethodDef, and what keeps it valid."""
+    kept, entry = blocks.Words(), loader.load("entry")
+    kept.object(entry)
+    name = kept.data(np.frombuffer(b"run\0", np.uint8))
+    return kept.block([name, entry.address, _METH_FASTCALL, 0]), kept
+
+
+class _Table:
+    """The rows of a program, and the memory that they work in."""
+
+    def __init__(self, program: Program) -> None:
+        self.kept = kept = blocks.Words()
+        self.arena = aligned_empty((program.arena_bytes,), _BYTE)
+        self.staged: list[tuple[np.ndarray, np.ndarray]] = []  # clean copies of awkward captured arrays
+        addresses = [0] * len(program.buffers)
+        arena = kept.data(self.arena)
+        for buffer in program.buffers:
+            if buffer.kind == "temporary":
+                addresses[buffer.number] = arena + buffer.offset
+            elif buffer.kind == "variable":
+                addresses[buffer.number] = kept.data(buffer.origin._storage.host)
+            elif buffer.kind == "captured":
+                addresses[buffer.number] = kept.data(self._readable(buffer.origin, buffer.dtype))
+        self.slots, self.lock = kept.block(addresses), kept.block([0])
+        multiplies = any(isinstance(instruction, Matmul) for instruction in program.instructions)
+        self.scratch = kept.data(aligned_empty((blocks.SCRATCH_BYTES * multiplies,), _BYTE))
+
+        rows, self.cycles, polled, writing = [], 0.0, 0.0, False
+        for instruction in program.instructions:
+            if isinstance(instruction, Check):
+                assert instruction.failed.buffer
+                test = blocks.Test(instruction.failed.buffer.number, instruction.failed.offset)
+                rows.append(blocks.Row(0, kept.block(test), 0, 0, 0, 0, False))
+                continue
+            code, words, split = (
+                self._matmul(instruction) if isinstance(instruction, Matmul) else self._fused(instruction)
+            )
+            self.cycles += split.cycles
+            # Once a Variable has changed, an interrupt waits for the end of the step.
+            writing = writing or any(buffer.kind == "variable" for buffer in instruction.written)
+            polls = not writing and self.cycles - polled > _POLL_CYCLES
+            polled = self.cycles if polls else polled
+            boxes = kept.block(split.boxes), blocks.WORD * len(split.boxes[0]), len(split.boxes)
+            rows.append(blocks.Row(code, kept.block(words), *boxes, split.threads, polls))
+        self.rows = kept.block(rows)
+        self.threads = max((row.threads for row in rows), default=1)
+
+    def _readable(self, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+        if array.flags.c_contiguous and array.flags.aligned and array.dtype == dtype:
+            return array
+        self.staged.append((np.empty(array.shape, dtype), array))
+        return self.staged[-1][0]
+
+    def _code(self, *recipe: str) -> int:
+        code = loader.load(*recipe)
+        self.kept.object(code)
+        return code.address
+
+    def _fused(self, fused: Fused) -> tuple[int, Sequence[int], tasks.Split]:
+        form = source.form_of(fused, target.current())
+        split = tasks.split_fused(fused, form, pool.shared().limit)
+        return self._code("fused", source.source_of(form)), source.words_of(fused), split
+
+    def _matmul(self, matmul: Matmul) -> tuple[int, Sequence[int], tasks.Split]:
+        a, b, blocking = matmul.a, matmul.b, tasks.blocking(matmul, target.current())
+        assert a.buffer and b.buffer
+        size, batch_rank = a.buffer.dtype.itemsize, len(a.strides) - 2
+        tile = Access(None, 0, (0,) * batch_rank + (blocking.column_block, 1))
+        form = source.form_of(matmul.epilogue, target.current(), tile)
+        sides = [word for x in (a, b) for word in (x.buffer.number, *(size * n for n in (x.offset, *x.strides[-2:])))]
+        epilogue = self._code("fused", source.source_of(form)), self.kept.block(source.words_of(matmul.epilogue, tile))
+        product = blocks.Product._make([*sides, batch_rank, matmul.depth, *blocking, *epilogue])
+        batch = [size * x.strides[axis] for axis in range(batch_rank) for x in (a, b)]
+        split = tasks.split_matmul(matmul, form, target.current(), pool.shared().limit)
+        return self._code("matmul", a.buffer.dtype.name), [*product, *batch], split
+
+
+def _raise_failure(program: Program, arena: np.ndarray, row: int) -> None:
+    check = program.instructions[row]
+    assert isinstance(check, Check) and check.value.buffer
+    value = np.frombuffer(arena, np.int64, 1, check.value.buffer.offset + blocks.WORD * check.value.offset)
+    raise check.failure.exception(int(value[0]))
+
+
+def _watch(kept: blocks.Words, guard: Guard) -> list[blocks.Watch]:
+    if guard.kind == "bytes":
+        start, (pieces, length) = kept.data(guard.owner), guard.owner.shape
+        copy = kept.data(guard.expected)
+        step = guard.owner.strides[0]
+        return [blocks.Watch(blocks.SAME_BYTES, start + i * step, length, copy + i * length) for i in range(pieces)]
+    if guard.kind == "length":
+        return [blocks.Watch(blocks.SAME_LENGTH, kept.object(guard.owner), 0, guard.expected)]
+    form = blocks.SAME_ATTRIBUTE if guard.kind == "attribute" else blocks.SAME_ITEM
+    return [blocks.Watch(form, *map(kept.object, (guard.owner, guard.key, guard.expected)))]
+
+
+class Executable(interface.Executable):
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self._table = _Table(program)
+        self._storages = [buffer.origin._storage for buffer in program.of_kind("variable")]
+        parameters = [Dynamic(np.ndarray, buffer.shape, buffer.dtype) for buffer in program.of_kind("argument")]
+        self._enter = self._builtin(parameters, [], single=False)
+
+    def run(self, *arguments: np.ndarray) -> Sequence[Any]:
+        for storage in self._storages:
+            storage.bring_home()
+        for copy, array in self._table.staged:
+            copy[...] = array
+        pool.shared().grow(self._table.threads)
+        return self._enter(*arguments)
+
+    def shortcut(
+        self, parameters: Sequence[Dynamic | Static], guards: Sequence[Guard], single: bool
+    ) -> Callable[..., Any]:
+        if self._table.staged:
+            return interface.decline
+        flags = [storage.on_device.view(np.uint8)[None] for storage in self._storages]
+        at_home = [Guard("bytes", flag, None, np.zeros_like(flag)) for flag in flags]
+        return self._builtin(parameters, [*guards, *at_home], single)
+
+    def _builtin(
+        self, parameters: Sequence[Dynamic | Static], guards: Sequence[Guard], single: bool
+    ) -> Callable[..., Any]:
+        table, kept, slot = self._table, blocks.Words(), 0
+
+        def array(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, int, int]:
+            return kept.object(dtype), len(shape), kept.block(shape)
+
+        expected = []
+        for parameter in parameters:
+            if isinstance(parameter, Static):
+                expected.append(blocks.Parameter(blocks.STATIC, kept.object(parameter.value), 0, 0, 0, 0))
+            else:
+                form = blocks.SCALAR if issubclass(parameter.kind, float | np.generic) else blocks.ARRAY
+                kind = kept.object(parameter.kind if form == blocks.SCALAR else np.ndarray)
+                expected.append(blocks.Parameter(form, kind, slot, *array(parameter.shape, parameter.dtype)))
+                slot += 1
+        watches = [watch for guard in guards for watch in _watch(kept, guard)]
+        results = [blocks.Result(x.number, *array(x.shape, x.dtype)) for x in self.program.of_kind("result")]
+        call = blocks.Call(
+            parameters=kept.block(expected),
+            parameter_count=len(expected),
+            watches=kept.block(watches),
+            watch_count=len(watches),
+            results=kept.block(results),
+            result_count=len(results),
+            single=single,
+            rows=table.rows,
+            row_count=len(self.program.instructions),
+            threads=table.threads,
+            slots=table.slots,
+            scratch=table.scratch,
+            pool=pool.shared().address,
+            lock=table.lock,
+            releases_gil=table.cycles > _GIL_CYCLES,
+            on_failure=kept.object(functools.partial(_raise_failure, self.program, table.arena)),
+            declined=id(NotImplemented),
+            array_type=id(np.ndarray),
+            new_array=_numpy_api[_NEW_FROM_DESCR],
+            as_scalar=_numpy_api[_ARRAY_RETURN],
+        )
+        return _new_builtin(_method()[0], (np.array(call, np.int64), kept, table), None)

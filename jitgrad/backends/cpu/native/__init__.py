@@ -1,0 +1,1 @@
+"""What Numba compiles for the CPU: the entry, the runner, the matmul, and the vector code behind fused kernels."""

@@ -1,0 +1,52 @@
+"""Has Numba compile a kernel behind a C signature, and returns its optimised LLVM module."""
+
+from collections.abc import Callable
+from typing import Any
+
+import llvmlite.binding as llvm
+
+from jitgrad.backends.cpu.native.frame import NAMESPACE, Frame
+from jitgrad.backends.cpu.native.intrinsics import native, staged
+from jitgrad.backends.cpu.native.matmul import matmul_kernel
+from jitgrad.backends.cpu.target import Target
+
+# Numba's own C wrapper reports exceptions through Numba's runtime, which cached code must not need. Nothing here raises.
+_C_ENTRY = """
+define i64 @{0}({2}) {{
+  %result = alloca i64
+  %exception = alloca ptr
+  call i32 @"{1}"(ptr %result, ptr %exception, {2})
+  %value = load i64, ptr %result
+  ret i64 %value
+}}
+"""
+
+
+def _fused_kernel(source: str) -> Callable[[int, int, int, int], int]:
+    namespace: dict[str, Any] = dict(NAMESPACE)
+    exec(compile(source, "<jitgrad kernel>", "exec"), namespace)
+    body = staged(lambda *addresses: namespace["kernel"](Frame(*addresses)))
+
+    def fused(words: int, slots: int, box: int, scratch: int) -> int:
+        body(words, slots, box, scratch)
+        return 0
+
+    return fused
+
+
+def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
+    if kind == "fused":
+        return _fused_kernel(detail)
+    if kind == "matmul":
+        return matmul_kernel(target, detail)
+    from jitgrad.backends.cpu.native import entry, runner  # importing these compiles their helpers
+
+    return entry.entry if kind == "entry" else runner.worker
+
+
+def module(target: Target, symbol: str, kind: str, detail: str = "") -> Any:
+    compiled = native(_function(target, kind, detail))
+    (signature,) = compiled.signatures
+    arguments = ", ".join(f"i64 %a{i}" for i in range(len(signature)))
+    name = compiled.overloads[signature].fndesc.mangled_name
+    return llvm.parse_assembly(compiled.inspect_llvm(signature) + _C_ENTRY.format(symbol, name, arguments))

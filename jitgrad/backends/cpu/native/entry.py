@@ -1,0 +1,139 @@
+"""The native entry: a METH_FASTCALL function that checks arguments and guards, makes the results and runs the rows."""
+
+from jitgrad.backends.cpu.blocks import (
+    ARRAY,
+    GENERATION,
+    SAME_ATTRIBUTE,
+    SAME_BYTES,
+    SAME_LENGTH,
+    SIZE,
+    STATIC,
+    Parameter,
+    Result,
+    Watch,
+)
+from jitgrad.backends.cpu.native.intrinsics import (
+    atomic_read,
+    atomic_swap,
+    atomic_swap_if,
+    c_function,
+    ints,
+    invoke,
+    native,
+    reader,
+    words,
+)
+from jitgrad.backends.cpu.native.runner import read_call, run_rows
+from jitgrad.backends.cpu.native.vector import I32
+
+# An object's type is the last word of its header. A scalar's value follows the header, as do an array's fields.
+HEADER, TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__
+DATA, RANK, SHAPE, DESCRIPTOR, FLAGS = 0, 1, 2, 5, 6
+CONTIGUOUS_AND_ALIGNED = 0x101
+
+read_parameter, read_watch, read_result = reader(Parameter), reader(Watch), reader(Result)
+incref, decref = c_function("Py_IncRef"), c_function("Py_DecRef")
+get_attribute, get_item, get_length = map(c_function, ("PyObject_GetAttr", "PyObject_GetItem", "PyObject_Size"))
+new_tuple, new_int, call_with = map(c_function, ("PyTuple_New", "PyLong_FromSsize_t", "PyObject_CallOneArg"))
+release_gil, take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
+clear_error, check_signals = c_function("PyErr_Clear"), c_function("PyErr_CheckSignals", I32)
+memcmp, usleep = c_function("memcmp", I32), c_function("usleep")
+
+
+@native
+def accepts(block: int, arguments: int, count: int) -> bool:
+    call = read_call(block, 0)
+    # After a fork the pool is empty, and the general path starts it again.
+    if count != call.parameter_count or words(call.pool)[SIZE] < call.threads:
+        return False
+    for i in range(count):
+        parameter, given = read_parameter(call.parameters, i), words(arguments)[i]
+        fields = words(given + HEADER)
+        if (given if parameter.form == STATIC else fields[-1]) != parameter.expected:
+            return False
+        if parameter.form == ARRAY:
+            rank, flags = ints(given + HEADER)[2 * RANK], ints(given + HEADER)[2 * FLAGS]
+            if fields[DESCRIPTOR] != parameter.descriptor or rank != parameter.rank or ~flags & CONTIGUOUS_AND_ALIGNED:
+                return False
+            for axis in range(rank):
+                if words(fields[SHAPE])[axis] != words(parameter.shape)[axis]:
+                    return False
+    for i in range(call.watch_count):
+        form, owner, key, expected = read_watch(call.watches, i)
+        if form == SAME_BYTES:
+            found = expected + memcmp(owner, expected, key)
+        elif form == SAME_LENGTH:
+            found = get_length(owner)
+        else:
+            found = get_attribute(owner, key) if form == SAME_ATTRIBUTE else get_item(owner, key)
+            decref(found)
+        if found != expected:
+            clear_error()
+            return False
+    return True
+
+
+@native
+def execute(block: int, arguments: int, items: int) -> bool:
+    """Fills the items of a tuple with the results. If it returns False, a Python exception is set."""
+    call = read_call(block, 0)
+    slots = words(call.slots)
+    for i in range(call.parameter_count):
+        parameter, value = read_parameter(call.parameters, i), words(arguments)[i] + HEADER
+        if parameter.form != STATIC:
+            slots[parameter.slot] = words(value)[DATA] if parameter.form == ARRAY else value
+    for i in range(call.result_count):
+        result = read_result(call.results, i)
+        incref(result.descriptor)
+        array = invoke(call.new_array, call.array_type, result.descriptor, result.rank, result.shape, 0, 0, 0, 0)
+        if not array:
+            return False
+        words(items)[i], slots[result.slot] = array, words(array + HEADER)[DATA]
+    number = 0
+    while True:
+        thread = release_gil() if call.releases_gil else 0
+        number = run_rows(block, number)
+        if thread:
+            take_gil(thread)
+        if number == call.row_count:
+            break
+        if number < 0:
+            row = new_int(~number)
+            call_with(call.on_failure, row)
+            decref(row)
+            return False
+        if check_signals():
+            return False
+    for i in range(call.result_count):
+        words(items)[i] = invoke(call.as_scalar, words(items)[i])
+        if not words(items)[i]:
+            return False
+    return True
+
+
+def entry(owner: int, arguments: int, count: int) -> int:
+    block = words(words(owner + TUPLE_ITEMS)[0] + HEADER)[DATA]
+    call = read_call(block, 0)
+    if not accepts(block, arguments, count):
+        incref(call.declined)
+        return call.declined
+    # A program has one arena, so its callers take turns. The lock holds the generation of the process that took it.
+    generation = words(call.pool)[GENERATION]
+    while True:
+        holder = atomic_read(call.lock)
+        if holder != generation and atomic_swap_if(call.lock, holder, generation):
+            break
+        thread = release_gil()
+        usleep(20)
+        take_gil(thread)
+        if check_signals():
+            return 0
+    results = new_tuple(call.result_count)
+    succeeded = results != 0 and execute(block, arguments, results + TUPLE_ITEMS)
+    atomic_swap(call.lock, 0)
+    if succeeded and not call.single:
+        return results
+    only = words(results + TUPLE_ITEMS)[0] if succeeded else 0
+    incref(only)
+    decref(results)
+    return only

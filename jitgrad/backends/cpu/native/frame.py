@@ -1,0 +1,159 @@
+"""What the source of a fused kernel is written in: its operands, loops and running totals."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitgrad.backends.cpu.native.functions import FUNCTIONS
+from jitgrad.backends.cpu.native.vector import (
+    INDEX,
+    Cell,
+    Pointer,
+    Value,
+    cast,
+    constant,
+    first_lanes,
+    lane_numbers,
+    loop,
+    when,
+    where,
+)
+from jitgrad.backends.passes import expression
+from jitgrad.graph.elementwise import neutral
+
+Bounds = tuple[Value, Value]
+
+
+class Index(NamedTuple):
+    """A position on one axis, or on the vector axis a run of them."""
+
+    first: Value
+    lanes: int = 1
+    mask: Value | None = None
+
+
+def each(bounds: Bounds) -> Iterator[Index]:
+    for position in loop(*bounds):
+        yield Index(position)
+
+
+def vectors(bounds: Bounds, lanes: int) -> Iterator[Index]:
+    """Yields twice, so the body is emitted twice: as a loop over whole vectors, and masked for what is left."""
+    start, stop = bounds
+    left = (stop - start) & (lanes - 1)
+    for position in loop(start, stop - left, lanes):
+        yield Index(position, lanes)
+    with when(left != 0):
+        yield Index(stop - left, lanes, first_lanes(left, lanes))
+
+
+def part(bounds: Bounds, number: Index, chunk: Value) -> Bounds:
+    start, stop = number.first * chunk, (number.first + 1) * chunk
+    return where(start < bounds[1], start, bounds[1]), where(stop < bounds[1], stop, bounds[1])
+
+
+class Operand:
+    """A strided array. A step outside the inner loops gives only the kept indices."""
+
+    def __init__(self, start: Pointer, offset: Value, strides: list[Value], spacing: str) -> None:
+        self._start, self._offset, self._strides, self._spacing = start, offset, strides, spacing
+
+    def _locate(self, indices: tuple[Index, ...], every_lane: bool = False) -> tuple[Value, Index]:
+        """The position of the first lane, or where need be of each; and the index that has the lanes."""
+        position, run = self._offset, Index(self._offset)
+        for index, stride in zip(indices, self._strides):
+            if index.lanes > 1:
+                run = index
+                stride = {"adjacent": constant(1, INDEX), "repeated": constant(0, INDEX)}.get(self._spacing, stride)
+                across = lane_numbers(index.lanes) * stride
+            position = position + index.first * stride
+        if run.lanes > 1 and (self._spacing == "spread" or (every_lane and self._spacing == "adjacent")):
+            position = position + across
+        return position, run
+
+    def _lanes(self, run: Index) -> int:
+        return 1 if self._spacing == "repeated" else run.lanes
+
+    def iota(self, *indices: Index) -> Value:
+        return self._locate(indices, every_lane=True)[0]
+
+    def load(self, *indices: Index) -> Value:
+        position, run = self._locate(indices)
+        return (self._start + position).load(self._lanes(run), run.mask)
+
+    def store(self, value: Value, *indices: Index) -> None:
+        position, run = self._locate(indices)
+        (self._start + position).store(value.repeated(run.lanes), run.mask)
+
+    def gather(self, shift: Value, *indices: Index) -> Value:
+        position, run = self._locate(indices, every_lane=shift.lanes > 1)
+        return (self._start + (position + shift)).load(self._lanes(run), run.mask)
+
+    def scatter(self, value: Value, shift: Value, *indices: Index) -> None:
+        position, run = self._locate(indices, every_lane=shift.lanes > 1)
+        target = self._start + (position + shift)
+        target.store(target.load(run.lanes, run.mask) + value, run.mask)
+
+
+class Frame:
+    """Hands out the kernel's words, in order."""
+
+    def __init__(self, words: Value, slots: Value, box: Value, scratch: Value) -> None:
+        self._words, self._slots, self._box = (Pointer(address, INDEX) for address in (words, slots, box))
+        self._scratch = scratch
+
+    def constant(self, dtype: Any) -> Value:
+        value = Pointer(self._words.address, dtype).load()
+        self._words += 1
+        return value
+
+    def word(self) -> Value:
+        return self.constant(INDEX)
+
+    def _strided(self, start: Pointer, rank: int, spacing: str) -> Operand:
+        return Operand(start, self.word(), [self.word() for _ in range(rank)], spacing)
+
+    def operand(self, dtype: str, rank: int, spacing: str) -> Operand:
+        return self._strided(Pointer((self._slots + self.word()).load(), dtype), rank, spacing)
+
+    def positions(self, dtype: str, rank: int, spacing: str) -> Operand:
+        return self._strided(Pointer(self.word(), dtype), rank, spacing)
+
+    def tile(self, dtype: str, rank: int) -> Operand:
+        return self._strided(Pointer(self._scratch + self.word(), dtype), rank, "adjacent")
+
+    def kept(self, axis: int) -> Bounds:
+        return (self._box + 2 * axis).load(), (self._box + (2 * axis + 1)).load()
+
+    def reduced(self) -> Bounds:
+        return constant(0, INDEX), self.word()
+
+
+class Total:
+    """A reduction in progress, in each lane. A float32 sum runs in float64, so its error does not grow with length."""
+
+    def __init__(self, op: str, dtype: str, lanes: int) -> None:
+        self._op, self._dtype = op, np.dtype(dtype)
+        self._running = np.dtype(np.float64) if (op, dtype) == ("sum", "float32") else self._dtype
+        self._cell = Cell(constant(neutral(op, self._running), self._running).repeated(lanes))
+
+    def _combine(self, a: Value, b: Value) -> Value:
+        return eval(expression(self._op, "a", "b"), {**FUNCTIONS, "a": a, "b": b})
+
+    def include(self, value: Value, index: Index) -> None:
+        if index.mask is not None:
+            value = where(index.mask, value, neutral(self._op, self._dtype))
+        self._cell.set(self._combine(self._cell.get(), cast(value, self._running)))
+
+    def by_lane(self) -> Value:
+        return cast(self._cell.get(), self._dtype)
+
+    def across_lanes(self) -> Value:
+        total = self._cell.get()
+        while (half := total.lanes // 2) > 0:
+            total = self._combine(total.shuffled(list(range(half))), total.shuffled(list(range(half, 2 * half))))
+        return cast(total, self._dtype)
+
+
+NAMESPACE = {**FUNCTIONS, "each": each, "vectors": vectors, "part": part, "Total": Total}

@@ -1,0 +1,81 @@
+"""The matmul: blocks for the caches around register tiles, with an epilogue on each strip while it is still near.
+
+One kernel for each float width serves every shape and transpose. `a` is read where it lies, through its strides,
+unless it runs down columns of a large array. `b` is copied into panels one tile wide, unless it already suits.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from jitgrad.backends.cpu.blocks import A_BYTES, B_BYTES, BOX_BYTES, STRIP_ROWS, WORD, Product
+from jitgrad.backends.cpu.native.intrinsics import invoke, reader, staged, words
+from jitgrad.backends.cpu.native.tiles import packer, panel_product
+from jitgrad.backends.cpu.target import Target
+
+read_product = reader(Product)
+PRODUCT_BYTES = WORD * len(Product._fields)
+
+
+def matmul_kernel(target: Target, dtype_name: str) -> Callable[[int, int, int, int], int]:
+    dtype = np.dtype(dtype_name)
+    size, lanes = dtype.itemsize, target.lanes(dtype.itemsize)
+    panel = lanes * target.tile_vectors
+    a_pitch = -(-STRIP_ROWS // lanes) * lanes * size
+    pack = staged(packer(dtype, lanes))
+    multiply = staged(panel_product(dtype, lanes, target.tile_vectors))
+
+    def matmul(block: int, slots: int, box: int, scratch: int) -> int:
+        p = read_product(block, 0)
+        bounds, inner, batch_strides = words(box), words(scratch), words(block + PRODUCT_BYTES)
+        packed_a = scratch + BOX_BYTES
+        packed_b = packed_a + A_BYTES
+        results = packed_b + B_BYTES
+        at = 2 * p.batch_rank
+        top, bottom, left, right = bounds[at], bounds[at + 1], bounds[at + 2], bounds[at + 3]
+        c_row = p.column_block * size
+        panel_bytes = (p.depth_block + lanes - 1 & -lanes) * panel * size
+        for axis in range(0, at, 2):
+            inner[axis] = bounds[axis]
+        while True:
+            a, b = words(slots)[p.a_slot] + p.a_offset, words(slots)[p.b_slot] + p.b_offset
+            for axis in range(0, at, 2):
+                inner[axis + 1] = inner[axis] + 1
+                a += inner[axis] * batch_strides[axis]
+                b += inner[axis] * batch_strides[axis + 1]
+            for j0 in range(left, right, p.column_block):
+                j1 = min(j0 + p.column_block, right)
+                for i0 in range(top, bottom, p.row_block):
+                    i1 = min(i0 + p.row_block, bottom)
+                    for k in range(0, p.depth, p.depth_block):
+                        depth = min(p.depth_block, p.depth - k)
+                        for i in range(i0, i1, STRIP_ROWS):
+                            height = min(STRIP_ROWS, i1 - i)
+                            strip, a_row, a_step = a + i * p.a_row + k * p.a_step, p.a_row, p.a_step
+                            if p.packs_a:
+                                pack(packed_a, a_pitch, strip, a_step, size, depth, height)
+                                strip, a_step = packed_a, a_pitch
+                            c = results + (i - i0) * c_row * (p.depth_block < p.depth)
+                            for j in range(j0, j1, panel):
+                                width = min(panel, j1 - j)
+                                side, b_step = b + k * p.b_step + j * p.b_column, p.b_step
+                                if p.packs_b or width % lanes:
+                                    packed = packed_b + (j - j0) // panel * panel_bytes
+                                    pitch = (width + lanes - 1 & -lanes) * size
+                                    if i == i0:
+                                        pack(packed, pitch, side, b_step, p.b_column, depth, width)
+                                    side, b_step = packed, pitch
+                                into = c + (j - j0) * size
+                                multiply(strip, a_row, a_step, height, side, b_step, width, into, c_row, depth, k)
+                            if k + depth == p.depth:
+                                inner[at], inner[at + 1], inner[at + 2], inner[at + 3] = i, i + height, j0, j1
+                                invoke(p.epilogue, p.epilogue_words, slots, scratch, c - i * c_row - j0 * size)
+            axis = at - 2  # the next matrix of the batch
+            while axis >= 0 and inner[axis + 1] == bounds[axis + 1]:
+                inner[axis] = bounds[axis]
+                axis -= 2
+            if axis < 0:
+                return 0
+            inner[axis] += 1
+
+    return matmul

@@ -1,0 +1,161 @@
+"""The runner: walks a program's rows, and shares the large ones with the pool.
+
+The caller alone walks the program. For a parallel row it puts a range of tasks on each thread's seat. A thread claims
+a task by compare-and-swap, from the front of its own range or the back of another's, and only then reads what the
+task is. So a worker touches a program's memory only while it holds one of its tasks, and the caller waits for tasks,
+never for threads: one that is asleep or late just has its share taken.
+"""
+
+import time
+
+from jitgrad.backends.cpu.blocks import (
+    ALONE_UNTIL,
+    ASLEEP,
+    BELL,
+    LAST_STALL,
+    RANGE,
+    ROW,
+    SCRATCH,
+    SEAT_BYTES,
+    SLOTS,
+    STOPPING,
+    TAKEN,
+    UNFINISHED,
+    WORD,
+    Call,
+    Row,
+    Test,
+)
+from jitgrad.backends.cpu.native.intrinsics import (
+    atomic_add,
+    atomic_read,
+    atomic_swap,
+    atomic_swap_if,
+    c_function,
+    invoke,
+    native,
+    octets,
+    pause,
+    reader,
+    two_words,
+    words,
+)
+
+MONOTONIC = time.CLOCK_MONOTONIC
+SPINS_PER_LOOK = 256  # between looks at the clock
+YIELD_AFTER, SLEEP_AFTER, STALL = 100_000, 2_000_000, 500_000  # nanoseconds
+ROW_BYTES = WORD * len(Row._fields)
+
+read_call, read_row, read_test = reader(Call), reader(Row), reader(Test)
+clock_gettime, sched_yield = c_function("clock_gettime"), c_function("sched_yield")
+acquire_lock, release_lock = c_function("PyThread_acquire_lock"), c_function("PyThread_release_lock")
+
+
+@native
+def now() -> int:
+    time = two_words()
+    clock_gettime(MONOTONIC, time)
+    return words(time)[0] * 1_000_000_000 + words(time)[1]
+
+
+@native
+def take_tasks(pool: int, thread: int, scratch: int) -> None:
+    """Runs this thread's tasks, then any that the others have not started."""
+    visited, threads = 0, 1
+    while visited < threads:
+        seat = pool + SEAT_BYTES * (1 + (thread if visited == 0 else (thread + visited) % threads))
+        tasks = atomic_read(seat + WORD * RANGE)
+        first, stop = tasks >> 32, tasks & 0xFFFFFFFF
+        if first == stop:
+            visited += 1
+        elif atomic_swap_if(seat + WORD * RANGE, tasks, tasks - 1 if visited else tasks + (1 << 32)):
+            row = read_row(words(seat)[ROW], 0)
+            task = stop - 1 if visited else first
+            invoke(row.kernel, row.words, words(seat)[SLOTS], row.boxes + task * row.box_bytes, scratch)
+            if thread == 0 or row.tasks > row.threads:
+                threads = row.threads
+            atomic_add(seat + WORD * UNFINISHED, -1)
+
+
+@native
+def run_parallel(pool: int, address: int, slots: int, scratch: int) -> None:
+    row, state, start = read_row(address, 0), words(pool), now()
+    for thread in range(row.threads - 1, -1, -1):
+        seat = pool + SEAT_BYTES * (1 + thread)
+        first, stop = row.tasks * thread // row.threads, row.tasks * (thread + 1) // row.threads
+        words(seat)[ROW], words(seat)[SLOTS], words(seat)[UNFINISHED] = address, slots, stop - first
+        atomic_swap(seat + WORD * RANGE, first << 32 | stop)
+        if atomic_read(seat + WORD * ASLEEP) and atomic_swap(seat + WORD * ASLEEP, 0):
+            release_lock(words(seat)[BELL])
+    take_tasks(pool, 0, scratch)
+    spins, waiting_since = 0, 0
+    for thread in range(row.threads):
+        while atomic_read(pool + SEAT_BYTES * (1 + thread) + WORD * UNFINISHED):
+            pause()
+            spins += 1
+            if spins == SPINS_PER_LOOK:
+                waiting_since = now()
+            elif spins % SPINS_PER_LOOK == 0 and now() - waiting_since > YIELD_AFTER:
+                sched_yield()
+    if waiting_since:
+        # A long wait means that a worker lost its core in mid-task. If that repeats, threads cost more than they save.
+        end = now()
+        waited = end - waiting_since
+        if waited > STALL + waiting_since - start:
+            if end - max(state[LAST_STALL], state[ALONE_UNTIL]) < 16 * waited:
+                state[ALONE_UNTIL] = end + min(32 * waited, 1_000_000_000)
+            state[LAST_STALL] = end
+
+
+@native
+def run_rows(block: int, number: int) -> int:
+    """Runs from a row to the end, or to one that polls. Returns the next row's number, or `~number` of a failed check."""
+    call = read_call(block, 0)
+    state = words(call.pool)
+    # The pool serves one caller at a time; any other works alone.
+    shares = call.threads > 1 and now() > state[ALONE_UNTIL] and atomic_swap_if(call.pool + WORD * TAKEN, 0, 1)
+    while 0 <= number < call.row_count:
+        row = read_row(call.rows, number)
+        if row.kernel == 0:
+            test = read_test(row.words, 0)
+            if octets(words(call.slots)[test.slot])[test.offset]:
+                number = ~number
+                break
+        elif shares and row.threads > 1:
+            run_parallel(call.pool, call.rows + number * ROW_BYTES, call.slots, call.scratch)
+        else:
+            for task in range(row.tasks):
+                invoke(row.kernel, row.words, call.slots, row.boxes + task * row.box_bytes, call.scratch)
+        number += 1
+        if row.polls:
+            break
+    if shares:
+        atomic_swap(call.pool + WORD * TAKEN, 0)
+    return number
+
+
+def worker(pool: int, thread: int) -> int:
+    """Spins while steps keep coming, yields its core when they pause, and then sleeps."""
+    seat = pool + SEAT_BYTES * (1 + thread)
+    spins, idle_since = 0, 0
+    while True:
+        tasks = atomic_read(seat + WORD * RANGE)
+        if tasks >> 32 != tasks & 0xFFFFFFFF:
+            take_tasks(pool, thread, words(seat)[SCRATCH])
+            spins = 0
+            continue
+        pause()
+        spins += 1
+        if spins == SPINS_PER_LOOK:
+            idle_since = now()
+        elif spins % SPINS_PER_LOOK == 0:
+            if atomic_read(pool + WORD * STOPPING):
+                return 0
+            idle = now() - idle_since
+            if idle > SLEEP_AFTER:
+                # A task that arrives just now is missed, and its caller takes it back.
+                atomic_swap(seat + WORD * ASLEEP, 1)
+                acquire_lock(words(seat)[BELL], 1)
+                spins = 0
+            elif idle > YIELD_AFTER:
+                sched_yield()

@@ -1,0 +1,118 @@
+"""The inner loops of the matmul, on explicit vectors. Addresses and strides are in bytes."""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from jitgrad.backends.cpu.native.vector import (
+    INDEX,
+    Cell,
+    Pointer,
+    Value,
+    constant,
+    first_lanes,
+    fma,
+    loop,
+    when,
+    where,
+)
+
+_ZERO = partial(constant, 0, INDEX)
+
+
+def register_tile(dtype: np.dtype, lanes: int, rows: int, vectors: int) -> Callable[..., None]:
+    """`c (+)= a @ b` for a tile whose sums stay in registers.
+
+    `b` and `c` are whole vectors wide, and `c` has room for every row. Past `live` rows, the last row of `a` repeats.
+    Each call sums from zero and adds to `c` at the end, which keeps the rounding error of a long product small.
+    """
+
+    def emit(a, a_row, a_step, live, b, b_step, c, c_row, depth, adds):  # type: ignore[no-untyped-def]
+        starts = [a + where(live > i, i * a_row, (live - 1) * a_row) for i in range(rows)]
+        zero = constant(0, dtype).repeated(lanes)
+        sums = {(i, j): Cell(zero) for i in range(rows) for j in range(vectors)}
+        for k in loop(_ZERO(), depth):
+            right = [(Pointer(b + k * b_step, dtype) + j * lanes).load(lanes) for j in range(vectors)]
+            for i in range(rows):
+                left = Pointer(starts[i] + k * a_step, dtype).load().repeated(lanes)
+                for j in range(vectors):
+                    sums[i, j].set(fma(left, right[j], sums[i, j].get()))
+        places = {(i, j): Pointer(c + i * c_row, dtype) + j * lanes for i, j in sums}
+        with when(adds != 0):
+            for at, total in sums.items():
+                total.set(total.get() + places[at].load(lanes))
+        for at, total in sums.items():
+            places[at].store(total.get())
+
+    return emit
+
+
+def panel_product(dtype: np.dtype, lanes: int, widest: int) -> Callable[..., None]:
+    """`c (+)= a @ b` for a strip of `a` and a panel of `b`, by the tiles that suit its width and height."""
+
+    def emit(a, a_row, a_step, height, b, b_step, width, c, c_row, depth, adds):  # type: ignore[no-untyped-def]
+        for vectors in range(1, widest + 1):
+            # A narrow tile needs more rows to hide the latency of its sums.
+            heights = (6, 4, 2) if vectors == widest else (8, 4)
+            with when((width > (vectors - 1) * lanes) & (width <= vectors * lanes)):
+                done = _ZERO()
+                for rows, shorter in zip(heights, (*heights[1:], 0)):
+                    reached = Cell(done)
+                    for i in loop(done, height - shorter, rows):
+                        tile = register_tile(dtype, lanes, rows, vectors)
+                        tile(a + i * a_row, a_row, a_step, height - i, b, b_step, c + i * c_row, c_row, depth, adds)
+                        reached.set(i + rows)
+                    done = reached.get()
+
+    return emit
+
+
+def _transposed(rows: list[Value]) -> list[Value]:
+    """A square of vectors, by swapping ever smaller off-diagonal blocks."""
+    lanes = len(rows)
+    size = lanes // 2
+    while size:
+        low = [i - size + lanes if i & size else i for i in range(lanes)]
+        high = [i + lanes if i & size else i + size for i in range(lanes)]
+        rows = [
+            rows[i - size].shuffled(high, rows[i]) if i & size else rows[i].shuffled(low, rows[i + size])
+            for i in range(lanes)
+        ]
+        size //= 2
+    return rows
+
+
+def packer(dtype: np.dtype, lanes: int) -> Callable[..., None]:
+    """Copies `depth` rows of `width` elements into adjacent ones, padded to whole vectors.
+
+    The target needs room for `depth` rounded up to a whole vector.
+    """
+    size = dtype.itemsize
+
+    def emit(target, pitch, source, step, across, depth, width):  # type: ignore[no-untyped-def]
+        whole = width & -lanes
+
+        def put(k: Value, j: Value, value: Value) -> None:
+            (Pointer(target + k * pitch, dtype) + j).store(value)
+
+        with when(across == size):
+            for k in loop(_ZERO(), depth):
+                row = Pointer(source + k * step, dtype)
+                for j in loop(_ZERO(), whole, lanes):
+                    put(k, j, (row + j).load(lanes))
+                with when(whole < width):
+                    put(k, whole, (row + whole).load(lanes, first_lanes(width - whole, lanes)))
+        with when((across != size) & (step == size)):
+            for j in loop(_ZERO(), width, lanes):
+                columns = [Pointer(source + where(j + i < width, j + i, j) * across, dtype) for i in range(lanes)]
+                for k in loop(_ZERO(), depth, lanes):
+                    mask = first_lanes(depth - k, lanes)
+                    for i, value in enumerate(_transposed([(column + k).load(lanes, mask) for column in columns])):
+                        put(k + i, j, value)
+        with when((across != size) & (step != size)):
+            for k in loop(_ZERO(), depth):
+                for j in loop(_ZERO(), (width + (lanes - 1)) & -lanes):
+                    put(k, j, Pointer(source + k * step + where(j < width, j, 0) * across, dtype).load())
+
+    return emit

@@ -1,0 +1,87 @@
+"""The worker threads: Python threads that spend their lives inside native code, without the GIL."""
+
+import atexit
+import contextlib
+import ctypes
+import functools
+import math
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from jitgrad.backends.cpu import blocks, loader
+from jitgrad.trace.variable import aligned_empty
+
+_new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
+_acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
+
+
+def _quota() -> float:
+    """The cores that the container may use."""
+    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
+        with contextlib.suppress(OSError, ValueError):
+            quota, period = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split()
+            if int(quota) > 0:
+                return int(quota) / int(period)
+    return math.inf
+
+
+def thread_count() -> int:
+    if setting := os.environ.get("JITGRAD_NUM_THREADS"):
+        if not setting.isdecimal() or not int(setting):
+            raise ValueError(f"JITGRAD_NUM_THREADS must be a positive whole number, not {setting!r}")
+        return int(setting)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return max(1, int(min(cores, _quota())))
+
+
+class Pool:
+    """Lives as long as the process. Threads start when a program first has work for them."""
+
+    def __init__(self) -> None:
+        self.limit = thread_count()
+        self._kept = blocks.Words()
+        words = aligned_empty((self.limit + 1, blocks.SEAT_BYTES // blocks.WORD), np.dtype(np.int64))
+        self.address = self._kept.data(words)
+        self._words, self._state = words, words[0]
+        self._state[blocks.GENERATION] = 0
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+        atexit.register(self._stop)
+
+    def _reset(self) -> None:
+        """A forked child has no workers, and a new generation frees the locks that other threads held."""
+        generation = self._state[blocks.GENERATION] + 1
+        self._words[...] = 0
+        self._state[blocks.GENERATION], self._state[blocks.SIZE] = generation, 1
+        self._threads: list[threading.Thread] = []
+        self._lock = threading.Lock()
+
+    @functools.cached_property
+    def _worker(self) -> loader.Code:
+        return loader.load("worker")
+
+    def grow(self, size: int) -> None:
+        with self._lock:
+            for number in range(self._state[blocks.SIZE], size):
+                seat = self._words[1 + number]
+                seat[blocks.SCRATCH] = self._kept.data(aligned_empty((blocks.SCRATCH_BYTES,), np.dtype(np.uint8)))
+                seat[blocks.BELL] = bell = _new_lock()
+                _acquire(bell, 0)
+                work = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(self._worker.address)
+                thread = threading.Thread(target=work, args=(self.address, number), name="jitgrad", daemon=True)
+                thread.start()
+                self._threads.append(thread)
+                self._state[blocks.SIZE] = number + 1
+
+    def _stop(self) -> None:
+        """No worker may still be spinning when the interpreter frees its code."""
+        self._state[blocks.STOPPING] = 1
+        for thread, seat in zip(self._threads, self._words[2:]):
+            while thread.is_alive() and not seat[blocks.ASLEEP]:
+                thread.join(0.001)
+
+
+shared = functools.cache(Pool)

@@ -1,0 +1,187 @@
+"""`jit`: traces a function once for each kind of arguments, and from then on runs its Program."""
+
+import collections
+import functools
+import pickle
+import random
+import sys
+import threading
+import types
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from jitgrad import backends
+from jitgrad.backends.interface import Dynamic, Executable, Static, decline
+from jitgrad.errors import TraceError, error
+from jitgrad.graph.node import Graph, Node
+from jitgrad.lower import lower
+from jitgrad.lower.program import Program
+from jitgrad.trace.array import Array, Operand, as_array
+from jitgrad.trace.guards import Guard, Reach
+from jitgrad.trace.inputs import flatten, is_array, is_number_list
+from jitgrad.trace.scope import active, opened
+from jitgrad.trace.variable import Variable
+
+MOST_SIGNATURES = 256  # beyond these, the least recently used trace is dropped
+MOST_VARIANTS = 4  # of one signature, which differ in what their guards expect
+
+Parameters = Sequence[Dynamic | Static]
+
+
+def _is_dynamic(leaf: Any) -> bool:
+    if isinstance(leaf, Variable | str | bytes):
+        return False
+    return isinstance(leaf, float | complex) or is_array(leaf) or is_number_list(leaf)
+
+
+def _key(parameter: Dynamic | Static) -> Hashable:
+    if isinstance(parameter, Dynamic):
+        return parameter.kind is float, parameter.shape, parameter.dtype
+    value = parameter.value
+    return type(value), value if isinstance(value, int | str | bytes | np.dtype | range | frozenset) else id(value)
+
+
+def _random_state(generators: list[Any]) -> bytes:
+    shared = [random.getstate(), np.random.get_state() if "numpy.random" in sys.modules else None]
+    return pickle.dumps([shared, generators])
+
+
+@dataclass
+class _Trace:
+    executable: Executable
+    guards: list[Guard]
+    assemble: Callable[[Sequence[Any]], Any]  # the function's output, from the program's results
+    shortcut: Callable[..., Any]  # of the leaves
+
+
+def _record(function: Callable[..., Any], structure: Any, parameters: Parameters) -> tuple[Graph, list[Any], Any, Any]:
+    """The graph, the leaves and structure of the output, and the first line that made a Variable."""
+    with opened(eager=False) as scope:
+        leaves = [
+            x.value
+            if isinstance(x, Static)
+            else Array(Node("argument", (), x.shape, x.dtype), weak=x.kind is float, shared=True)
+            for x in parameters
+        ]
+        arguments = [leaf.node for leaf in leaves if isinstance(leaf, Array)]
+        args, kwargs = structure.unflatten(leaves)
+        outputs, shape = flatten(function(*args, **kwargs))
+        outputs = [Array(as_array(x)._read()) if isinstance(x, Operand) or _is_dynamic(x) else x for x in outputs]
+        results = [x.node for x in outputs if isinstance(x, Array)]
+        return Graph(arguments, results, scope.writes, scope.checks), outputs, shape, next(iter(scope.created), None)
+
+
+def _assembler(outputs: list[Any], structure: Any) -> Callable[[Sequence[Any]], Any]:
+    fixed = [(i, x) for i, x in enumerate(outputs) if not isinstance(x, Array)]
+    if not fixed:
+        return structure.unflatten
+
+    def assemble(results: Sequence[Any]) -> Any:
+        leaves = list(results)
+        for i, value in fixed:
+            leaves.insert(i, value)
+        return structure.unflatten(leaves)
+
+    return assemble
+
+
+def _assembling(shortcut: Callable[..., Any], assemble: Callable[[Sequence[Any]], Any]) -> Callable[..., Any]:
+    def run(*leaves: Any) -> Any:
+        results = shortcut(*leaves)
+        return results if results is NotImplemented else assemble(results)
+
+    return run
+
+
+class Compiled:
+    """A function compiled by `jit`."""
+
+    def __init__(self, function: Callable[..., Any], backend: str) -> None:
+        backends.require_known(backend)
+        functools.update_wrapper(self, function, updated=())
+        self.function, self.backend = function, backend
+        self._traces: collections.OrderedDict[Hashable, list[_Trace]] = collections.OrderedDict()
+        self._lock = threading.RLock()
+        # The last call's shortcut: taking the positional arguments as they come, or the leaves of one structure.
+        self._direct: Callable[..., Any] = decline
+        self._recent: tuple[Any, Callable[..., Any]] = None, decline
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if active.scope:
+            return self.function(*args, **kwargs)
+        if not kwargs:
+            output = self._direct(*args)
+            if output is not NotImplemented:
+                return output
+        leaves, structure = flatten((args, kwargs))
+        recent, shortcut = self._recent
+        if structure == recent and (output := shortcut(*leaves)) is not NotImplemented:
+            return output
+        trace, arguments = self._find(leaves, structure)
+        flat = not kwargs and len(leaves) == len(args) and all(leaf is arg for leaf, arg in zip(leaves, args))
+        self._direct, self._recent = trace.shortcut if flat else decline, (structure, trace.shortcut)
+        return trace.assemble(trace.executable.run(*arguments))
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Compiled, (self.function, self.backend)
+
+    def program(self, *args: Any, **kwargs: Any) -> Program:
+        """The instruction list for these arguments, without running it. Print it to read it."""
+        return self._find(*flatten((args, kwargs)))[0].executable.program
+
+    def _find(self, leaves: list[Any], structure: Any) -> tuple[_Trace, list[Any]]:
+        """The trace that suits the leaves, and its arguments."""
+        backend = backends.load(self.backend)
+        parameters: list[Dynamic | Static] = []
+        arguments = []
+        for leaf in leaves:
+            if _is_dynamic(leaf):
+                arguments.append(backend.as_argument(leaf))
+                parameters.append(Dynamic(type(leaf), arguments[-1].shape, arguments[-1].dtype))
+            else:
+                parameters.append(Static(leaf))
+        key = structure, *map(_key, parameters)
+        with self._lock:
+            variants = self._traces.get(key, [])
+            trace = next((x for x in variants if all(guard.holds() for guard in x.guards)), None)
+            if trace is None:
+                trace = self._trace(backend, structure, parameters)
+                self._traces[key] = [trace, *variants][:MOST_VARIANTS]
+            self._traces.move_to_end(key)
+            if len(self._traces) > MOST_SIGNATURES:
+                self._traces.popitem(last=False)
+        return trace, arguments
+
+    def _trace(self, backend: Any, structure: Any, parameters: Parameters) -> _Trace:
+        roots = [self.function, *(x.value for x in parameters if isinstance(x, Static))]
+        generators = Reach(roots).generators
+        before = _random_state(generators)
+        graph, outputs, shape, created = _record(self.function, structure, parameters)
+        if created:  # fine for state that is made once, on first use
+            before = _random_state(generators)
+            graph, outputs, shape, created = _record(self.function, structure, parameters)
+        if created:
+            raise error(TraceError, "this Variable is made anew on every call: make it outside the function", created)
+        if _random_state(generators) != before:
+            raise error(TraceError, "the function drew random numbers, which would repeat on every call: pass them in")
+        guards = Reach(roots).guards
+        executable = backend.Executable(lower(graph, backend.TUNING))
+        assemble, single = _assembler(outputs, shape), shape.is_leaf() and len(graph.results) == 1
+        shortcut = executable.shortcut(parameters, guards, single)
+        return _Trace(executable, guards, assemble, shortcut if single else _assembling(shortcut, assemble))
+
+
+def jit(function: Callable[..., Any] | None = None, backend: str = "cpu") -> Any:
+    """Compiles `function` for a backend: "cpu", "cuda", or the plain reference "numpy". Also a decorator.
+
+    Arguments and results may be nested dicts, lists and tuples. Arrays, lists of numbers, Python floats and NumPy
+    scalars are run-time values. Ints, bools, strings, None and other objects select a trace, as do shapes and dtypes.
+    Called while another function is traced or differentiated, it is inlined.
+    """
+    return functools.partial(jit, backend=backend) if function is None else Compiled(function, backend)

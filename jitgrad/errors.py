@@ -1,0 +1,46 @@
+"""The user's source line, and errors that name it."""
+
+import linecache
+import os
+import sys
+from types import FrameType
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+Failure = TypeVar("Failure", bound=BaseException)
+
+PACKAGE = os.path.dirname(__file__) + os.sep
+_LIBRARIES = (PACKAGE, os.path.dirname(np.__file__) + os.sep)
+
+
+class TraceError(TypeError):
+    """The code does something with a traced array that a graph cannot express."""
+
+
+class BackendError(RuntimeError):
+    """The chosen backend cannot run here."""
+
+
+class Line(NamedTuple):
+    """A place in the user's code."""
+
+    file: str
+    number: int
+
+    def __str__(self) -> str:
+        text = linecache.getline(self.file, self.number).strip()
+        return f"{self.file}:{self.number}" + (f": {text}" if text else "")
+
+
+def user_line() -> Line:
+    """The innermost line being run that belongs to neither jitgrad nor NumPy."""
+    frame: FrameType = sys._getframe(1)
+    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+        frame = frame.f_back
+    return Line(frame.f_code.co_filename, frame.f_lineno)
+
+
+def error(kind: type[Failure], message: str, line: Line | None = None) -> Failure:
+    """An exception whose message ends with the user's line."""
+    return kind(f"{message}\n  at {line or user_line()}")

@@ -1,0 +1,135 @@
+"""`grad` and its relatives."""
+
+import functools
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from jitgrad.errors import error
+from jitgrad.gradients.backward import backward
+from jitgrad.graph import build
+from jitgrad.graph.node import Node, describe
+from jitgrad.trace.array import Array, Operand, as_array, is_weak, lift, recorded
+from jitgrad.trace.inputs import flatten, is_array
+from jitgrad.trace.scope import Reads, current
+from jitgrad.trace.variable import Variable
+
+
+@recorded
+def stop_gradient(x: Any) -> Any:
+    """The same value, or nest of values, with no gradient through it."""
+    leaves, structure = flatten(x)
+    return structure.unflatten([Array(build.marker("stop_gradient", lift(y)), weak=is_weak(y)) for y in leaves])
+
+
+@contextmanager
+def _watching() -> Iterator[Reads]:
+    watchers = current().watchers
+    watchers.append({})
+    try:
+        yield watchers[-1]
+    finally:
+        watchers.pop()
+
+
+def _loss_and_aux(output: Any, has_aux: bool) -> tuple[Array, Any]:
+    if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
+        raise error(TypeError, "with has_aux=True the function must return a pair (loss, aux)")
+    loss, aux = output if has_aux else (output, None)
+    if not (is_array(loss) or isinstance(loss, float | int)):
+        advice = ": pass has_aux=True to return more" if isinstance(loss, tuple) else ""
+        raise error(TypeError, f"the function must return a scalar to differentiate, not {type(loss).__name__}{advice}")
+    loss = as_array(loss)
+    if loss.shape or loss.dtype.kind != "f":
+        found = describe(loss.shape, loss.dtype)
+        raise error(TypeError, f"the loss must be a floating-point scalar, not {found}\n  made at {loss.node.line}")
+    return loss, aux
+
+
+def _require_floating(x: Operand, name: str) -> None:
+    if x.dtype.kind != "f":
+        raise error(TypeError, f"{name} has dtype {x.dtype}, but only floating-point values have gradients")
+
+
+def _gradients(loss: Array, sources: Iterable[Any], reads: Reads) -> dict[Any, Array]:
+    """The gradient of each traced array or Variable that the loss depends on. A Variable sums over its values."""
+    wanted = dict.fromkeys(sources)
+    pairs: list[tuple[Any, Node]] = [(x, x.node) for x in wanted if isinstance(x, Array)]
+    pairs += [(variable, node) for (variable, _), node in reads.items() if variable in wanted]
+    found: dict[Any, Array] = {}
+    parts = backward(lift(loss), build.constant(1, loss.dtype), [node for _, node in pairs])
+    for (source, _), part in zip(pairs, parts):
+        if part is not None:
+            found[source] = found[source] + Array(part) if source in found else Array(part)
+    return found
+
+
+def _zeros(x: Operand) -> Array:
+    return Array(build.constant(0, x.dtype, x.shape))
+
+
+def _source(leaf: Any, position: int) -> Operand:
+    """What stands for a leaf of a differentiated argument. A node of its own keeps nested gradients apart."""
+    if not isinstance(leaf, Variable):
+        leaf = Array(build.marker("identity", lift(leaf)), weak=is_weak(leaf), shared=True)
+    _require_floating(leaf, f"argument {position}")
+    return leaf
+
+
+def value_and_grad(
+    function: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False
+) -> Callable[..., Any]:
+    """Returns a function that gives the scalar `function`'s value and its gradient for the arguments `argnums`.
+
+    An argument may be a nest of arrays or Variables, and its gradient has the same structure. With `has_aux`,
+    `function` returns `(loss, aux)` and the result is `((loss, aux), gradient)`. Outside `jit` it runs eagerly.
+    """
+    positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+
+    @recorded
+    @functools.wraps(function, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+        arguments = list(args)
+        for position in positions:
+            if not -len(args) <= position < len(args):
+                raise error(TypeError, f"argnums is {argnums}, but the call has {len(args)} positional arguments")
+            leaves, structure = flatten(args[position])
+            arguments[position] = structure.unflatten([_source(leaf, position) for leaf in leaves])
+        sources, structure = flatten(
+            arguments[argnums] if isinstance(argnums, int) else tuple(arguments[i] for i in positions)
+        )
+        with _watching() as reads:
+            loss, aux = _loss_and_aux(function(*arguments, **kwargs), has_aux)
+        found = _gradients(loss, sources, reads)
+        gradient = structure.unflatten([found[x] if x in found else _zeros(x) for x in sources])
+        return (loss, aux) if has_aux else loss, gradient
+
+    return differentiated
+
+
+def grad(function: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """As `value_and_grad`, without the value. With `has_aux` the result is `(gradient, aux)`."""
+    both = value_and_grad(function, argnums, has_aux)
+
+    @functools.wraps(function, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        value, gradient = both(*args, **kwargs)
+        return (gradient, value[1]) if has_aux else gradient
+
+    return differentiated
+
+
+@recorded
+def variable_gradients(
+    function: Callable[[], Any], variables: Iterable[Variable] | None, has_aux: bool
+) -> tuple[Any, list[tuple[Array, Variable]]]:
+    """The function's output, and a `(gradient, variable)` pair for each trainable Variable that it depends on."""
+    with _watching() as reads:
+        loss, aux = _loss_and_aux(function(), has_aux)
+    if variables is None:
+        variables = [variable for variable, _ in reads if variable.dtype.kind == "f"]
+    trainable = [variable for variable in dict.fromkeys(variables) if variable.trainable]
+    for variable in trainable:
+        _require_floating(variable, "a trainable Variable")
+    found = _gradients(loss, trainable, reads)
+    return (loss, aux) if has_aux else loss, [(found[x], x) for x in trainable if x in found]

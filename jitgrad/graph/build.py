@@ -1,0 +1,114 @@
+"""One constructor a primitive. They work out shapes and trust their callers, who have checked the user's input.
+
+Broadcasting is explicit: an elementwise node's inputs all have its shape.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jitgrad.graph.elementwise import COMPARISONS
+from jitgrad.graph.node import Failure, Node, Shape
+
+BOOL = np.dtype(bool)
+INDEX = np.dtype(np.int64)
+
+Window = tuple[range, ...]  # the positions taken on each axis
+
+VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})
+# Nodes that have their first input's value, and matter only to differentiation.
+MARKERS = frozenset({"identity", "stop_gradient", "call"})
+
+
+def constant(value: Any, dtype: np.dtype, shape: Shape = ()) -> Node:
+    return broadcast(Node("constant", (), (), dtype, {"value": dtype.type(value)}), shape)
+
+
+def iota(length: int) -> Node:
+    return Node("iota", (), (length,), INDEX, {"length": length})
+
+
+def marker(op: str, x: Node, *others: Node, **attributes: Any) -> Node:
+    return Node(op, (x, *others), x.shape, x.dtype, attributes)
+
+
+def elementwise(op: str, *inputs: Node) -> Node:
+    shape = inputs[0].shape
+    if any(x.shape != shape for x in inputs):
+        shape = np.broadcast_shapes(*(x.shape for x in inputs))
+        inputs = tuple(broadcast(x, shape) for x in inputs)
+    return Node(op, inputs, shape, BOOL if op in COMPARISONS else inputs[-1].dtype)
+
+
+def cast(x: Node, dtype: np.dtype) -> Node:
+    return x if x.dtype == dtype else Node("copy", (x,), x.shape, dtype)
+
+
+def reshape(x: Node, shape: Shape) -> Node:
+    return x if x.shape == shape else Node("reshape", (x,), shape, x.dtype, {"shape": shape})
+
+
+def broadcast(x: Node, shape: Shape) -> Node:
+    return x if x.shape == shape else Node("broadcast", (x,), shape, x.dtype, {"shape": shape})
+
+
+def transpose(x: Node, axes: Shape) -> Node:
+    if axes == tuple(range(len(axes))):
+        return x
+    return Node("transpose", (x,), tuple(x.shape[axis] for axis in axes), x.dtype, {"axes": axes})
+
+
+def slice_of(x: Node, window: Window) -> Node:
+    if window == tuple(map(range, x.shape)):
+        return x
+    return Node("slice", (x,), tuple(map(len, window)), x.dtype, {"window": window})
+
+
+def place(base: Node, piece: Node, window: Window, add: bool = False) -> Node:
+    """`base` with `piece` written over, or added to, a window of it."""
+    return Node("place", (base, piece), base.shape, base.dtype, {"window": window, "add": add})
+
+
+def concatenate(pieces: Sequence[Node], axis: int) -> Node:
+    first = pieces[0]
+    shape = (*first.shape[:axis], sum(x.shape[axis] for x in pieces), *first.shape[axis + 1 :])
+    return Node("concatenate", tuple(pieces), shape, first.dtype, {"axis": axis})
+
+
+def reduce(op: str, x: Node, axes: Shape) -> Node:
+    """The reduced axes stay, with length one."""
+    shape = tuple(1 if axis in axes else length for axis, length in enumerate(x.shape))
+    return Node(op, (x,), shape, x.dtype, {"axes": axes})
+
+
+def gather(x: Node, index: Node, axis: int) -> Node:
+    """`np.take_along_axis`. The other axes of `x` and `index` agree; indices are clipped, so always safe."""
+    return Node("gather", (x, index), index.shape, x.dtype, {"axis": axis})
+
+
+def scatter(base: Node, index: Node, values: Node, axis: int) -> Node:
+    """`base` with `values` added at the places that `gather` reads."""
+    return Node("scatter", (base, index, values), base.shape, base.dtype, {"axis": axis})
+
+
+def matmul(a: Node, b: Node) -> Node:
+    """The product of floating-point matrices with the same batch axes."""
+    return Node("matmul", (a, b), (*a.shape[:-1], b.shape[-1]), a.dtype)
+
+
+def check(failed: Node, value: Node, failure: Failure) -> Node:
+    """Stops the program if the scalar `failed` is true, and reports the integer `value`."""
+    return Node("check", (failed, value), (), BOOL, {"failure": failure})
+
+
+def viewed(x: Node) -> Node:
+    """The node under any views."""
+    while x.op in VIEWS:
+        x = x.inputs[0]
+    return x
+
+
+def is_constant(x: Node, value: float) -> bool:
+    base = viewed(x)
+    return base.op == "constant" and base.attributes["value"] == value

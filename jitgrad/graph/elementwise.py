@@ -1,0 +1,105 @@
+"""The elementwise primitives, a row each: the NumPy function, the kernel expression and the derivative.
+
+Operands arrive with one shape and one dtype (a condition apart). A kernel expression uses Python's operators and
+functions that each backend supplies, and no literals, which would widen float32. A derivative takes the gradient of
+the result, the result and the inputs, and returns one gradient an input; it is plain NumPy code, so it can itself be
+traced and differentiated.
+"""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Elementwise(NamedTuple):
+    function: Callable[..., Any]
+    expression: str
+    derivative: Callable[..., tuple[Any, ...]] | None = None  # None where the result is piecewise constant
+
+
+def _larger(dy: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    share = np.where(a == b, 0.5 * dy, dy)
+    return np.where(a < b, 0, share), np.where(b < a, 0, share)
+
+
+def _power(dy: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    # The inner choices keep 0 ** 0 and 0 ** b away from 0 * inf.
+    return dy * b * a ** np.where((b == 0) & (a == 0), 1, b - 1), dy * y * np.log(np.where(a == 0, 1, a))
+
+
+def _arctan2(dy: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    scale = dy / (a * a + b * b)
+    return scale * b, -scale * a
+
+
+def _quotient(a: Any, b: Any) -> Any:
+    return (a - np.fmod(a, b)) // b
+
+
+ELEMENTWISE = {
+    "add": Elementwise(np.add, "{0} + {1}", lambda dy, y, a, b: (dy, dy)),
+    "subtract": Elementwise(np.subtract, "{0} - {1}", lambda dy, y, a, b: (dy, -dy)),
+    "multiply": Elementwise(np.multiply, "{0} * {1}", lambda dy, y, a, b: (dy * b, dy * a)),
+    "divide": Elementwise(np.divide, "{0} / {1}", lambda dy, y, a, b: (dy / b, -(dy / b) * y)),
+    "negative": Elementwise(np.negative, "-{0}", lambda dy, y, x: (-dy,)),
+    "absolute": Elementwise(np.absolute, "absolute({0})", lambda dy, y, x: (np.where(x == 0, 0, dy * np.sign(x)),)),
+    "copysign": Elementwise(np.copysign, "copysign({0}, {1})", lambda dy, y, a, b: (dy * np.sign(a * y), None)),
+    "maximum": Elementwise(np.maximum, "where({0} != {0}, {0}, where({0} > {1}, {0}, {1}))", _larger),
+    "minimum": Elementwise(
+        np.minimum, "where({0} != {0}, {0}, where({0} < {1}, {0}, {1}))", lambda dy, y, a, b: _larger(dy, y, b, a)
+    ),
+    "fmod": Elementwise(np.fmod, "fmod({0}, {1})", lambda dy, y, a, b: (dy, -dy * np.rint((a - y) / b))),
+    "quotient": Elementwise(_quotient, "quotient({0}, {1})"),  # of integers, rounded toward zero
+    "power": Elementwise(np.power, "power({0}, {1})", _power),
+    "sqrt": Elementwise(np.sqrt, "sqrt({0})", lambda dy, y, x: (0.5 * dy / y,)),
+    "exp": Elementwise(np.exp, "exp({0})", lambda dy, y, x: (dy * y,)),
+    "expm1": Elementwise(np.expm1, "expm1({0})", lambda dy, y, x: (dy * np.exp(x),)),
+    "log": Elementwise(np.log, "log({0})", lambda dy, y, x: (dy / x,)),
+    "log1p": Elementwise(np.log1p, "log1p({0})", lambda dy, y, x: (dy / (1 + x),)),
+    "tanh": Elementwise(np.tanh, "tanh({0})", lambda dy, y, x: (dy * (1 - y * y),)),
+    "sinh": Elementwise(np.sinh, "sinh({0})", lambda dy, y, x: (dy * np.cosh(x),)),
+    "cosh": Elementwise(np.cosh, "cosh({0})", lambda dy, y, x: (dy * np.sinh(x),)),
+    "sin": Elementwise(np.sin, "sin({0})", lambda dy, y, x: (dy * np.cos(x),)),
+    "cos": Elementwise(np.cos, "cos({0})", lambda dy, y, x: (-dy * np.sin(x),)),
+    "tan": Elementwise(np.tan, "tan({0})", lambda dy, y, x: (dy * (1 + y * y),)),
+    "arcsin": Elementwise(np.arcsin, "asin({0})", lambda dy, y, x: (dy / np.sqrt((1 - x) * (1 + x)),)),
+    "arccos": Elementwise(np.arccos, "acos({0})", lambda dy, y, x: (-dy / np.sqrt((1 - x) * (1 + x)),)),
+    "arctan": Elementwise(np.arctan, "atan({0})", lambda dy, y, x: (dy / (1 + x * x),)),
+    "arctan2": Elementwise(np.arctan2, "atan2({0}, {1})", _arctan2),
+    "floor": Elementwise(np.floor, "floor({0})"),
+    "ceil": Elementwise(np.ceil, "ceil({0})"),
+    "trunc": Elementwise(np.trunc, "trunc({0})"),
+    "rint": Elementwise(np.rint, "rint({0})"),
+    "equal": Elementwise(np.equal, "{0} == {1}"),
+    "not_equal": Elementwise(np.not_equal, "{0} != {1}"),
+    "less": Elementwise(np.less, "{0} < {1}"),
+    "less_equal": Elementwise(np.less_equal, "{0} <= {1}"),
+    "greater": Elementwise(np.greater, "{0} > {1}"),
+    "greater_equal": Elementwise(np.greater_equal, "{0} >= {1}"),
+    "bitwise_and": Elementwise(np.bitwise_and, "{0} & {1}"),
+    "bitwise_or": Elementwise(np.bitwise_or, "{0} | {1}"),
+    "bitwise_xor": Elementwise(np.bitwise_xor, "{0} ^ {1}"),
+    "invert": Elementwise(np.invert, "~{0}"),
+    "where": Elementwise(
+        np.where, "where({0}, {1}, {2})", lambda dy, y, c, a, b: (None, np.where(c, dy, 0), np.where(c, 0, dy))
+    ),
+    # The result takes its node's dtype, so this row is also the cast.
+    "copy": Elementwise(np.asarray, "{0}", lambda dy, y, x: (dy.astype(x.dtype),)),
+}
+
+COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", "greater_equal"})
+
+# Each reduction, and the elementwise primitive that combines two of its partial results.
+REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
+
+
+def neutral(reduction: str, dtype: np.dtype) -> np.generic:
+    """The value that a reduction starts from."""
+    if reduction in ("sum", "prod"):
+        return dtype.type(reduction == "prod")
+    if dtype.kind == "f":
+        return dtype.type(np.inf if reduction == "min" else -np.inf)
+    if dtype.kind == "b":
+        return dtype.type(reduction == "min")
+    return dtype.type(np.iinfo(dtype).max if reduction == "min" else np.iinfo(dtype).min)

@@ -1,0 +1,18 @@
+"""Lowering: from a graph to a Program, the instruction list that every backend runs."""
+
+from jitgrad.graph.node import Graph
+from jitgrad.lower.emit import emit
+from jitgrad.lower.expand import Tuning, expand
+from jitgrad.lower.fuse import fuse
+from jitgrad.lower.materialise import materialise
+from jitgrad.lower.memory import plan_arena
+from jitgrad.lower.program import Program
+from jitgrad.lower.schedule import schedule
+from jitgrad.lower.simplify import simplify
+
+
+def lower(graph: Graph, tuning: Tuning) -> Program:
+    work = materialise(expand(simplify(graph), tuning))
+    program = emit(work, schedule(work, fuse(work)))
+    plan_arena(program, tuning.smallest_reused)
+    return program

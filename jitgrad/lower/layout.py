@@ -1,0 +1,60 @@
+"""Views as strides. Every stored array is C-ordered, and strides count elements."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from jitgrad.graph.build import Window
+from jitgrad.graph.node import Node, Shape
+
+
+class Layout(NamedTuple):
+    offset: int
+    strides: tuple[int, ...]
+
+
+def contiguous(shape: Shape) -> Layout:
+    strides, size = [], 1
+    for length in reversed(shape):
+        strides.append(size)
+        size *= length
+    return Layout(0, tuple(reversed(strides)))
+
+
+def squeezed(values: Sequence[int], shape: Shape) -> tuple[int, ...]:
+    """The values that belong to axes longer than one."""
+    return tuple(value for value, length in zip(values, shape, strict=True) if length != 1)
+
+
+def windowed(layout: Layout, window: Window) -> Layout:
+    offset = layout.offset + sum(stride * positions.start for stride, positions in zip(layout.strides, window))
+    return Layout(offset, tuple(stride * positions.step for stride, positions in zip(layout.strides, window)))
+
+
+def _reshaped(layout: Layout, old: Shape, new: Shape) -> Layout | None:
+    """Each new axis must lie within a run of old axes that is evenly spaced in memory."""
+    axes = list(zip(squeezed(old, old), squeezed(layout.strides, old)))
+    strides, left, stride = [], 1, 1  # what is left of the current run, and its next stride
+    for length in reversed(new):
+        while left % length:
+            outer_length, outer_stride = axes.pop()
+            if left == 1:
+                stride = outer_stride
+            elif outer_stride != stride * left:
+                return None
+            left *= outer_length
+        strides.append(stride)
+        left, stride = left // length, stride * length
+    return Layout(layout.offset, tuple(reversed(strides)))
+
+
+def through_view(layout: Layout, view: Node) -> Layout | None:
+    """The layout of a view, given that of its input. None means that it takes a copy."""
+    source = view.inputs[0].shape
+    if view.op == "reshape":
+        return _reshaped(layout, source, view.shape)
+    if view.op == "slice":
+        return windowed(layout, view.attributes["window"])
+    if view.op == "transpose":
+        return Layout(layout.offset, tuple(layout.strides[axis] for axis in view.attributes["axes"]))
+    kept = (0 if length == 1 else stride for stride, length in zip(layout.strides, source))
+    return Layout(layout.offset, (0,) * (len(view.shape) - len(source)) + tuple(kept))

@@ -1,0 +1,90 @@
+"""Turns a graph into work: nodes that compute, each reading others through strides.
+
+Views vanish into the strides. Copies appear where strides cannot do: for a reshape across a gap, before an update
+of an array that is still needed, and for results and writes to Variables.
+"""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from jitgrad.graph import build
+from jitgrad.graph.node import Graph, Node, ancestors
+from jitgrad.lower.layout import Layout, contiguous, through_view
+
+GENERATED = frozenset({"constant", "iota"})  # leaves that kernels compute, with no memory behind them
+UPDATES = frozenset({"place", "scatter"})  # these change their first input's memory
+
+
+class Read(NamedTuple):
+    source: Node
+    layout: Layout
+
+
+@dataclass
+class Work:
+    arguments: list[Node]
+    reads: dict[Node, list[Read]] = field(default_factory=dict)  # for each computing node, in order, one an input
+    results: dict[Node, Node] = field(default_factory=dict)  # the node that fills each result, and the result
+    writes: dict[Node, Any] = field(default_factory=dict)  # the node that fills each Variable, and the Variable
+
+
+def _whole(node: Node) -> Read:
+    return Read(node, contiguous(node.shape))
+
+
+def materialise(graph: Graph) -> Work:
+    work = Work(graph.arguments)
+    nodes = ancestors(graph.roots)
+    uses = Counter([*graph.roots, *(x for node in nodes for x in node.inputs)])
+    found: dict[Node, Read] = {}
+
+    def compute(node: Node, reads: list[Read]) -> Read:
+        work.reads[node] = reads
+        return _whole(node)
+
+    def copied(x: Node) -> Read:
+        return compute(Node("copy", (x,), x.shape, x.dtype, line=x.line), [found[x]])
+
+    def in_memory(x: Node) -> Read:
+        return copied(x) if found[x].source.op in GENERATED else found[x]
+
+    def owned(x: Node) -> Read:
+        """`x` in memory that nothing else needs."""
+        return found[x] if uses[x] == 1 and x.inputs and x.op not in build.VIEWS else copied(x)
+
+    def joined(node: Node) -> Read:
+        axis, start = node.attributes["axis"], 0
+        whole = _whole(Node("empty", (), node.shape, node.dtype))
+        for piece in node.inputs:
+            window = tuple(range(start, start + n) if i == axis else range(n) for i, n in enumerate(piece.shape))
+            update = build.place(whole.source, piece, window)
+            update.line = node.line
+            whole, start = compute(update, [whole, found[piece]]), start + piece.shape[axis]
+        return whole
+
+    for node in nodes:
+        if not node.inputs or not node.size:
+            found[node] = _whole(node)
+        elif node.op in build.VIEWS:
+            source, layout = found[node.inputs[0]]
+            strided = through_view(layout, node)
+            found[node] = Read(source, strided) if strided else Read(copied(node.inputs[0]).source, _whole(node).layout)
+        elif node.op == "concatenate":
+            found[node] = joined(node)
+        elif node.op in ("matmul", "check"):
+            found[node] = compute(node, list(map(in_memory, node.inputs)))
+        else:
+            first = owned if node.op in UPDATES else in_memory if node.op == "gather" else found.__getitem__
+            found[node] = compute(node, [first(node.inputs[0]), *(found[x] for x in node.inputs[1:])])
+
+    for result in graph.results:
+        source = found[result].source
+        inner = result.inputs[0] if result.op == "reshape" else result
+        if not result.size:
+            source = Node("empty", (), result.shape, result.dtype)
+        elif source not in work.reads or source in work.results or inner.op in build.VIEWS:
+            source = copied(result).source
+        work.results[source] = result
+    work.writes = {copied(value).source: variable for variable, value in graph.writes.items()}
+    return work

@@ -1,0 +1,59 @@
+"""Lays the temporaries out in one arena. Two share memory only if no instruction lies in both their lifetimes."""
+
+import bisect
+from collections import defaultdict
+
+from jitgrad.lower.program import Buffer, Program
+
+ALIGNMENT = 256  # suits cache lines and a GPU's memory transactions
+
+
+def padded(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+class _Arena:
+    def __init__(self) -> None:
+        self.size = 0
+        self.holes: list[tuple[int, int]] = []  # the start and end of each, in order, and no two adjacent
+
+    def take(self, size: int) -> int:
+        for i, (start, end) in enumerate(self.holes):
+            if end - start >= size or end == self.size:
+                self.holes[i : i + 1] = [(start + size, end)] if start + size < end else []
+                break
+        else:
+            start = self.size
+        self.size = max(self.size, start + size)
+        return start
+
+    def release(self, start: int, end: int) -> None:
+        i = bisect.bisect(self.holes, (start, end))
+        if i < len(self.holes) and self.holes[i][0] == end:
+            end = self.holes.pop(i)[1]
+        if i and self.holes[i - 1][1] == start:
+            i -= 1
+            start = self.holes.pop(i)[0]
+        self.holes.insert(i, (start, end))
+
+
+def plan_arena(program: Program, smallest_reused: int) -> None:
+    first: dict[Buffer, int] = {}
+    last: dict[Buffer, int] = {}
+    for i, instruction in enumerate(program.instructions):
+        for buffer, _, _ in instruction.accesses:
+            if buffer and buffer.kind == "temporary":
+                first.setdefault(buffer, i)
+                last[buffer] = i
+    born, ending = defaultdict(list), defaultdict(list)
+    for buffer in first:
+        born[first[buffer]].append(buffer)
+        ending[last[buffer]].append(buffer)
+    arena = _Arena()
+    for i in range(len(program.instructions)):
+        for buffer in born[i]:
+            buffer.offset = arena.take(padded(buffer.nbytes))
+        for buffer in ending[i]:
+            if buffer.nbytes >= smallest_reused:
+                arena.release(buffer.offset, buffer.offset + padded(buffer.nbytes))
+    program.arena_bytes = arena.size

@@ -1,0 +1,170 @@
+"""The Program: a linear list of instructions over numbered buffers."""
+
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitgrad.errors import Line
+from jitgrad.graph.node import Failure, Shape, describe
+
+STORES = ("store", "scatter")
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A C-ordered array."""
+
+    number: int
+    kind: str  # argument, result, variable, captured or temporary
+    shape: Shape
+    dtype: np.dtype
+    origin: Any = None  # the Variable, or the captured array
+    offset: int = 0  # of a temporary in the arena, in bytes
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def __str__(self) -> str:
+        return f"{self.kind[0]}{self.number}"
+
+
+class Access(NamedTuple):
+    """A strided view of a buffer, in elements. With no buffer, it yields the positions themselves."""
+
+    buffer: Buffer | None
+    offset: int
+    strides: tuple[int, ...]
+
+    def __str__(self) -> str:
+        start = f"{self.offset}; " if self.offset else ""
+        return f"{self.buffer or 'iota'}[{start}{', '.join(map(str, self.strides))}]"
+
+
+class Step(NamedTuple):
+    """One line of a kernel. It holds no sizes or values, so layers and batch sizes share kernels.
+
+    The op is an elementwise primitive, a reduction, or one of: `constant`; `load`, `iota` and `store`, at an operand's
+    position; `gather` and `scatter` (which adds), at that position plus their last argument; and `product`, the
+    matmul's result.
+    """
+
+    op: str
+    dtype: str
+    args: tuple[int, ...] = ()  # earlier steps
+    operand: int = -1  # into the instruction's constants or operands
+    inner: bool = False  # whether it varies along the reduced axes
+
+
+@dataclass(eq=False)
+class Fused:
+    """Runs the steps at every index of `kept + reduced`."""
+
+    steps: tuple[Step, ...]
+    operands: list[Access]
+    constants: list[np.generic]
+    kept: Shape
+    reduced: Shape = ()
+    # When a reduction is split, the first kept axis counts parts, each of `chunk` positions on one reduced axis.
+    chunk: int = 0
+    chunked_axis: int = -1
+    line: Line | None = None
+
+    @property
+    def accesses(self) -> list[Access]:
+        return self.operands
+
+    @property
+    def written(self) -> list[Buffer]:
+        buffers = (self.operands[step.operand].buffer for step in self.steps if step.op in STORES)
+        return list(filter(None, buffers))
+
+    @property
+    def size(self) -> int:
+        """The number of indices walked."""
+        return math.prod(self.kept[1:] if self.chunk else self.kept) * math.prod(self.reduced)
+
+    def listing(self) -> list[str]:
+        lines = []
+        for i, step in enumerate(self.steps):
+            parts = [f"%{arg}" for arg in step.args]
+            if step.operand >= 0:
+                parts.insert(0, str((self.constants if step.op == "constant" else self.operands)[step.operand]))
+            lines.append(f"{'' if step.op in STORES else f'%{i} = '}{step.op} {', '.join(parts)}".rstrip())
+        return lines
+
+    def __str__(self) -> str:
+        return f"reduce {list(self.kept)} over {list(self.reduced)}" if self.reduced else f"map {list(self.kept)}"
+
+
+@dataclass(eq=False)
+class Matmul:
+    """Feeds `a @ b` to the epilogue, whose axes are the batch, rows and columns. The strides of `a` and `b` follow
+    their own axes: the batch, then rows and depth, or depth and columns."""
+
+    a: Access
+    b: Access
+    depth: int
+    epilogue: Fused
+    line: Line | None = None
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [self.a, self.b, *self.epilogue.operands]
+
+    @property
+    def written(self) -> list[Buffer]:
+        return self.epilogue.written
+
+    def listing(self) -> list[str]:
+        return self.epilogue.listing()
+
+    def __str__(self) -> str:
+        return f"matmul {list(self.epilogue.kept)} = {self.a} @ {self.b} over {self.depth}"
+
+
+@dataclass(eq=False)
+class Check:
+    """Stops the program if a bool is set, and raises with an int64. No Variable changes before the last check."""
+
+    failed: Access
+    value: Access
+    failure: Failure
+    line: Line | None = None
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [self.failed, self.value]
+
+    @property
+    def written(self) -> list[Buffer]:
+        return []
+
+    def listing(self) -> list[str]:
+        return []
+
+    def __str__(self) -> str:
+        return f"check if {self.failed.buffer}: {self.failure.message.format(self.value.buffer)}"
+
+
+Instruction = Fused | Matmul | Check
+
+
+@dataclass(eq=False, repr=False)
+class Program:
+    buffers: list[Buffer]  # the arguments in order, then the results in order, then the rest
+    instructions: list[Instruction]
+    arena_bytes: int = 0
+
+    def of_kind(self, kind: str) -> list[Buffer]:
+        return [buffer for buffer in self.buffers if buffer.kind == kind]
+
+    def __repr__(self) -> str:
+        lines = [f"program: {len(self.instructions)} instructions, arena of {self.arena_bytes:,} bytes"]
+        lines += [f"  {buffer}: {buffer.kind} {describe(buffer.shape, buffer.dtype)}" for buffer in self.buffers]
+        for i, instruction in enumerate(self.instructions):
+            lines.append(f"{i}: {instruction}" + (f"  # {instruction.line}" if instruction.line else ""))
+            lines += [f"     {line}" for line in instruction.listing()]
+        return "\n".join(lines)

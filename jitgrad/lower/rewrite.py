@@ -1,0 +1,46 @@
+"""Applies a table of rewrite rules to a graph, sharing common subexpressions and dropping dead code as it goes."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+
+from jitgrad.graph.node import Graph, Node, ancestors
+
+Rule = Callable[[Node], Node | None]  # a replacement for the node, if the rule applies
+Rules = Mapping[str, Sequence[Rule]]
+
+
+def table(*rows: tuple[Iterable[str], Rule]) -> Rules:
+    """The rules for each op, from rows of ops and a rule."""
+    rules: dict[str, list[Rule]] = {}
+    for ops, rule in rows:
+        for op in ops:
+            rules.setdefault(op, []).append(rule)
+    return rules
+
+
+def _key(node: Node) -> Hashable:
+    if node.op == "constant":
+        return node.dtype, node.attributes["value"].tobytes()  # bytes tell -0.0 from 0.0, and match NaN
+    if node.op in ("argument", "captured", "variable", "call"):
+        return node
+    return node.op, node.inputs, node.dtype, *node.attributes.values()
+
+
+def rewrite(graph: Graph, rules: Rules) -> Graph:
+    done: dict[Node, Node] = {}
+    known: dict[Hashable, Node] = {}
+
+    def visit(original: Node) -> Node:
+        """Recurses only into the few nodes that a rule has just made."""
+        if original not in done:
+            node = original.with_inputs(tuple(map(visit, original.inputs)))
+            key = _key(node)
+            if key not in known:
+                replacement = next(filter(None, (rule(node) for rule in rules.get(node.op, ()))), None)
+                known[key] = node if replacement is None else visit(replacement)
+                known[key].line = known[key].line or node.line
+            done[original] = done[known[key]] = known[key]
+        return done[original]
+
+    for node in ancestors(graph.roots):
+        visit(node)
+    return graph.map(done.__getitem__)

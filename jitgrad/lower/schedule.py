@@ -1,0 +1,79 @@
+"""Orders the kernels, and decides which writes to Variables happen in place.
+
+A Variable is overwritten only after its last read and after every check. A kernel that cannot wait that long, or
+that itself reads the Variable at other positions, writes to a temporary, which is copied at the very end.
+"""
+
+import heapq
+from collections import Counter, defaultdict
+from typing import Any, NamedTuple
+
+from jitgrad.graph.node import Node
+from jitgrad.lower.fuse import Group, domain
+from jitgrad.lower.layout import Layout, contiguous, squeezed
+from jitgrad.lower.materialise import Work
+
+
+class Schedule(NamedTuple):
+    groups: list[Group]
+    postponed: list[Node]  # writes that go through a temporary
+
+
+def in_space(group: Group, node: Node, layout: Layout) -> Layout:
+    """A layout over a member's own indices, as one over its group's."""
+    space, strides = group.space, list(squeezed(layout.strides, domain(node)))
+    if len(strides) < len(space.shape):
+        for axis in space.reduced:
+            strides.insert(axis, 0)
+    return Layout(layout.offset, tuple(strides))
+
+
+def _overlaps_itself(work: Work, group: Group, write: Node) -> bool:
+    place = in_space(group, write, contiguous(write.shape))
+    return any(
+        node.op == "matmul" or (node.op == "gather" and position == 0) or in_space(group, node, read.layout) != place
+        for node in group.members
+        for position, read in enumerate(work.reads[node])
+        if read.source.attributes.get("variable") is work.writes[write]
+    )
+
+
+def schedule(work: Work, groups: list[Group]) -> Schedule:
+    number = {node: i for i, group in enumerate(groups) for node in group.members}
+    consumers: dict[int, set[int]] = defaultdict(set)
+    readers: dict[Any, set[int]] = defaultdict(set)
+    for node, reads in work.reads.items():
+        for source, _ in reads:
+            if source.op == "variable":
+                readers[source.attributes["variable"]].add(number[node])
+            elif source in number and number[source] != number[node]:
+                consumers[number[source]].add(number[node])
+
+    postponed = {write: None for write in work.writes if _overlaps_itself(work, groups[number[write]], write)}
+    checks = {i for i, group in enumerate(groups) if group.space.kind == "check"}
+    writers: dict[int, set[int]] = defaultdict(set)  # the groups that must not overwrite state before each group
+    for write, variable in work.writes.items():
+        if write not in postponed:
+            for i in (readers[variable] | checks) - {number[write]}:
+                writers[i].add(number[write])
+
+    missing = Counter(i for later in consumers.values() for i in later)
+    held = Counter(i for later in writers.values() for i in later)
+    ready = [i for i in range(len(groups)) if not missing[i] and not held[i]]
+    blocked = {i for i in range(len(groups)) if not missing[i] and held[i]}
+    order = []
+    while ready or blocked:
+        if not ready:
+            ready.append(min(blocked))
+            blocked.remove(ready[0])
+            postponed.update(dict.fromkeys(node for node in groups[ready[0]].members if node in work.writes))
+        i = heapq.heappop(ready)
+        order.append(groups[i])
+        missing.subtract(consumers[i])
+        held.subtract(writers[i])
+        blocked.update(later for later in consumers[i] if not missing[later])
+        for later in consumers[i] | writers[i]:
+            if later in blocked and not held[later]:
+                blocked.remove(later)
+                heapq.heappush(ready, later)
+    return Schedule(order, list(postponed))

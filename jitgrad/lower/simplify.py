@@ -1,0 +1,112 @@
+"""Rewrites that give the same values with less work, on any backend."""
+
+import numpy as np
+
+from jitgrad.graph import build
+from jitgrad.graph.build import MARKERS, VIEWS, is_constant, viewed
+from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS, neutral
+from jitgrad.graph.evaluate import PRIMITIVES, evaluate
+from jitgrad.graph.node import Graph, Node
+from jitgrad.lower.rewrite import rewrite, table
+
+
+def _empty(node: Node) -> Node | None:
+    """With this rule, no kernel meets an axis of length zero."""
+    if not node.size:
+        return None if is_constant(node, 0) else build.constant(0, node.dtype, node.shape)
+    if all(x.size for x in node.inputs):
+        return None
+    if node.op in ("place", "scatter"):
+        return node.inputs[0]
+    if node.op == "concatenate":
+        return build.concatenate([x for x in node.inputs if x.size], node.attributes["axis"])
+    return build.constant(neutral(node.op, node.dtype) if node.op in REDUCTIONS else 0, node.dtype, node.shape)
+
+
+def _view_of_scalar(node: Node) -> Node | None:
+    base = viewed(node)
+    if base.shape or (node.op == "broadcast" and node.inputs[0] is base):
+        return None
+    return build.broadcast(base, node.shape)
+
+
+def _repeated_view(node: Node) -> Node | None:
+    (x,) = node.inputs
+    if x.op != node.op:
+        return None
+    if node.op == "transpose":
+        return build.transpose(x.inputs[0], tuple(x.attributes["axes"][i] for i in node.attributes["axes"]))
+    return (build.reshape if node.op == "reshape" else build.broadcast)(x.inputs[0], node.shape)
+
+
+def _before_broadcast(node: Node) -> Node | None:
+    """Computes on the small arrays, and broadcasts the result."""
+    if any(x.op != "broadcast" for x in node.inputs):
+        return None
+    shape = np.broadcast_shapes(*(x.inputs[0].shape for x in node.inputs))
+    if shape == node.shape:
+        return None
+    inputs = tuple(build.broadcast(x.inputs[0], shape) for x in node.inputs)
+    return build.broadcast(Node(node.op, inputs, shape, node.dtype, line=node.line), node.shape)
+
+
+def _fold(node: Node) -> Node | None:
+    return build.constant(evaluate(node), node.dtype) if all(x.op == "constant" for x in node.inputs) else None
+
+
+def _by_one(node: Node) -> Node | None:
+    a, b = node.inputs
+    return a if is_constant(b, 1) else b if node.op == "multiply" and is_constant(a, 1) else None
+
+
+def _twice(node: Node) -> Node | None:
+    return node.inputs[0].inputs[0] if node.inputs[0].op == node.op else None
+
+
+def _settled_choice(node: Node) -> Node | None:
+    condition, a, b = node.inputs
+    if condition.op == "invert":
+        return build.elementwise("where", condition.inputs[0], b, a)
+    return a if a is b or is_constant(condition, True) else b if is_constant(condition, False) else None
+
+
+def _accumulate(node: Node) -> Node | None:
+    """Adds a sparse gradient into a running total, so that n pieces cost n and not n times the whole."""
+    for total, sparse in (node.inputs, node.inputs[::-1]):
+        if sparse.op in ("place", "scatter") and is_constant(sparse.inputs[0], 0):
+            if sparse.op == "scatter":
+                return sparse.with_inputs((total, *sparse.inputs[1:]))
+            return build.place(total, sparse.inputs[1], sparse.attributes["window"], add=True)
+    return None
+
+
+def trivial_reduction(node: Node) -> Node | None:
+    return node.inputs[0] if node.inputs[0].shape == node.shape else None
+
+
+_RULES = table(
+    (PRIMITIVES.keys() - MARKERS, _empty),
+    (MARKERS, lambda node: node.inputs[0]),
+    (VIEWS, _view_of_scalar),
+    (("reshape", "broadcast", "transpose"), _repeated_view),
+    (ELEMENTWISE, _fold),
+    (ELEMENTWISE, _before_broadcast),
+    (("multiply", "divide"), _by_one),
+    (("negative", "invert"), _twice),
+    (("bitwise_and", "bitwise_or"), lambda node: node.inputs[0] if node.inputs[0] is node.inputs[1] else None),
+    (("where",), _settled_choice),
+    (("add",), _accumulate),
+    (REDUCTIONS, trivial_reduction),
+    (("concatenate",), lambda node: node.inputs[0] if len(node.inputs) == 1 else None),
+)
+
+
+def simplify(graph: Graph) -> Graph:
+    graph = rewrite(graph, _RULES)
+    graph.checks = [node for node in dict.fromkeys(graph.checks) if not is_constant(node.inputs[0], False)]
+    graph.writes = {
+        variable: node
+        for variable, node in graph.writes.items()
+        if node.size and node.attributes.get("variable") is not variable
+    }
+    return graph

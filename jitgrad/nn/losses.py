@@ -1,0 +1,35 @@
+"""Losses."""
+
+from typing import Any
+
+import numpy as np
+
+from jitgrad.errors import error
+from jitgrad.nn.activations import log_softmax
+from jitgrad.trace.array import as_array, recorded
+from jitgrad.trace.indexing import check_range
+
+
+@recorded
+def cross_entropy(logits: Any, labels: Any) -> Any:
+    """The mean cross-entropy, with classes on the last axis.
+
+    `labels` are integer class numbers, shaped like `logits` without that axis, or probabilities shaped like `logits`.
+    """
+    logits, labels = as_array(logits), as_array(labels)
+    numbered = labels.shape == logits.shape[:-1]
+    if not logits.ndim or not (numbered or labels.shape == logits.shape):
+        raise error(ValueError, f"logits of shape {logits.shape} do not go with labels of shape {labels.shape}")
+    if numbered and labels.dtype.kind == "f":
+        raise error(TypeError, f"class numbers must be integers, not {labels.dtype}: use labels.astype(int)")
+    scores, classes = log_softmax(logits), logits.shape[-1]
+    if numbered:
+        labels = labels.astype(np.int64)
+        check_range(labels, 0, classes, IndexError, f"label {{}} is out of range for {classes} classes")
+        terms = np.where(labels[..., None] == np.arange(classes, like=labels), scores, 0)
+    else:
+        if classes == 1 and labels.dtype.kind != "f":
+            raise error(ValueError, f"logits of shape {logits.shape} have one class, so their loss is always zero")
+        # A class with no weight adds nothing, even where its score is minus infinity.
+        terms = labels.astype(scores.dtype) * np.where((labels == 0) & np.isinf(scores), 0, scores)
+    return 0 - terms.sum(-1).mean()

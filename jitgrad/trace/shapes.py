@@ -1,0 +1,190 @@
+"""NumPy's functions that make, reshape and join arrays."""
+
+import math
+import operator
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jitgrad.errors import TraceError, error
+from jitgrad.graph import build
+from jitgrad.graph.node import Shape
+from jitgrad.trace.array import FUNCTIONS, Array, as_array, implements, lift, view
+from jitgrad.trace.inputs import supported
+from jitgrad.trace.ufuncs import broadcast_shape, common_dtype
+
+
+def integers(value: Any) -> Shape:
+    """One integer, or several, as a tuple."""
+    several = isinstance(value, Iterable) and np.ndim(value) > 0  # type: ignore[arg-type]
+    return tuple(map(operator.index, value if several else [value]))
+
+
+def axes_of(axis: Any, rank: int) -> Shape:
+    """Distinct axis numbers counted from the front. None means all of them."""
+    axes = tuple(range(rank)) if axis is None else integers(axis)
+    for number in axes:
+        if not -rank <= number < rank:
+            raise error(np.exceptions.AxisError, f"axis {number} is out of bounds for an array of {rank} dimensions")
+    axes = tuple(number % rank for number in axes)
+    if len(set(axes)) < len(axes):
+        raise error(ValueError, f"an axis is repeated in {axis}")
+    return axes
+
+
+def axis_of(axis: int, rank: int) -> int:
+    return axes_of(operator.index(axis), rank)[0]
+
+
+FUNCTIONS[np.shape] = lambda a: a.shape
+FUNCTIONS[np.ndim] = lambda a: a.ndim
+FUNCTIONS[np.size] = lambda a, axis=None: a.size if axis is None else a.shape[axis]
+FUNCTIONS[np.result_type] = lambda *types: common_dtype(*(np.dtype(x).type(0) if _is_type(x) else x for x in types))
+
+
+def _is_type(x: Any) -> bool:
+    return isinstance(x, np.dtype | type | str)
+
+
+@implements(np.array, np.copy)
+def array(a: Any, dtype: Any = None) -> Array:
+    return Array(lift(a, None if dtype is None else supported(dtype)))
+
+
+@implements(np.asarray)
+def asarray(a: Any, dtype: Any = None) -> Array:
+    return view(a, array(a, dtype).node)
+
+
+@implements(np.full)
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Array:
+    return Array(broadcast_to(array(fill_value, dtype), shape).node)
+
+
+@implements(np.full_like)
+def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Array:
+    return full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
+
+
+def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Array:
+    return full(shape, value, np.float64 if dtype is None else dtype)
+
+
+def _filled_like(value: int, a: Any, dtype: Any = None, *, shape: Any = None) -> Array:
+    return full_like(a, value, dtype, shape=shape)
+
+
+FUNCTIONS[np.zeros], FUNCTIONS[np.ones] = partial(_filled, 0), partial(_filled, 1)
+FUNCTIONS[np.zeros_like], FUNCTIONS[np.ones_like] = partial(_filled_like, 0), partial(_filled_like, 1)
+
+
+@implements(np.arange)
+def arange(*bounds: Any, dtype: Any = None) -> Array:
+    if len(bounds) == 1 and type(bounds[0]) is int:
+        return array(Array(build.iota(max(bounds[0], 0))), dtype)
+    return array(np.arange(*bounds, dtype=dtype))
+
+
+@implements(np.reshape)
+def reshape(a: Any, shape: Any, order: str = "C") -> Array:
+    x, wanted = lift(a), integers(shape)
+    if order != "C":
+        raise error(TraceError, f"reshape with order={order!r} is not supported: write a.T.reshape(shape[::-1]).T")
+    known = math.prod(length for length in wanted if length != -1)
+    if wanted.count(-1) == 1 and known:
+        wanted = tuple(x.size // known if length == -1 else length for length in wanted)
+    if math.prod(wanted) != x.size or min(wanted, default=0) < 0:
+        raise error(ValueError, f"cannot reshape an array of shape {x.shape} to {integers(shape)}")
+    return view(a, build.reshape(x, wanted))
+
+
+@implements(np.ravel)
+def ravel(a: Any) -> Array:
+    return reshape(a, -1)
+
+
+@implements(np.expand_dims)
+def expand_dims(a: Any, axis: Any) -> Array:
+    x = as_array(a)
+    rank = x.ndim + len(integers(axis))
+    axes, lengths = axes_of(axis, rank), iter(x.shape)
+    return reshape(x, [1 if i in axes else next(lengths) for i in range(rank)])
+
+
+@implements(np.squeeze)
+def squeeze(a: Any, axis: Any = None) -> Array:
+    axes = [i for i in range(a.ndim) if a.shape[i] == 1] if axis is None else axes_of(axis, a.ndim)
+    if any(a.shape[i] != 1 for i in axes):
+        raise error(ValueError, f"cannot squeeze axis {axis} of shape {a.shape}: its length is not one")
+    return reshape(a, [length for i, length in enumerate(a.shape) if i not in axes])
+
+
+@implements(np.broadcast_to)
+def broadcast_to(array: Any, shape: Any) -> Array:
+    x, shape = lift(array), integers(shape)
+    if broadcast_shape("broadcast_to", x.shape, shape) != shape:
+        raise error(ValueError, f"cannot broadcast shape {x.shape} to {shape}")
+    return view(array, build.broadcast(x, shape))
+
+
+@implements(np.transpose)
+def transpose(a: Any, axes: Any = None) -> Array:
+    order = tuple(reversed(range(a.ndim))) if axes is None else axes_of(axes, a.ndim)
+    if len(order) != a.ndim:
+        raise error(ValueError, f"axes {axes} do not match an array of shape {a.shape}")
+    return view(a, build.transpose(lift(a), order))
+
+
+@implements(np.swapaxes)
+def swapaxes(a: Any, axis1: int, axis2: int) -> Array:
+    first, second = axis_of(axis1, a.ndim), axis_of(axis2, a.ndim)
+    return transpose(a, [{first: second, second: first}.get(i, i) for i in range(a.ndim)])
+
+
+@implements(np.matrix_transpose)
+def matrix_transpose(x: Any) -> Array:
+    return swapaxes(x, -1, -2)
+
+
+@implements(np.moveaxis)
+def moveaxis(a: Any, source: Any, destination: Any) -> Array:
+    sources, destinations = axes_of(source, a.ndim), axes_of(destination, a.ndim)
+    if len(sources) != len(destinations):
+        raise error(ValueError, f"cannot move axes {source} to {destination}")
+    moved = dict(zip(destinations, sources))
+    others = (i for i in range(a.ndim) if i not in sources)
+    return transpose(a, [moved[i] if i in moved else next(others) for i in range(a.ndim)])
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Any, axis: int | None = 0) -> Array:
+    pieces = [ravel(x) if axis is None else as_array(x) for x in arrays]
+    along = axis_of(axis or 0, pieces[0].ndim)
+    if len({(x.ndim, x.shape[:along], x.shape[along + 1 :]) for x in pieces}) > 1:
+        shapes = " and ".join(map(str, dict.fromkeys(x.shape for x in pieces)))
+        raise error(ValueError, f"cannot join shapes {shapes} along axis {axis}")
+    dtype = np.result_type(*{x.dtype for x in pieces})
+    return Array(build.concatenate([lift(x, dtype) for x in pieces], along))
+
+
+@implements(np.stack)
+def stack(arrays: Any, axis: int = 0) -> Array:
+    return concatenate([expand_dims(array(x), axis) for x in arrays], axis)
+
+
+def _at_least(rank: int, a: Any) -> Array:
+    x = array(a)
+    return reshape(x, (1,) * (rank - x.ndim) + x.shape)
+
+
+@implements(np.hstack)
+def hstack(tup: Any) -> Array:
+    pieces = [_at_least(1, x) for x in tup]
+    return concatenate(pieces, 0 if pieces[0].ndim == 1 else 1)
+
+
+@implements(np.vstack)
+def vstack(tup: Any) -> Array:
+    return concatenate([_at_least(2, x) for x in tup])

@@ -1,0 +1,89 @@
+"""Functions that overflow when written the obvious way, and the rewrites that turn the obvious way into them.
+
+A rewrite happens as its node is made, so before differentiation, and in eager code too. Each function is a named
+call: its body is traced like any other code, and its gradient comes from the rule of that name.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitgrad.graph import build
+from jitgrad.graph.node import Node
+from jitgrad.trace.array import Array, as_array, recorded
+
+
+def named(body: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a named call of `body`, whose positional arguments are arrays and whose keywords are options."""
+
+    @recorded
+    @functools.wraps(body)
+    def call(*args: Any, **options: Any) -> Array:
+        inputs = [as_array(x) for x in args]
+        result = body(*inputs, **options)
+        return Array(build.marker("call", result.node, *(x.node for x in inputs), name=body.__name__, options=options))
+
+    return call
+
+
+def finite_maximum(x: Any, axis: Any) -> Any:
+    """The shift that keeps `exp` in range. An infinite one would turn the whole row into NaN."""
+    top = np.max(x, axis, keepdims=True)
+    return np.where(np.isinf(top), 0, top)
+
+
+@named
+def sigmoid(x: Any) -> Any:
+    small = np.exp(-abs(x))
+    return np.where(x < 0, small, 1) / (small + 1)
+
+
+@named
+def log_sigmoid(x: Any) -> Any:
+    return np.minimum(x, 0) - np.log1p(np.exp(-abs(x)))
+
+
+@named
+def softmax(x: Any, *, axis: Any) -> Any:
+    weights = np.exp(x - np.max(x, axis, keepdims=True))
+    return weights * (1 / np.sum(weights, axis, keepdims=True))
+
+
+@named
+def log_softmax(x: Any, *, axis: Any) -> Any:
+    shifted = x - np.max(x, axis, keepdims=True)
+    return shifted - np.log(np.sum(np.exp(shifted), axis, keepdims=True))
+
+
+@named
+def logsumexp(x: Any, *, axis: Any) -> Any:
+    """The reduced axes stay, with length one."""
+    top = finite_maximum(x, axis) if x.size else 0
+    return np.log(np.sum(np.exp(x - top), axis, keepdims=True)) + top
+
+
+_LOGARITHMS = {"sigmoid": log_sigmoid, "softmax": log_softmax}
+
+
+def _logarithm_of_call(x: Node) -> Array | None:
+    if x.op == "call" and x.attributes["name"] in _LOGARITHMS:
+        return _LOGARITHMS[x.attributes["name"]](Array(x.inputs[1]), **x.attributes["options"])
+    return None
+
+
+def _logistic(numerator: Node, denominator: Node) -> Array | None:
+    if build.is_constant(numerator, 1) and denominator.op == "add":
+        for one, other in (denominator.inputs, denominator.inputs[::-1]):
+            if build.is_constant(one, 1) and other.op == "exp":
+                return sigmoid(-Array(other.inputs[0]))
+    return None
+
+
+_REWRITES: dict[str, Callable[..., Array | None]] = {"log": _logarithm_of_call, "divide": _logistic}
+
+
+def stabilised(node: Node) -> Array | None:
+    """A stable form of a node that has just been made, if there is one."""
+    return _REWRITES[node.op](*node.inputs) if node.op in _REWRITES else None

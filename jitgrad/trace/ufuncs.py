@@ -1,0 +1,211 @@
+"""NumPy's elementwise functions on traced arrays: dtypes as in NumPy 2, and the ufuncs made of primitives."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jitgrad.errors import TraceError, error
+from jitgrad.graph import build
+from jitgrad.graph.elementwise import COMPARISONS, ELEMENTWISE
+from jitgrad.graph.node import Node, Shape
+from jitgrad.trace.array import FUNCTIONS, Array, as_array, implements, is_weak, lift
+from jitgrad.trace.inputs import supported
+from jitgrad.trace.stable import stabilised
+
+_ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "multiply": "bitwise_and", "minimum": "bitwise_and"}
+_ROUNDINGS = ("floor", "ceil", "trunc")
+_LONGEST_POWER_CHAIN = 16  # beyond it, repeated multiplication is less accurate than pow
+
+
+def broadcast_shape(name: str, *shapes: Shape) -> Shape:
+    try:
+        return np.broadcast_shapes(*shapes)
+    except ValueError:
+        raise error(ValueError, f"{name} cannot broadcast shapes {' and '.join(map(str, shapes))}") from None
+
+
+def _kept_weak(x: Any) -> Any:
+    return x if is_weak(x) else as_array(x)
+
+
+def common_dtype(*operands: Any) -> np.dtype:
+    """The dtype that NumPy gives to operands that meet."""
+    examples = [(0.0 if isinstance(x, Array) else x) if is_weak(x) else x.dtype for x in map(_kept_weak, operands)]
+    return np.result_type(*examples)
+
+
+def promoted(ufunc: np.ufunc, *operands: Any) -> list[Node]:
+    """The operands, cast as `ufunc` casts them."""
+    operands = tuple(map(_kept_weak, operands))
+    kinds = [
+        type(x) if type(x) in (int, float) else float if is_weak(x) and type(x) is Array else None for x in operands
+    ]
+    given = [kind or as_array(x).dtype for kind, x in zip(kinds, operands)]
+    try:
+        dtypes = ufunc.resolve_dtypes((*given, None))
+    except TypeError:
+        names = " and ".join(str(np.dtype(dtype)) for dtype in given)
+        raise error(TypeError, f"{ufunc.__name__} is not defined for {names}") from None
+    # Where NumPy computes on small integers in float16, float32 stands in.
+    return [lift(x, supported(np.float32 if dtype == np.float16 else dtype)) for x, dtype in zip(operands, dtypes)]
+
+
+def apply(op: str, *inputs: Node) -> Array:
+    if any(x.shape != inputs[0].shape for x in inputs):
+        broadcast_shape(op, *(x.shape for x in inputs))
+    dtype = inputs[-1].dtype
+    if dtype.kind == "b":
+        op = _ON_BOOLS.get(op, op)
+    if (op in _ROUNDINGS and dtype.kind != "f") or (op == "absolute" and dtype.kind in "bu"):
+        return Array(inputs[0])
+    result = Array(build.elementwise(op, *inputs))
+    replacement = stabilised(result.node)
+    return result if replacement is None else replacement
+
+
+def _primitive(name: str, *operands: Any) -> Array:
+    return apply(name, *promoted(getattr(np, name), *operands))
+
+
+def _compare(name: str, a: Any, b: Any) -> Array:
+    """NumPy compares integers exactly, even where no dtype holds both."""
+    a, b = _kept_weak(a), _kept_weak(b)
+    function = ELEMENTWISE[name].function
+    for array, number, result in ((a, b, partial(function, 0)), (b, a, lambda number: function(number, 0))):
+        if type(number) is int and array.dtype.kind in "iu":
+            limits = np.iinfo(array.dtype)
+            if not limits.min <= number <= limits.max:
+                return Array(build.constant(result(number), build.BOOL, array.shape))
+    x, y = promoted(getattr(np, name), a, b)
+    if x.dtype == y.dtype:
+        return apply(name, x, y)
+    unsigned = np.dtype(np.uint64)
+    signed, when_negative = (x, function(-1, 0)) if x.dtype.kind == "i" else (y, function(0, -1))
+    return where(Array(signed) < 0, when_negative, apply(name, build.cast(x, unsigned), build.cast(y, unsigned)))
+
+
+for _name, _row in ELEMENTWISE.items():
+    if isinstance(_row.function, np.ufunc):
+        FUNCTIONS[_row.function] = partial(_compare if _name in COMPARISONS else _primitive, _name)
+
+
+@implements(np.where)
+def where(condition: Any, a: Any = None, b: Any = None) -> Array:
+    if a is None or b is None:
+        raise error(TraceError, "np.where(condition) has a shape that depends on data: use np.where(condition, a, b)")
+    a, b = _kept_weak(a), _kept_weak(b)
+    dtype = common_dtype(a, b)
+    return apply("where", lift(condition, build.BOOL), lift(a, dtype), lift(b, dtype))
+
+
+@implements(np.astype)
+def astype(x: Any, dtype: Any, copy: bool = True) -> Array:
+    return Array(lift(x, supported(dtype)))
+
+
+@implements(np.power)
+def power(base: Any, exponent: Any) -> Array:
+    x, y = promoted(np.power, base, exponent)
+    floating = x.dtype.kind == "f"
+    if not isinstance(exponent, int | float | np.number):
+        if floating:
+            return apply("power", x, y)
+        raise error(TraceError, "an integer to the power of an integer array is not supported: cast the base to float")
+    if exponent == 0.5:
+        return apply("sqrt", x)
+    if floating and not (abs(exponent) <= _LONGEST_POWER_CHAIN and exponent == int(exponent)):
+        return apply("power", x, y)
+    if exponent < 0 and not floating:
+        raise error(ValueError, "integers to negative integer powers are not allowed")
+    if exponent == 0:
+        return Array(build.constant(1, x.dtype, x.shape))
+    factor = result = 1 / Array(x) if exponent < 0 else Array(x)
+    for bit in bin(abs(int(exponent)))[3:]:
+        result = result * result * factor if bit == "1" else result * result
+    return result
+
+
+def _composite(ufunc: np.ufunc) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Registers a ufunc that is written in others. The definition receives operands of one dtype."""
+
+    def register(definition: Callable[..., Any]) -> Callable[..., Any]:
+        FUNCTIONS[ufunc] = lambda *operands: definition(*map(Array, promoted(ufunc, *operands)))
+        return definition
+
+    return register
+
+
+def _rounded_up(rest: Array, divisor: Array) -> Array:
+    """Where division toward zero gives one more than division toward minus infinity."""
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+@_composite(np.remainder)
+def _remainder(a: Any, b: Any) -> Any:
+    rest: Any = np.fmod(a, b)
+    return where(_rounded_up(rest, b), rest + b, rest)
+
+
+@_composite(np.floor_divide)
+def _floor_divide(a: Any, b: Any) -> Any:
+    rest: Any = np.fmod(a, b)
+    if a.dtype.kind == "f":
+        return where(b == 0, np.floor(a / b), np.rint((a - rest) / b) - _rounded_up(rest, b))
+    return apply("quotient", a.node, b.node) - _rounded_up(rest, b)
+
+
+@_composite(np.logaddexp)
+def _logaddexp(a: Any, b: Any) -> Any:
+    # A choice, unlike maximum and absolute, leaves no kink at a tie. Equal infinities have no difference.
+    larger, smaller = where(a > b, a, b), where(a > b, b, a)
+    return larger + np.log1p(np.exp(where(np.isinf(a) & (a == b), 0, smaller - larger)))
+
+
+@_composite(np.sign)
+def _sign(x: Any) -> Any:
+    return where(x != x, np.floor(x), (x > 0).astype(x.dtype) - (x < 0).astype(x.dtype))
+
+
+@_composite(np.reciprocal)
+def _reciprocal(x: Any) -> Any:
+    return 1 / x if x.dtype.kind == "f" else apply("quotient", lift(1, x.dtype), x.node)
+
+
+_DEFINITIONS: dict[np.ufunc, Callable[..., Any]] = {
+    np.positive: lambda x: x,
+    np.fabs: np.absolute,
+    np.square: lambda x: x * x,
+    np.float_power: np.power,
+    np.exp2: lambda x: 2.0**x,
+    np.log2: lambda x: np.log(x) / math.log(2),
+    np.log10: lambda x: np.log(x) / math.log(10),
+    np.isnan: lambda x: x != x,
+    np.isinf: lambda x: abs(x) == np.inf,
+    np.isfinite: lambda x: abs(x) < np.inf,
+    np.logical_and: lambda a, b: a.astype(bool) & b.astype(bool),
+    np.logical_or: lambda a, b: a.astype(bool) | b.astype(bool),
+    np.logical_xor: lambda a, b: a.astype(bool) ^ b.astype(bool),
+    np.logical_not: lambda x: ~x.astype(bool),
+}
+for _ufunc, _definition in _DEFINITIONS.items():
+    _composite(_ufunc)(_definition)
+
+
+@implements(np.clip)
+def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Array:
+    low, high = min if a_min is None else a_min, max if a_max is None else a_max
+    result: Any = Array(lift(a))
+    result = result if low is None else np.maximum(result, low)
+    return result if high is None else np.minimum(result, high)
+
+
+@implements(np.round, np.around)
+def round_to(a: Any, decimals: int = 0) -> Any:
+    x: Any = Array(lift(a))
+    if x.dtype.kind != "f" and decimals >= 0:
+        return x
+    scale = 10.0 ** abs(decimals)
+    return (np.rint(x * scale) / scale if decimals >= 0 else np.rint(x / scale) * scale).astype(x.dtype)

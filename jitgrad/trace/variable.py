@@ -1,0 +1,116 @@
+"""Variables: mutable state that compiled code reads and writes in place."""
+
+from typing import Any, Protocol
+
+import numpy as np
+
+from jitgrad.errors import error, user_line
+from jitgrad.graph import build
+from jitgrad.graph.evaluate import evaluate
+from jitgrad.graph.node import Node, Shape, describe
+from jitgrad.trace.array import Array, Operand, as_array, lift
+from jitgrad.trace.inputs import clean_array, host_array
+from jitgrad.trace.scope import active, current
+
+ALIGNMENT = 64
+
+
+def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
+    """An array that starts on a cache line, so that no vector access straddles two."""
+    size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
+    room = np.empty(size + ALIGNMENT, np.uint8)
+    start = -room.ctypes.data % ALIGNMENT
+    return room[start : start + size].view(dtype).reshape(shape)
+
+
+class DeviceCopy(Protocol):
+    def download(self, host: np.ndarray) -> None: ...
+
+
+class Storage:
+    """A Variable's memory. It never moves, as programs hold its address; a device may hold a newer value."""
+
+    def __init__(self, value: np.ndarray) -> None:
+        self.host = aligned_empty(value.shape, value.dtype)
+        self.host[...] = value
+        self.device: DeviceCopy | None = None
+        self.on_device = np.zeros(1, np.int64)  # an array, so that native code can test it
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Storage, (self.read(),)
+
+    def read(self) -> np.ndarray:
+        if self.device and self.on_device[0]:
+            self.device.download(self.host)
+        return self.host.copy()
+
+    def write(self, value: np.ndarray) -> None:
+        self.host[...] = value
+        self.on_device[0] = False
+
+    def bring_home(self) -> None:
+        if self.on_device[0]:
+            self.write(self.read())
+
+
+class Variable(Operand):
+    """Mutable state with identity: a parameter, a statistic, an optimizer's slot.
+
+    It takes part in NumPy code as an array does. Compiled code finds the Variables that it uses while tracing, and
+    reads and writes them in Python's program order. The initial value is copied.
+    """
+
+    def __init__(self, value: Any, trainable: bool = True) -> None:
+        self._storage = Storage(clean_array(value))
+        self.trainable = trainable
+        if active.scope:
+            active.scope.created.append(user_line())
+
+    @property
+    def shape(self) -> Shape:
+        return self._storage.host.shape
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self._storage.host.dtype
+
+    def numpy(self) -> np.ndarray:
+        """A copy of the value."""
+        return self._concrete(".numpy()", "use the Variable itself")
+
+    def assign(self, value: Any) -> "Variable":
+        """Replaces the value, keeping the shape and dtype. No gradient flows through an assignment."""
+        scope = active.scope
+        value = as_array(value) if scope else host_array(value)
+        if value.shape not in (self.shape, ()) or (value.dtype.kind == "f" and self.dtype.kind != "f"):
+            given, held = describe(value.shape, value.dtype), describe(self.shape, self.dtype)
+            raise error(ValueError, f"cannot assign {given} to a Variable of {held}")
+        if scope is None:
+            self._storage.write(value)
+            return self
+        node = Array(build.marker("stop_gradient", build.broadcast(lift(value, self.dtype), self.shape))).node
+        scope.state[self] = scope.writes[self] = node
+        if scope.eager:
+            self._storage.write(evaluate(node))
+        return self
+
+    def __repr__(self) -> str:
+        return f"Variable({self._storage.read()!r})"
+
+    def _read(self) -> Node:
+        scope = current()
+        if self not in scope.state:
+            value = self._storage.read() if scope.eager else None
+            scope.state[self] = Node("variable", (), self.shape, self.dtype, {"variable": self}, value=value)
+        node = scope.state[self]
+        for reads in scope.watchers:  # each differentiation sees its own node, so that nested ones stay apart
+            if (self, node) not in reads:
+                reads[self, node] = build.marker("identity", node)
+            node = reads[self, node]
+        return node
+
+    def _concrete(self, use: str, advice: str, exact: bool = True) -> np.ndarray:
+        return as_array(self)._concrete(use, advice, exact) if active.scope else self._storage.read()
+
+    def _replaced(self, value: Any) -> "Variable":
+        return self.assign(value)
