@@ -37,7 +37,6 @@ def gradient_of(*names: str, elementwise: bool = False) -> Callable[[Rule], Rule
 
 RULES["identity"] = lambda dy, y, x: (dy,)
 RULES["reshape"] = lambda dy, y, x, shape: (dy.reshape(x.shape),)
-RULES["transpose"] = lambda dy, y, x, axes: (dy.transpose(np.argsort(axes)),)
 RULES["sum"] = lambda dy, y, x, axes: (np.broadcast_to(dy, x.shape),)
 
 
@@ -53,6 +52,15 @@ def _broadcast(dy: Any, y: Any, x: Any, shape: Shape) -> tuple[Any]:
         inner = math.prod(b.shape[:-1])
         return ((a.mT.reshape(inner, a.shape[-2]).T @ b.reshape(inner, b.shape[-1])).reshape(x.shape),)
     return (dy.sum(axes).reshape(x.shape),)
+
+
+@gradient_of("transpose")
+def _transpose(dy: Any, y: Any, x: Any, axes: Shape) -> tuple[Any]:
+    if dy.node.op == "matmul" and axes == (*range(y.ndim - 2), y.ndim - 1, y.ndim - 2):
+        # For `x @ W.T`: a product in the weights' own layout can have their update fused into it.
+        a, b = (Array(node) for node in dy.node.inputs)
+        return (Array(build.matmul(b.mT.node, a.mT.node)),)
+    return (dy.transpose(np.argsort(axes)),)
 
 
 @gradient_of("slice")
