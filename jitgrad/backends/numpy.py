@@ -1,7 +1,12 @@
-"""The reference backend: runs each step of each instruction as one NumPy call on strided views."""
+"""The reference backend: each step of each instruction is one NumPy call on strided views.
+
+Every buffer is allocated once, so the calls are bound once, and a run copies the arguments in and makes the calls.
+"""
 
 import threading
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,93 +22,132 @@ from jitgrad.trace.inputs import clean_array
 TUNING = Tuning()
 as_argument = clean_array
 
-Memory = list[np.ndarray]  # by buffer number
+
+def _into(out: np.ndarray, function: Callable[..., Any], *args: Any) -> None:
+    out[...] = function(*args)
 
 
-def _view(memory: Memory, access: Access, shape: Shape) -> np.ndarray:
-    """NumPy refuses a view that reaches outside its buffer, so this backend also checks the lowering."""
-    assert access.buffer
-    dtype = access.buffer.dtype
-    strides = [stride * dtype.itemsize for stride in access.strides]
-    return np.ndarray(shape, dtype, memory[access.buffer.number], access.offset * dtype.itemsize, strides)
+def _where(out: np.ndarray, condition: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
+    out[...] = b
+    np.copyto(out, a, where=condition)
+
+
+def _check(check: Check, failed: np.ndarray, value: np.ndarray) -> None:
+    if failed:
+        raise check.failure.exception(int(value))
 
 
 def _positions(access: Access, shape: Shape) -> Any:
     return access.offset + sum(i * stride for i, stride in zip(np.indices(shape, sparse=True), access.strides))
 
 
-def _run_fused(memory: Memory, fused: Fused, product: np.ndarray | None = None) -> None:
-    shape = fused.kept + fused.reduced
-    last_use = {arg: i for i, step in enumerate(fused.steps) for arg in step.args}
-    values: dict[int, Any] = {}
-    stores = []
-    for i, step in enumerate(fused.steps):
-        args = [values[arg] for arg in step.args]
-        if step.op in ELEMENTWISE:
-            values[i] = np.asarray(ELEMENTWISE[step.op].function(*args)).astype(step.dtype, copy=False)
-        elif step.op in REDUCTIONS:
-            axes = tuple(range(len(fused.kept), len(shape)))
-            values[i] = reduce(step.op, np.broadcast_to(args[0], shape), axes).astype(step.dtype, copy=False)
-        elif step.op in ("constant", "product"):
-            values[i] = fused.constants[step.operand] if step.op == "constant" else product
-        else:
-            access = fused.operands[step.operand]
-            spanned = tuple(length if stride else 1 for length, stride in zip(shape, access.strides))
-            if step.op == "load":
-                values[i] = _view(memory, access, spanned)
-            elif step.op == "store":
-                stores.append((_view(memory, access, spanned), args[0]))
-            elif access.buffer is None:
-                values[i] = _positions(access, shape)
-            else:
-                flat, at = memory[access.buffer.number].reshape(-1), _positions(access, shape) + args[-1]
-                if step.op == "gather":
-                    values[i] = flat[at]
-                else:
-                    np.add.at(flat, at, args[0])
-        for arg in step.args:
-            if last_use[arg] == i:
-                values.pop(arg, None)
-    # A kernel reads before it writes, so a loaded view must not change under a later store.
-    for target, value in [(target, value if value.base is None else value.copy()) for target, value in stores]:
-        target[...] = value
-
-
-def _run_matmul(memory: Memory, matmul: Matmul) -> None:
-    *batch, rows, columns = matmul.epilogue.kept
-    a = _view(memory, matmul.a, (*batch, rows, matmul.depth))
-    b = _view(memory, matmul.b, (*batch, matmul.depth, columns))
-    _run_fused(memory, matmul.epilogue, a @ b)
-
-
 class Executable(interface.Executable):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self._arena = np.empty(program.arena_bytes, np.uint8)
         self._lock = threading.Lock()
+        self._arena = np.empty(program.arena_bytes, np.uint8)
+        self._memory = [self._allocate(buffer) for buffer in program.buffers]
+        self._spare: dict[tuple[Shape, str], list[np.ndarray]] = defaultdict(list)  # for the values between steps
+        self._calls: list[Callable[[], Any]] = []
+        for instruction in program.instructions:
+            if isinstance(instruction, Check):
+                self._call(_check, instruction, self._view(instruction.failed, ()), self._view(instruction.value, ()))
+            elif isinstance(instruction, Matmul):
+                self._bind(instruction.epilogue, instruction)
+            else:
+                self._bind(instruction)
 
-    def _memory(self, buffer: Buffer, arguments: Sequence[np.ndarray]) -> np.ndarray:
-        if buffer.kind == "argument":
-            return arguments[buffer.number]
-        if buffer.kind == "captured":
-            return clean_array(buffer.origin)
+    def _allocate(self, buffer: Buffer) -> np.ndarray:
         if buffer.kind == "variable":
-            buffer.origin._storage.bring_home()
             return buffer.origin._storage.host
         if buffer.kind == "temporary":
             return np.ndarray(buffer.shape, buffer.dtype, self._arena, buffer.offset)
         return np.empty(buffer.shape, buffer.dtype)
 
+    def _call(self, function: Callable[..., Any], *args: Any, **options: Any) -> None:
+        self._calls.append(partial(function, *args, **options))
+
+    def _view(self, access: Access, shape: Shape) -> np.ndarray:
+        """NumPy refuses a view that reaches outside its buffer, so this backend also checks the lowering."""
+        assert access.buffer
+        dtype = access.buffer.dtype
+        strides = [stride * dtype.itemsize for stride in access.strides]
+        return np.ndarray(shape, dtype, self._memory[access.buffer.number], access.offset * dtype.itemsize, strides)
+
+    def _room(self, shape: Shape, dtype: str) -> np.ndarray:
+        spare = self._spare[shape, dtype]
+        return spare.pop() if spare else np.empty(shape, dtype)
+
+    def _bind(self, fused: Fused, matmul: Matmul | None = None) -> None:
+        shape, steps = fused.kept + fused.reduced, fused.steps
+        values: list[Any] = []
+        owned: dict[int, np.ndarray] = {}
+        stores = []
+        # A kernel reads before it writes, so the stores come last.
+        last_use = {arg: i for i, step in enumerate(steps) for arg in step.args}
+        last_use |= {step.args[0]: len(steps) for step in steps if step.op == "store"}
+
+        def release(now: int, still_read: Sequence[int] = ()) -> None:
+            for arg in [arg for arg in owned if last_use[arg] <= now and arg not in still_read]:
+                self._spare[owned[arg].shape, steps[arg].dtype].append(owned.pop(arg))
+
+        for i, (op, dtype, numbers, operand, _) in enumerate(steps):
+            args = [values[arg] for arg in numbers]
+            access = fused.operands[operand] if operand >= 0 and op != "constant" else Access(None, 0, ())
+            spanned = tuple(length if stride else 1 for length, stride in zip(shape, access.strides))
+            function = ELEMENTWISE[op].function if op in ELEMENTWISE else None
+            release(i, numbers[:2] if op == "where" else () if function else numbers)  # a map may work in place
+            value: Any = None
+            if function:
+                value = owned[i] = self._room(np.broadcast_shapes(*(arg.shape for arg in args)), dtype)
+                if isinstance(function, np.ufunc):
+                    self._call(function, *args, out=value)
+                else:
+                    self._call(*((_where, value) if op == "where" else (_into, value, function)), *args)
+            elif op in REDUCTIONS:
+                value = owned[i] = self._room(fused.kept + (1,) * len(fused.reduced), dtype)
+                axes = tuple(range(len(fused.kept), len(shape)))
+                self._call(_into, value, reduce, op, np.broadcast_to(args[0], shape), axes)
+            elif op == "product":
+                assert matmul
+                value = owned[i] = self._room(shape, dtype)
+                a = self._view(matmul.a, (*shape[:-1], matmul.depth))
+                self._call(np.matmul, a, self._view(matmul.b, (*shape[:-2], matmul.depth, shape[-1])), out=value)
+            elif op == "constant":
+                value = np.array(fused.constants[operand])
+            elif op == "iota":
+                value = _positions(access, spanned)
+            elif op == "load":
+                value = self._view(access, spanned)
+                if any(step.op == "store" and step.args[0] == i for step in steps):  # another store may change it
+                    view, value = value, owned.setdefault(i, self._room(spanned, dtype))
+                    self._call(np.copyto, value, view)
+            elif op == "store":
+                stores.append((self._view(access, spanned), args[0]))
+            else:
+                assert access.buffer
+                flat, at = self._memory[access.buffer.number].reshape(-1), np.empty(shape, np.int64)
+                self._call(np.add, _positions(access, spanned), args[-1], out=at)
+                if op == "gather":
+                    value = owned[i] = self._room(shape, dtype)
+                    self._call(np.take, flat, at, out=value)
+                else:
+                    self._call(np.add.at, flat, at, args[0])
+            values.append(value)
+        for target, value in stores:
+            self._call(np.copyto, target, value)
+        release(len(steps))
+
     def run(self, *arguments: np.ndarray) -> list[Any]:
         with self._lock, np.errstate(all="ignore"):
-            memory = [self._memory(buffer, arguments) for buffer in self.program.buffers]
-            for instruction in self.program.instructions:
-                if isinstance(instruction, Check):
-                    if _view(memory, instruction.failed, ()):
-                        raise instruction.failure.exception(int(_view(memory, instruction.value, ())))
-                elif isinstance(instruction, Matmul):
-                    _run_matmul(memory, instruction)
-                else:
-                    _run_fused(memory, instruction)
-        results = (memory[buffer.number] for buffer in self.program.of_kind("result"))
-        return [result if result.ndim else result[()] for result in results]
+            results = []
+            for buffer, memory in zip(self.program.buffers, self._memory):
+                if buffer.kind in ("argument", "captured"):
+                    memory[...] = arguments[buffer.number] if buffer.kind == "argument" else buffer.origin
+                elif buffer.kind == "variable":
+                    buffer.origin._storage.bring_home()
+                elif buffer.kind == "result":
+                    results.append(memory)
+            for call in self._calls:
+                call()
+            return [result.copy() if result.ndim else result[()] for result in results]

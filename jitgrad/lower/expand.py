@@ -21,8 +21,9 @@ class Tuning(NamedTuple):
     # Into how many parts to split a reduction, given its number of results, the number of values in each, and
     # whether it runs along the last axis.
     reduction_parts: Callable[[int, int, bool], int] = lambda results, length, along_rows: 1
-    # Into how many parts to split a product's inner axis, given its batch, rows, columns and inner length.
-    matmul_parts: Callable[[int, int, int, int], int] = lambda batch, rows, columns, depth: 1
+    # Into how many parts to split a product's inner axis, given its batch, rows, columns and inner length, and
+    # whether either side is transposed.
+    matmul_parts: Callable[[int, int, int, int, bool], int] = lambda batch, rows, columns, depth, transposed: 1
     # Smaller temporaries keep memory of their own, which lets independent instructions overlap.
     smallest_reused: int = 0
 
@@ -50,8 +51,9 @@ def _split_product(tuning: Tuning, node: Node) -> Node | None:
     a, b = node.inputs
     *batch, rows, depth = a.shape
     columns, rank = b.shape[-1], len(a.shape)
-    wanted = 1 if node.attributes.get("split") else tuning.matmul_parts(math.prod(batch), rows, columns, depth)
-    if wanted < 2:
+    transposed = "transpose" in (a.op, b.op)
+    wanted = tuning.matmul_parts(math.prod(batch), rows, columns, depth, transposed)
+    if wanted < 2 or node.attributes.get("split"):
         return None
     parts = next((n for n in range(wanted, max(wanted // 2, 1), -1) if depth % n == 0), wanted)
     length = depth // parts

@@ -111,6 +111,11 @@ class Matmul:
     line: Line | None = None
 
     @property
+    def dtype(self) -> np.dtype:
+        assert self.a.buffer
+        return self.a.buffer.dtype
+
+    @property
     def accesses(self) -> list[Access]:
         return [self.a, self.b, *self.epilogue.operands]
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.backends import interface
-from jitgrad.backends.cpu import blocks, loader, pool, source, target, tasks
+from jitgrad.backends.cpu import blocks, loader, pool, source, target, tasks, tuning
 from jitgrad.backends.interface import Dynamic, Static
 from jitgrad.lower.program import Access, Check, Fused, Matmul, Program
 from jitgrad.trace.guards import Guard
@@ -45,6 +45,7 @@ class _Table:
         self.kept = kept = blocks.Words()
         self.arena = aligned_empty((program.arena_bytes,), _BYTE)
         self.staged: list[tuple[np.ndarray, np.ndarray]] = []  # clean copies of awkward captured arrays
+        self._splitter = tasks.Splitter(program, target.current(), pool.shared().limit)
         addresses = [0] * len(program.buffers)
         arena = kept.data(self.arena)
         for buffer in program.buffers:
@@ -91,21 +92,21 @@ class _Table:
 
     def _fused(self, fused: Fused) -> tuple[int, Sequence[int], tasks.Split]:
         form = source.form_of(fused, target.current())
-        split = tasks.split_fused(fused, form, pool.shared().limit)
+        split = self._splitter.split(fused, form)
         return self._code("fused", source.source_of(form)), source.words_of(fused), split
 
     def _matmul(self, matmul: Matmul) -> tuple[int, Sequence[int], tasks.Split]:
-        a, b, blocking = matmul.a, matmul.b, tasks.blocking(matmul, target.current())
+        a, b, blocking = matmul.a, matmul.b, tuning.blocking(matmul, target.current())
         assert a.buffer and b.buffer
-        size, batch_rank = a.buffer.dtype.itemsize, len(a.strides) - 2
+        size, batch_rank = matmul.dtype.itemsize, len(a.strides) - 2
         tile = Access(None, 0, (0,) * batch_rank + (blocking.column_block, 1))
         form = source.form_of(matmul.epilogue, target.current(), tile)
         sides = [word for x in (a, b) for word in (x.buffer.number, *(size * n for n in (x.offset, *x.strides[-2:])))]
         epilogue = self._code("fused", source.source_of(form)), self.kept.block(source.words_of(matmul.epilogue, tile))
         product = blocks.Product._make([*sides, batch_rank, matmul.depth, *blocking, *epilogue])
         batch = [size * x.strides[axis] for axis in range(batch_rank) for x in (a, b)]
-        split = tasks.split_matmul(matmul, form, target.current(), pool.shared().limit)
-        return self._code("matmul", a.buffer.dtype.name), [*product, *batch], split
+        split = self._splitter.split(matmul, form)
+        return self._code("matmul", matmul.dtype.name), [*product, *batch], split
 
 
 def _raise_failure(program: Program, arena: np.ndarray, row: int) -> None:

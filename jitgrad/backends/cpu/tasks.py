@@ -1,23 +1,28 @@
-"""Splits instructions into tasks for threads, and a matmul into blocks for the caches.
+"""Splits instructions into tasks for threads.
 
-Only kept axes are split among threads, so every sum runs in one order whatever their number. Costs are rough cycles.
+Only kept axes are cut, so every sum runs in one order whatever the number of threads. Among the ways to cut, a rough
+model in cycles picks the quickest. It counts the bytes that must move between cores, since those often cost more than
+the arithmetic: so a weight matrix is updated by the thread that reads it, and a small step stays on one thread.
 """
 
 import itertools
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from jitgrad.backends.cpu import blocks
 from jitgrad.backends.cpu.source import Form
 from jitgrad.backends.cpu.target import Target
+from jitgrad.backends.cpu.tuning import ceiling
 from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.node import Shape
-from jitgrad.lower.expand import Tuning
-from jitgrad.lower.program import Fused, Matmul
+from jitgrad.lower.program import Access, Buffer, Fused, Matmul, Program
 
-CYCLES_PER_THREAD = 3000  # less is not worth the handover, nor the data's move to another core
+CYCLES_PER_THREAD = 3500  # to hand a thread its tasks and see them done
+CYCLES_PER_MOVED_BYTE = 0.5
 CYCLES_PER_TASK = 400_000  # a thread's share is cut into tasks of this size, for the others to steal
 TASKS_PER_THREAD = 8
+PAGE_BYTES = 4096
+CACHED_BYTES = 1 << 20  # a thread's own cache holds no more of an array than this
 
 _CYCLES_PER_VECTOR = {
     **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "gather", "scatter"), 12.0),
@@ -30,35 +35,33 @@ _CYCLES_ACROSS_LANES = 20
 _CYCLES_PER_PACKED_VECTOR = 4
 
 
-def _reduction_parts(results: int, length: int, along_rows: bool) -> int:
-    if along_rows:
-        return min(length >> 14, 256) if results < 32 and length >= 1 << 16 else 1
-    # A walk down whole columns of a large array defeats the caches, so each part takes a band of rows.
-    return min(length // max(32, (1 << 15) // results), 4096) if results * length >= 1 << 18 else 1
-
-
-def _matmul_parts(batch: int, rows: int, columns: int, depth: int) -> int:
-    return min(depth >> 11, 64) if batch * rows * columns <= 1 << 12 and depth >= 1 << 13 else 1
-
-
-TUNING = Tuning(_reduction_parts, _matmul_parts)
-
-
 class Split(NamedTuple):
     boxes: list[tuple[int, ...]]
     threads: int
     cycles: float
 
 
-def _ceiling(a: int, b: int) -> int:
-    return -(-a // b)
+class _Cut(NamedTuple):
+    counts: list[int]  # of pieces along each kept axis
+    grains: Shape
+    threads: int
+    cycles: float  # until the last thread ends, without handovers and moves
+
+
+class _Use(NamedTuple):
+    """An instruction's use of a buffer that the program changes."""
+
+    buffer: Buffer
+    strides: tuple[int, ...]  # along the kept axes
+    nbytes: int
+    written: bool
 
 
 def _boxes(shape: Shape, grains: Shape, counts: list[int]) -> list[tuple[int, ...]]:
     """Cuts each axis into nearly equal pieces, at multiples of its grain."""
     spans = []
     for length, grain, count in zip(shape, grains, counts):
-        units = _ceiling(length, grain)
+        units = ceiling(length, grain)
         spans.append(list(itertools.pairwise(min(units * i // count * grain, length) for i in range(count + 1))))
     return [sum(box, ()) for box in itertools.product(*spans)]
 
@@ -67,21 +70,23 @@ def _counts(shape: Shape, grains: Shape, tasks: int) -> list[int]:
     """Cuts outer axes first. An axis too short to share out evenly is cut fully, and the next one too."""
     counts = []
     for length, grain in zip(shape, grains):
-        units = _ceiling(length, grain)
+        units = ceiling(length, grain)
         counts.append(tasks if units >= 4 * tasks or units % tasks == 0 else min(units, 4 * tasks))
-        tasks = 1 if counts[-1] >= tasks else _ceiling(2 * tasks, counts[-1]) if counts[-1] > 1 else tasks
+        tasks = 1 if counts[-1] >= tasks else ceiling(2 * tasks, counts[-1]) if counts[-1] > 1 else tasks
     return counts
 
 
-def _threads_and_tasks(cycles: float, threads: int) -> tuple[int, int]:
-    threads = max(1, min(threads, int(cycles / CYCLES_PER_THREAD), round(math.sqrt(2 * cycles / CYCLES_PER_THREAD))))
-    each = max(1, min(TASKS_PER_THREAD, int(cycles / threads / CYCLES_PER_TASK)))
-    return threads, threads * each if threads > 1 else 1
+def _teams(cycles: float, limit: int) -> Iterator[tuple[int, int]]:
+    """The numbers of threads, and of tasks, that are worth comparing."""
+    yield 1, 1
+    most = min(limit, int(math.sqrt(cycles / CYCLES_PER_THREAD) * 2))
+    for threads in {most, *(1 << power for power in range(most.bit_length()))} - {0, 1}:
+        yield threads, threads * max(1, min(TASKS_PER_THREAD, int(cycles / threads / CYCLES_PER_TASK)))
 
 
 def _fused_cycles(fused: Fused, form: Form) -> float:
     length = (fused.kept + fused.reduced)[form.vector_axis]
-    vectors = fused.size / length * _ceiling(length, form.lanes)
+    vectors = fused.size / length * ceiling(length, form.lanes)
     each = sum(_CYCLES_PER_VECTOR.get(step.op, 0.4) for step in fused.steps if step.inner or not fused.reduced)
     each += form.lanes * form.spacings.count("spread") * (not fused.reduced)
     reductions = sum(step.op in REDUCTIONS for step in fused.steps)
@@ -89,65 +94,93 @@ def _fused_cycles(fused: Fused, form: Form) -> float:
     return vectors * (each + reductions) + rows * reductions * _CYCLES_ACROSS_LANES
 
 
-def split_fused(fused: Fused, form: Form, threads: int) -> Split:
+def _fused_cuts(fused: Fused, form: Form, limit: int) -> Iterator[_Cut]:
     cycles = _fused_cycles(fused, form)
-    threads, tasks = _threads_and_tasks(cycles, threads)
     grains = tuple(16 if axis == form.vector_axis else 1 for axis in range(form.kept_rank))
-    boxes = _boxes(fused.kept, grains, _counts(fused.kept, grains, tasks))
-    return Split(boxes, min(threads, len(boxes)), cycles)
+    for threads, tasks in _teams(cycles, limit):
+        counts = _counts(fused.kept, grains, tasks)
+        threads = min(threads, math.prod(counts))
+        yield _Cut(counts, grains, threads, cycles / threads)
 
 
-class Blocking(NamedTuple):
-    depth_block: int
-    row_block: int
-    column_block: int
-    packs_a: bool
-    packs_b: bool
+def _matmul_cuts(matmul: Matmul, form: Form, target: Target, limit: int) -> Iterator[_Cut]:
+    *batch, rows, columns = matmul.epilogue.kept
+    lanes = target.lanes(matmul.dtype.itemsize)
+    panel, steps = lanes * target.tile_vectors, math.prod(batch) * matmul.depth
+    epilogue = _fused_cycles(matmul.epilogue, form)
+    for team, tasks in _teams(steps * ceiling(columns, lanes) * rows / 2 + epilogue, limit):
+        outer = _counts(tuple(batch), (1,) * len(batch), tasks)
+        tasks = ceiling(tasks, math.prod(outer))
+        for across in range(1, min(tasks, ceiling(columns, lanes)) + 1):
+            if tasks % across and across < ceiling(columns, lanes):
+                continue
+            down = min(ceiling(tasks, across), ceiling(rows, 2))
+            grain = panel if ceiling(columns, panel) % across == 0 or columns >= 4 * across * panel else lanes
+            height, vectors = ceiling(rows, down), ceiling(ceiling(columns, grain), across) * grain / lanes
+            vectors = min(vectors, ceiling(columns, lanes))
+            # Every task fetches its own rows of `a` and columns of `b`.
+            each = height * vectors / 2 + _CYCLES_PER_PACKED_VECTOR * (vectors + height / lanes)
+            count = math.prod(outer) * down * across
+            threads = min(team, count)
+            cycles = (steps * each * down * across + epilogue) / count * ceiling(count, threads)
+            yield _Cut([*outer, down, across], (1,) * len(batch) + (2, grain), threads, cycles)
 
 
-def _itemsize(matmul: Matmul) -> int:
-    assert matmul.a.buffer
-    return matmul.a.buffer.dtype.itemsize
+class Splitter:
+    """Splits a program's instructions in order, and remembers how each buffer lies among the threads."""
 
+    def __init__(self, program: Program, target: Target, threads: int) -> None:
+        self._target, self._threads = target, threads
+        self._changing = {buffer for instruction in program.instructions for buffer in instruction.written}
+        self._homes: dict[Buffer, tuple[int, int]] = {}  # the number of threads, and the stride that parts them
 
-def blocking(matmul: Matmul, target: Target) -> Blocking:
-    """A block of `b` stays in the second-level cache while strips of `a` pass by it."""
-    rows, columns = matmul.epilogue.kept[-2:]
-    itemsize = _itemsize(matmul)
-    lanes = target.lanes(itemsize)
-    panel = lanes * target.tile_vectors
-    depth_block = _ceiling(matmul.depth, _ceiling(matmul.depth, 1024 if rows <= 128 else 512))
-    panels = min(
-        blocks.B_BYTES // (_ceiling(depth_block, lanes) * lanes * itemsize * panel), 1024 // (itemsize * panel)
-    )
-    column_block = min(panels, _ceiling(columns, panel)) * panel
-    row_block = blocks.C_BYTES // (column_block * itemsize) if depth_block < matmul.depth else rows
-    (a_row, a_step), (b_step, b_column) = matmul.a.strides[-2:], matmul.b.strides[-2:]
-    packs_a = a_row == 1 and columns > panel and depth_block * a_step * itemsize > 256 << 10
-    packs_b = b_column != 1 or (rows > 2 * blocks.STRIP_ROWS and depth_block * abs(b_step) * itemsize > 64 << 10)
-    return Blocking(depth_block, row_block, column_block, packs_a, packs_b)
+    def _uses(self, instruction: Fused | Matmul) -> Iterator[_Use]:
+        def use(access: Access, shape: Shape, kept: tuple[int, ...], written: bool = False) -> Iterator[_Use]:
+            if access.buffer in self._changing:
+                size = math.prod(length for length, stride in zip(shape, access.strides) if stride)
+                yield _Use(access.buffer, kept, size * access.buffer.dtype.itemsize, written)
 
+        fused = instruction.epilogue if isinstance(instruction, Matmul) else instruction
+        for step in fused.steps:
+            if step.operand >= 0 and step.op != "constant":
+                access = fused.operands[step.operand]
+                yield from use(access, fused.kept + fused.reduced, access.strides, step.op == "store")
+        if isinstance(instruction, Matmul):
+            a, b, (*batch, rows, columns) = instruction.a, instruction.b, fused.kept
+            yield from use(a, (*batch, rows, instruction.depth), (*a.strides[:-1], 0))
+            yield from use(b, (*batch, instruction.depth, columns), (*b.strides[:-2], 0, b.strides[-1]))
 
-def split_matmul(matmul: Matmul, form: Form, target: Target, threads: int) -> Split:
-    *batch, rows, columns = shape = matmul.epilogue.kept
-    lanes = target.lanes(_itemsize(matmul))
-    vectors = _ceiling(columns, lanes) * matmul.depth
-    cycles = math.prod(batch) * vectors * (rows / 2 + 1) + _fused_cycles(matmul.epilogue, form)
-    threads, tasks = _threads_and_tasks(cycles, threads)
-    counts = _counts(tuple(batch), (1,) * len(batch), tasks)
-    tasks = _ceiling(tasks, math.prod(counts))
-    grains = 2, lanes * (target.tile_vectors if columns > tasks * lanes * target.tile_vectors else 1)
+    @staticmethod
+    def _home(use: _Use, cut: _Cut) -> tuple[int, int]:
+        """Threads take tasks in order, so the first axis that is cut parts them."""
+        strides = (stride for stride, count in zip(use.strides, cut.counts) if count > 1)
+        return (cut.threads, next(strides)) if cut.threads > 1 else (1, 0)
 
-    def span(cuts: tuple[int, int]) -> float:
-        """The time until the last thread ends. Every task reads its own rows of `a` and columns of `b`."""
-        height, width = (
-            _ceiling(_ceiling(n, grain), cut) * grain for n, grain, cut in zip((rows, columns), grains, cuts)
-        )
-        narrow = 1.3 if width < lanes * target.tile_vectors else 1
-        each = narrow * height * width / lanes / 2 + _CYCLES_PER_PACKED_VECTOR * (width + height / 2) / lanes
-        return _ceiling(cuts[0] * cuts[1] * math.prod(counts), threads) * each
+    def _cycles(self, uses: list[_Use], shape: Shape, cut: _Cut) -> float:
+        moved = 0.0
+        for use in uses:
+            threads, stride = home = self._home(use, cut)
+            share = min(use.nbytes / (threads if stride else 1), CACHED_BYTES)
+            if use.written:
+                # Prefetchers run on past the end of a short piece, and take the lines that a neighbour is writing.
+                pieces = (
+                    step * length / count for step, length, count in zip(use.strides, shape, cut.counts) if count > 1
+                )
+                piece = abs(next(pieces, PAGE_BYTES)) * use.buffer.dtype.itemsize
+                moved += share * (piece < min(PAGE_BYTES, share))
+            elif (threads > 1 and not stride) or self._homes.get(use.buffer, home) != home:
+                moved += share / 2
+        return cut.cycles + CYCLES_PER_THREAD * math.log2(cut.threads) + CYCLES_PER_MOVED_BYTE * moved
 
-    most_rows, most_columns = _ceiling(rows, grains[0]), _ceiling(columns, grains[1])
-    cuts = min(((min(_ceiling(tasks, n), most_rows), n) for n in range(1, min(tasks, most_columns) + 1)), key=span)
-    boxes = _boxes(shape, (1,) * len(batch) + grains, [*counts, *cuts])
-    return Split(boxes, min(threads, len(boxes)), cycles)
+    def split(self, instruction: Fused | Matmul, form: Form) -> Split:
+        if isinstance(instruction, Matmul):
+            shape, cuts = instruction.epilogue.kept, list(_matmul_cuts(instruction, form, self._target, self._threads))
+        else:
+            shape, cuts = instruction.kept, list(_fused_cuts(instruction, form, self._threads))
+        uses = list(self._uses(instruction))
+        cut = min(cuts, key=lambda cut: self._cycles(uses, shape, cut)) if len(cuts) > 1 else cuts[0]
+        for use in uses:
+            threads, stride = home = self._home(use, cut)
+            if threads == 1 or stride:
+                self._homes.setdefault(use.buffer, home)
+        return Split(_boxes(shape, cut.grains, cut.counts), cut.threads, cut.cycles * cut.threads)

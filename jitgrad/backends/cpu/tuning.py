@@ -1,0 +1,53 @@
+"""How the CPU wants sums split and a matmul blocked. Both depend on shapes alone, never on the number of threads."""
+
+from typing import NamedTuple
+
+from jitgrad.backends.cpu import blocks
+from jitgrad.backends.cpu.target import Target
+from jitgrad.lower.expand import Tuning
+from jitgrad.lower.program import Matmul
+
+
+def ceiling(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def _reduction_parts(results: int, length: int, along_rows: bool) -> int:
+    if along_rows:
+        return min(length >> 14, 256) if results < 32 and length >= 1 << 16 else 1
+    # A walk down whole columns of a large array defeats the caches, so each part takes a band of rows.
+    return min(length // max(32, (1 << 15) // results), 4096) if results * length >= 1 << 18 else 1
+
+
+def _matmul_parts(batch: int, rows: int, columns: int, depth: int, transposed: bool) -> int:
+    if batch * rows * columns <= 1 << 12 and depth >= 1 << 13:
+        return min(depth >> 11, 64)
+    # Weights that outweigh their batch stay in their threads' caches if each thread reads the rows that it updates.
+    return 2 if batch == 1 and not transposed and rows <= 256 <= depth else 1
+
+
+TUNING = Tuning(_reduction_parts, _matmul_parts)
+
+
+class Blocking(NamedTuple):
+    depth_block: int
+    row_block: int
+    column_block: int
+    packs_a: bool
+    packs_b: bool
+
+
+def blocking(matmul: Matmul, target: Target) -> Blocking:
+    """A block of `b` stays in the second-level cache while strips of `a` pass by it."""
+    rows, columns = matmul.epilogue.kept[-2:]
+    itemsize = matmul.dtype.itemsize
+    lanes = target.lanes(itemsize)
+    panel = lanes * target.tile_vectors
+    depth_block = ceiling(matmul.depth, ceiling(matmul.depth, 1024 if rows <= 128 else 512))
+    panels = min(blocks.B_BYTES // (ceiling(depth_block, lanes) * lanes * itemsize * panel), 1024 // (itemsize * panel))
+    column_block = min(panels, ceiling(columns, panel)) * panel
+    row_block = blocks.C_BYTES // (column_block * itemsize) if depth_block < matmul.depth else rows
+    (a_row, a_step), (b_step, b_column) = matmul.a.strides[-2:], matmul.b.strides[-2:]
+    packs_a = a_row == 1 and columns > panel and depth_block * a_step * itemsize > 256 << 10
+    packs_b = b_column != 1 or (rows > 2 * blocks.STRIP_ROWS and depth_block * abs(b_step) * itemsize > 64 << 10)
+    return Blocking(depth_block, row_block, column_block, packs_a, packs_b)
