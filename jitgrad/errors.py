@@ -6,12 +6,10 @@ import sys
 from types import FrameType
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 Failure = TypeVar("Failure", bound=BaseException)
 
 PACKAGE = os.path.dirname(__file__) + os.sep
-_LIBRARIES = (PACKAGE, os.path.dirname(np.__file__) + os.sep)
+_LIBRARIES = frozenset({"jitgrad", "numpy", "scipy", "pandas", "copy"})
 
 
 class TraceError(TypeError):
@@ -34,9 +32,9 @@ class Line(NamedTuple):
 
 
 def user_line() -> Line:
-    """The innermost line being run that belongs to neither jitgrad nor NumPy."""
+    """The innermost line being run that belongs to neither jitgrad nor a library that hands it arrays."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(_LIBRARIES):
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
         frame = frame.f_back
     return Line(frame.f_code.co_filename, frame.f_lineno)
 

@@ -4,6 +4,7 @@ import functools
 import inspect
 import math
 import operator
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn, TypeVar
 
@@ -12,9 +13,9 @@ import numpy as np
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate
-from jitgrad.graph.node import Failure, Node, Shape, describe
+from jitgrad.graph.node import Failure, Node, Shape, ancestors, describe
 from jitgrad.trace.inputs import flatten, host_array, supported
-from jitgrad.trace.scope import active, current, opened
+from jitgrad.trace.scope import Capture, active, current, opened
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -33,9 +34,10 @@ def implements(*originals: Callable[..., Any]) -> Callable[[Function], Function]
 
 def dispatch(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     if active.scope is None:
-        return original(*settled(args), **settled(kwargs))
+        args, kwargs = _replacing((args, kwargs), Operand, _read_only)
+        return original(*args, **kwargs)
     if original not in FUNCTIONS:
-        raise error(TraceError, f"{original.__name__} is not supported on traced arrays")
+        raise error(TraceError, f"{_name(original)} is not supported on traced arrays")
     function = FUNCTIONS[original]
     try:
         return function(*args, **kwargs)
@@ -43,8 +45,13 @@ def dispatch(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
         try:
             inspect.signature(function).bind(*args, **kwargs)
         except TypeError as mismatch:
-            raise error(TraceError, f"{original.__name__} on a traced array: {mismatch}") from None
+            raise error(TraceError, f"{_name(original)} on a traced array: {mismatch}") from None
         raise
+
+
+def _name(original: Callable[..., Any]) -> str:
+    owner = getattr(original, "__self__", None)
+    return f"{owner.__name__}.{original.__name__}" if isinstance(owner, np.ufunc) else original.__name__
 
 
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
@@ -63,7 +70,7 @@ def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
     return plain, _operator(ufunc, reflected=True), lambda self, other: self._replaced(plain(self, other))
 
 
-def _method(function: Callable[..., Any]) -> Callable[..., Any]:
+def _method(function: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: dispatch(function, args, kwargs)
 
 
@@ -104,6 +111,8 @@ class Operand:
     __and__, __rand__, __iand__ = _operators(np.bitwise_and)
     __or__, __ror__, __ior__ = _operators(np.bitwise_or)
     __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
     __neg__, __pos__, __abs__, __invert__ = map(_operator, (np.negative, np.positive, np.absolute, np.invert))
     __lt__, __le__, __gt__, __ge__ = map(_operator, (np.less, np.less_equal, np.greater, np.greater_equal))
     __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
@@ -114,6 +123,8 @@ class Operand:
     max, min, argmax, argmin, any, all = map(_method, (np.max, np.min, np.argmax, np.argmin, np.any, np.all))
     dot, take, round, copy = map(_method, (np.dot, np.take, np.round, np.copy))
     ravel, squeeze, swapaxes = map(_method, (np.ravel, np.squeeze, np.swapaxes))
+    cumsum, cumprod, repeat, argsort = map(_method, (np.cumsum, np.cumprod, np.repeat, np.argsort))
+    diagonal, trace, nonzero = map(_method, (np.diagonal, np.trace, np.nonzero))
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
 
     @property
@@ -142,6 +153,17 @@ class Operand:
     def item(self) -> Any:
         return self._concrete(".item()", "keep it as an array").item()
 
+    def tolist(self) -> Any:
+        return self._concrete(".tolist()", "keep it as an array").tolist()
+
+    def __format__(self, specification: str) -> str:
+        if not specification or (active.scope and not active.scope.eager):
+            return repr(self)
+        return format(self._concrete("format()", "", exact=False), specification)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
     def __len__(self) -> int:
         if not self.shape:
             raise error(TypeError, "a 0-d array has no length")
@@ -151,7 +173,8 @@ class Operand:
         return (self[i] for i in range(len(self)))
 
     def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        raise error(TraceError, "item assignment is not supported: build the array with np.where or np.concatenate")
+        advice = "build the new array with np.where or np.concatenate, and give it to a Variable with .assign()"
+        raise error(TraceError, f"item assignment is not supported: {advice}")
 
     def __bool__(self) -> bool:
         return bool(self._concrete("Python's `if`, `while`, `and` or `or`", "choose with np.where", exact=False))
@@ -187,13 +210,14 @@ class Operand:
 class Array(Operand):
     """Stands for an array while a function is traced or differentiated."""
 
-    __slots__ = ("node", "scope", "shared", "weak")
+    __slots__ = ("__weakref__", "aliases", "node", "scope", "shared", "weak")
 
     def __init__(self, node: Node, *, weak: bool = False, shared: bool = False) -> None:
         self.node = node
         self.scope = current()
         self.weak = weak  # a Python float: it takes the precision of whatever it meets
-        self.shared = shared  # in NumPy, another array would see a write to this one
+        self.shared = shared  # in NumPy, its memory would belong to the caller or to a Variable
+        self.aliases: list[weakref.ref[Array]] = []  # the arrays that would be views of the same memory
         pending, line = [node], None
         while pending:  # one NumPy call may have made several nodes
             node = pending.pop()
@@ -214,11 +238,10 @@ class Array(Operand):
             return f"Traced({evaluate(self.node)!r})"
         return f"Traced({describe(self.shape, self.dtype)})"
 
-    def __format__(self, specification: str) -> str:
-        return format(evaluate(self.node), specification) if self.scope.eager else repr(self)
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "Array":
+    def __copy__(self, memo: Any = None) -> "Array":
         return Array(self._read(), weak=self.weak)
+
+    __deepcopy__ = __copy__
 
     def _read(self) -> Node:
         if self.scope is not active.scope:
@@ -232,14 +255,14 @@ class Array(Operand):
         node = self._read()
         if not self.scope.eager:
             raise error(TraceError, f"{use} needs a value, which a traced array does not have yet: {advice}")
-        if exact and node.dtype.kind == "f" and node.op != "stop_gradient":
+        if exact and _carries_gradient(node):
             raise error(TraceError, f"{use} would lose the gradient: {advice}, or call jg.stop_gradient first")
         return np.array(evaluate(node))
 
     def _replaced(self, value: Any) -> Any:
         if not self.shape:  # NumPy's scalars are immutable
             return value
-        if self.shared:
+        if self.shared or any(alias() is not None and alias() is not self for alias in self.aliases):
             message = "an argument, a view or an array with views cannot change in place: write a = a + b for a += b"
             raise error(TraceError, message)
         if value.shape != self.shape or not np.can_cast(value.dtype, self.dtype, "same_kind"):
@@ -247,6 +270,12 @@ class Array(Operand):
             raise error(ValueError, f"an in-place operator cannot store {given} in {held}")
         self.node = Array(build.cast(value.node, self.dtype)).node
         return self
+
+
+def _carries_gradient(node: Node) -> bool:
+    """Whether a source of differentiation, which is always an identity node, can move this one."""
+    path = ancestors([node], lambda x: x.dtype.kind == "f" and x.op != "stop_gradient")
+    return any(x.op == "identity" for x in path)
 
 
 def is_weak(x: Any) -> bool:
@@ -277,9 +306,9 @@ def _capture(array: np.ndarray) -> Node:
         return Node("data", (), array.shape, dtype, value=array.astype(dtype))
     if array.flags.f_contiguous and not array.flags.c_contiguous:
         return build.transpose(_capture(array.T), tuple(reversed(range(array.ndim))))
-    if id(array) not in scope.captured:
-        scope.captured[id(array)] = Node("captured", (), array.shape, dtype, {"array": array})
-    return scope.captured[id(array)]
+    if id(array) not in scope.captured or scope.captured[id(array)].detach_if_changed():
+        scope.captured[id(array)] = Capture(array, dtype)
+    return scope.captured[id(array)].node
 
 
 def as_array(x: Any) -> Array:
@@ -288,22 +317,30 @@ def as_array(x: Any) -> Array:
 
 def view(x: Any, node: Node) -> Array:
     """A result that NumPy would give as a view of `x`."""
-    if isinstance(x, Array):
-        x.shared = True
-    return Array(node, shared=True)
+    if not isinstance(x, Array):
+        return Array(node, shared=True)
+    result = Array(node, shared=x.shared)
+    result.aliases = x.aliases = x.aliases or [weakref.ref(x)]
+    result.aliases.append(weakref.ref(result))
+    return result
 
 
-def settled(nest: Any) -> Any:
-    """The nest with each traced array or Variable replaced by its value."""
+def _replacing(nest: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     leaves, structure = flatten(nest)
-    return structure.unflatten([_settled(leaf) for leaf in leaves])
+    return structure.unflatten([replace(leaf) if isinstance(leaf, kind) else leaf for leaf in leaves])
 
 
-def _settled(leaf: Any) -> Any:
-    if not isinstance(leaf, Operand):
-        return leaf
-    value = leaf._concrete("A result", "", exact=False)
+def _settled(x: Operand) -> Any:
+    value = x._concrete("A result", "", exact=False)
     return value if value.ndim else value[()]
+
+
+def _read_only(x: Operand) -> Any:
+    """NumPy is given a copy of a Variable, so a write to it, or to a view of it, would be lost without a word."""
+    value = _settled(x)
+    if value.ndim:
+        value.flags.writeable = False
+    return value
 
 
 def recorded(function: Function) -> Function:
@@ -314,8 +351,7 @@ def recorded(function: Function) -> Function:
         if active.scope:
             return function(*args, **kwargs)
         with opened(eager=True):
-            leaves, structure = flatten(function(*args, **kwargs))
-            return structure.unflatten([_settled(x) if isinstance(x, Array) else x for x in leaves])
+            return _replacing(function(*args, **kwargs), Array, _settled)
 
     return run  # type: ignore[return-value]
 

@@ -25,6 +25,8 @@ def host_array(value: Any) -> np.ndarray:
     if masked and isinstance(value, masked.MaskedArray):
         raise error(TypeError, f"masked arrays (here of {value.dtype}) are not supported: use .filled() and np.where")
     array = np.asarray(value) if hasattr(value, "__array__") or not is_array(value) else np.from_dlpack(value)
+    if array.dtype.hasobject and not array.ndim and not is_array(value):
+        raise error(TypeError, f"expected an array or a number, not {type(value).__name__} (dtype object)")
     supported(array.dtype)
     return array
 

@@ -10,11 +10,31 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
+
 from jitgrad.errors import Line
 from jitgrad.graph.node import Node
 
+LARGEST_WATCHED_BYTES = 4 << 20  # larger captured arrays are data sets, which are too costly to copy and compare
+
 # For one differentiation: each value that a Variable had, and the node that stood for it.
 Reads = dict[tuple[Any, Node], Node]
+
+
+class Capture:
+    """A plain array that a traced function uses. Programs read it by reference, so a refilled one is seen."""
+
+    def __init__(self, array: np.ndarray, dtype: np.dtype) -> None:
+        self._array = array
+        self._contents = array.tobytes() if array.nbytes <= LARGEST_WATCHED_BYTES else None
+        self.node = Node("captured", (), array.shape, dtype, {"array": array})
+
+    def detach_if_changed(self) -> bool:
+        """An array that the function itself overwrites is scratch space: each use keeps the values that it saw."""
+        if self._contents is None or self._contents == self._array.tobytes():
+            return False
+        self.node.attributes["array"] = np.frombuffer(self._contents, self._array.dtype).reshape(self.node.shape).copy()
+        return True
 
 
 @dataclass(eq=False)
@@ -23,7 +43,7 @@ class Scope:
     state: dict[Any, Node] = field(default_factory=dict)  # each Variable's value at this point of the program
     writes: dict[Any, Node] = field(default_factory=dict)
     checks: list[Node] = field(default_factory=list)
-    captured: dict[int, Node] = field(default_factory=dict)  # by the array's id
+    captured: dict[int, Capture] = field(default_factory=dict)  # by the array's id
     watchers: list[Reads] = field(default_factory=list)
     created: list[Line] = field(default_factory=list)  # where Variables were made
     blamed: Line | None = None  # the forward line that backward nodes take as theirs
@@ -41,6 +61,8 @@ def opened(eager: bool) -> Iterator[Scope]:
     active.scope = Scope(eager)
     try:
         yield active.scope
+        for capture in active.scope.captured.values():
+            capture.detach_if_changed()
     finally:
         active.scope = None
 

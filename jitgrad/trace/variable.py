@@ -94,6 +94,10 @@ class Variable(Operand):
             self._storage.write(evaluate(node))
         return self
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Even a shallow copy has memory of its own, as programs take distinct Variables not to overlap."""
+        return {**vars(self), "_storage": Storage(self._concrete("A copy", "use .copy() for the value", exact=False))}
+
     def __repr__(self) -> str:
         return f"Variable({self._storage.read()!r})"
 
