@@ -44,7 +44,9 @@ ELEMENTWISE = {
     "divide": Elementwise(np.divide, "{0} / {1}", lambda dy, y, a, b: (dy / b, -(dy / b) * y)),
     "negative": Elementwise(np.negative, "-{0}", lambda dy, y, x: (-dy,)),
     "absolute": Elementwise(np.absolute, "absolute({0})", lambda dy, y, x: (np.where(x == 0, 0, dy * np.sign(x)),)),
-    "copysign": Elementwise(np.copysign, "copysign({0}, {1})", lambda dy, y, a, b: (dy * np.sign(a * y), None)),
+    "copysign": Elementwise(
+        np.copysign, "copysign({0}, {1})", lambda dy, y, a, b: (dy * np.sign(a) * np.sign(y), None)
+    ),
     "maximum": Elementwise(np.maximum, "where({0} != {0}, {0}, where({0} > {1}, {0}, {1}))", _larger),
     "minimum": Elementwise(
         np.minimum, "where({0} != {0}, {0}, where({0} < {1}, {0}, {1}))", lambda dy, y, a, b: _larger(dy, y, b, a)

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.graph.build import MARKERS, Window
-from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
+from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS, neutral
 from jitgrad.graph.node import Failure, Node, Shape, ancestors
 
 
@@ -15,7 +15,7 @@ def reduce(op: str, x: np.ndarray, axes: Shape) -> np.ndarray:
     # NumPy sums pairwise along a contiguous axis only; elsewhere a running float32 sum loses digits.
     dtype = np.float64 if op == "sum" and x.dtype == np.float32 else x.dtype
     combine: Any = ELEMENTWISE[REDUCTIONS[op]].function
-    return combine.reduce(x, axes, dtype, keepdims=True)
+    return combine.reduce(x, axes, dtype, keepdims=True, initial=neutral(op, x.dtype))
 
 
 def _slices(window: Window) -> tuple[slice, ...]:
@@ -29,7 +29,7 @@ def _place(base: np.ndarray, piece: np.ndarray, window: Window, add: bool) -> np
 
 
 def _positions(shape: Shape, index: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
-    positions = list(np.indices(index.shape, sparse=True))
+    positions: list[np.ndarray] = list(np.indices(index.shape, sparse=True))
     positions[axis] = np.clip(index, 0, shape[axis] - 1)
     return tuple(positions)
 

@@ -76,6 +76,15 @@ def _spelled_out(key: Any, shape: tuple[int, ...]) -> list[Any]:
     return parts
 
 
+def _positions(part: slice, length: int) -> range:
+    try:
+        return range(length)[part]
+    except TraceError:
+        raise
+    except (TypeError, ValueError) as refusal:
+        raise error(type(refusal), str(refusal)) from None
+
+
 @implements(operator.getitem)
 def getitem(a: Any, key: Any) -> Array:
     parts = _spelled_out(key, a.shape)
@@ -97,7 +106,7 @@ def getitem(a: Any, key: Any) -> Array:
                 continue
             if isinstance(part, Array):
                 indices[len(shape)] = _checked(part, axis, length)
-            window.append(range(length)[part] if isinstance(part, slice) else range(length))
+            window.append(_positions(part, length) if isinstance(part, slice) else range(length))
             shape.append(len(window[-1]))
     sliced = build.reshape(build.slice_of(lift(a), tuple(window)), tuple(shape))
     if not indices:

@@ -16,8 +16,6 @@ from jitgrad.trace.shapes import axes_of, axis_of, ravel
 
 def _reduce(op: str, x: Node, axis: Any, keepdims: bool) -> Array:
     axes = tuple(sorted(axes_of(axis, len(x.shape))))
-    if op in ("max", "min") and not all(x.shape[i] for i in axes):
-        raise error(ValueError, f"an empty axis of shape {x.shape} has no {op}")
     result = build.reduce(op, x, axes)
     kept = tuple(length for i, length in enumerate(x.shape) if i not in axes)
     return Array(result if keepdims else build.reshape(result, kept))
@@ -31,7 +29,10 @@ def _accumulate(op: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdim
 
 
 def _extreme(op: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
-    return _reduce(op, lift(a), axis, keepdims)
+    x = lift(a)
+    if not _count(x.shape, axis):
+        raise error(ValueError, f"an empty axis of shape {x.shape} has no {op}")
+    return _reduce(op, x, axis, keepdims)
 
 
 FUNCTIONS[np.sum], FUNCTIONS[np.prod] = partial(_accumulate, "sum"), partial(_accumulate, "prod")
@@ -41,13 +42,12 @@ FUNCTIONS[np.min] = FUNCTIONS[np.amin] = partial(_extreme, "min")
 
 @implements(np.any)
 def any_of(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
-    x = Array(lift(a, build.BOOL))
-    return x.max(axis, keepdims=keepdims) if x.size else x.sum(axis, keepdims=keepdims) > 0
+    return _reduce("max", lift(a, build.BOOL), axis, keepdims)
 
 
 @implements(np.all)
 def all_of(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
-    return ~any_of(~Array(lift(a, build.BOOL)), axis, keepdims=keepdims)
+    return _reduce("min", lift(a, build.BOOL), axis, keepdims)
 
 
 def _position(op: str, a: Any, axis: int | None = None, *, keepdims: bool = False) -> Array:

@@ -19,7 +19,10 @@ from jitgrad.trace.ufuncs import broadcast_shape, common_dtype
 def integers(value: Any) -> Shape:
     """One integer, or several, as a tuple."""
     several = isinstance(value, Iterable) and np.ndim(value) > 0  # type: ignore[arg-type]
-    return tuple(map(operator.index, value if several else [value]))
+    numbers = list(value) if several else [value]
+    if not all(hasattr(number, "__index__") for number in numbers):
+        raise error(TypeError, f"sizes and axes must be integers, not {value!r}")
+    return tuple(map(operator.index, numbers))
 
 
 def axes_of(axis: Any, rank: int) -> Shape:
@@ -59,7 +62,7 @@ def asarray(a: Any, dtype: Any = None) -> Array:
 
 
 @implements(np.full)
-def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C") -> Array:
+def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> Array:
     return Array(broadcast_to(array(fill_value, dtype), shape).node)
 
 
@@ -68,7 +71,7 @@ def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) 
     return full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
 
 
-def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C") -> Array:
+def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> Array:
     return full(shape, value, np.float64 if dtype is None else dtype)
 
 
@@ -158,20 +161,28 @@ def moveaxis(a: Any, source: Any, destination: Any) -> Array:
     return transpose(a, [moved[i] if i in moved else next(others) for i in range(a.ndim)])
 
 
+def _listed(pieces: list[Array]) -> str:
+    return " and ".join(map(str, dict.fromkeys(x.shape for x in pieces)))
+
+
 @implements(np.concatenate)
 def concatenate(arrays: Any, axis: int | None = 0) -> Array:
     pieces = [ravel(x) if axis is None else as_array(x) for x in arrays]
+    if not pieces:  # NumPy empties a generator while it looks for traced arrays
+        raise error(TypeError, "the arrays to join must be in a list or tuple, with at least one")
     along = axis_of(axis or 0, pieces[0].ndim)
     if len({(x.ndim, x.shape[:along], x.shape[along + 1 :]) for x in pieces}) > 1:
-        shapes = " and ".join(map(str, dict.fromkeys(x.shape for x in pieces)))
-        raise error(ValueError, f"cannot join shapes {shapes} along axis {axis}")
+        raise error(ValueError, f"cannot join shapes {_listed(pieces)} along axis {axis}")
     dtype = np.result_type(*{x.dtype for x in pieces})
     return Array(build.concatenate([lift(x, dtype) for x in pieces], along))
 
 
 @implements(np.stack)
 def stack(arrays: Any, axis: int = 0) -> Array:
-    return concatenate([expand_dims(array(x), axis) for x in arrays], axis)
+    pieces = list(map(array, arrays))
+    if len({x.shape for x in pieces}) > 1:
+        raise error(ValueError, f"cannot stack shapes {_listed(pieces)}")
+    return concatenate([expand_dims(x, axis) for x in pieces], axis)
 
 
 def _at_least(rank: int, a: Any) -> Array:

@@ -114,16 +114,17 @@ def power(base: Any, exponent: Any) -> Array:
         if floating:
             return apply("power", x, y)
         raise error(TraceError, "an integer to the power of an integer array is not supported: cast the base to float")
-    if exponent == 0.5:
+    number = float(exponent) if floating else int(exponent)
+    if number == 0.5:
         return apply("sqrt", x)
-    if floating and not (abs(exponent) <= _LONGEST_POWER_CHAIN and exponent == int(exponent)):
+    if floating and not (abs(number) <= _LONGEST_POWER_CHAIN and number == int(number)):
         return apply("power", x, y)
-    if exponent < 0 and not floating:
+    if number < 0 and not floating:
         raise error(ValueError, "integers to negative integer powers are not allowed")
-    if exponent == 0:
+    if number == 0:
         return Array(build.constant(1, x.dtype, x.shape))
-    factor = result = 1 / Array(x) if exponent < 0 else Array(x)
-    for bit in bin(abs(int(exponent)))[3:]:
+    factor = result = 1 / Array(x) if number < 0 else Array(x)
+    for bit in bin(abs(int(number)))[3:]:
         result = result * result * factor if bit == "1" else result * result
     return result
 
@@ -174,14 +175,22 @@ def _reciprocal(x: Any) -> Any:
     return 1 / x if x.dtype.kind == "f" else apply("quotient", lift(1, x.dtype), x.node)
 
 
+def _logarithm(base: int, x: Any) -> Any:
+    """A result within rounding of a whole number is that number, so that `floor(log10(1000))` is 3."""
+    rough = np.log(x) / math.log(base)
+    whole = np.rint(rough)
+    near = abs(whole - rough) < abs(whole) * (2 * float(np.finfo(x.dtype).eps))
+    return rough + Array(build.marker("stop_gradient", where(near, whole - rough, 0).node))
+
+
 _DEFINITIONS: dict[np.ufunc, Callable[..., Any]] = {
     np.positive: lambda x: x,
     np.fabs: np.absolute,
     np.square: lambda x: x * x,
     np.float_power: np.power,
     np.exp2: lambda x: 2.0**x,
-    np.log2: lambda x: np.log(x) / math.log(2),
-    np.log10: lambda x: np.log(x) / math.log(10),
+    np.log2: partial(_logarithm, 2),
+    np.log10: partial(_logarithm, 10),
     np.isnan: lambda x: x != x,
     np.isinf: lambda x: abs(x) == np.inf,
     np.isfinite: lambda x: abs(x) < np.inf,
