@@ -9,6 +9,8 @@ from jitgrad.graph.node import Node, ancestors
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.scope import current
 
+_REARRANGING = build.VIEWS | {"concatenate", "sum"}  # their rules are views of the gradient
+
 
 def _operands(node: Node) -> tuple[Node, ...]:
     """A named call's rule goes straight to its arguments, past its body."""
@@ -44,6 +46,8 @@ def backward(result: Node, seed: Node, sources: Sequence[Node]) -> list[Node | N
                 continue
             scope.blamed = node.line
             dy, mask = gradients[node]
+            if mask is not None and node.op in _REARRANGING and mask_of(dy) is None:
+                dy = masked(mask, dy)  # the mask of a sum of gradients has to travel inside it
             options = node.attributes["options"] if node.op == "call" else node.attributes
             parts = RULES[_name(node)](Array(dy), Array(node), *map(Array, operands), **options)
             for x, part in zip(operands, parts, strict=True):

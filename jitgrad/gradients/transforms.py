@@ -19,7 +19,8 @@ from jitgrad.trace.variable import Variable
 def stop_gradient(x: Any) -> Any:
     """The same value, or nest of values, with no gradient through it."""
     leaves, structure = flatten(x)
-    return structure.unflatten([Array(build.marker("stop_gradient", lift(y)), weak=is_weak(y)) for y in leaves])
+    arrays = map(as_array, leaves)
+    return structure.unflatten([Array(build.marker("stop_gradient", lift(y)), weak=y.weak) for y in arrays])
 
 
 @contextmanager
@@ -46,7 +47,7 @@ def _loss_and_aux(output: Any, has_aux: bool) -> tuple[Array, Any]:
     return loss, aux
 
 
-def _require_floating(x: Operand, name: str) -> None:
+def require_floating(x: Operand, name: str) -> None:
     if x.dtype.kind != "f":
         raise error(TypeError, f"{name} has dtype {x.dtype}, but only floating-point values have gradients")
 
@@ -72,7 +73,7 @@ def _source(leaf: Any, position: int) -> Operand:
     """What stands for a leaf of a differentiated argument. A node of its own keeps nested gradients apart."""
     if not isinstance(leaf, Variable):
         leaf = Array(build.marker("identity", lift(leaf)), weak=is_weak(leaf), shared=True)
-    _require_floating(leaf, f"argument {position}")
+    require_floating(leaf, f"argument {position}")
     return leaf
 
 
@@ -111,6 +112,7 @@ def grad(function: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_a
     """As `value_and_grad`, without the value. With `has_aux` the result is `(gradient, aux)`."""
     both = value_and_grad(function, argnums, has_aux)
 
+    @recorded  # so that eager code computes only what the gradient needs of the value
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         value, gradient = both(*args, **kwargs)
@@ -130,6 +132,6 @@ def variable_gradients(
         variables = [variable for variable, _ in reads if variable.dtype.kind == "f"]
     trainable = [variable for variable in dict.fromkeys(variables) if variable.trainable]
     for variable in trainable:
-        _require_floating(variable, "a trainable Variable")
+        require_floating(variable, "a trainable Variable")
     found = _gradients(loss, trainable, reads)
     return (loss, aux) if has_aux else loss, [(found[x], x) for x in trainable if x in found]
