@@ -1,16 +1,17 @@
 """What all optimizers share: finding gradients, keeping state, and compiling a step."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from jitgrad.compiled import Compiled
 from jitgrad.errors import error
-from jitgrad.gradients.transforms import variable_gradients
-from jitgrad.trace.array import as_array, recorded
-from jitgrad.trace.inputs import flatten
+from jitgrad.gradients.transforms import require_floating, variable_gradients
+from jitgrad.trace.array import Array, Operand, as_array, lift, recorded
+from jitgrad.trace.inputs import flatten, is_array
+from jitgrad.trace.scope import active
 from jitgrad.trace.variable import Variable
 
 
@@ -20,6 +21,16 @@ def require_within(name: str, value: float, below: float = math.inf) -> float:
     return float(value)
 
 
+def _variables_in(nest: Any) -> Iterable[Variable]:
+    for leaf in flatten(nest)[0]:
+        if isinstance(leaf, Variable):
+            yield leaf
+        elif isinstance(leaf, Iterable) and not (isinstance(leaf, str) or is_array(leaf)):
+            yield from _variables_in(tuple(leaf))  # a generator, a set or a dict's values
+        else:
+            raise error(TypeError, f"an optimizer needs jg.Variable objects, not {type(leaf).__name__}")
+
+
 class Optimizer:
     """The base of optimizers. A subclass defines `update`.
 
@@ -27,24 +38,20 @@ class Optimizer:
     """
 
     def __init__(self, variables: Any, lr: float) -> None:
-        self.variables: tuple[Variable, ...] | None = None
-        if variables is not None:
-            leaves = flatten(list(variables) if isinstance(variables, Iterator) else variables)[0]
-            strays = {type(leaf).__name__ for leaf in leaves if not isinstance(leaf, Variable)}
-            if strays or not leaves:
-                raise error(TypeError, f"an optimizer needs jg.Variable objects, not {min(strays, default='nothing')}")
-            self.variables = tuple(leaves)
+        self.variables = None if variables is None else tuple(_variables_in(variables))
+        if self.variables == ():
+            raise error(ValueError, "an optimizer needs at least one Variable")
         self._rate = Variable(require_within("lr", lr), trainable=False)
         self._slots: dict[tuple[Variable, str], Variable] = {}
 
     @property
-    def lr(self) -> float:
-        """The learning rate. A new one takes effect at the next step, with no compile."""
-        return float(self._rate)
+    def lr(self) -> Any:
+        """The learning rate, a float (a traced one in compiled code). A new one takes effect with no compile."""
+        return Array(lift(self._rate), weak=True) if active.scope else float(self._rate)
 
     @lr.setter
     def lr(self, value: Any) -> None:
-        self._rate.assign(require_within("lr", value) if isinstance(value, int | float) else value)
+        self._rate.assign(value if isinstance(value, Operand) else require_within("lr", value))
 
     def slot(self, variable: Variable, name: str, like: Any = None) -> Variable:
         """State kept for a variable. It starts at zero, with the shape and dtype of the variable or of `like`."""
@@ -67,6 +74,11 @@ class Optimizer:
         """Updates each variable once, with the sum of its gradients."""
         totals: dict[Variable, Any] = {}
         for given, variable in pairs:
+            if not isinstance(variable, Variable):
+                raise error(
+                    TypeError, f"a pair must be (gradient, variable), but one ends in {type(variable).__name__}"
+                )
+            require_floating(variable, "a trainable Variable")
             gradient = as_array(given).astype(variable.dtype)
             if gradient.shape != variable.shape:
                 raise error(ValueError, f"a gradient of shape {gradient.shape} is for a Variable of {variable.shape}")
@@ -79,6 +91,8 @@ class Optimizer:
 
         With `has_aux`, `loss` returns `(value, aux)`, and so does the step.
         """
+        if not callable(loss):
+            raise error(TypeError, f"minimize needs a function that computes the loss, not {type(loss).__name__}")
 
         def step(*args: Any, **kwargs: Any) -> Any:
             output, pairs = variable_gradients(lambda: loss(*args, **kwargs), self.variables, has_aux)
