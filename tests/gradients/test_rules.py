@@ -1,0 +1,129 @@
+import numpy as np
+import pytest
+from oracles import assert_same, finite_differences, normal
+
+import jitgrad as jg
+from jitgrad import nn
+from jitgrad.gradients.rules import RULES
+from jitgrad.graph.evaluate import PRIMITIVES
+from jitgrad.trace.array import FUNCTIONS
+
+# Both lie between 0 and 1, inside every function's domain, and away from ties and jumps.
+A, B = np.random.default_rng(0).uniform(0.1, 0.9, (2, 2, 3))
+INDEX = np.array([[2, 0, 2], [1, 1, -1]])
+
+UFUNCS = sorted(
+    f"np.{f.__name__}({'a, b' if f.nin == 2 else 'a'})"
+    for f in FUNCTIONS
+    if isinstance(f, np.ufunc) and not f.signature and f"{'d' * f.nin}->d" in f.types
+)
+# Each case is the source of an expression.
+OTHERS = [
+    "abs(a - b) + np.copysign(a - 0.5, b - 0.5) + np.clip(a, 0.3, b + 0.2) + -a % b",
+    "a**3 + b**-2 + a**0.5 + b**1.7 + 2**a + (-a) ** np.arange(3)",
+    "np.where(a > b, a * a, np.sin(b))",
+    "a[:, :1] * b[0] + b[1, 1]",
+    "a.sum(0) * b.mean() + a.var(0) + b.std(1, keepdims=True) + np.linalg.norm(a)",
+    "a.max(0) * b.min(1, keepdims=True) + a.max()",
+    "a.prod(1, keepdims=True) + b.prod(0) + (a[:, None] + b).prod((0, 2), keepdims=True) + a[:0].prod()",
+    "(a[:, None] * b).transpose(2, 0, 1).reshape(4, 3) * a[0]",
+    "a[::-1, 1:] * b[:, ::2] * a[0, 0]",
+    "np.concatenate([a, b[:, :1], a * b], 1) * np.stack([a[0, 0], b[1, 1]])[:, None]",
+    "a[:, INDEX] * b[[0, 0], [1, 1]][:, None] + np.take_along_axis(b, INDEX, 1)",
+    "a @ b.T + a[0] @ b[1] + b @ a[0]",
+    "(a[:, None] * b) @ a.T + b @ (a[:, None] * b).mT",
+    "np.dot(a, (a[:, None] * b).mT) + np.outer(a[:, 0], b[:, 1])",
+    "nn.relu(a - b) * nn.sigmoid(a) + nn.log_sigmoid(b)",
+    "nn.softmax(a) * nn.log_softmax(b, 0) + nn.logsumexp(a * b, 1, keepdims=True)",
+    "nn.cross_entropy(a, INDEX[:, 0]) * nn.cross_entropy(a, b)",
+    "nn.batch_norm(a.T, b[:, 0], b[:, 1])",
+]
+
+
+def projected(function):
+    """A scalar function that depends on each element of the result, by a different weight."""
+
+    def scalar(a, b):
+        result = function(a, b)
+        return (result * normal(*result.shape)).sum()
+
+    return scalar
+
+
+def loss_of(source):
+    return projected(eval(f"lambda a, b: {source}", {"np": np, "nn": nn, "INDEX": INDEX}))
+
+
+def derivatives(loss):
+    """The gradient, and that of one of its projections."""
+    gradient = jg.grad(loss, (0, 1))
+    slope = projected(lambda a, b: np.stack(gradient(a, b)))
+    return slope, lambda a, b: (gradient(a, b), jg.grad(slope, (0, 1))(a, b))
+
+
+@pytest.mark.parametrize("source", UFUNCS + OTHERS)
+def test_gradients_match_finite_differences_to_second_order(transform, source):
+    loss = loss_of(source)
+    slope, both = derivatives(loss)
+    assert_same(transform(both)(A, B), (finite_differences(loss, A, B), finite_differences(slope, A, B)), 1e-6)
+
+
+@pytest.mark.parametrize("source", UFUNCS + OTHERS)
+def test_float32_gradients_are_float32(source):
+    gradient = jg.grad(loss_of(source), (0, 1))
+    expected = tuple(x.astype(np.float32) for x in gradient(A, B))
+    assert_same(gradient(A.astype(np.float32), B.astype(np.float32)), expected, 1e-4)
+
+
+def noting_calls(table, monkeypatch):
+    """The names in the table, each of which leaves the set when its function is called."""
+    unreached = set(table)
+
+    def noting(name, function):
+        return lambda *args, **kwargs: unreached.discard(name) or function(*args, **kwargs)
+
+    for name, function in table.items():
+        monkeypatch.setitem(table, name, noting(name, function))
+    return unreached
+
+
+def test_the_cases_reach_every_rule_and_primitive(monkeypatch):
+    rules, primitives = noting_calls(RULES, monkeypatch), noting_calls(PRIMITIVES, monkeypatch)
+    for source in UFUNCS + OTHERS:
+        jg.value_and_grad(loss_of(source))(A, B)
+        derivatives(loss_of(source))[1](A, B)
+    jg.value_and_grad(lambda a: (a * B).sum() + (a.astype(int) // 2).sum())(A.astype(np.float32))
+    assert not rules
+    # The tests of ufuncs take every one from the registry, and so reach those that have no gradient.
+    assert all(getattr(np, name, None) in FUNCTIONS and name not in RULES for name in primitives), primitives
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "expected"),
+    [
+        (np.linalg.norm, [0, 0], [0, 0]),
+        (np.std, [1, 1, 1, 1], [0, 0, 0, 0]),
+        (abs, 0, 0),
+        (nn.relu, 0, 0),
+        (lambda x: np.sum(x ** np.arange(3)), 0, 1),
+        (lambda x: 0.0**x, 2, 0),
+        (lambda x: np.copysign(x, -1), 1e-30, -1),
+        (np.prod, [0, 2], [2, 0]),
+        (np.prod, [0, 0, 3], [0, 0, 0]),
+        (np.max, [1, 2, 2, 2], [0, 1 / 3, 1 / 3, 1 / 3]),
+        (lambda x: np.maximum(x, 0), 0, 0.5),
+        (lambda x: np.minimum(x, x), 1, 1),
+        (lambda x: x[[0, 0]].sum(), [1, 1], [2, 0]),
+        (lambda x: x[:0].sum(), [1], [0]),
+        (np.sum, [], []),
+        (np.log10, 1000, 1 / (1000 * np.log(10))),
+    ],
+)
+def test_gradients_at_kinks_ties_and_zeros(transform, function, x, expected):
+    assert_same(transform(jg.grad(function))(np.float32(x)), np.float32(expected))
+
+
+def test_each_gradient_has_its_inputs_shape_and_dtype(transform):
+    a, b = normal(4, 1, dtype="float32"), normal(1, 4)
+    found = transform(jg.grad(lambda a, b: (a * b).sum(), (0, 1)))(a, b)
+    assert_same(found, (np.full_like(a, b.sum()), np.full_like(b, a.sum(dtype=float))))

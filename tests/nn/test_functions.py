@@ -1,0 +1,125 @@
+import numpy as np
+import pytest
+from oracles import assert_same, fetched, normal, raises_here
+
+import jitgrad as jg
+from jitgrad import nn
+
+LABELS = np.array([[0, 4, 2], [1, 1, 3]])
+
+# Each function, with its equal in terms of `torch.nn.functional`.
+CASES = {
+    "relu": (nn.relu, lambda F, x: F.relu(x)),
+    "sigmoid": (nn.sigmoid, lambda F, x: x.sigmoid()),
+    "log_sigmoid": (nn.log_sigmoid, lambda F, x: F.logsigmoid(x)),
+    "softmax": (nn.softmax, lambda F, x: x.softmax(-1)),
+    "softmax down columns": (lambda x: nn.softmax(x, 0), lambda F, x: x.softmax(0)),
+    "log_softmax": (lambda x: nn.log_softmax(x, axis=1), lambda F, x: x.log_softmax(1)),
+    "logsumexp": (nn.logsumexp, lambda F, x: x.logsumexp((0, 1, 2))),
+    "logsumexp of axes": (lambda x: nn.logsumexp(x, (0, -1), True), lambda F, x: x.logsumexp((0, 2), True)),
+    "class numbers": (
+        lambda x: nn.cross_entropy(x, LABELS),
+        lambda F, x: F.cross_entropy(x.movedim(-1, 1), x.new_tensor(LABELS).long()),
+    ),
+    "probabilities": (
+        lambda x: nn.cross_entropy(x[0], nn.softmax(x[1])),
+        lambda F, x: F.cross_entropy(x[0], x[1].softmax(-1)),
+    ),
+    "batch_norm": (
+        lambda x: nn.batch_norm(x, x[0, :, 0], x[1, :, 1]),
+        lambda F, x: F.batch_norm(x, None, None, x[0, :, 0].clone(), x[1, :, 1].clone(), training=True),
+    ),
+}
+
+
+@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("float64", 1e-12)])
+def test_values_and_gradients_match_pytorch(transform, name, dtype, tolerance):
+    torch = pytest.importorskip("torch")
+    ours, theirs = CASES[name]
+    x = 3 * normal(2, 3, 5, dtype=dtype)
+    tensor = torch.tensor(x, requires_grad=True)
+    expected = theirs(torch.nn.functional, tensor)
+    weights = normal(*expected.shape, dtype=dtype, seed=1)
+    expected.backward(torch.tensor(weights))
+    found = transform(lambda x: (ours(x), jg.grad(lambda x: (ours(x) * weights).sum())(x)))(x)
+    assert_same(found, (expected.detach().numpy(), tensor.grad.numpy()), tolerance)
+
+
+def test_functions_take_and_give_plain_arrays():
+    x = np.array([1, 2, 3])
+    assert type(nn.softmax(x)) is np.ndarray
+    assert_same(nn.softmax([1, 2, 3]), np.exp(x) / np.exp(x).sum())
+    assert_same(nn.cross_entropy(x, 1), np.log(np.exp(x).sum()) - 2)
+    assert_same(nn.logsumexp(np.zeros((2, 0)), 1), np.full(2, -np.inf))
+
+
+def test_relu_passes_on_nan(transform):
+    assert_same(transform(nn.relu)(np.float32([np.nan, -np.inf, np.inf])), np.float32([np.nan, 0, np.inf]))
+
+
+@pytest.mark.parametrize("labels", [np.float32([[0, 1]]), np.array([[0, 1]]), np.uint8([1]), np.array([True])])
+def test_an_impossible_class_with_no_weight_costs_nothing(transform, labels):
+    found = transform(jg.value_and_grad(nn.cross_entropy))(np.float32([[-np.inf, 0]]), labels)
+    assert_same(found, (np.float32(0), np.float32([[0, 0]])))
+
+
+def test_a_short_last_batch_is_divided_by_its_own_size(transform):
+    loss = transform(nn.cross_entropy)
+    for size in (5, 2):
+        assert_same(loss(np.zeros((size, 4)), np.zeros(size, int)), np.log(4))
+
+
+@pytest.mark.parametrize("label", [4, -1])
+def test_a_label_out_of_range_is_reported_with_its_value(transform, label):
+    with raises_here(IndexError, f"label {label} is out of range for 4 classes"):
+        fetched(transform(nn.cross_entropy)(normal(2, 4), np.array([0, label])))
+
+
+@pytest.mark.parametrize(
+    ("labels", "kind", "message"),
+    [
+        (np.zeros(3, int), ValueError, r"\(2, 4\).*\(3,\)"),
+        (np.zeros((2, 1), int), ValueError, r"\(2, 4\).*\(2, 1\)"),
+        (np.zeros(2), TypeError, "float64"),
+    ],
+)
+def test_labels_must_fit_the_logits(transform, labels, kind, message):
+    with raises_here(kind, message):
+        transform(nn.cross_entropy)(normal(2, 4), labels)
+
+
+def statistics(channels):
+    return [jg.Variable(np.full(channels, start, np.float32), trainable=False) for start in (0, 1)]
+
+
+def test_batch_norm_survives_a_large_mean(transform):
+    found = transform(lambda x: nn.batch_norm(x, eps=0))(np.float32(1e4 + np.arange(3))[:, None])
+    assert_same(found, np.float32([[-1], [0], [1]] / np.sqrt(2 / 3)))
+
+
+def test_batch_norm_moves_its_statistics_in_training_and_uses_them_after(transform):
+    mean, variance = statistics(1)
+    x = np.float32([[1], [3]])
+    normalise = transform(lambda x, training: nn.batch_norm(x, None, None, mean, variance, training))
+    normalise(x, True)
+    assert_same(normalise(x, False), np.float32((x - 0.2) / np.sqrt(1.1 + 1e-5)))
+    assert_same((mean.numpy(), variance.numpy()), (np.float32([0.2]), np.float32([1.1])))
+
+
+def test_batch_norm_takes_its_settings_at_run_time(transform):
+    mean, variance = statistics(1)
+    gradient = jg.grad(lambda x, momentum, eps: nn.batch_norm(x, None, None, mean, variance, True, momentum, eps)[1, 0])
+    assert_same(transform(gradient)(np.float32([[1], [3]]), 0.5, 3.0), np.float32([[-3 / 16], [3 / 16]]))
+    assert_same(mean.numpy(), np.float32([1]))
+
+
+@pytest.mark.parametrize(
+    ("shape", "scale", "message"),
+    [((1, 2), None, "more than one value"), ((2,), None, "channel axis"), ((4, 2), np.ones(3), r"\(3,\).*\(4, 2\)")],
+)
+def test_batch_norm_refuses_bad_shapes_and_keeps_its_statistics(transform, shape, scale, message):
+    mean, variance = statistics(2)
+    with raises_here(ValueError, message):
+        transform(lambda x: nn.batch_norm(x, scale, None, mean, variance))(normal(*shape))
+    assert (mean.tolist(), variance.tolist()) == ([0, 0], [1, 1])

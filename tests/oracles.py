@@ -1,0 +1,77 @@
+"""Independent answers to test against, and the comparisons that use them."""
+
+import contextlib
+import inspect
+
+import numpy as np
+import optree
+import pytest
+
+from jitgrad.trace.array import Array, is_weak, lift, recorded
+
+
+def eagerly(function):
+    """Runs `function` as `grad` does outside `jit`, on traced arrays that hold values."""
+
+    def traced(x):
+        return Array(lift(x), weak=is_weak(x), shared=True) if isinstance(x, np.ndarray | np.generic | float) else x
+
+    return recorded(lambda *args: function(*optree.tree_map(traced, args)))
+
+
+def fetched(nest):
+    """The results as NumPy arrays. On a device, this read is also where a failed check raises."""
+    return optree.tree_map(np.asarray, nest)
+
+
+def normal(*shape, dtype=np.float64, seed=0):
+    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+
+
+def assert_same(found, expected, tolerance=None, label=""):
+    """Two nests agree in structure, shape, dtype and value. Floats may differ by some rounding errors."""
+    found, structure = optree.tree_flatten(fetched(found))
+    expected, expected_structure = optree.tree_flatten(fetched(expected))
+    assert structure == expected_structure, label
+    for path, a, b in zip(structure.paths(), found, expected):
+        message = f"{label} {path}"
+        assert (a.shape, a.dtype) == (b.shape, b.dtype), f"{message}: {a.dtype}{a.shape} for {b.dtype}{b.shape}"
+        if b.dtype.kind == "f":
+            limit = tolerance or 32 * np.finfo(b.dtype).eps
+            np.testing.assert_allclose(a, b, rtol=limit, atol=limit, err_msg=message)
+        else:
+            np.testing.assert_array_equal(a, b, err_msg=message)
+
+
+def assert_matches_numpy(transform, function, *args):
+    """`function` gives on traced arrays what it gives on plain ones, and leaves its arguments alone."""
+    before = optree.tree_map(np.copy, args)
+    with np.errstate(all="ignore"):
+        expected = function(*args)
+    assert_same(transform(function)(*args), expected)
+    for now, then in zip(optree.tree_leaves(args), optree.tree_leaves(before)):
+        np.testing.assert_array_equal(now, then)
+
+
+def finite_differences(function, *args, step=1e-6):
+    """The gradient of the scalar `function` for each float64 argument, by central differences."""
+    args = [np.array(x) for x in args]
+    gradients = tuple(np.zeros_like(x) for x in args)
+    for x, gradient in zip(args, gradients):
+        for place in np.ndindex(x.shape):
+            centre = x[place]
+            x[place] = centre + step
+            above = float(function(*args))
+            x[place] = centre - step
+            gradient[place] = (above - float(function(*args))) / (2 * step)
+            x[place] = centre
+    return gradients
+
+
+@contextlib.contextmanager
+def raises_here(kind, match):
+    """As `pytest.raises`, and the message must also name a line of the calling test file, or of `eagerly`."""
+    file = inspect.currentframe().f_back.f_back.f_code.co_filename
+    with pytest.raises(kind, match=match) as caught:
+        yield caught
+    assert any(f"at {name}:" in str(caught.value) for name in (file, __file__))

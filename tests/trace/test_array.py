@@ -1,0 +1,173 @@
+import copy
+import math
+
+import numpy as np
+import pytest
+from oracles import assert_matches_numpy, assert_same, normal, raises_here
+
+import jitgrad as jg
+
+PLAIN = normal(3, 3)
+
+
+def store_element(x):
+    plain = np.zeros(3)
+    plain[0] = x[0]
+
+
+def store_row(x):
+    plain = np.zeros((2, 3))
+    plain[0] = x
+
+
+def add_into_plain(x):
+    plain = np.zeros(3)
+    plain += x
+
+
+def assign_item(x):
+    (x + 1)[0] = 1
+
+
+def add_into_argument(x):
+    x += 1
+
+
+def add_under_a_view(x):
+    y = x + 1
+    head = y[:2]
+    y += 1
+    return head
+
+
+def add_into_a_view(x):
+    y = x + 1
+    head = y[:2]
+    head += 1
+    return y
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda x: np.array([x, x]), "np.stack"),
+        (lambda x: np.array([x[0], x[1]]), "np.stack"),
+        (lambda x: np.sum([x, x]), "np.stack"),
+        (lambda x: np.asarray(x), "like=x"),
+        (lambda x: PLAIN.dot(x), "A @ x"),
+        (lambda x: float(x[0]), "float"),
+        (lambda x: math.exp(x[0]), "math"),
+        (lambda x: np.float32(x[0]), "array"),
+        (lambda x: x[0].item(), "item"),
+        (lambda x: x.tolist(), "tolist"),
+        (lambda x: np.fft.fft(x), "fft is not supported"),
+        (lambda x: x.argsort(), "argsort is not supported"),
+        (lambda x: np.gcd.accumulate(x), "gcd.accumulate is not supported"),
+        (lambda x: np.add.at(x, [0], 1), "add.at"),
+        (lambda x: np.sum(x, where=x > 0), "where"),
+        (lambda x: np.exp(x, out=x), "in place"),
+        (store_row, "plain NumPy array"),
+        (add_into_plain, r"a = a \+ b"),
+        (assign_item, "np.where"),
+        (add_into_argument, r"a = a \+ b"),
+        (add_under_a_view, r"a = a \+ b"),
+        (add_into_a_view, r"a = a \+ b"),
+    ],
+)
+@pytest.mark.parametrize("wrap", [jg.grad, lambda f: jg.jit(f, "numpy")], ids=["grad", "jit"])
+def test_what_a_graph_cannot_see_is_an_error_with_the_line(wrap, function, message):
+    with raises_here(jg.TraceError, message):
+        wrap(function)(normal(3))
+
+
+def test_storing_a_traced_scalar_in_a_plain_array_is_an_error():
+    """NumPy wraps the error in one of its own."""
+    with pytest.raises((ValueError, jg.TraceError)) as caught:
+        jg.grad(store_element)(normal(3))
+    assert "plain[0] = x[0]" in str(caught.value.__cause__ or caught.value)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda i: i if i[0] > 0 else -i, "np.where"),
+        (lambda i: int(i[0]), "astype"),
+        (lambda i: PLAIN[i], r"like=i\)\[i\]"),
+        (lambda i: PLAIN[i[0]], r"like=i\)\[i\]"),
+        (lambda i: np.take(PLAIN, i), r"like=i\)\[i\]"),
+        (lambda i: i[: i[0]], "Python ints"),
+        (lambda i: i.reshape(i[0], -1), "Python ints"),
+    ],
+)
+def test_compiled_code_has_no_values_to_steer_python(function, message):
+    with raises_here(jg.TraceError, message):
+        jg.jit(function, "numpy")(np.array([1, 2]))
+
+
+def test_an_error_inside_scipy_names_the_callers_line():
+    linalg = pytest.importorskip("scipy.linalg")
+    with raises_here(jg.TraceError, "plain NumPy array"):
+        jg.grad(lambda x: linalg.det(x))(PLAIN)
+
+
+def test_eager_values_without_a_gradient_are_plain_numbers():
+    def scaled(x):
+        assert f"{x[0]:.1f}" == "2.0"
+        return x[x.argmax()] * float(jg.stop_gradient(x).sum() * 2) * PLAIN[x.argmin(), int(x[0])]
+
+    assert_same(jg.grad(scaled)(np.array([2.0, 3.0])), np.array([0, 10 * PLAIN[0, 2]]))
+
+
+def test_in_place_operators_reach_every_name_of_an_array(transform):
+    def update(x):
+        y = x + 1
+        alias, kept, copied = y, y.flatten(), copy.copy(y)
+        y *= x.astype(np.float64)
+        y -= y.max()
+        copied += 1
+        reshaped = (x * 2).reshape(3, 1)
+        reshaped += 1
+        total = first = x[0]
+        total += 1
+        return alias, kept, copied, reshaped, total, first
+
+    assert_matches_numpy(transform, update, normal(3, dtype="float32"))
+
+
+def test_an_in_place_operator_keeps_shape_and_kind(transform):
+    def widen(x, other):
+        y = x + 1
+        y += other
+
+    for other in (np.ones((2, 3), int), 0.5):
+        with raises_here(ValueError, "cannot store"):
+            transform(widen)(np.arange(3), other)
+
+
+def test_each_use_of_a_scratch_array_sees_the_values_of_its_time(transform):
+    def weighted(x):
+        scratch, results = np.zeros((3, 2)), []
+        for i in range(3):
+            scratch[i] = i + 1
+            results += [x * scratch, x.T * scratch.T, x[:, 0] * scratch[:, 0]]
+        scratch[:] = -1
+        return results
+
+    assert_matches_numpy(transform, weighted, normal(3, 2))
+
+
+@pytest.mark.parametrize("use", [lambda x: x + 1, np.asarray, float, jg.grad(np.sin), jg.jit(np.sin, "numpy")])
+def test_an_array_kept_after_its_trace_names_the_line_that_made_it(transform, use):
+    kept = []
+    transform(lambda x: kept.append(np.cos(x)))(1.0)
+    with raises_here(jg.TraceError, r"(?s)kept after its trace.*np\.cos\(x\)"):
+        use(kept[0])
+
+
+def test_a_long_python_loop_needs_no_recursion():
+    def chain(x):
+        for _ in range(5000):
+            x = x + 1
+        return x
+
+    assert jg.value_and_grad(chain)(0.0) == (5000, 1)

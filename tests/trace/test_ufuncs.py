@@ -1,0 +1,169 @@
+import itertools
+
+import numpy as np
+import pytest
+from oracles import assert_matches_numpy, assert_same, eagerly, normal, raises_here
+
+from jitgrad.trace.array import FUNCTIONS
+
+UFUNCS = sorted((f for f in FUNCTIONS if isinstance(f, np.ufunc) and not f.signature), key=lambda f: f.__name__)
+DTYPES = ["float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool"]
+
+
+def samples(dtype):
+    dtype = np.dtype(dtype)
+    if dtype.kind == "f":
+        return np.array([0, -0.0, 1, -1, 0.5, -0.25, 1.5, 2.5, -3, 7, 1e-3, 20, np.inf, -np.inf, np.nan], dtype)
+    if dtype.kind == "b":
+        return np.array([False, True])
+    limits = np.iinfo(dtype)
+    return np.array([0, 1, 2, 7, limits.max, *([-1, -2, -7, limits.min] if limits.min else [])], dtype)
+
+
+def reference(ufunc, *operands):
+    """NumPy's result with float32 standing in for float16, or None where NumPy or jitgrad defines none."""
+    try:
+        with np.errstate(all="ignore"):
+            result = ufunc(*operands)
+            if result.dtype == np.float16:
+                return ufunc(*operands, dtype=np.float32)
+    except (TypeError, ValueError, OverflowError):
+        return None
+    if result.dtype.kind == "f":
+        return result
+    if ufunc is np.reciprocal:  # NumPy's value at zero depends on the processor
+        return result * (operands[0] != 0)
+    return None if ufunc is np.power and np.ndim(operands[1]) else result
+
+
+def assert_ufuncs_match(transform, ufuncs, *operands):
+    """One function applies them all, which keeps the number of kernels down. Python scalars stay literals."""
+    expected = {ufunc: reference(ufunc, *operands) for ufunc in ufuncs if ufunc.nin == len(operands)}
+    expected = {ufunc: value for ufunc, value in expected.items() if value is not None}
+
+    def apply_all(*arrays):
+        given = [array if isinstance(x, np.ndarray) else x for array, x in zip(arrays, operands)]
+        return {ufunc.__name__: ufunc(*given) for ufunc in expected}
+
+    label = " and ".join(str(getattr(x, "dtype", x)) for x in operands)
+    found = transform(apply_all)(*operands)
+    assert_same(found, {ufunc.__name__: value for ufunc, value in expected.items()}, label=label)
+
+
+def pairs(first, second):
+    return [np.ravel(x) for x in np.meshgrid(samples(first), samples(second))]
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int32", "uint8", "bool"])
+def test_unary_ufuncs_match_numpy(transform, dtype):
+    assert_ufuncs_match(transform, UFUNCS, samples(dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "int64", "uint8", "uint64", "bool"])
+def test_binary_ufuncs_match_numpy(transform, dtype):
+    assert_ufuncs_match(transform, UFUNCS, *pairs(dtype, dtype))
+
+
+@pytest.mark.parametrize("first", DTYPES)
+def test_dtypes_promote_as_in_numpy(first):
+    assert_ufuncs_match(eagerly, UFUNCS, samples(first))
+    for second in DTYPES:
+        assert_ufuncs_match(eagerly, UFUNCS, *pairs(first, second))
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_python_scalars_are_weak_and_numpy_scalars_are_not(dtype):
+    for scalar in (True, 0, 3, -2, 300, 1.5, -1.0, np.float32(1.5), np.float64(2), np.int16(3)):
+        assert_ufuncs_match(eagerly, UFUNCS, samples(dtype), scalar)
+        assert_ufuncs_match(eagerly, UFUNCS, scalar, samples(dtype))
+
+
+@pytest.mark.parametrize("dtypes", [("int64", "uint64"), ("uint8", "int8"), ("int32", "float32"), ("bool", "float64")])
+def test_mixed_dtypes_match_numpy(transform, dtypes):
+    assert_ufuncs_match(transform, [np.add, np.less, np.equal, np.maximum], *pairs(*dtypes))
+
+
+@pytest.mark.parametrize("shapes", [((), ()), ((0,), ()), ((2, 0), (1,)), ((4, 1), (1, 3)), ((2, 1, 3), (5, 1))])
+def test_operands_broadcast(transform, shapes):
+    assert_matches_numpy(transform, lambda a, b: (a * b + 1, a < b), *(normal(*shape) for shape in shapes))
+
+
+def test_operators_are_their_ufuncs(transform):
+    def operators(x, i):
+        arithmetic = x + 2, 2 + x, x - 2, 2 - x, x * 2, 2 * x, x / 2, 2 / x, x // 2, 2 // x, x % 2, 2 % x, 2**x
+        bits = i & 6, 6 & i, i | 6, 6 | i, i ^ 6, 6 ^ i, ~i
+        return arithmetic, bits, (-x, +x, abs(x), divmod(x, 2)), (x < 0, x <= 0, x > 0, x >= 0, x == 0, x != 0)
+
+    assert_matches_numpy(transform, operators, normal(5, dtype="float32"), np.arange(5, dtype=np.int16))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_literal_powers_match_numpy(transform, dtype):
+    exponents = [0, 1, 2, 3, 7, 16, 17, -1, -2, 0.5, -0.5, 1.5, 2.0]
+    assert_matches_numpy(transform, lambda x: [x**n for n in exponents], samples(dtype))
+
+
+def test_python_floats_do_not_widen_float32(transform):
+    def scaled(x, rate):
+        return x**3 + 0.5, x * rate, x * (1 - rate / 2), np.where(x > 0, x, rate), x * np.sqrt(rate)
+
+    assert_matches_numpy(transform, scaled, np.ones(3, np.float32), 0.25)
+
+
+@pytest.mark.parametrize("source", ["float32", "float64", "int8", "uint64", "bool"])
+def test_casts_match_numpy(transform, source):
+    x = np.array([0, 1, 2.75, 100]).astype(source)
+    assert_matches_numpy(transform, lambda x: [x.astype(dtype) for dtype in DTYPES], x)
+
+
+def test_nan_is_true_as_a_bool(transform):
+    assert_matches_numpy(transform, lambda x: (x.astype(bool), np.where(x, 1, 2)), samples("float32"))
+
+
+def test_where_promotes_its_branches():
+    for first, second in itertools.product(DTYPES, repeat=2):
+        a, b = pairs(first, second)
+        assert_matches_numpy(
+            eagerly, lambda a, b: (np.where(a > b, a, b), np.where(a, b, 1), np.where(a, 0.5, b)), a, b
+        )
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int32"])
+def test_clip_and_round_match_numpy(transform, dtype):
+    def both(x):
+        clipped = np.clip(x, -1, 2), x.clip(0), x.clip(max=1.5), np.clip(x, min=0), np.clip(1, x, x + 1)
+        return clipped, np.round(x), np.around(x, 1), x.round(-1)
+
+    assert_matches_numpy(transform, both, np.array([-26, -1.5, 0.26, 0.5, 2.5, 14]).astype(dtype))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_logarithms_of_exact_powers_are_whole(transform, dtype):
+    twos, tens = np.arange(-60, 60), np.arange(11)
+    found = transform(lambda a, b: (np.log2(a), np.log10(b)))((2.0**twos).astype(dtype), (10.0**tens).astype(dtype))
+    np.testing.assert_array_equal(np.asarray(found[0]), twos)
+    np.testing.assert_array_equal(np.asarray(found[1]), tens)
+
+
+def test_subnormal_numbers_are_not_flushed(transform):
+    assert_matches_numpy(transform, np.log, np.array([1e-40], np.float32))
+
+
+@pytest.mark.parametrize(
+    ("function", "kind", "message"),
+    [
+        (lambda x, i: x + x[:2], ValueError, r"\(3,\) and \(2,\)"),
+        (lambda x, i: x & x, TypeError, "float64"),
+        (lambda x, i: (x > 0) - (x < 0), TypeError, "bool"),
+        (lambda x, i: i + 300, OverflowError, "300"),
+        (lambda x, i: i**-1, ValueError, "negative"),
+        (lambda x, i: i**i, TypeError, "cast the base"),
+        (lambda x, i: x * 1j, TypeError, "complex128"),
+        (lambda x, i: x + None, TypeError, "NoneType"),
+        (lambda x, i: x.astype(np.float16), TypeError, "float16"),
+        (lambda x, i: np.where(x > 0), TypeError, "depends on data"),
+    ],
+)
+def test_bad_operands_name_the_line(transform, function, kind, message):
+    with raises_here(kind, message):
+        transform(function)(normal(3), np.arange(3, dtype=np.int8))
