@@ -149,7 +149,7 @@ def _merged(axes: list[Axis]) -> list[Axis]:
 
 def _arranged(axes: list[Axis], weights: list[float]) -> list[Axis]:
     """Puts last the axis along which most operands are adjacent in memory."""
-    return _merged(sorted(axes, key=lambda axis: sum(w for w, stride in zip(weights, axis[1]) if abs(stride) > 1) * -1))
+    return _merged(sorted(axes, key=lambda axis: -sum(w for w, stride in zip(weights, axis[1]) if abs(stride) > 1)))
 
 
 def _over(operands: list[Access], axes: list[Axis]) -> list[Access]:

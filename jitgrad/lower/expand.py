@@ -52,7 +52,7 @@ def _split_product(tuning: Tuning, node: Node) -> Node | None:
     *batch, rows, depth = a.shape
     columns, rank = b.shape[-1], len(a.shape)
     transposed = "transpose" in (a.op, b.op)
-    wanted = tuning.matmul_parts(math.prod(batch), rows, columns, depth, transposed)
+    wanted = min(tuning.matmul_parts(math.prod(batch), rows, columns, depth, transposed), depth)
     if wanted < 2 or node.attributes.get("split"):
         return None
     parts = next((n for n in range(wanted, max(wanted // 2, 1), -1) if depth % n == 0), wanted)

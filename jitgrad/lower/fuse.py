@@ -89,7 +89,8 @@ Links = dict[Group, set[Shape | None]]  # for each group that feeds a tree, how 
 
 def _choose(own: Group, links: Links, refused: set[Group]) -> tuple[Space, list[Group]]:
     """The feeding groups whose spaces suit the tree and each other, latest first."""
-    space, size, chosen = own.space, len(own.members), []
+    space, size = own.space, len(own.members)
+    chosen: list[Group] = []
     for group in sorted(links, key=lambda group: -group.level):
         common = None if group in refused else _common(space, group.space)
         if common is None or size + len(group.members) > LARGEST_GROUP:

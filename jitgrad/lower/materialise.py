@@ -1,7 +1,7 @@
 """Turns a graph into work: nodes that compute, each reading others through strides.
 
 Views vanish into the strides. Copies appear where strides cannot do: for a reshape across a gap, before an update
-of an array that is still needed, and for results and writes to Variables.
+of an array that is still needed, for results and writes to Variables, and for what a check reads.
 """
 
 from collections import Counter
@@ -24,6 +24,7 @@ class Read(NamedTuple):
 @dataclass
 class Work:
     arguments: list[Node]
+    checks: list[Node]  # in program order
     reads: dict[Node, list[Read]] = field(default_factory=dict)  # for each computing node, in order, one an input
     results: dict[Node, Node] = field(default_factory=dict)  # the node that fills each result, and the result
     writes: dict[Node, Any] = field(default_factory=dict)  # the node that fills each Variable, and the Variable
@@ -34,7 +35,7 @@ def _whole(node: Node) -> Read:
 
 
 def materialise(graph: Graph) -> Work:
-    work = Work(graph.arguments)
+    work = Work(graph.arguments, graph.checks)
     nodes = ancestors(graph.roots)
     uses = Counter([*graph.roots, *(x for node in nodes for x in node.inputs)])
     found: dict[Node, Read] = {}
@@ -73,7 +74,7 @@ def materialise(graph: Graph) -> Work:
         elif node.op == "concatenate":
             found[node] = joined(node)
         elif node.op in ("matmul", "check"):
-            found[node] = compute(node, list(map(in_memory, node.inputs)))
+            found[node] = compute(node, list(map(in_memory if node.op == "matmul" else copied, node.inputs)))
         else:
             first = owned if node.op in UPDATES else in_memory if node.op == "gather" else found.__getitem__
             found[node] = compute(node, [first(node.inputs[0]), *(found[x] for x in node.inputs[1:])])

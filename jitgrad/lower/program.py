@@ -132,7 +132,8 @@ class Matmul:
 
 @dataclass(eq=False)
 class Check:
-    """Stops the program if a bool is set, and raises with an int64. No Variable changes before the last check."""
+    """Stops the program if a bool is set, and raises with an int64; both are temporaries. Checks keep their program
+    order, and no Variable changes before the last."""
 
     failed: Access
     value: Access

@@ -5,6 +5,7 @@ that itself reads the Variable at other positions, writes to a temporary, which 
 """
 
 import heapq
+import itertools
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
@@ -50,11 +51,13 @@ def schedule(work: Work, groups: list[Group]) -> Schedule:
                 consumers[number[source]].add(number[node])
 
     postponed = {write: None for write in work.writes if _overlaps_itself(work, groups[number[write]], write)}
-    checks = {i for i, group in enumerate(groups) if group.space.kind == "check"}
+    checks = [number[node] for node in work.checks]
+    for earlier, later in itertools.pairwise(checks):  # of two failures, eager code raises the first
+        consumers[earlier].add(later)
     writers: dict[int, set[int]] = defaultdict(set)  # the groups that must not overwrite state before each group
     for write, variable in work.writes.items():
         if write not in postponed:
-            for i in (readers[variable] | checks) - {number[write]}:
+            for i in readers[variable].union(checks[-1:]) - {number[write]}:
                 writers[i].add(number[write])
 
     missing = Counter(i for later in consumers.values() for i in later)

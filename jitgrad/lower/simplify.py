@@ -3,17 +3,27 @@
 import numpy as np
 
 from jitgrad.graph import build
-from jitgrad.graph.build import MARKERS, VIEWS, is_constant, viewed
+from jitgrad.graph.build import MARKERS, VIEWS
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS, neutral
 from jitgrad.graph.evaluate import PRIMITIVES, evaluate
 from jitgrad.graph.node import Graph, Node
 from jitgrad.lower.rewrite import rewrite, table
 
 
+def _unbroadcast(x: Node) -> Node:
+    """Every view of a scalar is rewritten as one broadcast, so no rule needs to walk down a chain of views."""
+    return x.inputs[0] if x.op == "broadcast" else x
+
+
+def _is_constant(x: Node, value: float) -> bool:
+    base = _unbroadcast(x)
+    return base.op == "constant" and base.attributes["value"] == value
+
+
 def _empty(node: Node) -> Node | None:
     """With this rule, no kernel meets an axis of length zero."""
     if not node.size:
-        return None if is_constant(node, 0) else build.constant(0, node.dtype, node.shape)
+        return None if _is_constant(node, 0) else build.constant(0, node.dtype, node.shape)
     if all(x.size for x in node.inputs):
         return None
     if node.op in ("place", "scatter"):
@@ -24,7 +34,7 @@ def _empty(node: Node) -> Node | None:
 
 
 def _view_of_scalar(node: Node) -> Node | None:
-    base = viewed(node)
+    base = _unbroadcast(node.inputs[0])
     if base.shape or (node.op == "broadcast" and node.inputs[0] is base):
         return None
     return build.broadcast(base, node.shape)
@@ -56,7 +66,7 @@ def _fold(node: Node) -> Node | None:
 
 def _by_one(node: Node) -> Node | None:
     a, b = node.inputs
-    return a if is_constant(b, 1) else b if node.op == "multiply" and is_constant(a, 1) else None
+    return a if _is_constant(b, 1) else b if node.op == "multiply" and _is_constant(a, 1) else None
 
 
 def _twice(node: Node) -> Node | None:
@@ -67,13 +77,13 @@ def _settled_choice(node: Node) -> Node | None:
     condition, a, b = node.inputs
     if condition.op == "invert":
         return build.elementwise("where", condition.inputs[0], b, a)
-    return a if a is b or is_constant(condition, True) else b if is_constant(condition, False) else None
+    return a if a is b or _is_constant(condition, True) else b if _is_constant(condition, False) else None
 
 
 def _accumulate(node: Node) -> Node | None:
     """Adds a sparse gradient into a running total, so that n pieces cost n and not n times the whole."""
     for total, sparse in (node.inputs, node.inputs[::-1]):
-        if sparse.op in ("place", "scatter") and is_constant(sparse.inputs[0], 0):
+        if sparse.op in ("place", "scatter") and _is_constant(sparse.inputs[0], 0):
             if sparse.op == "scatter":
                 return sparse.with_inputs((total, *sparse.inputs[1:]))
             return build.place(total, sparse.inputs[1], sparse.attributes["window"], add=True)
@@ -103,7 +113,7 @@ _RULES = table(
 
 def simplify(graph: Graph) -> Graph:
     graph = rewrite(graph, _RULES)
-    graph.checks = [node for node in dict.fromkeys(graph.checks) if not is_constant(node.inputs[0], False)]
+    graph.checks = [node for node in dict.fromkeys(graph.checks) if not _is_constant(node.inputs[0], False)]
     graph.writes = {
         variable: node
         for variable, node in graph.writes.items()
