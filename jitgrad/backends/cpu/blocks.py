@@ -104,7 +104,7 @@ class Call(NamedTuple):
     slots: int
     scratch: int
     pool: int
-    lock: int
+    lock: int  # two words: its holder, and whether a caller is waiting
     releases_gil: int
     on_failure: int  # a Python function of the row's number, which raises
     declined: int  # NotImplemented

@@ -31,11 +31,16 @@ _numpy_api = _capsule_pointer(np._core._multiarray_umath._ARRAY_API, None)  # ty
 
 @functools.cache
 def _method() -> tuple[int, blocks.Words]:
-    """The address of the entry's PyMethodDef, and what keeps it valid."""
+    """The address of the entry's PyMethodDef, and what keeps it valid. Racing threads may each get their own."""
     kept, entry = blocks.Words(), loader.load("entry")
     kept.object(entry)
     name = kept.data(np.frombuffer(b"run\0", np.uint8))
     return kept.block([name, entry.address, _METH_FASTCALL, 0]), kept
+
+
+def _slot(access: Access) -> int:
+    assert access.buffer
+    return access.buffer.number
 
 
 class _Table:
@@ -45,7 +50,7 @@ class _Table:
         self.kept = kept = blocks.Words()
         self.arena = aligned_empty((program.arena_bytes,), _BYTE)
         self.staged: list[tuple[np.ndarray, np.ndarray]] = []  # clean copies of awkward captured arrays
-        self._splitter = tasks.Splitter(program, target.current(), pool.shared().limit)
+        self._splitter = tasks.Splitter(program, target.current(), pool.shared.limit)
         addresses = [0] * len(program.buffers)
         arena = kept.data(self.arena)
         for buffer in program.buffers:
@@ -55,15 +60,14 @@ class _Table:
                 addresses[buffer.number] = kept.data(buffer.origin._storage.host)
             elif buffer.kind == "captured":
                 addresses[buffer.number] = kept.data(self._readable(buffer.origin, buffer.dtype))
-        self.slots, self.lock = kept.block(addresses), kept.block([0])
+        self.slots, self.lock = kept.block(addresses), kept.block([0, 0])
         multiplies = any(isinstance(instruction, Matmul) for instruction in program.instructions)
         self.scratch = kept.data(aligned_empty((blocks.SCRATCH_BYTES * multiplies,), _BYTE))
 
         rows, self.cycles, polled, writing = [], 0.0, 0.0, False
         for instruction in program.instructions:
             if isinstance(instruction, Check):
-                assert instruction.failed.buffer
-                test = blocks.Test(instruction.failed.buffer.number, instruction.failed.offset)
+                test = blocks.Test(_slot(instruction.failed), instruction.failed.offset)
                 rows.append(blocks.Row(0, kept.block(test), 0, 0, 0, 0, False))
                 continue
             code, words, split = (
@@ -97,11 +101,10 @@ class _Table:
 
     def _matmul(self, matmul: Matmul) -> tuple[int, Sequence[int], tasks.Split]:
         a, b, blocking = matmul.a, matmul.b, tuning.blocking(matmul, target.current())
-        assert a.buffer and b.buffer
         size, batch_rank = matmul.dtype.itemsize, len(a.strides) - 2
         tile = Access(None, 0, (0,) * batch_rank + (blocking.column_block, 1))
         form = source.form_of(matmul.epilogue, target.current(), tile)
-        sides = [word for x in (a, b) for word in (x.buffer.number, *(size * n for n in (x.offset, *x.strides[-2:])))]
+        sides = [word for x in (a, b) for word in (_slot(x), *(size * n for n in (x.offset, *x.strides[-2:])))]
         epilogue = self._code("fused", source.source_of(form)), self.kept.block(source.words_of(matmul.epilogue, tile))
         product = blocks.Product._make([*sides, batch_rank, matmul.depth, *blocking, *epilogue])
         batch = [size * x.strides[axis] for axis in range(batch_rank) for x in (a, b)]
@@ -141,7 +144,7 @@ class Executable(interface.Executable):
             storage.bring_home()
         for copy, array in self._table.staged:
             copy[...] = array
-        pool.shared().grow(self._table.threads)
+        pool.shared.grow(self._table.threads)
         return self._enter(*arguments)
 
     def shortcut(
@@ -185,7 +188,7 @@ class Executable(interface.Executable):
             threads=table.threads,
             slots=table.slots,
             scratch=table.scratch,
-            pool=pool.shared().address,
+            pool=pool.shared.address,
             lock=table.lock,
             releases_gil=table.cycles > _GIL_CYCLES,
             on_failure=kept.object(functools.partial(_raise_failure, self.program, table.arena)),
@@ -194,4 +197,5 @@ class Executable(interface.Executable):
             new_array=_numpy_api[_NEW_FROM_DESCR],
             as_scalar=_numpy_api[_ARRAY_RETURN],
         )
-        return _new_builtin(_method()[0], (np.array(call, np.int64), kept, table), None)
+        method, definition = _method()
+        return _new_builtin(method, (np.array(call, np.int64), kept, table, definition), None)

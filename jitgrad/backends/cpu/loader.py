@@ -40,7 +40,7 @@ def _engine() -> Any:
 @functools.cache
 def _toolchain() -> str:
     versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite")]
-    helpers = cache.source_digest("backends/cpu/**/*.py", "graph/elementwise.py")
+    helpers = cache.source_digest("backends/cpu/**/*.py", "backends/passes.py", "graph/elementwise.py")
     return repr((versions, helpers, sys.implementation.cache_tag, sys.abiflags, target.current()))
 
 
@@ -52,7 +52,7 @@ def _compile(recipe: tuple[str, ...]) -> bytes:
 
 
 def load(*recipe: str) -> Code:
-    """The function that a recipe names: `runner`, `matmul` and a dtype, or `fused` and its source."""
+    """The function that a recipe names: `entry`, `worker`, `matmul` and a dtype, or `fused` and its source."""
     with _lock:
         code = _loaded.get(recipe)
         if code is None:

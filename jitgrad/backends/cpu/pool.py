@@ -56,7 +56,7 @@ class Pool:
         generation = self._state[blocks.GENERATION] + 1
         self._words[...] = 0
         self._state[blocks.GENERATION], self._state[blocks.SIZE] = generation, 1
-        self._threads: list[threading.Thread] = []
+        self._threads: list[tuple[threading.Thread, np.ndarray]] = []  # each with its seat
         self._lock = threading.Lock()
 
     @functools.cached_property
@@ -72,16 +72,17 @@ class Pool:
                 _acquire(bell, 0)
                 work = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(self._worker.address)
                 thread = threading.Thread(target=work, args=(self.address, number), name="jitgrad", daemon=True)
-                thread.start()
-                self._threads.append(thread)
+                with contextlib.suppress(RuntimeError):  # the tasks of a thread that cannot start go to the others
+                    thread.start()
+                self._threads.append((thread, seat))
                 self._state[blocks.SIZE] = number + 1
 
     def _stop(self) -> None:
         """No worker may still be spinning when the interpreter frees its code."""
         self._state[blocks.STOPPING] = 1
-        for thread, seat in zip(self._threads, self._words[2:]):
+        for thread, seat in self._threads:
             while thread.is_alive() and not seat[blocks.ASLEEP]:
                 thread.join(0.001)
 
 
-shared = functools.cache(Pool)
+shared = Pool()

@@ -46,7 +46,8 @@ def blocking(matmul: Matmul, target: Target) -> Blocking:
     depth_block = ceiling(matmul.depth, ceiling(matmul.depth, 1024 if rows <= 128 else 512))
     panels = min(blocks.B_BYTES // (ceiling(depth_block, lanes) * lanes * itemsize * panel), 1024 // (itemsize * panel))
     column_block = min(panels, ceiling(columns, panel)) * panel
-    row_block = blocks.C_BYTES // (column_block * itemsize) if depth_block < matmul.depth else rows
+    strips = blocks.C_BYTES // (blocks.STRIP_ROWS * column_block * itemsize)  # whole, as a tile stores spare rows too
+    row_block = strips * blocks.STRIP_ROWS if depth_block < matmul.depth else rows
     (a_row, a_step), (b_step, b_column) = matmul.a.strides[-2:], matmul.b.strides[-2:]
     packs_a = a_row == 1 and columns > panel and depth_block * a_step * itemsize > 256 << 10
     packs_b = b_column != 1 or (rows > 2 * blocks.STRIP_ROWS and depth_block * abs(b_step) * itemsize > 64 << 10)

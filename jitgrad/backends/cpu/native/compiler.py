@@ -10,7 +10,7 @@ from jitgrad.backends.cpu.native.intrinsics import native, staged
 from jitgrad.backends.cpu.native.matmul import matmul_kernel
 from jitgrad.backends.cpu.target import Target
 
-# Numba's own C wrapper reports exceptions through Numba's runtime, which cached code must not need. Nothing here raises.
+# Numba's own C wrapper reports exceptions through Numba's runtime, which cached code must not need. No kernel raises.
 _C_ENTRY = """
 define i64 @{0}({2}) {{
   %result = alloca i64

@@ -111,23 +111,34 @@ def execute(block: int, arguments: int, items: int) -> bool:
     return True
 
 
+@native
+def take_turn(lock: int, generation: int) -> bool:
+    """Takes a program's lock, as it has one arena. If it returns False, a signal's handler has raised.
+
+    The lock holds the generation of the process that took it. A newcomer lets a waiting caller go first: otherwise a
+    thread that steps in a loop, and gives up the GIL only while it holds the lock, would keep it for ever.
+    """
+    defers = words(lock)[1] != 0
+    while True:
+        holder = atomic_read(lock)
+        if not defers and holder != generation and atomic_swap_if(lock, holder, generation):
+            return True
+        words(lock)[1], defers = not defers, False
+        thread = release_gil()
+        usleep(20)
+        take_gil(thread)
+        if check_signals():
+            return False
+
+
 def entry(owner: int, arguments: int, count: int) -> int:
     block = words(words(owner + TUPLE_ITEMS)[0] + HEADER)[DATA]
     call = read_call(block, 0)
     if not accepts(block, arguments, count):
         incref(call.declined)
         return call.declined
-    # A program has one arena, so its callers take turns. The lock holds the generation of the process that took it.
-    generation = words(call.pool)[GENERATION]
-    while True:
-        holder = atomic_read(call.lock)
-        if holder != generation and atomic_swap_if(call.lock, holder, generation):
-            break
-        thread = release_gil()
-        usleep(20)
-        take_gil(thread)
-        if check_signals():
-            return 0
+    if not take_turn(call.lock, words(call.pool)[GENERATION]):
+        return 0
     results = new_tuple(call.result_count)
     succeeded = results != 0 and execute(block, arguments, results + TUPLE_ITEMS)
     atomic_swap(call.lock, 0)

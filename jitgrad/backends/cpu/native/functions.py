@@ -88,7 +88,7 @@ def exp(x: Value) -> Value:
 def expm1(x: Value) -> Value:
     n, p = _exp_parts(where(x < -40, -40, _at_most(x, _by_width(x, 89, 710))))
     half = _two_to(n - 1, x)
-    return where(n == 0, p, fma(p, half, half - 0.5) * 2)
+    return llvm_intrinsic("copysign", where(n == 0, p, fma(p, half, half - 0.5) * 2), x)
 
 
 def tanh(x: Value) -> Value:
@@ -116,7 +116,7 @@ def log(x: Value) -> Value:
 def log1p(x: Value) -> Value:
     rounded = x + 1
     lost = where((rounded > 0) & (rounded < math.inf), (x - (rounded - 1)) / rounded, 0)
-    return log(rounded) + lost
+    return where(rounded == 1, x, log(rounded) + lost)
 
 
 def _by_lane(name: str, *operands: Value) -> Value:
@@ -142,7 +142,8 @@ def _sine(name: str, quarter_turns: int, x: Value) -> Value:
     sine = fma(r * r * r, _polynomial(r * r, [(-1) ** i / math.factorial(2 * i + 1) for i in terms]), r)
     cosine = fma(r * r, _polynomial(r * r, [(-1) ** i / math.factorial(2 * i) for i in terms]), 1)
     value = where((n & 1) == 0, sine, cosine)
-    result = Cell(where((n & 2) == 0, value, -value))
+    value = where((n & 2) == 0, value, -value)
+    result = Cell(value if quarter_turns else where(x == 0, x, value))  # a zero keeps its sign
     large = absolute(x) > _LARGEST_ANGLE
     with when(any_lane(large), likely=False):
         result.set(where(large, _by_lane(name, x), result.get()))

@@ -59,9 +59,12 @@ def now() -> int:
 
 
 @native
-def take_tasks(pool: int, thread: int, scratch: int) -> None:
-    """Runs this thread's tasks, then any that the others have not started."""
-    visited, threads = 0, 1
+def take_tasks(pool: int, thread: int, threads: int, scratch: int) -> None:
+    """Runs this thread's tasks, then any that the others have not started.
+
+    The caller visits every seat, even if its own was emptied for it. A worker learns of the others from a task.
+    """
+    visited = 0
     while visited < threads:
         seat = pool + SEAT_BYTES * (1 + (thread if visited == 0 else (thread + visited) % threads))
         tasks = atomic_read(seat + WORD * RANGE)
@@ -72,7 +75,7 @@ def take_tasks(pool: int, thread: int, scratch: int) -> None:
             row = read_row(words(seat)[ROW], 0)
             task = stop - 1 if visited else first
             invoke(row.kernel, row.words, words(seat)[SLOTS], row.boxes + task * row.box_bytes, scratch)
-            if thread == 0 or row.tasks > row.threads:
+            if row.tasks > row.threads:
                 threads = row.threads
             atomic_add(seat + WORD * UNFINISHED, -1)
 
@@ -87,7 +90,7 @@ def run_parallel(pool: int, address: int, slots: int, scratch: int) -> None:
         atomic_swap(seat + WORD * RANGE, first << 32 | stop)
         if atomic_read(seat + WORD * ASLEEP) and atomic_swap(seat + WORD * ASLEEP, 0):
             release_lock(words(seat)[BELL])
-    take_tasks(pool, 0, scratch)
+    take_tasks(pool, 0, row.threads, scratch)
     spins, waiting_since = 0, 0
     for thread in range(row.threads):
         while atomic_read(pool + SEAT_BYTES * (1 + thread) + WORD * UNFINISHED):
@@ -109,11 +112,12 @@ def run_parallel(pool: int, address: int, slots: int, scratch: int) -> None:
 
 @native
 def run_rows(block: int, number: int) -> int:
-    """Runs from a row to the end, or to one that polls. Returns the next row's number, or `~number` of a failed check."""
+    """Runs from a row to the end, or to one that polls. Returns the next row's number, or `~row` of a failed check."""
     call = read_call(block, 0)
     state = words(call.pool)
     # The pool serves one caller at a time; any other works alone.
-    shares = call.threads > 1 and now() > state[ALONE_UNTIL] and atomic_swap_if(call.pool + WORD * TAKEN, 0, 1)
+    shares = call.threads > 1 and not state[STOPPING] and now() > state[ALONE_UNTIL]
+    shares = shares and atomic_swap_if(call.pool + WORD * TAKEN, 0, 1)
     while 0 <= number < call.row_count:
         row = read_row(call.rows, number)
         if row.kernel == 0:
@@ -141,7 +145,7 @@ def worker(pool: int, thread: int) -> int:
     while True:
         tasks = atomic_read(seat + WORD * RANGE)
         if tasks >> 32 != tasks & 0xFFFFFFFF:
-            take_tasks(pool, thread, words(seat)[SCRATCH])
+            take_tasks(pool, thread, 1, words(seat)[SCRATCH])
             spins = 0
             continue
         pause()

@@ -158,7 +158,7 @@ def cast(x: Value, dtype: Any) -> Value:
         wide = np.dtype(np.int32 if dtype.itemsize < 4 or dtype == np.int32 else np.int64)
         limit = 2.0 ** (8 * wide.itemsize - 1)
         signed = Value(emit.fptosi(x.ir, llvm_type(wide, x.lanes)), wide)
-        whole = cast(where((x >= -limit) & (x < limit), signed, np.iinfo(wide).min), dtype)
+        whole = cast(where((x >= -limit) & (x < limit), signed, -int(limit)), dtype)
         if dtype == np.uint64:
             return where((x >= limit) & (x < 2 * limit), Value(emit.fptoui(x.ir, result), dtype), whole)
         return whole
