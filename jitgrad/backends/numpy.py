@@ -3,9 +3,12 @@
 Every buffer is allocated once, so the calls are bound once, and a run copies the arguments in and makes the calls.
 """
 
+import os
+import signal
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -41,15 +44,35 @@ def _positions(access: Access, shape: Shape) -> Any:
     return access.offset + sum(i * stride for i, stride in zip(np.indices(shape, sparse=True), access.strides))
 
 
+@contextmanager
+def _interrupt_deferred() -> Iterator[None]:
+    """Holds Ctrl-C back until the block ends. Python handles signals on the main thread only."""
+    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
+        yield
+        return
+    caught = []
+    handler = signal.signal(signal.SIGINT, lambda number, frame: caught.append(number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, handler)
+        if caught:
+            signal.raise_signal(signal.SIGINT)
+
+
 class Executable(interface.Executable):
     def __init__(self, program: Program) -> None:
         super().__init__(program)
-        self._lock = threading.Lock()
+        self._locks: dict[int, Any] = defaultdict(threading.Lock)  # by process, as a fork may copy one that is held
         self._arena = np.empty(program.arena_bytes, np.uint8)
         self._memory = [self._allocate(buffer) for buffer in program.buffers]
         self._spare: dict[tuple[Shape, str], list[np.ndarray]] = defaultdict(list)  # for the values between steps
         self._calls: list[Callable[[], Any]] = []
+        self._updates: list[Callable[[], Any]] = []  # the calls from the first write to a Variable on
+        self._binding = self._calls
         for instruction in program.instructions:
+            if any(buffer.kind == "variable" for buffer in instruction.written):
+                self._binding = self._updates
             if isinstance(instruction, Check):
                 self._call(_check, instruction, self._view(instruction.failed, ()), self._view(instruction.value, ()))
             elif isinstance(instruction, Matmul):
@@ -65,7 +88,7 @@ class Executable(interface.Executable):
         return np.empty(buffer.shape, buffer.dtype)
 
     def _call(self, function: Callable[..., Any], *args: Any, **options: Any) -> None:
-        self._calls.append(partial(function, *args, **options))
+        self._binding.append(partial(function, *args, **options))
 
     def _view(self, access: Access, shape: Shape) -> np.ndarray:
         """NumPy refuses a view that reaches outside its buffer, so this backend also checks the lowering."""
@@ -126,10 +149,11 @@ class Executable(interface.Executable):
                 stores.append((self._view(access, spanned), args[0]))
             else:
                 assert access.buffer
-                flat, at = self._memory[access.buffer.number].reshape(-1), np.empty(shape, np.int64)
+                flat = self._memory[access.buffer.number].reshape(-1)
+                at = np.empty(np.broadcast_shapes(spanned, args[-1].shape) if op == "gather" else shape, np.int64)
                 self._call(np.add, _positions(access, spanned), args[-1], out=at)
                 if op == "gather":
-                    value = owned[i] = self._room(shape, dtype)
+                    value = owned[i] = self._room(at.shape, dtype)
                     self._call(np.take, flat, at, out=value)
                 else:
                     self._call(np.add.at, flat, at, args[0])
@@ -139,7 +163,7 @@ class Executable(interface.Executable):
         release(len(steps))
 
     def run(self, *arguments: np.ndarray) -> list[Any]:
-        with self._lock, np.errstate(all="ignore"):
+        with self._locks[os.getpid()], np.errstate(all="ignore"):
             results = []
             for buffer, memory in zip(self.program.buffers, self._memory):
                 if buffer.kind in ("argument", "captured"):
@@ -150,4 +174,8 @@ class Executable(interface.Executable):
                     results.append(memory)
             for call in self._calls:
                 call()
+            if self._updates:
+                with _interrupt_deferred():
+                    for call in self._updates:
+                        call()
             return [result.copy() if result.ndim else result[()] for result in results]
