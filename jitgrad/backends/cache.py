@@ -8,6 +8,7 @@ everything is compiled afresh.
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
 import stat
 import tempfile
@@ -21,7 +22,7 @@ from jitgrad.errors import PACKAGE
 LIMIT_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32
 _WRITES_BETWEEN_TRIMS = 1000
-_writes = 0
+_writes = itertools.count()
 
 
 def folder() -> Path:
@@ -60,9 +61,20 @@ def _trim(path: Path) -> None:
             os.unlink(name)
 
 
+def _store(entry: Path, contents: bytes) -> None:
+    descriptor, draft = tempfile.mkstemp(dir=entry.parent)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(contents)
+        os.replace(draft, entry)
+    finally:
+        Path(draft).unlink(missing_ok=True)
+    if next(_writes) % _WRITES_BETWEEN_TRIMS == 0:
+        _trim(entry.parent)
+
+
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """The code stored under `key`, built and stored first if need be."""
-    global _writes
     path, name = _private_folder(), hashlib.sha256(key.encode()).hexdigest()
     if path is None:
         return build()
@@ -72,10 +84,5 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
             return stored[_CHECKSUM_BYTES:]
     code = build()
     with contextlib.suppress(OSError):
-        with tempfile.NamedTemporaryFile(dir=path, delete=False) as file:
-            file.write(_checksum(name, code) + code)
-        os.replace(file.name, path / name)
-        _writes += 1
-        if _writes % _WRITES_BETWEEN_TRIMS == 1:
-            _trim(path)
+        _store(path / name, _checksum(name, code) + code)
     return code

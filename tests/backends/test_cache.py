@@ -1,0 +1,95 @@
+import os
+import stat
+import sys
+
+import numpy as np
+import pytest
+from backends.isolation import finish, isolated, start
+
+import jitgrad as jg
+from jitgrad.backends import cache
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("JITGRAD_CACHE_DIR", str(tmp_path))
+    return cache.folder()
+
+
+def test_code_is_built_once_for_each_key(folder):
+    assert cache.cached("a", lambda: b"first") == b"first"
+    assert cache.cached("a", lambda: b"second") == b"first"
+    assert cache.cached("b", lambda: b"second") == b"second"
+
+
+def test_the_folder_is_private(folder):
+    cache.cached("a", lambda: b"code")
+    assert stat.S_IMODE(folder.stat().st_mode) == 0o700
+
+
+@pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:10], lambda x: x[:-1], lambda x: x[:-1] + b"?"])
+def test_a_damaged_entry_is_built_again_and_mended(folder, damage):
+    cache.cached("a", lambda: b"first")
+    (entry,) = folder.iterdir()
+    entry.write_bytes(damage(entry.read_bytes()))
+    assert cache.cached("a", lambda: b"second") == b"second"
+    assert cache.cached("a", lambda: b"third") == b"second"
+
+
+def test_a_folder_that_others_can_write_to_is_not_used(folder):
+    cache.cached("a", lambda: b"first")
+    folder.chmod(0o777)
+    assert cache.cached("a", lambda: b"second") == b"second"
+    cache.cached("b", lambda: b"second")
+    assert len(list(folder.iterdir())) == 1
+
+
+def test_a_folder_that_cannot_be_made_is_done_without(folder):
+    folder.touch()
+    assert cache.cached("a", lambda: b"code") == b"code"
+
+
+def test_a_failed_write_leaves_nothing_behind(folder, monkeypatch):
+    def refuse(*paths):
+        raise OSError("no space left")
+
+    monkeypatch.setattr(os, "replace", refuse)
+    assert cache.cached("a", lambda: b"code") == b"code"
+    assert not list(folder.iterdir())
+
+
+def test_the_oldest_entries_go_when_the_cache_is_full(folder, monkeypatch):
+    monkeypatch.setattr(cache, "LIMIT_BYTES", 10_000)
+    monkeypatch.setattr(cache, "_WRITES_BETWEEN_TRIMS", 2)
+    for number in range(30):
+        cache.cached(str(number), lambda: bytes(1000))
+        for entry in folder.iterdir():
+            os.utime(entry, (0, entry.stat().st_mtime - 1))
+    assert sum(entry.stat().st_size for entry in folder.iterdir()) < 12_000
+    assert cache.cached("29", bytes) == bytes(1000)
+    assert cache.cached("0", bytes) == b""
+
+
+def fill_the_cache():
+    for number in range(200):
+        code = bytes([number]) * 20_000
+        assert cache.cached(str(number), lambda code=code: code) == code
+
+
+def test_several_processes_can_fill_one_cache(folder):
+    for process in [start(fill_the_cache) for _ in range(4)]:
+        finish(process)
+    assert len(list(folder.iterdir())) == 200
+
+
+def run_a_kernel():
+    assert jg.jit(lambda x: x * x)(np.float64(3)) == 9
+    print("numba" in sys.modules)
+
+
+def test_a_warm_start_does_not_import_numba_and_a_truncated_kernel_is_compiled_again(folder):
+    assert isolated(run_a_kernel) == "True"
+    assert isolated(run_a_kernel) == "False"
+    entry = min(folder.iterdir(), key=lambda entry: entry.stat().st_size)
+    entry.write_bytes(entry.read_bytes()[:200])
+    assert isolated(run_a_kernel) == "True"
