@@ -1,10 +1,12 @@
 """`jit`: traces a function once for each kind of arguments, and from then on runs its Program."""
 
 import collections
+import contextlib
 import functools
+import os
 import pickle
+import pkgutil
 import random
-import sys
 import threading
 import types
 from collections.abc import Callable, Hashable, Sequence
@@ -12,6 +14,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+import optree
 
 from jitgrad import backends
 from jitgrad.backends.interface import Dynamic, Executable, Static, decline
@@ -30,6 +33,14 @@ MOST_VARIANTS = 4  # of one signature, which differ in what their guards expect
 
 Parameters = Sequence[Dynamic | Static]
 
+_BY_VALUE = (int, str, bytes, np.dtype, range, frozenset, types.MethodType)
+
+# A function can see the order of a dict, so calls are flattened in a namespace where optree does not sort the keys.
+_ORDERED = "jitgrad.compiled"
+_ordering = contextlib.ExitStack()
+_ordering.enter_context(optree.dict_insertion_ordered(True, namespace=_ORDERED))
+_flatten_call: Any = functools.partial(optree.tree_flatten, is_leaf=is_number_list, namespace=_ORDERED)
+
 
 def _is_dynamic(leaf: Any) -> bool:
     if isinstance(leaf, Variable | str | bytes):
@@ -37,20 +48,20 @@ def _is_dynamic(leaf: Any) -> bool:
     return isinstance(leaf, float | complex) or is_array(leaf) or is_number_list(leaf)
 
 
-def _key(parameter: Dynamic | Static) -> Hashable:
+def _key(parameter: Dynamic | Static) -> tuple[Any, ...]:
     if isinstance(parameter, Dynamic):
         return parameter.kind is float, parameter.shape, parameter.dtype
     value = parameter.value
-    return type(value), value if isinstance(value, int | str | bytes | np.dtype | range | frozenset) else id(value)
+    return type(value), value if isinstance(value, _BY_VALUE) else id(value)
 
 
 def _random_state(generators: list[Any]) -> bytes:
-    shared = [random.getstate(), np.random.get_state() if "numpy.random" in sys.modules else None]
-    return pickle.dumps([shared, generators])
+    return pickle.dumps([random.getstate(), np.random.get_state(legacy=False), generators])
 
 
 @dataclass
 class _Trace:
+    parameters: Parameters  # keeps static objects alive, so that no other takes the id in a key
     executable: Executable
     guards: list[Guard]
     assemble: Callable[[Sequence[Any]], Any]  # the function's output, from the program's results
@@ -104,7 +115,7 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         self.function, self.backend = function, backend
         self._traces: collections.OrderedDict[Hashable, list[_Trace]] = collections.OrderedDict()
-        self._lock = threading.RLock()
+        self._locks: dict[int, Any] = collections.defaultdict(threading.RLock)  # by process: a fork may copy one held
         # The last call's shortcut: taking the positional arguments as they come, or the leaves of one structure.
         self._direct: Callable[..., Any] = decline
         self._recent: tuple[Any, Callable[..., Any]] = None, decline
@@ -116,7 +127,7 @@ class Compiled:
             output = self._direct(*args)
             if output is not NotImplemented:
                 return output
-        leaves, structure = flatten((args, kwargs))
+        leaves, structure = _flatten_call((args, kwargs))
         recent, shortcut = self._recent
         if structure == recent and (output := shortcut(*leaves)) is not NotImplemented:
             return output
@@ -128,12 +139,16 @@ class Compiled:
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
 
-    def __reduce__(self) -> tuple[Any, ...]:
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        name = getattr(self, "__qualname__", "")
+        with contextlib.suppress(AttributeError, ImportError, ValueError):
+            if pkgutil.resolve_name(f"{self.__module__}:{name}") is self:  # as a decorator, it hides the function
+                return name
         return Compiled, (self.function, self.backend)
 
     def program(self, *args: Any, **kwargs: Any) -> Program:
         """The instruction list for these arguments, without running it. Print it to read it."""
-        return self._find(*flatten((args, kwargs)))[0].executable.program
+        return self._find(*_flatten_call((args, kwargs)))[0].executable.program
 
     def _find(self, leaves: list[Any], structure: Any) -> tuple[_Trace, list[Any]]:
         """The trace that suits the leaves, and its arguments."""
@@ -147,7 +162,7 @@ class Compiled:
             else:
                 parameters.append(Static(leaf))
         key = structure, *map(_key, parameters)
-        with self._lock:
+        with self._locks[os.getpid()]:
             variants = self._traces.get(key, [])
             trace = next((x for x in variants if all(guard.holds() for guard in x.guards)), None)
             if trace is None:
@@ -161,12 +176,12 @@ class Compiled:
     def _trace(self, backend: Any, structure: Any, parameters: Parameters) -> _Trace:
         roots = [self.function, *(x.value for x in parameters if isinstance(x, Static))]
         generators = Reach(roots).generators
-        before = _random_state(generators)
-        graph, outputs, shape, created = _record(self.function, structure, parameters)
-        if created:  # fine for state that is made once, on first use
+        for _ in range(2):  # state may be made once, on first use
             before = _random_state(generators)
             graph, outputs, shape, created = _record(self.function, structure, parameters)
-        if created:
+            if not created:
+                break
+        else:
             raise error(TraceError, "this Variable is made anew on every call: make it outside the function", created)
         if _random_state(generators) != before:
             raise error(TraceError, "the function drew random numbers, which would repeat on every call: pass them in")
@@ -174,7 +189,7 @@ class Compiled:
         executable = backend.Executable(lower(graph, backend.TUNING))
         assemble, single = _assembler(outputs, shape), shape.is_leaf() and len(graph.results) == 1
         shortcut = executable.shortcut(parameters, guards, single)
-        return _Trace(executable, guards, assemble, shortcut if single else _assembling(shortcut, assemble))
+        return _Trace(parameters, executable, guards, assemble, shortcut if single else _assembling(shortcut, assemble))
 
 
 def jit(function: Callable[..., Any] | None = None, backend: str = "cpu") -> Any:
