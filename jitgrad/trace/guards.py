@@ -8,8 +8,10 @@ arrays are guarded too: small ones whole, and large ones by a sample.
 import collections
 import contextlib
 import ctypes
+import dis
 import functools
 import inspect
+import os
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -24,9 +26,13 @@ WHOLE_ARRAY_BYTES = 64 << 10
 SAMPLES, SAMPLE_BYTES = 64, 64
 WHOLE_CONTAINER_ITEMS = 1024
 
-_LIBRARIES = sys.stdlib_module_names | {"numpy", "scipy", "pandas", "numba", "torch", "jax", "cupy", "optree", "tqdm"}
+_STANDARD_FOLDER = os.path.dirname(inspect.__file__)
+_LIBRARIES = {"numpy", "scipy", "pandas", "numba", "torch", "jax", "cupy", "optree", "tqdm"}
 _VALUES = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, range)
 _MISSING = object()
+# The methods that syntax calls without naming them. An array has nearly all.
+_OPERATORS = {name for name in dir(np.ndarray) if name.startswith("__")} - set(dir(object))
+_PROTOCOLS = {"__call__", "__getattr__", "__enter__", "__exit__", "__next__"}
 
 
 class Guard(NamedTuple):
@@ -65,8 +71,20 @@ def _package(module: str | None) -> str:
     return (module or "").partition(".")[0]
 
 
-def _is_library(module: str | None) -> bool:
-    return _package(module) in _LIBRARIES and module != "__main__"
+def _is_library(owner: Any) -> bool:
+    """Whether a module, function or class is of code that holds none of the user's settings."""
+    if isinstance(owner, type):
+        space = getattr(sys.modules.get(owner.__module__), "__dict__", {"__name__": owner.__module__})
+    else:
+        space = owner.__globals__ if isinstance(owner, types.FunctionType) else vars(owner)
+    package, file = _package(space.get("__name__")), space.get("__file__") or ""
+    if package in sys.stdlib_module_names and package != "__main__":  # the user's own file may go by such a name
+        return not file.endswith(".py") or file.startswith(_STANDARD_FOLDER)
+    return package in _LIBRARIES
+
+
+def _is_library_module(value: Any) -> bool:
+    return isinstance(value, types.ModuleType) and _is_library(value)
 
 
 def _code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
@@ -74,6 +92,16 @@ def _code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _code_objects(constant)
+
+
+class _Members:
+    """A set, as a mapping from any value to whether it is a member."""
+
+    def __init__(self, members: set[Any]) -> None:
+        self._members = members
+
+    def __getitem__(self, value: Any) -> bool:
+        return value in self._members
 
 
 def _thinned(keys: Any) -> Any:
@@ -86,7 +114,8 @@ class Reach:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.guards: list[Guard] = []
         self.generators: list[Any] = []  # of random numbers
-        self._names = {"__call__", "__getitem__", "__iter__", "__len__", "__getattr__"}
+        self._names = set(_PROTOCOLS)  # of the attributes that the user's code reads
+        self._our_names = {"trainable"}  # and that jitgrad's code may read, of its own classes
         self._seen: dict[int, Any] = {}
         self._read: set[tuple[int, Any]] = set()
         self._objects: list[Any] = []
@@ -101,7 +130,7 @@ class Reach:
         if (id(owner), key) not in self._read:
             self._read.add((id(owner), key))
             self._pending.append(value)
-            if not isinstance(value, types.ModuleType) or not _is_library(value.__name__):
+            if not _is_library_module(value):
                 self.guards.append(Guard(kind, owner, key, value))
 
     def _visit(self, value: Any) -> None:
@@ -121,7 +150,7 @@ class Reach:
             self._pending += [value.func, value.args, value.keywords]
         elif _package(type(value).__module__) in ("numpy", "random") and hasattr(value, "shuffle"):
             self.generators.append(value)
-        elif not isinstance(value, types.ModuleType) or not _is_library(value.__name__):
+        elif not _is_library_module(value):
             self._items(value)
             if type(value).__module__ != "builtins" or isinstance(value, type | types.ModuleType):
                 self._objects.append(value)
@@ -135,37 +164,53 @@ class Reach:
                 self._guard("item", value, key, value[key])
         elif isinstance(value, set):
             self.guards.append(Guard("length", value, None, len(value)))
+            self.guards += [Guard("item", _Members(value), member, True) for member in _thinned(list(value))]
 
     def _function(self, function: types.FunctionType) -> None:
         module = function.__globals__.get("__name__")
         ours = _package(module) == "jitgrad" and not str(module).startswith("jitgrad.mnist")
-        foreign = ours or _is_library(module)
+        foreign = ours or _is_library(function)
         for cell in function.__closure__ or ():
             with contextlib.suppress(ValueError):  # an empty cell
                 if foreign:
                     self._pending.append(cell.cell_contents)
                 else:
                     self._guard("attribute", cell, "cell_contents", cell.cell_contents)
-        if _is_library(module):
-            return
-        for code in _code_objects(function.__code__):
-            self._names.update(code.co_names)
-            if not foreign:
-                self._names.update(text for text in code.co_consts if isinstance(text, str) and text.isidentifier())
-                for name in function.__globals__.keys() & code.co_names:
-                    self._guard("item", function.__globals__, name, function.__globals__[name])
-        if not foreign:
+        if ours:
+            self._our_names.update(name for code in _code_objects(function.__code__) for name in code.co_names)
+        elif not foreign:
+            for code in _code_objects(function.__code__):
+                self._code(code, function.__globals__)
             self._pending += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
             self._objects.append(function)
 
+    def _code(self, code: types.CodeType, space: dict[str, Any]) -> None:
+        """Globals are told from attributes, since a script often rebinds `loss` while its function reads `x.loss`."""
+        self._names.update(text for text in code.co_consts if isinstance(text, str) and text.isidentifier())
+        for instruction in dis.get_instructions(code):
+            op, name = instruction.opname, instruction.argval
+            if op in ("LOAD_GLOBAL", "LOAD_NAME") and name in space:
+                self._guard("item", space, name, space[name])
+            elif op in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
+                self._names.add(name)
+            elif op == "IMPORT_NAME":
+                modules = name, f"{space.get('__package__')}.{name}".rstrip(".")  # the import may be relative
+                self._pending += map(sys.modules.get, modules)
+
     def _attributes(self, owner: Any) -> None:
         kind = owner if isinstance(owner, type) else type(owner)
-        if owner is kind and _is_library(kind.__module__):
+        if owner is kind and _is_library(kind):
             return
         own = getattr(owner, "__dict__", {})
-        classes = [base for base in kind.__mro__ if not _is_library(base.__module__)]
-        named = self._names if "__getattr__" not in dir(kind) else self._names | set(own)
-        for name in named & {name for space in (own, *map(vars, classes)) for name in space}:
+        classes = [base for base in kind.__mro__ if not _is_library(base)]
+        ours = [_package(base.__module__) == "jitgrad" for base in classes]
+        present = {name for space in (own, *map(vars, classes)) for name in space}
+        named = present & self._names
+        named |= present & self._our_names if any(ours) else set()
+        named |= set() if all(ours) else present & _OPERATORS
+        named |= set(own) if "__getattr__" in dir(kind) else set()
+        named |= present & {"__init__", "__post_init__"} if owner is kind else set()
+        for name in named:
             if (id(owner), name) in self._read or name in ("__dict__", "__weakref__", "__doc__"):
                 continue
             found = inspect.getattr_static(owner, name, _MISSING)
