@@ -5,7 +5,7 @@ from typing import Any
 
 from jitgrad.errors import error
 
-NAMES = ("cpu", "numpy")
+NAMES = ("cpu", "cuda", "numpy")
 
 
 def require_known(name: str) -> None:

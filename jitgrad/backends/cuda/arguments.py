@@ -1,0 +1,75 @@
+"""Takes in arguments: arrays on the GPU where they lie, and all others as clean arrays on the host."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitgrad.backends.cuda import device, graph
+from jitgrad.backends.cuda.array import Borrowed, DeviceArray
+from jitgrad.backends.cuda.launch import STREAM
+from jitgrad.backends.cuda.tasks import copy_of
+from jitgrad.errors import error
+from jitgrad.graph.node import Shape
+from jitgrad.lower.layout import contiguous, squeezed
+from jitgrad.lower.program import Access, Buffer, Program
+from jitgrad.trace.inputs import clean_array, supported
+
+_DLPACK_ON_GPU = (2, 13)  # device memory, and managed memory
+
+
+@functools.lru_cache(maxsize=64)
+def _compactor(shape: Shape, strides: Shape, dtype: np.dtype) -> graph.Graph:
+    source, target = Buffer(0, "argument", shape, dtype), Buffer(1, "result", shape, dtype)
+    return graph.Graph(Program([source, target], [copy_of(Access(source, 0, strides), target)]))
+
+
+def _usable(array: Borrowed, strides: Shape | None) -> Any:
+    driver, shape = device.shared().driver, array.shape
+    if 0 in shape:
+        return array
+    if driver.has_peers and (number := driver.device_of(array.address)) != driver.number:
+        raise error(ValueError, f"an argument is on GPU {number}, but jitgrad runs on GPU {driver.number}")
+    if strides is None or squeezed(strides, shape) == squeezed(contiguous(shape).strides, shape):
+        return array
+    return _compactor(shape, strides, array.dtype).run(array)[0]
+
+
+_dtype = functools.cache(supported)
+
+
+def _by_interface(leaf: Any) -> Any:
+    interface = leaf.__cuda_array_interface__
+    dtype, strides, stream = _dtype(interface["typestr"]), interface.get("strides"), interface.get("stream") or STREAM
+    address = interface["data"][0]
+    if interface.get("mask") or any(n % dtype.itemsize for n in (address, *(strides or ()))):
+        raise error(ValueError, "masked or unaligned arrays on the GPU are not supported: pass a copy")
+    if stream != STREAM:
+        device.shared().driver.order(stream, STREAM)
+    array = Borrowed(address, tuple(interface["shape"]), dtype, leaf, stream)
+    return _usable(array, strides and tuple(stride // dtype.itemsize for stride in strides))
+
+
+def _by_dlpack(leaf: Any) -> Any:
+    if leaf.__dlpack_device__()[0] not in _DLPACK_ON_GPU:
+        return clean_array(leaf)
+    view = device.shared().driver.from_dlpack(leaf)
+    return _usable(Borrowed(view.ptr, view.shape, _dtype(view.dtype), view), view.strides)
+
+
+_readers: dict[type, Callable[[Any], Any]] = {DeviceArray: lambda leaf: leaf, np.ndarray: clean_array}
+
+
+def _reader(leaf: Any) -> Callable[[Any], Any]:
+    """The CUDA array interface is the quicker way, but only its third version says which stream made the array."""
+    interface = getattr(leaf, "__cuda_array_interface__", {})
+    if "stream" in interface or (interface and not hasattr(leaf, "__dlpack__")):
+        return _by_interface
+    return _by_dlpack if hasattr(leaf, "__dlpack__") else clean_array
+
+
+def as_argument(leaf: Any) -> Any:
+    device.shared().driver.enter()
+    reader = _readers.get(type(leaf)) or _readers.setdefault(type(leaf), _reader(leaf))
+    return reader(leaf)

@@ -1,0 +1,194 @@
+"""A Program as a CUDA graph, with the memory that it works in and the calls that it has in flight."""
+
+import collections
+import itertools
+import struct
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jitgrad.backends import interface
+from jitgrad.backends.cuda import device, mailbox
+from jitgrad.backends.cuda.array import Borrowed, DeviceArray
+from jitgrad.backends.cuda.launch import STREAM
+from jitgrad.backends.cuda.mailbox import WORD
+from jitgrad.backends.cuda.source import Place, fixed_launch
+from jitgrad.backends.cuda.tasks import Planner
+from jitgrad.lower.memory import padded
+from jitgrad.lower.program import Buffer, Check, Program
+
+ENTRIES = 128  # calls that may be in flight
+STAGING_BYTES = 8 << 20  # of pinned memory for the batches of calls in flight, or else room for two
+_POLLS = 20_000  # about a millisecond of them, before the driver is left to wait
+
+
+class _Staging:
+    """The way of host arrays to the GPU: through a ring in pinned memory, in one copy a call."""
+
+    def __init__(self, gpu: device.Device, buffers: list[Buffer]) -> None:
+        *offsets, self.nbytes = itertools.accumulate((padded(buffer.nbytes) for buffer in buffers), initial=0)
+        count = max(2, min(ENTRIES, STAGING_BYTES // max(self.nbytes, 1)))
+        self.memory = gpu.driver.allocate(self.nbytes)
+        self.pinned, data = gpu.driver.pin(count * self.nbytes)
+        self.addresses = [self.memory.address + offset for offset in offsets]
+        self.views = [
+            [np.ndarray(x.shape, x.dtype, data, i * self.nbytes + offset) for x, offset in zip(buffers, offsets)]
+            for i in range(count)
+        ]
+
+
+class _Call:
+    """One launch. It holds the memory of its scalar results, and hands it on when they are gone."""
+
+    __slots__ = ("graph", "number", "scalars", "ticket")
+
+    def __init__(self, graph: "Graph", ticket: int) -> None:
+        self.graph, self.number, self.ticket, self.scalars = graph, graph.calls, ticket, None
+        self.scalars = graph.unused.pop() if graph.unused else graph.gpu.driver.allocate(WORD * graph.scalar_count)
+
+    def __del__(self) -> None:
+        if self.scalars and len(self.graph.unused) < ENTRIES:
+            self.graph.unused.append(self.scalars)
+
+    def verify(self) -> None:
+        if self.graph.checks:
+            self.graph.await_answer(self.number)
+        self.graph.gpu.raise_failure(self.ticket)
+
+    def scalar(self, number: int, dtype: np.dtype) -> Any:
+        graph = self.graph
+        graph.await_answer(self.number)
+        graph.gpu.raise_failure(self.ticket)
+        value = graph.answers[number][self.number % ENTRIES]
+        return value if graph.calls - self.number < ENTRIES else None
+
+
+class Graph(interface.Executable):
+    def __init__(self, program: Program) -> None:
+        super().__init__(program)
+        self.gpu = gpu = device.shared()
+        gpu.driver.enter()
+        results = program.of_kind("result")
+        scalars = [buffer for buffer in results if not buffer.shape]
+        self._inputs = program.of_kind("argument") + program.of_kind("captured")
+        self._captured = [buffer.origin for buffer in program.of_kind("captured")]
+        self._results = [(buffer, -1 if buffer.shape else scalars.index(buffer)) for buffer in results]
+        self._storages = [buffer.origin._storage for buffer in program.of_kind("variable")]
+        self._flags = [storage.on_device.data for storage in self._storages]
+        self._all_sent = np.ones(len(self._flags), np.int64).tobytes()
+        self.calls, self.scalar_count = 0, len(scalars)
+        self.checks = any(isinstance(instruction, Check) for instruction in program.instructions)
+        self.unused: list[Any] = []
+        self._stagings: dict[tuple[int, ...], _Staging] = {}
+        self._borrowed: collections.deque[tuple[int, Sequence[Any]]] = collections.deque()
+
+        moving = self._inputs + [buffer for buffer in results if buffer.shape]
+        width = mailbox.FIRST_ADDRESS - mailbox.TICKET + len(moving)
+        self._table, self._arena = gpu.zeros(WORD * (mailbox.TICKET + width)), gpu.driver.allocate(program.arena_bytes)
+        answers_at, answered_at = WORD * ENTRIES * width, WORD * ENTRIES * (width + len(scalars))
+        self._pinned, data = gpu.driver.pin(answered_at + WORD)
+        self._ring, self._entry = data.data, struct.Struct(f"{width}q")
+        self._answered = data[answered_at:].data.cast("q")
+        self.answers = [
+            np.ndarray(ENTRIES, x.dtype, data, answers_at + WORD * i, (WORD * len(scalars),))
+            for i, x in enumerate(scalars)
+        ]
+
+        table, pinned = self._table.address, self._pinned.address
+        self._spares: list[Any] = []
+        self._places = {x: Place(table + WORD * (mailbox.FIRST_ADDRESS + i), 0) for i, x in enumerate(moving)}
+        self._places |= {x: Place(table + WORD * mailbox.SCALARS, WORD * i) for i, x in enumerate(scalars)}
+        planner = Planner(self._locate, gpu.halt.address, fixed_launch("begin_call", table, pinned, ENTRIES, width))
+        for instruction in program.instructions:
+            if isinstance(instruction, Check):
+                failed, value = (
+                    self._locate(x.buffer).address + x.offset * x.buffer.dtype.itemsize for x in instruction.accesses
+                )
+                where = table, gpu.halt.address, gpu.record.address, gpu.number_of(instruction.failure)
+                planner.check(fixed_launch("check", *where, failed, value), instruction)
+            else:
+                planner.compute(instruction)
+        answer = fixed_launch("answer_call", table, pinned + answered_at, pinned + answers_at, ENTRIES, len(scalars))
+        planner.answer(answer, scalars)
+        self.tasks = planner.tasks
+        self._launch = gpu.driver.graph(self.tasks)
+
+    def _locate(self, buffer: Buffer) -> Place:
+        if buffer.kind == "temporary":
+            return Place(0, self._arena.address + buffer.offset)
+        if buffer.kind == "variable":
+            return Place(0, device.address_of(buffer.origin._storage))
+        if buffer not in self._places:
+            self._spares.append(self.gpu.driver.allocate(buffer.nbytes))
+            self._places[buffer] = Place(0, self._spares[-1].address)
+        return self._places[buffer]
+
+    def __del__(self) -> None:
+        """Kernels still in flight write to the pinned memory, which is not freed in stream order."""
+        if getattr(self, "calls", 0) and not sys.is_finalizing():
+            self.await_answer(self.calls - 1)
+
+    def await_answer(self, number: int) -> None:
+        answered = self._answered
+        for _ in range(_POLLS):
+            if answered[0] > number:
+                return
+        self.gpu.driver.enter()
+        self.gpu.driver.synchronize()
+
+    def _stage(self, inputs: Sequence[Any], addresses: list[int]) -> None:
+        positions = tuple(i for i, x in enumerate(inputs) if isinstance(x, np.ndarray))
+        if positions not in self._stagings:
+            self._stagings[positions] = _Staging(self.gpu, [self._inputs[i] for i in positions])
+        staging = self._stagings[positions]
+        self.await_answer(self.calls - len(staging.views))
+        turn = self.calls % len(staging.views)
+        for i, view, address in zip(positions, staging.views[turn], staging.addresses):
+            view[...], addresses[i] = inputs[i], address
+        self.gpu.driver.copy(staging.memory.address, staging.pinned.address + turn * staging.nbytes, staging.nbytes)
+
+    def run(self, *arguments: Any) -> list[DeviceArray]:
+        gpu = self.gpu
+        with gpu.lock:
+            gpu.driver.enter()
+            gpu.raise_failure()
+            if b"".join(self._flags) != self._all_sent:
+                for storage in self._storages:
+                    device.send(storage)
+            inputs = (*arguments, *self._captured)
+            addresses = [None if isinstance(x, np.ndarray) else x.address for x in inputs]
+            if None in addresses:
+                self._stage(inputs, addresses)
+            gpu.tickets += 1
+            call, results = _Call(self, gpu.tickets), []
+            scalars = call.scalars.address
+            for buffer, scalar in self._results:
+                memory = gpu.driver.allocate(buffer.nbytes) if scalar < 0 else None
+                address = memory.address if memory else scalars + WORD * scalar
+                results.append(DeviceArray(call, memory, address, buffer.shape, buffer.dtype, scalar))
+                addresses += [address] * (scalar < 0)
+            number = self.calls
+            self.await_answer(number - ENTRIES)
+            self._entry.pack_into(self._ring, self._entry.size * (number % ENTRIES), call.ticket, scalars, *addresses)
+            try:
+                self._launch()
+                self.calls = number + 1
+            except BaseException:  # an interrupt may fall on either side of the launch
+                gpu.driver.synchronize()
+                self.calls = self._answered[0]
+                raise
+            self._lend(number, arguments)
+        return results
+
+    def _lend(self, number: int, arguments: Sequence[Any]) -> None:
+        """Keeps other libraries from reusing an argument's memory until the call has ended, which the answer to a
+        later one shows."""
+        borrowed = self._borrowed
+        while borrowed and borrowed[0][0] + 1 < self._answered[0]:
+            borrowed.popleft()
+        borrowed.append((number, [x for x in arguments if isinstance(x, Borrowed)]))
+        for x in borrowed[-1][1]:
+            if x.stream != STREAM:
+                self.gpu.driver.order(STREAM, x.stream)

@@ -1,0 +1,128 @@
+"""The words of kernel source that Numba's CUDA target does not supply: raw memory, shuffles and exact arithmetic."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import cuda
+from numba.cuda import cgutils, types
+from numba.cuda.extending import intrinsic
+
+from jitgrad.backends.cpu.native import functions
+from jitgrad.backends.cpu.native.vector import INDEX, Value, builder, call, cast, emitting, llvm_type, where
+from jitgrad.backends.cuda.native.names import DTYPES, LIBRARY_FUNCTIONS
+
+_REGISTERS = {1: "h", 2: "h", 4: "r", 8: "l"}  # PTX's constraint for each size of integer
+_PREDICATED = "{{ .reg .pred p; setp.ne.u32 p, $2, 0; {}; }}"
+
+
+def _dtype(kind: Any) -> np.dtype:
+    return np.dtype(bool if kind == types.boolean else types.unliteral(kind).name)
+
+
+def _type(dtype: np.dtype) -> Any:
+    return types.boolean if dtype.kind == "b" else getattr(types, dtype.name)
+
+
+def _scalar(emit: Callable[..., Value | None], result: Any) -> Any:
+    """An intrinsic on scalars. `result` is a dtype, the position of the argument that gives it, or None for none."""
+
+    def typed(context: Any, *args: Any) -> Any:
+        def generate(context: Any, into: ir.IRBuilder, signature: Any, values: Any) -> Any:
+            with emitting(into):
+                value = emit(*map(Value, cgutils.unpack_tuple(into, values[0]), map(_dtype, args)))
+            return None if value is None else value.ir
+
+        returned = types.void if result is None else _type(_dtype(args[result]) if isinstance(result, int) else result)
+        return returned(types.StarArgTuple.from_types(args)), generate
+
+    return intrinsic(typed)
+
+
+def _assembly(text: str, constraints: str, result: ir.Type, *args: Value, ordered: bool = True) -> ir.Value:
+    kind = ir.FunctionType(result, [x.ir.type for x in args])
+    return builder().asm(kind, text, constraints, [x.ir for x in args], side_effect=ordered)
+
+
+def _register(dtype: np.dtype) -> np.dtype:
+    return np.dtype(f"u{max(dtype.itemsize, 2)}")
+
+
+def _bits(x: Value) -> Value:
+    return x.view(_register(x.dtype)) if x.dtype.kind == "f" else cast(x, _register(x.dtype))
+
+
+def _from_bits(bits: Value, dtype: np.dtype) -> Value:
+    return bits.view(dtype) if dtype.kind == "f" else cast(bits, dtype)
+
+
+def _load(dtype: np.dtype, address: Value, live: Value) -> Value:
+    """Zero if not live. A predicate, unlike a branch, lets a thread's loads overlap."""
+    bits = _register(dtype)
+    text = _PREDICATED.format(f"mov.b{8 * bits.itemsize} $0, 0; @p ld.global.u{8 * dtype.itemsize} $0, [$1]")
+    value = _assembly(text, f"=&{_REGISTERS[dtype.itemsize]},l,r", llvm_type(bits), address, cast(live, np.uint32))
+    return _from_bits(Value(value, bits), dtype)
+
+
+def _write(instruction: str, address: Value, value: Value, live: Value) -> None:
+    text = _PREDICATED.format(f"@p {instruction}{8 * value.dtype.itemsize} [$0], $1")
+    _assembly(
+        text, f"l,{_REGISTERS[value.dtype.itemsize]},r", ir.VoidType(), address, _bits(value), cast(live, np.uint32)
+    )
+
+
+def _shuffle(x: Value, distance: Value) -> Value:
+    """The value of the lane whose number differs by these bits."""
+
+    def exchange(word: Value) -> Value:
+        text = "shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;"
+        narrow = cast(word, np.uint32), cast(distance, np.uint32)
+        return cast(Value(_assembly(text, "=r,r,r", ir.IntType(32), *narrow), np.uint32), word.dtype)
+
+    bits = _bits(x)
+    return _from_bits(exchange(bits) if x.dtype.itemsize < 8 else exchange(bits) | exchange(bits >> 32) << 32, x.dtype)
+
+
+def _unfused_product(a: Value, b: Value) -> Value:
+    """An explicit rounding keeps the product out of a fused multiply-add, so `a * a - a * a` is zero as in NumPy."""
+    register = "f" if a.dtype.itemsize == 4 else "d"
+    text, constraints = f"mul.rn.f{8 * a.dtype.itemsize} $0, $1, $2;", f"={register},{register},{register}"
+    return Value(_assembly(text, constraints, a.ir.type, a, b, ordered=False), a.dtype)
+
+
+def _library(name: str, *args: Value) -> Value:
+    x = args[0]
+    return Value(call(f"__nv_{name}{'f' * (x.dtype.itemsize == 4)}", x.ir.type, *(arg.ir for arg in args)), x.dtype)
+
+
+def _floats_by(name: str, on_integers: Callable[..., Value], *args: Value) -> Value:
+    return _library(name, *args) if args[0].dtype.kind == "f" else on_integers(*args)
+
+
+def _special_register(name: str) -> Value:
+    return cast(Value(call(f"llvm.nvvm.read.ptx.sreg.{name}.x", ir.IntType(32)), np.uint32), INDEX)
+
+
+WORDS: dict[str, Any] = {
+    **{name: _type(np.dtype(name)) for name in DTYPES},
+    **{f"as_{name}": _scalar(partial(cast, dtype=name), np.dtype(name)) for name in DTYPES},
+    **{f"load_{name}": _scalar(partial(_load, np.dtype(name)), np.dtype(name)) for name in DTYPES},
+    **{name: _scalar(partial(_library, "pow" if name == "power" else name), 0) for name in LIBRARY_FUNCTIONS},
+    "absolute": _scalar(partial(_floats_by, "fabs", functions.absolute), 0),
+    "fmod": _scalar(partial(_floats_by, "fmod", functions.fmod), 0),
+    "quotient": _scalar(functions.quotient, 0),
+    "where": _scalar(where, 1),
+    "unfused_product": _scalar(_unfused_product, 0),
+    "store": _scalar(partial(_write, "st.global.u"), None),
+    "shuffle": _scalar(_shuffle, 0),
+    "word_at": _scalar(lambda address: _load(INDEX, address, address != 0), INDEX),
+    "unsigned_quotient": _scalar(lambda a, b: Value(builder().udiv(a.ir, b.ir), INDEX), INDEX),
+    "thread_number": _scalar(partial(_special_register, "tid"), INDEX),
+    "block_number": _scalar(partial(_special_register, "ctaid"), INDEX),
+    "block_size": _scalar(partial(_special_register, "ntid"), INDEX),
+    "cuda": cuda,
+    "device_function": cuda.jit(device=True, inline="always"),
+    "atomic_add": _scalar(partial(_write, "red.global.add.f"), None),
+}

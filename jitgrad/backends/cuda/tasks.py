@@ -1,0 +1,139 @@
+"""Turns a Program into tasks, each waiting only for those whose memory it touches, so that the others overlap."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from jitgrad.backends.cuda import tuning
+from jitgrad.backends.cuda.launch import Launch, LibraryProduct, Matrix, Task
+from jitgrad.backends.cuda.source import Locate, launch_of
+from jitgrad.graph.node import Shape
+from jitgrad.lower.layout import contiguous
+from jitgrad.lower.program import Access, Buffer, Check, Fused, Matmul, Step
+
+_CHECKS = "checks"  # they run in order, and before any write to a Variable
+
+
+class _Ordering:
+    """Collects tasks in program order. Each follows the first, which begins the call."""
+
+    def __init__(self, first: Launch) -> None:
+        self.tasks = [Task(first, ())]
+        self._ancestors = [1]  # of each task, itself included, as a set of bits
+        self._writer: dict[object, int] = {}
+        self._readers: dict[object, list[int]] = defaultdict(list)
+        self._reused: list[Buffer] = []
+
+    def _users(self, key: object) -> list[int]:
+        return [self._writer.get(key, 0), *self._readers[key]]
+
+    def _evicted(self, buffer: Buffer) -> Iterator[int]:
+        """The users of the temporaries that lay where a new one lies."""
+        start, end = buffer.offset, buffer.offset + buffer.nbytes
+        for old in self._reused:
+            if old.offset < end and start < old.offset + old.nbytes:
+                yield from self._users(old)
+        if buffer.nbytes >= tuning.TUNING.smallest_reused:
+            self._reused.append(buffer)
+
+    def add(self, work: Launch | LibraryProduct, reads: Iterable[object], writes: Iterable[object]) -> None:
+        """`reads` and `writes` are buffers, or anything else that tasks must take turns with."""
+        reads, writes, number = list(reads), list(writes), len(self.tasks)
+        needed = {0, *(self._writer.get(key, 0) for key in reads)}
+        for key in writes:
+            needed.update(self._users(key))
+            if isinstance(key, Buffer) and key.kind == "temporary" and key not in self._writer:
+                needed.update(self._evicted(key))
+        after, ancestors = [], 0
+        for earlier in sorted(needed, reverse=True):  # every edge costs time at launch, so implied ones are dropped
+            if not ancestors >> earlier & 1:
+                after.append(earlier)
+                ancestors |= self._ancestors[earlier]
+        for key in reads:
+            self._readers[key].append(number)
+        for key in writes:
+            self._writer[key], self._readers[key] = number, []
+        self._ancestors.append(ancestors | 1 << number)
+        self.tasks.append(Task(work, tuple(after)))
+
+
+def _suits_library(instruction: Matmul) -> bool:
+    if len(instruction.epilogue.kept) > 3:
+        return False
+    *_, rows, columns = instruction.epilogue.kept
+    sides = (instruction.a, rows, instruction.depth), (instruction.b, instruction.depth, columns)
+    return (
+        instruction.epilogue.size * instruction.depth >= tuning.LIBRARY_PRODUCTS
+        and min(rows, columns, instruction.depth) >= 64
+        and all(
+            min(x.strides) >= 0
+            and any(x.strides[i] == 1 and x.strides[j] >= n for i, j, n in ((-1, -2, wide), (-2, -1, high)))
+            for x, high, wide in sides
+        )
+    )
+
+
+def copy_of(source: Access, target: Buffer) -> Fused:
+    steps = Step("load", target.dtype.name, (), 0), Step("store", target.dtype.name, (0,), 1)
+    return Fused(steps, [source, Access(target, 0, contiguous(target.shape).strides)], [], target.shape)
+
+
+def _matrix(access: Access, locate: Locate) -> Matrix:
+    assert access.buffer
+    *batch, down, across = access.strides
+    address = locate(access.buffer).address + access.offset * access.buffer.dtype.itemsize
+    return Matrix(address, sum(batch), max(down, across), across != 1)
+
+
+class Planner:
+    """Gathers the tasks of one program. `locate` must also allocate the `spare` buffers that the planner makes."""
+
+    def __init__(self, locate: Locate, halt: int, begin: Launch) -> None:
+        self._locate, self._halt, self._order = locate, halt, _Ordering(begin)
+        self._spares: dict[object, Buffer] = {}
+        self.tasks = self._order.tasks
+
+    def check(self, launch: Launch, check: Check) -> None:
+        self._order.add(launch, [access.buffer for access in check.accesses], [_CHECKS])
+
+    def answer(self, launch: Launch, scalars: list[Buffer]) -> None:
+        self._order.add(launch, [*scalars, _CHECKS], [])
+
+    def compute(self, instruction: Fused | Matmul) -> None:
+        if isinstance(instruction, Matmul) and _suits_library(instruction):
+            instruction = self._by_library(instruction)
+        changes_state = any(buffer.kind == "variable" for buffer in instruction.written)
+        reads = [access.buffer for access in instruction.accesses if access.buffer]
+        launch = launch_of(instruction, self._locate, self._halt * changes_state)
+        self._order.add(launch, [*reads, *[_CHECKS] * changes_state], instruction.written)
+
+    def _spare(self, key: object, shape: Shape, dtype: np.dtype) -> Buffer:
+        return self._spares.setdefault(key, Buffer(-1, "spare", shape, dtype))
+
+    def _fixed(self, access: Access) -> Access:
+        """cuBLAS cannot look an address up, so what moves from call to call is copied to where it does not."""
+        buffer = access.buffer
+        assert buffer
+        if not self._locate(buffer).base:
+            return access
+        if buffer not in self._spares:
+            self.compute(
+                copy_of(
+                    Access(buffer, 0, contiguous(buffer.shape).strides), self._spare(buffer, buffer.shape, buffer.dtype)
+                )
+            )
+        return access._replace(buffer=self._spares[buffer])
+
+    def _by_library(self, matmul: Matmul) -> Fused:
+        """Adds the product, and returns the epilogue as a kernel that reads it."""
+        fused, a, b = matmul.epilogue, self._fixed(matmul.a), self._fixed(matmul.b)
+        *batch, rows, columns = shape = fused.kept
+        c = Access(self._spare((shape, matmul.dtype), shape, matmul.dtype), 0, contiguous(shape).strides)
+        matrices = (_matrix(x, self._locate) for x in (a, b, c))
+        product = LibraryProduct._make([*matrices, math.prod(batch), rows, columns, matmul.depth, matmul.dtype])
+        self._order.add(product, [a.buffer, b.buffer], [c.buffer])
+        steps = tuple(Step("load", x.dtype, (), len(fused.operands)) if x.op == "product" else x for x in fused.steps)
+        return replace(fused, steps=steps, operands=[*fused.operands, c])
