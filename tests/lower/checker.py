@@ -1,0 +1,90 @@
+"""Checks what every Program promises its backend, by following each element of each buffer."""
+
+import itertools
+
+import numpy as np
+
+from jitgrad.lower.program import Check, Matmul
+
+
+def positions(access, shape):
+    steps = (i * stride for i, stride in zip(np.indices(shape, sparse=True), access.strides, strict=True))
+    return np.broadcast_to(access.offset + sum(steps), shape)
+
+
+def shifts(fused, step):
+    """All that an index can add to a position. It is clipped, and then multiplied by a stride."""
+    scaled = fused.steps[step.args[-1]]
+    capped = fused.steps[scaled.args[0]]
+    floored = fused.steps[capped.args[0]]
+    assert (floored.op, capped.op, scaled.op) == ("maximum", "minimum", "multiply")
+    low, high, stride = (fused.constants[fused.steps[x.args[1]].operand] for x in (floored, capped, scaled))
+    return np.arange(low, high + 1) * stride
+
+
+def touches(instruction):
+    """An (op, access, positions) for each access to memory."""
+    if isinstance(instruction, Check):
+        return [("load", access, np.array(access.offset)) for access in instruction.accesses]
+    if isinstance(instruction, Matmul):
+        *batch, rows, columns = instruction.epilogue.kept
+        sides = (instruction.a, (rows, instruction.depth)), (instruction.b, (instruction.depth, columns))
+        return [("factor", x, positions(x, (*batch, *shape))) for x, shape in sides] + touches(instruction.epilogue)
+    found = []
+    for step in instruction.steps:
+        if step.op in ("load", "store", "gather", "scatter"):
+            access = instruction.operands[step.operand]
+            at = positions(access, instruction.kept + instruction.reduced)
+            assert access.buffer.dtype == step.dtype
+            if step.op in ("gather", "scatter"):
+                at = np.unique(at)[:, None] + shifts(instruction, step)
+            found.append((step.op, access, at))
+    return found
+
+
+def check_memory(program):
+    ready = {x: np.full(x.shape, x.kind not in ("result", "temporary")).ravel() for x in program.buffers}
+    for number, instruction in enumerate(program.instructions):
+        touched = touches(instruction)
+        stores = {access.buffer: access for op, access, _ in touched if op == "store"}
+        for op, access, at in touched:
+            where = f"{op} {access} in instruction {number} of {program}"
+            assert at.min() >= 0 and at.max() < ready[access.buffer].size, f"outside its buffer: {where}"
+            assert op == "store" or ready[access.buffer][at].all(), f"read before it is written: {where}"
+            if access.buffer in stores:
+                assert op in ("load", "store") and access == stores[access.buffer], f"races with a store: {where}"
+        for op, access, at in touched:
+            if op == "store":
+                ready[access.buffer][at] = True
+    assert all(ready[result].all() for result in program.of_kind("result")), f"a result is not filled: {program}"
+
+
+def check_arena(program):
+    uses = {}
+    for number, instruction in enumerate(program.instructions):
+        for access in instruction.accesses:
+            if access.buffer and access.buffer.kind == "temporary":
+                uses.setdefault(access.buffer, []).append(number)
+    assert all(x.offset >= 0 and x.offset + x.nbytes <= program.arena_bytes for x in uses)
+    for a, b in itertools.combinations(uses, 2):
+        if uses[a][0] <= uses[b][-1] and uses[b][0] <= uses[a][-1]:
+            assert a.offset + a.nbytes <= b.offset or b.offset + b.nbytes <= a.offset, f"{a} overlaps {b}: {program}"
+
+
+def check_state(program):
+    changed = set()
+    for instruction in program.instructions:
+        if isinstance(instruction, Check):
+            assert not changed, f"a Variable changes before a check: {program}"
+            assert all(access.buffer.kind == "temporary" for access in instruction.accesses)
+        assert not changed & {x.buffer for x in instruction.accesses}, f"a changed Variable is used again: {program}"
+        assert all(buffer.kind not in ("argument", "captured") for buffer in instruction.written)
+        changed |= {buffer for buffer in instruction.written if buffer.kind == "variable"}
+
+
+def checked(program):
+    assert [buffer.number for buffer in program.buffers] == list(range(len(program.buffers)))
+    check_memory(program)
+    check_arena(program)
+    check_state(program)
+    return program

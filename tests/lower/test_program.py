@@ -1,0 +1,80 @@
+import sys
+
+import numpy as np
+import pytest
+
+import jitgrad as jg
+from jitgrad import nn
+
+
+def test_a_program_prints_its_buffers_its_instructions_and_the_lines_they_came_from():
+    weights = jg.Variable(np.ones((4, 3), np.float32))
+
+    def loss(x, labels):
+        return nn.cross_entropy(x @ weights, labels)
+
+    text = str(jg.jit(loss, backend="numpy").program(np.ones((5, 4), np.float32), np.zeros(5, int)))
+    for part in ("a0: argument float32[5, 4]", "variable float32[4, 3]", "matmul [5, 3]", "reduce [5] over [3]"):
+        assert part in text
+    assert "out of range for 3 classes" in text
+    assert "return nn.cross_entropy(x @ weights, labels)" in text
+
+
+def arithmetic(x, count):
+    for _ in range(count):
+        x = x * 0.999 + 0.001
+    return x.sum()
+
+
+def reads(x, count):
+    return sum(x[i] * x[i + 1] for i in range(count))
+
+
+def shrinking(x, count):
+    total = 0
+    for _ in range(count):
+        x = x[1:]
+        total = total + x[0]
+    return total
+
+
+def flipping(x, count):
+    for _ in range(count):
+        x = x.reshape(2, -1).T[::-1]
+    return x.sum()
+
+
+def calls_made(function, *args):
+    """A measure of work that, unlike time, is the same on every run."""
+    count = 0
+
+    def profile(frame, event, argument):
+        nonlocal count
+        count += 1
+
+    sys.setprofile(profile)
+    try:
+        function(*args)
+    finally:
+        sys.setprofile(None)
+    return count
+
+
+@pytest.mark.parametrize("function", [arithmetic, reads, shrinking, flipping])
+def test_the_work_of_lowering_a_loop_and_its_gradient_is_linear(function):
+    compiled = jg.jit(jg.value_and_grad(function), backend="numpy")
+    short, long = (calls_made(compiled.program, np.ones(count + 2), count) for count in (100, 400))
+    assert long < 4.4 * short
+
+
+def test_a_loop_far_deeper_than_the_recursion_limit_compiles(backend):
+    value, gradient = jg.jit(jg.value_and_grad(arithmetic), backend=backend)(np.ones(3), 3000)
+    np.testing.assert_allclose(float(value), 3)
+    np.testing.assert_allclose(np.asarray(gradient), np.full(3, 0.999**3000))
+
+
+def test_the_gradient_of_many_single_reads_touches_each_element_a_few_times():
+    x = np.arange(1501.0)
+    compiled = jg.jit(jg.grad(reads), backend="numpy")
+    assert sum(kernel.size for kernel in compiled.program(x, 1500).instructions) < 10 * x.size
+    np.testing.assert_array_equal(compiled(x, 1500), np.r_[x[1:], 0] + np.r_[0, x[:-1]])
