@@ -1,0 +1,98 @@
+import contextlib
+import gc
+import sys
+import tracemalloc
+import weakref
+
+import numpy as np
+import pytest
+
+import jitgrad as jg
+from jitgrad import nn, optim
+from jitgrad.backends.cpu import loader
+from jitgrad.compiled import Compiled
+
+
+def test_a_new_batch_size_compiles_nothing(monkeypatch):
+    first, second = jg.Variable(np.ones((20, 30), np.float32)), jg.Variable(np.ones((30, 10), np.float32))
+    step = optim.Adam().minimize(lambda x, y: nn.cross_entropy(nn.relu(nn.batch_norm(x @ first)) @ second, y))
+    step(np.ones((100, 20), np.float32), np.zeros(100, int))
+    monkeypatch.setattr(loader, "Code", lambda image: pytest.fail("a new kernel was needed"))
+    for size in (2, 10, 20, 30, 37, 256):
+        step(np.ones((size, 20), np.float32), np.zeros(size, int))
+
+
+@pytest.mark.parametrize("argument", [np.ones(3), np.float32(1), 1.5, {"a": np.ones(3)}], ids=repr)
+def test_a_repeated_call_takes_the_native_entry(monkeypatch, argument):
+    compiled = jg.jit(lambda x, mode: x)
+    compiled(argument, "fast")
+    monkeypatch.setattr(Compiled, "_find", lambda *args: pytest.fail("the call went through Python"))
+    np.testing.assert_equal(compiled(argument, "fast"), argument)
+
+
+@pytest.mark.parametrize("outcome", ["one result", "several", "none", "failure", "declined"])
+def test_calls_leak_neither_references_nor_memory(outcome):
+    settings = {"scale": 2.5 + len(outcome)}
+
+    @jg.jit
+    def function(x, index):
+        value = x[index] * settings["scale"]
+        return {"one result": value, "none": None}.get(outcome, (value, value.sum()))
+
+    x, index = np.ones(5, np.float32), np.array([1, 9 if outcome == "failure" else 2])
+    inputs = [x, x[:4] if outcome == "declined" else x]
+
+    def call(count):
+        for i in range(count):
+            with contextlib.suppress(IndexError):
+                function(inputs[i % 2], index)
+        gc.collect()
+        watched = x, index, x.dtype, settings, settings["scale"], NotImplemented, np.float32
+        return [sys.getrefcount(value) for value in watched], tracemalloc.get_traced_memory()[0]
+
+    call(10)
+    tracemalloc.start()
+    try:
+        (references, memory), (later_references, later_memory) = call(10), call(2000)
+    finally:
+        tracemalloc.stop()
+    assert later_references == references
+    assert later_memory - memory < 8000
+
+
+def test_a_dropped_function_frees_its_variables_and_its_code():
+    def use():
+        variable = jg.Variable(np.ones(3))
+        compiled = jg.jit(lambda x: np.arctan(np.cosh(variable * x)) * x)
+        before = set(loader._loaded)
+        compiled(2.0)
+        (recipe,) = (recipe for recipe in set(loader._loaded) - before if recipe[0] == "fused")
+        return weakref.ref(variable), weakref.ref(loader._loaded[recipe])
+
+    references = use()
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_a_dropped_model_that_holds_its_own_step_is_freed():
+    class Model:
+        def __init__(self):
+            self.weights, self.scale = jg.Variable(np.ones(3)), 2.0
+            self.step = optim.SGD([self.weights]).minimize(self.loss)
+
+        def loss(self, x):
+            return (self.weights * x * self.scale).sum()
+
+    model = Model()
+    model.step(1.0)
+    reference = weakref.ref(model.weights)
+    del model
+    gc.collect()
+    assert reference() is None
+
+
+def test_an_array_of_more_than_two_billion_elements_is_indexed_rightly():
+    x = np.zeros(2**31 + 100, np.uint8)  # untouched pages take no memory
+    x[-3] = 7
+    found = jg.jit(lambda x, i: (x[i], x[-50:].sum(), x[97 :: 2**26].max()))(x, np.array([0, x.size - 3]))
+    np.testing.assert_equal(found, ([0, 7], 7, 7))

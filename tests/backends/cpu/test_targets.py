@@ -1,0 +1,147 @@
+import ctypes
+import itertools
+import mmap
+import re
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+from backends.isolation import isolated
+from backends.numerics import FLOATS, LAYOUTS, ULPS, assert_accurate, assert_multiplies, whole_numbers
+from llvmlite import ir
+from lower.random_programs import assert_agrees_with_plain_numpy
+
+import jitgrad as jg
+from jitgrad import nn
+from jitgrad.backends.cpu import blocks, executable, source, target, tuning
+from jitgrad.backends.cpu.native import compiler, intrinsics, vector
+from jitgrad.lower.program import Fused
+
+
+def fenced(array, side):
+    """A copy that starts, or ends, against a page that no code may touch."""
+    page = mmap.PAGESIZE
+    inner = -(-array.nbytes // page) * page
+    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
+    for fence in (0, page + inner):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), ctypes.c_size_t(page), 0) == 0
+    start = page + (inner - array.nbytes if side == "end" else 0)
+    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
+    copy[...] = array
+    return copy
+
+
+KERNELS = {
+    "map": lambda x, i: x * x[::-1, ::-1] + x[0],
+    "bytes": lambda x, i: np.where(i > 0, x[:, 0], 0),
+    "transpose": lambda x, i: x.T + 1,
+    "rows": lambda x, i: x - x.max(1, keepdims=True),
+    "columns": lambda x, i: x - x.sum(0),
+    "gather": lambda x, i: x[i] + x[:, 0][i, None],
+    "scatter": jg.grad(lambda x, i: (x[i] * x).sum()),
+}
+
+
+def assert_kernels_stay_inside_their_arrays():
+    for function, side, length in itertools.product(KERNELS.values(), ("start", "end"), (2, 3, 15, 16, 17, 33)):
+        x, index = whole_numbers((length, length), np.float32), np.arange(length, dtype=np.uint8)[::-1]
+        state = jg.Variable(function(x, index) * 0)
+        state._storage.host = fenced(state.numpy(), side)
+        jg.jit(lambda state, f, *args: state.assign(f(*args)))(state, function, fenced(x, side), fenced(index, side))
+        np.testing.assert_array_equal(state.numpy(), function(x, index))
+
+
+def assert_products_stay_inside_their_arrays():
+    shapes = [(2, 2, 2), (5, 3, 17), (7, 17, 3), (25, 9, 65), (13, 16, 32)]
+    small = itertools.product(FLOATS, LAYOUTS, LAYOUTS, shapes)
+    shapes = [(700, 515, 140), (690, 515, 90), (1370, 515, 47), (2740, 515, 23), (100, 1023, 300)]
+    large = itertools.product(FLOATS, ["transposed"], ["plain"], shapes)
+    for case, side in itertools.product([*small, *large], ("start", "end")):
+        assert_multiplies("cpu", *case, place=lambda x, side=side: fenced(x, side))
+
+
+def exercise(vector_bytes):
+    assert target.current().vector_bytes == vector_bytes
+    executable.aligned_empty = lambda shape, dtype: fenced(np.zeros(shape, dtype), "end")  # the arena and scratch
+    assert_kernels_stay_inside_their_arrays()
+    assert_products_stay_inside_their_arrays()
+    for name, dtype in itertools.product(ULPS, FLOATS):
+        assert_accurate("cpu", name, dtype)
+    for seed in range(3000, 3008):
+        assert_agrees_with_plain_numpy(seed, ["cpu"])
+
+
+def test_native_code_stays_inside_its_arrays():
+    isolated(exercise, target.current().vector_bytes, JITGRAD_NUM_THREADS=1)
+
+
+@pytest.mark.parametrize(("cpu", "needs", "vector_bytes"), [("haswell", "avx2", 32), ("x86-64", "sse2", 16)])
+def test_a_narrower_target_is_right_and_stays_inside_its_arrays(cpu, needs, vector_bytes):
+    if not llvm.get_host_cpu_features().get(needs):
+        pytest.skip(f"this processor has no {needs}")
+    isolated(exercise, vector_bytes, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="", JITGRAD_NUM_THREADS=1)
+
+
+def test_whole_strips_of_a_row_block_fit_the_scratch_memory():
+    for columns in range(2, 300, 7):
+        a, b = np.empty((9000, 600), np.float32), np.empty((600, columns), np.float32)
+        (matmul,) = jg.jit(np.matmul, backend="numpy").program(a, b).instructions
+        plan = tuning.blocking(matmul, target.current())
+        rows = tuning.ceiling(plan.row_block, blocks.STRIP_ROWS) * blocks.STRIP_ROWS
+        assert rows * plan.column_block * a.itemsize <= blocks.C_BYTES
+
+
+NEON = "aarch64-unknown-linux-gnu", "neoverse-n1", ""
+AVX2 = "x86_64-unknown-linux-gnu", "haswell", ""
+AVX512 = "x86_64-unknown-linux-gnu", "skylake-avx512", ""
+VECTOR_FMA = {NEON: r"fmla\s+v\d+\.4s", AVX2: r"vfmadd\d+ps\s.*%ymm", AVX512: r"vfmadd\d+ps\s.*%zmm"}
+
+
+def assembly(processor, *recipe):
+    """Numba compiles for the host, so its module is moved to the other processor, with that one's own pause."""
+    text, machine = str(compiler.module(target.describe(*processor), "kernel", *recipe)), target.machine(*processor)
+    text = text.replace("declare void @llvm.x86.sse2.pause()", "declare void @llvm.aarch64.hint(i32)")
+    module = llvm.parse_assembly(text.replace("@llvm.x86.sse2.pause()", "@llvm.aarch64.hint(i32 1)"))
+    module.triple, module.data_layout = processor[0], str(machine.target_data)
+    return machine.emit_assembly(module)
+
+
+def kernel_sources(processor, function):
+    program = jg.jit(function, backend="numpy").program(np.ones((40, 40), np.float32), np.ones(40, np.uint8))
+    kernels = [x for x in program.instructions if isinstance(x, Fused)]
+    return {source.source_of(source.form_of(kernel, target.describe(*processor))) for kernel in kernels}
+
+
+@pytest.mark.parametrize(("processor", "shape"), [(NEON, (16, 32)), (AVX2, (32, 16)), (AVX512, (64, 32))])
+def test_a_target_is_described_by_its_vector_registers(processor, shape):
+    assert target.describe(*processor)[3:] == shape
+
+
+@pytest.mark.parametrize("processor", VECTOR_FMA, ids=lambda processor: processor[1])
+def test_the_matmul_and_softmax_are_vectorised(processor):
+    (softmax,) = kernel_sources(processor, lambda x, i: nn.softmax(x))
+    assert re.search(VECTOR_FMA[processor], assembly(processor, "fused", softmax))
+    tile = 6 * target.describe(*processor).tile_vectors
+    assert len(re.findall(VECTOR_FMA[processor], assembly(processor, "matmul", "float32"))) >= tile
+
+
+def test_every_kind_of_kernel_compiles_for_arm():
+    functions = [*KERNELS.values(), lambda x, i: np.sin(np.log(x)) ** np.tanh(x), lambda x, i: x.argmax(0) // i]
+    for text in set().union(*(kernel_sources(NEON, function) for function in functions)):
+        assert "kernel:" in assembly(NEON, "fused", text)
+    assert re.search(r"fmla\s+v\d+\.2d", assembly(NEON, "matmul", "float64"))
+
+
+@pytest.mark.parametrize("kind", ["entry", "worker"])
+def test_the_entry_and_the_worker_compile_for_arm(kind):
+    assert re.search(r"\byield\b", assembly(NEON, kind))
+
+
+def test_the_pause_on_arm_is_its_yield():
+    module = ir.Module()
+    module.triple = NEON[0]
+    builder = ir.IRBuilder(ir.Function(module, ir.FunctionType(ir.VoidType(), []), "spin").append_basic_block())
+    with vector.emitting(builder):
+        intrinsics._pause()
+    builder.ret_void()
+    assert "yield" in target.machine(*NEON).emit_assembly(llvm.parse_assembly(str(module)))
