@@ -12,7 +12,7 @@ _FOLDERS = Path(__file__).parents[1], Path(jitgrad.__file__).parents[1]
 
 def start(function, *args, **environment):
     call = f"import runpy; runpy.run_path({function.__code__.co_filename!r})[{function.__name__!r}](*{args!r})"
-    settings = {**os.environ, "PYTHONPATH": os.pathsep.join(map(str, _FOLDERS))}
+    settings = {**os.environ, "PYTHONPATH": os.pathsep.join([*map(str, _FOLDERS), os.environ.get("PYTHONPATH", "")])}
     settings |= {name: str(value) for name, value in environment.items()}
     command = [sys.executable, "-X", "faulthandler", "-c", call]
     return subprocess.Popen(command, env=settings, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)

@@ -34,7 +34,8 @@ class Code:
 @functools.cache
 def _engine() -> Any:
     llvm.initialize_native_target()
-    return llvm.create_lljit_compiler(suppress_errors=True)
+    # JITLink keeps a kernel's code and constants together. The older linker may put them out of each other's reach.
+    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
 
 @functools.cache

@@ -1,11 +1,14 @@
 import contextlib
+import ctypes
 import gc
+import mmap
 import sys
 import tracemalloc
 import weakref
 
 import numpy as np
 import pytest
+from backends.isolation import isolated
 
 import jitgrad as jg
 from jitgrad import nn, optim
@@ -96,3 +99,26 @@ def test_an_array_of_more_than_two_billion_elements_is_indexed_rightly():
     x[-3] = 7
     found = jg.jit(lambda x, i: (x[i], x[-50:].sum(), x[97 :: 2**26].max()))(x, np.array([0, x.size - 3]))
     np.testing.assert_equal(found, ([0, 7], 7, 7))
+
+
+def load_between_distant_holes():
+    """Leaves free pages gigabytes apart, as large arrays and a GPU's driver do, and has a kernel loaded into them."""
+    jg.jit(np.negative)(np.ones(3))
+    library = ctypes.CDLL(None)
+    library.mmap.restype = ctypes.c_void_p
+    library.mmap.argtypes = ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long
+
+    def reserve(size):
+        return library.mmap(None, size, 0, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS, -1, 0)
+
+    gap, holes = 5 << 30, 64
+    start = reserve(gap * holes)
+    for _ in range(20_000):
+        reserve(mmap.PAGESIZE)
+    for i in range(1, holes):
+        library.munmap(ctypes.c_void_p(start + i * gap), ctypes.c_size_t(mmap.PAGESIZE))
+    print(jg.jit(np.exp)(np.zeros(40)).sum())
+
+
+def test_kernels_load_into_a_fragmented_address_space():
+    assert [isolated(load_between_distant_holes) for _ in range(2)] == ["40.0"] * 2
