@@ -1,6 +1,7 @@
 """Takes in arguments: arrays on the GPU where they lie, and all others as clean arrays on the host."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -51,11 +52,19 @@ def _by_interface(leaf: Any) -> Any:
     return _usable(array, strides and tuple(stride // dtype.itemsize for stride in strides))
 
 
+def _stream_of(leaf: Any) -> int:
+    """DLPack orders our work after the owner's, but not the owner's later writes after our reads."""
+    torch = sys.modules.get("torch")
+    if torch and isinstance(leaf, torch.Tensor):
+        return torch._C._cuda_getCurrentRawStream(leaf.get_device()) or STREAM
+    return STREAM
+
+
 def _by_dlpack(leaf: Any) -> Any:
     if leaf.__dlpack_device__()[0] not in _DLPACK_ON_GPU:
         return clean_array(leaf)
     view = device.shared().driver.from_dlpack(leaf)
-    return _usable(Borrowed(view.ptr, view.shape, _dtype(view.dtype), view), view.strides)
+    return _usable(Borrowed(view.ptr, view.shape, _dtype(view.dtype), view, _stream_of(leaf)), view.strides)
 
 
 _readers: dict[type, Callable[[Any], Any]] = {DeviceArray: lambda leaf: leaf, np.ndarray: clean_array}

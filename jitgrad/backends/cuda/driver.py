@@ -20,6 +20,7 @@ from cuda.core.utils import StridedMemoryView
 from jitgrad.backends import cache
 from jitgrad.backends.cuda import cublas
 from jitgrad.backends.cuda.launch import STREAM, SYMBOL, Kernel, Launch, Task
+from jitgrad.backends.cuda.tuning import LARGEST_CLUSTER
 from jitgrad.errors import BackendError
 
 
@@ -52,6 +53,7 @@ class Driver:
         self._thread = threading.local()
         self.number: int = self._device.device_id
         self.has_peers = _checked(driver.cuDeviceGetCount()) > 1
+        self.largest_cluster = LARGEST_CLUSTER if self._device.compute_capability.major == 9 else 1
         self.enter()
 
     def enter(self) -> None:

@@ -100,7 +100,8 @@ class Graph(interface.Executable):
         self._spares: list[Any] = []
         self._places = {x: Place(table + WORD * (mailbox.FIRST_ADDRESS + i), 0) for i, x in enumerate(moving)}
         self._places |= {x: Place(table + WORD * mailbox.SCALARS, WORD * i) for i, x in enumerate(scalars)}
-        planner = Planner(self._locate, gpu.halt.address, fixed_launch("begin_call", table, pinned, ENTRIES, width))
+        begin = fixed_launch("begin_call", table, pinned, ENTRIES, width)
+        planner = Planner(program, self._locate, gpu.halt.address, gpu.driver.largest_cluster, begin)
         for instruction in program.instructions:
             if isinstance(instruction, Check):
                 failed, value = (

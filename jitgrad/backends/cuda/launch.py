@@ -14,6 +14,7 @@ class Kernel(NamedTuple):
     source: str  # defines `kernel`
     dtypes: tuple[str, ...]  # of its parameters
     most_threads: int
+    cluster: int = 1  # blocks that run together and read each other's shared memory
 
 
 class Launch(NamedTuple):

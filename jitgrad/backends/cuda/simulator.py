@@ -17,7 +17,7 @@ class Memory:
 
 
 class Driver:
-    number, has_peers = 0, False
+    number, has_peers, largest_cluster = 0, False, 1
     allocate, copy = Memory, staticmethod(ctypes.memmove)
 
     def enter(self) -> None:

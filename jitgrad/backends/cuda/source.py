@@ -37,7 +37,9 @@ class _Source(Writer):
         self.parameters: dict[str, np.generic] = {}
         self.functions: list[str] = []
         self("t = thread_number()")
-        self(f"allowed = word_at({self.word('halt', halt)}) == 0")
+        self.allowed = " & allowed" if halt else ""
+        if halt:
+            self(f"allowed = word_at({self.word('halt', halt)}) == 0")
         for i, step in enumerate(self.steps):
             if step.op == "constant":
                 self.parameters[f"v{i}"] = fused.constants[step.operand]
@@ -85,7 +87,7 @@ class _Source(Writer):
         if step.op in ("gather", "scatter"):
             address += f" + {args[-1]} * {kind.itemsize}"
         if step.op in STORES:
-            return f"{'store' if step.op == 'store' else 'atomic_add'}({address}, {args[0]}, {live} & allowed)"
+            return f"{'store' if step.op == 'store' else 'atomic_add'}({address}, {args[0]}, {live}{self.allowed})"
         return address if step.op == "iota" else f"load_{step.dtype}({address}, {live})"
 
     def statements(self, numbers: Iterable[int], live: str, loaded: Sequence[int] = ()) -> None:
@@ -119,11 +121,12 @@ class _Source(Writer):
             self(*filter(None, [product]))
             self.statements(numbers, "live", loads)
 
-    def launch(self, blocks: int, threads: int) -> Launch:
+    def launch(self, blocks: int, threads: int, cluster: int = 1, resident: int = 1) -> Launch:
+        """Registers are limited so that `resident` blocks fit on a multiprocessor."""
         body = "".join(f"    {line}\n" for line in str(self).splitlines())
         text = "".join(self.functions) + f"def kernel({', '.join(self.parameters)}):\n{body}"
         arguments = tuple(self.parameters.values())
-        kernel = Kernel(text, tuple(x.dtype.name for x in arguments), max(threads, tuning.BLOCK))
+        kernel = Kernel(text, tuple(x.dtype.name for x in arguments), max(threads * resident, tuning.BLOCK), cluster)
         return Launch(kernel, blocks, threads, arguments)
 
 
@@ -141,21 +144,26 @@ def _map(write: _Source) -> Launch:
     return write.launch(grid.blocks, grid.threads)
 
 
-def _reduce(write: _Source) -> Launch:
+def _reduce(write: _Source, largest_cluster: int) -> Launch:
     """A team of threads takes each row, and combines its totals by warp shuffles and shared memory."""
     fused, steps, rank = write.fused, write.steps, len(write.fused.kept)
     shape = [*fused.kept, *fused.reduced]
     if fused.chunk:
         shape[rank + fused.chunked_axis] = fused.chunk
     length = math.prod(shape[rank:])
-    grid = tuning.reduce_grid(fused, length)
-    for name, value in {"low": grid.low, "high": grid.high, "rows": math.prod(fused.kept), "length": length}.items():
-        write.word(name, value)
-    write("member, team, row = team_place(low, high)", "row_live = row < rows", "leads = row_live & (member == 0)")
+    passes = plan_passes(steps)
+    grid = tuning.reduce_grid(fused, length, len(passes) - 1, largest_cluster)
+    bits = [str(n) if grid.specialised else write.word(name, n) for name, n in (("low", grid.low), ("high", grid.high))]
+    write(
+        f"member, team, row = team_place({', '.join(bits)}, {grid.cluster})",
+        f"row_live = row < {write.word('rows', math.prod(fused.kept))}",
+    )
+    write("leads = row_live & (member == 0)", f"left = {write.word('length', length)} - member if row_live else 0")
     write.unravel("row", range(rank), shape)
+    start = "" if grid.cached else "start + "
 
     def position() -> None:
-        write(f"flat = {'member' if grid.cached else 'start + member'} + u * team", "live = row_live & (flat < length)")
+        write(f"flat, live = {start}member + u * team, u * team < room")
         write.unravel("flat", range(rank, len(shape)), shape)
         if fused.chunk:
             index, whole = f"i{rank + fused.chunked_axis}", write.word("whole", fused.reduced[fused.chunked_axis])
@@ -166,8 +174,9 @@ def _reduce(write: _Source) -> Launch:
     for dtype in sorted({step.dtype for step in steps if step.op in REDUCTIONS}):
         write(f"shared_{dtype} = cuda.shared.array({max(grid.threads, tuning.BLOCK)}, {dtype})")
     if grid.cached:
+        write("room = narrowed(left)")
         write.preload(loads, grid.unroll, position)
-    for before, loop, reductions in plan_passes(steps):
+    for before, loop, reductions in passes:
         for i in before:
             write.statements([i], "leads" if steps[i].op in STORES else "row_live")
         for i in reductions:
@@ -178,7 +187,9 @@ def _reduce(write: _Source) -> Launch:
         if not loop and not reductions:
             continue
         with write.block(*([] if grid.cached else [f"for start in range(0, length, team * {grid.unroll})"])):
-            write.preload([] if grid.cached else write.loads(loop), grid.unroll, position)
+            if not grid.cached:
+                write("room = narrowed(left - start)")
+                write.preload(write.loads(loop), grid.unroll, position)
             with write.block(f"for u in range({grid.unroll})"):
                 position()
                 write.statements(loop, "live", loads)
@@ -189,8 +200,10 @@ def _reduce(write: _Source) -> Launch:
                     )
                 )
         for i in reductions:
-            write(f"v{i} = team_total(combine{i}, total{i}, neutral{i}, shared_{steps[i].dtype}, low, high)")
-    return write.launch(grid.blocks, grid.threads)
+            write(f"v{i} = team_total(combine{i}, total{i}, neutral{i}, shared_{steps[i].dtype}, {', '.join(bits)})")
+            if grid.cluster > 1:
+                write(f"v{i} = cluster_total(combine{i}, v{i}, neutral{i}, {grid.cluster})")
+    return write.launch(grid.blocks, grid.threads, grid.cluster, grid.resident)
 
 
 def _matmul(write: _Source, matmul: Matmul) -> Launch:
@@ -223,15 +236,15 @@ def _matmul(write: _Source, matmul: Matmul) -> Launch:
     write.each(
         side * side // tuning.BLOCK, position, f"multiply(shared, {sides}, depth)", "product = result(shared, cell)"
     )
-    return write.launch(math.prod(tiles), tuning.BLOCK)
+    return write.launch(math.prod(tiles), tuning.BLOCK, resident=1 + (size == 4))
 
 
-def launch_of(instruction: Fused | Matmul, locate: Locate, halt: int) -> Launch:
+def launch_of(instruction: Fused | Matmul, locate: Locate, halt: int, largest_cluster: int) -> Launch:
     """`halt` is the address of the word that a failed check sets, or zero for a kernel that may run regardless."""
     if isinstance(instruction, Matmul):
         return _matmul(_Source(instruction.epilogue, locate, halt), instruction)
-    reduces = any(step.op in REDUCTIONS for step in instruction.steps)
-    return (_reduce if reduces else _map)(_Source(instruction, locate, halt))
+    write = _Source(instruction, locate, halt)
+    return _reduce(write, largest_cluster) if any(step.op in REDUCTIONS for step in write.steps) else _map(write)
 
 
 def fixed_launch(name: str, *words: int) -> Launch:

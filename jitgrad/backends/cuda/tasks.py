@@ -1,5 +1,6 @@
 """Turns a Program into tasks, each waiting only for those whose memory it touches, so that the others overlap."""
 
+import bisect
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -12,7 +13,7 @@ from jitgrad.backends.cuda.launch import Launch, LibraryProduct, Matrix, Task
 from jitgrad.backends.cuda.source import Locate, launch_of
 from jitgrad.graph.node import Shape
 from jitgrad.lower.layout import contiguous
-from jitgrad.lower.program import Access, Buffer, Check, Fused, Matmul, Step
+from jitgrad.lower.program import Access, Buffer, Check, Fused, Matmul, Program, Step
 
 _CHECKS = "checks"  # they run in order, and before any write to a Variable
 
@@ -20,33 +21,26 @@ _CHECKS = "checks"  # they run in order, and before any write to a Variable
 class _Ordering:
     """Collects tasks in program order. Each follows the first, which begins the call."""
 
-    def __init__(self, first: Launch) -> None:
+    def __init__(self, program: Program, first: Launch) -> None:
         self.tasks = [Task(first, ())]
         self._ancestors = [1]  # of each task, itself included, as a set of bits
         self._writer: dict[object, int] = {}
         self._readers: dict[object, list[int]] = defaultdict(list)
-        self._reused: list[Buffer] = []
+        self._starts = sorted({buffer.offset for buffer in program.of_kind("temporary")})
 
-    def _users(self, key: object) -> list[int]:
-        return [self._writer.get(key, 0), *self._readers[key]]
-
-    def _evicted(self, buffer: Buffer) -> Iterator[int]:
-        """The users of the temporaries that lay where a new one lies."""
-        start, end = buffer.offset, buffer.offset + buffer.nbytes
-        for old in self._reused:
-            if old.offset < end and start < old.offset + old.nbytes:
-                yield from self._users(old)
-        if buffer.nbytes >= tuning.TUNING.smallest_reused:
-            self._reused.append(buffer)
+    def _keys(self, things: Iterable[object]) -> Iterator[object]:
+        """Temporaries may share memory, and two that do both cover the start of one of them."""
+        for thing in things:
+            if isinstance(thing, Buffer) and thing.kind == "temporary":
+                yield from range(*(bisect.bisect_left(self._starts, thing.offset + n) for n in (0, thing.nbytes)))
+            else:
+                yield thing
 
     def add(self, work: Launch | LibraryProduct, reads: Iterable[object], writes: Iterable[object]) -> None:
         """`reads` and `writes` are buffers, or anything else that tasks must take turns with."""
-        reads, writes, number = list(reads), list(writes), len(self.tasks)
-        needed = {0, *(self._writer.get(key, 0) for key in reads)}
-        for key in writes:
-            needed.update(self._users(key))
-            if isinstance(key, Buffer) and key.kind == "temporary" and key not in self._writer:
-                needed.update(self._evicted(key))
+        reads, writes, number = list(self._keys(reads)), list(self._keys(writes)), len(self.tasks)
+        needed = {0, *(self._writer.get(key, 0) for key in reads + writes)}
+        needed.update(reader for key in writes for reader in self._readers[key])
         after, ancestors = [], 0
         for earlier in sorted(needed, reverse=True):  # every edge costs time at launch, so implied ones are dropped
             if not ancestors >> earlier & 1:
@@ -91,8 +85,9 @@ def _matrix(access: Access, locate: Locate) -> Matrix:
 class Planner:
     """Gathers the tasks of one program. `locate` must also allocate the `spare` buffers that the planner makes."""
 
-    def __init__(self, locate: Locate, halt: int, begin: Launch) -> None:
-        self._locate, self._halt, self._order = locate, halt, _Ordering(begin)
+    def __init__(self, program: Program, locate: Locate, halt: int, largest_cluster: int, begin: Launch) -> None:
+        self._largest_cluster = largest_cluster
+        self._locate, self._halt, self._order = locate, halt, _Ordering(program, begin)
         self._spares: dict[object, Buffer] = {}
         self.tasks = self._order.tasks
 
@@ -107,7 +102,7 @@ class Planner:
             instruction = self._by_library(instruction)
         changes_state = any(buffer.kind == "variable" for buffer in instruction.written)
         reads = [access.buffer for access in instruction.accesses if access.buffer]
-        launch = launch_of(instruction, self._locate, self._halt * changes_state)
+        launch = launch_of(instruction, self._locate, self._halt * changes_state, self._largest_cluster)
         self._order.add(launch, [*reads, *[_CHECKS] * changes_state], instruction.written)
 
     def _spare(self, key: object, shape: Shape, dtype: np.dtype) -> Buffer:

@@ -1,4 +1,4 @@
-"""How work is laid over a GPU's threads. Every choice depends on shapes alone, so results do not depend on the card."""
+"""How work is laid over a GPU's threads."""
 
 import math
 from typing import NamedTuple
@@ -11,7 +11,10 @@ from jitgrad.lower.program import Fused, Matmul
 WARP, BLOCK, LARGEST_BLOCK = 32, 256, 1024
 FULL_GRID = 128  # blocks that keep a large card busy
 LONGEST_WHOLE_ROW = 1 << 17
-CACHED_WORDS = 32  # registers in which a thread may keep its share of a row between passes
+CLUSTER_BLOCK, LARGEST_CLUSTER = 512, 8
+SHORTEST_TEAM = 8  # threads, so that a load takes whole sectors of memory
+# The registers in which a thread keeps its share of a row: as a rule, and at most in the largest block.
+USUAL_WORDS, CACHED_WORDS = 16, 32
 LIBRARY_PRODUCTS = 1 << 28  # multiplications from which cuBLAS wins, even with the epilogue as a kernel of its own
 
 
@@ -50,6 +53,9 @@ class Grid(NamedTuple):
     low: int = 0
     high: int = 0
     cached: bool = True  # whether one round of loads covers the row
+    cluster: int = 1  # blocks that share a row
+    resident: int = 1  # blocks that should fit on a multiprocessor together
+    specialised: bool = False  # whether the work is large enough to deserve a kernel for this team size
 
 
 def map_grid(size: int) -> Grid:
@@ -63,23 +69,44 @@ def _down_columns(fused: Fused) -> bool:
     return fused.kept[-1] > 1 and across < along
 
 
-def reduce_grid(fused: Fused, length: int) -> Grid:
-    rows = math.prod(fused.kept)
-    words = sum(ceiling(np.dtype(step.dtype).itemsize, 4) for step in fused.steps if step.inner and step.op == "load")
-    most = max(1, _power_of_two(CACHED_WORDS // max(words, 1) + 1) // 2)
-    large = rows * length > 1 << 18
-    # Small work is spread thin to end sooner. Large work needs many loads in flight.
-    unroll = min(most, 8, _power_of_two(length)) if large else 1
-    side = min(WARP if large else 8, _power_of_two(fused.kept[-1])) if _down_columns(fused) else 1
-    team = _power_of_two(ceiling(length, unroll))
-    while team * side > BLOCK and unroll < most:
-        team, unroll = team // 2, unroll * 2
-    cached = team * side <= LARGEST_BLOCK
-    if not cached:
-        team, unroll = (LARGEST_BLOCK if side == 1 or rows < WARP * FULL_GRID else BLOCK) // side, min(most, 8)
-    threads = max(team * side, min(BLOCK, max(WARP, _power_of_two(rows * team))))
+def _team_grid(rows: int, side: int, team: int, unroll: int, length: int, threads: int, cluster: int = 1) -> Grid:
+    """`side` neighbouring rows share each warp, and `team` threads of each block in a cluster share a row."""
+    threads = max(team * side, min(threads, max(WARP, _power_of_two(rows * team))))
     low = side.bit_length() - 1
-    return Grid(ceiling(rows, threads // team), threads, unroll, low, low + team.bit_length() - 1, cached)
+    blocks, cached = ceiling(rows, threads // team) * cluster, team * cluster * unroll >= length
+    return Grid(blocks, threads, unroll, low, low + team.bit_length() - 1, cached, cluster)
+
+
+def _large_grid(rows: int, length: int, side: int, words: int, passes: int, largest_cluster: int) -> Grid:
+    """Keeps many loads in flight, and each row in registers if it is read again: across several blocks, if need be."""
+    streamed = max(1, min(8, USUAL_WORDS // words))
+    team = max(_power_of_two(ceiling(length * words, USUAL_WORDS)), min(SHORTEST_TEAM, _power_of_two(length // 3)))
+    if team * side > BLOCK and passes == 1:
+        return _team_grid(rows, side, BLOCK // side, streamed, length, BLOCK)
+    clusters = side == 1 and largest_cluster > 1
+    threads = CLUSTER_BLOCK if clusters else LARGEST_BLOCK
+    cluster = min(ceiling(team, threads), largest_cluster) if clusters else 1
+    team = min(team, threads // side)
+    unroll = ceiling(length, team * cluster)
+    if unroll * words * threads > CACHED_WORDS * LARGEST_BLOCK:
+        return _team_grid(rows, side, LARGEST_BLOCK // side, streamed, length, BLOCK)
+    return _team_grid(rows, side, team, unroll + (unroll > 4) * (unroll % 2), length, BLOCK, cluster)
+
+
+def reduce_grid(fused: Fused, length: int, passes: int, largest_cluster: int) -> Grid:
+    rows = math.prod(fused.kept)
+    loads = (step for step in fused.steps if step.inner and step.op == "load")
+    words = max(1, sum(ceiling(np.dtype(step.dtype).itemsize, 4) for step in loads))
+    large = rows * length > 1 << 18
+    side = min(WARP if large else 8, _power_of_two(fused.kept[-1])) if _down_columns(fused) else 1
+    if large:
+        grid = _large_grid(rows, length, side, words, passes, largest_cluster)
+        light = grid.unroll * words <= CACHED_WORDS and len(fused.steps) <= 40
+        return grid._replace(resident=LARGEST_BLOCK // grid.threads if light else 1, specialised=True)
+    # Small work is spread thin to end sooner.
+    team = min(_power_of_two(length), (BLOCK if length * side <= 4 * BLOCK else LARGEST_BLOCK) // side)
+    unroll = min(_power_of_two(ceiling(length, team)), _power_of_two(USUAL_WORDS // words + 1) // 2 or 1)
+    return _team_grid(rows, side, team, unroll, length, BLOCK)
 
 
 class Tile(NamedTuple):

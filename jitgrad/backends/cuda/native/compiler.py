@@ -12,6 +12,8 @@ from jitgrad.backends.cuda.native.kernels import WORDS, function_of
 def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
     signature = tuple(WORDS[dtype] for dtype in kernel.dtypes)
     text, _ = cuda.compile_ptx(function_of(kernel.source), signature, cc=capability, launch_bounds=kernel.most_threads)
+    if kernel.cluster > 1:
+        text = text.replace(".maxntid", f".explicitcluster\n.reqnctapercluster {kernel.cluster}, 1, 1\n.maxntid")
     return text.replace(re.findall(r"\.entry (\w+)", text)[0], SYMBOL)
 
 

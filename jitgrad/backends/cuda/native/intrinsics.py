@@ -11,7 +11,7 @@ from numba.cuda import cgutils, types
 from numba.cuda.extending import intrinsic
 
 from jitgrad.backends.cpu.native import functions
-from jitgrad.backends.cpu.native.vector import INDEX, Value, builder, call, cast, emitting, llvm_type, where
+from jitgrad.backends.cpu.native.vector import I32, INDEX, Value, builder, call, cast, emitting, llvm_type, where
 from jitgrad.backends.cuda.native.names import DTYPES, LIBRARY_FUNCTIONS
 
 _REGISTERS = {1: "h", 2: "h", 4: "r", 8: "l"}  # PTX's constraint for each size of integer
@@ -73,16 +73,47 @@ def _write(instruction: str, address: Value, value: Value, live: Value) -> None:
     )
 
 
-def _shuffle(x: Value, distance: Value) -> Value:
-    """The value of the lane whose number differs by these bits."""
+def _exchange(text: str, x: Value, *others: Value) -> Value:
+    """Passes a value of any size through an instruction that moves 32 bits between threads."""
 
-    def exchange(word: Value) -> Value:
-        text = "shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;"
-        narrow = cast(word, np.uint32), cast(distance, np.uint32)
-        return cast(Value(_assembly(text, "=r,r,r", ir.IntType(32), *narrow), np.uint32), word.dtype)
+    def move(word: Value) -> Value:
+        args = [cast(y, np.uint32) for y in (word, *others)]
+        return cast(Value(_assembly(text, "=r" + ",r" * len(args), ir.IntType(32), *args), np.uint32), word.dtype)
 
     bits = _bits(x)
-    return _from_bits(exchange(bits) if x.dtype.itemsize < 8 else exchange(bits) | exchange(bits >> 32) << 32, x.dtype)
+    return _from_bits(move(bits) if x.dtype.itemsize < 8 else move(bits) | move(bits >> 32) << 32, x.dtype)
+
+
+# The value of the lane whose number differs by the given bits.
+_SHUFFLE = "shfl.sync.bfly.b32 $0, $1, $2, 31, 0xffffffff;"
+# The value that one thread offers in the cluster's block of the given rank.
+_FROM_CLUSTER = """{
+    .shared .b32 offered; .reg .b32 peer; .reg .pred offers;
+    setp.ne.u32 offers, $3, 0; @offers st.shared.b32 [offered], $1;
+    barrier.cluster.arrive; barrier.cluster.wait;
+    mov.u32 peer, offered; mapa.shared::cluster.u32 peer, peer, $2; ld.shared::cluster.b32 $0, [peer];
+    barrier.cluster.arrive; barrier.cluster.wait;
+}"""
+
+
+@intrinsic
+def _copy_four(context: Any, target: Any, source: Any, index: Any) -> Any:
+    """Fills an array with four neighbours from another, in one aligned load."""
+
+    def generate(context: Any, into: ir.IRBuilder, signature: Any, values: Any) -> None:
+        to, data = (context.make_array(kind)(context, into, x).data for kind, x in zip((target, source), values))
+        first = into.bitcast(into.gep(data, [values[2]]), llvm_type(_dtype(source.dtype), 4).as_pointer())
+        vector = into.load(first, align=16)
+        for i in map(I32, range(4)):
+            into.store(into.extract_element(vector, i), into.gep(to, [i]))
+
+    return types.void(target, source, types.int64), generate
+
+
+def _opaque(x: Value) -> Value:
+    """Hides what is known of a number's bits. Constants added to it then stay sums, which fold into addresses."""
+    text, constraints = f"mov.b{8 * x.dtype.itemsize} $0, $1;", "={0},{0}".format(_REGISTERS[x.dtype.itemsize])
+    return Value(_assembly(text, constraints, x.ir.type, x, ordered=False), x.dtype)
 
 
 def _unfused_product(a: Value, b: Value) -> Value:
@@ -116,7 +147,10 @@ WORDS: dict[str, Any] = {
     "where": _scalar(where, 1),
     "unfused_product": _scalar(_unfused_product, 0),
     "store": _scalar(partial(_write, "st.global.u"), None),
-    "shuffle": _scalar(_shuffle, 0),
+    "shuffle": _scalar(partial(_exchange, _SHUFFLE), 0),
+    "from_cluster": _scalar(partial(_exchange, _FROM_CLUSTER), 0),
+    "copy_four": _copy_four,
+    "opaque": _scalar(_opaque, 0),
     "word_at": _scalar(lambda address: _load(INDEX, address, address != 0), INDEX),
     "unsigned_quotient": _scalar(lambda a, b: Value(builder().udiv(a.ir, b.ir), INDEX), INDEX),
     "thread_number": _scalar(partial(_special_register, "tid"), INDEX),

@@ -3,20 +3,22 @@
 import functools
 import importlib
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 from jitgrad.backends.cuda.mailbox import CALLS, FAILED, FAILED_TICKET, FAILURE, SCALARS, TICKET, VALUE, WORD
 from jitgrad.backends.cuda.native.names import SIMULATED
-from jitgrad.backends.cuda.tuning import BLOCK, WARP
+from jitgrad.backends.cuda.tuning import BLOCK, LARGEST_CLUSTER, WARP
 
 WORDS = importlib.import_module(f"{__package__}.{'simulated' if SIMULATED else 'intrinsics'}").WORDS
-cuda, device_function = WORDS["cuda"], WORDS["device_function"]
-thread_number, block_number, block_size = WORDS["thread_number"], WORDS["block_number"], WORDS["block_size"]
-load_bool, word_at, store = WORDS["load_bool"], WORDS["word_at"], WORDS["store"]
-shuffle, unsigned_quotient = WORDS["shuffle"], WORDS["unsigned_quotient"]
+cuda, device_function, where, opaque = itemgetter("cuda", "device_function", "where", "opaque")(WORDS)
+thread_number, block_number, block_size = itemgetter("thread_number", "block_number", "block_size")(WORDS)
+load_bool, word_at, store, copy_four = itemgetter("load_bool", "word_at", "store", "copy_four")(WORDS)
+shuffle, from_cluster = itemgetter("shuffle", "from_cluster")(WORDS)
+as_int32, as_uint64, unsigned_quotient = itemgetter("as_int32", "as_uint64", "unsigned_quotient")(WORDS)
 
 PATCH = 4  # each thread of a matmul keeps a square of this many results a side in registers
-SECTOR = 8  # threads that read neighbours along the inner axis
+UNROLL = 4  # steps of the depth in an inner loop that is short enough for the compiler to unroll
 
 
 @device_function
@@ -26,11 +28,18 @@ def divided(flat: int, length: int) -> tuple[int, int]:
 
 
 @device_function
-def team_place(low: int, high: int) -> tuple[int, int, int]:
+def narrowed(count: int) -> int:
+    """A count that is only compared with small numbers, in 32 bits, where a comparison is one instruction."""
+    return opaque(as_int32(where(count < 0, 0, where(count < 1 << 30, count, 1 << 30))))
+
+
+@device_function
+def team_place(low: int, high: int, cluster: int) -> tuple[int, int, int]:
     """This thread's number in its team, the team's size, and its row."""
     t, bits = thread_number(), high - low
-    row = block_number() * (block_size() >> bits) + (t >> high << low) + (t & ((1 << low) - 1))
-    return (t & ((1 << high) - 1)) >> low, 1 << bits, row
+    group, rank = divided(block_number(), cluster)
+    row = group * (block_size() >> bits) + (t >> high << low) + (t & ((1 << low) - 1))
+    return opaque((rank << bits) + ((t & ((1 << high) - 1)) >> low)), cluster << bits, row
 
 
 @device_function
@@ -60,6 +69,14 @@ def team_total(combine: Any, value: Any, neutral: Any, shared: Any, low: int, hi
     return value
 
 
+@device_function
+def cluster_total(combine: Any, value: Any, neutral: Any, cluster: int) -> Any:
+    """Gives every thread of a cluster the total of a value that each block has."""
+    rank = thread_number() & (LARGEST_CLUSTER - 1)
+    value = from_cluster(value, where(rank < cluster, rank, 0), thread_number() == 0)
+    return _warp_total(combine, where(rank < cluster, value, neutral), 1, LARGEST_CLUSTER)
+
+
 @functools.cache
 def tile_product(dtype: str, side: int, depth: int, a_by_depth: bool, b_by_depth: bool) -> tuple[Any, Any, int]:
     """A block's share of a matmul: `multiply`, then `result` for each cell; and the shared memory that they need.
@@ -73,18 +90,34 @@ def tile_product(dtype: str, side: int, depth: int, a_by_depth: bool, b_by_depth
     side_bits, across_bits = side.bit_length() - 1, across.bit_length() - 1
 
     def placing(by_depth: bool) -> Callable[[int], tuple[int, int]]:
-        """The row or column, and the step of the depth, of a thread's uth element of a slab."""
+        """The row or column, and the step of the depth, of a slab's nth element. Eight neighbours fill a sector."""
 
-        def along_depth(u: int) -> tuple[int, int]:
-            cell = thread_number() + u * BLOCK
-            return cell >> 3 & (side - 1), (cell >> (3 + side_bits)) * SECTOR + (cell & (SECTOR - 1))
+        def along_depth(n: int) -> tuple[int, int]:
+            return n >> 3 & (side - 1), (n >> (3 + side_bits) << 3) + (n & 7)
 
-        def along_side(u: int) -> tuple[int, int]:
-            return thread_number() & (side - 1), (thread_number() >> side_bits) + u * (BLOCK >> side_bits)
+        def along_side(n: int) -> tuple[int, int]:
+            return n & (side - 1), n >> side_bits
 
         return device_function(along_depth if by_depth else along_side)
 
     place_a, place_b = placing(a_by_depth), placing(b_by_depth)
+
+    @device_function
+    def fetch(values: Any, place: Any, start: int, stride: int, step: int, length: int, steps: int) -> None:
+        """A thread's elements lie at constant distances from its first, which saves arithmetic on addresses."""
+        i, k = place(thread_number())
+        first, width, room = start + i * stride + k * step, narrowed(length - i), narrowed(steps - k)
+        for u in range(fetched):
+            i, k = place(u * BLOCK)
+            values[u] = load(first + (i * stride + k * step), (i < width) & (k < room))
+
+    @device_function
+    def share(values: Any, place: Any, shared: Any, start: int) -> None:
+        i, k = place(thread_number())
+        first = opaque(start + k * pitch + i)
+        for u in range(fetched):
+            i, k = place(u * BLOCK)
+            shared[as_uint64(first + (k * pitch + i))] = values[u]
 
     @device_function
     def multiply(
@@ -101,32 +134,30 @@ def tile_product(dtype: str, side: int, depth: int, a_by_depth: bool, b_by_depth
     ) -> None:
         t = thread_number()
         left, top, own = (t & (across - 1)) * PATCH, (t >> across_bits & (across - 1)) * PATCH, t >> 2 * across_bits
+        from_a, from_b = opaque(own * pitch + top), opaque(own * pitch + slab + left)
         next_a, next_b = cuda.local.array(fetched, kind), cuda.local.array(fetched, kind)
+        column, row = cuda.local.array(PATCH, kind), cuda.local.array(PATCH, kind)
         sums = cuda.local.array((PATCH, PATCH), kind)
         for i in range(PATCH):
             for j in range(PATCH):
                 sums[i, j] = 0
         start = 0
         while True:
-            for u in range(fetched):
-                i, k = place_a(u)
-                next_a[u] = load(a + i * a_row + (start + k) * a_step, (i < rows) & (start + k < whole))
-                j, k = place_b(u)
-                next_b[u] = load(b + j * b_column + (start + k) * b_step, (j < columns) & (start + k < whole))
+            fetch(next_a, place_a, a + start * a_step, a_row, a_step, rows, whole - start)
+            fetch(next_b, place_b, b + start * b_step, b_column, b_step, columns, whole - start)
             if start:
-                for step in range(depth // slices):
-                    at = (step * slices + own) * pitch
-                    for i in range(PATCH):
-                        for j in range(PATCH):
-                            sums[i, j] += shared[at + top + i] * shared[slab + at + left + j]
+                for step in range(0, depth, UNROLL * slices):
+                    for extra in range(UNROLL):
+                        copy_four(column, shared, from_a + (step + extra * slices) * pitch)
+                        copy_four(row, shared, from_b + (step + extra * slices) * pitch)
+                        for i in range(PATCH):
+                            for j in range(PATCH):
+                                sums[i, j] += column[i] * row[j]
                 cuda.syncthreads()
             if start >= whole:
                 break
-            for u in range(fetched):
-                i, k = place_a(u)
-                shared[k * pitch + i] = next_a[u]
-                j, k = place_b(u)
-                shared[slab + k * pitch + j] = next_b[u]
+            share(next_a, place_a, shared, 0)
+            share(next_b, place_b, shared, slab)
             cuda.syncthreads()
             start += depth
         for i in range(PATCH):

@@ -68,6 +68,9 @@ WORDS: dict[str, Any] = {
     "unfused_product": np.multiply,
     "store": _store,
     "shuffle": _shuffle,
+    "from_cluster": None,  # the simulated device has no clusters
+    "copy_four": lambda target, source, index: np.copyto(target, source[index : index + 4]),
+    "opaque": int,
     "word_at": lambda address: _load("int64", address, address != 0),
     "unsigned_quotient": np.floor_divide,
     "thread_number": _thread_number,

@@ -1,0 +1,101 @@
+"""Uses of `backend="cuda"` on small shapes, which run both on a GPU and under the simulator."""
+
+import numpy as np
+import pytest
+from oracles import assert_same, normal
+
+import jitgrad as jg
+from jitgrad import nn, optim
+
+X, LABELS = normal(7, 20, dtype=np.float32), np.arange(7) % 5
+
+
+def classifier():
+    parameters = [jg.Variable(normal(*shape, dtype=np.float32) / 4) for shape in [(20, 17), (17,), (17, 5), (5,)]]
+
+    def loss(x, labels):
+        first, shift, second, bias = parameters
+        return nn.cross_entropy(nn.relu(nn.batch_norm(x @ first, bias=shift)) @ second + bias, labels)
+
+    return parameters, loss
+
+
+def values(variables):
+    return [variable.numpy() for variable in variables]
+
+
+def training_follows_the_reference():
+    found = []
+    for backend in ("numpy", "cuda"):
+        parameters, loss = classifier()
+        step = optim.Adam(parameters, lr=0.01).minimize(loss, backend=backend)
+        found.append(([step(X, LABELS) for _ in range(3)], values(parameters)))
+    assert_same(*found, tolerance=1e-4)
+
+
+def a_model_moves_between_the_gpu_and_the_cpu():
+    found = []
+    for backend in ("numpy", "cuda"):
+        weights = jg.Variable(normal(3))
+        optimizer = optim.SGD([weights], lr=0.1, momentum=0.5)
+
+        def loss(weights=weights):
+            return (weights**2).sum()
+
+        there, here, evaluate = optimizer.minimize(loss, backend=backend), optimizer.minimize(loss), jg.jit(loss)
+        seen = [function() for function in (evaluate, there, evaluate, there, here, there, evaluate)]
+        optimizer.lr = 0.3
+        weights.assign(weights + 1)
+        found.append([*seen, there(), weights.numpy()])
+    assert_same(*found)
+
+
+def a_bad_label_raises_at_the_next_read_and_changes_nothing():
+    weights = jg.Variable(normal(5))
+    step = optim.SGD([weights], lr=0.1).minimize(lambda y: nn.cross_entropy(weights[None], y), backend="cuda")
+    good = step(np.array([1]))
+    before = weights.numpy()
+    bad = step(np.array([9]))
+    for _ in range(2):
+        with pytest.raises(IndexError, match=r"label 9 is out of range for 5 classes\n.*scenarios\.py"):
+            float(bad)
+    assert_same(weights.numpy(), before)
+    assert float(step(np.array([1]))) < float(good)
+
+
+def rows_columns_and_indices_match_numpy():
+    def function(x, wide, index):
+        gradient = jg.grad(lambda x: (x[index] ** 2).sum())(x)
+        return gradient, x.max(0), np.argmax(wide, 1), nn.softmax(wide), np.concatenate([x[::-1, 1:], x[:, :1] > 0], 1)
+
+    args = normal(9, 3), normal(2, 70), np.array([0, 4, 4, -1])
+    assert_same(jg.jit(function, "cuda")(*args), jg.jit(function, "numpy")(*args))
+
+
+def products_match_numpy():
+    a, b = normal(2, 70, 5), normal(2, 3, 70)
+    assert_same(jg.jit(lambda a, b: a.mT @ b.mT + 1, "cuda")(a, b), a.mT @ b.mT + 1, tolerance=1e-12)
+
+
+def results_read_like_arrays_and_go_back_in():
+    double = jg.jit(lambda x, scale: (x * scale, x.sum()), "cuda")
+    first, total = double(np.arange(3.0), 2.0)
+    second, _ = double(first, 3.0)
+    assert (first.shape, first.dtype, len(first), f"{total:.1f}", total + 1) == ((3,), np.float64, 3, "3.0", 4)
+    assert first.tolist() == [0, 2, 4]
+    assert_same(second, np.array([0.0, 6, 12]))
+    assert_same(jg.jit(lambda x: x + 1)(second), np.array([1.0, 7, 13]))
+
+
+SCENARIOS = [
+    training_follows_the_reference,
+    a_model_moves_between_the_gpu_and_the_cpu,
+    a_bad_label_raises_at_the_next_read_and_changes_nothing,
+    rows_columns_and_indices_match_numpy,
+    products_match_numpy,
+    results_read_like_arrays_and_go_back_in,
+]
+
+if __name__ == "__main__":  # for compute-sanitizer
+    for scenario in SCENARIOS:
+        scenario()

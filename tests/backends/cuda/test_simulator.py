@@ -1,0 +1,41 @@
+"""The public interface with no GPU: under Numba's simulator, or else with a clear error."""
+
+import sys
+
+import numpy as np
+import pytest
+from backends.cuda.scenarios import SCENARIOS
+from backends.isolation import isolated
+
+import jitgrad as jg
+
+
+def simulate(number):
+    sys.setswitchinterval(1e-4)  # the simulator polls its threads while holding the GIL
+    SCENARIOS[number]()
+    print("passed")
+
+
+@pytest.mark.parametrize("scenario", SCENARIOS)
+def test_under_the_simulator(scenario):
+    pytest.importorskip("numba_cuda")
+    assert isolated(simulate, SCENARIOS.index(scenario), NUMBA_ENABLE_CUDASIM=1) == "passed"
+
+
+def try_without(module):
+    if module:
+        sys.modules[module] = None
+    state = jg.Variable(np.ones(2))
+    with pytest.raises(jg.BackendError) as caught:
+        jg.jit(lambda: state.assign(state * 2), "cuda")()
+    assert state.numpy().tolist() == [1, 1]
+    print(caught.value)
+
+
+def test_a_missing_extra_is_named():
+    assert "needs the `cuda` extra" in isolated(try_without, "cuda")
+
+
+def test_a_missing_gpu_is_named():
+    pytest.importorskip("numba_cuda")
+    assert "no usable NVIDIA GPU" in isolated(try_without, "", CUDA_VISIBLE_DEVICES="")
