@@ -1,6 +1,7 @@
 """Takes in arguments: arrays on the GPU where they lie, and all others as clean arrays on the host."""
 
 import functools
+import math
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -28,13 +29,16 @@ def _compactor(shape: Shape, strides: Shape, dtype: np.dtype) -> graph.Graph:
 
 def _usable(array: Borrowed, strides: Shape | None) -> Any:
     driver, shape = device.shared().driver, array.shape
-    if 0 in shape:
-        return array
-    if driver.has_peers and (number := driver.device_of(array.address)) != driver.number:
+    if driver.has_peers and 0 not in shape and (number := driver.device_of(array.address)) != driver.number:
         raise error(ValueError, f"an argument is on GPU {number}, but jitgrad runs on GPU {driver.number}")
-    if strides is None or squeezed(strides, shape) == squeezed(contiguous(shape).strides, shape):
+    if not strides or _is_compact(shape, strides):
         return array
     return _compactor(shape, strides, array.dtype).run(array)[0]
+
+
+@functools.lru_cache(maxsize=1024)
+def _is_compact(shape: Shape, strides: Shape) -> bool:
+    return 0 in shape or squeezed(strides, shape) == squeezed(contiguous(shape).strides, shape)
 
 
 _dtype = functools.cache(supported)
@@ -43,13 +47,13 @@ _dtype = functools.cache(supported)
 def _by_interface(leaf: Any) -> Any:
     interface = leaf.__cuda_array_interface__
     dtype, strides, stream = _dtype(interface["typestr"]), interface.get("strides"), interface.get("stream") or STREAM
-    address = interface["data"][0]
-    if interface.get("mask") or any(n % dtype.itemsize for n in (address, *(strides or ()))):
+    address, size = interface["data"][0], dtype.itemsize
+    if interface.get("mask") or (math.gcd(address, *strides) if strides else address) % size:
         raise error(ValueError, "masked or unaligned arrays on the GPU are not supported: pass a copy")
     if stream != STREAM:
         device.shared().driver.order(stream, STREAM)
     array = Borrowed(address, tuple(interface["shape"]), dtype, leaf, stream)
-    return _usable(array, strides and tuple(stride // dtype.itemsize for stride in strides))
+    return _usable(array, strides and tuple(stride // size for stride in strides))
 
 
 def _stream_of(leaf: Any) -> int:
@@ -61,7 +65,7 @@ def _stream_of(leaf: Any) -> int:
 
 
 def _by_dlpack(leaf: Any) -> Any:
-    if leaf.__dlpack_device__()[0] not in _DLPACK_ON_GPU:
+    if not (getattr(leaf, "is_cuda", False) or leaf.__dlpack_device__()[0] in _DLPACK_ON_GPU):  # the first is quicker
         return clean_array(leaf)
     view = device.shared().driver.from_dlpack(leaf)
     return _usable(Borrowed(view.ptr, view.shape, _dtype(view.dtype), view, _stream_of(leaf)), view.strides)
@@ -79,6 +83,5 @@ def _reader(leaf: Any) -> Callable[[Any], Any]:
 
 
 def as_argument(leaf: Any) -> Any:
-    device.shared().driver.enter()
     reader = _readers.get(type(leaf)) or _readers.setdefault(type(leaf), _reader(leaf))
     return reader(leaf)

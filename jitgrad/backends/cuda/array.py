@@ -134,7 +134,6 @@ class DeviceArray(NDArrayOperatorsMixin):
 
     def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
         driver = device.shared().driver
-        driver.enter()
         if stream not in (None, -1, 0, STREAM):
             driver.order(STREAM, stream)
         return driver.to_dlpack(self, **options)

@@ -83,16 +83,19 @@ class Driver:
 
     def order(self, first: int, then: int) -> None:
         """Makes later work on one stream wait for the work now on another."""
+        self.enter()
         event = self._device.create_event()
         _checked(driver.cuEventRecord(event.handle, first))
         _checked(driver.cuStreamWaitEvent(then, event.handle, 0))
 
     def device_of(self, address: int) -> int:
+        self.enter()
         ordinal = driver.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
         return int(_checked(driver.cuPointerGetAttribute(ordinal, address)))
 
     def from_dlpack(self, array: Any) -> Any:
         """A view with `ptr`, `shape`, `strides` in elements and `dtype`, ready for use on our stream."""
+        self.enter()
         return StridedMemoryView.from_dlpack(array, STREAM)
 
     def to_dlpack(self, array: Any, **options: Any) -> Any:
@@ -120,7 +123,8 @@ class Driver:
 
     def graph(self, tasks: Sequence[Task]) -> Callable[[], None]:
         """A function that launches all the tasks, and returns at once."""
-        definition, nodes = GraphDefinition(), []
+        definition = GraphDefinition()
+        nodes: list[Any] = []
         kept: list[Any] = []
         for work, after in tasks:
             if isinstance(work, Launch):
@@ -136,9 +140,6 @@ class Driver:
                 node = definition.embed(capture.end_building().graph_definition)
             node.pred = [nodes[i] for i in after]
             nodes.append(node)
-        graph, stream = definition.instantiate(), self._stream
-
-        def launch(kept: list[Any] = kept) -> None:
-            graph.launch(stream)
-
+        launch = functools.partial(definition.instantiate().launch, self._stream)
+        vars(launch)["kept"] = kept  # the code and memory that the nodes refer to
         return launch

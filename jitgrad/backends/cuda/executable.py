@@ -1,29 +1,28 @@
 """The graph, with a quick way in for calls that repeat."""
 
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from jitgrad.backends.cuda.arguments import as_argument
 from jitgrad.backends.cuda.graph import Graph
-from jitgrad.backends.interface import Dynamic, Static
+from jitgrad.backends.interface import Dynamic, Static, decline
 from jitgrad.trace.guards import Guard
 
 
+_TESTS = {
+    "attribute": "getattr(owner{0}, key{0}) is expected{0}",
+    "item": "owner{0}[key{0}] is expected{0}",
+    "length": "len(owner{0}) == expected{0}",
+}
+
+
 def _unchanged(guards: Sequence[Guard]) -> Callable[[], bool]:
-    """Tests most guards by identity in one pass, with no Python frame for each."""
-    getters = {"attribute": getattr, "item": operator.getitem}
-    plain = [(getters[guard.kind], guard.owner, guard.key, guard.expected) for guard in guards if guard.kind in getters]
-    *reads, expected = zip(*plain) if plain else ((),) * 4
-    others = [guard.holds for guard in guards if guard.kind not in getters]
-
-    def holds() -> bool:
-        try:
-            return all(map(operator.is_, map(operator.call, *reads), expected)) and all(map(operator.call, others))
-        except (AttributeError, LookupError, ValueError):
-            return False
-
-    return holds
+    """All the guards as one expression. On a GPU, a small step's time is mostly Python's."""
+    names: dict[str, Any] = {}
+    for i, guard in enumerate(guards):
+        names |= {f"guard{i}": guard, f"owner{i}": guard.owner, f"key{i}": guard.key, f"expected{i}": guard.expected}
+    tests = [_TESTS.get(guard.kind, "guard{0}.holds()").format(i) for i, guard in enumerate(guards)]
+    return eval(f"lambda: {' and '.join(tests) or True}", names)
 
 
 class Executable(Graph):
@@ -31,20 +30,26 @@ class Executable(Graph):
         self, parameters: Sequence[Dynamic | Static], guards: Sequence[Guard], single: bool
     ) -> Callable[..., Any]:
         unchanged = _unchanged(guards)
+        static = [(i, x.value) for i, x in enumerate(parameters) if isinstance(x, Static)]
+        dynamic = [(i, *x) for i, x in enumerate(parameters) if isinstance(x, Dynamic)]
+        if any(kind is list for _, kind, _, _ in dynamic):  # the next list may be a container
+            return decline
 
         def run(*leaves: Any) -> Any:
-            if len(leaves) != len(parameters) or not unchanged():
-                return NotImplemented
-            arguments = []
-            for leaf, parameter in zip(leaves, parameters):
-                if isinstance(parameter, Static):
-                    if leaf is not parameter.value:
-                        return NotImplemented
-                    continue
-                if type(leaf) is not parameter.kind or parameter.kind is list:
+            try:
+                if len(leaves) != len(parameters) or not unchanged():
                     return NotImplemented
-                argument = as_argument(leaf)
-                if argument.shape != parameter.shape or argument.dtype != parameter.dtype:
+            except (AttributeError, LookupError, ValueError):
+                return NotImplemented
+            for i, value in static:
+                if leaves[i] is not value:
+                    return NotImplemented
+            arguments = []
+            for i, kind, shape, dtype in dynamic:
+                if type(leaves[i]) is not kind:
+                    return NotImplemented
+                argument = as_argument(leaves[i])
+                if argument.shape != shape or argument.dtype is not dtype:
                     return NotImplemented
                 arguments.append(argument)
             results = self.run(*arguments)

@@ -14,10 +14,10 @@ from jitgrad.backends.cuda import device, mailbox
 from jitgrad.backends.cuda.array import Borrowed, DeviceArray
 from jitgrad.backends.cuda.launch import STREAM
 from jitgrad.backends.cuda.mailbox import WORD
-from jitgrad.backends.cuda.source import Place, fixed_launch
+from jitgrad.backends.cuda.source import Place, address_of, fixed_launch
 from jitgrad.backends.cuda.tasks import Planner
 from jitgrad.lower.memory import padded
-from jitgrad.lower.program import Buffer, Check, Program
+from jitgrad.lower.program import Buffer, Check, Instruction, Program
 
 ENTRIES = 128  # calls that may be in flight
 STAGING_BYTES = 8 << 20  # of pinned memory for the batches of calls in flight, or else room for two
@@ -25,7 +25,7 @@ _POLLS = 20_000  # about a millisecond of them, before the driver is left to wai
 
 
 class _Staging:
-    """The way of host arrays to the GPU: through a ring in pinned memory, in one copy a call."""
+    """The way of host arrays to the GPU: through pinned memory, in one copy a call."""
 
     def __init__(self, gpu: device.Device, buffers: list[Buffer]) -> None:
         *offsets, self.nbytes = itertools.accumulate((padded(buffer.nbytes) for buffer in buffers), initial=0)
@@ -37,6 +37,7 @@ class _Staging:
             [np.ndarray(x.shape, x.dtype, data, i * self.nbytes + offset) for x, offset in zip(buffers, offsets)]
             for i in range(count)
         ]
+        self.users = [-1] * count  # the last call that took each turn
 
 
 class _Call:
@@ -44,12 +45,11 @@ class _Call:
 
     __slots__ = ("graph", "number", "scalars", "ticket")
 
-    def __init__(self, graph: "Graph", ticket: int) -> None:
-        self.graph, self.number, self.ticket, self.scalars = graph, graph.calls, ticket, None
-        self.scalars = graph.unused.pop() if graph.unused else graph.gpu.driver.allocate(WORD * graph.scalar_count)
+    def __init__(self, graph: "Graph", ticket: int, scalars: Any) -> None:
+        self.graph, self.number, self.ticket, self.scalars = graph, graph.calls, ticket, scalars
 
     def __del__(self) -> None:
-        if self.scalars and len(self.graph.unused) < ENTRIES:
+        if len(self.graph.unused) < ENTRIES:
             self.graph.unused.append(self.scalars)
 
     def verify(self) -> None:
@@ -72,13 +72,14 @@ class Graph(interface.Executable):
         gpu.driver.enter()
         results = program.of_kind("result")
         scalars = [buffer for buffer in results if not buffer.shape]
+        numbers = {buffer: i for i, buffer in enumerate(scalars)}
         self._inputs = program.of_kind("argument") + program.of_kind("captured")
-        self._captured = [buffer.origin for buffer in program.of_kind("captured")]
-        self._results = [(buffer, -1 if buffer.shape else scalars.index(buffer)) for buffer in results]
+        self._captured = tuple(np.asarray(buffer.origin) for buffer in program.of_kind("captured"))
+        self._results = [(x.shape, x.dtype, x.nbytes, numbers.get(x, -1)) for x in results]
         self._storages = [buffer.origin._storage for buffer in program.of_kind("variable")]
         self._flags = [storage.on_device.data for storage in self._storages]
         self._all_sent = np.ones(len(self._flags), np.int64).tobytes()
-        self.calls, self.scalar_count = 0, len(scalars)
+        self.calls = 0
         self.checks = any(isinstance(instruction, Check) for instruction in program.instructions)
         self.unused: list[Any] = []
         self._stagings: dict[tuple[int, ...], _Staging] = {}
@@ -99,22 +100,27 @@ class Graph(interface.Executable):
         table, pinned = self._table.address, self._pinned.address
         self._spares: list[Any] = []
         self._places = {x: Place(table + WORD * (mailbox.FIRST_ADDRESS + i), 0) for i, x in enumerate(moving)}
-        self._places |= {x: Place(table + WORD * mailbox.SCALARS, WORD * i) for i, x in enumerate(scalars)}
+        self._places |= {x: Place(table + WORD * mailbox.SCALARS, WORD * i) for x, i in numbers.items()}
         begin = fixed_launch("begin_call", table, pinned, ENTRIES, width)
         planner = Planner(program, self._locate, gpu.halt.address, gpu.driver.largest_cluster, begin)
-        for instruction in program.instructions:
-            if isinstance(instruction, Check):
-                failed, value = (
-                    self._locate(x.buffer).address + x.offset * x.buffer.dtype.itemsize for x in instruction.accesses
-                )
-                where = table, gpu.halt.address, gpu.record.address, gpu.number_of(instruction.failure)
-                planner.check(fixed_launch("check", *where, failed, value), instruction)
-            else:
-                planner.compute(instruction)
+        # Nodes start in about the order that they are added, so the answer comes as early as it can.
+        waits = [isinstance(x, Check) or any(map(numbers.__contains__, x.written)) for x in program.instructions]
+        early = max((i + 1 for i, needed in enumerate(waits) if needed), default=0)
+        self._plan(planner, program.instructions[:early])
         answer = fixed_launch("answer_call", table, pinned + answered_at, pinned + answers_at, ENTRIES, len(scalars))
         planner.answer(answer, scalars)
-        self.tasks = planner.tasks
-        self._launch = gpu.driver.graph(self.tasks)
+        self._plan(planner, program.instructions[early:])
+        self._launch = gpu.driver.graph(planner.tasks)
+
+    def _plan(self, planner: Planner, instructions: list[Instruction]) -> None:
+        gpu = self.gpu
+        for instruction in instructions:
+            if isinstance(instruction, Check):
+                record = self._table.address, gpu.halt.address, gpu.record.address, gpu.number_of(instruction.failure)
+                launch = fixed_launch("check", *record, *(address_of(x, self._locate) for x in instruction.accesses))
+                planner.check(launch, instruction)
+            else:
+                planner.compute(instruction)
 
     def _locate(self, buffer: Buffer) -> Place:
         if buffer.kind == "temporary":
@@ -144,8 +150,13 @@ class Graph(interface.Executable):
         if positions not in self._stagings:
             self._stagings[positions] = _Staging(self.gpu, [self._inputs[i] for i in positions])
         staging = self._stagings[positions]
-        self.await_answer(self.calls - len(staging.views))
-        turn = self.calls % len(staging.views)
+        # The first free turn is the likeliest to be in the processor's cache.
+        users, answered = staging.users, self._answered[0]
+        turn = next((i for i, user in enumerate(users) if user < answered), None)
+        if turn is None:
+            turn = users.index(min(users))
+            self.await_answer(users[turn])
+        users[turn] = self.calls
         for i, view, address in zip(positions, staging.views[turn], staging.addresses):
             view[...], addresses[i] = inputs[i], address
         self.gpu.driver.copy(staging.memory.address, staging.pinned.address + turn * staging.nbytes, staging.nbytes)
@@ -154,24 +165,27 @@ class Graph(interface.Executable):
         gpu = self.gpu
         with gpu.lock:
             gpu.driver.enter()
-            gpu.raise_failure()
+            if gpu.failure[mailbox.FAILED]:
+                gpu.raise_failure()
             if b"".join(self._flags) != self._all_sent:
                 for storage in self._storages:
                     device.send(storage)
-            inputs = (*arguments, *self._captured)
-            addresses = [None if isinstance(x, np.ndarray) else x.address for x in inputs]
-            if None in addresses:
+            inputs, number = arguments + self._captured, self.calls
+            addresses = [0 if type(x) is np.ndarray else x.address for x in inputs]
+            if 0 in addresses:
                 self._stage(inputs, addresses)
             gpu.tickets += 1
-            call, results = _Call(self, gpu.tickets), []
-            scalars = call.scalars.address
-            for buffer, scalar in self._results:
-                memory = gpu.driver.allocate(buffer.nbytes) if scalar < 0 else None
-                address = memory.address if memory else scalars + WORD * scalar
-                results.append(DeviceArray(call, memory, address, buffer.shape, buffer.dtype, scalar))
-                addresses += [address] * (scalar < 0)
-            number = self.calls
-            self.await_answer(number - ENTRIES)
+            room = self.unused.pop() if self.unused else gpu.driver.allocate(WORD * len(self.answers))
+            call, scalars, results = _Call(self, gpu.tickets, room), room.address, []
+            for shape, dtype, nbytes, scalar in self._results:
+                if shape:
+                    memory = gpu.driver.allocate(nbytes)
+                    addresses.append(memory.address)
+                    results.append(DeviceArray(call, memory, memory.address, shape, dtype))
+                else:
+                    results.append(DeviceArray(call, None, scalars + WORD * scalar, shape, dtype, scalar))
+            if self._answered[0] <= number - ENTRIES:
+                self.await_answer(number - ENTRIES)
             self._entry.pack_into(self._ring, self._entry.size * (number % ENTRIES), call.ticket, scalars, *addresses)
             try:
                 self._launch()
@@ -189,7 +203,7 @@ class Graph(interface.Executable):
         borrowed = self._borrowed
         while borrowed and borrowed[0][0] + 1 < self._answered[0]:
             borrowed.popleft()
-        borrowed.append((number, [x for x in arguments if isinstance(x, Borrowed)]))
+        borrowed.append((number, [x for x in arguments if type(x) is Borrowed]))
         for x in borrowed[-1][1]:
             if x.stream != STREAM:
                 self.gpu.driver.order(STREAM, x.stream)

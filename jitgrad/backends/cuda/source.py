@@ -28,6 +28,11 @@ class Place(NamedTuple):
 Locate = Callable[[Buffer], Place]
 
 
+def address_of(access: Access, locate: Locate) -> int:
+    assert access.buffer
+    return locate(access.buffer).address + access.offset * access.buffer.dtype.itemsize
+
+
 class _Source(Writer):
     """A kernel's body, and the parameters that it has asked for."""
 
@@ -54,8 +59,7 @@ class _Source(Writer):
         if access.buffer is None:
             self.word(name, access.offset)
             return
-        base, address = self.locate(access.buffer)
-        address += access.offset * access.buffer.dtype.itemsize
+        base, address = self.locate(access.buffer).base, address_of(access, self.locate)
         self(f"{name} = word_at({self.word(f'{name}_base', base)}) + {self.word(f'{name}_start', address)}")
 
     def address(self, name: str, access: Access, rank: int) -> str:
@@ -90,11 +94,13 @@ class _Source(Writer):
             return f"{'store' if step.op == 'store' else 'atomic_add'}({address}, {args[0]}, {live}{self.allowed})"
         return address if step.op == "iota" else f"load_{step.dtype}({address}, {live})"
 
-    def statements(self, numbers: Iterable[int], live: str, loaded: Sequence[int] = ()) -> None:
+    def statements(self, numbers: Iterable[int], reads: str, writes: str, loaded: Sequence[int] = ()) -> None:
+        """`reads` and `writes` are the conditions of loads and stores."""
         for i in numbers:
-            if self.steps[i].op != "constant":
-                value = f"held{i}[u]" if i in loaded else self.value(i, live)
-                self(value if self.steps[i].op in STORES else f"v{i} = {value}")
+            if self.steps[i].op in STORES:
+                self(self.value(i, writes))
+            elif self.steps[i].op != "constant":
+                self(f"v{i} = held{i}[u]" if i in loaded else f"v{i} = {self.value(i, reads)}")
 
     def loads(self, numbers: Iterable[int]) -> list[int]:
         return [i for i in numbers if self.steps[i].op == "load"]
@@ -119,7 +125,7 @@ class _Source(Writer):
         with self.block(f"for u in range({unroll})"):
             position()
             self(*filter(None, [product]))
-            self.statements(numbers, "live", loads)
+            self.statements(numbers, "live", "live", loads)
 
     def launch(self, blocks: int, threads: int, cluster: int = 1, resident: int = 1) -> Launch:
         """Registers are limited so that `resident` blocks fit on a multiprocessor."""
@@ -158,12 +164,13 @@ def _reduce(write: _Source, largest_cluster: int) -> Launch:
         f"member, team, row = team_place({', '.join(bits)}, {grid.cluster})",
         f"row_live = row < {write.word('rows', math.prod(fused.kept))}",
     )
-    write("leads = row_live & (member == 0)", f"left = {write.word('length', length)} - member if row_live else 0")
+    write("leads, row = row_live & (member == 0), where(row_live, row, rows - 1)")  # spare teams repeat the last row
+    write(f"left = {write.word('length', length)} - member")
     write.unravel("row", range(rank), shape)
     start = "" if grid.cached else "start + "
 
     def position() -> None:
-        write(f"flat, live = {start}member + u * team, u * team < room")
+        write(f"flat, live = {start}member + u * team, (u < {grid.certain}) | (u * team < room)")
         write.unravel("flat", range(rank, len(shape)), shape)
         if fused.chunk:
             index, whole = f"i{rank + fused.chunked_axis}", write.word("whole", fused.reduced[fused.chunked_axis])
@@ -177,8 +184,7 @@ def _reduce(write: _Source, largest_cluster: int) -> Launch:
         write("room = narrowed(left)")
         write.preload(loads, grid.unroll, position)
     for before, loop, reductions in passes:
-        for i in before:
-            write.statements([i], "leads" if steps[i].op in STORES else "row_live")
+        write.statements(before, "True", "leads")
         for i in reductions:
             write.parameters[f"neutral{i}"] = neutral(steps[i].op, np.dtype(steps[i].dtype))
             combined = f"as_{steps[i].dtype}({expression(steps[i].op, 'a', 'b')})"
@@ -192,7 +198,7 @@ def _reduce(write: _Source, largest_cluster: int) -> Launch:
                 write.preload(write.loads(loop), grid.unroll, position)
             with write.block(f"for u in range({grid.unroll})"):
                 position()
-                write.statements(loop, "live", loads)
+                write.statements(loop, "live", "live & row_live", loads)
                 write(
                     *(
                         f"total{i} = combine{i}(total{i}, where(live, v{steps[i].args[0]}, neutral{i}))"
@@ -203,6 +209,8 @@ def _reduce(write: _Source, largest_cluster: int) -> Launch:
             write(f"v{i} = team_total(combine{i}, total{i}, neutral{i}, shared_{steps[i].dtype}, {', '.join(bits)})")
             if grid.cluster > 1:
                 write(f"v{i} = cluster_total(combine{i}, v{i}, neutral{i}, {grid.cluster})")
+    if grid.cluster > 1:
+        write("leave_cluster()")
     return write.launch(grid.blocks, grid.threads, grid.cluster, grid.resident)
 
 

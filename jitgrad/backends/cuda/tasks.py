@@ -10,7 +10,7 @@ import numpy as np
 
 from jitgrad.backends.cuda import tuning
 from jitgrad.backends.cuda.launch import Launch, LibraryProduct, Matrix, Task
-from jitgrad.backends.cuda.source import Locate, launch_of
+from jitgrad.backends.cuda.source import Locate, address_of, launch_of
 from jitgrad.graph.node import Shape
 from jitgrad.lower.layout import contiguous
 from jitgrad.lower.program import Access, Buffer, Check, Fused, Matmul, Program, Step
@@ -61,7 +61,7 @@ def _suits_library(instruction: Matmul) -> bool:
     sides = (instruction.a, rows, instruction.depth), (instruction.b, instruction.depth, columns)
     return (
         instruction.epilogue.size * instruction.depth >= tuning.LIBRARY_PRODUCTS
-        and min(rows, columns, instruction.depth) >= 64
+        and min(rows, columns, instruction.depth) >= tuning.LIBRARY_SIDE
         and all(
             min(x.strides) >= 0
             and any(x.strides[i] == 1 and x.strides[j] >= n for i, j, n in ((-1, -2, wide), (-2, -1, high)))
@@ -76,10 +76,8 @@ def copy_of(source: Access, target: Buffer) -> Fused:
 
 
 def _matrix(access: Access, locate: Locate) -> Matrix:
-    assert access.buffer
     *batch, down, across = access.strides
-    address = locate(access.buffer).address + access.offset * access.buffer.dtype.itemsize
-    return Matrix(address, sum(batch), max(down, across), across != 1)
+    return Matrix(address_of(access, locate), sum(batch), max(down, across), across != 1)
 
 
 class Planner:

@@ -13,9 +13,10 @@ FULL_GRID = 128  # blocks that keep a large card busy
 LONGEST_WHOLE_ROW = 1 << 17
 CLUSTER_BLOCK, LARGEST_CLUSTER = 512, 8
 SHORTEST_TEAM = 8  # threads, so that a load takes whole sectors of memory
-# The registers in which a thread keeps its share of a row: as a rule, and at most in the largest block.
-USUAL_WORDS, CACHED_WORDS = 16, 32
-LIBRARY_PRODUCTS = 1 << 28  # multiplications from which cuBLAS wins, even with the epilogue as a kernel of its own
+# Registers in which a thread keeps its share of a row; a block of half the largest size may take twice as many.
+CACHED_WORDS = 32
+# From this many multiplications, with no shorter side, cuBLAS wins even with the epilogue as a second kernel.
+LIBRARY_PRODUCTS, LIBRARY_SIDE = 1 << 29, 128
 
 
 def ceiling(a: int, b: int) -> int:
@@ -54,6 +55,7 @@ class Grid(NamedTuple):
     high: int = 0
     cached: bool = True  # whether one round of loads covers the row
     cluster: int = 1  # blocks that share a row
+    certain: int = 0  # positions that lie inside the row for every thread; a test at each would delay the loads
     resident: int = 1  # blocks that should fit on a multiprocessor together
     specialised: bool = False  # whether the work is large enough to deserve a kernel for this team size
 
@@ -79,8 +81,8 @@ def _team_grid(rows: int, side: int, team: int, unroll: int, length: int, thread
 
 def _large_grid(rows: int, length: int, side: int, words: int, passes: int, largest_cluster: int) -> Grid:
     """Keeps many loads in flight, and each row in registers if it is read again: across several blocks, if need be."""
-    streamed = max(1, min(8, USUAL_WORDS // words))
-    team = max(_power_of_two(ceiling(length * words, USUAL_WORDS)), min(SHORTEST_TEAM, _power_of_two(length // 3)))
+    streamed = max(1, min(8, CACHED_WORDS // 2 // words))
+    team = max(_power_of_two(ceiling(length * words, CACHED_WORDS)), min(SHORTEST_TEAM, _power_of_two(length // 3)))
     if team * side > BLOCK and passes == 1:
         return _team_grid(rows, side, BLOCK // side, streamed, length, BLOCK)
     clusters = side == 1 and largest_cluster > 1
@@ -102,10 +104,11 @@ def reduce_grid(fused: Fused, length: int, passes: int, largest_cluster: int) ->
     if large:
         grid = _large_grid(rows, length, side, words, passes, largest_cluster)
         light = grid.unroll * words <= CACHED_WORDS and len(fused.steps) <= 40
-        return grid._replace(resident=LARGEST_BLOCK // grid.threads if light else 1, specialised=True)
+        certain = length // (grid.cluster << grid.high - grid.low) if grid.cached else 0
+        return grid._replace(certain=certain, resident=LARGEST_BLOCK // grid.threads if light else 1, specialised=True)
     # Small work is spread thin to end sooner.
     team = min(_power_of_two(length), (BLOCK if length * side <= 4 * BLOCK else LARGEST_BLOCK) // side)
-    unroll = min(_power_of_two(ceiling(length, team)), _power_of_two(USUAL_WORDS // words + 1) // 2 or 1)
+    unroll = min(_power_of_two(ceiling(length, team)), _power_of_two(CACHED_WORDS // 2 // words + 1) // 2 or 1)
     return _team_grid(rows, side, team, unroll, length, BLOCK)
 
 

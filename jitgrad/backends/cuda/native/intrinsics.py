@@ -26,14 +26,14 @@ def _type(dtype: np.dtype) -> Any:
     return types.boolean if dtype.kind == "b" else getattr(types, dtype.name)
 
 
-def _scalar(emit: Callable[..., Value | None], result: Any) -> Any:
+def _scalar(emit: Callable[..., Any], result: Any) -> Any:
     """An intrinsic on scalars. `result` is a dtype, the position of the argument that gives it, or None for none."""
 
     def typed(context: Any, *args: Any) -> Any:
         def generate(context: Any, into: ir.IRBuilder, signature: Any, values: Any) -> Any:
             with emitting(into):
                 value = emit(*map(Value, cgutils.unpack_tuple(into, values[0]), map(_dtype, args)))
-            return None if value is None else value.ir
+            return None if result is None else value.ir
 
         returned = types.void if result is None else _type(_dtype(args[result]) if isinstance(result, int) else result)
         return returned(types.StarArgTuple.from_types(args)), generate
@@ -92,8 +92,9 @@ _FROM_CLUSTER = """{
     setp.ne.u32 offers, $3, 0; @offers st.shared.b32 [offered], $1;
     barrier.cluster.arrive; barrier.cluster.wait;
     mov.u32 peer, offered; mapa.shared::cluster.u32 peer, peer, $2; ld.shared::cluster.b32 $0, [peer];
-    barrier.cluster.arrive; barrier.cluster.wait;
 }"""
+# No block may end while another can still read what it offered.
+_LEAVE_CLUSTER = "barrier.cluster.arrive.relaxed; barrier.cluster.wait;"
 
 
 @intrinsic
@@ -149,6 +150,7 @@ WORDS: dict[str, Any] = {
     "store": _scalar(partial(_write, "st.global.u"), None),
     "shuffle": _scalar(partial(_exchange, _SHUFFLE), 0),
     "from_cluster": _scalar(partial(_exchange, _FROM_CLUSTER), 0),
+    "leave_cluster": _scalar(partial(_assembly, _LEAVE_CLUSTER, "", ir.VoidType()), None),
     "copy_four": _copy_four,
     "opaque": _scalar(_opaque, 0),
     "word_at": _scalar(lambda address: _load(INDEX, address, address != 0), INDEX),
