@@ -8,7 +8,6 @@ from jitgrad.backends.cuda.graph import Graph
 from jitgrad.backends.interface import Dynamic, Static, decline
 from jitgrad.trace.guards import Guard
 
-
 _TESTS = {
     "attribute": "getattr(owner{0}, key{0}) is expected{0}",
     "item": "owner{0}[key{0}] is expected{0}",
