@@ -22,9 +22,10 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph.node import Graph, Node
 from jitgrad.lower import lower
 from jitgrad.lower.program import Program
-from jitgrad.trace.array import Array, Operand, as_array
+from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.guards import Guard, Reach
 from jitgrad.trace.inputs import flatten, is_array, is_number_list
+from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active, opened
 from jitgrad.trace.variable import Variable
 

@@ -7,7 +7,8 @@ import numpy as np
 import optree
 import pytest
 
-from jitgrad.trace.array import Array, is_weak, lift, recorded
+from jitgrad.trace.array import Array, lift, recorded
+from jitgrad.trace.operand import is_weak
 
 
 def eagerly(function):

@@ -1,6 +1,7 @@
 """The backward pass: visits the nodes between the sources and a result, last first, and applies their rules."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from jitgrad.gradients.masks import mask_of, masked, union
 from jitgrad.gradients.rules import ELEMENTWISE_RULES, RULES
@@ -18,7 +19,19 @@ def _operands(node: Node) -> tuple[Node, ...]:
 
 
 def _name(node: Node) -> str:
-    return node.attributes["name"] if node.op == "call" else node.op
+    return node.attributes["name"] if node.op in ("call", "routine") else node.op
+
+
+def _options(node: Node) -> dict[str, Any]:
+    if node.op in ("call", "routine"):
+        return dict(node.attributes["options"])
+    return {name: value for name, value in node.attributes.items() if name != "outputs"}
+
+
+def _has_gradient(node: Node) -> bool:
+    if node.op == "item":
+        return node.dtype.kind == "f"
+    return (node.dtype.kind == "f" or node.op in build.SEVERAL) and _name(node) in RULES
 
 
 def _paths(result: Node, sources: Sequence[Node]) -> dict[Node, None]:
@@ -27,9 +40,7 @@ def _paths(result: Node, sources: Sequence[Node]) -> dict[Node, None]:
     oldest = min((node.number for node in sources), default=result.number + 1)
     moved: dict[Node, None] = {}
     for node in ancestors([result], lambda node: node.number >= oldest):
-        if node in starts or (
-            node.dtype.kind == "f" and _name(node) in RULES and any(x in moved for x in _operands(node))
-        ):
+        if node in starts or (_has_gradient(node) and any(x in moved for x in _operands(node))):
             moved[node] = None
     return moved
 
@@ -38,18 +49,27 @@ def backward(result: Node, seed: Node, sources: Sequence[Node]) -> list[Node | N
     """The gradient of `sum(result * seed)` for each source, or None where no path joins them."""
     scope, moved = current(), _paths(result, sources)
     gradients: dict[Node, tuple[Node, Node | None]] = {result: (seed, None)}  # each with its mask
+    picked: dict[Node, dict[int, Array]] = {}  # the gradients of the items of a node with several values
     outer_line = scope.blamed
     try:
         for node in reversed(moved):
             operands = _operands(node)
-            if node not in gradients or not any(x in moved for x in operands):
+            if (node not in gradients and node not in picked) or not any(x in moved for x in operands):
                 continue
             scope.blamed = node.line
-            dy, mask = gradients[node]
-            if mask is not None and node.op in _REARRANGING and mask_of(dy) is None:
-                dy = masked(mask, dy)  # the mask of a sum of gradients has to travel inside it
-            options = node.attributes["options"] if node.op == "call" else node.attributes
-            parts = RULES[_name(node)](Array(dy), Array(node), *map(Array, operands), **options)
+            dy, mask = gradients.get(node, (node, None))
+            if node.op == "item":
+                dys, index = picked.setdefault(operands[0], {}), node.attributes["index"]
+                dys[index] = dys[index] + Array(dy) if index in dys else Array(dy)
+                continue
+            rule, inputs = RULES[_name(node)], map(Array, operands)
+            if node in picked:
+                ys, wanted = list(map(Array, build.items(node))), tuple(x in moved for x in operands)
+                parts = rule(list(map(picked[node].get, range(len(ys)))), ys, *inputs, wanted=wanted, **_options(node))
+            else:
+                if mask is not None and node.op in _REARRANGING and mask_of(dy) is None:
+                    dy = masked(mask, dy)  # the mask of a sum of gradients has to travel inside it
+                parts = rule(Array(dy), Array(node), *inputs, **_options(node))
             for x, part in zip(operands, parts, strict=True):
                 if x in moved and part is not None:
                     gradient = lift(part, x.dtype)

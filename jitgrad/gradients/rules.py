@@ -2,6 +2,9 @@
 
 A rule is `rule(dy, y, *inputs, **options)` and returns one gradient an input, or None where there is none. Rules are
 written in differentiable operations, so higher orders need nothing more. An op without a rule is piecewise constant.
+
+For a node with several values the rule is `rule(dys, ys, *inputs, wanted, **options)`: `dys` has None for a value
+that has no gradient, and `wanted` tells which inputs need one.
 """
 
 import itertools
@@ -36,6 +39,7 @@ def gradient_of(*names: str, elementwise: bool = False) -> Callable[[Rule], Rule
 
 
 RULES["identity"] = lambda dy, y, x: (dy,)
+RULES["barrier"] = lambda dy, y, x, token: (dy,)
 RULES["reshape"] = lambda dy, y, x, shape: (dy.reshape(x.shape),)
 RULES["sum"] = lambda dy, y, x, axes: (np.broadcast_to(dy, x.shape),)
 

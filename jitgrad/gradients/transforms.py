@@ -9,8 +9,9 @@ from jitgrad.errors import error
 from jitgrad.gradients.backward import backward
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe
-from jitgrad.trace.array import Array, Operand, as_array, is_weak, lift, recorded
+from jitgrad.trace.array import Array, as_array, lift, recorded
 from jitgrad.trace.inputs import flatten, is_array
+from jitgrad.trace.operand import Operand, is_weak
 from jitgrad.trace.scope import Reads, current
 from jitgrad.trace.variable import Variable
 

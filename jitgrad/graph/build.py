@@ -3,11 +3,12 @@
 Broadcasting is explicit: an elementwise node's inputs all have its shape.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
+from jitgrad.graph.body import Body
 from jitgrad.graph.elementwise import COMPARISONS
 from jitgrad.graph.node import Failure, Node, Shape
 
@@ -19,6 +20,11 @@ Window = tuple[range, ...]  # the positions taken on each axis
 VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})
 # Nodes that have their first input's value, and matter only to differentiation.
 MARKERS = frozenset({"identity", "stop_gradient", "call"})
+CONTROL = frozenset({"scan", "while", "cond"})
+# Nodes with several values, which `item` nodes pick. Their attribute `outputs` has each one's shape and dtype.
+SEVERAL = CONTROL | {"routine", "bundle"}
+
+Output = tuple[Shape, np.dtype]
 
 
 def constant(value: Any, dtype: np.dtype, shape: Shape = ()) -> Node:
@@ -100,6 +106,52 @@ def matmul(a: Node, b: Node) -> Node:
 def check(failed: Node, value: Node, failure: Failure) -> Node:
     """Stops the program if the scalar `failed` is true, and reports the integer `value`."""
     return Node("check", (failed, value), (), BOOL, {"failure": failure})
+
+
+def barrier(x: Node) -> Node:
+    """The same value, but what is computed from it is neither shared nor fused with earlier work."""
+    return Node("barrier", (x,), x.shape, x.dtype, {"token": object()})
+
+
+def items(node: Node) -> list[Node]:
+    return [Node("item", (node,), *output, {"index": i}) for i, output in enumerate(node.attributes["outputs"])]
+
+
+def _several(op: str, inputs: Sequence[Node], outputs: Iterable[Output], **attributes: Any) -> Node:
+    return Node(op, tuple(inputs), (), BOOL, {"outputs": tuple(outputs), **attributes})
+
+
+def _like(nodes: Iterable[Node]) -> list[Output]:
+    return [(x.shape, x.dtype) for x in nodes]
+
+
+def bundle(results: Sequence[Node], *others: Node, **attributes: Any) -> Node:
+    """A marker of several values."""
+    return _several("bundle", (*results, *others), _like(results), **attributes)
+
+
+def routine(name: str, inputs: Sequence[Node], outputs: Iterable[Output], **options: Hashable) -> Node:
+    return _several("routine", inputs, outputs, name=name, options=tuple(options.items()))
+
+
+def scan(body: Body, inputs: Sequence[Node], carries: int, slices: int, length: int, reverse: bool) -> Node:
+    """The inputs are the first carries, the arrays that are sliced along their first axis, and then any others.
+
+    The body takes the same, with one slice of each array, and returns the next carries and then values to stack.
+    """
+    stacked = [((length, *x.shape), x.dtype) for x in body.results[carries:]]
+    outputs = _like(inputs[:carries]) + stacked
+    return _several("scan", inputs, outputs, body=body, carries=carries, slices=slices, length=length, reverse=reverse)
+
+
+def while_loop(test: Body, body: Body, inputs: Sequence[Node]) -> Node:
+    """Both bodies take all the inputs. The test returns a bool scalar, and the body new values for the first inputs."""
+    return _several("while", inputs, _like(body.results), test=test, body=body)
+
+
+def cond(condition: Node, if_true: Body, if_false: Body, inputs: Sequence[Node]) -> Node:
+    """Both bodies take all the inputs, and return the same shapes and dtypes."""
+    return _several("cond", (condition, *inputs), _like(if_true.results), if_true=if_true, if_false=if_false)
 
 
 def viewed(x: Node) -> Node:

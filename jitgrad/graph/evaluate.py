@@ -1,14 +1,16 @@
 """What each primitive means, in NumPy. Eager code runs on this, and constants are folded with it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from jitgrad.graph.build import MARKERS, Window
+from jitgrad.graph.body import Body
+from jitgrad.graph.build import MARKERS, SEVERAL, Output, Window
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS, neutral
 from jitgrad.graph.node import Failure, Node, Shape, ancestors
+from jitgrad.graph.routines import ROUTINES
 
 
 def reduce(op: str, x: np.ndarray, axes: Shape) -> np.ndarray:
@@ -46,6 +48,34 @@ def _check(failed: np.ndarray, value: np.ndarray, failure: Failure) -> bool:
     return False
 
 
+def _run(body: Body, *inputs: np.ndarray) -> list[np.ndarray]:
+    values: dict[Node, Any] = dict(zip(body.parameters, inputs))
+    for node in body.nodes:
+        if node not in values:
+            values[node] = _apply(node, [values[x] for x in node.inputs])
+    return [values[x] for x in body.results]
+
+
+def _scan(
+    *inputs: np.ndarray, outputs: Sequence[Output], body: Body, carries: int, slices: int, length: int, reverse: bool
+) -> list[np.ndarray]:
+    carry, sliced, others = list(inputs[:carries]), inputs[carries : carries + slices], inputs[carries + slices :]
+    stacked = [np.empty(*output) for output in outputs[carries:]]
+    for i in range(length)[:: -1 if reverse else 1]:
+        results = _run(body, *carry, *(x[i, ...] for x in sliced), *others)
+        carry = results[:carries]
+        for array, value in zip(stacked, results[carries:]):
+            array[i] = value
+    return carry + stacked
+
+
+def _while(*inputs: np.ndarray, outputs: Sequence[Output], test: Body, body: Body) -> list[np.ndarray]:
+    carry, others = list(inputs[: len(outputs)]), inputs[len(outputs) :]
+    while _run(test, *carry, *others)[0]:
+        carry = _run(body, *carry, *others)
+    return carry
+
+
 PRIMITIVES: dict[str, Callable[..., Any]] = {
     **{name: row.function for name, row in ELEMENTWISE.items()},
     **{name: partial(reduce, name) for name in REDUCTIONS},
@@ -62,13 +92,24 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "scatter": _scatter,
     "matmul": np.matmul,
     "check": _check,
+    "barrier": lambda x, token: x,
+    "item": lambda values, index: values[index],
+    "bundle": lambda *values, **attributes: values,
+    "routine": lambda *inputs, outputs, name, options: ROUTINES[name](*inputs, **dict(options)),
+    "scan": _scan,
+    "while": _while,
+    "cond": lambda condition, *inputs, outputs, if_true, if_false: _run(if_true if condition else if_false, *inputs),
 }
+
+
+def _apply(node: Node, inputs: list[Any]) -> Any:
+    value = PRIMITIVES[node.op](*inputs, **node.attributes)
+    return value if node.op in SEVERAL else np.asarray(value).astype(node.dtype, copy=False)
 
 
 def evaluate(root: Node) -> np.ndarray:
     """The node's value. Only what it needs is computed, and each node only once."""
     with np.errstate(all="ignore"):  # a branch that `where` discards may hold anything
         for node in ancestors([root], lambda node: node.value is None):
-            value = PRIMITIVES[node.op](*[x.value for x in node.inputs], **node.attributes)
-            node.value = np.asarray(value).astype(node.dtype, copy=False)
+            node.value = _apply(node, [x.value for x in node.inputs])
     return root.value

@@ -8,6 +8,7 @@ import numpy as np
 
 from jitgrad.errors import Line
 from jitgrad.graph.node import Failure, Shape, describe
+from jitgrad.lower.layout import contiguous
 
 STORES = ("store", "scatter")
 
@@ -41,6 +42,10 @@ class Access(NamedTuple):
     def __str__(self) -> str:
         start = f"{self.offset}; " if self.offset else ""
         return f"{self.buffer or 'iota'}[{start}{', '.join(map(str, self.strides))}]"
+
+
+def whole(buffer: Buffer) -> Access:
+    return Access(buffer, *contiguous(buffer.shape))
 
 
 class Step(NamedTuple):
@@ -155,7 +160,55 @@ class Check:
         return f"check if {self.failed.buffer}: {self.failure.message.format(self.value.buffer)}"
 
 
-Instruction = Fused | Matmul | Check
+@dataclass(eq=False)
+class Routine:
+    """One of `graph.routines`, on C-ordered arrays. No output shares memory with an input, and no input may change."""
+
+    name: str
+    inputs: list[Access]
+    shapes: list[Shape]  # of the inputs
+    written: list[Buffer]  # its outputs, which are temporaries
+    options: dict[str, Any]
+    line: Line | None = None
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [*self.inputs, *map(whole, self.written)]
+
+    def listing(self) -> list[str]:
+        return []
+
+    def __str__(self) -> str:
+        operands = [*map(str, self.inputs), *(f"{name}={value}" for name, value in self.options.items())]
+        return f"{', '.join(map(str, self.written))} = {self.name} {', '.join(operands)}"
+
+
+@dataclass(eq=False)
+class Jump:
+    """Goes on `distance` instructions from here, if there is no condition or if that bool is as `when` says."""
+
+    distance: int
+    condition: Access | None = None  # a temporary
+    when: bool = True
+    line: Line | None = None
+
+    @property
+    def accesses(self) -> list[Access]:
+        return [self.condition] if self.condition else []
+
+    @property
+    def written(self) -> list[Buffer]:
+        return []
+
+    def listing(self) -> list[str]:
+        return []
+
+    def __str__(self) -> str:
+        test = f" {'if' if self.when else 'unless'} {self.condition.buffer}" if self.condition else ""
+        return f"jump {self.distance:+}{test}"
+
+
+Instruction = Fused | Matmul | Check | Routine | Jump
 
 
 @dataclass(eq=False, repr=False)

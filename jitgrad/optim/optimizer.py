@@ -9,8 +9,9 @@ import numpy as np
 from jitgrad.compiled import Compiled
 from jitgrad.errors import error
 from jitgrad.gradients.transforms import require_floating, variable_gradients
-from jitgrad.trace.array import Array, Operand, as_array, lift, recorded
+from jitgrad.trace.array import Array, as_array, lift, recorded
 from jitgrad.trace.inputs import flatten, is_array
+from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active
 from jitgrad.trace.variable import Variable
 

@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from jitgrad.trace.array import Operand
+from jitgrad.trace.operand import Operand
 
 WHOLE_ARRAY_BYTES = 64 << 10
 SAMPLES, SAMPLE_BYTES = 64, 64

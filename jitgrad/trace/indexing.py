@@ -8,8 +8,10 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
-from jitgrad.trace.array import Array, Operand, as_array, check, implements, lift, view
+from jitgrad.trace.array import Array, as_array, check, lift
 from jitgrad.trace.inputs import flatten, host_array
+from jitgrad.trace.mutation import view
+from jitgrad.trace.operand import Operand, implements
 from jitgrad.trace.shapes import axis_of, broadcast_to, moveaxis, ravel
 from jitgrad.trace.ufuncs import broadcast_shape, where
 

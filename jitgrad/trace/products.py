@@ -9,7 +9,8 @@ import numpy as np
 from jitgrad.errors import error, user_line
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
-from jitgrad.trace.array import Array, implements, lift
+from jitgrad.trace.array import Array, lift
+from jitgrad.trace.operand import implements
 from jitgrad.trace.shapes import array, broadcast_to, moveaxis, ravel
 from jitgrad.trace.ufuncs import broadcast_shape, promoted
 

@@ -9,8 +9,9 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, Shape
-from jitgrad.trace.array import FUNCTIONS, Array, as_array, implements, lift
+from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.inputs import supported
+from jitgrad.trace.operand import FUNCTIONS, implements
 from jitgrad.trace.shapes import axes_of, axis_of, ravel
 
 

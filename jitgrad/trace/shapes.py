@@ -11,8 +11,10 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Shape
-from jitgrad.trace.array import FUNCTIONS, Array, as_array, implements, lift, view
+from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.inputs import supported
+from jitgrad.trace.mutation import view
+from jitgrad.trace.operand import FUNCTIONS, implements
 from jitgrad.trace.ufuncs import broadcast_shape, common_dtype
 
 

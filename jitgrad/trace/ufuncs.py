@@ -11,8 +11,9 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.elementwise import COMPARISONS, ELEMENTWISE
 from jitgrad.graph.node import Node, Shape
-from jitgrad.trace.array import FUNCTIONS, Array, as_array, implements, is_weak, lift
+from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.inputs import supported
+from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
 from jitgrad.trace.stable import stabilised
 
 _ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "multiply": "bitwise_and", "minimum": "bitwise_and"}

@@ -8,8 +8,9 @@ from jitgrad.errors import error, user_line
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Node, Shape, describe
-from jitgrad.trace.array import Array, Operand, as_array, lift
+from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.inputs import clean_array, host_array
+from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active, current
 
 ALIGNMENT = 64

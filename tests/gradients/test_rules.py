@@ -6,7 +6,7 @@ import jitgrad as jg
 from jitgrad import nn
 from jitgrad.gradients.rules import RULES
 from jitgrad.graph.evaluate import PRIMITIVES
-from jitgrad.trace.array import FUNCTIONS
+from jitgrad.trace.operand import FUNCTIONS
 
 # Both lie between 0 and 1, inside every function's domain, and away from ties and jumps.
 A, B = np.random.default_rng(0).uniform(0.1, 0.9, (2, 2, 3))

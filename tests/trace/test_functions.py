@@ -5,7 +5,7 @@ import pytest
 from oracles import assert_matches_numpy, assert_same, eagerly, fetched, normal, raises_here
 
 import jitgrad as jg
-from jitgrad.trace.array import FUNCTIONS
+from jitgrad.trace.operand import FUNCTIONS
 
 REDUCTIONS = [
     *(f"np.{name}(x)" for name in ("amax", "amin", "linalg.norm")),

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from oracles import assert_matches_numpy, assert_same, eagerly, normal, raises_here
 
-from jitgrad.trace.array import FUNCTIONS
+from jitgrad.trace.operand import FUNCTIONS
 
 UFUNCS = sorted((f for f in FUNCTIONS if isinstance(f, np.ufunc) and not f.signature), key=lambda f: f.__name__)
 DTYPES = ["float32", "float64", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64", "bool"]

@@ -10,7 +10,7 @@ import numpy as np
 from jitgrad.backends import interface
 from jitgrad.backends.cpu import blocks, loader, pool, source, target, tasks, tuning
 from jitgrad.backends.interface import Dynamic, Static
-from jitgrad.lower.program import Access, Check, Fused, Matmul, Program
+from jitgrad.lower.program import Access, Check, Fused, Matmul, Program, Routine
 from jitgrad.trace.guards import Guard
 from jitgrad.trace.variable import aligned_empty
 
@@ -70,9 +70,7 @@ class _Table:
                 test = blocks.Test(_slot(instruction.failed), instruction.failed.offset)
                 rows.append(blocks.Row(0, kept.block(test), 0, 0, 0, 0, False))
                 continue
-            code, words, split = (
-                self._matmul(instruction) if isinstance(instruction, Matmul) else self._fused(instruction)
-            )
+            code, words, split = self._kernel(instruction)
             self.cycles += split.cycles
             # Once a Variable has changed, an interrupt waits for the end of the step.
             writing = writing or any(buffer.kind == "variable" for buffer in instruction.written)
@@ -93,6 +91,13 @@ class _Table:
         code = loader.load(*recipe)
         self.kept.object(code)
         return code.address
+
+    def _kernel(self, instruction: Fused | Matmul | Routine) -> tuple[int, Sequence[int], tasks.Split]:
+        if isinstance(instruction, Routine):
+            from jitgrad.backends.cpu import routines  # it loads LAPACK
+
+            return routines.plan(instruction, self.kept)
+        return self._matmul(instruction) if isinstance(instruction, Matmul) else self._fused(instruction)
 
     def _fused(self, fused: Fused) -> tuple[int, Sequence[int], tasks.Split]:
         form = source.form_of(fused, target.current())

@@ -1,0 +1,3 @@
+"""Checks of gradients against finite differences."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Recomputing values in place of storing them."""
+
+__all__: list[str] = []

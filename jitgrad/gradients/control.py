@@ -1,0 +1,3 @@
+"""Loops and branches."""
+
+__all__: list[str] = []

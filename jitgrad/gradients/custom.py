@@ -1,0 +1,3 @@
+"""Gradients that the user supplies."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""`vjp`, `jvp`, and the matrices of derivatives."""
+
+__all__: list[str] = []

@@ -1,0 +1,1 @@
+"""The gradient rules of routines."""

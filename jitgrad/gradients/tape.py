@@ -1,0 +1,3 @@
+"""`GradientTape`: gradients of eager code, with no function to wrap."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""A nest as one vector."""
+
+__all__: list[str] = []

@@ -1,0 +1,225 @@
+"""NumPy's operators, methods and protocols, which hand each call that meets a traced value to a registry."""
+
+import inspect
+import math
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, NoReturn, TypeVar
+
+import numpy as np
+
+from jitgrad.errors import TraceError, error
+from jitgrad.graph.node import Node, Shape
+from jitgrad.trace.inputs import flatten
+from jitgrad.trace.scope import active
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
+
+
+def implements(*originals: Callable[..., Any]) -> Callable[[Function], Function]:
+    """Registers the traced form of NumPy functions or ufuncs."""
+
+    def register(function: Function) -> Function:
+        FUNCTIONS.update(dict.fromkeys(originals, function))
+        return function
+
+    return register
+
+
+def dispatch(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if active.scope is None:
+        args, kwargs = replacing((args, kwargs), Operand, _read_only)
+        return original(*args, **kwargs)
+    if original not in FUNCTIONS:
+        raise error(TraceError, f"{_name(original)} is not supported on traced arrays")
+    function = FUNCTIONS[original]
+    try:
+        return function(*args, **kwargs)
+    except TypeError:
+        try:
+            inspect.signature(function).bind(*args, **kwargs)
+        except TypeError as mismatch:
+            raise error(TraceError, f"{_name(original)} on a traced array: {mismatch}") from None
+        raise
+
+
+def _name(original: Callable[..., Any]) -> str:
+    owner = getattr(original, "__self__", None)
+    return f"{owner.__name__}.{original.__name__}" if isinstance(owner, np.ufunc) else original.__name__
+
+
+def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
+    def method(*operands: Any) -> Any:
+        result = dispatch(ufunc, operands[::-1] if reflected else operands, {})
+        if hasattr(result, "weak") and result.dtype == np.float64:
+            result.weak = all(map(is_weak, operands))
+        return result
+
+    return method
+
+
+def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
+    """The plain, reflected and in-place forms of a binary operator."""
+    plain = _operator(ufunc)
+    return plain, _operator(ufunc, reflected=True), lambda self, other: self._replaced(plain(self, other))
+
+
+def _method(function: Any) -> Callable[..., Any]:
+    return lambda *args, **kwargs: dispatch(function, args, kwargs)
+
+
+class Operand:
+    """What traced arrays and Variables share: NumPy's operators and methods."""
+
+    __slots__ = ()
+    __array_priority__ = __pandas_priority__ = 5000
+
+    @property
+    def shape(self) -> Shape:
+        raise NotImplementedError
+
+    @property
+    def dtype(self) -> np.dtype:
+        raise NotImplementedError
+
+    def _read(self) -> Node:
+        """The value, as a node of the current scope."""
+        raise NotImplementedError
+
+    def _concrete(self, use: str, advice: str, exact: bool = True) -> np.ndarray:
+        """A copy of the value, for a use that the graph cannot see. An exact use would need a gradient."""
+        raise NotImplementedError
+
+    def _replaced(self, value: Any) -> Any:
+        """The result of an in-place operator."""
+        raise NotImplementedError
+
+    __add__, __radd__, __iadd__ = _operators(np.add)
+    __sub__, __rsub__, __isub__ = _operators(np.subtract)
+    __mul__, __rmul__, __imul__ = _operators(np.multiply)
+    __truediv__, __rtruediv__, __itruediv__ = _operators(np.divide)
+    __floordiv__, __rfloordiv__, __ifloordiv__ = _operators(np.floor_divide)
+    __mod__, __rmod__, __imod__ = _operators(np.remainder)
+    __pow__, __rpow__, __ipow__ = _operators(np.power)
+    __matmul__, __rmatmul__, __imatmul__ = _operators(np.matmul)
+    __and__, __rand__, __iand__ = _operators(np.bitwise_and)
+    __or__, __ror__, __ior__ = _operators(np.bitwise_or)
+    __xor__, __rxor__, __ixor__ = _operators(np.bitwise_xor)
+    __lshift__, __rlshift__, __ilshift__ = _operators(np.left_shift)
+    __rshift__, __rrshift__, __irshift__ = _operators(np.right_shift)
+    __neg__, __pos__, __abs__, __invert__ = map(_operator, (np.negative, np.positive, np.absolute, np.invert))
+    __lt__, __le__, __gt__, __ge__ = map(_operator, (np.less, np.less_equal, np.greater, np.greater_equal))
+    __eq__, __ne__ = _operator(np.equal), _operator(np.not_equal)
+    __hash__ = object.__hash__
+    __getitem__ = _method(operator.getitem)
+
+    sum, mean, var, std, prod = map(_method, (np.sum, np.mean, np.var, np.std, np.prod))
+    max, min, argmax, argmin, any, all = map(_method, (np.max, np.min, np.argmax, np.argmin, np.any, np.all))
+    dot, take, round, copy = map(_method, (np.dot, np.take, np.round, np.copy))
+    ravel, squeeze, swapaxes = map(_method, (np.ravel, np.squeeze, np.swapaxes))
+    cumsum, cumprod, repeat, argsort = map(_method, (np.cumsum, np.cumprod, np.repeat, np.argsort))
+    diagonal, trace, nonzero = map(_method, (np.diagonal, np.trace, np.nonzero))
+    T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def astype(self, dtype: Any, copy: bool = True) -> Any:
+        return dispatch(np.astype, (self, dtype), {})
+
+    def clip(self, min: Any = None, max: Any = None) -> Any:
+        return dispatch(np.clip, (self, min, max), {})
+
+    def flatten(self) -> Any:
+        return self.ravel().copy()
+
+    def reshape(self, *shape: Any, **options: Any) -> Any:
+        return dispatch(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
+
+    def transpose(self, *axes: Any) -> Any:
+        return dispatch(np.transpose, (self, axes[0] if len(axes) == 1 else axes or None), {})
+
+    def item(self) -> Any:
+        return self._concrete(".item()", "keep it as an array").item()
+
+    def tolist(self) -> Any:
+        return self._concrete(".tolist()", "keep it as an array").tolist()
+
+    def __format__(self, specification: str) -> str:
+        if not specification or (active.scope and not active.scope.eager):
+            return repr(self)
+        return format(self._concrete("format()", "", exact=False), specification)
+
+    def __divmod__(self, other: Any) -> tuple[Any, Any]:
+        return self // other, self % other
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise error(TypeError, "a 0-d array has no length")
+        return self.shape[0]
+
+    def __iter__(self) -> Iterator[Any]:
+        return (self[i] for i in range(len(self)))
+
+    def __setitem__(self, key: Any, value: Any) -> NoReturn:
+        advice = "build the new array with np.where or np.concatenate, and give it to a Variable with .assign()"
+        raise error(TraceError, f"item assignment is not supported: {advice}")
+
+    def __bool__(self) -> bool:
+        return bool(self._concrete("Python's `if`, `while`, `and` or `or`", "choose with np.where", exact=False))
+
+    def __int__(self) -> int:
+        return int(self._concrete("int()", "use .astype(int)", exact=False))
+
+    def __index__(self) -> int:
+        advice = "pass sizes as Python ints; to index a plain array A, write np.asarray(A, like=i)[i]"
+        return operator.index(self._concrete("A Python integer", advice, exact=False))
+
+    def __float__(self) -> float:
+        return float(self._concrete("float() or a `math` function", "keep it as an array and use NumPy's functions"))
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        advice = (
+            "write np.stack([a, b]) for np.array([a, b]), A @ x for A.dot(x), "
+            "np.asarray(A, like=i)[i] for A[i], and np.asarray(x, like=x) for np.asarray(x)"
+        )
+        return np.asarray(self._concrete("A plain NumPy array", advice), dtype)
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if "out" in kwargs and (active.scope or any(isinstance(x, Operand) for x in kwargs["out"])):
+            raise error(TraceError, f"{ufunc.__name__} cannot write in place here: write a = a + b for a += b")
+        if method == "at":
+            raise error(TraceError, f"{ufunc.__name__}.at is not supported on traced arrays or Variables")
+        return dispatch(ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
+
+    def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return dispatch(function, args, kwargs)
+
+
+def is_weak(x: Any) -> bool:
+    return type(x) in (bool, int, float) or (isinstance(x, Operand) and getattr(x, "weak", False))
+
+
+def replacing(nest: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
+    leaves, structure = flatten(nest)
+    return structure.unflatten([replace(leaf) if isinstance(leaf, kind) else leaf for leaf in leaves])
+
+
+def settled(x: Operand) -> Any:
+    value = x._concrete("A result", "", exact=False)
+    return value if value.ndim else value[()]
+
+
+def _read_only(x: Operand) -> Any:
+    """NumPy is given a copy of a Variable, so a write to it, or to a view of it, would be lost without a word."""
+    value = settled(x)
+    if value.ndim:
+        value.flags.writeable = False
+    return value
