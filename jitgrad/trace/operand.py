@@ -16,6 +16,7 @@ from jitgrad.trace.scope import active
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
+SPECIAL_UFUNCS: dict[str, Callable[..., Any]] = {}  # by name, so that the library that has them need not be imported
 
 
 def implements(*originals: Callable[..., Any]) -> Callable[[Function], Function]:
@@ -32,9 +33,11 @@ def dispatch(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     if active.scope is None:
         args, kwargs = replacing((args, kwargs), Operand, _read_only)
         return original(*args, **kwargs)
-    if original not in FUNCTIONS:
+    function = FUNCTIONS.get(original)
+    if function is None and isinstance(original, np.ufunc):
+        function = SPECIAL_UFUNCS.get(original.__name__)
+    if function is None:
         raise error(TraceError, f"{_name(original)} is not supported on traced arrays")
-    function = FUNCTIONS[original]
     try:
         return function(*args, **kwargs)
     except TypeError:
