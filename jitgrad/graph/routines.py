@@ -1,7 +1,117 @@
-"""Routines: primitives that work on whole arrays, and so never fuse. This is what each means, in NumPy."""
+"""Routines: primitives that work on whole arrays, and so never fuse. This is what each means, in NumPy.
+
+A routine works on its inputs' last axis or two. Any axes before those are a batch, the same for all its inputs and
+outputs. No array is empty. A routine never raises: where it can fail it returns an int32 for each matrix, which is
+zero on success, and its other outputs for a failed matrix may hold anything.
+
+`lu` and `eigh` take and return transposed matrices, which is how LAPACK and cuSOLVER see C-ordered memory.
+"""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-ROUTINES: dict[str, Callable[..., Sequence[np.ndarray]]] = {}
+_SMALL = 32  # the side of a triangle that is not worth halving
+
+
+def _cumulate(x: np.ndarray, op: str) -> list[np.ndarray]:
+    """Running sums or products of floats or int64, with `op` as `add` or `multiply`. Floats run in float64."""
+    return [getattr(np, op).accumulate(x, -1, np.float64 if x.dtype.kind == "f" else x.dtype).astype(x.dtype)]
+
+
+def _argsort(x: np.ndarray) -> list[np.ndarray]:
+    """The stable order of floats or int64, with NaN last."""
+    return [np.argsort(x, stable=True)]
+
+
+def _attempt(function: Callable[[np.ndarray], np.ndarray | tuple], a: np.ndarray) -> tuple:
+    """The function's results, and which matrices it refuses. The identity stands in for those."""
+    failed = np.zeros(a.shape[:-2], np.int32)
+    try:
+        return function(a), failed
+    except np.linalg.LinAlgError:
+        a = a.copy()
+    for place in np.ndindex(failed.shape):
+        try:
+            function(a[place])
+        except np.linalg.LinAlgError:
+            a[place], failed[place] = np.eye(a.shape[-1]), 1
+    return function(a), failed
+
+
+def _cholesky(a: np.ndarray) -> list[np.ndarray]:
+    """The lower factor, from the lower triangle; and the failures. A NaN may pass for a success."""
+    return list(_attempt(np.linalg.cholesky, a))
+
+
+def _eigh(transposed: np.ndarray, vectors: bool) -> list[np.ndarray]:
+    """The rising eigenvalues, from the matrix's lower triangle; the failures; and if asked, the vectors as rows."""
+    found, failed = _attempt(np.linalg.eigh if vectors else np.linalg.eigvalsh, transposed.mT)
+    return [found[0], failed, found[1].mT] if vectors else [found, failed]
+
+
+def _substitute(a: np.ndarray, x: np.ndarray, unit: bool) -> None:
+    """Overwrites `x` with `inv(tril(a)) @ x`."""
+    side = a.shape[-1]
+    if side > _SMALL:
+        half = side // 2
+        _substitute(a[..., :half, :half], x[..., :half, :], unit)
+        x[..., half:, :] -= np.ascontiguousarray(a[..., half:, :half]) @ np.ascontiguousarray(x[..., :half, :])
+        _substitute(a[..., half:, half:], x[..., half:, :], unit)
+        return
+    for i in range(side):
+        row = x[..., i : i + 1, :]
+        if i:
+            row -= a[..., i : i + 1, :i] @ x[..., :i, :]
+        if not unit:
+            row /= a[..., i : i + 1, i : i + 1]
+
+
+def _triangular_solve(
+    a: np.ndarray, b: np.ndarray, lower: bool, transposed: bool, unit: bool, right: bool
+) -> list[np.ndarray]:
+    """`inv(t) @ b`, or `b @ inv(t)` if `right`. `t` is one triangle of `a`, with ones on its diagonal if `unit`, and
+    then perhaps transposed."""
+    a, b, lower = a.mT if transposed != right else a, b.mT if right else b, lower == (transposed == right)
+    step = 1 if lower else -1
+    x = b[..., ::step, :].copy()
+    _substitute(np.ascontiguousarray(a[..., ::step, ::step]), x, unit)
+    return [x[..., ::step, :].mT if right else x[..., ::step, :]]
+
+
+def _eliminate(a: np.ndarray, order: np.ndarray, sign: np.ndarray, start: int, stop: int) -> None:
+    """Factorises a range of columns in place, for a stack of matrices. Halving leaves most of the work to matmuls."""
+    if stop - start == 1:
+        each, pivot = np.arange(len(a)), start + np.argmax(abs(a[:, start:, start]), 1)
+        for rows in (a, order):
+            rows[:, start], rows[each, pivot] = rows[each, pivot], rows[:, start].copy()
+        sign[pivot != start] *= -1
+        divisor = a[:, start, start, None]
+        a[:, stop:, start] /= np.where(divisor == 0, 1, divisor)
+        return
+    middle = (start + stop) // 2
+    first, second = slice(start, middle), slice(middle, stop)
+    _eliminate(a, order, sign, start, middle)
+    _substitute(a[:, first, first], a[:, first, second], unit=True)
+    a[:, middle:, second] -= a[:, middle:, first] @ a[:, first, second]
+    _eliminate(a, order, sign, middle, stop)
+
+
+def _lu(transposed: np.ndarray) -> list[np.ndarray]:
+    """For `a[order] = l @ u`, where `l` has ones on its diagonal: `l` and `u` in one matrix, transposed; the order; and
+    its sign. A singular matrix leaves a zero on the diagonal."""
+    shape = transposed.shape
+    a = transposed.mT.copy().reshape(-1, *shape[-2:])
+    order, sign = np.tile(np.arange(shape[-1]), (len(a), 1)), np.ones(len(a), a.dtype)
+    _eliminate(a, order, sign, 0, shape[-1])
+    return [a.reshape(shape).mT, order.reshape(shape[:-1]), sign.reshape(shape[:-2])]
+
+
+ROUTINES: dict[str, Callable[..., Sequence[np.ndarray]]] = {
+    "cumulate": _cumulate,
+    "argsort": _argsort,
+    "cholesky": _cholesky,
+    "lu": _lu,
+    "triangular_solve": _triangular_solve,
+    "eigh": _eigh,
+}
