@@ -151,6 +151,20 @@ class Compiled:
         """The instruction list for these arguments, without running it. Print it to read it."""
         return self._find(*_flatten_call((args, kwargs)))[0].executable.program
 
+    def to_numba(self, *args: Any) -> Any:
+        """A function that `@numba.njit` code can call, for arguments with the shapes and dtypes of these examples.
+
+        Arguments and results are arrays, numbers, and tuples of them. Variables are read and written in place. As
+        with Numba's own globals, whatever else the function reads is fixed now.
+        """
+        from jitgrad.backends.cpu.embedded import embedded
+
+        if self.backend != "cpu":
+            raise error(ValueError, f'to_numba needs backend="cpu", not {self.backend!r}')
+        leaves, structure = _flatten_call((args, {}))
+        trace, paths = self._find(leaves, structure)[0], [path[1:] for path in structure.paths()]
+        return embedded(trace.executable.program, trace.parameters, paths, len(args), trace.assemble)
+
     def _find(self, leaves: list[Any], structure: Any) -> tuple[_Trace, list[Any]]:
         """The trace that suits the leaves, and its arguments."""
         backend = backends.load(self.backend)

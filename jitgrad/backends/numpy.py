@@ -3,6 +3,7 @@
 Every buffer is allocated once, so the calls are bound once, and a run copies the arguments in and makes the calls.
 """
 
+import operator
 import os
 import signal
 import threading
@@ -18,8 +19,9 @@ from jitgrad.backends import interface
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
 from jitgrad.graph.evaluate import reduce
 from jitgrad.graph.node import Shape
+from jitgrad.graph.routines import ROUTINES
 from jitgrad.lower.expand import Tuning
-from jitgrad.lower.program import Access, Buffer, Check, Fused, Matmul, Program
+from jitgrad.lower.program import Access, Buffer, Check, Fused, Jump, Matmul, Program, Routine
 from jitgrad.trace.inputs import clean_array
 
 TUNING = Tuning()
@@ -38,6 +40,11 @@ def _where(out: np.ndarray, condition: np.ndarray, a: np.ndarray, b: np.ndarray)
 def _check(check: Check, failed: np.ndarray, value: np.ndarray) -> None:
     if failed:
         raise check.failure.exception(int(value))
+
+
+def _routine(routine: Routine, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
+    for output, value in zip(outputs, ROUTINES[routine.name](*inputs, **routine.options), strict=True):
+        output[...] = value
 
 
 def _positions(access: Access, shape: Shape) -> Any:
@@ -67,18 +74,22 @@ class Executable(interface.Executable):
         self._arena = np.empty(program.arena_bytes, np.uint8)
         self._memory = [self._allocate(buffer) for buffer in program.buffers]
         self._spare: dict[tuple[Shape, str], list[np.ndarray]] = defaultdict(list)  # for the values between steps
-        self._calls: list[Callable[[], Any]] = []
-        self._updates: list[Callable[[], Any]] = []  # the calls from the first write to a Variable on
-        self._binding = self._calls
+        self._calls: list[list[Callable[[], Any]]] = []  # for each instruction
         for instruction in program.instructions:
-            if any(buffer.kind == "variable" for buffer in instruction.written):
-                self._binding = self._updates
+            self._calls.append([])
             if isinstance(instruction, Check):
                 self._call(_check, instruction, self._view(instruction.failed, ()), self._view(instruction.value, ()))
+            elif isinstance(instruction, Routine):
+                outputs = [self._memory[buffer.number] for buffer in instruction.written]
+                self._call(
+                    _routine, instruction, list(map(self._view, instruction.inputs, instruction.shapes)), outputs
+                )
             elif isinstance(instruction, Matmul):
                 self._bind(instruction.epilogue, instruction)
-            else:
+            elif isinstance(instruction, Fused):
                 self._bind(instruction)
+        writes = (any(buffer.kind == "variable" for buffer in x.written) for x in program.instructions)
+        self._first_write = next((i for i, found in enumerate(writes) if found), len(self._calls))
 
     def _allocate(self, buffer: Buffer) -> np.ndarray:
         if buffer.kind == "variable":
@@ -88,7 +99,7 @@ class Executable(interface.Executable):
         return np.empty(buffer.shape, buffer.dtype)
 
     def _call(self, function: Callable[..., Any], *args: Any, **options: Any) -> None:
-        self._binding.append(partial(function, *args, **options))
+        self._calls[-1].append(partial(function, *args, **options))
 
     def _view(self, access: Access, shape: Shape) -> np.ndarray:
         """NumPy refuses a view that reaches outside its buffer, so this backend also checks the lowering."""
@@ -156,11 +167,19 @@ class Executable(interface.Executable):
                     value = owned[i] = self._room(at.shape, dtype)
                     self._call(np.take, flat, at, out=value)
                 else:
-                    self._call(np.add.at, flat, at, args[0])
+                    self._call(np.add.at if op == "scatter" else operator.setitem, flat, at, args[0])
             values.append(value)
         for target, value in stores:
             self._call(np.copyto, target, value)
         release(len(steps))
+
+    def _walk(self, number: int, stop: int) -> None:
+        while number < stop:
+            for call in self._calls[number]:
+                call()
+            jump = self.program.instructions[number]
+            taken = isinstance(jump, Jump) and (not jump.condition or self._view(jump.condition, ()) == jump.when)
+            number += jump.distance if isinstance(jump, Jump) and taken else 1
 
     def run(self, *arguments: np.ndarray) -> list[Any]:
         with self._locks[os.getpid()], np.errstate(all="ignore"):
@@ -172,10 +191,8 @@ class Executable(interface.Executable):
                     buffer.origin._storage.bring_home()
                 elif buffer.kind == "result":
                     results.append(memory)
-            for call in self._calls:
-                call()
-            if self._updates:
+            self._walk(0, self._first_write)
+            if self._first_write < len(self._calls):
                 with _interrupt_deferred():
-                    for call in self._updates:
-                        call()
+                    self._walk(self._first_write, len(self._calls))
             return [result.copy() if result.ndim else result[()] for result in results]

@@ -1,5 +1,7 @@
 """Lowering: from a graph to a Program, the instruction list that every backend runs."""
 
+from functools import partial
+
 from jitgrad.graph.node import Graph
 from jitgrad.lower.emit import emit
 from jitgrad.lower.expand import Tuning, expand
@@ -11,8 +13,12 @@ from jitgrad.lower.schedule import schedule
 from jitgrad.lower.simplify import simplify
 
 
-def lower(graph: Graph, tuning: Tuning) -> Program:
+def _instructions(graph: Graph, tuning: Tuning) -> Program:
     work = materialise(expand(simplify(graph), tuning))
-    program = emit(work, schedule(work, fuse(work)))
+    return emit(work, schedule(work, fuse(work)), partial(_instructions, tuning=tuning))
+
+
+def lower(graph: Graph, tuning: Tuning) -> Program:
+    program = _instructions(graph, tuning)
     plan_arena(program, tuning.smallest_reused)
     return program

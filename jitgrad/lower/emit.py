@@ -8,10 +8,11 @@ import numpy as np
 from jitgrad.graph import build
 from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.node import Node
+from jitgrad.lower.control import Control, Lowering
 from jitgrad.lower.fuse import Group, domain
 from jitgrad.lower.layout import Layout, contiguous, squeezed, windowed
 from jitgrad.lower.materialise import UPDATES, Read, Work
-from jitgrad.lower.program import STORES, Access, Buffer, Check, Fused, Instruction, Matmul, Program, Step
+from jitgrad.lower.program import STORES, Access, Buffer, Check, Fused, Instruction, Matmul, Program, Routine, Step
 from jitgrad.lower.schedule import Schedule, in_space
 
 Axis = tuple[int, tuple[int, ...]]  # a length, and each operand's stride
@@ -35,7 +36,7 @@ class _Buffers:
 
     def _add(self, key: object, kind: str, like: Node, origin: object = None) -> Buffer:
         if key not in self._of:
-            self._of[key] = Buffer(len(self.all), kind, like.shape, like.dtype, origin)
+            self._of[key] = Buffer(-1, kind, like.shape, like.dtype, origin)
             self.all.append(self._of[key])
         return self._of[key]
 
@@ -112,14 +113,14 @@ class _Kernel:
                 step = self.indexed(node)
             else:
                 args = [self.read(node, position) for position in range(len(node.inputs))]
-                plain_copy = node.op == "copy" and node.dtype == node.inputs[0].dtype
+                plain_copy = node.op in ("copy", "barrier") and node.dtype == node.inputs[0].dtype
                 step = args[0] if plain_copy else self.step(node.op, node.dtype, *args)
             self.known[node] = step
         return self.known[node]
 
     def store(self, node: Node) -> None:
         layout = contiguous(node.shape)
-        if node.op == "scatter":
+        if node.op in ("put", "scatter"):
             self.indexed(node, self.read(node, 2))
         elif node.op == "place":
             layout, value = windowed(layout, node.attributes["window"]), self.read(node, 1)
@@ -216,17 +217,35 @@ def _instruction(work: Work, group: Group, buffers: _Buffers, stored: set[Node])
     return instruction
 
 
+def _several(work: Work, group: Group, buffers: _Buffers, lower: Lowering) -> list[Instruction]:
+    node, *items = group.members
+    inputs = list(map(buffers.access, work.reads[node]))
+    outputs = {item.attributes["index"]: buffers.of(item) for item in items}
+    if node.op != "routine":
+        return Control(lower, node, inputs, outputs).instructions()
+    written = [outputs.get(i) or buffers.of(item) for i, item in enumerate(build.items(node))]
+    shapes, options = [x.shape for x in node.inputs], dict(node.attributes["options"])
+    return [Routine(node.attributes["name"], inputs, shapes, written, options, node.line)]
+
+
 def _copy(source: Buffer, target: Buffer) -> Fused:
     steps = Step("load", source.dtype.name, (), 0), Step("store", source.dtype.name, (0,), 1)
     return Fused(steps, [Access(source, 0, (1,)), Access(target, 0, (1,))], [], (math.prod(source.shape),))
 
 
-def emit(work: Work, schedule: Schedule) -> Program:
+def emit(work: Work, schedule: Schedule, lower: Lowering) -> Program:
+    """`lower` makes the instructions of a loop's or a branch's body."""
     group_of = {node: group for group in schedule.groups for node in group.members}
     stored = {*work.results, *work.writes}
     for node, reads in work.reads.items():
         stored.update(source for source, _ in reads if group_of.get(source) is not group_of[node])
     buffers = _Buffers(work, schedule.postponed)
-    instructions = [_instruction(work, group, buffers, stored) for group in schedule.groups]
+    instructions = []
+    for group in schedule.groups:
+        if group.space.kind in build.SEVERAL:
+            instructions += _several(work, group, buffers, lower)
+        else:
+            instructions.append(_instruction(work, group, buffers, stored))
     instructions += [_copy(buffers.of(x), buffers.of_variable(work.writes[x], x)) for x in schedule.postponed]
-    return Program(buffers.all, instructions)
+    used = (access.buffer for instruction in instructions for access in instruction.accesses if access.buffer)
+    return Program(list(dict.fromkeys([*buffers.all, *used])), instructions)

@@ -14,6 +14,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from jitgrad.graph.build import SEVERAL
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
 from jitgrad.graph.node import Node, Shape
 from jitgrad.lower.layout import contiguous, squeezed
@@ -23,13 +24,16 @@ from jitgrad.lower.materialise import UPDATES, Read, Work
 LARGEST_TREE = 48
 LARGEST_GROUP = 128
 
+_ALONE = frozenset({"scatter", "check", *SEVERAL})
+_OPAQUE = frozenset({"matmul", "check", "barrier", "item", *SEVERAL})  # these read memory, not a kernel's values
+
 
 class Space(NamedTuple):
     """The indices that a kernel walks, without axes of length one."""
 
     shape: Shape
     reduced: Shape = ()
-    kind: str = "map"  # or reduce, matmul, scatter, check
+    kind: str = "map"  # or reduce, matmul, or an op that stands alone
     parts: int = 1
 
     @property
@@ -56,14 +60,14 @@ def _space(node: Node) -> Space:
         (node.attributes["axis"],) if node.op == "scatter" else node.attributes["axes"] if node.op in REDUCTIONS else ()
     )
     reduced = tuple(i for i, axis in enumerate(squeezed(range(len(shape)), shape)) if axis in axes)
-    kind = "reduce" if node.op in REDUCTIONS else node.op if node.op in ("matmul", "scatter", "check") else "map"
+    kind = "reduce" if node.op in REDUCTIONS else node.op if node.op in (*_ALONE, "matmul") else "map"
     return Space(squeezed(shape, shape), reduced, kind, node.attributes.get("parts", 1))
 
 
 def _common(a: Space, b: Space) -> Space | None:
     """The space of a kernel that holds both."""
     a, b = (b, a) if a.kind == "map" else (a, b)
-    if a.kind in ("scatter", "check"):
+    if a.kind in _ALONE:
         return None
     if b.kind != "map":
         return a if a == b and a.kind == "reduce" else None
@@ -73,8 +77,8 @@ def _common(a: Space, b: Space) -> Space | None:
 def _repeats(node: Node, position: int, read: Read) -> Shape | None:
     """The axes along which a read repeats its source, if it takes the values in the order they are made."""
     source, layout = read
-    addressed = node.op in ("matmul", "check") or (position == 0 and (node.op == "gather" or node.op in UPDATES))
-    if addressed or layout.offset or source.op in UPDATES or "parts" in source.attributes:
+    addressed = node.op in _OPAQUE or (position == 0 and (node.op == "gather" or node.op in UPDATES))
+    if addressed or layout.offset or source.op in UPDATES or source.op == "item" or "parts" in source.attributes:
         return None
     shape = domain(node)
     axes = list(zip(squeezed(shape, shape), squeezed(layout.strides, shape)))
@@ -143,6 +147,10 @@ def fuse(work: Work) -> list[Group]:
     waiting: dict[Node, list[Node]] = {}
     group_of: dict[Node, Group] = {}
     for node, reads in work.reads.items():
+        if node.op == "item":
+            group_of[node] = group_of[node.inputs[0]]
+            group_of[node].members.append(node)
+            continue
         tree = [member for read in reads for member in waiting.pop(read.source, ())] + [node]
         movable = (node.op in ELEMENTWISE or node.op == "gather") and node not in work.results
         if movable and [way for _, way in consumers[node]] == [()] and len(tree) < LARGEST_TREE:

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from jitgrad.graph import build
 from jitgrad.graph.node import Graph, Node, ancestors
-from jitgrad.lower.layout import Layout, contiguous, through_view
+from jitgrad.lower.layout import Layout, contiguous, squeezed, through_view
 
 GENERATED = frozenset({"constant", "iota"})  # leaves that kernels compute, with no memory behind them
-UPDATES = frozenset({"place", "scatter"})  # these change their first input's memory
+UPDATES = frozenset({"place", "put", "scatter"})  # these change their first input's memory
 
 
 class Read(NamedTuple):
@@ -52,7 +52,17 @@ def materialise(graph: Graph) -> Work:
 
     def owned(x: Node) -> Read:
         """`x` in memory that nothing else needs."""
-        return found[x] if uses[x] == 1 and x.inputs and x.op not in build.VIEWS else copied(x)
+        computed = x.inputs and x.op not in build.VIEWS and x.op != "item"
+        return found[x] if x.op == "empty" or (uses[x] == 1 and computed) else copied(x)
+
+    def compact(x: Node) -> Read:
+        """`x` in memory, in C order."""
+        if not x.size:
+            return _whole(Node("empty", (), x.shape, x.dtype))
+        (source, layout), ordered = found[x], contiguous(x.shape)
+        if source.op in GENERATED or squeezed(layout.strides, x.shape) != squeezed(ordered.strides, x.shape):
+            return copied(x)
+        return Read(source, Layout(layout.offset, ordered.strides))
 
     def joined(node: Node) -> Read:
         axis, start = node.attributes["axis"], 0
@@ -65,7 +75,9 @@ def materialise(graph: Graph) -> Work:
         return whole
 
     for node in nodes:
-        if not node.inputs or not node.size:
+        if node.op in build.SEVERAL:
+            found[node] = compute(node, list(map(compact, node.inputs)))
+        elif not node.inputs or not node.size:
             found[node] = _whole(node)
         elif node.op in build.VIEWS:
             source, layout = found[node.inputs[0]]
@@ -84,7 +96,7 @@ def materialise(graph: Graph) -> Work:
         inner = result.inputs[0] if result.op == "reshape" else result
         if not result.size:
             source = Node("empty", (), result.shape, result.dtype)
-        elif source not in work.reads or source in work.results or inner.op in build.VIEWS:
+        elif source not in work.reads or source in work.results or inner.op in build.VIEWS or inner.op == "item":
             source = copied(result).source
         work.results[source] = result
     work.writes = {copied(value).source: variable for variable, value in graph.writes.items()}

@@ -3,7 +3,7 @@
 import bisect
 from collections import defaultdict
 
-from jitgrad.lower.program import Buffer, Program
+from jitgrad.lower.program import Buffer, Jump, Program
 
 ALIGNMENT = 256  # suits cache lines and a GPU's memory transactions
 
@@ -38,6 +38,9 @@ class _Arena:
 
 
 def plan_arena(program: Program, smallest_reused: int) -> None:
+    """Also numbers the buffers."""
+    for number, each in enumerate(program.buffers):
+        each.number = number
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
     for i, instruction in enumerate(program.instructions):
@@ -45,6 +48,14 @@ def plan_arena(program: Program, smallest_reused: int) -> None:
             if buffer and buffer.kind == "temporary":
                 first.setdefault(buffer, i)
                 last[buffer] = i
+    # What crosses the edge of a loop lives through all of it. Inner loops end first.
+    for end, instruction in enumerate(program.instructions):
+        if isinstance(instruction, Jump) and instruction.distance < 0:
+            start = end + instruction.distance
+            inside = {x.buffer for within in program.instructions[start : end + 1] for x in within.accesses}
+            for buffer in first.keys() & inside:
+                if first[buffer] < start or last[buffer] > end:
+                    first[buffer], last[buffer] = min(first[buffer], start), max(last[buffer], end)
     born, ending = defaultdict(list), defaultdict(list)
     for buffer in first:
         born[first[buffer]].append(buffer)

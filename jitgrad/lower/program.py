@@ -10,7 +10,7 @@ from jitgrad.errors import Line
 from jitgrad.graph.node import Failure, Shape, describe
 from jitgrad.lower.layout import contiguous
 
-STORES = ("store", "scatter")
+STORES = ("store", "put", "scatter")
 
 
 @dataclass(eq=False)
@@ -52,7 +52,7 @@ class Step(NamedTuple):
     """One line of a kernel. It holds no sizes or values, so layers and batch sizes share kernels.
 
     The op is an elementwise primitive, a reduction, or one of: `constant`; `load`, `iota` and `store`, at an operand's
-    position; `gather` and `scatter` (which adds), at that position plus their last argument; and `product`, the
+    position; `gather`, `put` and `scatter` (which adds), at that position plus their last argument; and `product`, the
     matmul's result.
     """
 
@@ -190,6 +190,7 @@ class Jump:
     distance: int
     condition: Access | None = None  # a temporary
     when: bool = True
+    trips: int = 0  # of the loop that it closes, if that is known; a backend may count in place of testing
     line: Line | None = None
 
     @property

@@ -20,7 +20,7 @@ def table(*rows: tuple[Iterable[str], Rule]) -> Rules:
 def _key(node: Node) -> Hashable:
     if node.op == "constant":
         return node.dtype, node.attributes["value"].tobytes()  # bytes tell -0.0 from 0.0, and match NaN
-    if node.op in ("argument", "captured", "variable", "call"):
+    if node.op in ("argument", "captured", "variable", "empty", "call", "bundle"):
         return node
     return node.op, node.inputs, node.dtype, *node.attributes.values()
 

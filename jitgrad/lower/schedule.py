@@ -9,6 +9,7 @@ import itertools
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
+from jitgrad.graph.build import CONTROL
 from jitgrad.graph.node import Node
 from jitgrad.lower.fuse import Group, domain
 from jitgrad.lower.layout import Layout, contiguous, squeezed
@@ -54,10 +55,12 @@ def schedule(work: Work, groups: list[Group]) -> Schedule:
     checks = [number[node] for node in work.checks]
     for earlier, later in itertools.pairwise(checks):  # of two failures, eager code raises the first
         consumers[earlier].add(later)
+    # An interrupt may end a loop, so loops also come before any write.
+    first = {*checks[-1:], *(i for i, group in enumerate(groups) if group.space.kind in CONTROL)}
     writers: dict[int, set[int]] = defaultdict(set)  # the groups that must not overwrite state before each group
     for write, variable in work.writes.items():
         if write not in postponed:
-            for i in readers[variable].union(checks[-1:]) - {number[write]}:
+            for i in (readers[variable] | first) - {number[write]}:
                 writers[i].add(number[write])
 
     missing = Counter(i for later in consumers.values() for i in later)

@@ -2,8 +2,9 @@
 
 import numpy as np
 
+from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
-from jitgrad.graph.build import MARKERS, VIEWS
+from jitgrad.graph.build import MARKERS, SEVERAL, VIEWS
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS, neutral
 from jitgrad.graph.evaluate import PRIMITIVES, evaluate
 from jitgrad.graph.node import Graph, Node
@@ -90,13 +91,24 @@ def _accumulate(node: Node) -> Node | None:
     return None
 
 
+def _unbundled(node: Node) -> Node | None:
+    return node.inputs[0].inputs[node.attributes["index"]] if node.inputs[0].op == "bundle" else None
+
+
+def _escaped(node: Node) -> None:
+    message = "an array was kept after the loop, branch or vmap that made it ended: return it from there"
+    raise error(TraceError, message, node.line)
+
+
 def trivial_reduction(node: Node) -> Node | None:
     return node.inputs[0] if node.inputs[0].shape == node.shape else None
 
 
 _RULES = table(
-    (PRIMITIVES.keys() - MARKERS, _empty),
+    (PRIMITIVES.keys() - MARKERS - SEVERAL, _empty),
     (MARKERS, lambda node: node.inputs[0]),
+    (("parameter",), _escaped),
+    (("item",), _unbundled),
     (VIEWS, _view_of_scalar),
     (("reshape", "broadcast", "transpose"), _repeated_view),
     (ELEMENTWISE, _fold),
@@ -113,7 +125,7 @@ _RULES = table(
 
 def simplify(graph: Graph) -> Graph:
     graph = rewrite(graph, _RULES)
-    graph.checks = [node for node in dict.fromkeys(graph.checks) if not _is_constant(node.inputs[0], False)]
+    graph.checks = [x for x in dict.fromkeys(graph.checks) if x.op != "check" or not _is_constant(x.inputs[0], False)]
     graph.writes = {
         variable: node
         for variable, node in graph.writes.items()

@@ -15,7 +15,7 @@ WORD = 8
 class Row(NamedTuple):
     """One instruction."""
 
-    kernel: int  # zero for a check, whose words are a `Test`
+    kernel: int  # zero for a check or a jump, whose words are a `Test`
     words: int
     boxes: int  # one for each task
     box_bytes: int
@@ -27,6 +27,13 @@ class Row(NamedTuple):
 class Test(NamedTuple):
     slot: int
     offset: int  # in bytes
+    skip: int  # the value of the bool at which the program just goes on; 2 for never
+    distance: int  # zero for a check
+    cycles: int  # of the loop that a jump repeats
+    value_slot: int  # of what a failed check reports
+
+
+POLL_CYCLES = 100_000_000  # between chances for signals to be handled
 
 
 class Product(NamedTuple):

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,12 +11,12 @@ import numpy as np
 from jitgrad.backends import interface
 from jitgrad.backends.cpu import blocks, loader, pool, source, target, tasks, tuning
 from jitgrad.backends.interface import Dynamic, Static
-from jitgrad.lower.program import Access, Check, Fused, Matmul, Program, Routine
+from jitgrad.lower.program import Access, Check, Fused, Jump, Matmul, Program, Routine
 from jitgrad.trace.guards import Guard
 from jitgrad.trace.variable import aligned_empty
 
 _GIL_CYCLES = 200_000  # a shorter call keeps the GIL, since winning it back can take milliseconds
-_POLL_CYCLES = 100_000_000
+_ROW_CYCLES = 50
 _METH_FASTCALL = 0x80
 _NEW_FROM_DESCR, _ARRAY_RETURN = 94, 76  # places in NumPy's C API, which are fixed by its ABI
 _BYTE = np.dtype(np.uint8)
@@ -64,22 +65,36 @@ class _Table:
         multiplies = any(isinstance(instruction, Matmul) for instruction in program.instructions)
         self.scratch = kept.data(aligned_empty((blocks.SCRATCH_BYTES * multiplies,), _BYTE))
 
+        self.longest = 0.0  # the cycles that loops may add
         rows, self.cycles, polled, writing = [], 0.0, 0.0, False
+        reached = []  # the cycles before each row
         for instruction in program.instructions:
-            if isinstance(instruction, Check):
-                test = blocks.Test(_slot(instruction.failed), instruction.failed.offset)
-                rows.append(blocks.Row(0, kept.block(test), 0, 0, 0, 0, False))
+            reached.append(self.cycles)
+            self.cycles += _ROW_CYCLES
+            if isinstance(instruction, Check | Jump):
+                rows.append(blocks.Row(0, kept.block(self._test(instruction, reached)), 0, 0, 0, 0, False))
                 continue
             code, words, split = self._kernel(instruction)
             self.cycles += split.cycles
             # Once a Variable has changed, an interrupt waits for the end of the step.
             writing = writing or any(buffer.kind == "variable" for buffer in instruction.written)
-            polls = not writing and self.cycles - polled > _POLL_CYCLES
+            polls = not writing and self.cycles - polled > blocks.POLL_CYCLES
             polled = self.cycles if polls else polled
             boxes = kept.block(split.boxes), blocks.WORD * len(split.boxes[0]), len(split.boxes)
             rows.append(blocks.Row(code, kept.block(words), *boxes, split.threads, polls))
         self.rows = kept.block(rows)
         self.threads = max((row.threads for row in rows), default=1)
+
+    def _test(self, instruction: Check | Jump, reached: list[float]) -> blocks.Test:
+        flag = instruction.accesses[:1]
+        where = (_slot(flag[0]), flag[0].offset) if flag else (0, 0)
+        if isinstance(instruction, Check):
+            return blocks.Test(*where, False, 0, 0, _slot(instruction.value))
+        repeated = 0.0
+        if instruction.distance < 0:
+            repeated = self.cycles - reached[instruction.distance - 1]
+            self.longest += repeated * (instruction.trips or math.inf)
+        return blocks.Test(*where, not instruction.when if flag else 2, instruction.distance, int(repeated), 0)
 
     def _readable(self, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         if array.flags.c_contiguous and array.flags.aligned and array.dtype == dtype:
@@ -120,8 +135,7 @@ class _Table:
 def _raise_failure(program: Program, arena: np.ndarray, row: int) -> None:
     check = program.instructions[row]
     assert isinstance(check, Check) and check.value.buffer
-    value = np.frombuffer(arena, np.int64, 1, check.value.buffer.offset + blocks.WORD * check.value.offset)
-    raise check.failure.exception(int(value[0]))
+    raise check.failure.exception(int(np.frombuffer(arena, np.int64, 1, check.value.buffer.offset)[0]))
 
 
 def _watch(kept: blocks.Words, guard: Guard) -> list[blocks.Watch]:
@@ -141,15 +155,18 @@ class Executable(interface.Executable):
         super().__init__(program)
         self._table = _Table(program)
         self._storages = [buffer.origin._storage for buffer in program.of_kind("variable")]
-        parameters = [Dynamic(np.ndarray, buffer.shape, buffer.dtype) for buffer in program.of_kind("argument")]
-        self._enter = self._builtin(parameters, [], single=False)
+        self._parameters = [Dynamic(np.ndarray, buffer.shape, buffer.dtype) for buffer in program.of_kind("argument")]
+        self._enter = self._builtin(self._parameters, [], single=False)
 
-    def run(self, *arguments: np.ndarray) -> Sequence[Any]:
+    def _prepare(self) -> None:
         for storage in self._storages:
             storage.bring_home()
         for copy, array in self._table.staged:
             copy[...] = array
         pool.shared.grow(self._table.threads)
+
+    def run(self, *arguments: np.ndarray) -> Sequence[Any]:
+        self._prepare()
         return self._enter(*arguments)
 
     def shortcut(
@@ -157,14 +174,27 @@ class Executable(interface.Executable):
     ) -> Callable[..., Any]:
         if self._table.staged:
             return interface.decline
+        return self._builtin(parameters, [*guards, *self._at_home()], single)
+
+    def _at_home(self) -> list[Guard]:
         flags = [storage.on_device.view(np.uint8)[None] for storage in self._storages]
-        at_home = [Guard("bytes", flag, None, np.zeros_like(flag)) for flag in flags]
-        return self._builtin(parameters, [*guards, *at_home], single)
+        return [Guard("bytes", flag, None, np.zeros_like(flag)) for flag in flags]
+
+    def direct_call(self) -> np.ndarray:
+        """The block that `native.entry.direct` takes. It is valid as long as this object."""
+        self._prepare()
+        return self._call(self._table.kept, self._parameters, self._at_home(), single=False)
 
     def _builtin(
         self, parameters: Sequence[Dynamic | Static], guards: Sequence[Guard], single: bool
     ) -> Callable[..., Any]:
-        table, kept, slot = self._table, blocks.Words(), 0
+        kept, (method, definition) = blocks.Words(), _method()
+        return _new_builtin(method, (self._call(kept, parameters, guards, single), kept, self._table, definition), None)
+
+    def _call(
+        self, kept: blocks.Words, parameters: Sequence[Dynamic | Static], guards: Sequence[Guard], single: bool
+    ) -> np.ndarray:
+        table, slot = self._table, 0
 
         def array(shape: tuple[int, ...], dtype: np.dtype) -> tuple[int, int, int]:
             return kept.object(dtype), len(shape), kept.block(shape)
@@ -195,12 +225,11 @@ class Executable(interface.Executable):
             scratch=table.scratch,
             pool=pool.shared.address,
             lock=table.lock,
-            releases_gil=table.cycles > _GIL_CYCLES,
+            releases_gil=table.cycles + table.longest > _GIL_CYCLES,
             on_failure=kept.object(functools.partial(_raise_failure, self.program, table.arena)),
             declined=id(NotImplemented),
             array_type=id(np.ndarray),
             new_array=_numpy_api[_NEW_FROM_DESCR],
             as_scalar=_numpy_api[_ARRAY_RETURN],
         )
-        method, definition = _method()
-        return _new_builtin(method, (np.array(call, np.int64), kept, table, definition), None)
+        return np.array(call, np.int64)

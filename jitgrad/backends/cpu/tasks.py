@@ -144,7 +144,7 @@ class Splitter:
         for step in fused.steps:
             if step.operand >= 0 and step.op != "constant":
                 access = fused.operands[step.operand]
-                yield from use(access, fused.kept + fused.reduced, access.strides, step.op == "store")
+                yield from use(access, fused.kept + fused.reduced, access.strides, step.op in ("store", "put"))
         if isinstance(instruction, Matmul):
             a, b, (*batch, rows, columns) = instruction.a, instruction.b, fused.kept
             yield from use(a, (*batch, rows, instruction.depth), (*a.strides[:-1], 0))

@@ -4,24 +4,30 @@ import collections
 import itertools
 import struct
 import sys
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitgrad.backends import interface
 from jitgrad.backends.cuda import device, mailbox
 from jitgrad.backends.cuda.array import Borrowed, DeviceArray
-from jitgrad.backends.cuda.launch import STREAM
+from jitgrad.backends.cuda.launch import STREAM, Launch
 from jitgrad.backends.cuda.mailbox import WORD
 from jitgrad.backends.cuda.source import Place, address_of, fixed_launch
 from jitgrad.backends.cuda.tasks import Planner
 from jitgrad.lower.memory import padded
-from jitgrad.lower.program import Buffer, Check, Instruction, Program
+from jitgrad.lower.program import Buffer, Check, Jump, Program
 
 ENTRIES = 128  # calls that may be in flight
 STAGING_BYTES = 8 << 20  # of pinned memory for the batches of calls in flight, or else room for two
 _POLLS = 20_000  # about a millisecond of them, before the driver is left to wait
+
+
+class _Segment(NamedTuple):
+    launch: Callable[[], object]
+    stop: int
+    jump: Jump | None  # its last instruction
 
 
 class _Staging:
@@ -103,24 +109,53 @@ class Graph(interface.Executable):
         self._places |= {x: Place(table + WORD * mailbox.SCALARS, WORD * i) for x, i in numbers.items()}
         begin = fixed_launch("begin_call", table, pinned, ENTRIES, width)
         planner = Planner(program, self._locate, gpu.halt.address, gpu.driver.largest_cluster, begin)
-        # Nodes start in about the order that they are added, so the answer comes as early as it can.
-        waits = [isinstance(x, Check) or any(map(numbers.__contains__, x.written)) for x in program.instructions]
-        early = max((i + 1 for i, needed in enumerate(waits) if needed), default=0)
-        self._plan(planner, program.instructions[:early])
         answer = fixed_launch("answer_call", table, pinned + answered_at, pinned + answers_at, ENTRIES, len(scalars))
-        planner.answer(answer, scalars)
-        self._plan(planner, program.instructions[early:])
-        self._launch = gpu.driver.graph(planner.tasks)
+        self._segments = self._plan(planner, answer, scalars)
+        self._launch = self._segments[0].launch if len(self._segments) == 1 else self._walk
 
-    def _plan(self, planner: Planner, instructions: list[Instruction]) -> None:
-        gpu = self.gpu
-        for instruction in instructions:
-            if isinstance(instruction, Check):
-                record = self._table.address, gpu.halt.address, gpu.record.address, gpu.number_of(instruction.failure)
-                launch = fixed_launch("check", *record, *(address_of(x, self._locate) for x in instruction.accesses))
-                planner.check(launch, instruction)
-            else:
-                planner.compute(instruction)
+    def _plan(self, planner: Planner, answer: Launch, scalars: list[Buffer]) -> dict[int, _Segment]:
+        """A graph for each stretch of instructions between jumps, by the number of its first."""
+        gpu, instructions = self.gpu, self.program.instructions
+        jumps = {i: x for i, x in enumerate(instructions) if isinstance(x, Jump)}
+        starts = sorted({0, *(i + 1 for i in jumps), *(i + x.distance for i, x in jumps.items())})
+        # Nodes start in about the order that they are added, so the answer comes as early as it can.
+        wanted = set(scalars)
+        awaited = (i + 1 for i, x in enumerate(instructions) if isinstance(x, Check) or wanted.intersection(x.written))
+        early, segments = max([starts[-1], *awaited]), {}
+        if jumps:  # a loop may start at the first instruction, and the call must begin only once
+            segments[-1] = _Segment(gpu.driver.graph(planner.take()), 0, None)
+        for start, stop in itertools.pairwise([*starts, len(instructions) + 1]):
+            for i in range(start, stop):
+                if i == early:
+                    planner.answer(answer, scalars)
+                instruction = instructions[i] if i < len(instructions) else None
+                if isinstance(instruction, Check):
+                    record = self._table.address, gpu.halt.address, gpu.record.address
+                    operands = (address_of(x, self._locate) for x in instruction.accesses)
+                    launch = fixed_launch("check", *record, gpu.number_of(instruction.failure), *operands)
+                    planner.check(launch, instruction)
+                elif instruction and not isinstance(instruction, Jump):
+                    planner.compute(instruction)
+            tasks = planner.take()
+            segments[start] = _Segment(gpu.driver.graph(tasks) if tasks else int, stop, jumps.get(stop - 1))
+        return segments
+
+    def _walk(self) -> None:
+        """The host takes the jumps. It counts a scan's steps, and waits only for a condition that depends on data."""
+        start, flag = -1, np.empty((), bool)
+        trips: collections.Counter[Jump] = collections.Counter()
+        while start in self._segments:
+            launch, start, jump = self._segments[start]
+            launch()
+            if jump is None:
+                continue
+            if jump.trips:
+                trips[jump] += 1
+                flag[...] = trips[jump] % jump.trips
+            elif jump.condition:
+                self.gpu.download(flag, address_of(jump.condition, self._locate))
+            if not jump.condition or flag == jump.when:
+                start += jump.distance - 1
 
     def _locate(self, buffer: Buffer) -> Place:
         if buffer.kind == "temporary":
@@ -190,9 +225,10 @@ class Graph(interface.Executable):
             try:
                 self._launch()
                 self.calls = number + 1
-            except BaseException:  # an interrupt may fall on either side of the launch
+            except BaseException:  # the call may have been begun, answered, or neither
                 gpu.driver.synchronize()
                 self.calls = self._answered[0]
+                gpu.upload(self._table.address + WORD * mailbox.CALLS, np.array(self.calls))
                 raise
             self._lend(number, arguments)
         return results

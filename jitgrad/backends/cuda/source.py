@@ -88,10 +88,10 @@ class _Source(Writer):
             return f"as_{step.dtype}({expression(step.op, *args)})"
         access = self.fused.operands[step.operand]
         address = self.address(f"x{step.operand}", access, len(access.strides))
-        if step.op in ("gather", "scatter"):
+        if step.op in ("gather", "put", "scatter"):
             address += f" + {args[-1]} * {kind.itemsize}"
         if step.op in STORES:
-            return f"{'store' if step.op == 'store' else 'atomic_add'}({address}, {args[0]}, {live}{self.allowed})"
+            return f"{'atomic_add' if step.op == 'scatter' else 'store'}({address}, {args[0]}, {live}{self.allowed})"
         return address if step.op == "iota" else f"load_{step.dtype}({address}, {live})"
 
     def statements(self, numbers: Iterable[int], reads: str, writes: str, loaded: Sequence[int] = ()) -> None:

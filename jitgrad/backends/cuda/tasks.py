@@ -5,6 +5,7 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -13,20 +14,21 @@ from jitgrad.backends.cuda.launch import Launch, LibraryProduct, Matrix, Task
 from jitgrad.backends.cuda.source import Locate, address_of, launch_of
 from jitgrad.graph.node import Shape
 from jitgrad.lower.layout import contiguous
-from jitgrad.lower.program import Access, Buffer, Check, Fused, Matmul, Program, Step
+from jitgrad.lower.program import Access, Buffer, Check, Fused, Matmul, Program, Routine, Step
 
+_CALL = "call"  # every task follows the one that begins the call
 _CHECKS = "checks"  # they run in order, and before any write to a Variable
 
 
 class _Ordering:
-    """Collects tasks in program order. Each follows the first, which begins the call."""
+    """Collects the tasks of one graph, in program order."""
 
-    def __init__(self, program: Program, first: Launch) -> None:
-        self.tasks = [Task(first, ())]
-        self._ancestors = [1]  # of each task, itself included, as a set of bits
+    def __init__(self, starts: list[int]) -> None:
+        self.tasks: list[Task] = []
+        self._starts = starts  # of the temporaries in the arena
+        self._ancestors: list[int] = []  # of each task, itself included, as a set of bits
         self._writer: dict[object, int] = {}
         self._readers: dict[object, list[int]] = defaultdict(list)
-        self._starts = sorted({buffer.offset for buffer in program.of_kind("temporary")})
 
     def _keys(self, things: Iterable[object]) -> Iterator[object]:
         """Temporaries may share memory, and two that do both cover the start of one of them."""
@@ -36,10 +38,10 @@ class _Ordering:
             else:
                 yield thing
 
-    def add(self, work: Launch | LibraryProduct, reads: Iterable[object], writes: Iterable[object]) -> None:
+    def add(self, work: Any, reads: Iterable[object], writes: Iterable[object]) -> None:
         """`reads` and `writes` are buffers, or anything else that tasks must take turns with."""
         reads, writes, number = list(self._keys(reads)), list(self._keys(writes)), len(self.tasks)
-        needed = {0, *(self._writer.get(key, 0) for key in reads + writes)}
+        needed = {self._writer[key] for key in (_CALL, *reads, *writes) if key in self._writer}
         needed.update(reader for key in writes for reader in self._readers[key])
         after, ancestors = [], 0
         for earlier in sorted(needed, reverse=True):  # every edge costs time at launch, so implied ones are dropped
@@ -84,49 +86,64 @@ class Planner:
     """Gathers the tasks of one program. `locate` must also allocate the `spare` buffers that the planner makes."""
 
     def __init__(self, program: Program, locate: Locate, halt: int, largest_cluster: int, begin: Launch) -> None:
-        self._largest_cluster = largest_cluster
-        self._locate, self._halt, self._order = locate, halt, _Ordering(program, begin)
+        self.locate, self._halt, self._largest_cluster = locate, halt, largest_cluster
+        self._starts = sorted({buffer.offset for buffer in program.of_kind("temporary")})
         self._spares: dict[object, Buffer] = {}
-        self.tasks = self._order.tasks
+        self._copied: set[Buffer] = set()
+        self._order = _Ordering(self._starts)
+        self.add(begin, [], [_CALL])
+
+    def add(self, work: Any, reads: Iterable[object], writes: Iterable[object]) -> None:
+        self._order.add(work, reads, writes)
+
+    def take(self) -> list[Task]:
+        """The tasks so far, for one graph. Those that follow go in the next."""
+        tasks, self._order, self._copied = self._order.tasks, _Ordering(self._starts), set()
+        return tasks
 
     def check(self, launch: Launch, check: Check) -> None:
-        self._order.add(launch, [access.buffer for access in check.accesses], [_CHECKS])
+        self.add(launch, [access.buffer for access in check.accesses], [_CHECKS])
 
     def answer(self, launch: Launch, scalars: list[Buffer]) -> None:
-        self._order.add(launch, [*scalars, _CHECKS], [])
+        self.add(launch, [*scalars, _CHECKS], [])
 
-    def compute(self, instruction: Fused | Matmul) -> None:
+    def compute(self, instruction: Fused | Matmul | Routine) -> None:
+        if isinstance(instruction, Routine):
+            from jitgrad.backends.cuda import routines  # it builds on this module
+
+            return routines.plan(instruction, self)
         if isinstance(instruction, Matmul) and _suits_library(instruction):
             instruction = self._by_library(instruction)
         changes_state = any(buffer.kind == "variable" for buffer in instruction.written)
         reads = [access.buffer for access in instruction.accesses if access.buffer]
-        launch = launch_of(instruction, self._locate, self._halt * changes_state, self._largest_cluster)
-        self._order.add(launch, [*reads, *[_CHECKS] * changes_state], instruction.written)
+        launch = launch_of(instruction, self.locate, self._halt * changes_state, self._largest_cluster)
+        self.add(launch, [*reads, *[_CHECKS] * changes_state], instruction.written)
 
-    def _spare(self, key: object, shape: Shape, dtype: np.dtype) -> Buffer:
+    def spare(self, key: object, shape: Shape, dtype: np.dtype) -> Buffer:
         return self._spares.setdefault(key, Buffer(-1, "spare", shape, dtype))
 
-    def _fixed(self, access: Access) -> Access:
+    def fixed(self, access: Access) -> Access:
         """cuBLAS cannot look an address up, so what moves from call to call is copied to where it does not."""
         buffer = access.buffer
         assert buffer
-        if not self._locate(buffer).base:
+        if not self.locate(buffer).base:
             return access
-        if buffer not in self._spares:
+        if buffer not in self._copied:
+            self._copied.add(buffer)
             self.compute(
                 copy_of(
-                    Access(buffer, 0, contiguous(buffer.shape).strides), self._spare(buffer, buffer.shape, buffer.dtype)
+                    Access(buffer, 0, contiguous(buffer.shape).strides), self.spare(buffer, buffer.shape, buffer.dtype)
                 )
             )
         return access._replace(buffer=self._spares[buffer])
 
     def _by_library(self, matmul: Matmul) -> Fused:
         """Adds the product, and returns the epilogue as a kernel that reads it."""
-        fused, a, b = matmul.epilogue, self._fixed(matmul.a), self._fixed(matmul.b)
+        fused, a, b = matmul.epilogue, self.fixed(matmul.a), self.fixed(matmul.b)
         *batch, rows, columns = shape = fused.kept
-        c = Access(self._spare((shape, matmul.dtype), shape, matmul.dtype), 0, contiguous(shape).strides)
-        matrices = (_matrix(x, self._locate) for x in (a, b, c))
+        c = Access(self.spare((shape, matmul.dtype), shape, matmul.dtype), 0, contiguous(shape).strides)
+        matrices = (_matrix(x, self.locate) for x in (a, b, c))
         product = LibraryProduct._make([*matrices, math.prod(batch), rows, columns, matmul.depth, matmul.dtype])
-        self._order.add(product, [a.buffer, b.buffer], [c.buffer])
+        self.add(product, [a.buffer, b.buffer], [c.buffer])
         steps = tuple(Step("load", x.dtype, (), len(fused.operands)) if x.op == "product" else x for x in fused.steps)
         return replace(fused, steps=steps, operands=[*fused.operands, c])

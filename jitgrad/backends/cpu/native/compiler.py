@@ -41,7 +41,7 @@ def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
         return matmul_kernel(target, detail)
     from jitgrad.backends.cpu.native import entry, runner  # importing these compiles their helpers
 
-    return entry.entry if kind == "entry" else runner.worker
+    return getattr(runner if kind == "worker" else entry, kind)
 
 
 def module(target: Target, symbol: str, kind: str, detail: str = "") -> Any:

@@ -23,7 +23,7 @@ from jitgrad.backends.cpu.native.intrinsics import (
     reader,
     words,
 )
-from jitgrad.backends.cpu.native.runner import read_call, run_rows
+from jitgrad.backends.cpu.native.runner import read_call, read_row, read_test, run_rows, sched_yield
 from jitgrad.backends.cpu.native.vector import I32
 
 # An object's type is the last word of its header. A scalar's value follows the header, as do an array's fields.
@@ -129,6 +129,30 @@ def take_turn(lock: int, generation: int) -> bool:
         take_gil(thread)
         if check_signals():
             return False
+
+
+def direct(block: int, addresses: int) -> int:
+    """The entry for native callers, which pass the addresses of the arguments and the results, and need no GIL.
+
+    Returns zero, or one if a Variable is not at home, or `~row` of a failed check, with its value in `addresses`.
+    """
+    call = read_call(block, 0)
+    for i in range(call.watch_count):
+        if words(read_watch(call.watches, i).owner)[0]:
+            return 1
+    generation = words(call.pool)[GENERATION]
+    while atomic_swap(call.lock, generation) == generation:
+        sched_yield()
+    for i in range(call.parameter_count + call.result_count):
+        words(call.slots)[i] = words(addresses)[i]
+    number = 0
+    while 0 <= number < call.row_count:
+        number = run_rows(block, number)
+    if number < 0:
+        test = read_test(read_row(call.rows, ~number).words, 0)
+        words(addresses)[0] = words(words(call.slots)[test.value_slot])[0]
+    atomic_swap(call.lock, 0)
+    return min(number, 0)
 
 
 def entry(owner: int, arguments: int, count: int) -> int:

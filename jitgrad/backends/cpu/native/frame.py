@@ -90,10 +90,12 @@ class Operand:
         position, run = self._locate(indices, every_lane=shift.lanes > 1)
         return (self._start + (position + shift)).load(self._lanes(run), run.mask)
 
-    def scatter(self, value: Value, shift: Value, *indices: Index) -> None:
+    def put(self, value: Value, shift: Value, *indices: Index) -> None:
         position, run = self._locate(indices, every_lane=shift.lanes > 1)
-        target = self._start + (position + shift)
-        target.store(target.load(run.lanes, run.mask) + value, run.mask)
+        (self._start + (position + shift)).store(value.repeated(run.lanes), run.mask)
+
+    def scatter(self, value: Value, shift: Value, *indices: Index) -> None:
+        self.put(self.gather(shift, *indices) + value, shift, *indices)
 
 
 class Frame:

@@ -13,10 +13,12 @@ from jitgrad.backends.cpu.blocks import (
     ASLEEP,
     BELL,
     LAST_STALL,
+    POLL_CYCLES,
     RANGE,
     ROW,
     SCRATCH,
     SEAT_BYTES,
+    SIZE,
     SLOTS,
     STOPPING,
     TAKEN,
@@ -112,19 +114,23 @@ def run_parallel(pool: int, address: int, slots: int, scratch: int) -> None:
 
 @native
 def run_rows(block: int, number: int) -> int:
-    """Runs from a row to the end, or to one that polls. Returns the next row's number, or `~row` of a failed check."""
+    """Runs from a row to the end, or until it is time to poll. Returns the next row, or `~row` of a failed check."""
     call = read_call(block, 0)
     state = words(call.pool)
     # The pool serves one caller at a time; any other works alone.
-    shares = call.threads > 1 and not state[STOPPING] and now() > state[ALONE_UNTIL]
+    shares = 1 < call.threads <= state[SIZE] and not state[STOPPING] and now() > state[ALONE_UNTIL]
     shares = shares and atomic_swap_if(call.pool + WORD * TAKEN, 0, 1)
+    looped = 0
     while 0 <= number < call.row_count:
         row = read_row(call.rows, number)
         if row.kernel == 0:
             test = read_test(row.words, 0)
-            if octets(words(call.slots)[test.slot])[test.offset]:
-                number = ~number
-                break
+            if test.skip == 2 or (octets(words(call.slots)[test.slot])[test.offset] != 0) != test.skip:
+                number = number + test.distance if test.distance else ~number
+                looped += test.cycles
+                if looped > POLL_CYCLES:
+                    break
+                continue
         elif shares and row.threads > 1:
             run_parallel(call.pool, call.rows + number * ROW_BYTES, call.slots, call.scratch)
         else:

@@ -1,0 +1,119 @@
+"""Loops and branches, as jumps around their bodies' own instructions.
+
+A body is lowered once, like any graph. What a loop carries is state to its body, so it is updated in place. The
+body's buffers are then replaced with those of the program around it.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+
+from jitgrad.graph import build
+from jitgrad.graph.body import Body
+from jitgrad.graph.node import Graph, Node
+from jitgrad.lower.program import Access, Buffer, Check, Instruction, Jump, Matmul, Program, Routine, whole
+
+Lowering = Callable[[Graph], Program]
+Outputs = dict[int, Buffer]  # the buffer of each item that is used, by its index
+
+
+def _rebound(instruction: Instruction, places: dict[Buffer | None, Access]) -> Instruction:
+    def moved(access: Access) -> Access:
+        place = places.get(access.buffer)
+        return Access(place.buffer, place.offset + access.offset, access.strides) if place else access
+
+    if isinstance(instruction, Matmul):
+        epilogue = replace(instruction.epilogue, operands=list(map(moved, instruction.epilogue.operands)))
+        return replace(instruction, a=moved(instruction.a), b=moved(instruction.b), epilogue=epilogue)
+    if isinstance(instruction, Routine):
+        return replace(instruction, inputs=list(map(moved, instruction.inputs)))
+    if isinstance(instruction, Check | Jump):  # these read only the body's own temporaries
+        return instruction
+    return replace(instruction, operands=list(map(moved, instruction.operands)))
+
+
+def _state(buffer: Buffer) -> Node:
+    return Node("variable", (), buffer.shape, buffer.dtype, {"variable": buffer})
+
+
+def _temporary(like: Node) -> Buffer:
+    return Buffer(-1, "temporary", like.shape, like.dtype)
+
+
+class Control:
+    """Writes the instructions of one `scan`, `while` or `cond` node."""
+
+    def __init__(self, lower: Lowering, node: Node, inputs: Sequence[Access], outputs: Outputs) -> None:
+        self._lower, self._node, self._inputs, self._outputs = lower, node, inputs, outputs
+        self._arguments = [Node("argument", (), x.shape, x.dtype) for x in node.inputs]
+
+    def instructions(self) -> list[Instruction]:
+        write: Callable[..., list[Instruction]] = getattr(self, f"_{self._node.op}")
+        return write(**{name: value for name, value in self._node.attributes.items() if name != "outputs"})
+
+    def _block(
+        self, results: dict[Buffer, Node], writes: dict[Buffer, Node] | None = None, checks: Sequence[Node] = ()
+    ) -> list[Instruction]:
+        """Instructions that fill buffers. `writes` are those that the nodes may also read."""
+        program = self._lower(Graph(self._arguments, list(results.values()), writes or {}, list(checks)))
+        places: dict[Buffer | None, Access] = dict(zip(program.buffers, [*self._inputs, *map(whole, results)]))
+        places |= {buffer: whole(buffer.origin) for buffer in program.of_kind("variable")}
+        return [_rebound(instruction, places) for instruction in program.instructions]
+
+    def _jump(self, distance: int, condition: Access | None = None, when: bool = True, trips: int = 0) -> Jump:
+        return Jump(distance, condition, when, trips, self._node.line)
+
+    def _carries(self, count: int) -> dict[Buffer, Node]:
+        """The buffer of each carry, and its first value."""
+        return {self._outputs.get(i) or _temporary(x): x for i, x in enumerate(self._arguments[:count])}
+
+    def _scan(self, body: Body, carries: int, slices: int, length: int, reverse: bool) -> list[Instruction]:
+        carried, first = self._carries(carries), build.constant((length - 1) * reverse, build.INDEX)
+        counter, goes_on = _temporary(first), Buffer(-1, "temporary", (), build.BOOL)
+        start = self._block(carried | {counter: first})
+        if not length:
+            return start
+        step = _state(counter)
+
+        def at_step(shape: tuple[int, ...]) -> Node:
+            return build.broadcast(step, (1, *shape))
+
+        sliced = self._arguments[carries : carries + slices]
+        rows = [build.reshape(build.gather(x, at_step(x.shape[1:]), 0), x.shape[1:]) for x in sliced]
+        values, checks = body.applied([*map(_state, carried), *rows, *self._arguments[carries + slices :]])
+        results = {
+            buffer: Node(
+                "put",
+                (Node("empty", (), buffer.shape, buffer.dtype), at_step(y.shape), build.reshape(y, (1, *y.shape))),
+                buffer.shape,
+                buffer.dtype,
+                {"axis": 0},
+            )
+            for i, y in enumerate(values[carries:], carries)
+            if (buffer := self._outputs.get(i))
+        }
+        following = build.elementwise("add", step, build.constant(-1 if reverse else 1, build.INDEX))
+        results[goes_on] = build.elementwise(
+            "not_equal", following, build.constant(-1 if reverse else length, build.INDEX)
+        )
+        loop = self._block(results, dict(zip(carried, values)) | {counter: following}, checks)
+        return [*start, *loop, self._jump(-len(loop), whole(goes_on), trips=length)]
+
+    def _while(self, test: Body, body: Body) -> list[Instruction]:
+        carried = self._carries(len(body.results))
+        inputs = [*map(_state, carried), *self._arguments[len(carried) :]]
+        (condition,), checks = test.applied(inputs)
+        goes_on = _temporary(condition)
+        ask = self._block({goes_on: condition}, checks=checks)
+        values, checks = body.applied(inputs)
+        loop = self._block({}, dict(zip(carried, values)), checks)
+        leave, again = self._jump(len(loop) + 2, whole(goes_on), when=False), self._jump(-len(ask) - len(loop) - 1)
+        return [*self._block(carried), *ask, leave, *loop, again]
+
+    def _cond(self, if_true: Body, if_false: Body) -> list[Instruction]:
+        def branch(body: Body) -> list[Instruction]:
+            values, checks = body.applied(self._arguments[1:])
+            return self._block({buffer: values[i] for i, buffer in self._outputs.items()}, checks=checks)
+
+        chosen, yes, no = _temporary(self._arguments[0]), branch(if_true), branch(if_false)
+        choice = [*self._block({chosen: self._arguments[0]}), self._jump(len(yes) + 2, whole(chosen), when=False)]
+        return [*choice, *yes, self._jump(len(no) + 1), *no]
