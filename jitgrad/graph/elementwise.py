@@ -6,10 +6,15 @@ the result, the result and the inputs, and returns one gradient an input; it is 
 traced and differentiated.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+
+from jitgrad.graph.special import ON_ARRAYS
+
+_erf, _erfc, _gammaln, _digamma, _zeta = (ON_ARRAYS[name] for name in ("erf", "erfc", "gammaln", "digamma", "zeta"))
 
 
 class Elementwise(NamedTuple):
@@ -29,8 +34,29 @@ def _power(dy: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
 
 
 def _arctan2(dy: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    scale = dy / (a * a + b * b)
-    return scale * b, -scale * a
+    length = np.hypot(a, b)  # the squares alone may overflow or vanish
+    return dy * (b / length / length), -dy * (a / length / length)
+
+
+def _hypot(dy: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
+    """Zero at the origin, as for a norm."""
+    return np.where(y == 0, 0, dy * (a / y)), np.where(y == 0, 0, dy * (b / y))
+
+
+def _erf_slope(x: Any) -> Any:
+    return 2 / math.sqrt(math.pi) * np.exp(-(x * x))
+
+
+def _trigamma(x: Any) -> Any:
+    """The sum that `zeta` takes starts above zero, so the rest is reflected."""
+    negative = x <= 0
+    total = _zeta(2, np.where(negative, 1 - x, x))
+    pole = math.pi / np.sin(math.pi * np.where(negative, x - np.rint(x), 0.5))
+    return np.where(negative, pole * pole - total, total)
+
+
+def _ldexp(x: Any, exponent: Any) -> Any:
+    return np.ldexp(x, exponent.astype(np.int32))
 
 
 def _quotient(a: Any, b: Any) -> Any:
@@ -55,6 +81,9 @@ ELEMENTWISE = {
     "quotient": Elementwise(_quotient, "quotient({0}, {1})"),  # of integers, rounded toward zero
     "power": Elementwise(np.power, "power({0}, {1})", _power),
     "sqrt": Elementwise(np.sqrt, "sqrt({0})", lambda dy, y, x: (0.5 * dy / y,)),
+    "cbrt": Elementwise(np.cbrt, "cbrt({0})", lambda dy, y, x: (dy / (3 * y * y),)),
+    "hypot": Elementwise(np.hypot, "hypot({0}, {1})", _hypot),
+    "exp2": Elementwise(np.exp2, "exp2({0})", lambda dy, y, x: (dy * y * math.log(2),)),
     "exp": Elementwise(np.exp, "exp({0})", lambda dy, y, x: (dy * y,)),
     "expm1": Elementwise(np.expm1, "expm1({0})", lambda dy, y, x: (dy * np.exp(x),)),
     "log": Elementwise(np.log, "log({0})", lambda dy, y, x: (dy / x,)),
@@ -62,6 +91,9 @@ ELEMENTWISE = {
     "tanh": Elementwise(np.tanh, "tanh({0})", lambda dy, y, x: (dy * (1 - y * y),)),
     "sinh": Elementwise(np.sinh, "sinh({0})", lambda dy, y, x: (dy * np.cosh(x),)),
     "cosh": Elementwise(np.cosh, "cosh({0})", lambda dy, y, x: (dy * np.sinh(x),)),
+    "arcsinh": Elementwise(np.arcsinh, "asinh({0})", lambda dy, y, x: (dy / np.hypot(x, 1),)),
+    "arccosh": Elementwise(np.arccosh, "acosh({0})", lambda dy, y, x: (dy / np.sqrt(x - 1) / np.sqrt(x + 1),)),
+    "arctanh": Elementwise(np.arctanh, "atanh({0})", lambda dy, y, x: (dy / ((1 - x) * (1 + x)),)),
     "sin": Elementwise(np.sin, "sin({0})", lambda dy, y, x: (dy * np.cos(x),)),
     "cos": Elementwise(np.cos, "cos({0})", lambda dy, y, x: (-dy * np.sin(x),)),
     "tan": Elementwise(np.tan, "tan({0})", lambda dy, y, x: (dy * (1 + y * y),)),
@@ -69,6 +101,13 @@ ELEMENTWISE = {
     "arccos": Elementwise(np.arccos, "acos({0})", lambda dy, y, x: (-dy / np.sqrt((1 - x) * (1 + x)),)),
     "arctan": Elementwise(np.arctan, "atan({0})", lambda dy, y, x: (dy / (1 + x * x),)),
     "arctan2": Elementwise(np.arctan2, "atan2({0}, {1})", _arctan2),
+    "erf": Elementwise(_erf, "erf({0})", lambda dy, y, x: (dy * _erf_slope(x),)),
+    "erfc": Elementwise(_erfc, "erfc({0})", lambda dy, y, x: (-dy * _erf_slope(x),)),
+    "gammaln": Elementwise(_gammaln, "gammaln({0})", lambda dy, y, x: (dy * _digamma(x),)),
+    "digamma": Elementwise(_digamma, "digamma({0})", lambda dy, y, x: (dy * _trigamma(x),)),
+    "zeta": Elementwise(_zeta, "zeta({0}, {1})", lambda dy, y, s, x: (None, -dy * s * _zeta(s + 1, x))),
+    "ldexp": Elementwise(_ldexp, "ldexp({0}, {1})", lambda dy, y, x, exponent: (_ldexp(dy, exponent), None)),
+    "nextafter": Elementwise(np.nextafter, "nextafter({0}, {1})", lambda dy, y, a, b: (dy, None)),
     "floor": Elementwise(np.floor, "floor({0})"),
     "ceil": Elementwise(np.ceil, "ceil({0})"),
     "trunc": Elementwise(np.trunc, "trunc({0})"),
@@ -82,6 +121,9 @@ ELEMENTWISE = {
     "bitwise_and": Elementwise(np.bitwise_and, "{0} & {1}"),
     "bitwise_or": Elementwise(np.bitwise_or, "{0} | {1}"),
     "bitwise_xor": Elementwise(np.bitwise_xor, "{0} ^ {1}"),
+    "bitwise_left_shift": Elementwise(np.left_shift, "left_shift({0}, {1})"),
+    "bitwise_right_shift": Elementwise(np.right_shift, "right_shift({0}, {1})"),
+    "gcd": Elementwise(np.gcd, "gcd({0}, {1})"),
     "invert": Elementwise(np.invert, "~{0}"),
     "where": Elementwise(
         np.where, "where({0}, {1}, {2})", lambda dy, y, c, a, b: (None, np.where(c, dy, 0), np.where(c, 0, dy))

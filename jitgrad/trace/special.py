@@ -1,1 +1,50 @@
-"""SciPy's special functions, without SciPy."""
+"""SciPy's special functions on traced arrays. They are found by name, so SciPy is never imported."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jitgrad.graph.special import ON_ARRAYS
+from jitgrad.trace import stable
+from jitgrad.trace.array import Array, as_array, lift
+from jitgrad.trace.operand import FUNCTIONS, SPECIAL_UFUNCS, is_weak
+from jitgrad.trace.ufuncs import apply
+
+
+def _on_floats(definition: Callable[..., Any], *operands: Any) -> Any:
+    """SciPy computes in float64 unless it is given float32. Python numbers widen nothing here, as elsewhere."""
+    single = {as_array(x).dtype for x in operands if not is_weak(x)} == {np.dtype(np.float32)}
+    return definition(*(Array(lift(x, np.dtype(np.float32 if single else np.float64))) for x in operands))
+
+
+def _primitive(name: str, *operands: Array) -> Array:
+    return apply(name, *(x.node for x in operands))
+
+
+def _logit(p: Any) -> Any:
+    # Near a half the two logarithms would cancel. From a quarter up, 2 * p - 1 is exact.
+    return np.where(p < 0.25, np.log(p) - np.log1p(-p), 2 * np.arctanh(2 * p - 1))
+
+
+def _times_logarithm(logarithm: Callable[..., Any], pole: int, x: Any, y: Any) -> Any:
+    """Zero where x is. Only a y with no finite logarithm is replaced, so the derivatives stay the product's."""
+    return x * logarithm(np.where((x == 0) & ((y <= pole) | (y == np.inf)), pole + 1, y))
+
+
+for _name, _function in ON_ARRAYS.items():
+    FUNCTIONS[_function] = partial(_on_floats, partial(_primitive, _name))
+
+_DEFINITIONS: dict[str, Callable[..., Any]] = {
+    **{name: ON_ARRAYS[name] for name in ("erf", "erfc", "gammaln")},
+    "psi": ON_ARRAYS["digamma"],  # the name of the ufunc `digamma`
+    "ndtr": lambda x: 0.5 * ON_ARRAYS["erfc"](x * -math.sqrt(0.5)),
+    "expit": stable.sigmoid,
+    "log_expit": stable.log_sigmoid,
+    "logit": _logit,
+    "xlogy": partial(_times_logarithm, np.log, 0),
+    "xlog1py": partial(_times_logarithm, np.log1p, -1),
+}
+SPECIAL_UFUNCS.update({name: partial(_on_floats, definition) for name, definition in _DEFINITIONS.items()})

@@ -11,13 +11,16 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.elementwise import COMPARISONS, ELEMENTWISE
 from jitgrad.graph.node import Node, Shape
-from jitgrad.trace.array import Array, as_array, lift
+from jitgrad.graph.special import NUMPY, polynomial
+from jitgrad.trace.array import Array, as_array, check, lift
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
 from jitgrad.trace.stable import stabilised
 
 _ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "multiply": "bitwise_and", "minimum": "bitwise_and"}
 _ROUNDINGS = ("floor", "ceil", "trunc")
+_NEGATIVE_POWER = "integers to negative integer powers are not allowed"
+_WIDEST_EXPONENT = 4096  # more than parts any two floats
 _LONGEST_POWER_CHAIN = 16  # beyond it, repeated multiplication is less accurate than pow
 
 
@@ -46,7 +49,7 @@ def promoted(ufunc: np.ufunc, *operands: Any) -> list[Node]:
     ]
     given = [kind or as_array(x).dtype for kind, x in zip(kinds, operands)]
     try:
-        dtypes = ufunc.resolve_dtypes((*given, None))
+        dtypes = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))
     except TypeError:
         names = " and ".join(str(np.dtype(dtype)) for dtype in given)
         raise error(TypeError, f"{ufunc.__name__} is not defined for {names}") from None
@@ -114,14 +117,17 @@ def power(base: Any, exponent: Any) -> Array:
     if not isinstance(exponent, int | float | np.number):
         if floating:
             return apply("power", x, y)
-        raise error(TraceError, "an integer to the power of an integer array is not supported: cast the base to float")
+        lowest = np.min(Array(y)) if y.dtype.kind == "i" and y.size and x.size else None
+        if lowest is not None:
+            check(lowest < 0, lowest, ValueError, _NEGATIVE_POWER + ": {}")
+        return apply("power", x, lift(np.maximum(Array(y), 0)))
     number = float(exponent) if floating else int(exponent)
     if number == 0.5:
         return apply("sqrt", x)
     if floating and not (abs(number) <= _LONGEST_POWER_CHAIN and number == int(number)):
         return apply("power", x, y)
     if number < 0 and not floating:
-        raise error(ValueError, "integers to negative integer powers are not allowed")
+        raise error(ValueError, _NEGATIVE_POWER)
     if number == 0:
         return Array(build.constant(1, x.dtype, x.shape))
     factor = result = 1 / Array(x) if number < 0 else Array(x)
@@ -145,10 +151,16 @@ def _rounded_up(rest: Array, divisor: Array) -> Array:
     return (rest != 0) & ((rest < 0) != (divisor < 0))
 
 
+def _signed_if_zero(x: Any, negative: Any) -> Array:
+    """Chooses the sign of a zero. Unlike `copysign`, it passes the gradient there."""
+    return where(negative, -(0 - x), x + 0)
+
+
 @_composite(np.remainder)
 def _remainder(a: Any, b: Any) -> Any:
     rest: Any = np.fmod(a, b)
-    return where(_rounded_up(rest, b), rest + b, rest)
+    rest = where(_rounded_up(rest, b), rest + b, rest)
+    return _signed_if_zero(rest, b < 0) if a.dtype.kind == "f" else rest
 
 
 @_composite(np.floor_divide)
@@ -159,11 +171,10 @@ def _floor_divide(a: Any, b: Any) -> Any:
     return apply("quotient", a.node, b.node) - _rounded_up(rest, b)
 
 
-@_composite(np.logaddexp)
-def _logaddexp(a: Any, b: Any) -> Any:
+def _log_of_sum(log1p_of_power: Callable[[Any], Any], a: Any, b: Any) -> Any:
     # A choice, unlike maximum and absolute, leaves no kink at a tie. Equal infinities have no difference.
     larger, smaller = where(a > b, a, b), where(a > b, b, a)
-    return larger + np.log1p(np.exp(where(np.isinf(a) & (a == b), 0, smaller - larger)))
+    return larger + log1p_of_power(where(np.isinf(a) & (a == b), 0, smaller - larger))
 
 
 @_composite(np.sign)
@@ -184,12 +195,60 @@ def _logarithm(base: int, x: Any) -> Any:
     return rough + Array(build.marker("stop_gradient", where(near, whole - rough, 0).node))
 
 
+def _ignoring_nan(extreme: np.ufunc, a: Any, b: Any) -> Any:
+    return where(b != b, a, where(a != a, b, extreme(a, b)))
+
+
+@_composite(np.modf)
+def _modf(x: Any) -> tuple[Any, Any]:
+    return _signed_if_zero(where(np.isinf(x), 0, x - np.trunc(x)), np.signbit(x)), np.trunc(x)
+
+
+@implements(np.ldexp)
+def _ldexp(x: Any, exponent: Any) -> Any:
+    value, whole = promoted(np.ldexp, x, exponent)
+    return apply("ldexp", value, lift(clip(Array(whole), -_WIDEST_EXPONENT, _WIDEST_EXPONENT), value.dtype))
+
+
+@_composite(np.frexp)
+def _frexp(x: Any) -> tuple[Any, Any]:
+    ordinary = np.isfinite(x) & (x != 0)
+    nearest = np.rint(np.log(where(ordinary, abs(x), 1)) / math.log(2)).astype(np.int32)
+    exponent = nearest + (ordinary & (abs(_ldexp(x, -nearest)) >= 1))
+    return _ldexp(x, -exponent), exponent
+
+
+@_composite(np.lcm)
+def _lcm(a: Any, b: Any) -> Any:
+    return apply("quotient", abs(a).node, np.gcd(a, b).node) * abs(b)
+
+
+@_composite(np.bitwise_count)
+def _bitwise_count(x: Any) -> Any:
+    """Adds neighbouring fields of doubling width."""
+    counts, bits = abs(x).astype(f"u{x.dtype.itemsize}"), 8 * x.dtype.itemsize
+    for width in (1 << i for i in range(bits.bit_length() - 1)):
+        alternate = (2**bits - 1) // (2**width + 1)
+        counts = (counts & alternate) + (counts >> width & alternate)
+    return counts.astype(np.uint8)
+
+
 _DEFINITIONS: dict[np.ufunc, Callable[..., Any]] = {
     np.positive: lambda x: x,
     np.fabs: np.absolute,
     np.square: lambda x: x * x,
     np.float_power: np.power,
-    np.exp2: lambda x: 2.0**x,
+    np.conjugate: lambda x: x,
+    np.divmod: lambda a, b: (a // b, a % b),
+    np.fmax: partial(_ignoring_nan, np.maximum),
+    np.fmin: partial(_ignoring_nan, np.minimum),
+    np.heaviside: lambda x, at_zero: where(x == 0, at_zero, np.maximum(np.sign(x), 0)),
+    np.signbit: lambda x: np.copysign(1, x) < 0,
+    np.spacing: lambda x: np.nextafter(x, where(x < 0, -np.inf, np.inf).astype(x.dtype)) - x,
+    **dict.fromkeys((np.deg2rad, np.radians), lambda x: x * (math.pi / 180)),
+    **dict.fromkeys((np.rad2deg, np.degrees), lambda x: x * (180 / math.pi)),
+    np.logaddexp: partial(_log_of_sum, lambda x: np.log1p(np.exp(x))),
+    np.logaddexp2: partial(_log_of_sum, lambda x: np.log1p(np.exp2(x)) / math.log(2)),
     np.log2: partial(_logarithm, 2),
     np.log10: partial(_logarithm, 10),
     np.isnan: lambda x: x != x,
@@ -210,6 +269,17 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     result: Any = Array(lift(a))
     result = result if low is None else np.maximum(result, low)
     return result if high is None else np.minimum(result, high)
+
+
+@implements(np.sinc)
+def sinc(x: Any) -> Any:
+    """Near zero the quotient's derivatives cancel badly, so the series stands in."""
+    angle: Any = math.pi * as_array(x)
+    series = polynomial(NUMPY.fma, angle * angle, [(-1) ** i / math.factorial(2 * i + 1) for i in range(11)])
+    return where(abs(angle) < 1, series, np.sin(angle) / angle)
+
+
+implements(np.fix)(lambda x: np.trunc(x))
 
 
 @implements(np.round, np.around)

@@ -35,36 +35,68 @@ def assert_multiplies(backend, dtype, left, right, shape, place=np.asarray):
     np.testing.assert_array_equal(np.asarray(found), expected, f"{left} @ {right}, {shape}", strict=True)
 
 
-ULPS = {"exp": 2, "expm1": 3, "log": 2, "log1p": 3, "tanh": 3, "sin": 3, "cos": 3}
+ULPS = {
+    **dict.fromkeys(("fmod", "nextafter"), 0),
+    **dict.fromkeys(("exp", "exp2", "log", "cbrt", "hypot", "arccos", "arctan", "cosh"), 2),
+    **dict.fromkeys(("expm1", "log1p", "tanh", "sin", "cos", "sinh", "arcsin", "arctan2"), 3),
+    **dict.fromkeys(("power", "arcsinh", "arccosh", "arctanh"), 3),
+    "tan": 4,
+}
+LIBRARY_ULPS = 4  # NumPy's own bound, and the largest that CUDA documents for these
 
 
 def hard_arguments(dtype):
     info, random = np.finfo(dtype), np.random.default_rng(0)
     edges = np.array([info.max, info.tiny, info.smallest_subnormal], dtype)
-    turning = np.concatenate([np.log(edges), np.array([1, 0.5, 2**0.5, 0.5**0.5, np.log(2) / 2, 20, 40, 1e6], dtype)])
+    joints = [1, 0.5, 2**0.5, 0.5**0.5, np.log(2) / 2, 20, 40, 1e5, 1e6, 2**28, info.eps, np.arccosh(info.max)]
+    turning = np.concatenate([np.log(edges), np.log2(edges), np.array(joints, dtype)])
     parts = [
         [0, np.inf, np.nan, *edges],
         np.outer(turning, 1 + np.arange(-50, 50) * info.eps).ravel(),
         random.integers(0, 256, 20_000 * info.dtype.itemsize, np.uint8).view(dtype),
         random.uniform(0, 1, 2000) * info.tiny,
-        *(random.uniform(0, top, 10_000) for top in (1e-3, 2, 20, 110, 750, 1e6)),
-        np.pi / 2 * np.r_[1:2000, 600_000:602_000],
+        *(random.uniform(0, top, 10_000) for top in (1e-3, 2, 20, 110, 750, 1e5, 1e6)),
+        np.pi / 2 * np.r_[1:2000, 60_000:63_000, 600_000:602_000],
     ]
     values = np.concatenate([np.asarray(part, dtype) for part in parts])
     return np.concatenate([values, -values])
 
 
-def assert_accurate(backend, name, dtype):
-    function, info = getattr(np, name), np.finfo(dtype)
+def hard_pairs(dtype):
+    info, random = np.finfo(dtype), np.random.default_rng(1)
+    edges = np.array([0, 0.5, 1, 2, 3, 2**23 + 1, 2**52 + 1, info.max, info.smallest_subnormal, np.inf, np.nan], dtype)
+    grid = np.meshgrid(*[np.concatenate([edges, -edges])] * 2)
+    x = random.choice(hard_arguments(dtype), 15_000)
+    near_one = random.uniform(0.6, 1.5, len(x)).astype(dtype)
+    logarithms = random.uniform(np.log(info.smallest_subnormal), np.log(info.max), len(x))
+    parts = [
+        (grid[0].ravel(), grid[1].ravel()),
+        (x, random.permutation(x)),
+        (x, x * near_one),
+        (x, random.integers(-9, 10, len(x))),
+        (x * random.integers(1, 1000, len(x)), x),  # quotients near whole numbers
+        *((base, logarithms / np.log(base)) for base in (abs(x), near_one)),  # powers over the whole range
+    ]
+    return [np.concatenate(side).astype(dtype) for side in zip(*parts)]
+
+
+def assert_within_ulps(found, exact, allowed, operands, label, floor=0):
+    """Where the result is smaller than `floor`, the error is measured in ulps of that."""
     with np.errstate(all="ignore"):
-        x = hard_arguments(dtype)
-        exact = function(x.astype(np.longdouble))
-        rounded, found = exact.astype(dtype), np.asarray(jg.jit(function, backend=backend)(x))
-        finite = np.isfinite(rounded)
-        unit = np.spacing(np.minimum(abs(rounded), info.max / 1.5))
+        rounded = exact.astype(found.dtype)
+        finite, zero = np.isfinite(rounded), (rounded == 0) & (found == 0)
+        unit = np.spacing(np.clip(abs(rounded), floor, np.finfo(found.dtype).max / 1.5).astype(found.dtype))
         errors = np.where(finite, abs(found - exact) / unit, 0)
+    np.testing.assert_array_equal(found[~finite], rounded[~finite], label)
+    np.testing.assert_array_equal(np.signbit(found[zero]), np.signbit(rounded[zero]), label)
+    assert errors.max() <= allowed, f"{label}{[x[errors.argmax()] for x in operands]} is {errors.max():.2f} ulps out"
+
+
+def assert_accurate(backend, name, dtype):
+    function = getattr(np, name)
+    with np.errstate(all="ignore"):
+        operands = hard_pairs(dtype) if function.nin == 2 else [hard_arguments(dtype)]
+        exact = function(*(x.astype(np.longdouble) if ULPS[name] else x for x in operands))
+        found = np.asarray(jg.jit(function, backend=backend)(*operands))
     assert found.dtype == dtype
-    np.testing.assert_array_equal(found[~finite], rounded[~finite])
-    np.testing.assert_array_equal(np.signbit(found[x == 0]), np.signbit(rounded[x == 0]))
-    allowed = 4 if backend == "numpy" else ULPS[name]  # NumPy's own bound
-    assert errors.max() <= allowed, f"{name}({x[errors.argmax()]!r}) is {errors.max():.2f} ulps out"
+    assert_within_ulps(found, exact, ULPS[name] and (ULPS[name] if backend == "cpu" else LIBRARY_ULPS), operands, name)

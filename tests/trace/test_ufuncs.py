@@ -2,8 +2,10 @@ import itertools
 
 import numpy as np
 import pytest
-from oracles import assert_matches_numpy, assert_same, eagerly, normal, raises_here
+from backends.numerics import FLOATS, hard_arguments
+from oracles import assert_matches_numpy, assert_same, eagerly, fetched, normal, raises_here
 
+import jitgrad as jg
 from jitgrad.trace.operand import FUNCTIONS
 
 UFUNCS = sorted((f for f in FUNCTIONS if isinstance(f, np.ufunc) and not f.signature), key=lambda f: f.__name__)
@@ -21,19 +23,17 @@ def samples(dtype):
 
 
 def reference(ufunc, *operands):
-    """NumPy's result with float32 standing in for float16, or None where NumPy or jitgrad defines none."""
+    """NumPy's result with float32 standing in for float16, or None where NumPy defines none."""
     try:
         with np.errstate(all="ignore"):
             result = ufunc(*operands)
-            if result.dtype == np.float16:
-                return ufunc(*operands, dtype=np.float32)
+            if np.asarray(result[0] if ufunc.nout > 1 else result).dtype == np.float16:
+                return ufunc(np.float32(operands[0]), *operands[1:], dtype=np.float32 if ufunc.nout == 1 else None)
     except (TypeError, ValueError, OverflowError):
         return None
-    if result.dtype.kind == "f":
-        return result
-    if ufunc is np.reciprocal:  # NumPy's value at zero depends on the processor
+    if ufunc is np.reciprocal and result.dtype.kind != "f":  # NumPy's value at zero depends on the processor
         return result * (operands[0] != 0)
-    return None if ufunc is np.power and np.ndim(operands[1]) else result
+    return result
 
 
 def assert_ufuncs_match(transform, ufuncs, *operands):
@@ -145,6 +145,58 @@ def test_logarithms_of_exact_powers_are_whole(transform, dtype):
     np.testing.assert_array_equal(np.asarray(found[1]), tens)
 
 
+def test_every_ufunc_of_real_numbers_is_supported():
+    every = {f for f in vars(np).values() if isinstance(f, np.ufunc) and not f.signature}
+    assert every - set(UFUNCS) == {np.isnat}
+
+
+@pytest.mark.parametrize("dtype", ["int8", "int64", "uint64"])
+def test_integer_powers_wrap_as_in_numpy(transform, dtype):
+    assert_matches_numpy(transform, lambda a, b: a[:, None] ** b, samples(dtype), samples(dtype)[:5])
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_splitting_and_scaling_a_float_are_exact(transform, dtype):
+    def parts(x, n):
+        return *np.frexp(x), *np.modf(x), np.ldexp(x, n), x % 2, x % -2, np.spacing(x), np.signbit(x)
+
+    with np.errstate(all="ignore"):
+        x = hard_arguments(dtype) * 1
+        n = np.random.default_rng(0).integers(-3, 3, len(x)) * np.finfo(dtype).maxexp + np.arange(len(x)) % 1000
+        for found, expected in zip(fetched(transform(parts)(x, n)), parts(x, n)):
+            np.testing.assert_array_equal(found, expected, strict=True)
+            np.testing.assert_array_equal(np.signbit(found[expected == 0]), np.signbit(expected[expected == 0]))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32"])
+def test_sinc_and_fix_match_numpy(transform, dtype):
+    x = np.array([-26.5, -1.5, 0, 1e-9, 0.31, 0.33, 1, 2.5]).astype(dtype)
+    assert_matches_numpy(transform, lambda x: (np.sinc(x), np.fix(x)), x)
+
+
+@pytest.mark.parametrize(
+    ("function", "x", "expected"),
+    [
+        (np.arcsinh, [0, 1e30, -1e30], [1, 1e-30, 1e-30]),
+        (np.arccosh, [1, 1.25, 1e30], [np.inf, 4 / 3, 1e-30]),
+        (np.arctanh, [0, 1, -1], [1, np.inf, np.inf]),
+        (np.cbrt, [0, -8], [np.inf, 1 / 12]),
+        (lambda x: np.hypot(x, x), [0, 1e-30, -1e30], [0, 2**0.5, -(2**0.5)]),
+        (lambda x: np.arctan2(x[0], x[1]), [1e-30, 1e-30], [5e29, -5e29]),
+        (lambda x: np.fmax(x, np.float32([np.nan, 1, 2, 0])), [1, 1, 1, np.nan], [1, 0.5, 0, 0]),
+        (lambda x: np.heaviside(x, x), [-1, 0, 1], [0, 1, 0]),
+        (lambda x: np.logaddexp2(x, 0), [0, -np.inf, 1000], [0.5, 0, 1]),
+        (lambda x: np.modf(x)[0], [-2, -0.5, 0, 2.5], [1, 1, 1, 1]),
+        (lambda x: np.ldexp(x, 5) + np.frexp(x)[0], [8, -0.25], [32 + 1 / 16, 34]),
+        (np.sinc, [0, 1e-20, 1], [0, -1e-20 * np.pi**2 / 3, -1]),
+        (jg.grad(lambda x: np.sinc(x).sum()), [0, 1e-20], [-(np.pi**2) / 3] * 2),
+    ],
+)
+def test_gradients_at_poles_ties_and_extremes(transform, function, x, expected):
+    found = transform(jg.grad(lambda x: function(x).sum()))(np.float32(x))
+    np.testing.assert_allclose(np.asarray(found), np.float32(expected), rtol=2e-6, strict=True)
+
+
 def test_subnormal_numbers_are_not_flushed(transform):
     assert_matches_numpy(transform, np.log, np.array([1e-40], np.float32))
 
@@ -157,7 +209,10 @@ def test_subnormal_numbers_are_not_flushed(transform):
         (lambda x, i: (x > 0) - (x < 0), TypeError, "bool"),
         (lambda x, i: i + 300, OverflowError, "300"),
         (lambda x, i: i**-1, ValueError, "negative"),
-        (lambda x, i: i**i, TypeError, "cast the base"),
+        (lambda x, i: i ** (i - 2), ValueError, "negative integer powers are not allowed: -2"),
+        (lambda x, i: x << 1, TypeError, "float64"),
+        (lambda x, i: np.ldexp(x, x), TypeError, "ldexp"),
+        (lambda x, i: np.isnat(x), TypeError, "isnat"),
         (lambda x, i: x * 1j, TypeError, "complex128"),
         (lambda x, i: x + None, TypeError, "NoneType"),
         (lambda x, i: x.astype(np.float16), TypeError, "float16"),
@@ -166,4 +221,11 @@ def test_subnormal_numbers_are_not_flushed(transform):
 )
 def test_bad_operands_name_the_line(transform, function, kind, message):
     with raises_here(kind, message):
-        transform(function)(normal(3), np.arange(3, dtype=np.int8))
+        fetched(transform(function)(normal(3), np.arange(3, dtype=np.int8)))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "int16"])
+def test_either_operand_may_be_a_single_number(transform, dtype):
+    for number in (np.dtype(dtype).type(3), np.dtype(dtype).type(-2)):
+        assert_ufuncs_match(transform, UFUNCS, samples(dtype), np.array(number))
+        assert_ufuncs_match(transform, UFUNCS, np.array(number), samples(dtype))

@@ -129,22 +129,17 @@ def _library(name: str, *args: Value) -> Value:
     return Value(call(f"__nv_{name}{'f' * (x.dtype.itemsize == 4)}", x.ir.type, *(arg.ir for arg in args)), x.dtype)
 
 
-def _floats_by(name: str, on_integers: Callable[..., Value], *args: Value) -> Value:
-    return _library(name, *args) if args[0].dtype.kind == "f" else on_integers(*args)
-
-
 def _special_register(name: str) -> Value:
     return cast(Value(call(f"llvm.nvvm.read.ptx.sreg.{name}.x", ir.IntType(32)), np.uint32), INDEX)
 
+
+_FUNCTIONS = functions.completed({name: partial(_library, symbol) for name, symbol in LIBRARY_FUNCTIONS.items()})
 
 WORDS: dict[str, Any] = {
     **{name: _type(np.dtype(name)) for name in DTYPES},
     **{f"as_{name}": _scalar(partial(cast, dtype=name), np.dtype(name)) for name in DTYPES},
     **{f"load_{name}": _scalar(partial(_load, np.dtype(name)), np.dtype(name)) for name in DTYPES},
-    **{name: _scalar(partial(_library, "pow" if name == "power" else name), 0) for name in LIBRARY_FUNCTIONS},
-    "absolute": _scalar(partial(_floats_by, "fabs", functions.absolute), 0),
-    "fmod": _scalar(partial(_floats_by, "fmod", functions.fmod), 0),
-    "quotient": _scalar(functions.quotient, 0),
+    **{name: _scalar(function, 0) for name, function in _FUNCTIONS.items()},
     "where": _scalar(where, 1),
     "unfused_product": _scalar(_unfused_product, 0),
     "store": _scalar(partial(_write, "st.global.u"), None),

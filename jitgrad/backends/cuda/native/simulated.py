@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.backends.cuda.native.names import DTYPES, LIBRARY_FUNCTIONS
+from jitgrad.backends.cuda.native.names import DTYPES
 from jitgrad.graph.elementwise import ELEMENTWISE
 
 _atomic = threading.Lock()
@@ -62,8 +62,7 @@ WORDS: dict[str, Any] = {
     **{name: np.dtype(name) for name in DTYPES},
     **{f"as_{name}": lambda x, name=name: np.asarray(x).astype(name)[()] for name in DTYPES},
     **{f"load_{name}": partial(_load, name) for name in DTYPES},
-    **{name: getattr(np, name) for name in (*LIBRARY_FUNCTIONS, "absolute", "fmod")},
-    "quotient": ELEMENTWISE["quotient"].function,
+    **{row.expression.split("(")[0]: row.function for row in ELEMENTWISE.values() if "(" in row.expression},
     "where": lambda condition, a, b: a if condition else b,
     "unfused_product": np.multiply,
     "store": _store,

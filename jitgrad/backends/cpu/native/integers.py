@@ -1,0 +1,70 @@
+"""Integer arithmetic with NumPy's meaning, where the processor's would trap or be undefined. CUDA kernels share it."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jitgrad.backends.cpu.native.floats import absolute
+from jitgrad.backends.cpu.native.vector import Cell, Value, alike, any_lane, builder, cast, where
+
+
+def _unsigned(x: Value) -> Value:
+    return x.view(f"u{x.dtype.itemsize}")
+
+
+def _instruction(signed: str, unsigned: str, a: Value, b: Value | int) -> Value:
+    a, b = alike(a, b)
+    return Value(getattr(builder(), signed if a.dtype.kind == "i" else unsigned)(a.ir, b.ir), a.dtype)
+
+
+def _divided(signed: str, unsigned: str, a: Value, b: Value) -> Value:
+    """The processor traps on a zero divisor and on the overflow of dividing by -1; both become division by one."""
+    traps = (b == 0) | (b == -1) if a.dtype.kind == "i" else b == 0
+    return _instruction(signed, unsigned, a, where(traps, 1, b))
+
+
+def quotient(a: Value, b: Value) -> Value:
+    result = where(b == 0, 0, _divided("sdiv", "udiv", a, b))
+    return where(b == -1, -a, result) if a.dtype.kind == "i" else result
+
+
+def fmod(a: Value, b: Value) -> Value:
+    return _divided("srem", "urem", a, b)
+
+
+def left_shift(a: Value, b: Value) -> Value:
+    last = 8 * a.dtype.itemsize - 1
+    return where(_unsigned(b) > last, 0, a << (b & last))
+
+
+def right_shift(a: Value, b: Value) -> Value:
+    last = 8 * a.dtype.itemsize - 1
+    return where(_unsigned(b) > last, -cast(a < 0, a.dtype), _instruction("ashr", "lshr", a, b & last))
+
+
+def _until_zero(step: Callable[..., Sequence[Value]], *start: Value) -> Value:
+    """Replaces the values by `step` of them until the last is zero in every lane, and returns the first."""
+    emit, cells = builder(), [Cell(x) for x in alike(*start)]
+    body, end = emit.append_basic_block("repeat"), emit.append_basic_block("repeat.end")
+    emit.branch(body)
+    emit.position_at_end(body)
+    for cell, value in zip(cells, step(*(cell.get() for cell in cells))):
+        cell.set(value)
+    emit.cbranch(any_lane(cells[-1].get() != 0).ir, body, end)
+    emit.position_at_end(end)
+    return cells[0].get()
+
+
+def gcd(a: Value, b: Value) -> Value:
+    sizes = (_unsigned(absolute(x)) for x in (a, b))
+    return _until_zero(lambda a, b: (where(b == 0, a, b), fmod(a, b)), *sizes).view(a.dtype)
+
+
+def power(base: Value, exponent: Value) -> Value:
+    """By repeated squaring. The exponent is a whole number that is not negative; both may be floats."""
+
+    def step(result: Value, square: Value, left: Value) -> tuple[Value, Value, Value]:
+        return where((left & 1) == 0, result, result * square), square * square, _instruction("", "lshr", left, 1)
+
+    count = cast(exponent, np.int32) if exponent.dtype.kind == "f" else exponent
+    return _until_zero(step, alike(1, base)[0], base, _unsigned(count))
