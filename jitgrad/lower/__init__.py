@@ -5,6 +5,7 @@ from functools import partial
 from jitgrad.graph.node import Graph
 from jitgrad.lower.emit import emit
 from jitgrad.lower.expand import Tuning, expand
+from jitgrad.lower.forward import forward_reads
 from jitgrad.lower.fuse import fuse
 from jitgrad.lower.materialise import materialise
 from jitgrad.lower.memory import plan_arena
@@ -14,7 +15,7 @@ from jitgrad.lower.simplify import simplify
 
 
 def _instructions(graph: Graph, tuning: Tuning) -> Program:
-    work = materialise(expand(simplify(graph), tuning))
+    work = materialise(expand(forward_reads(simplify(graph)), tuning))
     return emit(work, schedule(work, fuse(work)), partial(_instructions, tuning=tuning))
 
 

@@ -54,6 +54,7 @@ class Product(NamedTuple):
     column_block: int  # also the width of the tile that the epilogue reads
     packs_a: int
     packs_b: int
+    flat: int
     epilogue: int
     epilogue_words: int
 

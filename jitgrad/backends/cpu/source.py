@@ -13,6 +13,8 @@ from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.passes import Writer, expression, plan_passes
 from jitgrad.lower.program import STORES, Access, Fused, Step
 
+COLUMN_VECTORS = 2  # walked down wide columns together, which hides the latency of their totals
+
 
 class Form(NamedTuple):
     steps: tuple[Step, ...]
@@ -43,6 +45,13 @@ def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
     operands = [*fused.operands, tile] if tile else fused.operands
     spacings = tuple({0: "repeated", 1: "adjacent"}.get(x.strides[axis], "spread") for x in operands)
     lanes = 1 if shape[axis] == 1 else target.lanes(itemsize)
+    if (
+        fused.reduced
+        and axis < len(fused.kept)
+        and "spread" not in spacings
+        and shape[axis] >= 4 * COLUMN_VECTORS * lanes
+    ):
+        lanes *= COLUMN_VECTORS
     chunked_axis = len(fused.kept) + fused.chunked_axis if fused.chunk else -1
     return Form(fused.steps, len(fused.kept), len(shape), chunked_axis, axis, lanes, spacings)
 

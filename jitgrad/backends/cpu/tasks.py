@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from jitgrad.backends.cpu.source import Form
 from jitgrad.backends.cpu.target import Target
-from jitgrad.backends.cpu.tuning import ceiling
+from jitgrad.backends.cpu.tuning import ceiling, is_flat
 from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.node import Shape
 from jitgrad.lower.program import Access, Buffer, Fused, Matmul, Program
@@ -21,13 +21,16 @@ CYCLES_PER_THREAD = 3500  # to hand a thread its tasks and see them done
 CYCLES_PER_MOVED_BYTE = 0.5
 CYCLES_PER_TASK = 400_000  # a thread's share is cut into tasks of this size, for the others to steal
 TASKS_PER_THREAD = 8
-PAGE_BYTES = 4096
+OVERRUN_BYTES = 512
 CACHED_BYTES = 1 << 20  # a thread's own cache holds no more of an array than this
 
 _CYCLES_PER_VECTOR = {
-    **dict.fromkeys(("exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "gather", "scatter"), 12.0),
-    **dict.fromkeys(("tan", "sinh", "cosh", "arcsin", "arccos", "arctan", "arctan2", "power", "fmod"), 300.0),
-    **dict.fromkeys(("divide", "sqrt"), 4.0),
+    **dict.fromkeys(("exp", "exp2", "expm1", "log", "log1p", "tanh", "sinh", "cosh", "gather", "scatter"), 12.0),
+    **dict.fromkeys(("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "cbrt", "hypot", "fmod"), 12.0),
+    **dict.fromkeys(("power", "arcsinh", "arccosh", "arctanh", "erf", "erfc"), 30.0),
+    **dict.fromkeys(("gammaln", "digamma"), 50.0),
+    **dict.fromkeys(("zeta", "gcd"), 200.0),
+    **dict.fromkeys(("divide", "sqrt", "ldexp", "nextafter"), 4.0),
     **dict.fromkeys(("load", "store", *REDUCTIONS), 1.5),
     "constant": 0.0,
 }
@@ -86,7 +89,7 @@ def _teams(cycles: float, limit: int) -> Iterator[tuple[int, int]]:
 
 def _fused_cycles(fused: Fused, form: Form) -> float:
     length = (fused.kept + fused.reduced)[form.vector_axis]
-    vectors = fused.size / length * ceiling(length, form.lanes)
+    vectors = fused.size / length * ceiling(length, min(form.lanes, 16))
     each = sum(_CYCLES_PER_VECTOR.get(step.op, 0.4) for step in fused.steps if step.inner or not fused.reduced)
     each += form.lanes * form.spacings.count("spread") * (not fused.reduced)
     reductions = sum(step.op in REDUCTIONS for step in fused.steps)
@@ -96,7 +99,7 @@ def _fused_cycles(fused: Fused, form: Form) -> float:
 
 def _fused_cuts(fused: Fused, form: Form, limit: int) -> Iterator[_Cut]:
     cycles = _fused_cycles(fused, form)
-    grains = tuple(16 if axis == form.vector_axis else 1 for axis in range(form.kept_rank))
+    grains = tuple(max(16, form.lanes) if axis == form.vector_axis else 1 for axis in range(form.kept_rank))
     for threads, tasks in _teams(cycles, limit):
         counts = _counts(fused.kept, grains, tasks)
         threads = min(threads, math.prod(counts))
@@ -107,12 +110,12 @@ def _matmul_cuts(matmul: Matmul, form: Form, target: Target, limit: int) -> Iter
     *batch, rows, columns = matmul.epilogue.kept
     lanes = target.lanes(matmul.dtype.itemsize)
     panel, steps = lanes * target.tile_vectors, math.prod(batch) * matmul.depth
-    epilogue = _fused_cycles(matmul.epilogue, form)
+    epilogue, most = _fused_cycles(matmul.epilogue, form), 1 if is_flat(matmul, target) else ceiling(columns, lanes)
     for team, tasks in _teams(steps * ceiling(columns, lanes) * rows / 2 + epilogue, limit):
         outer = _counts(tuple(batch), (1,) * len(batch), tasks)
         tasks = ceiling(tasks, math.prod(outer))
-        for across in range(1, min(tasks, ceiling(columns, lanes)) + 1):
-            if tasks % across and across < ceiling(columns, lanes):
+        for across in range(1, min(tasks, most) + 1):
+            if tasks % across and across < most:
                 continue
             down = min(ceiling(tasks, across), ceiling(rows, 2))
             grain = panel if ceiling(columns, panel) % across == 0 or columns >= 4 * across * panel else lanes
@@ -166,8 +169,8 @@ class Splitter:
                 pieces = (
                     step * length / count for step, length, count in zip(use.strides, shape, cut.counts) if count > 1
                 )
-                piece = abs(next(pieces, PAGE_BYTES)) * use.buffer.dtype.itemsize
-                moved += share * (piece < min(PAGE_BYTES, share))
+                piece = abs(next(pieces, 0)) * use.buffer.dtype.itemsize
+                moved += share * min(1, OVERRUN_BYTES / piece) if 0 < piece < share else 0
             elif (threads > 1 and not stride) or self._homes.get(use.buffer, home) != home:
                 moved += share / 2
         return cut.cycles + CYCLES_PER_THREAD * math.log2(cut.threads) + CYCLES_PER_MOVED_BYTE * moved

@@ -7,6 +7,8 @@ from jitgrad.backends.cpu.target import Target
 from jitgrad.lower.expand import Tuning
 from jitgrad.lower.program import Matmul
 
+DEPTH_BLOCK = 512
+
 
 def ceiling(a: int, b: int) -> int:
     return -(-a // b)
@@ -35,6 +37,14 @@ class Blocking(NamedTuple):
     column_block: int
     packs_a: bool
     packs_b: bool
+    flat: bool
+
+
+def is_flat(matmul: Matmul, target: Target) -> bool:
+    """Whether the epilogue can run along several narrow rows as one. Masked stores that overlap stall later loads."""
+    columns, lanes = matmul.epilogue.kept[-1], target.lanes(matmul.dtype.itemsize)
+    joined = all(x.strides[-2] == columns * x.strides[-1] for x in matmul.epilogue.operands)
+    return joined and columns % lanes != 0 and columns < lanes * target.tile_vectors and matmul.depth <= DEPTH_BLOCK
 
 
 def blocking(matmul: Matmul, target: Target) -> Blocking:
@@ -43,7 +53,7 @@ def blocking(matmul: Matmul, target: Target) -> Blocking:
     itemsize = matmul.dtype.itemsize
     lanes = target.lanes(itemsize)
     panel = lanes * target.tile_vectors
-    depth_block = ceiling(matmul.depth, ceiling(matmul.depth, 1024 if rows <= 128 else 512))
+    depth_block = ceiling(matmul.depth, ceiling(matmul.depth, DEPTH_BLOCK * (1 + (rows <= 128))))
     panels = min(blocks.B_BYTES // (ceiling(depth_block, lanes) * lanes * itemsize * panel), 1024 // (itemsize * panel))
     column_block = min(panels, ceiling(columns, panel)) * panel
     strips = blocks.C_BYTES // (blocks.STRIP_ROWS * column_block * itemsize)  # whole, as a tile stores spare rows too
@@ -51,4 +61,5 @@ def blocking(matmul: Matmul, target: Target) -> Blocking:
     (a_row, a_step), (b_step, b_column) = matmul.a.strides[-2:], matmul.b.strides[-2:]
     packs_a = a_row == 1 and columns > panel and depth_block * a_step * itemsize > 256 << 10
     packs_b = b_column != 1 or (rows > 2 * blocks.STRIP_ROWS and depth_block * abs(b_step) * itemsize > 64 << 10)
-    return Blocking(depth_block, row_block, column_block, packs_a, packs_b)
+    flat = is_flat(matmul, target)  # each row of a tile then overwrites the padding of the last
+    return Blocking(depth_block, row_block, columns if flat else column_block, packs_a, packs_b, flat)

@@ -77,6 +77,16 @@ def products_match_numpy():
     assert_same(jg.jit(lambda a, b: a.mT @ b.mT + 1, "cuda")(a, b), a.mT @ b.mT + 1, tolerance=1e-12)
 
 
+def loops_and_branches_match_numpy():
+    def function(x, xs):
+        x, history = jg.scan(lambda x, row: (x[::-1] + row, x.sum()), x, xs)
+        x = jg.while_loop(lambda x: abs(x).max() < 9, lambda x: 2 * x, x)
+        return history, *(jg.cond(sign * x[0] > 0, np.exp, np.negative, x) for sign in (1, -1))
+
+    args = normal(3), normal(2, 3)
+    assert_same(jg.jit(function, "cuda")(*args), jg.jit(function, "numpy")(*args))
+
+
 def results_read_like_arrays_and_go_back_in():
     double = jg.jit(lambda x, scale: (x * scale, x.sum()), "cuda")
     first, total = double(np.arange(3.0), 2.0)
@@ -93,6 +103,7 @@ SCENARIOS = [
     a_bad_label_raises_at_the_next_read_and_changes_nothing,
     rows_columns_and_indices_match_numpy,
     products_match_numpy,
+    loops_and_branches_match_numpy,
     results_read_like_arrays_and_go_back_in,
 ]
 

@@ -10,11 +10,12 @@ from jitgrad import nn, optim
 from jitgrad.backends import numpy as reference
 from jitgrad.backends.cuda import TUNING, source, tuning
 from jitgrad.graph import build
+from jitgrad.graph.body import Body, parameter
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
 from jitgrad.graph.evaluate import PRIMITIVES
 from jitgrad.graph.node import Failure, Graph, Node
 from jitgrad.lower import lower
-from jitgrad.lower.program import Check, Matmul
+from jitgrad.lower.program import Check, Jump, Matmul, Routine
 
 pytest.importorskip("numba_cuda")
 from jitgrad.backends.cuda.native import compiler
@@ -24,11 +25,13 @@ FLOAT, INTEGER, BOOL = map(np.dtype, ("float32", "int32", "bool"))
 
 
 def kernels_of(program, cluster=1):
+    """The kernels that the backend would launch, apart from those of routines."""
     launches = (
         source.fixed_launch("check", *[0] * 6)
         if isinstance(instruction, Check)
         else source.launch_of(instruction, lambda buffer: source.Place(0, 0), 0, cluster)
         for instruction in program.instructions
+        if not isinstance(instruction, Jump | Routine)
     )
     return list(dict.fromkeys(launch.kernel for launch in launches))
 
@@ -55,9 +58,11 @@ def assert_sound(kernel, single_precision=True, capabilities=(AMPERE, HOPPER)):
 
 def example(op):
     """A node that applies the primitive, and its arguments."""
-    integral = op in ("quotient", "invert") or op.startswith("bitwise")
+    integral = op in ("quotient", "invert", "gcd") or op.startswith("bitwise")
     x, y = (Node("argument", (), (3, 3), INTEGER if integral else FLOAT) for _ in range(2))
     index, flag = Node("argument", (), (3, 3), build.INDEX), Node("argument", (), (), BOOL)
+    state = parameter(x)
+    doubled = build.elementwise("add", state, state)
     window = range(2), range(1, 3)
     if op in ELEMENTWISE and op not in ("where", "copy"):
         node = build.elementwise(op, *[x, y][: 1 + ("{1}" in ELEMENTWISE[op].expression)])
@@ -79,17 +84,24 @@ def example(op):
             "concatenate": lambda: build.concatenate([x, y], 1),
             "gather": lambda: build.gather(x, index, 0),
             "scatter": lambda: build.scatter(x, index, y, 0),
+            "barrier": lambda: build.barrier(x),
+            "bundle": lambda: build.bundle([x], y),
+            "item": lambda: build.items(build.bundle([x], y))[0],
+            "scan": lambda: build.scan(Body([state], [doubled, doubled]), [x], 1, 0, 4, reverse=False),
+            "while": lambda: build.while_loop(Body([state], [build.constant(0, BOOL)]), Body([state], [doubled]), [x]),
+            "cond": lambda: build.cond(flag, Body([state], [doubled]), Body([state], [state]), [x]),
             "matmul": lambda: build.matmul(x, y),
             "check": lambda: build.check(flag, build.constant(1, build.INDEX), Failure(IndexError, "{}", None)),
         }[op]()
     return node, [x, y, index, flag]
 
 
-@pytest.mark.parametrize("op", sorted(PRIMITIVES))
+@pytest.mark.parametrize("op", sorted(PRIMITIVES.keys() - {"routine"}))
 def test_every_primitive_has_a_lowering(op):
     node, arguments = example(op)
     assert node.op == op
-    graph = Graph(arguments, [], {}, [node]) if op == "check" else Graph(arguments, [node], {}, [])
+    results = build.items(node) if op in build.SEVERAL else [node]
+    graph = Graph(arguments, [], {}, [node]) if op == "check" else Graph(arguments, results, {}, [])
     kernels = kernels_of(lower(graph, TUNING))
     assert kernels
     for kernel in kernels:

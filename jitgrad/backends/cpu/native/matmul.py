@@ -69,6 +69,13 @@ def matmul_kernel(target: Target, dtype_name: str) -> Callable[[int, int, int, i
                                 multiply(strip, a_row, a_step, height, side, b_step, width, into, c_row, depth, k)
                             if k + depth == p.depth:
                                 inner[at], inner[at + 1], inner[at + 2], inner[at + 3] = i, i + height, j0, j1
+                                if p.flat:
+                                    inner[at], inner[at + 1], inner[at + 2], inner[at + 3] = (
+                                        0,
+                                        1,
+                                        i * j1,
+                                        (i + height) * j1,
+                                    )
                                 invoke(p.epilogue, p.epilogue_words, slots, scratch, c - i * c_row - j0 * size)
             axis = at - 2  # the next matrix of the batch
             while axis >= 0 and inner[axis + 1] == bounds[axis + 1]:
