@@ -190,6 +190,7 @@ class Compiled:
 
     def _trace(self, backend: Any, structure: Any, parameters: Parameters) -> _Trace:
         roots = [self.function, *(x.value for x in parameters if isinstance(x, Static))]
+        roots += active.overrides.rules.values() if active.overrides else ()
         generators = Reach(roots).generators
         for _ in range(2):  # state may be made once, on first use
             before = _random_state(generators)
@@ -200,7 +201,7 @@ class Compiled:
             raise error(TraceError, "this Variable is made anew on every call: make it outside the function", created)
         if _random_state(generators) != before:
             raise error(TraceError, "the function drew random numbers, which would repeat on every call: pass them in")
-        guards = Reach(roots).guards
+        guards = [Guard("attribute", active, "overrides", active.overrides), *Reach(roots).guards]
         executable = backend.Executable(lower(graph, backend.TUNING))
         assemble, single = _assembler(outputs, shape), shape.is_leaf() and len(graph.results) == 1
         shortcut = executable.shortcut(parameters, guards, single)

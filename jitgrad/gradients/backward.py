@@ -4,85 +4,125 @@ from collections.abc import Sequence
 from typing import Any
 
 from jitgrad.gradients.masks import mask_of, masked, union
-from jitgrad.gradients.rules import ELEMENTWISE_RULES, RULES
+from jitgrad.gradients.rules import ELEMENTWISE_RULES, RULES, Rule
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.trace.array import Array, lift
-from jitgrad.trace.scope import current
+from jitgrad.trace.scope import current, overriding
 
-_REARRANGING = build.VIEWS | {"concatenate", "sum"}  # their rules are views of the gradient
+Seeds = Sequence[tuple[Node, Node]]  # results, each with its gradient
+
+_REARRANGING = build.VIEWS | {"concatenate", "sum", "item"}  # their rules are views of the gradient
+_NAMED = ("call", "routine")
 
 
 def _operands(node: Node) -> tuple[Node, ...]:
-    """A named call's rule goes straight to its arguments, past its body."""
-    return node.inputs[1:] if node.op == "call" else node.inputs
+    """The rule of a named call or a bundle goes straight to its arguments, past its body."""
+    if node.op == "call":
+        return node.inputs[1:]
+    return node.inputs[len(node.attributes["outputs"]) :] if node.op == "bundle" else node.inputs
 
 
 def _name(node: Node) -> str:
-    return node.attributes["name"] if node.op in ("call", "routine") else node.op
+    return node.attributes["name"] if node.op in _NAMED else node.op
 
 
-def _options(node: Node) -> dict[str, Any]:
-    if node.op in ("call", "routine"):
-        return dict(node.attributes["options"])
-    return {name: value for name, value in node.attributes.items() if name != "outputs"}
+def _rule(node: Node) -> tuple[Rule, dict[str, Any]]:
+    """The node's rule, and the options that it takes."""
+    if node.op in _NAMED:
+        return RULES[node.attributes["name"]], dict(node.attributes["options"])
+    if node.op == "bundle":
+        return node.attributes["rule"], {}
+    if node.op in build.SEVERAL:
+        return RULES[node.op], {name: value for name, value in node.attributes.items() if name != "outputs"}
+    return RULES[node.op], node.attributes
 
 
 def _has_gradient(node: Node) -> bool:
+    if node.dtype.kind == "f":
+        return node.op == "item" or _name(node) in RULES
+    return node.op == "bundle" or (node.op in build.SEVERAL and _name(node) in RULES)
+
+
+def _paths(results: Sequence[Node], sources: Sequence[Node], oldest: int) -> tuple[set[Node], list[Node]]:
+    """The nodes that a source can move, and in order those of them that have such an operand."""
+    moved, steps = set(sources), []
+    oldest = max(oldest, min(node.number for node in sources))
+    for node in ancestors(results, lambda node: node.number >= oldest):
+        if not moved.isdisjoint(_operands(node)) and _has_gradient(node):
+            moved.add(node)
+            steps.append(node)
+    return moved, steps
+
+
+class _Totals(dict[Node, tuple[Node, Node | None]]):
+    """The gradient of each node so far, with its mask."""
+
+    def add(self, x: Node, gradient: Node, mask: Node | None) -> None:
+        if x in self:
+            earlier, earlier_mask = self[x]
+            gradient, mask = build.elementwise("add", earlier, gradient), union(earlier_mask, mask)
+        self[x] = gradient if gradient.line else Array(gradient).node, mask
+
+
+def backward_from(seeds: Seeds, sources: Sequence[Node], oldest: int = 0) -> list[Node | None]:
+    """The gradient of the total of `sum(result * seed)` for each source, or None where no path joins them.
+
+    Nodes numbered below `oldest` count as constants.
+    """
+    if not sources:
+        return []
+    moved, steps = _paths([result for result, _ in seeds], sources, oldest)
+    scope, totals = current(), _Totals()
+    picked: dict[Node, dict[int, Array]] = {}  # the gradients of the items of a node with several values
+    outer_line = scope.blamed
+    for result, seed in seeds:
+        totals.add(result, seed, mask_of(seed))
+    try:
+        with overriding(None):  # an override belongs to the forward ops that ran under it
+            for node in reversed(steps):
+                scope.blamed = node.line
+                if node in totals:
+                    _step(node, moved, totals, picked)
+                elif node in picked:
+                    _step_of_several(node, moved, totals, picked.pop(node))
+    finally:
+        scope.blamed = outer_line
+    return [totals[x][0] if x in totals else None for x in sources]
+
+
+def _step(node: Node, moved: set[Node], totals: _Totals, picked: dict[Node, dict[int, Array]]) -> None:
+    dy, mask = totals[node]
+    operands = _operands(node)
+    if mask is not None and node.op in _REARRANGING and mask_of(dy) is None:
+        dy = masked(mask, dy)  # the mask of a sum of gradients has to travel inside it
     if node.op == "item":
-        return node.dtype.kind == "f"
-    return (node.dtype.kind == "f" or node.op in build.SEVERAL) and _name(node) in RULES
+        dys, index = picked.setdefault(operands[0], {}), node.attributes["index"]
+        dys[index] = dys[index] + Array(dy) if index in dys else Array(dy)
+        return
+    rule, options = _rule(node)
+    for x, part in zip(operands, rule(Array(dy), Array(node), *map(Array, operands), **options), strict=True):
+        if x in moved and part is not None:
+            gradient = lift(part, x.dtype)
+            if gradient is dy:
+                totals.add(x, dy, mask)
+                continue
+            if mask is not None and _name(node) in ELEMENTWISE_RULES:
+                gradient = masked(mask, gradient)
+            totals.add(x, gradient, mask_of(gradient))
 
 
-def _paths(result: Node, sources: Sequence[Node]) -> dict[Node, None]:
-    """The nodes through which a source can move the result, in order."""
-    starts = set(sources)
-    oldest = min((node.number for node in sources), default=result.number + 1)
-    moved: dict[Node, None] = {}
-    for node in ancestors([result], lambda node: node.number >= oldest):
-        if node in starts or (_has_gradient(node) and any(x in moved for x in _operands(node))):
-            moved[node] = None
-    return moved
+def _step_of_several(node: Node, moved: set[Node], totals: _Totals, dys: dict[int, Array]) -> None:
+    operands, ys = _operands(node), list(map(Array, build.items(node)))
+    rule, options = _rule(node)
+    wanted = tuple(x in moved for x in operands)
+    parts = rule(list(map(dys.get, range(len(ys)))), ys, *map(Array, operands), wanted=wanted, **options)
+    for x, part in zip(operands, parts, strict=True):
+        if x in moved and part is not None:
+            gradient = lift(part, x.dtype)
+            totals.add(x, gradient, mask_of(gradient))
 
 
 def backward(result: Node, seed: Node, sources: Sequence[Node]) -> list[Node | None]:
     """The gradient of `sum(result * seed)` for each source, or None where no path joins them."""
-    scope, moved = current(), _paths(result, sources)
-    gradients: dict[Node, tuple[Node, Node | None]] = {result: (seed, None)}  # each with its mask
-    picked: dict[Node, dict[int, Array]] = {}  # the gradients of the items of a node with several values
-    outer_line = scope.blamed
-    try:
-        for node in reversed(moved):
-            operands = _operands(node)
-            if (node not in gradients and node not in picked) or not any(x in moved for x in operands):
-                continue
-            scope.blamed = node.line
-            dy, mask = gradients.get(node, (node, None))
-            if node.op == "item":
-                dys, index = picked.setdefault(operands[0], {}), node.attributes["index"]
-                dys[index] = dys[index] + Array(dy) if index in dys else Array(dy)
-                continue
-            rule, inputs = RULES[_name(node)], map(Array, operands)
-            if node in picked:
-                ys, wanted = list(map(Array, build.items(node))), tuple(x in moved for x in operands)
-                parts = rule(list(map(picked[node].get, range(len(ys)))), ys, *inputs, wanted=wanted, **_options(node))
-            else:
-                if mask is not None and node.op in _REARRANGING and mask_of(dy) is None:
-                    dy = masked(mask, dy)  # the mask of a sum of gradients has to travel inside it
-                parts = rule(Array(dy), Array(node), *inputs, **_options(node))
-            for x, part in zip(operands, parts, strict=True):
-                if x in moved and part is not None:
-                    gradient = lift(part, x.dtype)
-                    if mask is not None and gradient is not dy and _name(node) in ELEMENTWISE_RULES:
-                        gradient = masked(mask, gradient)
-                    part_mask = mask if gradient is dy else mask_of(gradient)
-                    if x in gradients:
-                        earlier, earlier_mask = gradients[x]
-                        gradient, part_mask = (
-                            build.elementwise("add", earlier, gradient),
-                            union(earlier_mask, part_mask),
-                        )
-                    gradients[x] = Array(gradient).node, part_mask
-    finally:
-        scope.blamed = outer_line
-    return [gradients[x][0] if x in gradients and x in moved else None for x in sources]
+    return backward_from([(result, seed)], sources)

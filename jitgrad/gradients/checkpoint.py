@@ -1,3 +1,61 @@
 """Recomputing values in place of storing them."""
 
-__all__: list[str] = []
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jitgrad.gradients.backward import backward_from
+from jitgrad.gradients.bundles import closed_since, with_rule
+from jitgrad.graph import build
+from jitgrad.graph.body import Body
+from jitgrad.graph.evaluate import evaluate_all
+from jitgrad.graph.node import Node
+from jitgrad.trace.array import Array, lift
+from jitgrad.trace.inputs import flatten
+from jitgrad.trace.scope import active, now
+
+__all__ = ["checkpoint"]
+
+
+def _afresh(x: Node) -> Node:
+    """A barrier is a copy, so it goes on activations only: what is computed from state alone may be shared."""
+    base = x
+    while base.op in build.MARKERS or base.op in build.VIEWS:
+        base = base.inputs[0]
+    shared = base.op == "variable" or not base.shape
+    return build.marker("identity", x if shared else build.barrier(x))
+
+
+def _recompute(body: Body, dys: Any, ys: Any, *operands: Array, wanted: Sequence[bool]) -> tuple[Array | None, ...]:
+    inputs = [Array(_afresh(x.node)).node for x in operands]
+    seeds = [(y, dy.node) for y, dy in zip(body.applied(inputs)[0], dys) if dy is not None]
+    sources = [x for x, needed in zip(inputs, wanted) if needed]
+    found = dict(zip(sources, backward_from(seeds, sources)))
+    return tuple(None if part is None else Array(part) for part in map(found.get, inputs))
+
+
+def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The same function, but its gradient computes its intermediate values again in place of keeping them.
+
+    Only what it reads is kept: its arguments, and any Variables and arrays from outside. Python runs it once, so its
+    assignments and other effects are not repeated.
+    """
+
+    @functools.wraps(function, updated=())
+    def call(*args: Any, **kwargs: Any) -> Any:
+        if active.scope is None:
+            return function(*args, **kwargs)
+        start = now()
+        leaves, structure = flatten(function(*args, **kwargs))
+        places = [i for i, y in enumerate(leaves) if isinstance(y, Array) and y.dtype.kind == "f"]
+        results = [lift(leaves[i]) for i in places]
+        body, operands = closed_since(start, [], results)
+        if active.scope.eager:  # nodes keep their values, so the function's own have to go
+            evaluate_all(results)
+            results = [Node("data", (), y.shape, y.dtype, value=y.value) for y in results]
+        ys = [Array(y, weak=leaves[i].weak) for i, y in zip(places, results)]
+        for i, y in zip(places, with_rule(functools.partial(_recompute, body), ys, operands)):
+            leaves[i] = y
+        return structure.unflatten(leaves)
+
+    return call

@@ -1,12 +1,12 @@
 """`grad` and its relatives."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from jitgrad.errors import error
-from jitgrad.gradients.backward import backward
+from jitgrad.gradients.backward import Seeds, backward_from
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe
 from jitgrad.trace.array import Array, as_array, lift, recorded
@@ -34,18 +34,21 @@ def _watching() -> Iterator[Reads]:
         watchers.pop()
 
 
-def _loss_and_aux(output: Any, has_aux: bool) -> tuple[Array, Any]:
+def loss_and_aux(output: Any, has_aux: bool) -> tuple[Array, Any]:
     if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
         raise error(TypeError, "with has_aux=True the function must return a pair (loss, aux)")
     loss, aux = output if has_aux else (output, None)
     if not (is_array(loss) or isinstance(loss, float | int)):
         advice = ": pass has_aux=True to return more" if isinstance(loss, tuple) else ""
         raise error(TypeError, f"the function must return a scalar to differentiate, not {type(loss).__name__}{advice}")
-    loss = as_array(loss)
+    return scalar_loss(as_array(loss)), aux
+
+
+def scalar_loss(loss: Array) -> Array:
     if loss.shape or loss.dtype.kind != "f":
         found = describe(loss.shape, loss.dtype)
         raise error(TypeError, f"the loss must be a floating-point scalar, not {found}\n  made at {loss.node.line}")
-    return loss, aux
+    return loss
 
 
 def require_floating(x: Operand, name: str) -> None:
@@ -53,20 +56,26 @@ def require_floating(x: Operand, name: str) -> None:
         raise error(TypeError, f"{name} has dtype {x.dtype}, but only floating-point values have gradients")
 
 
-def _gradients(loss: Array, sources: Iterable[Any], reads: Reads) -> dict[Any, Array]:
-    """The gradient of each traced array or Variable that the loss depends on. A Variable sums over its values."""
-    wanted = dict.fromkeys(sources)
-    pairs: list[tuple[Any, Node]] = [(x, x.node) for x in wanted if isinstance(x, Array)]
-    pairs += [(variable, node) for (variable, _), node in reads.items() if variable in wanted]
+def source_gradients(
+    seeds: Seeds, sources: Mapping[Any, Node | None], reads: Reads, oldest: int = 0
+) -> dict[Any, Array]:
+    """The gradient of each source that the results depend on. A Variable has no node: it sums over its values."""
+    pairs = [(x, node) for x, node in sources.items() if node is not None]
+    pairs += [(variable, node) for (variable, _), node in reads.items() if variable in sources]
     found: dict[Any, Array] = {}
-    parts = backward(lift(loss), build.constant(1, loss.dtype), [node for _, node in pairs])
+    parts = backward_from(seeds, [node for _, node in pairs], oldest)
     for (source, _), part in zip(pairs, parts):
         if part is not None:
             found[source] = found[source] + Array(part) if source in found else Array(part)
     return found
 
 
-def _zeros(x: Operand) -> Array:
+def _gradients(loss: Array, sources: Iterable[Any], reads: Reads) -> dict[Any, Array]:
+    nodes = {x: x.node if isinstance(x, Array) else None for x in sources}
+    return source_gradients([(lift(loss), build.constant(1, loss.dtype))], nodes, reads)
+
+
+def zeros_for(x: Operand) -> Array:
     return Array(build.constant(0, x.dtype, x.shape))
 
 
@@ -101,9 +110,9 @@ def value_and_grad(
             arguments[argnums] if isinstance(argnums, int) else tuple(arguments[i] for i in positions)
         )
         with _watching() as reads:
-            loss, aux = _loss_and_aux(function(*arguments, **kwargs), has_aux)
+            loss, aux = loss_and_aux(function(*arguments, **kwargs), has_aux)
         found = _gradients(loss, sources, reads)
-        gradient = structure.unflatten([found[x] if x in found else _zeros(x) for x in sources])
+        gradient = structure.unflatten([found[x] if x in found else zeros_for(x) for x in sources])
         return (loss, aux) if has_aux else loss, gradient
 
     return differentiated
@@ -128,7 +137,7 @@ def variable_gradients(
 ) -> tuple[Any, list[tuple[Array, Variable]]]:
     """The function's output, and a `(gradient, variable)` pair for each trainable Variable that it depends on."""
     with _watching() as reads:
-        loss, aux = _loss_and_aux(function(), has_aux)
+        loss, aux = loss_and_aux(function(), has_aux)
     if variables is None:
         variables = [variable for variable, _ in reads if variable.dtype.kind == "f"]
     trainable = [variable for variable in dict.fromkeys(variables) if variable.trainable]

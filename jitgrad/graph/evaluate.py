@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.errors import TraceError, error
 from jitgrad.graph.body import Body
 from jitgrad.graph.build import MARKERS, SEVERAL, Output, Window
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS, neutral
@@ -103,13 +104,20 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
 
 
 def _apply(node: Node, inputs: list[Any]) -> Any:
+    if node.op == "parameter":
+        raise error(TraceError, "an array was kept after the loop, branch or vmap that made it ended", node.line)
     value = PRIMITIVES[node.op](*inputs, **node.attributes)
     return value if node.op in SEVERAL else np.asarray(value).astype(node.dtype, copy=False)
 
 
-def evaluate(root: Node) -> np.ndarray:
-    """The node's value. Only what it needs is computed, and each node only once."""
+def evaluate_all(roots: Sequence[Node]) -> None:
+    """Gives the nodes their values. Only what they need is computed, and each node only once."""
     with np.errstate(all="ignore"):  # a branch that `where` discards may hold anything
-        for node in ancestors([root], lambda node: node.value is None):
+        for node in ancestors(roots, lambda node: node.value is None):
             node.value = _apply(node, [x.value for x in node.inputs])
+
+
+def evaluate(root: Node) -> np.ndarray:
+    if root.value is None:
+        evaluate_all([root])
     return root.value

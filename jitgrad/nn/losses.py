@@ -8,7 +8,7 @@ from jitgrad.errors import error
 from jitgrad.gradients.rules import gradient_of
 from jitgrad.nn.activations import log_softmax
 from jitgrad.trace import stable
-from jitgrad.trace.array import as_array, recorded
+from jitgrad.trace.array import as_array
 from jitgrad.trace.indexing import check_range
 from jitgrad.trace.reductions import floating
 
@@ -30,7 +30,7 @@ def _label_loss(dy: Any, y: Any, logits: Any, labels: Any) -> tuple[Any, None]:
     return dy[..., None] * np.where(_is_label(logits, labels), probabilities - 1, probabilities), None
 
 
-@recorded
+@stable.overridable
 def cross_entropy(logits: Any, labels: Any) -> Any:
     """The mean cross-entropy, with classes on the last axis.
 

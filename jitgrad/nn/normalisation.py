@@ -6,9 +6,9 @@ import numpy as np
 
 from jitgrad.errors import error
 from jitgrad.gradients.rules import gradient_of
-from jitgrad.trace.array import as_array, recorded
+from jitgrad.trace.array import as_array
 from jitgrad.trace.reductions import floating
-from jitgrad.trace.stable import named
+from jitgrad.trace.stable import named, overridable
 from jitgrad.trace.variable import Variable
 
 
@@ -27,7 +27,7 @@ def _standardise(dy: Any, y: Any, x: Any, axes: tuple[int, ...], eps: float) -> 
     return ((dy - np.mean(dy, axes, keepdims=True) - y * along) * _inverse_deviation(x, axes, eps),)
 
 
-@recorded
+@overridable
 def batch_norm(
     x: Any,
     scale: Any = None,

@@ -8,7 +8,7 @@ import numpy as np
 
 from jitgrad.compiled import Compiled
 from jitgrad.errors import error
-from jitgrad.gradients.transforms import require_floating, variable_gradients
+from jitgrad.gradients.transforms import loss_and_aux, require_floating, variable_gradients
 from jitgrad.trace.array import Array, as_array, lift, recorded
 from jitgrad.trace.inputs import flatten, is_array
 from jitgrad.trace.operand import Operand
@@ -32,6 +32,12 @@ def _variables_in(nest: Any) -> Iterable[Variable]:
             raise error(TypeError, f"an optimizer needs jg.Variable objects, not {type(leaf).__name__}")
 
 
+def _keyed_paths(nest: Any) -> list[tuple[Any, ...]] | None:
+    """Where the leaves are, if their order alone would not tell: a dict is flattened by its sorted keys."""
+    paths = flatten(nest)[1].paths()
+    return None if all(type(key) is int for path in paths for key in path) else paths
+
+
 class Optimizer:
     """The base of optimizers. A subclass defines `update`.
 
@@ -42,6 +48,7 @@ class Optimizer:
         self.variables = None if variables is None else tuple(_variables_in(variables))
         if self.variables == ():
             raise error(ValueError, "an optimizer needs at least one Variable")
+        self._paths = _keyed_paths(variables)
         self._rate = Variable(require_within("lr", lr), trainable=False)
         self._slots: dict[tuple[Variable, str], Variable] = {}
 
@@ -87,16 +94,46 @@ class Optimizer:
         for variable, gradient in totals.items():
             self.update(variable, gradient, as_array(self._rate))
 
-    def minimize(self, loss: Callable[..., Any], *, has_aux: bool = False, backend: str = "cpu") -> Compiled:
+    def _paired(self, gradients: Any) -> list[tuple[Any, Variable]]:
+        """The caller's own gradients, each with its trainable variable."""
+        assert self.variables is not None
+        gradients = tuple(gradients) if type(gradients) is list else gradients  # a list of numbers would be one array
+        leaves = flatten(gradients)[0]
+        if len(leaves) != len(self.variables):
+            raise error(ValueError, f"jac gave {len(leaves)} gradients for {len(self.variables)} variables")
+        if _keyed_paths(gradients) != self._paths:
+            raise error(ValueError, "jac must give its gradients in the structure of the optimizer's variables")
+        return [(gradient, variable) for gradient, variable in zip(leaves, self.variables) if variable.trainable]
+
+    def minimize(
+        self,
+        loss: Callable[..., Any],
+        jac: Callable[..., Any] | bool | None = None,
+        has_aux: bool = False,
+        backend: str = "cpu",
+    ) -> Compiled:
         """Compiles a step: it takes `loss`'s arguments, updates the variables, and returns the loss from before.
 
-        With `has_aux`, `loss` returns `(value, aux)`, and so does the step.
+        With `has_aux`, `loss` returns `(value, aux)`, and so does the step. `jac` is the caller's own gradient, as in
+        SciPy: a function of the same arguments that returns one gradient for each of the optimizer's variables, or
+        True when `loss` returns `(value, gradients)`, or with `has_aux`, `((value, aux), gradients)`.
         """
         if not callable(loss):
             raise error(TypeError, f"minimize needs a function that computes the loss, not {type(loss).__name__}")
+        if not (jac is None or isinstance(jac, bool) or callable(jac)):
+            raise error(TypeError, f"jac must be a function or True, not {type(jac).__name__}")
+        if jac and (self.variables is None or len(set(self.variables)) < len(self.variables)):
+            raise error(ValueError, "with jac, give the optimizer its variables, each once, in the gradients' order")
 
         def step(*args: Any, **kwargs: Any) -> Any:
-            output, pairs = variable_gradients(lambda: loss(*args, **kwargs), self.variables, has_aux)
+            if not jac:
+                output, pairs = variable_gradients(lambda: loss(*args, **kwargs), self.variables, has_aux)
+            else:
+                both = loss(*args, **kwargs) if jac is True else (loss(*args, **kwargs), jac(*args, **kwargs))
+                if not (isinstance(both, tuple | list) and len(both) == 2):
+                    raise error(TypeError, "with jac=True the loss must return a pair (value, gradients)")
+                value, aux = loss_and_aux(both[0], has_aux)
+                output, pairs = (value, aux) if has_aux else value, self._paired(both[1])
             if not pairs:
                 raise error(ValueError, "the loss depends on none of the optimizer's trainable Variables")
             self.apply_gradients(pairs)

@@ -9,11 +9,11 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.graph import build
-from jitgrad.graph.evaluate import evaluate
+from jitgrad.graph.evaluate import evaluate, evaluate_all
 from jitgrad.graph.node import Failure, Node, Shape, ancestors, describe
 from jitgrad.trace.inputs import flatten, host_array, supported
-from jitgrad.trace.operand import FUNCTIONS, Function, Operand, replacing, settled
-from jitgrad.trace.scope import Capture, active, current, opened
+from jitgrad.trace.operand import FUNCTIONS, Function, Operand, settled
+from jitgrad.trace.scope import ENDED, Capture, active, current, opened
 
 
 class Array(Operand):
@@ -23,15 +23,17 @@ class Array(Operand):
 
     def __init__(self, node: Node, *, weak: bool = False, shared: bool = False) -> None:
         self.node = node
-        self.scope = current()
+        self.scope = scope = current()
         self.weak = weak  # a Python float: it takes the precision of whatever it meets
         self.shared = shared  # in NumPy, its memory would belong to the caller or to a Variable
-        self.aliases: list[weakref.ref[Array]] = []  # the arrays that would be views of the same memory
+        self.aliases: Any = None  # the arrays that would be views of the same memory
+        if scope.arrays is not None and scope.eager:
+            scope.arrays.append(weakref.ref(self))
         pending, line = [node], None
         while pending:  # one NumPy call may have made several nodes
             node = pending.pop()
             if node.line is None:
-                node.line = line = line or self.scope.blamed or user_line()
+                node.line = line = line or scope.blamed or user_line()
                 pending.extend(node.inputs)
 
     @property
@@ -43,17 +45,27 @@ class Array(Operand):
         return self.node.dtype
 
     def __repr__(self) -> str:
-        if self.scope.eager:
-            return f"Traced({evaluate(self.node)!r})"
-        return f"Traced({describe(self.shape, self.dtype)})"
+        return repr(evaluate(self.node)) if self.scope.eager else f"Traced({describe(self.shape, self.dtype)})"
 
-    def __copy__(self, memo: Any = None) -> "Array":
-        return Array(self._read(), weak=self.weak)
+    def __str__(self) -> str:
+        return str(evaluate(self.node)) if self.scope.eager else repr(self)
+
+    def __format__(self, specification: str) -> str:
+        return format(evaluate(self.node), specification) if self.scope.eager else repr(self)
+
+    def numpy(self) -> np.ndarray:
+        """A copy of the value of an eager array. No gradient flows through it."""
+        return self._concrete(".numpy()", "keep it as an array", exact=False)
+
+    def __copy__(self, memo: Any = None) -> Any:
+        return self.numpy() if self.scope is ENDED else Array(self._read(), weak=self.weak)
 
     __deepcopy__ = __copy__
 
     def _read(self) -> Node:
         if self.scope is not active.scope:
+            if self.scope is ENDED:
+                return _capture(self.node.value)
             advice = "return it from the function, or assign it to a Variable"
             raise error(
                 TraceError, f"a traced array was kept after its trace ended: {advice}\n  made at {self.node.line}"
@@ -61,6 +73,8 @@ class Array(Operand):
         return self.node
 
     def _concrete(self, use: str, advice: str, exact: bool = True) -> np.ndarray:
+        if self.scope is ENDED:
+            return self.node.value.copy()
         node = self._read()
         if not self.scope.eager:
             raise error(TraceError, f"{use} needs a value, which a traced array does not have yet: {advice}")
@@ -69,13 +83,16 @@ class Array(Operand):
         return np.array(evaluate(node))
 
     def _replaced(self, value: Any) -> Any:
-        return FUNCTIONS[operator.iadd](self, value)
+        return value if self.scope is ENDED else FUNCTIONS[operator.iadd](self, value)
+
+
+def passes_gradient(node: Node) -> bool:
+    return (node.dtype.kind == "f" or node.op in build.SEVERAL) and node.op != "stop_gradient"
 
 
 def _carries_gradient(node: Node) -> bool:
     """Whether a source of differentiation, which is always an identity node, can move this one."""
-    path = ancestors([node], lambda x: x.dtype.kind == "f" and x.op != "stop_gradient")
-    return any(x.op == "identity" for x in path)
+    return any(x.op == "identity" for x in ancestors([node], passes_gradient))
 
 
 def lift(x: Any, dtype: np.dtype | None = None) -> Node:
@@ -108,7 +125,16 @@ def _capture(array: np.ndarray) -> Node:
 
 
 def as_array(x: Any) -> Array:
-    return x if isinstance(x, Array) else Array(lift(x), weak=type(x) is float)
+    if isinstance(x, Array):
+        return Array(x._read(), weak=x.weak) if x.scope is ENDED else x
+    return Array(lift(x), weak=type(x) is float)
+
+
+def settled_nest(nest: Any) -> Any:
+    """The nest with plain values for its traced arrays."""
+    leaves, structure = flatten(nest)
+    evaluate_all([x._read() for x in leaves if isinstance(x, Array)])
+    return structure.unflatten([settled(x) if isinstance(x, Array) else x for x in leaves])
 
 
 def recorded(function: Function) -> Function:
@@ -119,7 +145,7 @@ def recorded(function: Function) -> Function:
         if active.scope:
             return function(*args, **kwargs)
         with opened(eager=True):
-            return replacing(function(*args, **kwargs), Array, settled)
+            return settled_nest(function(*args, **kwargs))
 
     return run  # type: ignore[return-value]
 

@@ -5,6 +5,7 @@ Whatever is called inside a scope joins it, so scopes never nest.
 """
 
 import threading
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -13,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import Line
+from jitgrad.graph import build
 from jitgrad.graph.node import Node
 
 LARGEST_WATCHED_BYTES = 4 << 20  # larger captured arrays are data sets, which are too costly to copy and compare
@@ -41,19 +43,38 @@ class Capture:
 class Scope:
     eager: bool
     state: dict[Any, Node] = field(default_factory=dict)  # each Variable's value at this point of the program
+    values: dict[Node, Any] = field(default_factory=dict)  # every value that a Variable has had, and the Variable
     writes: dict[Any, Node] = field(default_factory=dict)
     checks: list[Node] = field(default_factory=list)
     captured: dict[int, Capture] = field(default_factory=dict)  # by the array's id
     watchers: list[Reads] = field(default_factory=list)
     created: list[Line] = field(default_factory=list)  # where Variables were made
     blamed: Line | None = None  # the forward line that backward nodes take as theirs
+    bypassed: set[Node] = field(default_factory=set)  # what a stable rewrite went around, and its gradient too
+    arrays: list[weakref.ref[Any]] | None = None  # every traced array, where they are to outlive the scope
+    suspended: list[tuple[Any, ...]] = field(default_factory=list)  # what those arrays were, after a tape's block
 
 
 class _Active(threading.local):
     scope: Scope | None = None
+    # What `gradient_override_map` has put in force, called as `overrides(op, function, args, kwargs)` in place of
+    # an op. Equal maps are one object, so a trace can guard it by identity.
+    overrides: Any = None
+    shadowed: tuple[Any, ...] = ()  # what was in force outside each block
 
 
 active = _Active()
+
+ENDED = Scope(eager=True)  # of the arrays that have outlived a tape's block, and are only values
+
+
+@contextmanager
+def overriding(overrides: Any) -> Iterator[None]:
+    outer, active.overrides = active.overrides, overrides
+    try:
+        yield
+    finally:
+        active.overrides = outer
 
 
 @contextmanager
@@ -65,6 +86,11 @@ def opened(eager: bool) -> Iterator[Scope]:
             capture.detach_if_changed()
     finally:
         active.scope = None
+
+
+def now() -> int:
+    """A number above that of every node made so far, and below that of every later one."""
+    return build.iota(0).number
 
 
 def current() -> Scope:

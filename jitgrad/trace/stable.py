@@ -13,12 +13,29 @@ import numpy as np
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.trace.array import Array, as_array, recorded
+from jitgrad.trace.scope import active, current
+
+NAMED: set[str] = set()
+
+
+def overridable(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes `function` an op that `gradient_override_map` knows by its name."""
+    NAMED.add(function.__name__)
+
+    @recorded
+    @functools.wraps(function)
+    def call(*args: Any, **options: Any) -> Any:
+        if active.overrides is None:
+            return function(*args, **options)
+        return active.overrides(call, function, args, options)
+
+    return call
 
 
 def named(body: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a named call of `body`, whose positional arguments are arrays and whose keywords are options."""
 
-    @recorded
+    @overridable
     @functools.wraps(body)
     def call(*args: Any, **options: Any) -> Array:
         inputs = [as_array(x) for x in args]
@@ -69,6 +86,7 @@ _LOGARITHMS = {"sigmoid": log_sigmoid, "softmax": log_softmax}
 
 def _logarithm_of_call(x: Node) -> Array | None:
     if x.op == "call" and x.attributes["name"] in _LOGARITHMS:
+        current().bypassed.add(x)
         return _LOGARITHMS[x.attributes["name"]](Array(x.inputs[1]), **x.attributes["options"])
     return None
 
@@ -77,6 +95,7 @@ def _logistic(numerator: Node, denominator: Node) -> Array | None:
     if build.is_constant(numerator, 1) and denominator.op == "add":
         for one, other in (denominator.inputs, denominator.inputs[::-1]):
             if build.is_constant(one, 1) and other.op == "exp":
+                current().bypassed.update((denominator, other))
                 return sigmoid(-Array(other.inputs[0]))
     return None
 

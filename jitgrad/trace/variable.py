@@ -91,6 +91,7 @@ class Variable(Operand):
             return self
         node = Array(build.marker("stop_gradient", build.broadcast(lift(value, self.dtype), self.shape))).node
         scope.state[self] = scope.writes[self] = node
+        scope.values[node] = self
         if scope.eager:
             self._storage.write(evaluate(node))
         return self
@@ -107,6 +108,7 @@ class Variable(Operand):
         if self not in scope.state:
             value = self._storage.read() if scope.eager else None
             scope.state[self] = Node("variable", (), self.shape, self.dtype, {"variable": self}, value=value)
+            scope.values[scope.state[self]] = self
         node = scope.state[self]
         for reads in scope.watchers:  # each differentiation sees its own node, so that nested ones stay apart
             if (self, node) not in reads:
