@@ -17,7 +17,7 @@ import numpy as np
 from jitgrad.graph import build
 from jitgrad.graph.build import Window
 from jitgrad.graph.elementwise import ELEMENTWISE
-from jitgrad.graph.node import Shape
+from jitgrad.graph.node import Node, Shape
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array
 
@@ -72,10 +72,25 @@ def _slice(dy: Any, y: Any, x: Any, window: Window) -> tuple[Any]:
     return (Array(build.place(build.constant(0, x.dtype, x.shape), dy.node, window)),)
 
 
+def _survivors(cleared: Node) -> Node:
+    """False in each window that a run of overwrites has cleared of its gradient."""
+    mask = build.constant(True, build.BOOL, cleared.shape)
+    while cleared.op == "place" and not cleared.attributes["add"] and build.is_constant(cleared.inputs[1], 0):
+        mask = build.place(
+            mask, build.constant(False, build.BOOL, cleared.inputs[1].shape), cleared.attributes["window"]
+        )
+        cleared = cleared.inputs[0]
+    return mask
+
+
 @gradient_of("place")
 def _place(dy: Any, y: Any, base: Any, piece: Any, window: Window, add: bool) -> tuple[Any, Any]:
-    cleared = build.place(dy.node, build.constant(0, dy.dtype, piece.shape), window)
-    return dy if add else Array(cleared), Array(build.slice_of(dy.node, window))
+    """What was overwritten contributes nothing, so the op that made it gets a mask, as from `where`."""
+    part = Array(build.slice_of(dy.node, window))
+    if add:
+        return dy, part
+    cleared = Array(build.place(dy.node, build.constant(0, dy.dtype, piece.shape), window))
+    return np.where(Array(_survivors(cleared.node)), cleared, 0) if base.node.op in ELEMENTWISE else cleared, part
 
 
 @gradient_of("concatenate")

@@ -2,18 +2,21 @@
 
 import math
 import operator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
+from jitgrad.graph.node import Node, Shape
 from jitgrad.trace.array import Array, as_array, check, lift
 from jitgrad.trace.inputs import flatten, host_array
-from jitgrad.trace.mutation import view
+from jitgrad.trace.mutation import view, viewable
 from jitgrad.trace.operand import Operand, implements
-from jitgrad.trace.shapes import axis_of, broadcast_to, moveaxis, ravel
+from jitgrad.trace.shapes import array, axis_of, broadcast_to, moveaxis, ravel
 from jitgrad.trace.ufuncs import broadcast_shape, where
+
+MASK_ADVICE = "keep the shape, as in np.where(mask, x, 0) for x[mask] and x = np.where(mask, x + 1, x) for x[mask] += 1"
 
 
 def check_range(values: Array, low: int, high: int, kind: type[Exception], message: str) -> None:
@@ -27,7 +30,7 @@ def _out_of_bounds(axis: int, length: int) -> str:
     return f"index {{}} is out of bounds for axis {axis} with size {length}"
 
 
-def _checked(index: Array, axis: int, length: int) -> Array:
+def checked(index: Array, axis: int, length: int) -> Array:
     """The index counted from the front."""
     if index.dtype.kind not in "iu":
         raise error(IndexError, f"an array used as an index must hold integers, not {index.dtype}")
@@ -48,7 +51,7 @@ def _item(item: Any) -> Any:
         index = as_array(item)
         if index.dtype.kind != "b":
             return index
-        item = index._concrete("The shape of a masked selection", "keep the shape with np.where(mask, x, 0)")
+        item = index._concrete("The shape of a masked selection", MASK_ADVICE)
     plain = host_array(item)
     if plain.dtype.kind != "b":
         return as_array(plain if plain.size else plain.astype(np.int64))
@@ -87,8 +90,37 @@ def _positions(part: slice, length: int) -> range:
         raise error(type(refusal), str(refusal)) from None
 
 
-@implements(operator.getitem)
-def getitem(a: Any, key: Any) -> Array:
+class Selection(NamedTuple):
+    """What a key picks: a view, and then, if it has integer arrays, places along one axis of that view."""
+
+    view: Array
+    indices: dict[int, Array]  # by axis of the view
+    start: int  # where the axes of the indices go in the result
+
+    @property
+    def moved(self) -> Array:
+        """The view with its indexed axes together at `start`."""
+        return moveaxis(self.view, list(self.indices), range(self.start, self.start + len(self.indices)))
+
+    def flattened(self) -> tuple[Array, Array, Shape]:
+        """The view with its indexed axes joined into one at `start`, the places on that, and the result's shape."""
+        picked = broadcast_shape("indexing", *(index.shape for index in self.indices.values()))
+        x, end = self.moved, self.start + len(self.indices)
+        before, lengths, after = x.shape[: self.start], x.shape[self.start : end], x.shape[end:]
+        flat, *others = self.indices.values()
+        for index, length in zip(others, lengths[1:]):
+            flat = flat * length + index
+        return x.reshape(*before, math.prod(lengths), *after), flat.reshape(flat.size), (*before, *picked, *after)
+
+
+def spread(index: Array, x: Array, axis: int) -> Node:
+    """A vector of places on an axis of `x`, repeated over its other axes as `gather` and `scatter` need."""
+    after = x.shape[axis + 1 :]
+    column = build.reshape(index.node, (index.size, *[1] * len(after)))
+    return build.broadcast(column, (*x.shape[:axis], index.size, *after))
+
+
+def selection(a: Array, key: Any) -> Selection:
     parts = _spelled_out(key, a.shape)
     window: list[range] = []
     shape: list[int] = []
@@ -107,45 +139,66 @@ def getitem(a: Any, key: Any) -> Array:
                 window.append(range(part % length, part % length + 1))
                 continue
             if isinstance(part, Array):
-                indices[len(shape)] = _checked(part, axis, length)
+                indices[len(shape)] = checked(part, axis, length)
             window.append(_positions(part, length) if isinstance(part, slice) else range(length))
             shape.append(len(window[-1]))
-    sliced = build.reshape(build.slice_of(lift(a), tuple(window)), tuple(shape))
-    if not indices:
-        return view(a, sliced) if shape else Array(sliced)
+    sliced = view(a, build.reshape(build.slice_of(lift(a), tuple(window)), tuple(shape)))
     places = [i for i, part in enumerate(parts) if isinstance(part, int | Array)]
-    adjacent = places[-1] - places[0] == len(places) - 1
-    return _select(Array(sliced), indices, start if adjacent and start else 0)
+    adjacent = bool(indices) and places[-1] - places[0] == len(places) - 1
+    return Selection(sliced, indices, start if adjacent and start else 0)
 
 
-def _select(x: Array, indices: dict[int, Array], start: int) -> Array:
-    """Joins the indexed axes into one at `start`, and gathers along it."""
-    picked = broadcast_shape("indexing", *(index.shape for index in indices.values()))
-    x = moveaxis(x, list(indices), range(start, start + len(indices)))
-    before, lengths, after = x.shape[:start], x.shape[start : start + len(indices)], x.shape[start + len(indices) :]
-    flat, *others = indices.values()
-    for index, length in zip(others, lengths[1:]):
-        flat = flat * length + index
-    spread = broadcast_to(flat.reshape(flat.size, *[1] * len(after)), (*before, flat.size, *after))
-    gathered = build.gather(x.reshape(*before, math.prod(lengths), *after).node, spread.node, start)
-    return Array(build.reshape(gathered, (*before, *picked, *after)))
+@implements(operator.getitem)
+def getitem(a: Any, key: Any) -> Array:
+    chosen = selection(viewable(a), key)
+    if any(index.ndim for index in chosen.indices.values()):
+        x, index, shape = chosen.flattened()
+        return Array(build.reshape(build.gather(x.node, spread(index, x, chosen.start), chosen.start), shape))
+    x, parts = chosen.view, key if isinstance(key, tuple) else (key,)
+    for axis, index in reversed(chosen.indices.items()):  # a traced integer gives a view, as any other does
+        gathered = build.gather(x.node, spread(index, x, axis), axis)
+        x = view(x, build.reshape(gathered, x.shape[:axis] + x.shape[axis + 1 :]))
+    is_element = not x.shape and not any(part is Ellipsis for part in parts)
+    return array(x) if is_element or any(isinstance(part, np.ndarray) for part in parts) else x
+
+
+def along(axis: int, part: Any) -> tuple[Any, ...]:
+    """The key that applies `part` to one axis."""
+    return (*[slice(None)] * axis, part)
 
 
 @implements(np.take)
-def take(a: Any, indices: Any, axis: int | None = None) -> Array:
+def take(a: Any, indices: Any, axis: int | None = None, *, mode: str = "raise") -> Array:
     x = ravel(a) if axis is None else as_array(a)
-    index = as_array(indices)
-    index = index.astype(np.int64) if index.dtype.kind == "b" else index
-    return getitem(x, (slice(None),) * axis_of(axis or 0, x.ndim) + (index,))
+    index, axis = as_array(indices), axis_of(axis or 0, x.ndim)
+    if mode not in ("raise", "wrap", "clip"):
+        raise error(ValueError, f"mode must be 'raise', 'wrap' or 'clip', not {mode!r}")
+    if index.dtype.kind == "b" or (mode != "raise" and index.dtype.kind in "iu"):
+        index = index.astype(np.int64)
+    if mode != "raise":
+        index = index % x.shape[axis] if mode == "wrap" else index.clip(0, x.shape[axis] - 1)
+    return array(getitem(x, along(axis, index)))
+
+
+def key_along_axis(x: Array, indices: Any, axis: int) -> tuple[Array, ...]:
+    """The key that picks what `take_along_axis` does."""
+    index, axis = as_array(indices), axis_of(axis, x.ndim)
+    _require_rank(index, x)
+    grid = [Array(build.reshape(build.iota(n), (n, *[1] * (x.ndim - i - 1)))) for i, n in enumerate(x.shape)]
+    return (*grid[:axis], index, *grid[axis + 1 :])
+
+
+def _require_rank(index: Array, x: Array) -> None:
+    if index.ndim != x.ndim:
+        raise error(ValueError, f"indices of shape {index.shape} do not have the rank of shape {x.shape}")
 
 
 @implements(np.take_along_axis)
 def take_along_axis(arr: Any, indices: Any, axis: int | None = -1) -> Array:
     x, index = ravel(arr) if axis is None else as_array(arr), as_array(indices)
-    along = axis_of(axis or 0, x.ndim)
-    if index.ndim != x.ndim:
-        raise error(ValueError, f"indices of shape {index.shape} do not have the rank of shape {x.shape}")
-    others = broadcast_shape("take_along_axis", *(y.shape[:along] + y.shape[along + 1 :] for y in (x, index)))
-    index = _checked(index, along, x.shape[along])
-    x, index = (broadcast_to(y, (*others[:along], y.shape[along], *others[along:])) for y in (x, index))
-    return Array(build.gather(x.node, index.node, along))
+    axis = axis_of(axis or 0, x.ndim)
+    _require_rank(index, x)
+    others = broadcast_shape("take_along_axis", *(y.shape[:axis] + y.shape[axis + 1 :] for y in (x, index)))
+    index = checked(index, axis, x.shape[axis])
+    x, index = (broadcast_to(y, (*others[:axis], y.shape[axis], *others[axis:])) for y in (x, index))
+    return Array(build.gather(x.node, index.node, axis))

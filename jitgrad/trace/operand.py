@@ -1,16 +1,16 @@
 """NumPy's operators, methods and protocols, which hand each call that meets a traced value to a registry."""
 
-import inspect
 import math
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn, TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph.node import Node, Shape
 from jitgrad.trace.inputs import flatten
+from jitgrad.trace.rewrites import PLAIN_TARGET, mismatched, unsupported
 from jitgrad.trace.scope import active
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -37,20 +37,51 @@ def dispatch(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     if function is None and isinstance(original, np.ufunc):
         function = SPECIAL_UFUNCS.get(original.__name__)
     if function is None:
-        raise error(TraceError, f"{_name(original)} is not supported on traced arrays")
+        raise unsupported(original)
     try:
+        if active.overrides is not None:
+            return active.overrides(original, function, args, kwargs)
         return function(*args, **kwargs)
     except TypeError:
-        try:
-            inspect.signature(function).bind(*args, **kwargs)
-        except TypeError as mismatch:
-            raise error(TraceError, f"{_name(original)} on a traced array: {mismatch}") from None
+        if refusal := mismatched(original, function, args, kwargs):
+            raise refusal from None
         raise
 
 
-def _name(original: Callable[..., Any]) -> str:
-    owner = getattr(original, "__self__", None)
-    return f"{owner.__name__}.{original.__name__}" if isinstance(owner, np.ufunc) else original.__name__
+def _change(original: Callable[..., Any], target: Any, *args: Any, **kwargs: Any) -> None:
+    """Calls a function that changes its first argument."""
+    if not isinstance(target, Operand):
+        if active.scope:
+            raise error(TraceError, PLAIN_TARGET)
+        args, kwargs = replacing((args, kwargs), Operand, _read_only)
+        original(target, *args, **kwargs)
+    elif active.scope:
+        dispatch(original, (target, *args), kwargs)
+    else:
+        value = target._concrete("A write", "", exact=False)
+        _change(original, value, *args, **kwargs)
+        if target._replaced(value) is not target:
+            raise error(TraceError, "an array from a finished tape cannot change in place: change its .numpy()")
+
+
+def _call_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], out: Any = None, where: Any = True, **options: Any) -> Any:
+    if (dtype := options.pop("dtype", None)) is not None:
+        inputs = tuple(x.astype(dtype) if hasattr(x, "astype") else np.asarray(x, dtype) for x in inputs)
+    if options and ufunc.signature is None:
+        raise error(
+            TraceError, f"{ufunc.__name__} does not support {', '.join(options)}= on traced arrays: leave it out"
+        )
+    result = dispatch(ufunc, inputs, options)
+    if out is None:
+        if where is not True:
+            raise error(TraceError, f"{ufunc.__name__} needs out= with where=: or write np.where(mask, f(x), 0)")
+        return result
+    for target, value in zip(out, result if ufunc.nout > 1 else [result]):
+        _change(np.copyto, target, value, where=where)
+    return out if ufunc.nout > 1 else out[0]
+
+
+_CHANGING = frozenset({np.copyto, np.fill_diagonal, np.put, np.put_along_axis})
 
 
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
@@ -123,7 +154,9 @@ class Operand:
     dot, take, round, copy = map(_method, (np.dot, np.take, np.round, np.copy))
     ravel, squeeze, swapaxes = map(_method, (np.ravel, np.squeeze, np.swapaxes))
     cumsum, cumprod, repeat, argsort = map(_method, (np.cumsum, np.cumprod, np.repeat, np.argsort))
-    diagonal, trace, nonzero = map(_method, (np.diagonal, np.trace, np.nonzero))
+    diagonal, trace, nonzero, searchsorted = map(_method, (np.diagonal, np.trace, np.nonzero, np.searchsorted))
+    real, imag = property(_method(np.real)), property(_method(np.imag))
+    conj = conjugate = _method(np.real)
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
 
     @property
@@ -134,14 +167,28 @@ class Operand:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @property
+    def itemsize(self) -> int:
+        return self.dtype.itemsize
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.itemsize
+
+    def fill(self, value: Any) -> None:
+        self[...] = value
+
+    def sort(self, axis: int = -1, **options: Any) -> None:
+        self[...] = dispatch(np.sort, (self, axis), options)
+
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         return dispatch(np.astype, (self, dtype), {})
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
         return dispatch(np.clip, (self, min, max), {})
 
-    def flatten(self) -> Any:
-        return self.ravel().copy()
+    def flatten(self, order: str = "C") -> Any:
+        return self.reshape(-1, order=order).copy()
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
         return dispatch(np.reshape, (self, shape[0] if len(shape) == 1 else shape), options)
@@ -163,6 +210,12 @@ class Operand:
     def __divmod__(self, other: Any) -> tuple[Any, Any]:
         return self // other, self % other
 
+    def __rdivmod__(self, other: Any) -> tuple[Any, Any]:
+        return other // self, other % self
+
+    def __round__(self, ndigits: int | None = None) -> Any:
+        return self.round().astype(np.int64) if ndigits is None else self.round(ndigits)
+
     def __len__(self) -> int:
         if not self.shape:
             raise error(TypeError, "a 0-d array has no length")
@@ -171,9 +224,8 @@ class Operand:
     def __iter__(self) -> Iterator[Any]:
         return (self[i] for i in range(len(self)))
 
-    def __setitem__(self, key: Any, value: Any) -> NoReturn:
-        advice = "build the new array with np.where or np.concatenate, and give it to a Variable with .assign()"
-        raise error(TraceError, f"item assignment is not supported: {advice}")
+    def __setitem__(self, key: Any, value: Any) -> None:
+        _change(operator.setitem, self, key, value)
 
     def __bool__(self) -> bool:
         return bool(self._concrete("Python's `if`, `while`, `and` or `or`", "choose with np.where", exact=False))
@@ -186,23 +238,30 @@ class Operand:
         return operator.index(self._concrete("A Python integer", advice, exact=False))
 
     def __float__(self) -> float:
-        return float(self._concrete("float() or a `math` function", "keep it as an array and use NumPy's functions"))
+        advice = "keep it as an array and use NumPy's functions; for A[i] = x, make A with np.zeros(n, like=x)"
+        return float(self._concrete("float(), a `math` function or a store in a plain NumPy array", advice))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         advice = (
             "write np.stack([a, b]) for np.array([a, b]), A @ x for A.dot(x), "
-            "np.asarray(A, like=i)[i] for A[i], and np.asarray(x, like=x) for np.asarray(x)"
+            "np.asarray(A, like=i)[i] for A[i], np.asarray(x, like=x) for np.asarray(x), "
+            "and A = np.zeros(n, like=x) before A[i] = x"
         )
         return np.asarray(self._concrete("A plain NumPy array", advice), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if "out" in kwargs and (active.scope or any(isinstance(x, Operand) for x in kwargs["out"])):
-            raise error(TraceError, f"{ufunc.__name__} cannot write in place here: write a = a + b for a += b")
         if method == "at":
-            raise error(TraceError, f"{ufunc.__name__}.at is not supported on traced arrays or Variables")
-        return dispatch(ufunc if method == "__call__" else getattr(ufunc, method), inputs, kwargs)
+            return _change(ufunc.at, *inputs)
+        if method == "outer" and active.scope:
+            first, second = (dispatch(np.array, (x,), {}) for x in inputs)
+            inputs = first.reshape(first.shape + (1,) * second.ndim), second
+        elif method != "__call__":
+            return dispatch(getattr(ufunc, method), inputs, kwargs)
+        return _call_ufunc(ufunc, inputs, **kwargs) if kwargs else dispatch(ufunc, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function in _CHANGING and args:
+            return _change(function, *args, **kwargs)
         return dispatch(function, args, kwargs)
 
 

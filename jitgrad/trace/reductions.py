@@ -8,32 +8,56 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
+from jitgrad.graph.elementwise import neutral
 from jitgrad.graph.node import Node, Shape
+from jitgrad.trace import stable
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.operand import FUNCTIONS, implements
-from jitgrad.trace.shapes import axes_of, axis_of, ravel
+from jitgrad.trace.shapes import array, axes_of, axis_of, broadcast_to, ravel
+
+_COMBINING: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
-def _reduce(op: str, x: Node, axis: Any, keepdims: bool) -> Array:
+def _selected(x: Node, where: Any, otherwise: Any) -> Node:
+    mask = lift(broadcast_to(array(where, bool), x.shape))
+    return build.elementwise("where", mask, x, build.constant(otherwise, x.dtype))
+
+
+def _reduce(op: str, x: Node, axis: Any, keepdims: bool, initial: Any = None, where: Any = True) -> Array:
     axes = tuple(sorted(axes_of(axis, len(x.shape))))
-    result = build.reduce(op, x, axes)
+    result = build.reduce(op, x if where is True else _selected(x, where, neutral(op, x.dtype)), axes)
     kept = tuple(length for i, length in enumerate(x.shape) if i not in axes)
-    return Array(result if keepdims else build.reshape(result, kept))
+    total = Array(result if keepdims else build.reshape(result, kept))
+    return total if initial is None else _COMBINING[op](total, array(initial, x.dtype))
 
 
-def _accumulate(op: str, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+def _accumulate(
+    op: str,
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    keepdims: bool = False,
+    initial: Any = None,
+    where: Any = True,
+) -> Array:
     x = lift(a)
     wide = {"b": np.int64, "i": np.int64, "u": np.uint64}.get(x.dtype.kind, x.dtype)
     x = build.cast(x, supported(wide if dtype is None else dtype))
-    return _reduce({"sum": "max", "prod": "min"}[op] if x.dtype.kind == "b" else op, x, axis, keepdims)
+    op = {"sum": "max", "prod": "min"}[op] if x.dtype.kind == "b" else op
+    return _reduce(op, x, axis, keepdims, initial, where)
 
 
-def _extreme(op: str, a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+def _extreme(
+    op: str, a: Any, axis: Any = None, *, keepdims: bool = False, initial: Any = None, where: Any = True
+) -> Array:
     x = lift(a)
-    if not _count(x.shape, axis):
+    if initial is None and where is not True:
+        raise error(ValueError, f"{op} with where= needs initial=, as it may select nothing")
+    if initial is None and not _count(x.shape, axis):
         raise error(ValueError, f"an empty axis of shape {x.shape} has no {op}")
-    return _reduce(op, x, axis, keepdims)
+    return _reduce(op, x, axis, keepdims, initial, where)
 
 
 FUNCTIONS[np.sum], FUNCTIONS[np.prod] = partial(_accumulate, "sum"), partial(_accumulate, "prod")
@@ -42,13 +66,13 @@ FUNCTIONS[np.min] = FUNCTIONS[np.amin] = partial(_extreme, "min")
 
 
 @implements(np.any)
-def any_of(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
-    return _reduce("max", lift(a, build.BOOL), axis, keepdims)
+def any_of(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Array:
+    return _reduce("max", lift(a, build.BOOL), axis, keepdims, where=where)
 
 
 @implements(np.all)
-def all_of(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
-    return _reduce("min", lift(a, build.BOOL), axis, keepdims)
+def all_of(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = True) -> Array:
+    return _reduce("min", lift(a, build.BOOL), axis, keepdims, where=where)
 
 
 def _position(op: str, a: Any, axis: int | None = None, *, keepdims: bool = False) -> Array:
@@ -74,17 +98,26 @@ def _count(shape: Shape, axis: Any) -> int:
     return math.prod(shape[i] for i in axes_of(axis, len(shape)))
 
 
+def _divisor(x: Array, axis: Any, keepdims: bool, where: Any, ddof: float = 0) -> Any:
+    if where is True:
+        return float(max(_count(x.shape, axis) - ddof, 0))
+    count = broadcast_to(array(where, bool), x.shape).sum(axis, keepdims=keepdims)
+    return array(np.maximum(count - ddof, 0), x.dtype if x.dtype.kind == "f" else np.float64)
+
+
 @implements(np.mean)
-def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False, where: Any = True) -> Array:
     x = floating(a, dtype)
-    return (x.sum(axis, keepdims=keepdims) / _count(x.shape, axis)).astype(x.dtype)
+    return (x.sum(axis, keepdims=keepdims, where=where) / _divisor(x, axis, keepdims, where)).astype(x.dtype)
 
 
 @implements(np.var)
-def var(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
+def var(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
+) -> Array:
     x = floating(a, dtype)
-    centred = x - mean(x, axis, keepdims=True)
-    return (centred * centred).sum(axis, keepdims=keepdims) / float(max(_count(x.shape, axis) - ddof, 0))
+    centred = x - mean(x, axis, keepdims=True, where=where)
+    return (centred * centred).sum(axis, keepdims=keepdims, where=where) / _divisor(x, axis, keepdims, where, ddof)
 
 
 def _root(square: Any) -> Any:
@@ -93,16 +126,73 @@ def _root(square: Any) -> Any:
 
 
 @implements(np.std)
-def std(a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Array:
-    return _root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims))
+def std(
+    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
+) -> Array:
+    return _root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=where))
+
+
+@implements(np.linalg.vector_norm)
+def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Any:
+    x = floating(x)
+    if isinstance(ord, str):
+        raise error(ValueError, f"vectors have no norm of order {ord!r}")
+    if ord == 2:
+        return _root((x * x).sum(axis, keepdims=keepdims))
+    if ord in (np.inf, -np.inf):
+        initial = 0 if ord > 0 and not x.size else None
+        return _extreme("max" if ord > 0 else "min", abs(x), axis, keepdims=keepdims, initial=initial)
+    if ord in (0, 1):
+        return (abs(x) if ord else x != 0).sum(axis, x.dtype, keepdims=keepdims)
+    order = float(ord)
+    powers = abs(x) ** order
+    total = (np.where(x == 0, 0, powers) if order > 0 else powers).sum(axis, keepdims=keepdims)
+    return np.where(total == 0, 0, total ** (1 / order)) if order > 0 else total ** (1 / order)
 
 
 @implements(np.linalg.norm)
 def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Array:
-    x = floating(x)
-    of_vectors = len(axes_of(axis, x.ndim)) == 1
-    if ord is None or ord == (2 if of_vectors else "fro"):
-        return _root((x * x).sum(axis, keepdims=keepdims))
-    if of_vectors and ord in (1, np.inf):
-        return (np.sum if ord == 1 else np.max)(abs(x), axis, keepdims=keepdims)
-    raise error(TraceError, f"norm with ord={ord!r} is not supported for shape {x.shape}: write it with np.sum")
+    axes = axes_of(axis, x.ndim)
+    if len(axes) not in (1, 2) and (ord is not None or axis is not None):
+        raise error(ValueError, f"a norm is over one axis or two, not {len(axes)}")
+    if ord is None or (len(axes) == 2 and ord in ("fro", "f")):
+        return vector_norm(x, axis=axes, keepdims=keepdims)
+    if len(axes) == 1:
+        return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
+    if ord in (2, -2, "nuc"):
+        advice = "the singular values are np.sqrt(np.linalg.eigvalsh(A.T @ A))"
+        raise error(TraceError, f"the matrix norm with ord={ord!r} is not supported: {advice}")
+    if ord not in (1, -1, np.inf, -np.inf):
+        raise error(ValueError, f"matrices have no norm of order {ord!r}")
+    sums = abs(floating(x)).sum(axes[abs(ord) != 1], keepdims=True)
+    return _extreme("max" if ord > 0 else "min", sums, axes, keepdims=keepdims)
+
+
+@implements(np.linalg.matrix_norm)
+def matrix_norm(x: Any, *, keepdims: bool = False, ord: Any = "fro") -> Array:
+    return norm(x, ord, (-2, -1), keepdims)
+
+
+def _ufunc_reduce(
+    function: Any, array: Any, axis: Any = 0, dtype: Any = None, *, keepdims: bool = False, **options: Any
+) -> Array:
+    if options.keys() - {"initial", "where"} or ("initial" in options and function in (any_of, all_of)):
+        raise error(TraceError, f"this reduce does not support {', '.join(options)}= on traced arrays: leave it out")
+    x = as_array(array) if dtype is None else Array(lift(array, supported(dtype)))
+    result = function(x, axis if x.ndim else None, keepdims=keepdims, **options)
+    return result if dtype is None else result.astype(dtype)
+
+
+def _logaddexp_reduce(a: Any, axis: Any = 0, *, keepdims: bool = False) -> Array:
+    x = floating(a)
+    total = stable.logsumexp(x, axis=axes_of(axis, x.ndim))
+    return total if keepdims else total.squeeze(axis)
+
+
+for _op, _ufunc in _COMBINING.items():
+    FUNCTIONS[_ufunc.reduce] = partial(_ufunc_reduce, FUNCTIONS[getattr(np, _op)])
+FUNCTIONS[np.logical_or.reduce] = partial(_ufunc_reduce, any_of)
+FUNCTIONS[np.logical_and.reduce] = partial(_ufunc_reduce, all_of)
+FUNCTIONS[np.logaddexp.reduce] = _logaddexp_reduce
+FUNCTIONS[np.add.accumulate] = lambda array, axis=0, dtype=None: np.cumsum(array, axis, dtype)
+FUNCTIONS[np.multiply.accumulate] = lambda array, axis=0, dtype=None: np.cumprod(array, axis, dtype)

@@ -1,4 +1,4 @@
-"""NumPy's functions that make, reshape and join arrays."""
+"""NumPy's functions that copy, reshape and join arrays."""
 
 import math
 import operator
@@ -13,7 +13,7 @@ from jitgrad.graph import build
 from jitgrad.graph.node import Shape
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.inputs import supported
-from jitgrad.trace.mutation import view
+from jitgrad.trace.mutation import fresh, has_gaps, view, viewable
 from jitgrad.trace.operand import FUNCTIONS, implements
 from jitgrad.trace.ufuncs import broadcast_shape, common_dtype
 
@@ -53,66 +53,48 @@ def _is_type(x: Any) -> bool:
     return isinstance(x, np.dtype | type | str)
 
 
-@implements(np.array, np.copy)
-def array(a: Any, dtype: Any = None) -> Array:
-    return Array(lift(a, None if dtype is None else supported(dtype)))
+@implements(np.array)
+def array(a: Any, dtype: Any = None, *, ndmin: int = 0) -> Array:
+    x = lift(a, None if dtype is None else supported(dtype))
+    return fresh(build.reshape(x, (1,) * (ndmin - len(x.shape)) + x.shape))
 
 
-@implements(np.asarray)
+@implements(np.copy)
+def copy(a: Any, order: str = "K") -> Array:
+    return array(a)
+
+
+@implements(np.asarray, np.asanyarray, np.ascontiguousarray)
 def asarray(a: Any, dtype: Any = None) -> Array:
-    return view(a, array(a, dtype).node)
-
-
-@implements(np.full)
-def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> Array:
-    return Array(broadcast_to(array(fill_value, dtype), shape).node)
-
-
-@implements(np.full_like)
-def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Array:
-    return full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
-
-
-def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> Array:
-    return full(shape, value, np.float64 if dtype is None else dtype)
-
-
-def _filled_like(value: int, a: Any, dtype: Any = None, *, shape: Any = None) -> Array:
-    return full_like(a, value, dtype, shape=shape)
-
-
-FUNCTIONS[np.zeros], FUNCTIONS[np.ones] = partial(_filled, 0), partial(_filled, 1)
-FUNCTIONS[np.zeros_like], FUNCTIONS[np.ones_like] = partial(_filled_like, 0), partial(_filled_like, 1)
-
-
-@implements(np.arange)
-def arange(*bounds: Any, dtype: Any = None) -> Array:
-    if len(bounds) == 1 and type(bounds[0]) is int:
-        return array(Array(build.iota(max(bounds[0], 0))), dtype)
-    return array(np.arange(*bounds, dtype=dtype))
+    x = viewable(a)
+    return view(x, lift(x)) if dtype is None or supported(dtype) == x.dtype else array(a, dtype)
 
 
 @implements(np.reshape)
 def reshape(a: Any, shape: Any, order: str = "C") -> Array:
-    x, wanted = lift(a), integers(shape)
+    x, wanted = viewable(a), integers(shape)
+    if order == "F":
+        return transpose(reshape(transpose(x), wanted[::-1]))
     if order != "C":
-        raise error(TraceError, f"reshape with order={order!r} is not supported: write a.T.reshape(shape[::-1]).T")
+        raise error(TraceError, f"order={order!r} is not supported, as traced arrays have no strides: use 'C' or 'F'")
     known = math.prod(length for length in wanted if length != -1)
     if wanted.count(-1) == 1 and known:
         wanted = tuple(x.size // known if length == -1 else length for length in wanted)
     if math.prod(wanted) != x.size or min(wanted, default=0) < 0:
         raise error(ValueError, f"cannot reshape an array of shape {x.shape} to {integers(shape)}")
-    return view(a, build.reshape(x, wanted))
+    return view(x, build.reshape(lift(x), wanted))
 
 
 @implements(np.ravel)
-def ravel(a: Any) -> Array:
-    return reshape(a, -1)
+def ravel(a: Any, order: str = "C") -> Array:
+    x = viewable(a)
+    flat = reshape(x, -1, order)
+    return array(flat) if order == "C" and has_gaps(x) else flat  # unlike reshape, ravel never gives a strided view
 
 
 @implements(np.expand_dims)
 def expand_dims(a: Any, axis: Any) -> Array:
-    x = as_array(a)
+    x = viewable(a)
     rank = x.ndim + len(integers(axis))
     axes, lengths = axes_of(axis, rank), iter(x.shape)
     return reshape(x, [1 if i in axes else next(lengths) for i in range(rank)])
@@ -128,10 +110,10 @@ def squeeze(a: Any, axis: Any = None) -> Array:
 
 @implements(np.broadcast_to)
 def broadcast_to(array: Any, shape: Any) -> Array:
-    x, shape = lift(array), integers(shape)
+    x, shape = viewable(array), integers(shape)
     if broadcast_shape("broadcast_to", x.shape, shape) != shape:
         raise error(ValueError, f"cannot broadcast shape {x.shape} to {shape}")
-    return view(array, build.broadcast(x, shape))
+    return view(x, build.broadcast(lift(x), shape))
 
 
 @implements(np.transpose)
@@ -139,7 +121,8 @@ def transpose(a: Any, axes: Any = None) -> Array:
     order = tuple(reversed(range(a.ndim))) if axes is None else axes_of(axes, a.ndim)
     if len(order) != a.ndim:
         raise error(ValueError, f"axes {axes} do not match an array of shape {a.shape}")
-    return view(a, build.transpose(lift(a), order))
+    x = viewable(a)
+    return view(x, build.transpose(lift(x), order))
 
 
 @implements(np.swapaxes)
@@ -148,7 +131,7 @@ def swapaxes(a: Any, axis1: int, axis2: int) -> Array:
     return transpose(a, [{first: second, second: first}.get(i, i) for i in range(a.ndim)])
 
 
-@implements(np.matrix_transpose)
+@implements(np.matrix_transpose, np.linalg.matrix_transpose)
 def matrix_transpose(x: Any) -> Array:
     return swapaxes(x, -1, -2)
 
@@ -168,36 +151,91 @@ def _listed(pieces: list[Array]) -> str:
 
 
 @implements(np.concatenate)
-def concatenate(arrays: Any, axis: int | None = 0) -> Array:
+def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Array:
     pieces = [ravel(x) if axis is None else as_array(x) for x in arrays]
     if not pieces:  # NumPy empties a generator while it looks for traced arrays
         raise error(TypeError, "the arrays to join must be in a list or tuple, with at least one")
     along = axis_of(axis or 0, pieces[0].ndim)
     if len({(x.ndim, x.shape[:along], x.shape[along + 1 :]) for x in pieces}) > 1:
         raise error(ValueError, f"cannot join shapes {_listed(pieces)} along axis {axis}")
-    dtype = np.result_type(*{x.dtype for x in pieces})
+    dtype = np.result_type(*{x.dtype for x in pieces}) if dtype is None else supported(dtype)
     return Array(build.concatenate([lift(x, dtype) for x in pieces], along))
 
 
 @implements(np.stack)
-def stack(arrays: Any, axis: int = 0) -> Array:
-    pieces = list(map(array, arrays))
+def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Array:
+    pieces = list(map(as_array, arrays))
     if len({x.shape for x in pieces}) > 1:
         raise error(ValueError, f"cannot stack shapes {_listed(pieces)}")
-    return concatenate([expand_dims(x, axis) for x in pieces], axis)
+    return concatenate([expand_dims(x, axis) for x in pieces], axis, dtype=dtype)
 
 
 def _at_least(rank: int, a: Any) -> Array:
-    x = array(a)
+    x = viewable(a)
+    if rank == 3 and x.ndim in (1, 2):
+        return reshape(x, (1,) * (2 - x.ndim) + (*x.shape, 1))
     return reshape(x, (1,) * (rank - x.ndim) + x.shape)
 
 
+def _each_at_least(rank: int, *arrays: Any) -> Any:
+    results = tuple(_at_least(rank, x) for x in arrays)
+    return results[0] if len(results) == 1 else results
+
+
+for _rank, _function in enumerate((np.atleast_1d, np.atleast_2d, np.atleast_3d), 1):
+    FUNCTIONS[_function] = partial(_each_at_least, _rank)
+
+
 @implements(np.hstack)
-def hstack(tup: Any) -> Array:
+def hstack(tup: Any, *, dtype: Any = None) -> Array:
     pieces = [_at_least(1, x) for x in tup]
-    return concatenate(pieces, 0 if pieces[0].ndim == 1 else 1)
+    return concatenate(pieces, 0 if pieces[0].ndim == 1 else 1, dtype=dtype)
 
 
 @implements(np.vstack)
-def vstack(tup: Any) -> Array:
-    return concatenate([_at_least(2, x) for x in tup])
+def vstack(tup: Any, *, dtype: Any = None) -> Array:
+    return concatenate([_at_least(2, x) for x in tup], dtype=dtype)
+
+
+@implements(np.dstack)
+def dstack(tup: Any) -> Array:
+    return concatenate([_at_least(3, x) for x in tup], 2)
+
+
+@implements(np.column_stack)
+def column_stack(tup: Any) -> Array:
+    return concatenate([x if x.ndim > 1 else reshape(x, (x.size, 1)) for x in map(as_array, tup)], 1)
+
+
+@implements(np.append)
+def append(arr: Any, values: Any, axis: int | None = None) -> Array:
+    return concatenate([arr, values], axis)
+
+
+@implements(np.block)
+def block(arrays: Any) -> Array:
+    def leaves(item: Any, depth: int) -> list[tuple[Any, int]]:
+        return [leaf for x in item for leaf in leaves(x, depth + 1)] if isinstance(item, list) else [(item, depth)]
+
+    found = leaves(arrays, 0)
+    if len({depth for _, depth in found}) != 1:
+        raise error(ValueError, "the lists given to np.block must be nested to one depth")
+    rank = max(max(np.ndim(x), depth) for x, depth in found)
+
+    def joined(item: Any, depth: int) -> Array:
+        return concatenate([joined(x, depth - 1) for x in item], -depth) if depth else array(item, ndmin=rank)
+
+    return joined(arrays, found[0][1])
+
+
+@implements(np.broadcast_arrays)
+def broadcast_arrays(*args: Any) -> tuple[Array, ...]:
+    arrays = list(map(viewable, args))
+    shape = broadcast_shape("broadcast_arrays", *(x.shape for x in arrays))
+    return tuple(broadcast_to(x, shape) for x in arrays)
+
+
+@implements(np.rollaxis)
+def rollaxis(a: Any, axis: int, start: int = 0) -> Array:
+    source, before = axis_of(axis, a.ndim), start if start == a.ndim else axis_of(start, a.ndim)
+    return moveaxis(a, source, before - (source < before))

@@ -5,7 +5,10 @@ from oracles import assert_same, finite_differences, normal
 import jitgrad as jg
 from jitgrad import nn
 from jitgrad.gradients.rules import RULES
+from jitgrad.graph.build import SEVERAL
 from jitgrad.graph.evaluate import PRIMITIVES
+from jitgrad.graph.routines import ROUTINES
+from jitgrad.graph.special import ON_ARRAYS
 from jitgrad.trace.operand import FUNCTIONS
 
 # Both lie between 0 and 1, inside every function's domain, and away from ties and jumps.
@@ -13,7 +16,7 @@ A, B = np.random.default_rng(0).uniform(0.1, 0.9, (2, 2, 3))
 INDEX = np.array([[2, 0, 2], [1, 1, -1]])
 
 UFUNCS = sorted(
-    f"np.{f.__name__}({'a, b' if f.nin == 2 else 'a'})"
+    f"np.{f.__name__}({'a, b' if f.nin == 2 else '1 + a' if f is np.arccosh else 'a'})"
     for f in FUNCTIONS
     if isinstance(f, np.ufunc) and not f.signature and f"{'d' * f.nin}->d" in f.types
 )
@@ -21,6 +24,7 @@ UFUNCS = sorted(
 OTHERS = [
     "abs(a - b) + np.copysign(a - 0.5, b - 0.5) + np.clip(a, 0.3, b + 0.2) + -a % b",
     "a**3 + b**-2 + a**0.5 + b**1.7 + 2**a + (-a) ** np.arange(3)",
+    "erf(a) * erfc(b) + gammaln(a + b) + digamma(a - 2) + np.ldexp(a, INDEX)",
     "np.where(a > b, a * a, np.sin(b))",
     "a[:, :1] * b[0] + b[1, 1]",
     "a.sum(0) * b.mean() + a.var(0) + b.std(1, keepdims=True) + np.linalg.norm(a)",
@@ -51,7 +55,7 @@ def projected(function):
 
 
 def loss_of(source):
-    return projected(eval(f"lambda a, b: {source}", {"np": np, "nn": nn, "INDEX": INDEX}))
+    return projected(eval(f"lambda a, b: {source}", {"np": np, "nn": nn, "INDEX": INDEX, **ON_ARRAYS}))
 
 
 def derivatives(loss):
@@ -93,7 +97,9 @@ def test_the_cases_reach_every_rule_and_primitive(monkeypatch):
         jg.value_and_grad(loss_of(source))(A, B)
         derivatives(loss_of(source))[1](A, B)
     jg.value_and_grad(lambda a: (a * B).sum() + (a.astype(int) // 2).sum())(A.astype(np.float32))
-    assert not rules
+    elsewhere = SEVERAL | ROUTINES.keys() | {"item", "barrier"}  # these have test files of their own
+    primitives -= elsewhere
+    assert not rules - elsewhere
     # The tests of ufuncs take every one from the registry, and so reach those that have no gradient.
     assert all(getattr(np, name, None) in FUNCTIONS and name not in RULES for name in primitives), primitives
 

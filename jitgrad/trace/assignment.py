@@ -1,0 +1,168 @@
+"""Item assignment, and NumPy's functions that write into an array or add into bins."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from jitgrad.errors import TraceError, error
+from jitgrad.graph import build
+from jitgrad.graph.node import Shape
+from jitgrad.trace.array import Array, as_array, lift
+from jitgrad.trace.creation import full, offsets, positions
+from jitgrad.trace.indexing import Selection, check_range, key_along_axis, selection, spread, take
+from jitgrad.trace.inputs import is_array
+from jitgrad.trace.mutation import holds, require_castable, viewable, write
+from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
+from jitgrad.trace.scope import current
+from jitgrad.trace.shapes import array, moveaxis, ravel
+from jitgrad.trace.ufuncs import common_dtype, where
+
+_MOST_COMPARED = 128  # up to this many indices, comparing all pairs finds the repeats sooner than sorting does
+
+
+def _fitted(value: Any, shape: Shape, dtype: np.dtype) -> Array:
+    """The value as NumPy stores it in a selection of this shape."""
+    x = lift(value, dtype)
+    extra = max(len(x.shape) - len(shape), 0)
+    if any(n != 1 for n in x.shape[:extra]) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1])):
+        raise error(ValueError, f"cannot store a value of shape {x.shape} in a selection of shape {shape}")
+    return Array(build.broadcast(build.reshape(x, x.shape[extra:]), shape))
+
+
+def _added(base: Array, index: Array, values: Array, axis: int) -> Array:
+    """Kernels add into floats and 64-bit integers only."""
+    dtype = base.dtype if base.dtype.kind == "f" else build.INDEX
+    total = build.scatter(lift(base, dtype), spread(index, base, axis), lift(values, dtype), axis)
+    return Array(build.cast(total, base.dtype))
+
+
+def _last_writers(index: Array, length: int) -> Array:
+    """For each place on an axis, the position in `index` of its last mention, or else -1."""
+    order = positions(index.size)
+    if index.size == 1:
+        return where(positions(length) == index, 0, -1)
+    if index.size <= _MOST_COMPARED:
+        last = ~((index[:, None] == index) & (order[:, None] < order)).any(1)
+    else:
+        order = FUNCTIONS[np.argsort](index, kind="stable")
+        index = Array(build.gather(index.node, order.node, 0))
+        last = np.append(index[:-1] != index[1:], True)
+    return _added(full(length, -1), index, where(last, order + 1, 0), 0)
+
+
+def _store(chosen: Selection, joined: Array) -> None:
+    """Writes back a changed form of what `Selection.flattened` gave."""
+    together = range(chosen.start, chosen.start + len(chosen.indices))
+    write(chosen.view, moveaxis(joined.reshape(chosen.moved.shape), together, list(chosen.indices)).node)
+
+
+def _operands(chosen: Selection, value: Any, dtype: np.dtype) -> tuple[Array, Array, Array]:
+    """The flattened selection, its places, and a value for each. None of them is a view, so a write is unhindered."""
+    x, index, shape = chosen.flattened()
+    values = _fitted(value, shape, dtype).reshape(*x.shape[: chosen.start], index.size, *x.shape[chosen.start + 1 :])
+    return array(x), array(index), array(values)
+
+
+def _assign_under_mask(x: Array, key: Any, value: Any) -> bool:
+    """Stores a value that is the same for each element that one mask picks, as then their number does not matter."""
+    parts = list(key) if isinstance(key, tuple) else [key]
+    masks = [i for i, part in enumerate(parts) if is_array(part) and getattr(part, "dtype", None) == build.BOOL]
+    others = [part for i, part in enumerate(parts) if i not in masks]
+    if len(masks) != 1 or not all(part is Ellipsis or isinstance(part, slice) for part in others):
+        return False
+    mask, before, after = as_array(parts[masks[0]]), parts[: masks[0]], parts[masks[0] + 1 :]
+    target = selection(x, (*before, *[slice(None)] * mask.ndim, *after)).view
+    start = x.ndim - mask.ndim - len(after) if Ellipsis in before else len(before)
+    end = start + mask.ndim
+    if target.shape[start:end] != mask.shape:
+        raise error(IndexError, f"a mask of shape {mask.shape} does not fit axis {start} of shape {x.shape}")
+    given, trailing = lift(value, x.dtype).shape, target.shape[end:]
+    if len(given) > len(trailing) and given[-len(trailing) - 1] != 1:
+        return False
+    values = _fitted(value, (*target.shape[:start], 1, *trailing), x.dtype)
+    values = values.reshape((*target.shape[:start], *[1] * mask.ndim, *trailing))
+    write(target, where(array(mask).reshape(mask.shape + (1,) * len(trailing)), values, target).node)
+    return True
+
+
+@implements(operator.setitem)
+def setitem(a: Any, key: Any, value: Any) -> None:
+    x = viewable(a)
+    if _assign_under_mask(x, key, value):
+        return
+    chosen = selection(x, key)
+    if not chosen.indices:
+        if not holds(chosen.view, value):
+            write(chosen.view, _fitted(value, chosen.view.shape, x.dtype).node)
+        return
+    old, index, values = _operands(chosen, value, x.dtype)
+    if index.size:
+        axis = chosen.start
+        writers = spread(_last_writers(index, old.shape[axis]), old, axis)
+        _store(chosen, where(Array(writers) >= 0, Array(build.gather(values.node, writers, axis)), old))
+
+
+def _accumulate_at(subtract: bool, a: Any, indices: Any, b: Any) -> None:
+    x = viewable(a)
+    dtype = common_dtype(x, b)
+    require_castable(Array(lift(b, dtype)), x)
+    chosen, amount = selection(x, indices), -array(b, dtype) if subtract else b
+    if chosen.indices:
+        old, index, values = _operands(chosen, amount, dtype)
+        _store(chosen, _added(old, index, values, chosen.start))
+    else:
+        write(chosen.view, lift(chosen.view + _fitted(amount, chosen.view.shape, dtype), x.dtype))
+
+
+FUNCTIONS[np.add.at] = lambda a, indices, b: _accumulate_at(False, a, indices, b)
+FUNCTIONS[np.subtract.at] = lambda a, indices, b: _accumulate_at(True, a, indices, b)
+
+
+@implements(np.copyto)
+def copyto(dst: Any, src: Any, *, where: Any = True) -> None:
+    x = viewable(dst)
+    require_castable(array(src, common_dtype(x, src) if is_weak(src) else None), x)
+    value = _fitted(src, x.shape, x.dtype)
+    write(x, lift(value if where is True else np.where(_fitted(where, x.shape, build.BOOL), value, x)))
+
+
+def _cycled(values: Any, length: int, dtype: np.dtype) -> Array:
+    return take(array(values, dtype), positions(length), mode="wrap")
+
+
+@implements(np.put)
+def put(a: Any, ind: Any, v: Any) -> None:
+    flat, index = array(ravel(a)), array(ravel(ind))
+    flat[index] = _cycled(v, index.size, a.dtype)
+    a[...] = flat.reshape(a.shape)
+
+
+@implements(np.put_along_axis)
+def put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
+    arr[key_along_axis(as_array(arr), indices, axis)] = values
+
+
+@implements(np.fill_diagonal)
+def fill_diagonal(a: Any, val: Any) -> None:
+    if a.ndim != 2:
+        raise error(TraceError, f"fill_diagonal takes a matrix, not shape {a.shape}: write a[i, i, i] = v")
+    a[...] = where(offsets(*a.shape) == 0, _cycled(val, a.shape[1], a.dtype), a)
+
+
+@implements(np.bincount)
+def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
+    """`minlength` is the length, and a value beyond it is an error."""
+    index, length = as_array(x), operator.index(minlength)
+    if index.ndim != 1 or index.dtype.kind == "f":
+        raise error(TypeError, f"bincount takes a vector of integers, not {index.dtype} of shape {index.shape}")
+    index = array(index, build.INDEX)
+    if not length:
+        if not current().eager:
+            raise error(TraceError, "bincount has a shape that depends on data: fix its length with minlength=n")
+        length = int(index.max()) + 1 if index.size else 0
+    check_range(index, 0, length, ValueError, f"bincount of length {length} has no bin {{}}")
+    amounts = full(index.shape, 1) if weights is None else array(weights, np.float64)
+    if amounts.shape != index.shape:
+        raise error(ValueError, f"weights of shape {amounts.shape} do not match values of shape {index.shape}")
+    return _added(full(length, 0, amounts.dtype), index, amounts, 0)

@@ -1,0 +1,206 @@
+"""Differences, integrals, interpolation, polynomials, convolution, and choices and comparisons among arrays."""
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from jitgrad.errors import TraceError, error
+from jitgrad.graph import build
+from jitgrad.trace.arrangement import pad
+from jitgrad.trace.array import Array, as_array
+from jitgrad.trace.creation import full, positions
+from jitgrad.trace.indexing import along
+from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
+from jitgrad.trace.reductions import floating
+from jitgrad.trace.shapes import array, asarray, axes_of, axis_of, broadcast_to, concatenate, moveaxis
+from jitgrad.trace.ufuncs import common_dtype, where
+
+_MOST_COMPARED = 32  # a table up to this long is searched by comparing with all of it
+_MOST_TAPS = 16  # a filter up to this long is a sum of shifted slices, which fuses into one kernel
+
+
+def _neighbours(x: Array, axis: int) -> tuple[Array, Array]:
+    return x[along(axis, slice(-1))], x[along(axis, slice(1, None))]
+
+
+@implements(np.diff)
+def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Array:
+    x = asarray(a)
+    if operator.index(n) < 0:
+        raise error(ValueError, f"the order of a difference cannot be {n}")
+    axis = axis_of(axis, x.ndim)
+    if n and (prepend is not None or append is not None):
+        pieces = [as_array(piece) for piece in (prepend, x, append) if piece is not None]
+        edge = (*x.shape[:axis], 1, *x.shape[axis + 1 :])
+        x = concatenate([piece if piece.ndim else broadcast_to(piece, edge) for piece in pieces], axis)
+    for _ in range(n):
+        earlier, later = _neighbours(x, axis)
+        x = later != earlier if x.dtype.kind == "b" else later - earlier
+    return x
+
+
+def _slope(f: Array, spacing: Any) -> Array:
+    """The derivative along the last axis: of second order inside, and of first order at the ends."""
+    if f.shape[-1] < 2 or np.shape(spacing) not in ((), f.shape[-1:]):
+        raise error(ValueError, f"gradient needs 2 or more samples, and a step or a place for each of {f.shape[-1]}")
+    if np.ndim(spacing):
+        steps = diff(floating(spacing))
+        slopes, (before, after) = diff(f) / steps, _neighbours(steps, 0)
+        inside = (slopes[..., :-1] * after + slopes[..., 1:] * before) / (before + after)
+    else:
+        slopes, inside = diff(f) / spacing, (f[..., 2:] - f[..., :-2]) / (2 * spacing)
+    return concatenate([slopes[..., :1], inside, slopes[..., -1:]], -1, dtype=f.dtype)
+
+
+@implements(np.gradient)
+def gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
+    x = floating(f)
+    axes = axes_of(axis, x.ndim)
+    spacings = (spacings or (1.0,)) * (len(axes) if len(spacings) <= 1 else 1)
+    if len(spacings) != len(axes):
+        raise error(TypeError, f"gradient along {len(axes)} axes cannot take {len(spacings)} spacings")
+    slopes = tuple(moveaxis(_slope(moveaxis(x, i, -1), spacing), -1, i) for i, spacing in zip(axes, spacings))
+    return slopes[0] if len(slopes) == 1 else slopes
+
+
+@implements(np.trapezoid)
+def trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1) -> Array:
+    y = as_array(y)
+    number = axis_of(axis, y.ndim)
+    if x is not None:
+        x = as_array(x)
+        dx = diff(x).reshape(-1, *[1] * (y.ndim - number - 1)) if x.ndim == 1 else diff(x, axis=axis)
+    earlier, later = _neighbours(y, number)
+    return (dx * (later + earlier) / 2.0).sum(axis)
+
+
+@implements(np.polyval)
+def polyval(p: Any, x: Any) -> Array:
+    x = array(x)
+    result = full(x.shape, 0, x.dtype)
+    for coefficient in as_array(p):
+        result = result * x + coefficient
+    return result
+
+
+def _vector(x: Any, name: str, dtype: Any = None) -> Array:
+    vector = array(x, dtype, ndmin=1)
+    if vector.ndim != 1 or not vector.size:
+        raise error(ValueError, f"{name} takes vectors that are not empty, not shape {vector.shape}")
+    return vector
+
+
+def _picked(table: Array, index: Array) -> Array:
+    """`table[index]`, clipped and so with no check."""
+    return Array(build.reshape(build.gather(table.node, build.reshape(index.node, (index.size,)), 0), index.shape))
+
+
+@implements(np.searchsorted)
+def searchsorted(a: Any, v: Any, side: str = "left") -> Array:
+    table, x = as_array(a), array(v)
+    if side not in ("left", "right") or table.ndim != 1:
+        raise error(ValueError, f"searchsorted takes a vector and 'left' or 'right', not {table.shape} and {side!r}")
+
+    def precedes(entry: Any, value: Any) -> Any:  # NaN sorts last
+        if side == "left":
+            return (entry < value) | ((value != value) & (entry == entry))
+        return (entry <= value) | (value != value)
+
+    if table.size <= _MOST_COMPARED:
+        return precedes(table, x[..., None]).sum(-1)
+    count = full(x.shape, 0)
+    for bit in reversed(range(table.size.bit_length())):
+        more = count + (1 << bit)
+        count = where((more <= table.size) & precedes(_picked(table, more - 1), x), more, count)
+    return count
+
+
+@implements(np.interp)
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Array:
+    x, xp, fp = array(x, np.float64), _vector(xp, "interp", np.float64), _vector(fp, "interp", np.float64)
+    if xp.shape != fp.shape:
+        raise error(ValueError, f"interp has {xp.size} places for {fp.size} values")
+    index = searchsorted(xp[1:-1], x, "right")
+    x0, x1, f0, f1 = (_picked(table, index + step) for table in (xp, fp) for step in (0, 1))
+    inside = where(x1 == x0, f1, f0 + (f1 - f0) / (x1 - x0) * (x - x0))
+    inside = where(x > xp[-1], fp[-1] if right is None else right, inside)
+    return where(x < xp[0], fp[0] if left is None else left, inside)
+
+
+def _correlation(a: Array, v: Array, mode: str) -> Array:
+    """For a signal `a` that is no shorter than the filter `v`."""
+    taps = v.size
+    widths = {"valid": 0, "same": (taps // 2, (taps - 1) // 2), "full": taps - 1}
+    if mode not in widths:
+        raise error(ValueError, f"mode must be 'valid', 'same' or 'full', not {mode!r}")
+    a = pad(a, widths[mode])
+    length = a.size - taps + 1
+    if taps > _MOST_TAPS:
+        return _picked(a, positions(length)[:, None] + positions(taps)) @ v
+    first, *others = (a[i : i + length] * v[i] for i in range(taps))
+    return sum(others, first)
+
+
+@implements(np.correlate)
+def correlate(a: Any, v: Any, mode: str = "valid") -> Array:
+    a, v = _vector(a, "correlate"), _vector(v, "correlate")
+    return _correlation(a, v, mode) if a.size >= v.size else _correlation(v, a, mode)[::-1]
+
+
+@implements(np.convolve)
+def convolve(a: Any, v: Any, mode: str = "full") -> Array:
+    shorter, longer = sorted((_vector(v, "convolve"), _vector(a, "convolve")), key=len)
+    return _correlation(longer, shorter[::-1], mode)
+
+
+@implements(np.select)
+def select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
+    if len(condlist) != len(choicelist) or not len(condlist):
+        raise error(ValueError, f"select has {len(condlist)} conditions for {len(choicelist)} choices")
+    dtype = common_dtype(*choicelist, default)
+    result = array(default, dtype)
+    for condition, choice in reversed(list(zip(condlist, choicelist))):
+        result = where(condition, array(choice, dtype), result)
+    return result
+
+
+@implements(np.nan_to_num)
+def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
+    if not copy:
+        raise error(TraceError, "nan_to_num with copy=False is not supported: write x[...] = np.nan_to_num(x)")
+    if x.dtype.kind != "f":
+        return array(x)
+    largest = np.finfo(x.dtype).max
+    choices = nan, largest if posinf is None else posinf, -largest if neginf is None else neginf
+    return select([x != x, x == np.inf, x == -np.inf], [array(choice, x.dtype) for choice in choices], x)
+
+
+@implements(np.isclose)
+def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+    dtype = common_dtype(a, b if is_weak(b) else floating(b), 1.0)
+    a, b = array(a, dtype), array(b, dtype)
+    close = ((abs(a - b) <= atol + rtol * abs(b)) & (abs(b) < np.inf)) | (a == b)
+    return close | ((a != a) & (b != b)) if equal_nan else close
+
+
+@implements(np.allclose)
+def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
+    return isclose(a, b, rtol, atol, equal_nan).all()
+
+
+@implements(np.array_equal)
+def array_equal(a1: Any, a2: Any) -> Array:
+    a, b = as_array(a1), as_array(a2)
+    return (a == b).all() if a.shape == b.shape else array(False)
+
+
+@implements(np.isin)
+def isin(element: Any, test_elements: Any, *, invert: bool = False) -> Array:
+    found = (array(element)[..., None] == array(test_elements).reshape(-1)).any(-1)
+    return ~found if invert else found
+
+
+FUNCTIONS[np.isposinf], FUNCTIONS[np.isneginf] = lambda x: x == np.inf, lambda x: x == -np.inf
+FUNCTIONS[np.real], FUNCTIONS[np.imag] = lambda val: asarray(val), lambda val: full(val.shape, 0, val.dtype)
+FUNCTIONS[np.iscomplexobj], FUNCTIONS[np.isrealobj] = lambda x: False, lambda x: True

@@ -1,0 +1,80 @@
+"""The errors for what a graph cannot express, each with the way to write it instead."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitgrad.errors import TraceError, error
+
+PLAIN_TARGET = (
+    "a plain NumPy array cannot hold a traced value: make it with np.zeros(n, like=x), or write a = a + b for a += b"
+)
+
+_KEEP_THE_SHAPE = "keep the shape with np.where(mask, x, 0), or count with mask.sum()"
+_PREPARE = "work it out before the call and pass it in; np.bincount(i, minlength=n) counts known classes"
+
+# Functions whose result has a shape that depends on the values.
+DATA_DEPENDENT = {
+    **dict.fromkeys(("nonzero", "flatnonzero", "argwhere", "compress", "extract", "trim_zeros"), _KEEP_THE_SHAPE),
+    **dict.fromkeys(("unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"), _PREPARE),
+    **dict.fromkeys(("union1d", "intersect1d", "setdiff1d", "setxor1d"), _PREPARE),
+}
+REWRITES = {
+    "histogram": "write np.bincount(np.searchsorted(edges[1:-1], x, side='right'), minlength=len(edges) - 1)",
+    "piecewise": "write np.select(conditions, values)",
+    "partition": "write np.sort(x)",
+    "argpartition": "write np.argsort(x)",
+    "place": "write x = np.where(mask, values, x)",
+    "putmask": "write x = np.where(mask, values, x)",
+    "apply_along_axis": "write jg.vmap(f)(x), or give axis= to the functions inside",
+    "polyfit": "solve the normal equations of A = np.vander(x, degree + 1) with np.linalg.solve",
+    "linalg.lstsq": "write np.linalg.solve(A.T @ A, A.T @ b)",
+    "linalg.pinv": "write np.linalg.solve(A.T @ A, A.T)",
+    "linalg.svd": "use np.linalg.eigh(A.T @ A), whose eigenvalues are the squared singular values",
+    "linalg.eig": "use np.linalg.eigh for a symmetric matrix",
+    "linalg.eigvals": "use np.linalg.eigvalsh for a symmetric matrix",
+    "maximum.at": "write np.maximum(x, np.max(np.where(i == np.arange(len(x))[:, None], v, -np.inf), axis=1))",
+}
+_BY_METHOD = {
+    "accumulate": "write the recurrence with jg.scan",
+    "reduceat": "write np.bincount(segments, weights=x, minlength=n) for sums",
+    "at": "np.add.at and np.subtract.at are; for distinct indices write x[i] = f(x[i], v)",
+}
+_BY_KEYWORD = {
+    "out": "assign the result, as in y[...] = f(x)",
+    "where": "choose the values first, with np.where",
+}
+
+
+def name_of(function: Callable[..., Any]) -> str:
+    """The name under `np.`, such as "sum", "linalg.norm" or "add.at"."""
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, np.ufunc):
+        return f"{owner.__name__}.{function.__name__}"
+    module = getattr(function, "__module__", None) or ""
+    return f"{module[len('numpy.') :]}.{function.__name__}" if module.startswith("numpy.") else function.__name__
+
+
+def unsupported(function: Callable[..., Any]) -> TraceError:
+    name = name_of(function)
+    if name in DATA_DEPENDENT:
+        return error(TraceError, f"{name} has a shape that depends on data: {DATA_DEPENDENT[name]}")
+    general = "write it with the functions in docs/numpy.md, or work it out before the call and pass it in"
+    advice = REWRITES.get(name) or _BY_METHOD.get(function.__name__, general)
+    return error(TraceError, f"{name} is not supported on traced arrays: {advice}")
+
+
+def mismatched(
+    original: Callable[..., Any], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> TraceError | None:
+    """The error for arguments that the traced form of a function does not take, if there are any."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as mismatch:
+        keyword = next((name for name in kwargs if name not in signature.parameters), "")
+        advice = _BY_KEYWORD.get(keyword, f"it takes {', '.join(signature.parameters)}")
+        return error(TraceError, f"{name_of(original)} on a traced array: {mismatch}: {advice}")
+    return None

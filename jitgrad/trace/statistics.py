@@ -1,0 +1,120 @@
+"""Statistics that are built on the reductions: weighted means, covariances, quantiles, and those that skip NaN."""
+
+import math
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jitgrad.errors import TraceError, error
+from jitgrad.trace.array import Array, as_array, check
+from jitgrad.trace.operand import FUNCTIONS, implements
+from jitgrad.trace.reductions import floating, mean, std, var
+from jitgrad.trace.shapes import array, axes_of, broadcast_to, concatenate, expand_dims, moveaxis
+from jitgrad.trace.ufuncs import common_dtype, where
+
+
+@implements(np.ptp)
+def ptp(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+    return a.max(axis, keepdims=keepdims) - a.min(axis, keepdims=keepdims)
+
+
+@implements(np.count_nonzero)
+def count_nonzero(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+    return (a != 0).sum(axis, keepdims=keepdims)
+
+
+@implements(np.average)
+def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = False, *, keepdims: bool = False) -> Any:
+    x, axes = as_array(a), axes_of(axis, np.ndim(a))
+    if weights is None:
+        result = mean(x, axis, keepdims=keepdims)
+        total = array(math.prod(x.shape[i] for i in axes), result.dtype)
+    else:
+        w = as_array(weights)
+        w = array(w, np.result_type(x.dtype, w.dtype, *([] if x.dtype.kind == "f" else [np.float64])))
+        if w.shape != x.shape:
+            if axis is None or w.shape != tuple(x.shape[i] for i in axes):
+                raise error(ValueError, f"weights of shape {w.shape} do not fit axis {axis} of shape {x.shape}")
+            w = moveaxis(w.reshape(w.shape + (1,) * (x.ndim - w.ndim)), range(w.ndim), axes)
+        total = w.sum(axes, keepdims=keepdims)
+        check((total == 0).any(), array(0), ZeroDivisionError, "the weights of an average sum to {}")
+        result = (x * w).sum(axes, keepdims=keepdims) / total
+    return (result, array(broadcast_to(total, result.shape))) if returned else result
+
+
+@implements(np.cov)
+def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None, *, dtype: Any = None) -> Any:
+    given = [as_array(x) for x in (m, y) if x is not None]
+    if any(x.ndim > 2 for x in given):
+        raise error(ValueError, "cov takes vectors and matrices only")
+    dtype = dtype or common_dtype(*given, np.float64(0))
+    rows = concatenate([array(x if rowvar else x.T, dtype, ndmin=2) for x in given])
+    centred = rows - mean(rows, 1, keepdims=True)
+    freedom = rows.shape[1] - ((not bias) if ddof is None else ddof)
+    return (centred @ centred.T / float(max(freedom, 0))).squeeze()
+
+
+@implements(np.corrcoef)
+def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -> Any:
+    covariance = cov(x, y, rowvar, dtype=dtype)
+    if not covariance.ndim:
+        return covariance / covariance
+    scale = np.sqrt(covariance.diagonal())
+    return (covariance / scale[:, None] / scale).clip(-1, 1)
+
+
+@implements(np.quantile)
+def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Array:
+    if method != "linear":
+        raise error(TraceError, f"quantile with method={method!r} is not supported: index np.sort(x)")
+    x, fraction = floating(a), array(q, np.float64)
+    axes = axes_of(axis, x.ndim)
+    x = moveaxis(x, axes, range(-len(axes), 0))
+    kept, length = x.shape[: x.ndim - len(axes)], math.prod(x.shape[x.ndim - len(axes) :])
+    if not length:
+        raise error(ValueError, f"an empty axis of shape {np.shape(a)} has no quantile")
+    check(~((fraction >= 0) & (fraction <= 1)).all(), array(1), ValueError, "quantiles must lie between 0 and {}")
+    ordered = moveaxis(FUNCTIONS[np.sort](x.reshape((*kept, length))), -1, 0)
+    place = fraction * (length - 1)
+    below = array(np.floor(place), np.int64)
+    low, high = ordered.take(below, 0, mode="clip"), ordered.take(below + 1, 0, mode="clip")
+    weight = array(place - below, common_dtype(x, q)).reshape(fraction.shape + (1,) * len(kept))
+    result = where(weight == 0, array(low, weight.dtype), low * (1 - weight) + high * weight)
+    result = where(ordered[-1] != ordered[-1], np.nan, result)  # NaN sorts last
+    return expand_dims(result, [fraction.ndim + i for i in axes]) if keepdims else result
+
+
+@implements(np.percentile)
+def percentile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Array:
+    fraction = q / 100 if isinstance(q, int | float) else as_array(q) / 100
+    return quantile(a, fraction, axis, method=method, keepdims=keepdims)
+
+
+@implements(np.median)
+def median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+    return quantile(a, 0.5, axis, keepdims=keepdims)
+
+
+def _skipping_nan(function: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
+    return function(a, axis, dtype, keepdims=keepdims, where=a == a)
+
+
+def _spread_skipping_nan(
+    function: Any, a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
+) -> Array:
+    return function(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=a == a)
+
+
+def _extreme_skipping_nan(function: Any, worst: float, a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+    if a.dtype.kind != "f":
+        return function(a, axis, keepdims=keepdims)
+    result = function(where(a == a, a, worst), axis, keepdims=keepdims)
+    return where((a == a).any(axis, keepdims=keepdims), result, np.nan)
+
+
+FUNCTIONS[np.nansum], FUNCTIONS[np.nanprod] = partial(_skipping_nan, np.sum), partial(_skipping_nan, np.prod)
+FUNCTIONS[np.nanmean] = partial(_skipping_nan, mean)
+FUNCTIONS[np.nanvar], FUNCTIONS[np.nanstd] = partial(_spread_skipping_nan, var), partial(_spread_skipping_nan, std)
+FUNCTIONS[np.nanmax] = partial(_extreme_skipping_nan, np.max, -np.inf)
+FUNCTIONS[np.nanmin] = partial(_extreme_skipping_nan, np.min, np.inf)
