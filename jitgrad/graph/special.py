@@ -72,7 +72,10 @@ def by_width(x: Any, single: Any, double: Any) -> Any:
 
 
 def polynomial(fma: Callable[..., Any], x: Any, coefficients: Sequence[float]) -> Any:
-    """The constant term comes first."""
+    """The constant term comes first. A long one runs as two chains in `x * x`, so that the processor overlaps them."""
+    if len(coefficients) > 12:
+        even, odd = (polynomial(fma, x * x, coefficients[start::2]) for start in (2, 1))
+        return fma(fma(even, x, odd), x, coefficients[0])
     return functools.reduce(lambda total, coefficient: fma(total, x, coefficient), reversed(coefficients))
 
 

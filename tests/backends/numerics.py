@@ -42,7 +42,7 @@ ULPS = {
     **dict.fromkeys(("power", "arcsinh", "arccosh", "arctanh"), 3),
     "tan": 4,
 }
-LIBRARY_ULPS = 4  # NumPy's own bound, and the largest that CUDA documents for these
+LIBRARY_ULPS = 4.5  # NumPy and CUDA document at most 4 for these, counted from the rounded result
 
 
 def hard_arguments(dtype):

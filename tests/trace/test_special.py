@@ -39,7 +39,7 @@ def test_python_numbers_do_not_widen_float32():
 def test_a_function_is_accurate_over_its_whole_range(backend, name, allowed, dtype):
     function, x = getattr(special, name), hard_arguments(dtype)
     x = x[~(x < 0)] if name in ("gammaln", "digamma") else x
-    x = x[~((x < np.finfo(dtype).tiny) | (x > 1e305))] if name == "gammaln" else x  # where SciPy gives up
+    x = x[~((x < np.finfo(dtype).tiny) | (x > np.float64(1e305)))] if name == "gammaln" else x  # where SciPy gives up
     with np.errstate(all="ignore"):
         exact = function(x.astype(np.float64))
     # In float64, SciPy's gammaln is accurate near its zeros in the absolute sense only.
