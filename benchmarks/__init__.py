@@ -1,1 +1,1 @@
-"""Times a training step in jitgrad and in its peers, side by side: `python -m benchmarks --help`."""
+"""Times training steps and derivatives in jitgrad and in its peers, side by side: `python -m benchmarks --help`."""

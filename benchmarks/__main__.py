@@ -1,19 +1,25 @@
-"""Time one training step in jitgrad and in whichever peers are installed.
+"""Time training steps and derivatives in jitgrad and in whichever peers are installed.
 
-The exit status is 1 if the losses of a row disagree, or if anything but a peer fails to run.
+The exit status is 1 if the results of a row disagree, or if anything but a peer fails to run.
+`python -m benchmarks.checkpoint` measures what `checkpoint` costs and saves.
 """
 
 import argparse
 import json
 import sys
-from dataclasses import asdict, replace
+from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
 from benchmarks import report
+from benchmarks.derivatives import DERIVATIVES
 from benchmarks.frameworks import FRAMEWORKS
-from benchmarks.measure import measure_all
+from benchmarks.measure import AnyWorkload, measure_all
 from benchmarks.workloads import WORKLOADS
+
+EVERY_WORKLOAD = WORKLOADS | DERIVATIVES
+SIZES_HELP = """replace the sizes: a network's layers, inputs first, as in 300,77,13; points,dimensions,parts
+for mixture; or the one number of variables, steps or points for the rest"""
 
 
 def positive_integer(text: str) -> int:
@@ -22,57 +28,81 @@ def positive_integer(text: str) -> int:
     return int(text)
 
 
-def layer_sizes(text: str) -> tuple[int, ...]:
-    if "," not in text:
-        raise argparse.ArgumentTypeError("give at least the input and output sizes, as in 300,13")
+def sizes(text: str) -> tuple[int, ...]:
     return tuple(map(positive_integer, text.split(",")))
 
 
-def parse_arguments() -> argparse.Namespace:
+def make_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     add = parser.add_argument
-    add("workloads", nargs="*", metavar="workload", help=f"any of {', '.join(WORKLOADS)} (default: all)")
+    default = "all that the other options suit; on cuda, the training steps"
+    add("workloads", nargs="*", metavar="workload", help=f"any of {', '.join(EVERY_WORKLOAD)} (default: {default})")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--only", nargs="+", choices=FRAMEWORKS, metavar="FRAMEWORK", help=f"any of {', '.join(FRAMEWORKS)}")
     add("--seconds", type=float, default=1.0, help="time on each workload, for each framework and round (default: 1)")
     add("--rounds", type=positive_integer, default=1, help="repeat, and take the median of medians (default: 1)")
-    add("--json", type=Path, metavar="FILE", help="also write every round's times and losses here")
-    add("--batch", type=positive_integer, help="replace the batch size")
-    add("--sizes", type=layer_sizes, help="replace the layer sizes, inputs first, as in 300,77,13")
+    add("--json", type=Path, metavar="FILE", help="also write every round's times and results (norms, for arrays) here")
+    add("--batch", type=positive_integer, help="replace a network's batch size")
+    add("--sizes", type=sizes, help=SIZES_HELP)
     add("--dtype", choices=["float32", "float64"], help="replace the dtype")
-    arguments = parser.parse_args()
+    return parser
+
+
+def check(arguments: argparse.Namespace) -> None:
     for name in arguments.workloads:
-        if name not in WORKLOADS:
-            parser.error(f"no workload is called {name}; choose from {', '.join(WORKLOADS)}")
+        if name not in EVERY_WORKLOAD:
+            raise ValueError(f"no workload is called {name}; choose from {', '.join(EVERY_WORKLOAD)}")
     for name in arguments.only or []:
         if arguments.device not in FRAMEWORKS[name].devices:
-            parser.error(f"{name} does not run on {arguments.device}")
+            raise ValueError(f"{name} does not run on {arguments.device}")
     if arguments.json and not arguments.json.parent.is_dir():
-        parser.error(f"there is no folder {arguments.json.parent}")
-    return arguments
+        raise ValueError(f"there is no folder {arguments.json.parent}")
+
+
+def choose_workloads(arguments: argparse.Namespace, changes: dict, frameworks: set[str]) -> dict[str, AnyWorkload]:
+    """A workload that the options do not suit is an error if it was named, and is left out otherwise."""
+    workloads = {}
+    for name in arguments.workloads or (WORKLOADS if arguments.device == "cuda" else EVERY_WORKLOAD):
+        workload = EVERY_WORKLOAD[name]
+        try:
+            if frameworks.isdisjoint(workload.frameworks):
+                raise ValueError(f"runs only in {', '.join(workload.frameworks)}")
+            workloads[name] = workload.changed(**changes)
+        except ValueError as error:
+            if arguments.workloads:
+                raise ValueError(f"{name} {error}") from None
+    if not workloads:
+        raise ValueError("no workload suits these options")
+    return workloads
 
 
 def main() -> int:
-    arguments = parse_arguments()
+    parser = make_parser()
+    arguments = parser.parse_args()
     device = arguments.device
-    overrides = {key: value for key in ("batch", "sizes", "dtype") if (value := getattr(arguments, key))}
-    workloads = {name: replace(WORKLOADS[name], **overrides) for name in arguments.workloads or WORKLOADS}
-    names = [
+    changes = {key: value for key in ("batch", "sizes", "dtype") if (value := getattr(arguments, key))}
+    available = [
         name
         for name, framework in FRAMEWORKS.items()
         if device in framework.devices and (name in arguments.only if arguments.only else find_spec(framework.package))
     ]
+    try:
+        check(arguments)
+        workloads = choose_workloads(arguments, changes, set(available))
+    except ValueError as error:
+        parser.error(str(error))
+    names = [name for name in available if any(name in workload.frameworks for workload in workloads.values())]
 
     results = measure_all(workloads, names, device, arguments.seconds, arguments.rounds)
-    rows = {name: report.summarize(rounds) for name, rounds in results.items()}
+    rows = {name: report.summarize(workloads[name], rounds) for name, rounds in results.items()}
     machine = report.machine(names, device)
-    method = {"device": device, "rounds": arguments.rounds, "seconds": arguments.seconds} | overrides
-    for heading, facts in [("\nMachine", machine), ("Median microseconds a step", method)]:
-        print(f"{heading}: " + ", ".join(f"{key} {value}" for key, value in facts.items()))
-    print("\n" + report.table(rows, names))
+    method = {"device": device, "rounds": arguments.rounds, "seconds": arguments.seconds} | changes
+    print(report.facts("\nMachine", machine))
+    print(report.facts("Median microseconds a call", method))
+    print("\n" + report.tables(rows))
     if arguments.json:
-        details = {name: {"workload": asdict(workloads[name]), **asdict(row)} for name, row in rows.items()}
-        arguments.json.write_text(json.dumps({"machine": machine, "method": method, "rows": details}, indent=2) + "\n")
+        details = {"machine": machine, "method": method, "rows": {name: asdict(row) for name, row in rows.items()}}
+        arguments.json.write_text(json.dumps(details, indent=2, default=report.serialized) + "\n")
     return 0 if all(row.passed for row in rows.values()) else 1
 
 

@@ -1,4 +1,4 @@
-"""The method: each framework in its own process, one at a time, on the same weights and batches."""
+"""The method: each framework in its own process, one at a time, on the same inputs."""
 
 import gc
 import multiprocessing
@@ -14,20 +14,21 @@ from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter, process_time
 
+from benchmarks.derivatives import Derivative
 from benchmarks.frameworks import FRAMEWORKS, Framework
 from benchmarks.workloads import Workload
 
-CHECKED_STEPS = 6
-FEWEST_TIMED_STEPS = 16
 WARM_UP_SHARE = 0.25
+
+AnyWorkload = Workload | Derivative
 
 
 @dataclass
 class Measurement:
-    """One framework on one workload in one round. `losses` run from the start to after the checked steps."""
+    """One framework on one workload in one round. `results` are those of its first calls."""
 
     microseconds: float | None = None
-    losses: list[float] = field(default_factory=list)
+    results: list = field(default_factory=list)
     other_load: float = 0.0
     error: str | None = None
 
@@ -36,15 +37,15 @@ class Measurement:
 Results = dict[str, dict[str, list[Measurement]]]
 
 
-def median_step_time(step, batches: Iterator, seconds: float) -> float:
-    times = []
+def median_call_time(workload: AnyWorkload, call, batches: Iterator, seconds: float) -> float:
+    times, read = [], workload.read
     deadline = perf_counter() + seconds
-    for x, y in batches:
+    for batch in batches:
         start = perf_counter()
-        float(step(x, y))
+        read(call(*batch))
         end = perf_counter()
         times.append(end - start)
-        if end > deadline and len(times) >= FEWEST_TIMED_STEPS:
+        if end > deadline and len(times) >= workload.fewest_timed_calls:
             break
     return statistics.median(times)
 
@@ -58,34 +59,39 @@ def seconds_of_other_work() -> float:
     return (ticks / os.sysconf("SC_CLK_TCK") - process_time()) / os.cpu_count()
 
 
-def measure(framework: Framework, workload: Workload, device: str, seconds: float) -> Measurement:
+def measure(framework: Framework, workload: AnyWorkload, device: str, seconds: float) -> Measurement:
     try:
-        module = import_module(framework.module)
-        step = getattr(module, framework.builder)(workload, device)
-        batches = cycle([[module.place(array, device) for array in batch] for batch in workload.batches()])
-        losses = [float(step(x, y)) for x, y in islice(batches, CHECKED_STEPS + 1)]
+        module = import_module(framework.module(workload.kind))
+        call = getattr(module, framework.builder)(workload, device)
+        place = getattr(module, "place", lambda array, device: array)
+        batches = cycle([tuple(place(array, device) for array in batch) for batch in workload.batches()])
+        results = workload.results([workload.read(call(*batch)) for batch in islice(batches, workload.checked_calls)])
         gc.collect()
-        median_step_time(step, batches, seconds * WARM_UP_SHARE)
+        median_call_time(workload, call, batches, seconds * WARM_UP_SHARE)
         start, other_work = perf_counter(), seconds_of_other_work()
-        median = median_step_time(step, batches, seconds)
-        return Measurement(1e6 * median, losses, (seconds_of_other_work() - other_work) / (perf_counter() - start))
+        median = median_call_time(workload, call, batches, seconds)
+        return Measurement(1e6 * median, results, (seconds_of_other_work() - other_work) / (perf_counter() - start))
     except Exception as error:
         return Measurement(error=" ".join(f"{type(error).__name__}: {error}".split())[:200])
 
 
-def measure_all(workloads: dict[str, Workload], names: list[str], device: str, seconds: float, rounds: int) -> Results:
+def measure_all(
+    workloads: dict[str, AnyWorkload], names: list[str], device: str, seconds: float, rounds: int
+) -> Results:
     """Frameworks take turns within a round, so a slow spell of the machine does not fall on one of them alone."""
-    results: Results = {row: {name: [] for name in names} for row in workloads}
+    results: Results = {row: {} for row in workloads}
     for round_number in range(1, rounds + 1):
         for name in names:
             print(f"round {round_number}/{rounds}  {name:<14}", end="", file=sys.stderr, flush=True)
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
                 for row, workload in workloads.items():
+                    if name not in workload.frameworks:
+                        continue
                     try:
                         result = process.submit(measure, FRAMEWORKS[name], workload, device, seconds).result()
                     except BrokenProcessPool:
                         result = Measurement(error="its process died on this workload or an earlier one")
-                    results[row][name].append(result)
+                    results[row].setdefault(name, []).append(result)
                     outcome = "failed" if result.error else f"{result.microseconds:,.1f}"
                     print(f"  {row} {outcome}", end="", file=sys.stderr, flush=True)
             print(file=sys.stderr)

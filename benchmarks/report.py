@@ -1,4 +1,4 @@
-"""From measurements to one table: times, ratios, whether the losses agree, and the machine they come from."""
+"""From measurements to tables: times, ratios, whether the results agree, and the machine they come from."""
 
 import os
 import platform
@@ -13,9 +13,8 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.frameworks import FRAMEWORKS
-from benchmarks.measure import Measurement
+from benchmarks.measure import AnyWorkload, Measurement
 
-LOSS_TOLERANCE = 1e-3
 # A spinning thread pool that shares its cores with other work can run a hundred times slower.
 BUSY_LOAD = 0.2
 # A ratio is the shortest time among the first names over the time of the last.
@@ -23,44 +22,60 @@ RATIOS = {
     "fastest peer / jitgrad": ([name for name, framework in FRAMEWORKS.items() if framework.is_peer], "jitgrad"),
     "jitgrad-numpy / jitgrad": (["jitgrad-numpy"], "jitgrad"),
     "jitgrad-numpy / numpy": (["jitgrad-numpy"], "numpy"),
+    "autograd / jitgrad-grad": (["autograd"], "jitgrad-grad"),
+    "autograd / jitgrad-tape": (["autograd"], "jitgrad-tape"),
 }
 
 
 @dataclass
 class Row:
+    workload: AnyWorkload
     microseconds: dict[str, float]
     ratios: dict[str, float]
     errors: dict[str, str]
-    losses_agree: bool
+    difference: float
+    results_agree: bool
     rounds: dict[str, list[Measurement]]
 
     @property
     def passed(self) -> bool:
         """A peer may fail to run a workload; the project's own code may not."""
-        return self.losses_agree and all(FRAMEWORKS[name].is_peer for name in self.errors)
+        return self.results_agree and all(FRAMEWORKS[name].is_peer for name in self.errors)
 
 
-def summarize(rounds: dict[str, list[Measurement]]) -> Row:
+def summarize(workload: AnyWorkload, rounds: dict[str, list[Measurement]]) -> Row:
     errors = {name: run.error for name, runs in rounds.items() for run in runs if run.error}
     finished = {name: runs for name, runs in rounds.items() if name not in errors}
     times = {name: statistics.median(run.microseconds for run in runs) for name, runs in finished.items()}
-    losses = [run.losses for runs in finished.values() for run in runs]
-    agree = not losses or bool(np.all(np.ptp(losses, axis=0) <= LOSS_TOLERANCE))
+    results = [run.results for runs in finished.values() for run in runs]
+    difference = workload.difference(results) if results else 0.0
+    agree = difference <= workload.tolerance
     ratios = {
         title: min(times[name] for name in above if name in times) / times[below]
         for title, (above, below) in RATIOS.items()
         if agree and below in times and times.keys() & above
     }
-    return Row(times, ratios, errors, agree, rounds)
+    return Row(workload, times, ratios, errors, difference, agree, rounds)
 
 
-def table(rows: dict[str, Row], names: list[str]) -> str:
+def digest(result) -> float:
+    """One number to show for a result: itself, or the norm of an array."""
+    return float(np.linalg.norm(result) if np.ndim(result) else result)
+
+
+def aligned(lines: list[list[str]]) -> str:
+    first_width, *widths = (max(map(len, column)) for column in zip(*lines))
+    return "\n".join("  ".join([label.ljust(first_width), *map(str.rjust, cells, widths)]) for label, *cells in lines)
+
+
+def table(heading: str, rows: dict[str, Row]) -> str:
+    names = [name for name in FRAMEWORKS if any(name in row.rounds for row in rows.values())]
     titles = [title for title, (above, below) in RATIOS.items() if below in names and set(above) & set(names)]
-    lines, notes = [["workload", *names, *titles]], []
+    lines, notes = [[heading, *names, *titles]], []
     for workload, row in rows.items():
         cells = {name: f"{time:,.1f}" for name, time in row.microseconds.items()}
         cells |= {title: f"{ratio:.2f}x" for title, ratio in row.ratios.items()}
-        label = workload if row.losses_agree else f"{workload} (does not count)"
+        label = workload if row.results_agree else f"{workload} (does not count)"
         lines.append([label, *(cells.get(column, "-") for column in names + titles)])
         notes += [f"{workload}, {name}: {error}" for name, error in row.errors.items()]
         notes += [
@@ -68,15 +83,29 @@ def table(rows: dict[str, Row], names: list[str]) -> str:
             for name, runs in row.rounds.items()
             if statistics.median(run.other_load for run in runs) > BUSY_LOAD
         ]
-        if not row.losses_agree:
-            notes.append(f"{workload}: the losses differ by more than {LOSS_TOLERANCE}")
+        if not row.results_agree:
+            notes.append(f"{workload}: the results differ by {row.difference:.2g}, more than {row.workload.tolerance}")
             for name in row.microseconds:
-                # Rounds that repeat the same losses share a line.
-                runs = {" ".join(f"{loss:.5f}" for loss in run.losses) for run in row.rounds[name]}
-                notes += [f"  {name:<14} {losses}" for losses in sorted(runs)]
-    first_width, *widths = (max(map(len, column)) for column in zip(*lines))
-    text = ["  ".join([label.ljust(first_width), *map(str.rjust, cells, widths)]) for label, *cells in lines]
-    return "\n".join([*text, "", *notes]).rstrip()
+                # Rounds that repeat the same results share a line.
+                runs = {" ".join(f"{digest(result):.6g}" for result in run.results) for run in row.rounds[name]}
+                notes += [f"  {name:<14} {results}" for results in sorted(runs)]
+    return "\n".join([aligned(lines), "", *notes]).rstrip()
+
+
+def tables(rows: dict[str, Row]) -> str:
+    groups: dict[str, dict[str, Row]] = {}
+    for name, row in rows.items():
+        groups.setdefault(row.workload.title, {})[name] = row
+    return "\n\n".join(table(heading, group) for heading, group in groups.items())
+
+
+def serialized(value) -> float | str:
+    """What stands in JSON for an array or a function."""
+    return value.__name__ if callable(value) else digest(value)
+
+
+def facts(heading: str, facts: dict) -> str:
+    return f"{heading}: " + ", ".join(f"{key} {value}" for key, value in facts.items())
 
 
 def version(package: str) -> str:

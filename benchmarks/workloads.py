@@ -1,7 +1,8 @@
-"""What is timed: each workload as data, with the start weights and batches that every framework receives."""
+"""The workloads that train: each as data, with the start weights and batches that every framework receives."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import pairwise
+from typing import ClassVar
 
 import numpy as np
 
@@ -25,6 +26,23 @@ class Workload:
     lr: float = 1e-3
     dtype: str = "float32"
 
+    kind: ClassVar = "steps"
+    title: ClassVar = "training step"
+    frameworks: ClassVar = (
+        "jitgrad",
+        "jitgrad-numpy",
+        "numpy",
+        "torch",
+        "torch-compile",
+        "torch-graph",
+        "jax",
+        "pytensor",
+    )
+    read: ClassVar = float
+    checked_calls: ClassVar = 7  # the losses from the start to after six steps
+    fewest_timed_calls: ClassVar = 16
+    tolerance: ClassVar = 1e-3
+
     def layers(self) -> list[list[np.ndarray]]:
         """Each layer's start: weight (inputs, outputs), bias, and batch norm's scale and bias if it has one."""
         random = np.random.default_rng(0)
@@ -44,6 +62,18 @@ class Workload:
         scores = x @ random.standard_normal((inputs, outputs)) / np.sqrt(inputs)
         y = scores.argmax(axis=-1) if self.loss == "cross_entropy" else scores.astype(self.dtype)
         return list(zip(x.astype(self.dtype), y))
+
+    def changed(self, **changes) -> "Workload":
+        if len(changes.get("sizes", self.sizes)) < 2:
+            raise ValueError("takes at least the input and output sizes, as in 300,13")
+        return replace(self, **changes)
+
+    def results(self, losses: list[float]) -> list[float]:
+        return losses
+
+    def difference(self, runs: list[list[float]]) -> float:
+        """The widest spread of the losses at any step."""
+        return float(np.ptp(runs, axis=0).max())
 
 
 WORKLOADS = {

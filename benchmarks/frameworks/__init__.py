@@ -1,8 +1,11 @@
-"""The columns of the table, and a module for each library.
+"""The columns of the tables, and for each library a module for each kind of workload that it takes part in.
 
-A module has `place(array, device)`, which puts a batch where its steps expect it before the clock starts, and
-builders `(workload, device) -> step`. `step(x, y)` trains on one batch and returns the loss before the update, as
-anything that `float` accepts. Only the process that times a framework imports its module.
+A module has builders `(workload, device) -> call`. Only the process that times a framework imports its modules.
+
+In a `_steps` module, `call(x, y)` trains on one batch and returns the loss before the update, as anything that `float`
+accepts, and `place(array, device)` puts a batch where the call expects it before the clock starts.
+
+In a `_derivatives` module, `call(*inputs)` takes NumPy arrays and returns them, in nested tuples or lists.
 """
 
 from dataclasses import dataclass
@@ -14,9 +17,8 @@ class Framework:
     builder: str = "build"
     devices: tuple[str, ...] = ("cpu", "cuda")
 
-    @property
-    def module(self) -> str:
-        return f"{__name__}.{self.package}_steps"
+    def module(self, kind: str) -> str:
+        return f"{__name__}.{self.package}_{kind}"
 
     @property
     def is_peer(self) -> bool:
@@ -26,7 +28,10 @@ class Framework:
 FRAMEWORKS = {
     "jitgrad": Framework("jitgrad"),
     "jitgrad-numpy": Framework("jitgrad", "build_reference", ("cpu",)),
+    "jitgrad-grad": Framework("jitgrad", "build_eager", ("cpu",)),
+    "jitgrad-tape": Framework("jitgrad", "build_taped", ("cpu",)),
     "numpy": Framework("numpy", devices=("cpu",)),
+    "autograd": Framework("autograd", devices=("cpu",)),
     "torch": Framework("torch"),
     "torch-compile": Framework("torch", "build_compiled"),
     "torch-graph": Framework("torch", "build_captured", ("cuda",)),

@@ -48,10 +48,14 @@ LOSSES = {"cross_entropy": cross_entropy, "squared_error": lambda outputs, y: jn
 OPTIMIZERS = {"sgd": (sgd, 0), "adam": (adam, 2)}
 
 
-def build(workload: Workload, device: str):
+def configure(device: str, dtype: str) -> None:
     # Naming the platform turns a missing GPU into an error, where JAX would move to the CPU.
     jax.config.update("jax_platforms", device)
-    jax.config.update("jax_enable_x64", workload.dtype == "float64")
+    jax.config.update("jax_enable_x64", dtype == "float64")
+
+
+def build(workload: Workload, device: str):
+    configure(device, workload.dtype)
     start, structure = jax.tree.flatten(workload.layers())
     update, slot_count = OPTIMIZERS[workload.optimizer]
 

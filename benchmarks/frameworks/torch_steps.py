@@ -63,6 +63,13 @@ def build(workload: Workload, device: str):
     return on_batches(step, device)
 
 
+def compiled(function, device: str):
+    # Workloads share the code of `function`, and a call would otherwise try the guards of the earlier ones.
+    torch.compiler.reset()
+    settings = {"mode": "reduce-overhead"} if device == "cuda" else {"options": {"cpp_wrapper": True}}
+    return torch.compile(function, fullgraph=True, dynamic=False, **settings)
+
+
 def build_compiled(workload: Workload, device: str):
     """One graph holds forward, backward and update, which is faster than a compiled loss and a fused optimizer."""
     layers = start_layers(workload, device)
@@ -94,10 +101,7 @@ def build_compiled(workload: Workload, device: str):
         update([gradient for layer in gradients for gradient in layer])
         return value
 
-    # Workloads share the code of `step`, and a call would otherwise try the guards of the earlier ones.
-    torch.compiler.reset()
-    settings = {"mode": "reduce-overhead"} if device == "cuda" else {"options": {"cpp_wrapper": True}}
-    return on_batches(torch.compile(step, fullgraph=True, dynamic=False, **settings), device)
+    return on_batches(compiled(step, device), device)
 
 
 def build_captured(workload: Workload, device: str):
