@@ -71,7 +71,7 @@ def _by_dlpack(leaf: Any) -> Any:
     return _usable(Borrowed(view.ptr, view.shape, _dtype(view.dtype), view, _stream_of(leaf)), view.strides)
 
 
-_readers: dict[type, Callable[[Any], Any]] = {DeviceArray: lambda leaf: leaf, np.ndarray: clean_array}
+_readers: dict[type, Callable[[Any], Any]] = {DeviceArray: DeviceArray.usable, np.ndarray: clean_array}
 
 
 def _reader(leaf: Any) -> Callable[[Any], Any]:

@@ -63,6 +63,11 @@ class DeviceArray(NDArrayOperatorsMixin):
             self._call.verify()
         return value
 
+    def usable(self) -> "DeviceArray":
+        """Itself, unless a failed check has made it void."""
+        device.shared().raise_failure(self._call.ticket)
+        return self
+
     def numpy(self) -> np.ndarray:
         """A copy on the host."""
         return np.asarray(self._value())

@@ -1,33 +1,45 @@
-"""A Program as a CUDA graph, with the memory that it works in and the calls that it has in flight."""
+"""A Program on the GPU, with the memory that it works in and the calls that it has in flight."""
 
 import collections
 import itertools
 import struct
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from jitgrad.backends import interface
 from jitgrad.backends.cuda import device, mailbox
 from jitgrad.backends.cuda.array import Borrowed, DeviceArray
-from jitgrad.backends.cuda.launch import STREAM, Launch
+from jitgrad.backends.cuda.launch import STREAM
 from jitgrad.backends.cuda.mailbox import WORD
-from jitgrad.backends.cuda.source import Place, address_of, fixed_launch
-from jitgrad.backends.cuda.tasks import Planner
+from jitgrad.backends.cuda.segments import launcher
+from jitgrad.backends.cuda.source import Place, fixed_launch
 from jitgrad.lower.memory import padded
-from jitgrad.lower.program import Buffer, Check, Jump, Program
+from jitgrad.lower.program import Buffer, Check, Program
 
 ENTRIES = 128  # calls that may be in flight
 STAGING_BYTES = 8 << 20  # of pinned memory for the batches of calls in flight, or else room for two
 _POLLS = 20_000  # about a millisecond of them, before the driver is left to wait
 
 
-class _Segment(NamedTuple):
-    launch: Callable[[], object]
-    stop: int
-    jump: Jump | None  # its last instruction
+class _Places:
+    """Finds each buffer on the GPU, and allocates the spare ones that planning asks for."""
+
+    def __init__(self, program: Program, moving: dict[Buffer, Place]) -> None:
+        self._known, self._allocate = moving, device.shared().driver.allocate
+        self._memory = [self._allocate(program.arena_bytes)]
+
+    def __call__(self, buffer: Buffer) -> Place:
+        if buffer.kind == "temporary":
+            return Place(0, self._memory[0].address + buffer.offset)
+        if buffer.kind == "variable":
+            return Place(0, device.address_of(buffer.origin._storage))
+        if buffer not in self._known:
+            self._memory.append(self._allocate(buffer.nbytes))
+            self._known[buffer] = Place(0, self._memory[-1].address)
+        return self._known[buffer]
 
 
 class _Staging:
@@ -93,7 +105,7 @@ class Graph(interface.Executable):
 
         moving = self._inputs + [buffer for buffer in results if buffer.shape]
         width = mailbox.FIRST_ADDRESS - mailbox.TICKET + len(moving)
-        self._table, self._arena = gpu.zeros(WORD * (mailbox.TICKET + width)), gpu.driver.allocate(program.arena_bytes)
+        self._table = gpu.zeros(WORD * (mailbox.TICKET + width))
         answers_at, answered_at = WORD * ENTRIES * width, WORD * ENTRIES * (width + len(scalars))
         self._pinned, data = gpu.driver.pin(answered_at + WORD)
         self._ring, self._entry = data.data, struct.Struct(f"{width}q")
@@ -104,68 +116,12 @@ class Graph(interface.Executable):
         ]
 
         table, pinned = self._table.address, self._pinned.address
-        self._spares: list[Any] = []
-        self._places = {x: Place(table + WORD * (mailbox.FIRST_ADDRESS + i), 0) for i, x in enumerate(moving)}
-        self._places |= {x: Place(table + WORD * mailbox.SCALARS, WORD * i) for x, i in numbers.items()}
+        places = {x: Place(table + WORD * (mailbox.FIRST_ADDRESS + i), 0) for i, x in enumerate(moving)}
+        places |= {x: Place(table + WORD * mailbox.SCALARS, WORD * i) for x, i in numbers.items()}
+        self._places = _Places(program, places)
         begin = fixed_launch("begin_call", table, pinned, ENTRIES, width)
-        planner = Planner(program, self._locate, gpu.halt.address, gpu.driver.largest_cluster, begin)
         answer = fixed_launch("answer_call", table, pinned + answered_at, pinned + answers_at, ENTRIES, len(scalars))
-        self._segments = self._plan(planner, answer, scalars)
-        self._launch = self._segments[0].launch if len(self._segments) == 1 else self._walk
-
-    def _plan(self, planner: Planner, answer: Launch, scalars: list[Buffer]) -> dict[int, _Segment]:
-        """A graph for each stretch of instructions between jumps, by the number of its first."""
-        gpu, instructions = self.gpu, self.program.instructions
-        jumps = {i: x for i, x in enumerate(instructions) if isinstance(x, Jump)}
-        starts = sorted({0, *(i + 1 for i in jumps), *(i + x.distance for i, x in jumps.items())})
-        # Nodes start in about the order that they are added, so the answer comes as early as it can.
-        wanted = set(scalars)
-        awaited = (i + 1 for i, x in enumerate(instructions) if isinstance(x, Check) or wanted.intersection(x.written))
-        early, segments = max([starts[-1], *awaited]), {}
-        if jumps:  # a loop may start at the first instruction, and the call must begin only once
-            segments[-1] = _Segment(gpu.driver.graph(planner.take()), 0, None)
-        for start, stop in itertools.pairwise([*starts, len(instructions) + 1]):
-            for i in range(start, stop):
-                if i == early:
-                    planner.answer(answer, scalars)
-                instruction = instructions[i] if i < len(instructions) else None
-                if isinstance(instruction, Check):
-                    record = self._table.address, gpu.halt.address, gpu.record.address
-                    operands = (address_of(x, self._locate) for x in instruction.accesses)
-                    launch = fixed_launch("check", *record, gpu.number_of(instruction.failure), *operands)
-                    planner.check(launch, instruction)
-                elif instruction and not isinstance(instruction, Jump):
-                    planner.compute(instruction)
-            tasks = planner.take()
-            segments[start] = _Segment(gpu.driver.graph(tasks) if tasks else int, stop, jumps.get(stop - 1))
-        return segments
-
-    def _walk(self) -> None:
-        """The host takes the jumps. It counts a scan's steps, and waits only for a condition that depends on data."""
-        start, flag = -1, np.empty((), bool)
-        trips: collections.Counter[Jump] = collections.Counter()
-        while start in self._segments:
-            launch, start, jump = self._segments[start]
-            launch()
-            if jump is None:
-                continue
-            if jump.trips:
-                trips[jump] += 1
-                flag[...] = trips[jump] % jump.trips
-            elif jump.condition:
-                self.gpu.download(flag, address_of(jump.condition, self._locate))
-            if not jump.condition or flag == jump.when:
-                start += jump.distance - 1
-
-    def _locate(self, buffer: Buffer) -> Place:
-        if buffer.kind == "temporary":
-            return Place(0, self._arena.address + buffer.offset)
-        if buffer.kind == "variable":
-            return Place(0, device.address_of(buffer.origin._storage))
-        if buffer not in self._places:
-            self._spares.append(self.gpu.driver.allocate(buffer.nbytes))
-            self._places[buffer] = Place(0, self._spares[-1].address)
-        return self._places[buffer]
+        self._launch = launcher(program, self._places, table, begin, answer)
 
     def __del__(self) -> None:
         """Kernels still in flight write to the pinned memory, which is not freed in stream order."""

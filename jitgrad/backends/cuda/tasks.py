@@ -104,7 +104,7 @@ class Planner:
     def check(self, launch: Launch, check: Check) -> None:
         self.add(launch, [access.buffer for access in check.accesses], [_CHECKS])
 
-    def answer(self, launch: Launch, scalars: list[Buffer]) -> None:
+    def answer(self, launch: Launch, scalars: set[Buffer]) -> None:
         self.add(launch, [*scalars, _CHECKS], [])
 
     def compute(self, instruction: Fused | Matmul | Routine) -> None:

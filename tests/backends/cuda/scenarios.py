@@ -59,6 +59,8 @@ def a_bad_label_raises_at_the_next_read_and_changes_nothing():
     for _ in range(2):
         with pytest.raises(IndexError, match=r"label 9 is out of range for 5 classes\n.*scenarios\.py"):
             float(bad)
+    with pytest.raises(IndexError, match="label 9"):
+        jg.jit(np.negative, "cuda")(bad)
     assert_same(weights.numpy(), before)
     assert float(step(np.array([1]))) < float(good)
 
