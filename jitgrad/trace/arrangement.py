@@ -213,4 +213,7 @@ def _triangle(keeps: Any, m: Any, k: int = 0) -> Array:
     return where(keeps(offsets(m.shape[max(-2, -m.ndim)], m.shape[-1]), k), m, m.dtype.type(0))
 
 
+FUNCTIONS[np.diag_indices_from] = lambda arr: np.diag_indices_from(np.broadcast_to(0, arr.shape))
+FUNCTIONS[np.tril_indices_from] = lambda arr, k=0: np.tril_indices_from(np.broadcast_to(0, arr.shape), k)
+FUNCTIONS[np.triu_indices_from] = lambda arr, k=0: np.triu_indices_from(np.broadcast_to(0, arr.shape), k)
 FUNCTIONS[np.tril], FUNCTIONS[np.triu] = partial(_triangle, operator.le), partial(_triangle, operator.ge)

@@ -65,7 +65,10 @@ def _change(original: Callable[..., Any], target: Any, *args: Any, **kwargs: Any
 
 
 def _call_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], out: Any = None, where: Any = True, **options: Any) -> Any:
-    if (dtype := options.pop("dtype", None)) is not None:
+    dtype = options.pop("dtype", None)
+    if dtype is not None and np.dtype(dtype).kind == "b":  # a comparison would not cast its operands to this
+        raise error(TraceError, f"{ufunc.__name__} does not support dtype=bool on traced arrays: use .astype(bool)")
+    if dtype is not None:
         inputs = tuple(x.astype(dtype) if hasattr(x, "astype") else np.asarray(x, dtype) for x in inputs)
     if options and ufunc.signature is None:
         raise error(
@@ -260,6 +263,8 @@ class Operand:
         return _call_ufunc(ufunc, inputs, **kwargs) if kwargs else dispatch(ufunc, inputs, kwargs)
 
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if kwargs.get("out", True) is None:
+            del kwargs["out"]
         if function in _CHANGING and args:
             return _change(function, *args, **kwargs)
         return dispatch(function, args, kwargs)

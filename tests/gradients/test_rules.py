@@ -7,7 +7,6 @@ from jitgrad import nn
 from jitgrad.gradients.rules import RULES
 from jitgrad.graph.build import SEVERAL
 from jitgrad.graph.evaluate import PRIMITIVES
-from jitgrad.graph.routines import ROUTINES
 from jitgrad.graph.special import ON_ARRAYS
 from jitgrad.trace.operand import FUNCTIONS
 
@@ -92,12 +91,13 @@ def noting_calls(table, monkeypatch):
 
 
 def test_the_cases_reach_every_rule_and_primitive(monkeypatch):
+    elsewhere = {name for name, rule in RULES.items() if rule.__module__ == "jitgrad.gradients.linalg"}
+    elsewhere |= SEVERAL | {"item", "barrier"}  # these have test files of their own
     rules, primitives = noting_calls(RULES, monkeypatch), noting_calls(PRIMITIVES, monkeypatch)
     for source in UFUNCS + OTHERS:
         jg.value_and_grad(loss_of(source))(A, B)
         derivatives(loss_of(source))[1](A, B)
     jg.value_and_grad(lambda a: (a * B).sum() + (a.astype(int) // 2).sum())(A.astype(np.float32))
-    elsewhere = SEVERAL | ROUTINES.keys() | {"item", "barrier"}  # these have test files of their own
     primitives -= elsewhere
     assert not rules - elsewhere
     # The tests of ufuncs take every one from the registry, and so reach those that have no gradient.

@@ -121,6 +121,27 @@ def test_a_traced_mask_cannot_take_one_value_for_each_element():
         jg.jit(update, "numpy")(normal(3))
 
 
+def test_a_loops_body_changes_a_copy_of_its_carry(transform):
+    def step(carry, i):
+        carry = carry.copy()
+        carry[i] = carry[i - 1] * 2 + 1
+        return carry, None
+
+    assert_same(transform(lambda x: jg.scan(step, x, np.arange(1, 4))[0])(np.ones(4)), np.array([1.0, 3, 7, 15]))
+
+
+def test_a_tape_records_writes_and_its_arrays_refuse_them_afterwards():
+    with jg.GradientTape() as tape:
+        x = tape.watch(np.arange(3.0))
+        y = x * x
+        y[0] = x[2]
+        y[1:] *= 2
+        loss = y.sum()
+    assert_same(tape.gradient(loss, x), np.array([0.0, 4, 9]))
+    with raises_here(jg.TraceError, "finished tape"):
+        y[0] = 1
+
+
 def change(v, i):
     v[0] = v[1] * 2
     v[i, 1] = 5
