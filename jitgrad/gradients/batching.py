@@ -1,3 +1,75 @@
-"""`vmap`."""
+"""`vmap`: a function of one example becomes a function of a batch, in batched kernels and with no loop."""
 
-__all__: list[str] = []
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import optree
+
+from jitgrad.errors import error
+from jitgrad.gradients.batch_rules import Value, mapped, moved
+from jitgrad.trace.array import Array, lift, recorded
+from jitgrad.trace.bodies import Nodes
+from jitgrad.trace.inputs import flatten
+
+__all__ = ["vmap"]
+
+
+def _axes(axes: Any, nest: Any, name: str) -> list[int | None]:
+    """An axis for each leaf of the nest. One axis may stand for a whole branch."""
+    leaves, structure = optree.tree_flatten(axes, none_is_leaf=True)
+    if not all(axis is None or type(axis) is int for axis in leaves):
+        raise error(TypeError, f"{name} must be an int, None, or a nest of those, not {axes!r}")
+    try:
+        branches = structure.flatten_up_to(nest)
+    except ValueError:
+        raise error(ValueError, f"{name} is {axes!r}, which does not fit the structure {flatten(nest)[1]}") from None
+    return [axis for axis, branch in zip(leaves, branches) for _ in flatten(branch)[0]]
+
+
+def _position(axis: int, rank: int, name: str) -> int:
+    if not -rank <= axis < rank:
+        raise error(ValueError, f"{name} names axis {axis} of an array with {rank} axes")
+    return axis % rank
+
+
+def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
+    """Returns a function that applies `function` to each example along an axis, and stacks the results.
+
+    `in_axes` is one axis for all the arguments or a tuple with an entry for each: an axis, None for an argument that
+    the examples share, or a nest of those. Keyword arguments are mapped along their first axis. `out_axes` places the
+    batch axis in the results in the same way.
+    """
+    in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
+
+    @recorded
+    @functools.wraps(function, updated=())
+    def batched(*args: Any, **kwargs: Any) -> Any:
+        leaves, structure = flatten((args, kwargs))
+        axes = _axes(in_axes, args, "in_axes") + _axes(0, kwargs, "in_axes")
+        given = {i: (lift(leaves[i]), axis) for i, axis in enumerate(axes) if axis is not None}
+        inputs = [moved(x, _position(axis, len(x.shape), "in_axes"), 0) for x, axis in given.values()]
+        sizes = [x.shape[0] for x in inputs]
+        if len({*sizes}) != 1:
+            raise error(ValueError, f"vmap needs mapped axes of one length, but their lengths are {sizes}")
+        output = None
+
+        def one(examples: Nodes) -> Nodes:
+            nonlocal output
+            for i, x in zip(given, examples):
+                leaves[i] = Array(x, shared=True)
+            args, kwargs = structure.unflatten(leaves)
+            output = function(*args, **kwargs)
+            return [lift(y) for y in flatten(output)[0]]
+
+        results = []
+        for y, axis in zip(mapped(one, list(map(Value, inputs)), sizes[0]), _axes(out_axes, output, "out_axes")):
+            if axis is None and y.batched:
+                raise error(ValueError, "out_axes is None for a result that differs between examples")
+            node = y.node if axis is None else y.spread(sizes[0])
+            results.append(
+                Array(node if axis is None else moved(node, 0, _position(axis, len(node.shape), "out_axes")))
+            )
+        return flatten(output)[1].unflatten(results)
+
+    return batched

@@ -1,3 +1,117 @@
 """Checks of gradients against finite differences."""
 
-__all__: list[str] = []
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitgrad.errors import TraceError, error
+from jitgrad.gradients.jacobians import jvp, vjp
+from jitgrad.trace.array import recorded
+from jitgrad.trace.inputs import flatten, host_array, is_array, is_number_list
+from jitgrad.trace.scope import active
+from jitgrad.trace.variable import Variable
+
+__all__ = ["check_grads"]
+
+Flat = Callable[..., tuple[Any, ...]]  # from floating-point arrays to floating-point arrays
+
+_MODES = ("forward", "reverse")
+
+
+def _is_floating(x: Any) -> bool:
+    if not (is_array(x) or is_number_list(x) or isinstance(x, float)):
+        return False
+    return (x.dtype if isinstance(getattr(x, "dtype", None), np.dtype) else host_array(x).dtype).kind == "f"
+
+
+class _Checker:
+    def __init__(self, inputs: list[Any], names: list[str], step: float | None, tolerance: float | None) -> None:
+        self.inputs, self.names, self.step, self.tolerance = inputs, names, step, tolerance
+        self.random = np.random.default_rng(0)
+
+    def directions(self, likes: Sequence[Any]) -> tuple[np.ndarray, ...]:
+        return tuple(self.random.standard_normal(np.shape(x)).astype(x.dtype) for x in likes)
+
+    def values(self, function: Flat, index: int, shift: Any) -> list[np.ndarray]:
+        """The results with one input shifted. Variables end as they began."""
+        inputs = list(self.inputs)
+        held = {x: x.numpy() for x in inputs if isinstance(x, Variable)}
+        try:
+            x = inputs[index]
+            inputs[index] = x.assign(x + shift) if isinstance(x, Variable) else np.asarray(x + shift)
+            return [np.array(y) for y in function(*inputs)]
+        finally:
+            for variable, value in held.items():
+                variable.assign(value)
+
+    def compare(self, function: Flat, modes: Sequence[str], label: str) -> None:
+        for i, (name, direction) in enumerate(zip(self.names, self.directions(self.inputs))):
+            centre = self.values(function, i, 0)
+            precision = max(float(np.finfo(x.dtype).eps) for x in (direction, *centre))
+            step, tolerance = self.step or precision ** (1 / 3), self.tolerance or 4 * precision ** (1 / 3)
+            above, below = (self.values(function, i, shift * direction) for shift in (step, -step))
+            weights = self.directions(centre)
+            slopes = [w * (a.astype(float) - b) / (2 * step) for w, a, b in zip(weights, above, below)]
+            expected = sum(map(np.sum, slopes))
+            rounding = 8 * precision / step * sum(np.sum(abs(w * y)) for w, y in zip(weights, centre))
+            scale = np.sqrt(sum(np.sum(slope**2) for slope in slopes))
+            for mode in modes:
+                if mode == "forward":
+                    tangents = [direction if j == i else np.zeros(x.shape) for j, x in enumerate(self.inputs)]
+                    found = sum(np.sum(w * dy) for w, dy in zip(weights, jvp(function, self.inputs, tangents)[1]))
+                else:
+                    found = np.sum(vjp(function, *self.inputs)[1](weights)[i] * direction)
+                if not abs(found - expected) <= tolerance * max(scale, step) + rounding:
+                    message = f"along a random direction it is {found}, but finite differences give {expected}"
+                    raise error(AssertionError, f"the {mode}{label} derivative for {name} is wrong: {message}")
+
+    def check(self, function: Flat, order: int, modes: Sequence[str], label: str = "") -> None:
+        self.compare(function, modes, label)
+        for mode in modes if order > 1 else ():
+            self.check(self.derivative(function, mode), order - 1, modes, f"-over-{mode}{label}")
+
+    def derivative(self, function: Flat, mode: str) -> Flat:
+        if mode == "forward":
+            tangents = self.directions(self.inputs)
+            return lambda *inputs: jvp(function, inputs, tangents)[1]
+        weights = self.directions(self.values(function, 0, 0))
+        return recorded(lambda *inputs: vjp(function, *inputs)[1](weights))
+
+
+def check_grads(
+    function: Callable[..., Any],
+    args: Sequence[Any],
+    order: int = 2,
+    modes: Sequence[str] = _MODES,
+    step: float | None = None,
+    tolerance: float | None = None,
+) -> None:
+    """Raises AssertionError unless the derivatives of `function(*args)` agree with central differences, up to `order`.
+
+    Each floating-point leaf of `args` is moved in a random direction, the same on every run; other leaves are held.
+    Arrays are checked in float64, and Variables in their own dtype. `modes` are "forward" and "reverse", and higher
+    orders check each over each. `step` and the relative `tolerance` default to what the precision allows.
+    """
+    if active.scope:
+        raise error(TraceError, "check_grads needs values: call it outside jit, grad and tapes")
+    if not isinstance(args, tuple | list):
+        raise error(TypeError, "check_grads takes a tuple of arguments: write check_grads(f, (x,))")
+    if order < 1 or not modes or not {*modes} <= {*_MODES}:
+        raise error(ValueError, f"order must be 1 or more and modes some of {_MODES}, not {order} and {modes!r}")
+    leaves, structure = flatten(tuple(args))
+    places = [i for i, x in enumerate(leaves) if _is_floating(x)]
+
+    def flat(*inputs: Any) -> tuple[Any, ...]:
+        given = dict(enumerate(leaves)) | dict(zip(places, inputs))
+        results = tuple(filter(_is_floating, flatten(function(*structure.unflatten(given.values())))[0]))
+        if not results:
+            raise error(TypeError, "the function has no floating-point result to check")
+        return results
+
+    if not places:
+        raise error(TypeError, "check_grads found no floating-point argument")
+    inputs = [leaves[i] if isinstance(leaves[i], Variable) else host_array(leaves[i]).astype(float) for i in places]
+    paths = structure.paths()
+    names = ["args" + "".join(f"[{key!r}]" for key in paths[i]) for i in places]
+    _Checker(inputs, names, step, tolerance).check(flat, order, modes)

@@ -1,3 +1,192 @@
-"""Loops and branches."""
+"""Loops and branches that stay in the graph, so that compile time does not grow with the number of steps."""
 
-__all__: list[str] = []
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+
+import jitgrad.gradients.control_rules  # noqa: F401
+from jitgrad.errors import TraceError, error
+from jitgrad.graph import build
+from jitgrad.graph.node import Node, describe
+from jitgrad.trace import bodies
+from jitgrad.trace.array import Array, as_array, check, lift, recorded
+from jitgrad.trace.bodies import Nodes
+from jitgrad.trace.inputs import flatten
+from jitgrad.trace.mutation import fresh
+from jitgrad.trace.operand import is_weak
+from jitgrad.trace.scope import current
+
+__all__ = ["cond", "scan", "while_loop"]
+
+Result = TypeVar("Result")
+
+
+class _Retyped(Exception):
+    """A carry that began as a Python number has taken the body's dtype, so the body must be traced again."""
+
+
+class _Carry:
+    """The state of a loop: a nest that keeps its structure, shapes and dtypes from step to step."""
+
+    def __init__(self, name: str, init: Any) -> None:
+        self.name = name
+        self.leaves, self.structure = flatten(init)
+
+    def settle(self, loop: Callable[[Nodes], Result]) -> Result:
+        while True:
+            try:
+                return loop([lift(x) for x in self.leaves])
+            except _Retyped:
+                continue
+
+    def nest(self, nodes: Nodes) -> Any:
+        weak = [is_weak(x) and node.dtype.kind == "f" for x, node in zip(self.leaves, nodes)]
+        return self.structure.unflatten([_copy(node, w) for node, w in zip(nodes, weak)])
+
+    def following(self, nest: Any) -> list[Node]:
+        leaves, structure = flatten(nest)
+        if structure != self.structure:
+            raise error(TypeError, f"the body of {self.name} takes the carry {self.structure} but returns {structure}")
+        nodes, retyped = [], False
+        for i, (first, leaf) in enumerate(zip(self.leaves, leaves)):
+            x, y = as_array(first), as_array(leaf)
+            if type(first) is int and y.dtype.kind == "f":
+                self.leaves[i], retyped = float(first), True
+            elif x.weak and y.dtype.kind == "f" and not is_weak(leaf):
+                self.leaves[i], retyped = Array(lift(first, y.dtype)), True
+            nodes.append(_adapted(leaf, x.node))
+        if retyped:
+            raise _Retyped
+        for path, first, y in zip(structure.paths(), self.leaves, nodes):
+            x = as_array(first)
+            if (x.shape, x.dtype) != (y.shape, y.dtype):
+                change = f"from {describe(x.shape, x.dtype)} to {describe(y.shape, y.dtype)}"
+                raise error(TypeError, f"the body of {self.name} changes carry{_place(path)} {change}")
+        return nodes
+
+
+def _copy(node: Node, weak: bool) -> Array:
+    """An array that a body may change in place."""
+    array = fresh(node)
+    array.weak = weak
+    return array
+
+
+def _place(path: Sequence[Any]) -> str:
+    return "".join(f"[{key!r}]" for key in path)
+
+
+def _adapted(leaf: Any, other: Node) -> Node:
+    """A Python number takes the dtype of its counterpart, if that can hold it."""
+    fits = is_weak(leaf) and (other.dtype.kind == "f" or (type(leaf) is int and other.dtype.kind != "b"))
+    return lift(leaf, other.dtype if fits else None)
+
+
+def _condition(value: Any, name: str) -> Node:
+    x = as_array(value)
+    if x.shape:
+        raise error(TypeError, f"{name} must be a scalar, not {describe(x.shape, x.dtype)}: use .any() or np.where")
+    return lift(x, build.BOOL)
+
+
+def _count(value: Any, name: str) -> int:
+    if not hasattr(value, "__index__") or operator.index(value) < 0:
+        raise error(ValueError, f"{name} must be a whole number, zero or more, not {value!r}")
+    return operator.index(value)
+
+
+@recorded
+def scan(
+    function: Callable[[Any, Any], Any], init: Any, xs: Any = None, length: int | None = None, reverse: bool = False
+) -> tuple[Any, Any]:
+    """Runs `carry, y = function(carry, x)` for each `x` along the first axis of `xs`; returns the last carry and the ys.
+
+    Each of these may be a nest. With no `xs`, `length` is the number of steps. With `reverse` the steps run from the
+    last `x` to the first, and each `y` is still stacked at the place of its `x`.
+    """
+    leaves, structure = flatten(xs)
+    arrays = [lift(x) for x in leaves]
+    lengths = {x.shape[:1] for x in arrays} | (set() if length is None else {(_count(length, "length"),)})
+    if len(lengths) != 1 or () in lengths:
+        given = f"xs has shapes {[x.shape for x in arrays]} and length is {length}"
+        raise error(ValueError, f"scan needs one number of steps, from the first axis of xs or from length: {given}")
+    ((steps,),) = lengths
+    carry, stacked = _Carry("scan", init), structure
+
+    def step(carries: Nodes, slices: Nodes) -> Nodes:
+        nonlocal stacked
+        output = function(carry.nest(carries), structure.unflatten([Array(x, shared=True) for x in slices]))
+        if not (isinstance(output, tuple | list) and len(output) == 2):
+            raise error(TypeError, "the body of scan must return a pair (carry, y): y may be None")
+        ys, stacked = flatten(output[1])
+        return [*carry.following(output[0]), *map(lift, ys)]
+
+    outputs = carry.settle(lambda first: bodies.scan(step, first, arrays, steps, bool(reverse)))
+    count = len(carry.leaves)
+    return carry.nest(outputs[:count]), stacked.unflatten(map(Array, outputs[count:]))
+
+
+@recorded
+def cond(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
+    """`if_true(*operands) if condition else if_false(*operands)`, for a scalar that is known only at run time.
+
+    Both functions are traced, and must return the same structure, shapes and dtypes. Only the chosen one runs.
+    """
+    chosen = _condition(condition, "the condition of cond")
+    leaves, structure = flatten(operands)
+    outputs = []
+
+    def branch(function: Callable[..., Any]) -> bodies.Traced:
+        def run() -> Nodes:
+            own = [_copy(lift(x), is_weak(x)) if isinstance(x, Array | np.ndarray) else x for x in leaves]
+            outputs.append(flatten(function(*structure.unflatten(own))))
+            return [lift(x) for x in outputs[-1][0]]
+
+        return bodies.traced(run)
+
+    first, second = branch(if_true), branch(if_false)
+    (these, shape), (those, other_shape) = outputs
+    if shape != other_shape:
+        raise error(TypeError, f"the branches of cond return different structures: {shape} and {other_shape}")
+    for i, (path, a, b) in enumerate(zip(shape.paths(), these, those)):
+        x, y = first.results[i], second.results[i]
+        x = first.results[i] = _adapted(a, y) if is_weak(a) else x
+        y = second.results[i] = _adapted(b, x) if is_weak(b) else y
+        if (x.shape, x.dtype) != (y.shape, y.dtype):
+            both = f"{describe(x.shape, x.dtype)} and {describe(y.shape, y.dtype)}"
+            raise error(TypeError, f"the branches of cond return {both} as result{_place(path)}")
+    results = zip(bodies.branched(chosen, first, second), these, those)
+    return shape.unflatten([Array(x, weak=is_weak(a) and is_weak(b) and x.dtype.kind == "f") for x, a, b in results])
+
+
+@recorded
+def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any, max_steps: int | None = None) -> Any:
+    """Runs `carry = body(carry)` while `test(carry)` is true, and returns the last carry, which may be a nest.
+
+    Reverse-mode gradients need `max_steps`, to make room for each step's carry. A loop that would run for longer
+    raises RuntimeError.
+    """
+    carry = _Carry("while_loop", init)
+
+    def holds(carries: Nodes) -> Node:
+        writes = dict(current().writes)
+        result = _condition(test(carry.nest(carries)), "the test of while_loop")
+        if current().writes != writes:
+            raise error(TraceError, "the test of while_loop cannot assign a Variable: do that in the body")
+        return result
+
+    def step(carries: Nodes) -> Nodes:
+        return carry.following(body(carry.nest(carries)))
+
+    if max_steps is None:
+        return carry.nest(carry.settle(lambda first: bodies.while_loop(holds, step, first)))
+
+    def guarded(carries: Nodes, slices: Nodes) -> Nodes:
+        return bodies.cond(holds(carries), lambda: step(carries), lambda: carries)
+
+    steps = _count(max_steps, "max_steps")
+    last = carry.settle(lambda first: bodies.scan(guarded, first, [], steps, False))
+    check(Array(holds(last)), as_array(steps), RuntimeError, "while_loop had not finished after max_steps={} steps")
+    return carry.nest(last)

@@ -1,3 +1,211 @@
-"""`vjp`, `jvp`, and the matrices of derivatives."""
+"""`vjp` and `jvp`, and the matrices of derivatives, which are those products mapped over a basis."""
 
-__all__: list[str] = []
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from jitgrad.errors import TraceError, error
+from jitgrad.gradients.batch_rules import Value, mapped, moved
+from jitgrad.gradients.linear import Parts, WrongMode, filled, pullback, pushforward
+from jitgrad.gradients.masks import masked
+from jitgrad.gradients.transforms import _source, _watching, grad
+from jitgrad.graph import build
+from jitgrad.graph.body import substituted
+from jitgrad.graph.evaluate import evaluate
+from jitgrad.graph.node import Node, ancestors, describe
+from jitgrad.trace.array import Array, lift, recorded
+from jitgrad.trace.bodies import Nodes, is_literal
+from jitgrad.trace.inputs import flatten
+from jitgrad.trace.scope import current
+from jitgrad.trace.variable import Variable
+
+__all__ = ["hessian", "hvp", "jacobian", "jvp", "vjp"]
+
+Function = Callable[..., Any]
+
+
+class _Linearised:
+    """One call of a function, and the products with its Jacobian there. They take and give a node for each leaf."""
+
+    def __init__(self, function: Function, args: Sequence[Any], positions: Sequence[int], has_aux: bool) -> None:
+        arguments = list(args)
+        for position in positions:
+            if not -len(args) <= position < len(args):
+                raise error(TypeError, f"argnums has {position}, but the call has {len(args)} positional arguments")
+            leaves, structure = flatten(args[position])
+            arguments[position] = structure.unflatten([_source(leaf, position) for leaf in leaves])
+        leaves, self.input_structure = flatten(tuple(arguments[i] for i in positions))
+        self.inputs = [build.constant(0, x.dtype, x.shape) for x in leaves]  # for their shapes and dtypes
+        self._sources = [(i, x.node) for i, x in enumerate(leaves) if isinstance(x, Array)]
+        with _watching() as reads:
+            output, self.aux = function(*arguments), None
+            if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
+                raise error(TypeError, "with has_aux=True the function must return a pair (output, aux)")
+            if has_aux:
+                output, self.aux = output
+            outputs, self.output_structure = flatten(output)
+            self.outputs = [lift(y) for y in outputs]
+        places = [(i, x) for i, x in enumerate(leaves) if isinstance(x, Variable)]
+        self._sources += [(i, node) for (variable, _), node in reads.items() for i, x in places if x is variable]
+
+    def output(self, parts: Parts) -> Any:
+        return self.output_structure.unflatten(map(Array, filled(parts, self.outputs)))
+
+    def backward(self, seeds: Parts) -> list[Node]:
+        totals: list[Node | None] = [None] * len(self.inputs)
+        for (i, _), part in zip(self._sources, pullback(self.outputs, seeds, [x for _, x in self._sources])):
+            earlier = totals[i]
+            totals[i] = build.elementwise("add", earlier, part) if earlier and part else earlier or part
+        return filled(totals, self.inputs)
+
+    def forward(self, tangents: Parts) -> list[Node]:
+        found = pushforward(self.outputs, [x for _, x in self._sources], [tangents[i] for i, _ in self._sources])
+        return filled(found, self.outputs)
+
+
+def _matching(nest: Any, structure: Any, likes: Nodes, name: str) -> list[Node]:
+    """The leaves of a nest that must have the given structure and shapes, in the given dtypes."""
+    try:
+        leaves = structure.flatten_up_to(nest)
+    except ValueError:
+        raise error(TypeError, f"the {name} must have the structure {structure}, not {flatten(nest)[1]}") from None
+    nodes = [lift(leaf, like.dtype) for leaf, like in zip(leaves, likes)]
+    for node, like in zip(nodes, likes):
+        if node.shape != like.shape:
+            raise error(ValueError, f"a {name} of shape {node.shape} does not fit {describe(like.shape, like.dtype)}")
+    return nodes
+
+
+def _recaptured(nodes: Nodes, ended: range) -> list[Node]:
+    """The nodes, with what they use of an eager scope that has ended brought in as plain arrays."""
+
+    def is_over(x: Node) -> bool:
+        return (x.inputs[0] if x.op == "item" else x).number in ended and not is_literal(x)
+
+    new = ancestors(nodes, lambda x: ended.stop <= x.number and not is_over(x))
+    edge = {*nodes, *(x for node in new for x in node.inputs)}.difference(new)
+    found = {x: lift(evaluate(x)) if is_over(x) else x for x in edge}
+    for node in new:
+        if any(found[x] is not x for x in node.inputs):
+            substituted([node], found)
+        found.setdefault(node, node)
+    return [found[x] for x in nodes]
+
+
+@recorded
+def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
+    """Returns `function(*primals)` and its pullback, and then `aux` with `has_aux`.
+
+    The pullback takes a cotangent shaped like the output, and returns a tuple with a gradient for each primal.
+    """
+    scope, eager = current(), current().eager
+    call = _Linearised(function, primals, range(len(primals)), has_aux)
+    span = range(build.iota(0).number)
+
+    @recorded
+    def pull(cotangent: Any) -> tuple[Any, ...]:
+        if current() is not scope and not eager:
+            raise error(TraceError, "a pullback was kept after its trace ended: call it in the same compiled function")
+        gradients = call.backward(_matching(cotangent, call.output_structure, call.outputs, "cotangent"))
+        return call.input_structure.unflatten(
+            map(Array, gradients if current() is scope else _recaptured(gradients, span))
+        )
+
+    return call.output(call.outputs), pull, *([call.aux] if has_aux else [])
+
+
+@recorded
+def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> tuple[Any, ...]:
+    """Returns `function(*primals)` and its derivative in the direction `tangents`, and then `aux` with `has_aux`."""
+    if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
+        raise error(TypeError, "jvp takes a tuple of primals and a tuple of tangents: write jvp(f, (x,), (dx,))")
+    call = _Linearised(function, primals, range(len(primals)), has_aux)
+    changes = call.forward(_matching(tuple(tangents), call.input_structure, call.inputs, "tangent"))
+    return call.output(call.outputs), call.output(changes), *([call.aux] if has_aux else [])
+
+
+def _over_basis(product: Callable[[Parts], Nodes], likes: Nodes, index: int) -> list[Node]:
+    """The product with each unit vector of one leaf, stacked on a first axis."""
+    like = likes[index]
+
+    def one(unit: Nodes) -> Nodes:
+        # As a `where`, the vector's zeros stay zero beside an infinite derivative.
+        vector = masked(unit[0], build.constant(1, like.dtype)) if unit else build.constant(1, like.dtype, like.shape)
+        return product([vector if i == index else None for i in range(len(likes))])
+
+    if like.size == 1:
+        return [build.reshape(y, (1, *y.shape)) for y in one([])]
+    places = build.iota(like.size)
+    units = build.elementwise("equal", build.reshape(places, (like.size, 1)), places)
+    basis = Value(build.reshape(units, (like.size, *like.shape)))
+    return [y.spread(like.size) for y in mapped(one, [basis], like.size)]
+
+
+def _blocks(call: _Linearised, mode: str) -> list[list[Node]]:
+    """A block of the Jacobian for each output and input, with the elements of the output first."""
+    if mode == "reverse":
+        return [_over_basis(call.backward, call.outputs, j) for j in range(len(call.outputs))]
+    columns = [_over_basis(call.forward, call.inputs, i) for i in range(len(call.inputs))]
+    return [
+        [build.cast(moved(column[j], 0, len(y.shape)), x.dtype) for column, x in zip(columns, call.inputs)]
+        for j, y in enumerate(call.outputs)
+    ]
+
+
+def _cheaper_blocks(call: _Linearised) -> list[list[Node]]:
+    tall = sum(x.size for x in call.inputs) < sum(y.size for y in call.outputs)
+    first, second = ("forward", "reverse") if tall else ("reverse", "forward")
+    try:
+        return _blocks(call, first)
+    except WrongMode:
+        return _blocks(call, second)
+
+
+def jacobian(
+    function: Function, argnums: int | tuple[int, ...] = 0, has_aux: bool = False, mode: str | None = None
+) -> Function:
+    """Returns a function that gives the derivative of each element of the output by each of the arguments `argnums`.
+
+    A block has the shape `output.shape + argument.shape`. With nests, each leaf of the output's structure holds the
+    argument's. `mode` is "forward" or "reverse"; left out, it is the one that needs fewer products. With `has_aux`,
+    `function` returns `(output, aux)` and the result is `(jacobian, aux)`.
+    """
+    if mode not in (None, "forward", "reverse"):
+        raise error(ValueError, f'mode must be "forward", "reverse" or None, not {mode!r}')
+    positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
+
+    @recorded
+    @functools.wraps(function, updated=())
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
+        call = _Linearised(functools.partial(function, **kwargs), args, positions, has_aux)
+        for y in call.outputs:
+            if y.dtype.kind != "f":
+                raise error(TypeError, f"only floating-point results have a Jacobian, not {describe(y.shape, y.dtype)}")
+        rows = []
+        for y, blocks in zip(call.outputs, _blocks(call, mode) if mode else _cheaper_blocks(call)):
+            shaped = [Array(build.reshape(block, y.shape + x.shape)) for block, x in zip(blocks, call.inputs)]
+            row = call.input_structure.unflatten(shaped)
+            rows.append(row[0] if isinstance(argnums, int) else row)
+        result = call.output_structure.unflatten(rows)
+        return (result, call.aux) if has_aux else result
+
+    return differentiated
+
+
+def hessian(function: Function, argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> Function:
+    """The `jacobian` of the `jacobian`: a block has the shape `output.shape + argument.shape + argument.shape`."""
+    return jacobian(jacobian(function, argnums, has_aux), argnums, has_aux)
+
+
+def hvp(function: Function) -> Function:
+    """Returns `product(x, v, *args)`: the Hessian of the scalar `function(x, *args)` times `v`, which is shaped like `x`.
+
+    The Hessian is never formed. This is the signature of `hessp` in `scipy.optimize.minimize`.
+    """
+    gradient = grad(function)
+
+    @recorded
+    def product(x: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
+        return jvp(lambda x: gradient(x, *args, **kwargs), (x,), (v,))[1]
+
+    return product

@@ -1,3 +1,39 @@
-"""A nest as one vector."""
+"""A nest of arrays as one vector, which is how SciPy's solvers want it."""
 
-__all__: list[str] = []
+import itertools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitgrad.errors import error
+from jitgrad.trace.inputs import flatten, host_array, supported
+from jitgrad.trace.operand import Operand
+
+__all__ = ["ravel"]
+
+
+def _array(x: Any) -> Any:
+    return x if isinstance(x, Operand) else host_array(x)
+
+
+def ravel(nest: Any) -> tuple[Any, Callable[[Any], Any]]:
+    """Returns the floating-point leaves of a nest joined in one vector, and the function that undoes that.
+
+    The inverse gives arrays with the leaves' shapes and dtypes. Both work on traced arrays, and pass gradients.
+    """
+    leaves, structure = flatten(nest)
+    arrays = list(map(_array, leaves))
+    for path, x in zip(structure.paths(), arrays):
+        if x.dtype.kind != "f":
+            raise error(TypeError, f"ravel takes floating-point values, but the leaf at {path} has dtype {x.dtype}")
+    edges = list(itertools.accumulate((x.size for x in arrays), initial=0))
+    layout = [(slice(*span), x.shape, supported(x.dtype)) for span, x in zip(itertools.pairwise(edges), arrays)]
+
+    def unravel(vector: Any) -> Any:
+        vector = _array(vector)
+        if vector.shape != (edges[-1],):
+            raise error(ValueError, f"expected a vector of shape ({edges[-1]},), not {vector.shape}")
+        return structure.unflatten([vector[part].reshape(shape).astype(dtype) for part, shape, dtype in layout])
+
+    return np.concatenate([x.ravel() for x in arrays]) if arrays else np.zeros(0), unravel
