@@ -1,1 +1,112 @@
-"""The gradient rules of routines."""
+"""The gradient rules of the routines, and of the calls that use LU factors.
+
+Where NumPy reads one triangle of a matrix, the gradient lies in that triangle, as finite differences would find it.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from jitgrad.gradients.rules import gradient_of
+from jitgrad.trace import linalg
+from jitgrad.trace.linalg import offsets, substitute
+
+_LARGEST_WHOLE_FACTOR = 256  # the gradient of a larger Cholesky factor is worked out by halves
+
+
+@gradient_of("cumulate")
+def _cumulate(dys: Any, ys: Any, x: Any, wanted: Any, op: str) -> tuple[Any]:
+    (total,), (y,) = dys, ys
+    if op == "add":
+        return (np.cumsum(total[..., ::-1], -1)[..., ::-1],)
+    # Nothing is divided by a zero: `total[i] += x[i + 1] * total[i + 1]`, from the back, in strides that double.
+    factors, stride = x[..., 1:], 1
+    while stride < x.shape[-1]:
+        total = np.concatenate([total[..., :-stride] + factors * total[..., stride:], total[..., -stride:]], -1)
+        factors, stride = factors[..., :-stride] * factors[..., stride:], 2 * stride
+    return (total * np.concatenate([np.ones_like(y[..., :1]), y[..., :-1]], -1),)
+
+
+@gradient_of("triangular_solve")
+def _triangular_solve(
+    dys: Any, ys: Any, a: Any, b: Any, wanted: Any, lower: bool, transposed: bool, unit: bool, right: bool
+) -> tuple[Any, Any]:
+    db = substitute(a, dys[0], lower=lower, transposed=not transposed, unit=unit, right=right)
+    first, second = (ys[0].mT, db.mT) if right else (db, ys[0])
+    product = second @ first.mT if transposed else first @ second.mT
+    inside = offsets(a.shape[-1]) * (1 if lower else -1) >= int(unit)
+    return np.where(inside, -product, 0), db
+
+
+def _halved_diagonal(x: Any) -> Any:
+    """The lower triangle, with half of the diagonal."""
+    below = offsets(x.shape[-1])
+    return np.where(below > 0, x, np.where(below == 0, x / 2, 0))
+
+
+def _symmetric_gradient(factor: Any, gradient: Any) -> Any:
+    """For the gradient of a Cholesky factor, twice that of its symmetric matrix.
+
+    By halves it takes a fifth of the arithmetic, since the triangles' zeros are left out. This runs backward through
+    `a = cholesky(A)`, `b = B @ inv(a).T`, `c = cholesky(C - b @ b.T)`.
+    """
+    side = factor.shape[-1]
+    if side <= _LARGEST_WHOLE_FACTOR:
+        inner = _halved_diagonal(factor.mT @ np.where(offsets(side) >= 0, gradient, 0))
+        half = substitute(factor, substitute(factor, inner, lower=True, transposed=True), lower=True, right=True)
+        return half + half.mT
+    top, bottom = slice(side // 2), slice(side // 2, None)
+    a, b = factor[..., top, top], factor[..., bottom, top]
+    dc = _symmetric_gradient(factor[..., bottom, bottom], gradient[..., bottom, bottom])
+    db = substitute(a, gradient[..., bottom, top] - dc @ b, lower=True, right=True)
+    da = _symmetric_gradient(a, gradient[..., top, top] - db.mT @ b)
+    return np.concatenate([np.concatenate([da, db.mT], -1), np.concatenate([db, dc], -1)], -2)
+
+
+@gradient_of("cholesky")
+def _cholesky(dys: Any, ys: Any, a: Any, wanted: Any) -> tuple[Any]:
+    return (_halved_diagonal(_symmetric_gradient(ys[0], dys[0])),)
+
+
+@gradient_of("eigh")
+def _eigh(dys: Any, ys: Any, transposed: Any, wanted: Any, vectors: bool) -> tuple[Any]:
+    """Eigenvectors have no derivative where eigenvalues are equal, and there their gradient is infinite or NaN."""
+    values, _, rows = ys if vectors else linalg.eigen(transposed, vectors=True)
+    weighted = 0 if dys[0] is None else dys[0][..., None] * rows
+    if vectors and dys[2] is not None:
+        same = offsets(rows.shape[-1]) == 0
+        gaps = np.where(same, 1, values[..., None] - values[..., None, :])
+        weighted = weighted + np.where(same, 0, dys[2] @ rows.mT / gaps) @ rows
+    whole = rows.mT @ weighted
+    return (_halved_diagonal(whole + whole.mT).mT,)
+
+
+@gradient_of("lu_solve")
+def _lu_solve(dy: Any, y: Any, a: Any, b: Any, factors: Any, order: Any, transposed: bool) -> tuple[Any, ...]:
+    db = linalg.lu_solve(a, dy, factors, order, transposed=not transposed)
+    return -(y @ db.mT if transposed else db @ y.mT), db, None, None
+
+
+@gradient_of("lu_inverse")
+def _lu_inverse(dy: Any, y: Any, a: Any, factors: Any, order: Any) -> tuple[Any, ...]:
+    return -(y.mT @ dy @ y.mT), None, None
+
+
+@gradient_of("lu_log_determinant")
+def _lu_log_determinant(dy: Any, y: Any, a: Any, factors: Any, order: Any) -> tuple[Any, ...]:
+    return dy[..., None, None] * linalg.lu_inverse(a, factors, order).mT, None, None
+
+
+@gradient_of("lu_determinant")
+def _lu_determinant(dy: Any, y: Any, a: Any, factors: Any, order: Any, sign: Any) -> tuple[Any, ...]:
+    """`det(a) * inv(a).T` stays accurate however near to singular `a` is, so a tiny pivot can stand in for a zero.
+
+    Higher derivatives would there be lost to cancellation. They pass through `a`, which makes them NaN.
+    """
+    pivots = abs(linalg.diagonal(factors))[..., None]
+    least = np.where(pivots == 0, np.inf, pivots).min(-2, keepdims=True)
+    tiny = np.finfo(a.dtype).eps * np.minimum(least, 1)
+    factors = np.where((offsets(a.shape[-1]) == 0) & (factors == 0), tiny, factors)
+    a = a * np.where((pivots == 0).any(-2, keepdims=True), np.nan, np.ones_like(least))
+    scale = dy * linalg.lu_determinant(a, factors, order, sign)
+    return scale[..., None, None] * linalg.lu_inverse(a, factors, order).mT, None, None, None

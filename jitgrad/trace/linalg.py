@@ -1,1 +1,221 @@
-"""`np.linalg`."""
+"""NumPy's linear algebra, on stacks of matrices: checks of the input, and then routines.
+
+`solve`, `inv`, `det` and `slogdet` start from the same LU factors, which a compiled function works out only once.
+The factors have no gradient. They are passed to named calls beside their matrix, so that the rules can use them again.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.linalg import LinAlgError, _linalg
+
+from jitgrad.errors import error
+from jitgrad.graph import build
+from jitgrad.graph.node import Shape
+from jitgrad.trace.array import Array, as_array, check, lift
+from jitgrad.trace.operand import implements
+from jitgrad.trace.stable import named
+from jitgrad.trace.ufuncs import broadcast_shape
+
+_STATUS = np.dtype(np.int32)
+
+
+def _routine(name: str, inputs: list[Array], outputs: list[build.Output], **options: bool) -> list[Array]:
+    return list(map(Array, build.items(build.routine(name, [x.node for x in inputs], outputs, **options))))
+
+
+def _operands(name: str, *operands: Any) -> list[Array]:
+    """Square matrices and any others, in float32 if they all are, and else in float64."""
+    a, *_ = arrays = list(map(as_array, operands))
+    if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
+        raise error(LinAlgError, f"{name} needs square matrices on the last two axes, not shape {a.shape}")
+    dtype = np.dtype(np.float32 if all(x.dtype == np.float32 for x in arrays) else np.float64)
+    return [Array(lift(x, dtype)) for x in arrays]
+
+
+def offsets(side: int) -> Array:
+    """For each place in a square matrix, how far below the diagonal it is."""
+    places = Array(build.iota(side))
+    return places[:, None] - places
+
+
+def identity_like(a: Array) -> Array:
+    return np.broadcast_to((offsets(a.shape[-1]) == 0).astype(a.dtype), a.shape)
+
+
+def diagonal(a: Array) -> Array:
+    return a.reshape(*a.shape[:-2], a.shape[-1] ** 2)[..., :: a.shape[-1] + 1]
+
+
+def _refuse(failed: Array, problem: str) -> None:
+    """Raises at run time for the first matrix that failed."""
+    subject = "matrix {} of the stack" if failed.ndim else "the matrix"
+    check(failed.any(), failed.argmax() if failed.ndim else failed, LinAlgError, f"{subject} {problem}")
+
+
+def _refuse_singular(triangle: Array) -> None:
+    _refuse((diagonal(triangle) == 0).any(-1), "is singular")
+
+
+def substitute(
+    a: Array, b: Array, *, lower: bool, transposed: bool = False, unit: bool = False, right: bool = False
+) -> Array:
+    """The triangular solve of `graph.routines`, with no check."""
+    node, swap = a.node, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
+    while node.op == "transpose" and node.attributes["axes"] == swap:  # which saves a copy
+        node, lower, transposed = node.inputs[0], not lower, not transposed
+    options = {"lower": lower, "transposed": transposed, "unit": unit, "right": right}
+    return _routine("triangular_solve", [Array(node), b], [(b.shape, b.dtype)], **options)[0]
+
+
+def _factorised(a: Array) -> tuple[Array, Array, Array]:
+    """The LU factors of `graph.routines`, the order of the rows, and its sign."""
+    outputs = [(a.shape, a.dtype), (a.shape[:-1], build.INDEX), (a.shape[:-2], a.dtype)]
+    factors, order, sign = _routine("lu", [a.mT], outputs)
+    return factors, order, sign
+
+
+@named
+def lu_solve(a: Any, b: Any, factors: Any, order: Any, *, transposed: bool) -> Any:
+    """`inv(a) @ b`, or `inv(a).mT @ b`."""
+    index, axis = np.broadcast_to(order[..., None], b.shape).node, b.ndim - 2
+    if transposed:
+        x = substitute(factors, substitute(factors, b, lower=True), lower=False, unit=True)
+        return Array(build.gather(x.node, np.broadcast_to(np.argsort(order)[..., None], b.shape).node, axis))
+    x = substitute(factors.mT, Array(build.gather(b.node, index, axis)), lower=True, unit=True)
+    return substitute(factors.mT, x, lower=False)
+
+
+@named
+def lu_inverse(a: Any, factors: Any, order: Any) -> Any:
+    return lu_solve(a, identity_like(a), factors, order, transposed=False)
+
+
+def _log_size(factors: Array) -> Array:
+    return np.log(abs(diagonal(factors).astype(np.float64))).sum(-1)
+
+
+def _sign(factors: Array, sign: Array) -> Array:
+    return sign * np.sign(diagonal(factors)).prod(-1) + 0  # never -0
+
+
+@named
+def lu_log_determinant(a: Any, factors: Any, order: Any) -> Any:
+    return _log_size(factors).astype(a.dtype)
+
+
+@named
+def lu_determinant(a: Any, factors: Any, order: Any, sign: Any) -> Any:
+    return _sign(factors, sign) * np.exp(_log_size(factors)).astype(a.dtype)
+
+
+def _solved(name: str, a: Array, b: Array, prepare: Callable[[Array], Callable[[Array, Shape], Array]]) -> Array:
+    """Solves for a vector or for stacks of columns. `prepare(a)` returns a solver of columns, given their batch."""
+    columns = b[:, None] if b.ndim == 1 else b
+    if not b.ndim or columns.shape[-2] != a.shape[-1]:
+        raise error(ValueError, f"{name} cannot match matrices of shape {a.shape} with a right side of shape {b.shape}")
+    batch = broadcast_shape(name, a.shape[:-2], columns.shape[:-2])
+    x = np.broadcast_to(columns, batch + columns.shape[-2:])
+    solver = prepare(a) if a.size else None
+    if solver and x.size and a.ndim == 2 and batch:  # the whole batch becomes columns for the one matrix
+        joined = np.moveaxis(x, -2, 0)
+        x = np.moveaxis(solver(joined.reshape(len(a), math.prod(joined.shape[1:])), ()).reshape(joined.shape), 0, -2)
+    elif solver and x.size:
+        x = solver(x, batch)
+    return Array((x[..., 0] if b.ndim == 1 else x).node)
+
+
+def _spread(x: Array, batch: Shape, rank: int = 2) -> Array:
+    return np.broadcast_to(x, batch + x.shape[-rank:])
+
+
+@implements(np.linalg.solve)
+def solve(a: Any, b: Any) -> Array:
+    def prepare(a: Array) -> Callable[[Array, Shape], Array]:
+        factors, order, _ = _factorised(a)
+        _refuse_singular(factors)
+        return lambda b, batch: lu_solve(
+            _spread(a, batch), b, _spread(factors, batch), _spread(order, batch, 1), transposed=False
+        )
+
+    a, b = _operands("solve", a, b)
+    return _solved("solve", a, b, prepare)
+
+
+def solve_triangular(a: Any, b: Any, lower: bool, transposed: bool, unit: bool) -> Array:
+    def prepare(a: Array) -> Callable[[Array, Shape], Array]:
+        if not unit:
+            _refuse_singular(a)
+        return lambda b, batch: substitute(_spread(a, batch), b, lower=lower, transposed=transposed, unit=unit)
+
+    a, b = _operands("solve_triangular", a, b)
+    return _solved("solve_triangular", a, b, prepare)
+
+
+@implements(np.linalg.inv)
+def inv(a: Any) -> Array:
+    (a,) = _operands("inv", a)
+    if not a.size:
+        return a
+    factors, order, _ = _factorised(a)
+    _refuse_singular(factors)
+    return lu_inverse(a, factors, order)
+
+
+@implements(np.linalg.det)
+def det(a: Any) -> Array:
+    (a,) = _operands("det", a)
+    return lu_determinant(a, *_factorised(a)) if a.size else a.prod((-2, -1))
+
+
+@implements(np.linalg.slogdet)
+def slogdet(a: Any) -> Any:
+    (a,) = _operands("slogdet", a)
+    if not a.size:
+        return _linalg.SlogdetResult(a.prod((-2, -1)), a.sum((-2, -1)))
+    factors, order, sign = _factorised(a)
+    return _linalg.SlogdetResult(_sign(factors, sign), lu_log_determinant(a, factors, order))
+
+
+@implements(np.linalg.cholesky)
+def cholesky(a: Any, *, upper: bool = False) -> Array:
+    (a,) = _operands("cholesky", a)
+    if not a.size:
+        return a
+    factor, status = _routine("cholesky", [a.mT if upper else a], [(a.shape, a.dtype), (a.shape[:-2], _STATUS)])
+    # Libraries differ on whether a NaN is a failure. Here it always is.
+    _refuse((status != 0) | np.isnan(diagonal(factor)).any(-1), "is not positive definite")
+    return Array(factor.mT.node) if upper else factor
+
+
+def eigen(transposed: Array, vectors: bool) -> list[Array]:
+    """The `eigh` of `graph.routines`, with no check."""
+    shape, dtype = transposed.shape, transposed.dtype
+    outputs = [(shape[:-1], dtype), (shape[:-2], _STATUS), *[(shape, dtype)] * vectors]
+    return _routine("eigh", [transposed], outputs, vectors=vectors)
+
+
+def _spectrum(name: str, a: Any, triangle: str, vectors: bool) -> list[Array]:
+    (a,) = _operands(name, a)
+    if triangle not in ("L", "U", "l", "u"):
+        raise error(ValueError, f"UPLO must be 'L' or 'U', not {triangle!r}")
+    if not a.size:
+        return [a.sum(-1), a]
+    read = np.where(offsets(a.shape[-1]) <= 0, a.mT if triangle in "Ll" else a, 0)
+    _refuse(~np.isfinite(read).all((-2, -1)), "has NaN or infinite entries, so it has no eigenvalues")
+    # A GPU runs on after a failed check, and an iteration on NaN might never end.
+    values, status, *rows = eigen(np.where(np.isfinite(read), read, 0), vectors)
+    _refuse(status != 0, "has eigenvalues that did not converge")
+    return [values, *(Array(x.mT.node) for x in rows)]
+
+
+@implements(np.linalg.eigh)
+def eigh(a: Any, UPLO: str = "L") -> Any:
+    return _linalg.EighResult(*_spectrum("eigh", a, UPLO, vectors=True))
+
+
+@implements(np.linalg.eigvalsh)
+def eigvalsh(a: Any, UPLO: str = "L") -> Array:
+    return _spectrum("eigvalsh", a, UPLO, vectors=False)[0]

@@ -1,1 +1,91 @@
 """Sorting, and cumulative sums and products."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from jitgrad.errors import TraceError, error
+from jitgrad.graph import build
+from jitgrad.graph.node import Node
+from jitgrad.trace.array import Array, as_array, lift
+from jitgrad.trace.inputs import supported
+from jitgrad.trace.operand import FUNCTIONS, implements
+from jitgrad.trace.shapes import axis_of
+
+
+def _along(axis: int | None, x: Array, on_rows: Callable[[Node], Node]) -> Array:
+    """Applies a function of the last axis to any axis, or with None to the flattened array."""
+    x = x.reshape(x.size) if axis is None or not x.ndim else x
+    along = axis_of(0 if axis is None else axis, x.ndim)
+    return Array(np.moveaxis(Array(on_rows(np.moveaxis(x, along, -1).node)), -1, along).node)
+
+
+def _cumulated(op: str, rows: Node) -> Node:
+    if not rows.size or rows.shape[-1] == 1:
+        return rows
+    wide = rows if rows.dtype.kind == "f" else build.cast(rows, build.INDEX)  # every integer type wraps alike
+    return build.cast(build.items(build.routine("cumulate", [wide], [(wide.shape, wide.dtype)], op=op))[0], rows.dtype)
+
+
+def _cumulate(op: str, a: Any, axis: int | None = None, dtype: Any = None) -> Array:
+    x = lift(a)
+    usual = {"b": np.int64, "i": np.int64, "u": np.uint64}.get(x.dtype.kind, x.dtype)
+    return _along(axis, Array(build.cast(x, supported(usual if dtype is None else dtype))), partial(_cumulated, op))
+
+
+def _cumulative(op: str, x: Any, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Array:
+    if axis is None and np.ndim(x) > 1:
+        raise error(ValueError, f"an array of shape {np.shape(x)} needs an `axis` to cumulate along")
+    result = _cumulate(op, x, axis, dtype)
+    if not include_initial:
+        return result
+    along = axis_of(axis or 0, result.ndim)
+    shape = (*result.shape[:along], 1, *result.shape[along + 1 :])
+    return Array(build.concatenate([build.constant(op == "multiply", result.dtype, shape), result.node], along))
+
+
+FUNCTIONS[np.cumsum], FUNCTIONS[np.cumprod] = partial(_cumulate, "add"), partial(_cumulate, "multiply")
+FUNCTIONS[np.cumulative_sum] = partial(_cumulative, "add")
+FUNCTIONS[np.cumulative_prod] = partial(_cumulative, "multiply")
+
+
+def _order(rows: Node) -> Node:
+    if not rows.size or rows.shape[-1] == 1:
+        return build.constant(0, build.INDEX, rows.shape)
+    if rows.dtype == np.uint64:
+        rows = build.elementwise("bitwise_xor", rows, build.constant(1 << 63, rows.dtype))
+    keys = rows if rows.dtype.kind == "f" else build.cast(rows, build.INDEX)
+    return build.items(build.routine("argsort", [keys], [(rows.shape, build.INDEX)]))[0]
+
+
+def _sorted(rows: Node) -> Node:
+    return build.gather(rows, _order(rows), len(rows.shape) - 1) if rows.size else rows
+
+
+def _sort(
+    on_rows: Callable[[Node], Node],
+    a: Any,
+    axis: int | None = -1,
+    kind: str | None = None,
+    order: Any = None,
+    *,
+    stable: bool | None = None,
+) -> Array:
+    """Every kind of sort is stable here."""
+    if order is not None:
+        raise error(TraceError, "sorting by `order` needs a structured array, which is not supported: use np.argsort")
+    if kind not in (None, "quicksort", "mergesort", "heapsort", "stable"):
+        raise error(ValueError, f"{kind!r} is not a kind of sort")
+    return _along(axis, as_array(a), on_rows)
+
+
+FUNCTIONS[np.argsort] = partial(_sort, _order)
+
+
+@implements(np.sort)
+def sort(a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, stable: bool | None = None) -> Array:
+    if axis is not None:
+        axis_of(axis, np.ndim(a))  # NumPy's argsort takes a 0-d array, but its sort does not
+    return _sort(_sorted, a, axis, kind, order)

@@ -18,8 +18,8 @@ from cuda.core.graph import GraphDefinition
 from cuda.core.utils import StridedMemoryView
 
 from jitgrad.backends import cache
-from jitgrad.backends.cuda import cublas
-from jitgrad.backends.cuda.launch import STREAM, SYMBOL, Kernel, Launch, Task
+from jitgrad.backends.cuda import cublas, cusolver
+from jitgrad.backends.cuda.launch import STREAM, SYMBOL, Kernel, Launch, LibraryFactoring, Task
 from jitgrad.backends.cuda.tuning import LARGEST_CLUSTER
 from jitgrad.errors import BackendError
 
@@ -105,7 +105,7 @@ class Driver:
     @functools.cached_property
     def _toolchain(self) -> str:
         versions = [importlib.metadata.version(name) for name in ("numba", "numba-cuda", "cuda-bindings")]
-        helpers = cache.source_digest("backends/**/*.py", "graph/elementwise.py")
+        helpers = cache.source_digest("backends/**/*.py", "graph/*.py")
         return repr((versions, helpers, self._device.arch, _checked(driver.cuDriverGetVersion())))
 
     def _compile(self, kernel: Kernel) -> bytes:
@@ -122,7 +122,25 @@ class Driver:
         return core.ObjectCode.from_cubin(cubin).get_kernel(SYMBOL)
 
     def graph(self, tasks: Sequence[Task]) -> Callable[[], None]:
-        """A function that launches all the tasks, and returns at once."""
+        """A function that launches all the tasks. Calls to cuSOLVER go between graphs, in the order of the stream."""
+        pieces, start = [], 0
+        for i, (work, _) in enumerate(tasks):
+            if isinstance(work, LibraryFactoring) and not cublas.provides(work):
+                pieces += [self._graph(tasks[start:i], start)] if start < i else []
+                pieces.append(cusolver.prepare(work, self.allocate))
+                start = i + 1
+        if not pieces:
+            return self._graph(tasks, 0)
+        pieces += [self._graph(tasks[start:], start)] if start < len(tasks) else []
+
+        def launch() -> None:
+            for piece in pieces:
+                piece()
+
+        return launch
+
+    def _graph(self, tasks: Sequence[Task], first: int) -> Callable[[], None]:
+        """`first` is the number of the first task. Those before it have ended by the time that this graph starts."""
         definition = GraphDefinition()
         nodes: list[Any] = []
         kept: list[Any] = []
@@ -134,11 +152,11 @@ class Driver:
             else:
                 kept.append(self.allocate(cublas.WORKSPACE_BYTES))
                 capture = self._device.create_graph_builder()
-                with cublas.on_stream(int(capture.stream.handle), kept[-1].address) as multiply:
+                with cublas.on_stream(int(capture.stream.handle), kept[-1].address) as start:
                     capture.begin_building()
-                    multiply(work)
+                    start(work)
                 node = definition.embed(capture.end_building().graph_definition)
-            node.pred = [nodes[i] for i in after]
+            node.pred = [nodes[i - first] for i in after if i >= first]
             nodes.append(node)
         launch = functools.partial(definition.instantiate().launch, self._stream)
         vars(launch)["kept"] = kept  # the code and memory that the nodes refer to

@@ -1,4 +1,4 @@
-"""What the backend asks of a device: kernel launches and cuBLAS products, with the order that they must keep."""
+"""What the backend asks of a device: kernel launches and library calls, with the order that they must keep."""
 
 from typing import NamedTuple
 
@@ -46,6 +46,44 @@ class LibraryProduct(NamedTuple):
     dtype: np.dtype
 
 
+class Stack(NamedTuple):
+    """Whole matrices, end to end."""
+
+    address: int
+    stride: int  # in bytes
+    length: int
+    table: int  # of each one's address, for a batched call; or zero, for a call to each
+
+    @property
+    def addresses(self) -> range:
+        return range(self.address, self.address + self.length * self.stride, self.stride)
+
+
+class LibrarySolve(NamedTuple):
+    """The `triangular_solve` of `graph.routines`, in place, by cuBLAS."""
+
+    triangles: Stack
+    sides: Stack
+    rows: int  # of each right side
+    columns: int
+    dtype: np.dtype
+    lower: bool
+    transposed: bool
+    unit: bool
+    right: bool
+
+
+class LibraryFactoring(NamedTuple):
+    """`cholesky`, `lu`, `eigh` or `eigvalsh`, in place, of matrices that are ordered by columns."""
+
+    name: str
+    matrices: Stack
+    side: int
+    dtype: np.dtype
+    status: int  # the address of an int32 for each matrix
+    extra: int  # the address of the pivots, or of the eigenvalues
+
+
 class Task(NamedTuple):
-    work: Launch | LibraryProduct
+    work: Launch | LibraryProduct | LibrarySolve | LibraryFactoring
     after: tuple[int, ...]  # earlier tasks

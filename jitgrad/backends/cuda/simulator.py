@@ -33,7 +33,7 @@ class Driver:
     def graph(self, tasks: Sequence[Task]) -> Callable[[], None]:
         launches = [task.work for task in tasks if isinstance(task.work, Launch)]
         if len(launches) < len(tasks):
-            raise NotImplementedError("a product large enough for cuBLAS is too large to simulate")
+            raise NotImplementedError("the simulator cannot stand in for cuBLAS or cuSOLVER")
         kernels = [cuda.jit(function_of(launch.kernel.source)) for launch in launches]
 
         def run() -> None:

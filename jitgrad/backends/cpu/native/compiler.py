@@ -39,6 +39,10 @@ def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
         return _fused_kernel(detail)
     if kind == "matmul":
         return matmul_kernel(target, detail)
+    if kind == "routine":
+        from jitgrad.backends.cpu.native.routines import routine_kernel  # importing it compiles its helpers
+
+        return routine_kernel(*detail.split())
     from jitgrad.backends.cpu.native import entry, runner  # importing these compiles their helpers
 
     return getattr(runner if kind == "worker" else entry, kind)

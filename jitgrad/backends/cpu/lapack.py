@@ -1,0 +1,44 @@
+"""LAPACK and BLAS, from a private copy of OpenBLAS.
+
+The library comes in the `scipy-openblas32` wheel. Importing that package would publish its symbols to the whole
+process, where they have the same names as SciPy's own, so the file is opened directly.
+"""
+
+import ctypes
+import functools
+import importlib.util
+import os
+import threading
+from pathlib import Path
+
+import numpy as np
+
+from jitgrad.backends.cpu import pool
+from jitgrad.errors import BackendError
+
+_lock = threading.Lock()
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    package = importlib.util.find_spec("scipy_openblas32")
+    files = sorted(Path(package.origin).parent.glob("lib/libscipy_openblas*")) if package and package.origin else []
+    if not files:
+        raise BackendError("linear algebra on the CPU needs LAPACK: pip install scipy-openblas32")
+    # OpenBLAS reads these as it loads. Left alone, its idle threads spin for 2**26 cycles on the cores that ours need.
+    settings = {"OPENBLAS_NUM_THREADS": str(pool.shared.limit), "OPENBLAS_THREAD_TIMEOUT": "18"}
+    with _lock:
+        added = settings.keys() - os.environ.keys()
+        os.environ.update({name: settings[name] for name in added})
+        try:
+            return ctypes.CDLL(str(files[0]), ctypes.RTLD_LOCAL)
+        finally:
+            for name in added:
+                del os.environ[name]
+
+
+def address(name: str, dtype: np.dtype) -> int:
+    """Of a function such as `potrf_` or `cblas_trsm`, in the given precision. Its integers have 32 bits."""
+    prefix = "cblas_" if name.startswith("cblas_") else ""
+    function = getattr(_library(), f"scipy_{prefix}{'s' if dtype.itemsize == 4 else 'd'}{name.removeprefix(prefix)}")
+    return ctypes.cast(function, ctypes.c_void_p).value or 0

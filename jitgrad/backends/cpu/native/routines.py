@@ -1,0 +1,248 @@
+"""The kernels of routines. Each is written for one row or matrix, given the addresses of its inputs and outputs.
+
+LAPACK orders by columns, so it sees the transpose of each matrix, and its upper triangle is our lower one.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.extending import intrinsic
+
+from jitgrad.backends.cpu.blocks import WORD
+from jitgrad.backends.cpu.native.intrinsics import c_function, ints, invoke, native, octets, reader, staged, words
+from jitgrad.backends.cpu.native.vector import I64, Value, builder, llvm_type
+from jitgrad.backends.cpu.routines import ARGUMENT_BYTES, Job
+
+Item = Callable[[int, int, int, int, int, int], None]  # of the job, the work memory, and four operands
+
+JOB_BYTES = WORD * len(Job._fields)
+LETTER_L, LETTER_N, LETTER_U, LETTER_V = b"LNUV"
+ROW_MAJOR, PLAIN, UPPER, NOT_UNIT, LEFT = 101, 111, 121, 131, 141  # in CBLAS; each one's opposite comes next
+RUN = 8  # elements that are sorted by counting, before merges begin
+LAST_KEY = np.iinfo(np.int64).max
+
+read_job, memcpy, memset = reader(Job), c_function("memcpy"), c_function("memset")
+
+
+def _elements(dtype: np.dtype) -> Any:
+    """An intrinsic that turns an address into something to index."""
+    kind = types.CPointer(numba.from_dtype(dtype))
+    return staged(lambda address: builder().inttoptr(address.ir, llvm_type(dtype).as_pointer()), kind)
+
+
+@intrinsic
+def _bits(context: Any, x: Any) -> Any:
+    return types.int64(types.float64), lambda context, into, signature, args: into.bitcast(args[0], I64)
+
+
+def _cumulate(dtype: np.dtype, multiplies: bool) -> Item:
+    elements, wide = _elements(dtype), np.float64 if dtype.kind == "f" else np.int64
+
+    def cumulate(block: int, work: int, source: int, target: int, _: int, __: int) -> None:
+        x, y = elements(source), elements(target)
+        y[0] = total = wide(x[0])
+        for i in range(1, read_job(block, 0).side):
+            y[i] = total = total * x[i] if multiplies else total + x[i]
+
+    return cumulate
+
+
+def _merge(keys: int, places: int, new_keys: int, new_places: int, start: int, middle: int, stop: int) -> None:
+    """Merges two runs, with no branch on the keys. A tie goes to the first."""
+    key, place, new_key, new_place = words(keys), words(places), words(new_keys), words(new_places)
+    i, j, k = start, middle, start
+    while i < middle and j < stop:
+        second = np.int64(key[j] < key[i])
+        chosen = i + (j - i & -second)
+        new_key[k], new_place[k] = key[chosen], place[chosen]
+        i, j, k = i + 1 - second, j + second, k + 1
+    shift = i - k if i < middle else 0
+    for rest in range(k, stop):
+        new_key[rest], new_place[rest] = key[rest + shift], place[rest + shift]
+
+
+def _argsort(dtype: np.dtype) -> Item:
+    """A merge sort, of integer keys that have the order of the values."""
+    elements, floating, merge = _elements(dtype), dtype.kind == "f", native(_merge)
+
+    def argsort(block: int, work: int, source: int, target: int, _: int, __: int) -> None:
+        length, x = read_job(block, 0).side, elements(source)
+        keys, places = work + ARGUMENT_BYTES, target
+        new_keys, new_places = keys + WORD * length, keys + 2 * WORD * length
+        key = words(new_keys)
+        for i in range(length):
+            if floating:
+                size = _bits(abs(np.float64(x[i])))
+                key[i] = LAST_KEY if x[i] != x[i] else -size if x[i] < 0 else size
+            else:
+                key[i] = x[i]
+        for i in range(length):
+            rank = start = i & -RUN
+            for j in range(start, min(start + RUN, length)):
+                rank += (key[j] < key[i]) | ((key[j] == key[i]) & (j < i))
+            words(keys)[rank], words(places)[rank] = key[i], i
+        width = RUN
+        while width < length:
+            for start in range(0, length, 2 * width):
+                middle, stop = min(start + width, length), min(start + 2 * width, length)
+                merge(keys, places, new_keys, new_places, start, middle, stop)
+            keys, places, new_keys, new_places, width = new_keys, new_places, keys, places, 2 * width
+        if places != target:
+            memcpy(target, places, WORD * length)
+
+    return argsort
+
+
+def _cholesky(dtype: np.dtype) -> Item:
+    elements, size = _elements(dtype), dtype.itemsize
+
+    def cholesky(block: int, work: int, source: int, target: int, status: int, _: int) -> None:
+        job = read_job(block, 0)
+        n, a, factor = job.side, elements(source), elements(target)
+        if job.function:
+            for i in range(n):
+                memcpy(target + size * i * n, source + size * i * n, size * (i + 1))
+                memset(target + size * (i * n + i + 1), 0, size * (n - i - 1))
+            ints(work)[0], octets(work)[4] = n, LETTER_U
+            invoke(job.function, work + 4, work, target, work, status, 1)
+            return
+        ints(status)[0] = 0
+        for j in range(n):
+            for i in range(j, n):
+                rest = a[i * n + j]
+                for k in range(j):
+                    rest -= factor[i * n + k] * factor[j * n + k]
+                if i > j:
+                    factor[i * n + j], factor[j * n + i] = rest / factor[j * n + j], 0
+                else:
+                    factor[j * n + j] = math.sqrt(rest)
+                    ints(status)[0] |= not rest > 0
+
+    return cholesky
+
+
+def _lu(dtype: np.dtype) -> Item:
+    elements, size = _elements(dtype), dtype.itemsize
+
+    def lu(block: int, work: int, source: int, target: int, rows: int, sign: int) -> None:
+        job = read_job(block, 0)
+        n, a, order, pivots = job.side, elements(target), words(rows), ints(work + ARGUMENT_BYTES)
+        memcpy(target, source, size * n * n)
+        if job.function:
+            ints(work)[0] = n
+            invoke(job.function, work, work, target, work, work + ARGUMENT_BYTES, work + 4)
+        for k in range(0 if job.function else n):
+            pivot = k
+            for i in range(k + 1, n):
+                if abs(a[k * n + i]) > abs(a[k * n + pivot]):
+                    pivot = i
+            pivots[k] = pivot + 1
+            for j in range(n):
+                a[j * n + k], a[j * n + pivot] = a[j * n + pivot], a[j * n + k]
+            for i in range(k + 1, n):
+                if a[k * n + k] != 0:
+                    a[k * n + i] /= a[k * n + k]
+                for j in range(k + 1, n):
+                    a[j * n + i] -= a[k * n + i] * a[j * n + k]
+        for i in range(n):
+            order[i] = i
+        swaps = 0
+        for i in range(n):
+            other = min(max(pivots[i] - 1, i), n - 1)  # some builds of LAPACK give any pivot for a column of NaN
+            order[i], order[other] = order[other], order[i]
+            swaps += other != i
+        elements(sign)[0] = 1 - 2 * (swaps & 1)
+
+    return lu
+
+
+def _triangular_solve(dtype: np.dtype) -> Item:
+    elements, size = _elements(dtype), dtype.itemsize
+
+    def emit(function: Value, *args: Value) -> None:
+        """Calls `trsm`, whose scale of one is the only argument here that is not an integer."""
+        values = [*(x.ir for x in args[:7]), llvm_type(dtype)(1), *(x.ir for x in args[7:])]
+        kind = ir.FunctionType(ir.VoidType(), [x.type for x in values])
+        builder().call(builder().inttoptr(function.ir, kind.as_pointer()), values)
+
+    trsm = staged(emit)
+
+    def triangular_solve(block: int, work: int, triangle: int, source: int, target: int, _: int) -> None:
+        job = read_job(block, 0)
+        n, count, flipped = job.side, job.rows * job.columns // job.side, job.transposed ^ job.right
+        memcpy(target, source, size * n * count)
+        half, unit = UPPER + job.lower, NOT_UNIT + job.unit
+        if job.function and count == 1:
+            invoke(job.vector_function, ROW_MAJOR, half, PLAIN + flipped, unit, n, triangle, n, target, 1)
+        elif job.function:
+            side, form, width = LEFT + job.right, PLAIN + job.transposed, job.columns
+            trsm(job.function, ROW_MAJOR, side, half, form, unit, job.rows, width, triangle, n, target, width)
+        else:
+            a, x = elements(triangle), elements(target)
+            a_row, a_column = (1, n) if flipped else (n, 1)
+            x_row, x_column = (1, n) if job.right else (count, 1)
+            first, step = (0, 1) if job.lower != flipped else (n - 1, -1)
+            for done in range(n):
+                i = first + step * done
+                for j in range(count):
+                    rest = x[i * x_row + j * x_column]
+                    for earlier in range(done):
+                        k = first + step * earlier
+                        rest -= a[i * a_row + k * a_column] * x[k * x_row + j * x_column]
+                    x[i * x_row + j * x_column] = rest if job.unit else rest / a[i * n + i]
+
+    return triangular_solve
+
+
+def _eigh(dtype: np.dtype) -> Item:
+    size = dtype.itemsize
+
+    def eigh(block: int, work: int, source: int, values: int, status: int, vectors: int) -> None:
+        job = read_job(block, 0)
+        n, floats, length, a = job.side, work + ARGUMENT_BYTES, job.work_length, vectors
+        integers = floats + size * length
+        if not job.vectors:  # the matrix is overwritten all the same, so it goes at the end of the work memory
+            length -= n * n
+            a = floats + size * length
+        memcpy(a, source, size * n * n)
+        ints(work)[0], ints(work)[1], ints(work)[2] = n, length, 3 + 5 * n
+        octets(work)[12], octets(work)[13] = LETTER_V if job.vectors else LETTER_N, LETTER_L
+        task, half = work + 12, work + 13
+        invoke(job.function, task, half, work, a, work, values, floats, work + 4, integers, work + 8, status, 1, 1)
+
+    return eigh
+
+
+_ITEMS: dict[str, Callable[[np.dtype], Item]] = {
+    "add": partial(_cumulate, multiplies=False),
+    "multiply": partial(_cumulate, multiplies=True),
+    "argsort": _argsort,
+    "cholesky": _cholesky,
+    "lu": _lu,
+    "triangular_solve": _triangular_solve,
+    "eigh": _eigh,
+}
+
+
+@native
+def operand(block: int, slots: int, number: int, item: int) -> int:
+    place = words(block + JOB_BYTES + 3 * WORD * number)
+    return words(slots)[place[0]] + place[1] + item * place[2]
+
+
+def routine_kernel(name: str, dtype_name: str) -> Callable[[int, int, int, int], int]:
+    run = native(_ITEMS[name](np.dtype(dtype_name)))
+
+    def routine(block: int, slots: int, box: int, scratch: int) -> int:
+        for i in range(words(box)[0], words(box)[1]):
+            first, second = operand(block, slots, 0, i), operand(block, slots, 1, i)
+            run(block, words(box)[2], first, second, operand(block, slots, 2, i), operand(block, slots, 3, i))
+        return 0
+
+    return routine

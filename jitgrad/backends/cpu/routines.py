@@ -1,0 +1,85 @@
+"""Describes routines to their kernels. A task takes a range of the batch, and has work memory of its own."""
+
+import itertools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from jitgrad.backends.cpu import blocks, lapack, loader, pool, tasks
+from jitgrad.lower.program import Routine, whole
+from jitgrad.trace.variable import aligned_empty
+
+_LARGEST_OWN_SIDE = 12  # plain loops are quicker than a call to LAPACK, which also takes a lock
+_LARGEST_SHARED_SIDE = 96  # LAPACK spreads a larger matrix over threads by itself
+ARGUMENT_BYTES = 64  # at the start of the work memory, for the integers that LAPACK takes by address
+_LARGEST_INTEGER = 2**31 - 1
+
+
+class Job(NamedTuple):
+    """A routine's words. They go on with the slot, offset and batch stride, in bytes, of four inputs and outputs."""
+
+    side: int  # the length of a row, or the side of a matrix
+    rows: int  # of the last input
+    columns: int
+    function: int  # LAPACK's, or zero for a matrix that is too small for it
+    vector_function: int  # for a right side that is one vector
+    lower: int
+    transposed: int
+    unit: int
+    right: int
+    vectors: int
+    work_length: int  # in floats
+
+
+def _needs(routine: Routine, side: int) -> tuple[str, int, int, float]:
+    """For one row or matrix: LAPACK's function, the floats and then other bytes of work memory, and rough cycles."""
+    match routine.name:
+        case "cumulate":
+            return "", 0, 0, 4 * side
+        case "argsort":
+            return "", 0, 3 * blocks.WORD * side, 10 * side * math.log2(side + 1)
+        case "cholesky":
+            return "potrf_", 0, 0, 10 * side**2 + side**3 / 32
+        case "lu":
+            return "getrf_", 0, 4 * side, 20 * side**2 + side**3 / 16
+        case "triangular_solve":
+            return "cblas_trsm", 0, 0, math.prod(routine.shapes[1][-2:]) * (10 + side / 8) + side**2
+    floats = 1 + 70 * side + 2 * side**2 if routine.options["vectors"] else 1 + side * (70 + side)
+    if floats > _LARGEST_INTEGER:
+        raise ValueError(f"a matrix of side {side} is too large for LAPACK's eigh")
+    return "syevd_", floats, 4 * (3 + 5 * side), 500 * side**2 + side**3
+
+
+def plan(routine: Routine, kept: blocks.Words) -> tuple[int, list[int], tasks.Split]:
+    """The kernel's address, its words and its tasks."""
+    first, shape, options = routine.inputs[0].buffer, routine.shapes[0], routine.options
+    assert first
+    dtype, side = first.dtype, shape[-1]
+    name, floats, other_bytes, cycles = _needs(routine, side)
+    batch = math.prod(shape[: -2 if name else -1])
+    rows, columns = (1, *routine.shapes[-1])[-2:]
+    if name and max(rows, columns) > _LARGEST_INTEGER:
+        raise ValueError(f"a matrix of shape {rows, columns} is too large for LAPACK")
+
+    calls = name == "syevd_" or (name and (side > _LARGEST_OWN_SIDE or rows * columns > 1024))
+    functions = [lapack.address(x, dtype) if calls else 0 for x in (name, "cblas_trsv")]
+    flags = [options.get(flag, False) for flag in ("lower", "transposed", "unit", "right", "vectors")]
+    words = [*Job._make([side, rows, columns, *functions, *flags, floats])]
+    shapes = [*routine.shapes, *(buffer.shape for buffer in routine.written)]
+    for access, extent in zip([*routine.inputs, *map(whole, routine.written)], shapes):
+        assert access.buffer
+        size = access.buffer.dtype.itemsize
+        words += [access.buffer.number, size * access.offset, size * math.prod(extent) // batch]
+    words += [0, 0, 0] * (4 - len(shapes))
+
+    worthwhile = int(math.sqrt(batch * cycles / tasks.CYCLES_PER_THREAD) / 2)
+    threads = 1 if name and side > _LARGEST_SHARED_SIDE else max(1, min(pool.shared.limit, batch, worthwhile))
+    work_bytes = ARGUMENT_BYTES + floats * dtype.itemsize + other_bytes
+    boxes: list[tuple[int, ...]] = [
+        (*span, kept.data(aligned_empty((work_bytes,), np.dtype(np.uint8))))
+        for span in itertools.pairwise(batch * i // threads for i in range(threads + 1))
+    ]
+    code = loader.load("routine", f"{options.get('op', routine.name)} {dtype.name}")
+    kept.object(code)
+    return code.address, words, tasks.Split(boxes, threads, batch * cycles)

@@ -1,0 +1,136 @@
+"""The kernels of scans and sorts, and the one that turns pivots into an order of rows. Rows lie end to end."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitgrad.backends.cuda.mailbox import WORD
+from jitgrad.backends.cuda.native.kernels import (
+    WORDS,
+    block_number,
+    block_size,
+    cuda,
+    device_function,
+    divided,
+    shuffle,
+    store,
+    thread_number,
+    where,
+    word_at,
+)
+from jitgrad.backends.cuda.routines import SCAN_UNROLL, SORTED_RUN
+
+as_int64, load_int32, load_int64 = WORDS["as_int64"], WORDS["load_int32"], WORDS["load_int64"]
+
+
+@device_function
+def _flat_number() -> int:
+    return thread_number() + block_number() * block_size()
+
+
+@functools.cache
+def scan(op: str, dtype: str, wide: str) -> Callable[..., None]:
+    """A team, which is at most a warp, walks one part of a row, and computes in the `wide` dtype.
+
+    It starts from the total of the parts before it, if `carries` has those. It writes the running totals to `target`
+    and its own total to `totals`. Any of the three addresses may be zero.
+    """
+    size, multiplies, kind = np.dtype(dtype).itemsize, op == "multiply", WORDS[wide]
+    load, load_wide, narrow, widen = (WORDS[f"{word}_{name}"] for word in ("load", "as") for name in (dtype, wide))
+
+    @device_function
+    def combine(a: Any, b: Any) -> Any:
+        return a * b if multiplies else a + b
+
+    def kernel(
+        base: int, start: int, target: int, carries: int, totals: int, rows: int, length: int, part: int, team: int
+    ) -> None:
+        number, member = divided(_flat_number(), team)
+        row, piece = divided(number, divided(length + part - 1, part)[0])
+        first, room = row * length + piece * part, where(row < rows, min(part, length - piece * part), 0)
+        source, neutral, follows = word_at(base) + start, widen(multiplies), (carries != 0) & (piece > 0) & (room > 0)
+        carry = where(follows, load_wide(carries + WORD * (number - 1), follows), neutral)
+        held = cuda.local.array(SCAN_UNROLL, kind)
+        for step in range(0, part, team * SCAN_UNROLL):
+            own, total = step + member * SCAN_UNROLL, neutral
+            for u in range(SCAN_UNROLL):
+                live = own + u < room
+                held[u] = where(live, widen(load(source + size * (first + own + u), live)), neutral)
+            for u in range(SCAN_UNROLL):
+                held[u] = total = combine(total, held[u])
+            before, distance = carry, 1
+            while distance < team:
+                other = shuffle(total, distance)
+                before = where((member & distance) != 0, combine(before, other), before)
+                total, distance = combine(total, other), 2 * distance
+            for u in range(SCAN_UNROLL):
+                live = (target != 0) & (own + u < room)
+                store(target + size * (first + own + u), narrow(combine(before, held[u])), live)
+            carry = combine(carry, total)
+        store(totals + WORD * number, carry, (totals != 0) & (member == 0) & (room > 0))
+
+    return kernel
+
+
+@device_function
+def _precedes(a: Any, b: Any, on_a_tie: bool) -> bool:
+    """NaN comes last."""
+    return where(on_a_tie, (a <= b) | (b != b), (a < b) | ((a == a) & (b != b)))
+
+
+@functools.cache
+def sort(dtype: str) -> Callable[..., None]:
+    """One pass of a merge sort, in which each thread finds the new place of one element, and moves it there.
+
+    With no `places` yet it counts those that precede it in a short run. After that it searches the sorted run of
+    `width` that lies beside its own.
+    """
+    size, load = np.dtype(dtype).itemsize, WORDS[f"load_{dtype}"]
+
+    def kernel(
+        base: int, start: int, places: int, new_keys: int, new_places: int, count: int, length: int, width: int
+    ) -> None:
+        flat = _flat_number()
+        if flat >= count:
+            return
+        i = divided(flat, length)[1]
+        keys = word_at(base) + start + size * (flat - i)
+        key, place = load(keys + size * i, True), where(places != 0, load_int64(places + WORD * flat, places != 0), i)
+        if places == 0:
+            rank = first = i & -SORTED_RUN
+            for j in range(first, min(first + SORTED_RUN, length)):
+                rank += as_int64(_precedes(load(keys + size * j, True), key, j < i))
+        else:
+            low = first = (i & -width) ^ width
+            high = min(first + width, length)
+            while low < high:
+                middle = (low + high) >> 1
+                passed = _precedes(load(keys + size * middle, True), key, first < i)
+                low, high = where(passed, middle + 1, low), where(passed, high, middle)
+            rank = (i & ~width) + low - first
+        store(new_keys + size * (flat - i + rank), key, new_keys != 0)
+        store(new_places + WORD * (flat - i + rank), place, True)
+
+    return kernel
+
+
+@functools.cache
+def permutation(dtype: str) -> Callable[..., None]:
+    """Each thread follows one row back through LAPACK's swaps, and counts them for the sign."""
+    size, narrow = np.dtype(dtype).itemsize, WORDS[f"as_{dtype}"]
+
+    def kernel(pivots: int, order: int, signs: int, count: int, side: int) -> None:
+        flat = _flat_number()
+        if flat >= count:
+            return
+        matrix, i = divided(flat, side)
+        row, sign = i, 1
+        for k in range(side - 1, -1, -1):
+            other = min(max(as_int64(load_int32(pivots + 4 * (flat - i + k), True)) - 1, k), side - 1)
+            row, sign = where(row == k, other, where(row == other, k, row)), where(other == k, sign, -sign)
+        store(order + WORD * flat, as_int64(row), True)
+        store(signs + size * matrix, narrow(sign), i == 0)
+
+    return kernel

@@ -1,0 +1,31 @@
+"""LAPACK beside other libraries, threads and `fork`."""
+
+import ctypes
+import os
+import signal
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+from backends.isolation import isolated
+from oracles import assert_same, normal
+
+import jitgrad as jg
+
+
+def invert_everywhere():
+    invert, before = jg.jit(lambda a: np.linalg.inv(a)), dict(os.environ)
+    stacks = [normal(*shape) + 30 * np.eye(shape[-1]) for shape in [(400, 400), (300, 20, 20), (3000, 3, 3)]]
+    expected = list(map(np.linalg.inv, stacks))
+    with ThreadPoolExecutor(3) as threads:
+        assert_same(list(threads.map(invert, stacks * 3)), expected * 3, 1e-10)
+    assert os.environ == before and not hasattr(ctypes.CDLL(None), "scipy_dgetrf_")
+    child = os.fork()
+    signal.alarm(60)
+    assert_same(list(map(invert, stacks)), expected, 1e-10)
+    if not child:
+        os._exit(0)
+    print(os.waitpid(child, 0)[1])
+
+
+def test_lapack_stays_private_and_survives_threads_and_fork():
+    assert isolated(invert_everywhere, JITGRAD_NUM_THREADS=3) == "0"
