@@ -36,7 +36,8 @@ class Node:
         return f"<{self.op} {describe(self.shape, self.dtype)}>"
 
     def with_inputs(self, inputs: tuple["Node", ...]) -> "Node":
-        if inputs == self.inputs:
+        """A new node, except of a leaf, whose identity is its meaning."""
+        if not inputs:
             return self
         return Node(self.op, inputs, self.shape, self.dtype, self.attributes, self.line)
 

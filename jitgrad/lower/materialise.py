@@ -52,7 +52,7 @@ def materialise(graph: Graph) -> Work:
 
     def owned(x: Node) -> Read:
         """`x` in memory that nothing else needs."""
-        computed = x.inputs and x.op not in build.VIEWS and x.op != "item"
+        computed = x.inputs and x.op not in build.VIEWS and x.op not in ("item", "barrier")
         return found[x] if x.op == "empty" or (uses[x] == 1 and computed) else copied(x)
 
     def compact(x: Node) -> Read:
@@ -83,6 +83,8 @@ def materialise(graph: Graph) -> Work:
             source, layout = found[node.inputs[0]]
             strided = through_view(layout, node)
             found[node] = Read(source, strided) if strided else Read(copied(node.inputs[0]).source, _whole(node).layout)
+        elif node.op == "barrier" and found[node.inputs[0]].source not in work.reads:
+            found[node] = found[node.inputs[0]]  # no kernel made it, so there is none to keep apart from
         elif node.op == "concatenate":
             found[node] = joined(node)
         elif node.op in ("matmul", "check"):

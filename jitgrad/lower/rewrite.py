@@ -32,6 +32,7 @@ def rewrite(graph: Graph, rules: Rules) -> Graph:
     def visit(original: Node) -> Node:
         """Recurses only into the few nodes that a rule has just made."""
         if original not in done:
+            # Even an unchanged node is made anew, so that numbers keep the order in which the work was written.
             node = original.with_inputs(tuple(map(visit, original.inputs)))
             key = _key(node)
             if key not in known:

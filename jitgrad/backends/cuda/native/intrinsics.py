@@ -73,6 +73,11 @@ def _write(instruction: str, address: Value, value: Value, live: Value) -> None:
     )
 
 
+def _atomic_add(address: Value, value: Value, live: Value) -> None:
+    """Of 32 or 64 bits."""
+    _write(f"red.global.add.{'f' if value.dtype.kind == 'f' else 'u'}", address, value, live)
+
+
 def _exchange(text: str, x: Value, *others: Value) -> Value:
     """Passes a value of any size through an instruction that moves 32 bits between threads."""
 
@@ -155,5 +160,5 @@ WORDS: dict[str, Any] = {
     "block_size": _scalar(partial(_special_register, "ntid"), INDEX),
     "cuda": cuda,
     "device_function": cuda.jit(device=True, inline="always"),
-    "atomic_add": _scalar(partial(_write, "red.global.add.f"), None),
+    "atomic_add": _scalar(_atomic_add, None),
 }
