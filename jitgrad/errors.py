@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 Failure = TypeVar("Failure", bound=BaseException)
 
 PACKAGE = os.path.dirname(__file__) + os.sep
-_LIBRARIES = frozenset({"jitgrad", "numpy", "scipy", "pandas", "copy"})
+_LIBRARIES = frozenset({"jitgrad", "numpy", "scipy", "pandas", "copy", "contextlib"})
 
 
 class TraceError(TypeError):
@@ -31,12 +31,20 @@ class Line(NamedTuple):
         return f"{self.file}:{self.number}" + (f": {text}" if text else "")
 
 
+class _InLibrary(dict[str | None, bool]):
+    def __missing__(self, module: str | None) -> bool:
+        return self.setdefault(module, str(module).partition(".")[0] in _LIBRARIES)
+
+
+_in_library = _InLibrary()
+
+
 def user_line() -> Line:
     """The innermost line being run that belongs to neither jitgrad nor a library that hands it arrays."""
     frame: FrameType = sys._getframe(1)
-    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] in _LIBRARIES:
-        frame = frame.f_back
-    return Line(frame.f_code.co_filename, frame.f_lineno)
+    while _in_library[frame.f_globals.get("__name__")] and (outer := frame.f_back):
+        frame = outer
+    return tuple.__new__(Line, (frame.f_code.co_filename, frame.f_lineno))  # eager code comes here for every op
 
 
 def error(kind: type[Failure], message: str, line: Line | None = None) -> Failure:

@@ -1,11 +1,16 @@
 """The backward pass: visits the nodes between the sources and a result, last first, and applies their rules."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
+import numpy as np
+
+import jitgrad.trace.shortcuts  # noqa: F401
+from jitgrad.gradients import plain
 from jitgrad.gradients.masks import mask_of, masked, union
 from jitgrad.gradients.rules import ELEMENTWISE_RULES, RULES, Rule
 from jitgrad.graph import build
+from jitgrad.graph.evaluate import evaluate, evaluate_all
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.scope import current, overriding
@@ -40,7 +45,7 @@ def _rule(node: Node) -> tuple[Rule, dict[str, Any]]:
 
 def _has_gradient(node: Node) -> bool:
     if node.dtype.kind == "f":
-        return node.op == "item" or _name(node) in RULES
+        return node.op in RULES or node.op == "item" or _name(node) in RULES
     return node.op == "bundle" or (node.op in build.SEVERAL and _name(node) in RULES)
 
 
@@ -65,10 +70,10 @@ class _Totals(dict[Node, tuple[Node, Node | None]]):
         self[x] = gradient if gradient.line else Array(gradient).node, mask
 
 
-def backward_from(seeds: Seeds, sources: Sequence[Node], oldest: int = 0) -> list[Node | None]:
+def backward_from(seeds: Seeds, sources: Sequence[Node], oldest: int = 0, final: bool = False) -> list[Node | None]:
     """The gradient of the total of `sum(result * seed)` for each source, or None where no path joins them.
 
-    Nodes numbered below `oldest` count as constants.
+    Nodes numbered below `oldest` count as constants. A `final` gradient is eager, and need not be differentiable.
     """
     if not sources:
         return []
@@ -79,8 +84,9 @@ def backward_from(seeds: Seeds, sources: Sequence[Node], oldest: int = 0) -> lis
     for result, seed in seeds:
         totals.add(result, seed, mask_of(seed))
     try:
-        with overriding(None):  # an override belongs to the forward ops that ran under it
-            for node in reversed(steps):
+        # An override belongs to the forward ops that ran under it.
+        with overriding(None), np.errstate(all="ignore"):
+            for node in _left_by_plain_arrays(steps, sources, moved, totals) if final else reversed(steps):
                 scope.blamed = node.line
                 if node in totals:
                     _step(node, moved, totals, picked)
@@ -89,6 +95,35 @@ def backward_from(seeds: Seeds, sources: Sequence[Node], oldest: int = 0) -> lis
     finally:
         scope.blamed = outer_line
     return [totals[x][0] if x in totals else None for x in sources]
+
+
+def _left_by_plain_arrays(
+    steps: Sequence[Node], sources: Sequence[Node], moved: set[Node], totals: _Totals
+) -> Iterator[Node]:
+    """Takes the steps, last first, that need no nodes. It yields each other one, with its gradient in `totals`."""
+    values: dict[Node, Any] = {}
+
+    def hand_over(node: Node) -> None:
+        if node in values:
+            value = np.asarray(values.pop(node))
+            totals.add(node, Node("data", (), node.shape, node.dtype, {}, node.line, value), None)
+
+    suited = set(filter(plain.suits, steps))
+    evaluate_all(plain.needed(suited, moved))
+    for node in reversed(steps):
+        if node in totals:
+            hand_over(node)
+            if node in suited and (totals[node][1] is None or node.op == "matmul"):
+                values[node] = evaluate(totals.pop(node)[0])
+        if node in suited and node in values:
+            for x, part in zip(node.inputs, plain.parts(values[node], node, moved)):
+                if x in moved:
+                    values[x] = values[x] + part if x in values else part
+        else:
+            hand_over(node)
+            yield node
+    for node in sources:
+        hand_over(node)
 
 
 def _step(node: Node, moved: set[Node], totals: _Totals, picked: dict[Node, dict[int, Array]]) -> None:

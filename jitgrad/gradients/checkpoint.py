@@ -9,10 +9,10 @@ from jitgrad.gradients.bundles import closed_since, with_rule
 from jitgrad.graph import build
 from jitgrad.graph.body import Body
 from jitgrad.graph.evaluate import evaluate_all
-from jitgrad.graph.node import Node
+from jitgrad.graph.node import Node, ancestors
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.inputs import flatten
-from jitgrad.trace.scope import active, now
+from jitgrad.trace.scope import active, current, now
 
 __all__ = ["checkpoint"]
 
@@ -26,11 +26,22 @@ def _afresh(x: Node) -> Node:
     return build.marker("identity", x if shared else build.barrier(x))
 
 
+def _keep_only(results: Sequence[Node], start: int) -> None:
+    """Eager nodes keep their values. This computes the results, and drops the other values from `start` on."""
+    if current().eager:
+        evaluate_all(results)
+        for node in set(ancestors(results, lambda node: node.number >= start)).difference(results):
+            if node.inputs:
+                node.value = None
+
+
 def _recompute(body: Body, dys: Any, ys: Any, *operands: Array, wanted: Sequence[bool]) -> tuple[Array | None, ...]:
+    start = now()
     inputs = [Array(_afresh(x.node)).node for x in operands]
     seeds = [(y, dy.node) for y, dy in zip(body.applied(inputs)[0], dys) if dy is not None]
     sources = [x for x, needed in zip(inputs, wanted) if needed]
     found = dict(zip(sources, backward_from(seeds, sources)))
+    _keep_only([part for part in found.values() if part is not None], start)
     return tuple(None if part is None else Array(part) for part in map(found.get, inputs))
 
 
@@ -50,10 +61,8 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         places = [i for i, y in enumerate(leaves) if isinstance(y, Array) and y.dtype.kind == "f"]
         results = [lift(leaves[i]) for i in places]
         body, operands = closed_since(start, [], results)
-        if active.scope.eager:  # nodes keep their values, so the function's own have to go
-            evaluate_all(results)
-            results = [Node("data", (), y.shape, y.dtype, value=y.value) for y in results]
-        ys = [Array(y, weak=leaves[i].weak) for i, y in zip(places, results)]
+        _keep_only(results, start)
+        ys = [leaves[i] for i in places]
         for i, y in zip(places, with_rule(functools.partial(_recompute, body), ys, operands)):
             leaves[i] = y
         return structure.unflatten(leaves)

@@ -6,6 +6,7 @@ does, so a list of losses holds numbers only. `gradient` gives the arrays their 
 """
 
 import math
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any, Self
@@ -17,11 +18,20 @@ from jitgrad.graph.evaluate import evaluate_all
 from jitgrad.graph.node import Node, describe
 from jitgrad.trace.array import Array, lift, settled_nest
 from jitgrad.trace.inputs import flatten
+from jitgrad.trace.loans import Loans
 from jitgrad.trace.operand import is_weak
 from jitgrad.trace.scope import ENDED, Reads, Scope, active, current, now
 from jitgrad.trace.variable import Variable
 
 __all__ = ["GradientTape", "gradients"]
+
+
+def _lasting(lends: bool) -> Scope:
+    """A scope for tapes to share. What it borrows goes back when the last of them lets go of it."""
+    scope = Scope(eager=True, arrays=[], loans=Loans() if lends else None)
+    if scope.loans:
+        weakref.finalize(scope, scope.loans.give_back)
+    return scope
 
 
 @contextmanager
@@ -42,8 +52,12 @@ def _resumed(scope: Scope) -> Iterator[None]:
         scope.suspended = [(reference, x.node, x.aliases, x.shared) for reference, x in alive]
         evaluate_all([x.node for _, x in alive])
         for _, x in alive:
-            value = Node("data", (), x.shape, x.dtype, line=x.node.line, value=x.node.value)
-            x.scope, x.node, x.aliases, x.shared = ENDED, value, None, True
+            node = x.node
+            value = scope.loans.owned(node.value) if scope.loans else node.value
+            x.node = Node("data", (), node.shape, node.dtype, {}, node.line, value)
+            x.scope, x.aliases, x.shared = ENDED, None, True
+        if scope.loans:
+            scope.loans.verify()
 
 
 def _seed(target: Array, given: Any) -> Node:
@@ -101,7 +115,7 @@ class GradientTape:
         if self._block is not None:
             raise error(RuntimeError, "this tape is already recording: nest a new one")
         if self._scope is None and not self._spent:
-            self._scope, self._start = active.scope or Scope(eager=True, arrays=[]), now()
+            self._scope, self._start = active.scope or _lasting(lends=not self.persistent), now()
         block = ExitStack()
         block.enter_context(self._joined())
         current().watchers.append(self._reads)
@@ -174,7 +188,7 @@ class GradientTape:
                 advice = "compute it inside the block, from Variables or the results of tape.watch"
                 raise error(ValueError, f"the tape did not record the target ({_described(target)}): {advice}")
             seeds = [(target.node, _seed(target, output_gradients))]
-            found = _arranged(source_gradients(seeds, nodes, self._reads, self._start), sources)
+            found = _arranged(source_gradients(seeds, nodes, self._reads, self._start, outermost), sources)
             found = settled_nest(found) if outermost else found
         self._spent = not self.persistent
         self._release()

@@ -12,7 +12,7 @@ from jitgrad.graph.node import Node, describe
 from jitgrad.trace.array import Array, as_array, lift, recorded
 from jitgrad.trace.inputs import flatten, is_array
 from jitgrad.trace.operand import Operand, is_weak
-from jitgrad.trace.scope import Reads, current
+from jitgrad.trace.scope import Reads, active, current
 from jitgrad.trace.variable import Variable
 
 
@@ -57,22 +57,22 @@ def require_floating(x: Operand, name: str) -> None:
 
 
 def source_gradients(
-    seeds: Seeds, sources: Mapping[Any, Node | None], reads: Reads, oldest: int = 0
+    seeds: Seeds, sources: Mapping[Any, Node | None], reads: Reads, oldest: int = 0, final: bool = False
 ) -> dict[Any, Array]:
     """The gradient of each source that the results depend on. A Variable has no node: it sums over its values."""
     pairs = [(x, node) for x, node in sources.items() if node is not None]
     pairs += [(variable, node) for (variable, _), node in reads.items() if variable in sources]
     found: dict[Any, Array] = {}
-    parts = backward_from(seeds, [node for _, node in pairs], oldest)
+    parts = backward_from(seeds, [node for _, node in pairs], oldest, final)
     for (source, _), part in zip(pairs, parts):
         if part is not None:
             found[source] = found[source] + Array(part) if source in found else Array(part)
     return found
 
 
-def _gradients(loss: Array, sources: Iterable[Any], reads: Reads) -> dict[Any, Array]:
+def _gradients(loss: Array, sources: Iterable[Any], reads: Reads, final: bool = False) -> dict[Any, Array]:
     nodes = {x: x.node if isinstance(x, Array) else None for x in sources}
-    return source_gradients([(lift(loss), build.constant(1, loss.dtype))], nodes, reads)
+    return source_gradients([(lift(loss), build.constant(1, loss.dtype))], nodes, reads, final=final)
 
 
 def zeros_for(x: Operand) -> Array:
@@ -95,11 +95,21 @@ def value_and_grad(
     An argument may be a nest of arrays or Variables, and its gradient has the same structure. With `has_aux`,
     `function` returns `(loss, aux)` and the result is `((loss, aux), gradient)`. Outside `jit` it runs eagerly.
     """
+    return _differentiated(function, argnums, has_aux, with_value=True)
+
+
+def grad(function: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> Callable[..., Any]:
+    """As `value_and_grad`, without the value. With `has_aux` the result is `(gradient, aux)`."""
+    return _differentiated(function, argnums, has_aux, with_value=False)
+
+
+def _differentiated(
+    function: Callable[..., Any], argnums: int | tuple[int, ...], has_aux: bool, with_value: bool
+) -> Callable[..., Any]:
     positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
 
     @recorded
-    @functools.wraps(function, updated=())
-    def differentiated(*args: Any, **kwargs: Any) -> tuple[Any, Any]:
+    def run(final: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = list(args)
         for position in positions:
             if not -len(args) <= position < len(args):
@@ -111,22 +121,15 @@ def value_and_grad(
         )
         with _watching() as reads:
             loss, aux = loss_and_aux(function(*arguments, **kwargs), has_aux)
-        found = _gradients(loss, sources, reads)
+        found = _gradients(loss, sources, reads, final)
         gradient = structure.unflatten([found[x] if x in found else zeros_for(x) for x in sources])
-        return (loss, aux) if has_aux else loss, gradient
+        if with_value:
+            return (loss, aux) if has_aux else loss, gradient
+        return (gradient, aux) if has_aux else gradient  # eager code computes only what the gradient needs of the loss
 
-    return differentiated
-
-
-def grad(function: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> Callable[..., Any]:
-    """As `value_and_grad`, without the value. With `has_aux` the result is `(gradient, aux)`."""
-    both = value_and_grad(function, argnums, has_aux)
-
-    @recorded  # so that eager code computes only what the gradient needs of the value
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        value, gradient = both(*args, **kwargs)
-        return (gradient, value[1]) if has_aux else gradient
+        return run(active.scope is None, args, kwargs)
 
     return differentiated
 

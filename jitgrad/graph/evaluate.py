@@ -1,6 +1,6 @@
 """What each primitive means, in NumPy. Eager code runs on this, and constants are folded with it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
@@ -18,16 +18,25 @@ def reduce(op: str, x: np.ndarray, axes: Shape) -> np.ndarray:
     # NumPy sums pairwise along a contiguous axis only; elsewhere a running float32 sum loses digits.
     dtype = np.float64 if op == "sum" and x.dtype == np.float32 else x.dtype
     combine: Any = ELEMENTWISE[REDUCTIONS[op]].function
-    return combine.reduce(x, axes, dtype, keepdims=True, initial=neutral(op, x.dtype))
+    return combine.reduce(x, axes, dtype, keepdims=True, initial=0 if op == "sum" else neutral(op, x.dtype))
 
 
-def _slices(window: Window) -> tuple[slice, ...]:
-    return tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0) for r in window)
+def slices(window: Window) -> tuple[slice, ...]:
+    return tuple([slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0) for r in window])
+
+
+def _broadcast(x: np.ndarray, shape: Shape) -> np.ndarray:
+    """`np.broadcast_to`, whose checks take several times as long as making the view."""
+    x = np.asarray(x)
+    if not (x.size and x.flags.c_contiguous):
+        return np.broadcast_to(x, shape)
+    strides = [0] * (len(shape) - x.ndim) + [step * (length > 1) for length, step in zip(x.shape, x.strides)]
+    return np.ndarray(shape, x.dtype, x, 0, strides)
 
 
 def _place(base: np.ndarray, piece: np.ndarray, window: Window, add: bool) -> np.ndarray:
     result = base.copy()
-    result[_slices(window)] = base[_slices(window)] + piece if add else piece
+    result[slices(window)] = base[slices(window)] + piece if add else piece
     return result
 
 
@@ -83,10 +92,10 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(MARKERS, lambda x, *others, **attributes: x),
     "constant": lambda value: value,
     "iota": lambda length: np.arange(length),
-    "broadcast": np.broadcast_to,
-    "reshape": np.reshape,
-    "transpose": np.transpose,
-    "slice": lambda x, window: x[_slices(window)],
+    "broadcast": _broadcast,
+    "reshape": lambda x, shape: x.reshape(shape),
+    "transpose": lambda x, axes: x.transpose(axes),
+    "slice": lambda x, window: x[slices(window)],
     "place": _place,
     "concatenate": lambda *pieces, axis: np.concatenate(pieces, axis),
     "gather": lambda x, index, axis: x[_positions(x.shape, index, axis)],
@@ -104,14 +113,18 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
 
 
 def _apply(node: Node, inputs: list[Any]) -> Any:
-    if node.op == "parameter":
+    op = node.op
+    if op == "parameter":
         raise error(TraceError, "an array was kept after the loop, branch or vmap that made it ended", node.line)
-    value = PRIMITIVES[node.op](*inputs, **node.attributes)
-    return value if node.op in SEVERAL else np.asarray(value).astype(node.dtype, copy=False)
+    value = PRIMITIVES[op](*inputs, **node.attributes)
+    return value if op in SEVERAL else np.asarray(value, node.dtype)
 
 
-def evaluate_all(roots: Sequence[Node]) -> None:
+def evaluate_all(roots: Iterable[Node]) -> None:
     """Gives the nodes their values. Only what they need is computed, and each node only once."""
+    roots = [node for node in roots if node.value is None]
+    if not roots:
+        return
     with np.errstate(all="ignore"):  # a branch that `where` discards may hold anything
         for node in ancestors(roots, lambda node: node.value is None):
             node.value = _apply(node, [x.value for x in node.inputs])

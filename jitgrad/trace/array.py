@@ -13,7 +13,9 @@ from jitgrad.graph.evaluate import evaluate, evaluate_all
 from jitgrad.graph.node import Failure, Node, Shape, ancestors, describe
 from jitgrad.trace.inputs import flatten, host_array, supported
 from jitgrad.trace.operand import FUNCTIONS, Function, Operand, settled
-from jitgrad.trace.scope import ENDED, Capture, active, current, opened
+from jitgrad.trace.scope import ENDED, LARGEST_WATCHED_BYTES, Capture, Scope, active, current, opened
+
+_FLOATS = {dtype: dtype for dtype in map(np.dtype, (np.float32, np.float64))}
 
 
 class Array(Operand):
@@ -23,18 +25,21 @@ class Array(Operand):
 
     def __init__(self, node: Node, *, weak: bool = False, shared: bool = False) -> None:
         self.node = node
-        self.scope = scope = current()
+        scope = active.scope
+        assert scope is not None
+        self.scope: Scope = scope
         self.weak = weak  # a Python float: it takes the precision of whatever it meets
         self.shared = shared  # in NumPy, its memory would belong to the caller or to a Variable
         self.aliases: Any = None  # the arrays that would be views of the same memory
         if scope.arrays is not None and scope.eager:
             scope.arrays.append(weakref.ref(self))
-        pending, line = [node], None
-        while pending:  # one NumPy call may have made several nodes
-            node = pending.pop()
-            if node.line is None:
-                node.line = line = line or scope.blamed or user_line()
-                pending.extend(node.inputs)
+        if node.line is None:
+            node.line = line = scope.blamed or user_line()
+            pending = [*node.inputs]
+            for x in pending:  # one NumPy call may have made several nodes
+                if x.line is None:
+                    x.line = line
+                    pending += x.inputs
 
     @property
     def shape(self) -> Shape:
@@ -99,6 +104,8 @@ def lift(x: Any, dtype: np.dtype | None = None) -> Node:
     """Any array-like as a node of the current scope, cast if a dtype is given."""
     if isinstance(x, Operand):
         node = x._read()
+    elif type(x) is np.ndarray and x.dtype in _FLOATS:
+        node = _capture(x)
     elif type(x) in (bool, int, float) and dtype is not None:
         try:
             return build.constant(x, dtype)
@@ -114,9 +121,11 @@ def lift(x: Any, dtype: np.dtype | None = None) -> Node:
 
 
 def _capture(array: np.ndarray) -> Node:
-    scope, dtype = current(), supported(array.dtype)
-    if scope.eager:  # a copy, as the caller may overwrite the array before the backward pass
-        return Node("data", (), array.shape, dtype, value=array.astype(dtype))
+    scope, dtype = current(), _FLOATS.get(array.dtype) or supported(array.dtype)
+    if scope.eager:  # the caller may overwrite the array before the backward pass
+        lent = array.nbytes > LARGEST_WATCHED_BYTES and array.dtype == dtype
+        value = scope.loans.borrow(array) if lent and scope.loans else array.astype(dtype)
+        return Node("data", (), array.shape, dtype, value=value)
     if array.flags.f_contiguous and not array.flags.c_contiguous:
         return build.transpose(_capture(array.T), tuple(reversed(range(array.ndim))))
     if id(array) not in scope.captured or scope.captured[id(array)].detach_if_changed():

@@ -16,6 +16,7 @@ import numpy as np
 from jitgrad.errors import Line
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
+from jitgrad.trace.loans import Loans
 
 LARGEST_WATCHED_BYTES = 4 << 20  # larger captured arrays are data sets, which are too costly to copy and compare
 
@@ -52,6 +53,7 @@ class Scope:
     blamed: Line | None = None  # the forward line that backward nodes take as theirs
     bypassed: set[Node] = field(default_factory=set)  # what a stable rewrite went around, and its gradient too
     arrays: list[weakref.ref[Any]] | None = None  # every traced array, where they are to outlive the scope
+    loans: Loans | None = None  # where large arrays need no copy
     suspended: list[tuple[Any, ...]] = field(default_factory=list)  # what those arrays were, after a tape's block
 
 
@@ -79,12 +81,15 @@ def overriding(overrides: Any) -> Iterator[None]:
 
 @contextmanager
 def opened(eager: bool) -> Iterator[Scope]:
-    active.scope = Scope(eager)
+    loans = Loans()
+    active.scope = scope = Scope(eager, loans=loans)
     try:
-        yield active.scope
-        for capture in active.scope.captured.values():
+        yield scope
+        for capture in scope.captured.values():
             capture.detach_if_changed()
+        loans.verify()
     finally:
+        loans.give_back()
         active.scope = None
 
 

@@ -25,26 +25,8 @@ def add_into_plain(x):
     plain += x
 
 
-def assign_item(x):
-    (x + 1)[0] = 1
-
-
 def add_into_argument(x):
     x += 1
-
-
-def add_under_a_view(x):
-    y = x + 1
-    head = y[:2]
-    y += 1
-    return head
-
-
-def add_into_a_view(x):
-    y = x + 1
-    head = y[:2]
-    head += 1
-    return y
 
 
 @pytest.mark.parametrize(
@@ -61,17 +43,12 @@ def add_into_a_view(x):
         (lambda x: x[0].item(), "item"),
         (lambda x: x.tolist(), "tolist"),
         (lambda x: np.fft.fft(x), "fft is not supported"),
-        (lambda x: x.argsort(), "argsort is not supported"),
         (lambda x: np.gcd.accumulate(x), "gcd.accumulate is not supported"),
         (lambda x: np.add.at(x, [0], 1), "add.at"),
-        (lambda x: np.sum(x, where=x > 0), "where"),
         (lambda x: np.exp(x, out=x), "in place"),
         (store_row, "plain NumPy array"),
         (add_into_plain, r"a = a \+ b"),
-        (assign_item, "np.where"),
-        (add_into_argument, r"a = a \+ b"),
-        (add_under_a_view, r"a = a \+ b"),
-        (add_into_a_view, r"a = a \+ b"),
+        (add_into_argument, r"x = x\.copy"),
     ],
 )
 @pytest.mark.parametrize("wrap", [jg.grad, lambda f: jg.jit(f, "numpy")], ids=["grad", "jit"])

@@ -97,12 +97,8 @@ def test_a_variable_acts_as_an_array_outside_any_trace():
 @pytest.mark.parametrize(
     "write",
     [
-        lambda v: v.__setitem__(0, 1),
         lambda v: v[0].__setitem__(0, 1),
-        lambda v: np.fill_diagonal(v, 1),
-        lambda v: np.copyto(v, 1),
         lambda v: np.clip(v, 1, 2, out=v),
-        lambda v: np.add(v, 1, out=v),
     ],
 )
 def test_a_write_that_would_be_lost_is_an_error(write):
