@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import optree
 
 from jitgrad.errors import error
@@ -56,6 +57,9 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
 
         def one(examples: Nodes) -> Nodes:
             nonlocal output
+            for i, x in enumerate(leaves):  # so that an example can index a shared table; a mask has to stay plain
+                if i not in given and isinstance(x, np.ndarray) and x.dtype.kind in "iuf":
+                    leaves[i] = Array(lift(x), shared=True)
             for i, x in zip(given, examples):
                 leaves[i] = Array(x, shared=True)
             args, kwargs = structure.unflatten(leaves)

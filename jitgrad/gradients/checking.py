@@ -1,13 +1,14 @@
 """Checks of gradients against finite differences."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.gradients.jacobians import jvp, vjp
-from jitgrad.trace.array import recorded
+from jitgrad.trace.array import Array, lift, recorded
 from jitgrad.trace.inputs import flatten, host_array, is_array, is_number_list
 from jitgrad.trace.scope import active
 from jitgrad.trace.variable import Variable
@@ -25,6 +26,11 @@ def _is_floating(x: Any) -> bool:
     return (x.dtype if isinstance(getattr(x, "dtype", None), np.dtype) else host_array(x).dtype).kind == "f"
 
 
+def _traced(function: Flat, inputs: Sequence[Any]) -> tuple[Any, ...]:
+    """The function sees traced arrays whichever input moves, so it runs the same code and cannot change them."""
+    return function(*(x if isinstance(x, Variable) else Array(lift(x), shared=True) for x in inputs))
+
+
 class _Checker:
     def __init__(self, inputs: list[Any], names: list[str], step: float | None, tolerance: float | None) -> None:
         self.inputs, self.names, self.step, self.tolerance = inputs, names, step, tolerance
@@ -33,17 +39,32 @@ class _Checker:
     def directions(self, likes: Sequence[Any]) -> tuple[np.ndarray, ...]:
         return tuple(self.random.standard_normal(np.shape(x)).astype(x.dtype) for x in likes)
 
-    def values(self, function: Flat, index: int, shift: Any) -> list[np.ndarray]:
-        """The results with one input shifted. Variables end as they began."""
-        inputs = list(self.inputs)
-        held = {x: x.numpy() for x in inputs if isinstance(x, Variable)}
+    @contextmanager
+    def restoring(self) -> Iterator[None]:
+        held = {x: x.numpy() for x in self.inputs if isinstance(x, Variable)}
         try:
-            x = inputs[index]
-            inputs[index] = x.assign(x + shift) if isinstance(x, Variable) else np.asarray(x + shift)
-            return [np.array(y) for y in function(*inputs)]
+            yield
         finally:
             for variable, value in held.items():
                 variable.assign(value)
+
+    def values(self, function: Flat, index: int, shift: Any) -> list[np.ndarray]:
+        """The results with one input shifted."""
+        inputs, x = list(self.inputs), self.inputs[index]
+        with self.restoring():
+            inputs[index] = x.assign(x + shift) if isinstance(x, Variable) else np.asarray(x + shift)
+            return [np.array(y) for y in recorded(_traced)(function, inputs)]
+
+    def slope(self, function: Flat, mode: str, index: int, direction: Any, weights: tuple[Any, ...]) -> float:
+        """The derivative of the weighted sum of the results, as one input moves in a direction."""
+
+        def alone(x: Any) -> tuple[Any, ...]:
+            return _traced(function, [*self.inputs[:index], x, *self.inputs[index + 1 :]])
+
+        with self.restoring():
+            if mode == "reverse":
+                return np.sum(vjp(alone, self.inputs[index])[1](weights)[0] * direction)
+            return sum(np.sum(w * dy) for w, dy in zip(weights, jvp(alone, [self.inputs[index]], [direction])[1]))
 
     def compare(self, function: Flat, modes: Sequence[str], label: str) -> None:
         for i, (name, direction) in enumerate(zip(self.names, self.directions(self.inputs))):
@@ -57,11 +78,7 @@ class _Checker:
             rounding = 8 * precision / step * sum(np.sum(abs(w * y)) for w, y in zip(weights, centre))
             scale = np.sqrt(sum(np.sum(slope**2) for slope in slopes))
             for mode in modes:
-                if mode == "forward":
-                    tangents = [direction if j == i else np.zeros(x.shape) for j, x in enumerate(self.inputs)]
-                    found = sum(np.sum(w * dy) for w, dy in zip(weights, jvp(function, self.inputs, tangents)[1]))
-                else:
-                    found = np.sum(vjp(function, *self.inputs)[1](weights)[i] * direction)
+                found = self.slope(function, mode, i, direction, weights)
                 if not abs(found - expected) <= tolerance * max(scale, step) + rounding:
                     message = f"along a random direction it is {found}, but finite differences give {expected}"
                     raise error(AssertionError, f"the {mode}{label} derivative for {name} is wrong: {message}")
@@ -76,7 +93,7 @@ class _Checker:
             tangents = self.directions(self.inputs)
             return lambda *inputs: jvp(function, inputs, tangents)[1]
         weights = self.directions(self.values(function, 0, 0))
-        return recorded(lambda *inputs: vjp(function, *inputs)[1](weights))
+        return lambda *inputs: vjp(function, *inputs)[1](weights)
 
 
 def check_grads(

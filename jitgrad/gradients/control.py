@@ -1,5 +1,6 @@
 """Loops and branches that stay in the graph, so that compile time does not grow with the number of steps."""
 
+import contextlib
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from jitgrad.graph.node import Node, describe
 from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, as_array, check, lift, recorded
 from jitgrad.trace.bodies import Nodes
-from jitgrad.trace.inputs import flatten
+from jitgrad.trace.inputs import flatten, is_number_list
 from jitgrad.trace.mutation import fresh
 from jitgrad.trace.operand import is_weak
 from jitgrad.trace.scope import current
@@ -47,6 +48,9 @@ class _Carry:
 
     def following(self, nest: Any) -> list[Node]:
         leaves, structure = flatten(nest)
+        if structure != self.structure and any(map(is_number_list, self.leaves)):
+            with contextlib.suppress(ValueError):  # a list of numbers is one array, and may come back as a list
+                leaves, structure = self.structure.flatten_up_to(nest), self.structure
         if structure != self.structure:
             raise error(TypeError, f"the body of {self.name} takes the carry {self.structure} but returns {structure}")
         nodes, retyped = [], False
@@ -56,13 +60,12 @@ class _Carry:
                 self.leaves[i], retyped = float(first), True
             elif x.weak and y.dtype.kind == "f" and not is_weak(leaf):
                 self.leaves[i], retyped = Array(lift(first, y.dtype)), True
-            nodes.append(_adapted(leaf, x.node))
+            nodes.append(_adapted(leaf, lift(y), x.dtype))
         if retyped:
             raise _Retyped
-        for path, first, y in zip(structure.paths(), self.leaves, nodes):
-            x = as_array(first)
-            if (x.shape, x.dtype) != (y.shape, y.dtype):
-                change = f"from {describe(x.shape, x.dtype)} to {describe(y.shape, y.dtype)}"
+        for path, old, new in zip(structure.paths(), map(lift, self.leaves), nodes):
+            if (old.shape, old.dtype) != (new.shape, new.dtype):
+                change = f"from {describe(old.shape, old.dtype)} to {describe(new.shape, new.dtype)}"
                 raise error(TypeError, f"the body of {self.name} changes carry{_place(path)} {change}")
         return nodes
 
@@ -78,10 +81,11 @@ def _place(path: Sequence[Any]) -> str:
     return "".join(f"[{key!r}]" for key in path)
 
 
-def _adapted(leaf: Any, other: Node) -> Node:
-    """A Python number takes the dtype of its counterpart, if that can hold it."""
-    fits = is_weak(leaf) and (other.dtype.kind == "f" or (type(leaf) is int and other.dtype.kind != "b"))
-    return lift(leaf, other.dtype if fits else None)
+def _adapted(leaf: Any, node: Node, dtype: np.dtype) -> Node:
+    """The node of a leaf. A Python number takes the dtype of its counterpart, if that can hold it."""
+    if not (is_weak(leaf) and (dtype.kind == "f" or (type(leaf) is int and dtype.kind != "b"))):
+        return node
+    return build.cast(node, dtype) if isinstance(leaf, Array) else lift(leaf, dtype)
 
 
 def _condition(value: Any, name: str) -> Node:
@@ -101,7 +105,7 @@ def _count(value: Any, name: str) -> int:
 def scan(
     function: Callable[[Any, Any], Any], init: Any, xs: Any = None, length: int | None = None, reverse: bool = False
 ) -> tuple[Any, Any]:
-    """Runs `carry, y = function(carry, x)` for each `x` along the first axis of `xs`; returns the last carry and the ys.
+    """Runs `carry, y = function(carry, x)` for each `x` along the first axis of `xs`. Returns `(carry, ys)`.
 
     Each of these may be a nest. With no `xs`, `length` is the number of steps. With `reverse` the steps run from the
     last `x` to the first, and each `y` is still stacked at the place of its `x`.
@@ -152,8 +156,8 @@ def cond(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., An
         raise error(TypeError, f"the branches of cond return different structures: {shape} and {other_shape}")
     for i, (path, a, b) in enumerate(zip(shape.paths(), these, those)):
         x, y = first.results[i], second.results[i]
-        x = first.results[i] = _adapted(a, y) if is_weak(a) else x
-        y = second.results[i] = _adapted(b, x) if is_weak(b) else y
+        x = first.results[i] = _adapted(a, x, y.dtype)
+        y = second.results[i] = _adapted(b, y, x.dtype)
         if (x.shape, x.dtype) != (y.shape, y.dtype):
             both = f"{describe(x.shape, x.dtype)} and {describe(y.shape, y.dtype)}"
             raise error(TypeError, f"the branches of cond return {both} as result{_place(path)}")

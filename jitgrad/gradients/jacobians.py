@@ -1,7 +1,8 @@
 """`vjp` and `jvp`, and the matrices of derivatives, which are those products mapped over a basis."""
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from jitgrad.errors import TraceError, error
@@ -10,13 +11,14 @@ from jitgrad.gradients.linear import Parts, WrongMode, filled, pullback, pushfor
 from jitgrad.gradients.masks import masked
 from jitgrad.gradients.transforms import _source, _watching, grad
 from jitgrad.graph import build
-from jitgrad.graph.body import substituted
+from jitgrad.graph.body import parameter
 from jitgrad.graph.evaluate import evaluate
-from jitgrad.graph.node import Node, ancestors, describe
-from jitgrad.trace.array import Array, lift, recorded
-from jitgrad.trace.bodies import Nodes, is_literal
+from jitgrad.graph.node import Node, describe
+from jitgrad.trace import bodies
+from jitgrad.trace.array import Array, lift, recorded, settled_nest
+from jitgrad.trace.bodies import Nodes
 from jitgrad.trace.inputs import flatten
-from jitgrad.trace.scope import current
+from jitgrad.trace.scope import Scope, active, current
 from jitgrad.trace.variable import Variable
 
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "vjp"]
@@ -76,20 +78,26 @@ def _matching(nest: Any, structure: Any, likes: Nodes, name: str) -> list[Node]:
     return nodes
 
 
-def _recaptured(nodes: Nodes, ended: range) -> list[Node]:
-    """The nodes, with what they use of an eager scope that has ended brought in as plain arrays."""
+@contextmanager
+def _resumed(scope: Scope) -> Iterator[None]:
+    """A custom gradient may use the traced arrays of its forward pass, which only their own scope can read."""
+    outer, active.scope = active.scope, scope
+    try:
+        yield
+    finally:
+        active.scope = outer
 
-    def is_over(x: Node) -> bool:
-        return (x.inputs[0] if x.op == "item" else x).number in ended and not is_literal(x)
 
-    new = ancestors(nodes, lambda x: ended.stop <= x.number and not is_over(x))
-    edge = {*nodes, *(x for node in new for x in node.inputs)}.difference(new)
-    found = {x: lift(evaluate(x)) if is_over(x) else x for x in edge}
-    for node in new:
-        if any(found[x] is not x for x in node.inputs):
-            substituted([node], found)
-        found.setdefault(node, node)
-    return [found[x] for x in nodes]
+def _imported(call: _Linearised, scope: Scope, seeds: Nodes) -> list[Node]:
+    """The backward pass of an eager scope that has ended, as nodes of the current one."""
+    parameters = list(map(parameter, seeds))
+    with _resumed(scope):
+        trace = bodies.traced(lambda: call.backward(parameters))
+        (body,), residuals = bodies.closed(parameters, {}, (trace, trace.results), hoist=False)
+    gradients, checks = body.applied([*seeds, *(lift(evaluate(x)) for x in residuals)])
+    for node in checks:
+        bodies.require(node)
+    return gradients
 
 
 @recorded
@@ -99,17 +107,18 @@ def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, 
     The pullback takes a cotangent shaped like the output, and returns a tuple with a gradient for each primal.
     """
     scope, eager = current(), current().eager
+    scope.loans = None  # the pullback may outlive the scope, so it needs copies of the arrays that it reads
     call = _Linearised(function, primals, range(len(primals)), has_aux)
-    span = range(build.iota(0).number)
 
-    @recorded
-    def pull(cotangent: Any) -> tuple[Any, ...]:
-        if current() is not scope and not eager:
+    def pull(cotangent: Any) -> Any:
+        if active.scope is not scope and not eager:
             raise error(TraceError, "a pullback was kept after its trace ended: call it in the same compiled function")
-        gradients = call.backward(_matching(cotangent, call.output_structure, call.outputs, "cotangent"))
-        return call.input_structure.unflatten(
-            map(Array, gradients if current() is scope else _recaptured(gradients, span))
-        )
+        if active.scope is None:
+            with _resumed(scope):
+                return settled_nest(pull(cotangent))
+        seeds = _matching(cotangent, call.output_structure, call.outputs, "cotangent")
+        gradients = call.backward(seeds) if active.scope is scope else _imported(call, scope, seeds)
+        return call.input_structure.unflatten(map(Array, gradients))
 
     return call.output(call.outputs), pull, *([call.aux] if has_aux else [])
 
@@ -198,7 +207,7 @@ def hessian(function: Function, argnums: int | tuple[int, ...] = 0, has_aux: boo
 
 
 def hvp(function: Function) -> Function:
-    """Returns `product(x, v, *args)`: the Hessian of the scalar `function(x, *args)` times `v`, which is shaped like `x`.
+    """Returns `product(x, v, *args)`: the Hessian of the scalar `function(x, *args)` times `v`, a nest like `x`.
 
     The Hessian is never formed. This is the signature of `hessp` in `scipy.optimize.minimize`.
     """

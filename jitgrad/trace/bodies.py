@@ -14,10 +14,12 @@ from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.mutation import sealed
-from jitgrad.trace.scope import Reads, current
+from jitgrad.trace.scope import Reads, Scope, current, now
 from jitgrad.trace.variable import Variable
 
 Nodes = Sequence[Node]
+
+_CLOSED = Scope(eager=False)  # of the arrays that have outlived their body, and can no longer be read
 
 
 def is_literal(node: Node) -> bool:
@@ -36,7 +38,7 @@ class Traced:
     before: dict[Variable, Node]
 
     def resolved(self, carried: dict[Variable, Node], roots: Nodes) -> tuple[dict[Node, Node], set[Node]]:
-        """Copies of its nodes that read Variables and plain arrays as the caller does, and which of them are its own."""
+        """Copies of the roots that read Variables and plain arrays as the caller does; and the body's own nodes."""
         found: dict[Node, Node] = {}
         nodes = ancestors(roots, lambda node: node.number in self.span)
         readers = {node: variable for (variable, _), node in self.reads.items()}
@@ -65,10 +67,10 @@ class Traced:
 
 def traced(function: Callable[[], Nodes]) -> Traced:
     """Runs `function` on shapes alone, and keeps its checks and assignments out of the scope."""
-    scope, start = current(), build.iota(0).number
+    scope, start = current(), now()
     reads: Reads = {}
     inner = {"eager": False, "state": dict(scope.state), "writes": {}, "checks": [], "watchers": [reads]}
-    inner |= {"arrays": None, "captured": {} if scope.eager else scope.captured}
+    inner |= {"arrays": [], "captured": {} if scope.eager else scope.captured}
     outer = {name: getattr(scope, name) for name in inner}
     vars(scope).update(inner)
     try:
@@ -76,7 +78,10 @@ def traced(function: Callable[[], Nodes]) -> Traced:
             results = [Array(x).node for x in function()]
         for capture in scope.captured.values() if outer["eager"] else ():
             capture.detach_if_changed()
-        span = range(start, build.iota(0).number)
+        for reference in scope.arrays or ():
+            if (array := reference()) is not None:
+                array.scope = _CLOSED
+        span = range(start, now())
         return Traced(span, results, scope.checks, scope.writes, reads, dict(outer["state"]))
     finally:
         vars(scope).update(outer)

@@ -176,6 +176,31 @@ def test_a_body_may_change_its_carry_in_place(transform):
     assert_same(transform(run)(np.zeros(3), np.array([1, 2, 2])), (np.array([0.0, 1, 4]), np.zeros(3)))
 
 
+def test_a_carry_may_be_a_list_of_numbers():
+    assert_same(jg.while_loop(lambda c: c[0] < 3, lambda c: [c[0] + 1, c[1] * 2], [0, 1.0]), np.array([3.0, 8.0]))
+
+
+def test_an_array_cannot_leave_a_body_by_a_side_door(transform):
+    def leak(xs):
+        kept = []
+        jg.scan(lambda c, x: (c, kept.append(c * x)), 1.0, xs)
+        return kept[-1]
+
+    with pytest.raises(jg.TraceError, match="kept after"):
+        transform(jg.grad(leak))(np.ones(3))
+
+
+@pytest.mark.parametrize("wrap", [lambda step: step, jg.checkpoint])
+def test_custom_gradients_and_inner_gradients_work_in_a_body(wrap):
+    square = jg.custom_gradient(lambda x: (x * x, lambda dy: 2 * x * dy))
+
+    def descend(w, h, xs):
+        gradient = jg.grad(lambda c, x: np.sin(square(w @ c) + x).sum())
+        return jg.scan(wrap(lambda c, x: (c - 0.01 * gradient(c, x), None)), h, xs[:2])
+
+    jg.check_grads(descend, ARGUMENTS)
+
+
 V = jg.Variable(0.0)
 
 
