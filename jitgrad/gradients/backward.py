@@ -1,5 +1,6 @@
 """The backward pass: visits the nodes between the sources and a result, last first, and applies their rules."""
 
+import operator
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from jitgrad.gradients.masks import mask_of, masked, union
 from jitgrad.gradients.rules import ELEMENTWISE_RULES, RULES, Rule
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate, evaluate_all
-from jitgrad.graph.node import Node, ancestors
+from jitgrad.graph.node import Node
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.scope import current, overriding
 
@@ -53,8 +54,14 @@ def _paths(results: Sequence[Node], sources: Sequence[Node], oldest: int) -> tup
     """The nodes that a source can move, and in order those of them that have such an operand."""
     moved, steps = set(sources), []
     oldest = max(oldest, min(node.number for node in sources))
-    for node in ancestors(results, lambda node: node.number >= oldest):
-        if not moved.isdisjoint(_operands(node)) and _has_gradient(node):
+    operands: dict[Node, tuple[Node, ...]] = {}
+    pending = list(results)
+    for node in pending:
+        if node not in operands and node.number >= oldest and _has_gradient(node):
+            operands[node] = _operands(node)
+            pending += operands[node]
+    for node in sorted(operands, key=operator.attrgetter("number")):
+        if not moved.isdisjoint(operands[node]):
             moved.add(node)
             steps.append(node)
     return moved, steps
@@ -106,17 +113,19 @@ def _left_by_plain_arrays(
     def hand_over(node: Node) -> None:
         if node in values:
             value = np.asarray(values.pop(node))
-            totals.add(node, Node("data", (), node.shape, node.dtype, {}, node.line, value), None)
+            totals.add(node, Node("data", (), node.shape, node.dtype, {"spare": True}, node.line, value), None)
 
-    suited = set(filter(plain.suits, steps))
+    kept = set(sources)
+    suited = {node for node in steps if plain.suits(node, moved)}
     evaluate_all(plain.needed(suited, moved))
     for node in reversed(steps):
         if node in totals:
             hand_over(node)
             if node in suited and (totals[node][1] is None or node.op == "matmul"):
-                values[node] = evaluate(totals.pop(node)[0])
+                values[node] = evaluate(totals.pop(node)[0]).view()  # the node owns it
         if node in suited and node in values:
-            for x, part in zip(node.inputs, plain.parts(values[node], node, moved)):
+            dy = values[node] if node in kept else values.pop(node)
+            for x, part in zip(node.inputs, plain.parts(dy, node, moved)):
                 if x in moved:
                     values[x] = values[x] + part if x in values else part
         else:

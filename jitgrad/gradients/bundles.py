@@ -60,6 +60,10 @@ def fitted(given: Any, x: Any, name: str, line: Line, spread: Sequence[int] | No
     if gradient.shape == x.shape:
         return gradient
     padded = (1,) * (gradient.ndim - len(x.shape)) + x.shape
-    if gradient.shape == spread and len(padded) == gradient.ndim and all(a in (1, b) for a, b in zip(padded, spread)):
+    if (
+        gradient.shape == spread
+        and len(padded) == gradient.ndim
+        and all(a in (1, b) for a, b in zip(padded, gradient.shape))
+    ):
         return gradient.sum(tuple(i for i, length in enumerate(padded) if length == 1)).reshape(x.shape)
     raise error(ValueError, f"{name} returned a gradient of shape {gradient.shape} for an input of {x.shape}", line)

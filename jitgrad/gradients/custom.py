@@ -28,7 +28,7 @@ def _pair(output: Any, name: str) -> tuple[Any, Callable[..., Any]]:
     return output[0], output[1]
 
 
-def _per_leaf(returned: Any, args: Sequence[Any], name: str, line: Line) -> list[Array | None]:
+def _per_leaf(returned: Any, args: Any, name: str, line: Line) -> list[Array | None]:
     """What `backward` returned, as one gradient for each traced leaf of the arguments."""
     single = isinstance(returned, tuple | list) and len(returned) == 1
     if len(args) == 1 and (not single or (isinstance(args[0], tuple | list) and len(args[0]) == 1)):

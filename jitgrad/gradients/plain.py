@@ -1,9 +1,11 @@
 """The backward pass on plain arrays, for an eager gradient that nothing will differentiate again.
 
-On small arrays, making a node costs more than computing it, so a rule that is plain NumPy code is given values in
-place of traced arrays. Large arrays and masked gradients keep to nodes, which compute only what is needed.
+On small arrays, making a node costs more than computing it, and on large ones a node holds on to memory. So a rule
+that is plain NumPy code is given values in place of traced arrays. Masked gradients keep to nodes, and so does a large
+op with an operand that needs no gradient, since nodes compute only what is needed.
 """
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -48,14 +50,15 @@ _LINEAR: dict[str, Callable[[Any, Node, set[Node]], tuple[Any, ...]]] = {
 _OPS = {*_OF_SHAPES, *_OF_VALUES, *_LINEAR}
 
 
-def suits(node: Node) -> bool:
-    if node.op == "matmul":
+def suits(node: Node, moved: set[Node]) -> bool:
+    op = node.op
+    if op == "matmul":
         return len(node.shape) == 2
-    return (
-        node.op in _OPS
-        and (not node.shape or node.size <= _LARGEST)
-        and (node.op != "slice" or node.inputs[0].size <= _LARGEST)
-    )
+    if op not in _OPS:
+        return False
+    # The rule of a broadcast can fold its sum into a batched product, if that is still a node.
+    wasteful = len(node.shape) > 2 if op == "broadcast" else op != "add" and not moved.issuperset(node.inputs)
+    return not wasteful or math.prod(node.shape) <= _LARGEST
 
 
 def needed(steps: Iterable[Node], moved: set[Node]) -> Iterator[Node]:

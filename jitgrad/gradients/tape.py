@@ -6,10 +6,11 @@ does, so a list of losses holds numbers only. `gradient` gives the arrays their 
 """
 
 import math
-import weakref
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
+
+import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.gradients.transforms import require_floating, scalar_loss, source_gradients, zeros_for
@@ -26,23 +27,17 @@ from jitgrad.trace.variable import Variable
 __all__ = ["GradientTape", "gradients"]
 
 
-def _lasting(lends: bool) -> Scope:
-    """A scope for tapes to share. What it borrows goes back when the last of them lets go of it."""
-    scope = Scope(eager=True, arrays=[], loans=Loans() if lends else None)
-    if scope.loans:
-        weakref.finalize(scope, scope.loans.give_back)
-    return scope
-
-
 @contextmanager
 def _resumed(scope: Scope) -> Iterator[None]:
     assert scope.arrays is not None
+    values: dict[Node, Node] = {}  # what stands for each node while the scope is suspended
     for reference, node, aliases, shared in scope.suspended:
         if (x := reference()) is not None:
+            values[node] = x.node
             x.scope, x.node, x.aliases, x.shared = scope, node, aliases, shared
             scope.arrays.append(reference)
     scope.state.clear()  # Variables may have changed since
-    active.scope = scope
+    active.scope, loans = scope, scope.loans
     try:
         yield
     finally:
@@ -52,12 +47,12 @@ def _resumed(scope: Scope) -> Iterator[None]:
         scope.suspended = [(reference, x.node, x.aliases, x.shared) for reference, x in alive]
         evaluate_all([x.node for _, x in alive])
         for _, x in alive:
-            node = x.node
-            value = scope.loans.owned(node.value) if scope.loans else node.value
-            x.node = Node("data", (), node.shape, node.dtype, {}, node.line, value)
-            x.scope, x.aliases, x.shared = ENDED, None, True
-        if scope.loans:
-            scope.loans.verify()
+            if (node := x.node) not in values:
+                value = loans.owned(node.value) if loans else node.value
+                values[node] = Node("data", (), node.shape, node.dtype, {}, node.line, value)
+            x.scope, x.node, x.aliases, x.shared = ENDED, values[node], None, True
+        if loans:
+            loans.verify()
 
 
 def _seed(target: Array, given: Any) -> Node:
@@ -75,7 +70,7 @@ def _nodes(sources: Any, node_of: Callable[[Any, str], Node]) -> dict[Any, Node 
     leaves, structure = flatten(sources)
     nodes = {}
     for path, x in zip(structure.paths(), leaves):
-        name = "source" + "".join(f"[{key!r}]" for key in path)
+        name = "source" + "".join(map("[{!r}]".format, path))
         node = None if isinstance(x, Variable) else node_of(x, name)
         require_floating(x, name)
         nodes[x] = node
@@ -105,7 +100,7 @@ class GradientTape:
     def __init__(self, persistent: bool = False) -> None:
         self.persistent = persistent
         self._scope: Scope | None = None
-        self._block: ExitStack | None = None
+        self._block: AbstractContextManager[None] | None = None
         self._spent = False
         self._reads: Reads = {}
         self._watched: dict[Array, Node] = {}
@@ -115,9 +110,10 @@ class GradientTape:
         if self._block is not None:
             raise error(RuntimeError, "this tape is already recording: nest a new one")
         if self._scope is None and not self._spent:
-            self._scope, self._start = active.scope or _lasting(lends=not self.persistent), now()
-        block = ExitStack()
-        block.enter_context(self._joined())
+            self._scope = active.scope or Scope(eager=True, arrays=[], loans=None if self.persistent else Loans())
+            self._start = now()
+        block = self._joined()
+        block.__enter__()
         current().watchers.append(self._reads)
         self._block, self._end = block, math.inf
         return self
@@ -127,23 +123,20 @@ class GradientTape:
         block, self._block, self._end = self._block, None, now()
         watchers = current().watchers
         watchers[:] = [reads for reads in watchers if reads is not self._reads]
-        block.close()
+        block.__exit__(None, None, None)
         self._release()
 
-    @contextmanager
-    def _joined(self) -> Iterator[None]:
+    def _joined(self) -> AbstractContextManager[None]:
         if self._spent:
             raise error(RuntimeError, "this tape has given its one gradient: make it with persistent=True")
         if self._scope is None:
             raise error(RuntimeError, "this tape has recorded nothing: compute inside `with tape:` first")
         if self._scope is active.scope:
-            yield
-        elif active.scope is None and self._scope.arrays is not None:
-            with _resumed(self._scope):
-                yield
-        else:
-            advice = "put its `with` block and its .gradient() inside the same function or outer tape"
-            raise error(TraceError, f"this tape belongs to another recording: {advice}")
+            return nullcontext()
+        if active.scope is None and self._scope.arrays is not None:
+            return _resumed(self._scope)
+        advice = "put its `with` block and its .gradient() inside the same function or outer tape"
+        raise error(TraceError, f"this tape belongs to another recording: {advice}")
 
     def _release(self) -> None:
         if self._spent and self._block is None:
@@ -153,6 +146,8 @@ class GradientTape:
         """Returns `x`, an array or a nest, in a form whose uses are recorded: write `x = tape.watch(x)`."""
         if self._block is None:
             raise error(RuntimeError, "tape.watch() belongs inside the tape's `with` block")
+        if type(x) is np.ndarray:
+            return self._watch(x)
         leaves, structure = flatten(x)
         return structure.unflatten([leaf if isinstance(leaf, Variable) else self._watch(leaf) for leaf in leaves])
 

@@ -9,7 +9,7 @@ from jitgrad.errors import error
 from jitgrad.gradients.backward import Seeds, backward_from
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe
-from jitgrad.trace.array import Array, as_array, lift, recorded
+from jitgrad.trace.array import Array, as_array, lift, lift_parameter, recorded
 from jitgrad.trace.inputs import flatten, is_array
 from jitgrad.trace.operand import Operand, is_weak
 from jitgrad.trace.scope import Reads, active, current
@@ -82,7 +82,7 @@ def zeros_for(x: Operand) -> Array:
 def _source(leaf: Any, position: int) -> Operand:
     """What stands for a leaf of a differentiated argument. A node of its own keeps nested gradients apart."""
     if not isinstance(leaf, Variable):
-        leaf = Array(build.marker("identity", lift(leaf)), weak=is_weak(leaf), shared=True)
+        leaf = Array(build.marker("identity", lift_parameter(leaf)), weak=is_weak(leaf), shared=True)
     require_floating(leaf, f"argument {position}")
     return leaf
 

@@ -15,6 +15,7 @@ from jitgrad.trace.inputs import flatten, host_array, supported
 from jitgrad.trace.operand import FUNCTIONS, Function, Operand, settled
 from jitgrad.trace.scope import ENDED, LARGEST_WATCHED_BYTES, Capture, Scope, active, current, opened
 
+_LARGEST_COPIED_PARAMETER = 256 << 10  # bytes
 _FLOATS = {dtype: dtype for dtype in map(np.dtype, (np.float32, np.float64))}
 
 
@@ -31,7 +32,7 @@ class Array(Operand):
         self.weak = weak  # a Python float: it takes the precision of whatever it meets
         self.shared = shared  # in NumPy, its memory would belong to the caller or to a Variable
         self.aliases: Any = None  # the arrays that would be views of the same memory
-        if scope.arrays is not None and scope.eager:
+        if scope.arrays is not None:
             scope.arrays.append(weakref.ref(self))
         if node.line is None:
             node.line = line = scope.blamed or user_line()
@@ -66,6 +67,9 @@ class Array(Operand):
         return self.numpy() if self.scope is ENDED else Array(self._read(), weak=self.weak)
 
     __deepcopy__ = __copy__
+
+    def __reduce__(self) -> Any:
+        return self._concrete("Pickling", "return it from the function").__reduce__()
 
     def _read(self) -> Node:
         if self.scope is not active.scope:
@@ -120,10 +124,15 @@ def lift(x: Any, dtype: np.dtype | None = None) -> Node:
     return node if dtype is None else build.cast(node, dtype)
 
 
-def _capture(array: np.ndarray) -> Node:
+def lift_parameter(x: Any) -> Node:
+    """As `lift`, for an array that is no scratch space, and so is worth borrowing at a smaller size."""
+    return _capture(x, _LARGEST_COPIED_PARAMETER) if type(x) is np.ndarray and x.dtype in _FLOATS else lift(x)
+
+
+def _capture(array: np.ndarray, largest_copy: int = LARGEST_WATCHED_BYTES) -> Node:
     scope, dtype = current(), _FLOATS.get(array.dtype) or supported(array.dtype)
     if scope.eager:  # the caller may overwrite the array before the backward pass
-        lent = array.nbytes > LARGEST_WATCHED_BYTES and array.dtype == dtype
+        lent = array.nbytes > largest_copy and array.dtype == dtype
         value = scope.loans.borrow(array) if lent and scope.loans else array.astype(dtype)
         return Node("data", (), array.shape, dtype, value=value)
     if array.flags.f_contiguous and not array.flags.c_contiguous:
@@ -143,7 +152,16 @@ def settled_nest(nest: Any) -> Any:
     """The nest with plain values for its traced arrays."""
     leaves, structure = flatten(nest)
     evaluate_all([x._read() for x in leaves if isinstance(x, Array)])
-    return structure.unflatten([settled(x) if isinstance(x, Array) else x for x in leaves])
+    taken: set[int] = set()
+
+    def plain(x: Array) -> Any:
+        value = x.node.value
+        if "spare" in x.node.attributes and value.ndim and value.base is None and id(value) not in taken:
+            taken.add(id(value))  # a gradient that nothing else will read needs no copy
+            return value
+        return settled(x)
+
+    return structure.unflatten([plain(x) if isinstance(x, Array) else x for x in leaves])
 
 
 def recorded(function: Function) -> Function:

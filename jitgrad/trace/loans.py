@@ -32,7 +32,10 @@ class Loans:
 
     def owned(self, value: np.ndarray) -> np.ndarray:
         """The value, in memory that stays as it is after the arrays are given back."""
-        return value.copy() if any(np.may_share_memory(value, x) for x, _ in self._samples.values()) else value
+        for array, _ in self._samples.values():
+            if np.may_share_memory(value, array):
+                return value.copy()
+        return value
 
     def verify(self) -> None:
         for array, sample in self._samples.values():
@@ -41,7 +44,11 @@ class Loans:
                 raise error(TraceError, message)
 
     def give_back(self) -> None:
+        if not self._locked:
+            return
         for array in sorted(self._locked, key=lambda x: isinstance(x.base, np.ndarray)):  # a base before its views
             with contextlib.suppress(ValueError):
                 array.flags.writeable = True
         self._locked.clear()
+
+    __del__ = give_back  # tapes share their loans, which end when the last of them lets go

@@ -87,9 +87,10 @@ def _square(a: Any, exponent: Any) -> Array | None:
 
 
 def _matmul(a: Any, b: Any) -> Array | None:
-    if not all(_node(x) or type(x) is np.ndarray for x in (a, b)) or a.dtype != b.dtype or a.dtype.kind != "f":
+    left, right = (a if type(a) is np.ndarray else _node(a)), (b if type(b) is np.ndarray else _node(b))
+    if left is None or right is None or left.dtype != right.dtype:
         return None
-    if len(a.shape) != 2 or len(b.shape) not in (1, 2) or a.shape[1] != b.shape[0]:
+    if len(left.shape) != 2 or len(right.shape) not in (1, 2) or left.shape[1] != right.shape[0]:
         return None
     x, y = as_array(a).node, as_array(b).node
     if "copy" in (x.op, y.op):  # the general form warns of a cast
@@ -101,7 +102,7 @@ def _matmul(a: Any, b: Any) -> Array | None:
 
 def _sum(a: Any) -> Array | None:
     x = _node(a)
-    return x and Array(build.reshape(build.reduce("sum", x, tuple(range(len(x.shape)))), ()))
+    return None if x is None else Array(build.reshape(build.reduce("sum", x, tuple(range(len(x.shape)))), ()))
 
 
 def _mean(a: Any) -> Array | None:
@@ -127,6 +128,7 @@ for _op in ("negative", "sqrt", "exp", "log1p", "tanh", "sin", "cos"):
 for _op in ("add", "subtract", "multiply", "divide"):
     _before(getattr(np, _op), 2, functools.partial(_binary, _op))
 _before(np.power, 2, _square)
+_before(np.square, 1, lambda a: _binary("multiply", a, a))
 _before(np.matmul, 2, _matmul)
 _before(np.sum, 1, _sum)
 _before(np.mean, 1, _mean)

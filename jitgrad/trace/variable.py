@@ -76,8 +76,9 @@ class Variable(Operand):
         return self._storage.host.dtype
 
     def numpy(self) -> np.ndarray:
-        """A copy of the value."""
-        return self._concrete(".numpy()", "use the Variable itself")
+        """A copy of the value. Inside `grad`, where it would lose the gradient, it is an error."""
+        taping = active.scope is not None and active.scope.arrays is not None
+        return self._concrete(".numpy()", "use the Variable itself", exact=not taping)
 
     def assign(self, value: Any) -> "Variable":
         """Replaces the value, keeping the shape and dtype. No gradient flows through an assignment."""

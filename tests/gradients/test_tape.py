@@ -1,5 +1,6 @@
 import copy
 import gc
+import pickle
 import tracemalloc
 
 import numpy as np
@@ -18,6 +19,7 @@ def test_a_tape_follows_python_control_flow_and_its_arrays_outlive_it():
         total = y.sum()
         assert (str(x), repr(x), f"{total:.1f}", total.numpy()) == ("[3. 4.]", "array([3., 4.])", "337.0", 337)
     assert (float(total), total.item(), y.tolist(), str(total)) == (337, 337, [81, 256], "337.0")
+    assert pickle.loads(pickle.dumps(y)).sum() == 337
     gradient = tape.gradient(total, x)
     assert type(gradient) is np.ndarray
     x -= gradient
