@@ -9,17 +9,21 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from numpy.linalg import LinAlgError, _linalg
+from numpy.linalg import LinAlgError
 
 from jitgrad.errors import error
 from jitgrad.graph import build
 from jitgrad.graph.node import Shape
 from jitgrad.trace.array import Array, as_array, check, lift
 from jitgrad.trace.operand import implements
+from jitgrad.trace.shapes import broadcast_to, moveaxis
 from jitgrad.trace.stable import named
-from jitgrad.trace.ufuncs import broadcast_shape
+from jitgrad.trace.ufuncs import broadcast_shape, where
 
 _STATUS = np.dtype(np.int32)
+# NumPy's named tuples, which it does not export.
+_SlogdetResult: Any = type(np.linalg.slogdet(np.eye(0)))
+_EighResult: Any = type(np.linalg.eigh(np.eye(0)))
 
 
 def _routine(name: str, inputs: list[Array], outputs: list[build.Output], **options: bool) -> list[Array]:
@@ -42,7 +46,7 @@ def offsets(side: int) -> Array:
 
 
 def identity_like(a: Array) -> Array:
-    return np.broadcast_to((offsets(a.shape[-1]) == 0).astype(a.dtype), a.shape)
+    return broadcast_to((offsets(a.shape[-1]) == 0).astype(a.dtype), a.shape)
 
 
 def diagonal(a: Array) -> Array:
@@ -80,10 +84,10 @@ def _factorised(a: Array) -> tuple[Array, Array, Array]:
 @named
 def lu_solve(a: Any, b: Any, factors: Any, order: Any, *, transposed: bool) -> Any:
     """`inv(a) @ b`, or `inv(a).mT @ b`."""
-    index, axis = np.broadcast_to(order[..., None], b.shape).node, b.ndim - 2
+    index, axis = broadcast_to(order[..., None], b.shape).node, b.ndim - 2
     if transposed:
         x = substitute(factors, substitute(factors, b, lower=True), lower=False, unit=True)
-        return Array(build.gather(x.node, np.broadcast_to(np.argsort(order)[..., None], b.shape).node, axis))
+        return Array(build.gather(x.node, broadcast_to(as_array(np.argsort(order))[..., None], b.shape).node, axis))
     x = substitute(factors.mT, Array(build.gather(b.node, index, axis)), lower=True, unit=True)
     return substitute(factors.mT, x, lower=False)
 
@@ -117,18 +121,18 @@ def _solved(name: str, a: Array, b: Array, prepare: Callable[[Array], Callable[[
     if not b.ndim or columns.shape[-2] != a.shape[-1]:
         raise error(ValueError, f"{name} cannot match matrices of shape {a.shape} with a right side of shape {b.shape}")
     batch = broadcast_shape(name, a.shape[:-2], columns.shape[:-2])
-    x = np.broadcast_to(columns, batch + columns.shape[-2:])
+    x = broadcast_to(columns, batch + columns.shape[-2:])
     solver = prepare(a) if a.size else None
     if solver and x.size and a.ndim == 2 and batch:  # the whole batch becomes columns for the one matrix
-        joined = np.moveaxis(x, -2, 0)
-        x = np.moveaxis(solver(joined.reshape(len(a), math.prod(joined.shape[1:])), ()).reshape(joined.shape), 0, -2)
+        joined = moveaxis(x, -2, 0)
+        x = moveaxis(solver(joined.reshape(len(a), math.prod(joined.shape[1:])), ()).reshape(joined.shape), 0, -2)
     elif solver and x.size:
         x = solver(x, batch)
     return Array((x[..., 0] if b.ndim == 1 else x).node)
 
 
 def _spread(x: Array, batch: Shape, rank: int = 2) -> Array:
-    return np.broadcast_to(x, batch + x.shape[-rank:])
+    return broadcast_to(x, batch + x.shape[-rank:])
 
 
 @implements(np.linalg.solve)
@@ -174,9 +178,9 @@ def det(a: Any) -> Array:
 def slogdet(a: Any) -> Any:
     (a,) = _operands("slogdet", a)
     if not a.size:
-        return _linalg.SlogdetResult(a.prod((-2, -1)), a.sum((-2, -1)))
+        return _SlogdetResult(a.prod((-2, -1)), a.sum((-2, -1)))
     factors, order, sign = _factorised(a)
-    return _linalg.SlogdetResult(_sign(factors, sign), lu_log_determinant(a, factors, order))
+    return _SlogdetResult(_sign(factors, sign), lu_log_determinant(a, factors, order))
 
 
 @implements(np.linalg.cholesky)
@@ -203,17 +207,18 @@ def _spectrum(name: str, a: Any, triangle: str, vectors: bool) -> list[Array]:
         raise error(ValueError, f"UPLO must be 'L' or 'U', not {triangle!r}")
     if not a.size:
         return [a.sum(-1), a]
-    read = np.where(offsets(a.shape[-1]) <= 0, a.mT if triangle in "Ll" else a, 0)
-    _refuse(~np.isfinite(read).all((-2, -1)), "has NaN or infinite entries, so it has no eigenvalues")
+    read: Any = np.where(offsets(a.shape[-1]) <= 0, a.mT if triangle in "Ll" else a, 0)
+    finite = np.isfinite(read)
+    _refuse(~finite.all((-2, -1)), "has NaN or infinite entries, so it has no eigenvalues")
     # A GPU runs on after a failed check, and an iteration on NaN might never end.
-    values, status, *rows = eigen(np.where(np.isfinite(read), read, 0), vectors)
+    values, status, *rows = eigen(where(finite, read, 0), vectors)
     _refuse(status != 0, "has eigenvalues that did not converge")
     return [values, *(Array(x.mT.node) for x in rows)]
 
 
 @implements(np.linalg.eigh)
 def eigh(a: Any, UPLO: str = "L") -> Any:
-    return _linalg.EighResult(*_spectrum("eigh", a, UPLO, vectors=True))
+    return _EighResult(*_spectrum("eigh", a, UPLO, vectors=True))
 
 
 @implements(np.linalg.eigvalsh)

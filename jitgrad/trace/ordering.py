@@ -12,14 +12,14 @@ from jitgrad.graph.node import Node
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.operand import FUNCTIONS, implements
-from jitgrad.trace.shapes import axis_of
+from jitgrad.trace.shapes import axis_of, moveaxis
 
 
 def _along(axis: int | None, x: Array, on_rows: Callable[[Node], Node]) -> Array:
     """Applies a function of the last axis to any axis, or with None to the flattened array."""
     x = x.reshape(x.size) if axis is None or not x.ndim else x
     along = axis_of(0 if axis is None else axis, x.ndim)
-    return Array(np.moveaxis(Array(on_rows(np.moveaxis(x, along, -1).node)), -1, along).node)
+    return Array(moveaxis(Array(on_rows(moveaxis(x, along, -1).node)), -1, along).node)
 
 
 def _cumulated(op: str, rows: Node) -> Node:

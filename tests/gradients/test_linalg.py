@@ -73,5 +73,24 @@ def test_the_determinant_of_a_singular_matrix_has_a_gradient_but_no_wrong_curvat
     assert np.isnan(second[:3]).all() and np.isfinite(second[3]).all()
 
 
+@pytest.mark.parametrize("shape", [(3, 3), (4, 40, 40), (40, 40), (300, 300)])
+def test_a_column_of_zeros_has_its_cofactors_for_a_gradient(transform, shape):
+    a = np.linalg.qr(normal(*shape))[0]
+    column = np.arange(shape[-1]) == 1
+    cofactors = np.linalg.det(a)[..., None, None] * a * column
+    assert_same(transform(jg.grad(lambda a: np.linalg.det(a).sum()))(a * ~column), cofactors, 1e-9)
+
+
+@pytest.mark.parametrize("name", ["cumprod", "sort", "solve", "det", "cholesky", "eigh", "triangular"])
+def test_routines_and_their_gradients_run_under_vmap_and_in_loops(backend, name):
+    function, x = CASES[name]
+    gradient, stack = jg.grad(lambda x: (function(x) ** 2).sum()), np.stack([x, x * 1.5, x + 0.25])
+
+    def both(stack):
+        return jg.vmap(gradient)(stack), jg.scan(lambda carry, x: (carry, gradient(x)), 0.0, stack)[1]
+
+    assert_same(jg.jit(both, backend)(stack), (np.stack(list(map(gradient, stack))),) * 2, 1e-9)
+
+
 def test_equal_eigenvalues_have_a_finite_gradient(transform):
     assert_same(transform(jg.grad(lambda a: (np.linalg.eigh(a)[0] ** 2).sum()))(np.eye(3)), 2 * np.eye(3))

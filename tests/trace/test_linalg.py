@@ -98,10 +98,11 @@ def test_a_singular_matrix_has_a_zero_determinant(transform, side):
     assert_same(transform(function)(a), function(a), 1e-10)
 
 
+@pytest.mark.parametrize("rows", [slice(None), 0, -1])
 @pytest.mark.parametrize("side", [3, 20])
-def test_nan_passes_through_lu(transform, side):
+def test_nan_passes_through_lu(transform, side, rows):
     a = regular((2, side, side))
-    a[1, :, 1] = np.nan
+    a[1, rows, 1] = np.nan
     inverse, single = fetched(transform(lambda a: (np.linalg.inv(a), np.linalg.det(a[1])))(a))
     assert np.isfinite(inverse[0]).all() and np.isnan(inverse[1]).any() and np.isnan(single)
 

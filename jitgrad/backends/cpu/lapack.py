@@ -28,17 +28,26 @@ def _library() -> ctypes.CDLL:
     # OpenBLAS reads these as it loads. Left alone, its idle threads spin for 2**26 cycles on the cores that ours need.
     settings = {"OPENBLAS_NUM_THREADS": str(pool.shared.limit), "OPENBLAS_THREAD_TIMEOUT": "18"}
     with _lock:
-        added = settings.keys() - os.environ.keys()
-        os.environ.update({name: settings[name] for name in added})
+        before = {name: os.environ[name] for name in settings if name in os.environ}
+        os.environ.update(settings)
         try:
             return ctypes.CDLL(str(files[0]), ctypes.RTLD_LOCAL)
         finally:
-            for name in added:
+            for name in settings.keys() - before.keys():
                 del os.environ[name]
+            os.environ.update(before)
+
+
+def _address(name: str) -> int:
+    return ctypes.cast(getattr(_library(), f"scipy_{name}"), ctypes.c_void_p).value or 0
+
+
+def thread_setter() -> int:
+    """The address of the function that sets how many threads later calls may use."""
+    return _address("openblas_set_num_threads")
 
 
 def address(name: str, dtype: np.dtype) -> int:
     """Of a function such as `potrf_` or `cblas_trsm`, in the given precision. Its integers have 32 bits."""
     prefix = "cblas_" if name.startswith("cblas_") else ""
-    function = getattr(_library(), f"scipy_{prefix}{'s' if dtype.itemsize == 4 else 'd'}{name.removeprefix(prefix)}")
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return _address(prefix + ("s" if dtype.itemsize == 4 else "d") + name.removeprefix(prefix))

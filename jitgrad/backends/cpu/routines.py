@@ -11,7 +11,8 @@ from jitgrad.lower.program import Routine, whole
 from jitgrad.trace.variable import aligned_empty
 
 _LARGEST_OWN_SIDE = 12  # plain loops are quicker than a call to LAPACK, which also takes a lock
-_LARGEST_SHARED_SIDE = 96  # LAPACK spreads a larger matrix over threads by itself
+_LAPACK_CYCLES_PER_THREAD = 250_000  # its threads wait for each other many times a call
+_MOST_CALLERS = 64  # OpenBLAS has buffers for no more
 ARGUMENT_BYTES = 64  # at the start of the work memory, for the integers that LAPACK takes by address
 _LARGEST_INTEGER = 2**31 - 1
 
@@ -24,6 +25,8 @@ class Job(NamedTuple):
     columns: int
     function: int  # LAPACK's, or zero for a matrix that is too small for it
     vector_function: int  # for a right side that is one vector
+    set_threads: int
+    threads: int  # LAPACK's own
     lower: int
     transposed: int
     unit: int
@@ -63,9 +66,16 @@ def plan(routine: Routine, kept: blocks.Words) -> tuple[int, list[int], tasks.Sp
         raise ValueError(f"a matrix of shape {rows, columns} is too large for LAPACK")
 
     calls = name == "syevd_" or (name and (side > _LARGEST_OWN_SIDE or rows * columns > 1024))
-    functions = [lapack.address(x, dtype) if calls else 0 for x in (name, "cblas_trsv")]
+    functions = (
+        [lapack.address(name, dtype), lapack.address("cblas_trsv", dtype), lapack.thread_setter()] if calls else [0] * 3
+    )
+    # Either our threads share out the batch, or LAPACK's share each matrix.
+    limit = min(pool.shared.limit, _MOST_CALLERS)
+    threads = max(1, min(limit, batch, int(math.sqrt(batch * cycles / tasks.CYCLES_PER_THREAD) / 2)))
+    within = min(limit, int(math.sqrt(cycles / _LAPACK_CYCLES_PER_THREAD))) if calls else 1
+    threads, within = (threads, 1) if threads >= within else (1, within)
     flags = [options.get(flag, False) for flag in ("lower", "transposed", "unit", "right", "vectors")]
-    words = [*Job._make([side, rows, columns, *functions, *flags, floats])]
+    words = [*Job._make([side, rows, columns, *functions, within, *flags, floats])]
     shapes = [*routine.shapes, *(buffer.shape for buffer in routine.written)]
     for access, extent in zip([*routine.inputs, *map(whole, routine.written)], shapes):
         assert access.buffer
@@ -73,8 +83,6 @@ def plan(routine: Routine, kept: blocks.Words) -> tuple[int, list[int], tasks.Sp
         words += [access.buffer.number, size * access.offset, size * math.prod(extent) // batch]
     words += [0, 0, 0] * (4 - len(shapes))
 
-    worthwhile = int(math.sqrt(batch * cycles / tasks.CYCLES_PER_THREAD) / 2)
-    threads = 1 if name and side > _LARGEST_SHARED_SIDE else max(1, min(pool.shared.limit, batch, worthwhile))
     work_bytes = ARGUMENT_BYTES + floats * dtype.itemsize + other_bytes
     boxes: list[tuple[int, ...]] = [
         (*span, kept.data(aligned_empty((work_bytes,), np.dtype(np.uint8))))

@@ -22,15 +22,15 @@ _lock = threading.Lock()
 
 
 @functools.cache
-def _library(name: str) -> ctypes.CDLL:
+def library(name: str) -> ctypes.CDLL:
     try:
         return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
     except pathfinder.DynamicLibNotFoundError as failure:
         raise BackendError(f"NVIDIA's {name} library cannot be loaded: install jitgrad's `cuda` extra") from failure
 
 
-def call(library: str, name: str, *args: object) -> None:
-    if status := getattr(_library(library), name)(*args):
+def call(owner: str, name: str, *args: object) -> None:
+    if status := getattr(library(owner), name)(*args):
         raise BackendError(f"{name} failed with status {status}")
 
 

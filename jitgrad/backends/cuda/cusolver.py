@@ -2,13 +2,15 @@
 
 import ctypes
 import functools
+import operator
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from ctypes import byref, c_size_t, c_void_p
 from typing import Any
 
 from jitgrad.backends.cuda import cublas
 from jitgrad.backends.cuda.launch import STREAM, LibraryFactoring
+from jitgrad.errors import BackendError
 
 _MOST_EIGH_ELEMENTS = 1 << 24  # in one batched call, whose work memory is many times its matrices'
 _MOST_EIGH_MATRICES = 1 << 14
@@ -67,15 +69,18 @@ def _spectral(work: LibraryFactoring, allocate: Callable[[int], Any]) -> Calls:
     return name, [(*head, *memory, *tail) for head, tail in shares], [room]
 
 
-def prepare(work: LibraryFactoring, allocate: Callable[[int], Any]) -> Callable[[], None]:
-    """A function that starts the work on our stream."""
+def prepare(work: LibraryFactoring, allocate: Callable[[int], Any]) -> list[Callable[[], int]]:
+    """The calls that start the work on our stream, for `run`."""
     with _lock:
         name, calls, kept = (_triangular if work.name in ("cholesky", "lu") else _spectral)(work, allocate)
+    pieces = [functools.partial(getattr(cublas.library("cusolver"), name), *arguments) for arguments in calls]
+    vars(pieces[0])["kept"] = kept
+    return list(pieces)
 
-    def start() -> None:
-        with _lock:
-            for arguments in calls:
-                _call(name, *arguments)
 
-    vars(start)["kept"] = kept
-    return start
+def run(pieces: Sequence[Callable[[], int | None]]) -> None:
+    """Makes calls from `prepare` and launches graphs. No Python code runs in between, so no interrupt falls there."""
+    with _lock:
+        statuses = list(map(operator.call, pieces))
+    if any(statuses):
+        raise BackendError(f"cuSOLVER failed with status {next(filter(None, statuses))}")

@@ -123,21 +123,17 @@ class Driver:
 
     def graph(self, tasks: Sequence[Task]) -> Callable[[], None]:
         """A function that launches all the tasks. Calls to cuSOLVER go between graphs, in the order of the stream."""
-        pieces, start = [], 0
+        pieces: list[Callable[[], int | None]] = []
+        start = 0
         for i, (work, _) in enumerate(tasks):
             if isinstance(work, LibraryFactoring) and not cublas.provides(work):
                 pieces += [self._graph(tasks[start:i], start)] if start < i else []
-                pieces.append(cusolver.prepare(work, self.allocate))
+                pieces += cusolver.prepare(work, self.allocate)
                 start = i + 1
         if not pieces:
             return self._graph(tasks, 0)
         pieces += [self._graph(tasks[start:], start)] if start < len(tasks) else []
-
-        def launch() -> None:
-            for piece in pieces:
-                piece()
-
-        return launch
+        return functools.partial(cusolver.run, pieces)
 
     def _graph(self, tasks: Sequence[Task], first: int) -> Callable[[], None]:
         """`first` is the number of the first task. Those before it have ended by the time that this graph starts."""

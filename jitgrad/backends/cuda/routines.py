@@ -24,9 +24,9 @@ _SIDE_PER_MATRIX = 128  # a batched call wins when there is a matrix for each so
 _STATUS = np.dtype(np.int32)
 
 
-def _launch(recipe: str, threads: int, *words: int) -> Launch:
+def _launch(recipe: str, threads: int, *words: int, block: int = BLOCK) -> Launch:
     source = f"from jitgrad.backends.cuda.native import routines\nkernel = routines.{recipe}\n"
-    blocks, size = ceiling(threads, BLOCK), min(BLOCK, ceiling(threads, WARP) * WARP)
+    blocks, size = ceiling(threads, block), min(block, ceiling(threads, WARP) * WARP)
     return Launch(Kernel(source, ("int64",) * len(words), BLOCK), blocks, size, tuple(map(np.int64, words)))
 
 
@@ -74,12 +74,16 @@ def _argsort(planner: Planner, source: Access, order: Buffer) -> None:
         source, places = whole(keys or order), moved
 
 
+def _is_batched(count: int, side: int) -> bool:
+    return count > 1 and side <= _SIDE_PER_MATRIX * count
+
+
 def _stack(planner: Planner, access: Access, shape: tuple[int, ...], side: int) -> tuple[Stack, list[Buffer | None]]:
     """Matrices at a fixed address, and the buffers to wait for. Batched calls want a table of each one's address."""
     assert access.buffer
     count, stride = math.prod(shape[:-2]), math.prod(shape[-2:]) * access.buffer.dtype.itemsize
     start, table = address_of(access, planner.locate), None
-    if count > 1 and side <= _SIDE_PER_MATRIX * count:
+    if _is_batched(count, side):
         table = planner.spare(("table", start, stride, count), (count,), INDEX)
         steps = Step("iota", INDEX.name, (), 0), Step("store", INDEX.name, (0,), 1)
         planner.compute(Fused(steps, [Access(None, start, (stride,)), whole(table)], [], (count,)))
@@ -121,8 +125,15 @@ def _cholesky(planner: Planner, source: Access, factor: Buffer, status: Buffer) 
 def _lu(planner: Planner, source: Access, factors: Buffer, order: Buffer, signs: Buffer) -> None:
     pivots, status = (planner.spare((x.shape, _STATUS), x.shape, _STATUS) for x in (order, signs))
     _factorise(planner, "lu", source, factors, status, pivots)
-    count, addresses = math.prod(order.shape), (_address(planner, x) for x in (pivots, order, signs))
-    launch = _launch(f"permutation({signs.dtype.name!r})", count, *addresses, count, order.shape[-1])
+    count, side, dtype = math.prod(signs.shape), order.shape[-1], signs.dtype.name
+    words, size = (*_moving(planner, source), _address(planner, factors)), math.prod(factors.shape)
+    if _is_batched(count, side):
+        block = min(BLOCK, ceiling(side, WARP) * WARP)
+        launch = _launch(f"repair({dtype!r})", count * block, *words, _address(planner, pivots), side, block=block)
+        planner.add(launch, [source.buffer], [factors, pivots])
+    planner.add(_launch(f"poison({dtype!r})", size, *words, size, side), [source.buffer], [factors])
+    addresses = (_address(planner, x) for x in (pivots, order, signs))
+    launch = _launch(f"permutation({dtype!r})", count * side, *addresses, count * side, side)
     planner.add(launch, [pivots], [order, signs])
 
 

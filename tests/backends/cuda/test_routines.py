@@ -38,6 +38,8 @@ def test_scans_and_sorts_match_numpy_under_the_simulator():
         ("scan('add', 'float32', 'float64')", 9),
         ("scan('multiply', 'int64', 'int64')", 9),
         ("sort('float64')", 8),
+        ("repair('float32')", 5),
+        ("poison('float32')", 5),
         ("permutation('float32')", 5),
     ],
 )

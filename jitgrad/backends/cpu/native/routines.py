@@ -58,7 +58,7 @@ def _merge(keys: int, places: int, new_keys: int, new_places: int, start: int, m
     key, place, new_key, new_place = words(keys), words(places), words(new_keys), words(new_places)
     i, j, k = start, middle, start
     while i < middle and j < stop:
-        second = np.int64(key[j] < key[i])
+        second = int(key[j] < key[i])
         chosen = i + (j - i & -second)
         new_key[k], new_place[k] = key[chosen], place[chosen]
         i, j, k = i + 1 - second, j + second, k + 1
@@ -240,6 +240,9 @@ def routine_kernel(name: str, dtype_name: str) -> Callable[[int, int, int, int],
     run = native(_ITEMS[name](np.dtype(dtype_name)))
 
     def routine(block: int, slots: int, box: int, scratch: int) -> int:
+        job = read_job(block, 0)
+        if job.function:
+            invoke(job.set_threads, job.threads)
         for i in range(words(box)[0], words(box)[1]):
             first, second = operand(block, slots, 0, i), operand(block, slots, 1, i)
             run(block, words(box)[2], first, second, operand(block, slots, 2, i), operand(block, slots, 3, i))

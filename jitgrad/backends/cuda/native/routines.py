@@ -1,6 +1,7 @@
-"""The kernels of scans and sorts, and the one that turns pivots into an order of rows. Rows lie end to end."""
+"""The kernels of scans and sorts, and those that finish the libraries' LU. Rows lie end to end."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,6 +10,7 @@ import numpy as np
 from jitgrad.backends.cuda.mailbox import WORD
 from jitgrad.backends.cuda.native.kernels import (
     WORDS,
+    as_int32,
     block_number,
     block_size,
     cuda,
@@ -112,6 +114,74 @@ def sort(dtype: str) -> Callable[..., None]:
             rank = (i & ~width) + low - first
         store(new_keys + size * (flat - i + rank), key, new_keys != 0)
         store(new_places + WORD * (flat - i + rank), place, True)
+
+    return kernel
+
+
+@functools.cache
+def repair(dtype: str) -> Callable[..., None]:
+    """A block looks at one matrix's LU factors, which are ordered by columns, and leaves unless a pivot is zero.
+
+    cuBLAS stops at a zero pivot, but the determinant's gradient needs the rest, so it is all worked out afresh.
+    """
+    size, load, narrow = np.dtype(dtype).itemsize, WORDS[f"load_{dtype}"], WORDS[f"as_{dtype}"]
+    flag, absolute = WORDS["int32"], WORDS["absolute"]
+
+    @device_function
+    def eliminate(a: int, pivots: int, n: int, k: int) -> None:
+        t, column, pivot, best = thread_number(), a + size * k * n, k, narrow(0)
+        for i in range(k, n):
+            entry = load(column + size * i, True)
+            if absolute(entry) > absolute(best):
+                pivot, best = i, entry
+        store(pivots + 4 * k, as_int32(pivot + 1), t == 0)
+        cuda.syncthreads()
+        for j in range(t, n, block_size()):
+            upper, lower = a + size * (j * n + k), a + size * (j * n + pivot)
+            first, second = load(upper, True), load(lower, True)
+            store(upper, second, True)
+            store(lower, first, True)
+        cuda.syncthreads()
+        for i in range(k + 1 + t, n if best != 0 else 0, block_size()):
+            ratio = load(column + size * i, True) / best
+            store(column + size * i, ratio, True)
+            for other in range(column + size * n, a + size * n * n, size * n):
+                store(other + size * i, load(other + size * i, True) - ratio * load(other + size * k, True), True)
+        cuda.syncthreads()
+
+    def kernel(base: int, start: int, factors: int, pivots: int, n: int) -> None:
+        t, offset, singular = thread_number(), size * n * n * block_number(), cuda.shared.array(1, flag)
+        source, a = word_at(base) + start + offset, factors + offset
+        if t == 0:
+            singular[0] = 0
+        cuda.syncthreads()
+        for i in range(t, n, block_size()):
+            if load(a + size * i * (n + 1), True) == 0:
+                singular[0] = 1
+        cuda.syncthreads()
+        if singular[0]:
+            for i in range(t, n * n, block_size()):
+                store(a + size * i, load(source + size * i, True), True)
+            cuda.syncthreads()
+            for k in range(n):
+                eliminate(a, pivots + 4 * n * block_number(), n, k)
+
+    return kernel
+
+
+@functools.cache
+def poison(dtype: str) -> Callable[..., None]:
+    """cuSOLVER's LU takes NaN for zero. So an entry that is not finite makes its column's pivot NaN, and the last."""
+    size, load, narrow = np.dtype(dtype).itemsize, WORDS[f"load_{dtype}"], WORDS[f"as_{dtype}"]
+
+    def kernel(base: int, start: int, factors: int, count: int, n: int) -> None:
+        flat = _flat_number()
+        entry = load(word_at(base) + start + size * flat, flat < count)
+        if entry - entry != 0:
+            place = divided(flat, n * n)[1]
+            a = factors + size * (flat - place)
+            store(a + size * divided(place, n)[0] * (n + 1), narrow(math.nan), True)
+            store(a + size * (n * n - 1), narrow(math.nan), True)
 
     return kernel
 
