@@ -1,18 +1,46 @@
 """Automatic differentiation for NumPy code, compiled by Numba."""
 
-import jitgrad.gradients.linalg  # noqa: F401
-from jitgrad import nn, optim
+from jitgrad import linalg, nn, optim
+from jitgrad.autodiff.batching import vmap
+from jitgrad.autodiff.checking import check_grads
+from jitgrad.autodiff.checkpoint import checkpoint
+from jitgrad.autodiff.control import cond, scan, while_loop
+from jitgrad.autodiff.custom import custom_gradient
+from jitgrad.autodiff.jacobians import hessian, hvp, jacobian, jvp, vjp
+from jitgrad.autodiff.overrides import gradient_override_map, register_gradient
+from jitgrad.autodiff.tape import GradientTape, gradients
+from jitgrad.autodiff.transforms import grad, stop_gradient, value_and_grad
 from jitgrad.compiled import jit
 from jitgrad.errors import BackendError, TraceError
-from jitgrad.gradients.batching import *  # noqa: F403
-from jitgrad.gradients.checking import *  # noqa: F403
-from jitgrad.gradients.checkpoint import *  # noqa: F403
-from jitgrad.gradients.control import *  # noqa: F403
-from jitgrad.gradients.custom import *  # noqa: F403
-from jitgrad.gradients.jacobians import *  # noqa: F403
-from jitgrad.gradients.tape import *  # noqa: F403
-from jitgrad.gradients.transforms import grad, stop_gradient, value_and_grad
-from jitgrad.trace.flat import *  # noqa: F403
+from jitgrad.trace.flat import ravel
 from jitgrad.trace.variable import Variable
 
-__all__ = ["BackendError", "TraceError", "Variable", "grad", "jit", "nn", "optim", "stop_gradient", "value_and_grad"]
+__all__ = [
+    "BackendError",
+    "GradientTape",
+    "TraceError",
+    "Variable",
+    "check_grads",
+    "checkpoint",
+    "cond",
+    "custom_gradient",
+    "grad",
+    "gradient_override_map",
+    "gradients",
+    "hessian",
+    "hvp",
+    "jacobian",
+    "jit",
+    "jvp",
+    "linalg",
+    "nn",
+    "optim",
+    "ravel",
+    "register_gradient",
+    "scan",
+    "stop_gradient",
+    "value_and_grad",
+    "vjp",
+    "vmap",
+    "while_loop",
+]

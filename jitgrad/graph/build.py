@@ -114,7 +114,8 @@ def barrier(x: Node) -> Node:
 
 
 def items(node: Node) -> list[Node]:
-    return [Node("item", (node,), *output, {"index": i}) for i, output in enumerate(node.attributes["outputs"])]
+    outputs = enumerate(node.attributes["outputs"])
+    return [Node("item", (node,), shape, dtype, {"index": i}) for i, (shape, dtype) in outputs]
 
 
 def _several(op: str, inputs: Sequence[Node], outputs: Iterable[Output], **attributes: Any) -> Node:

@@ -10,8 +10,9 @@ from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
 from jitgrad.graph.build import CONTROL
+from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.node import Node
-from jitgrad.lower.fuse import Group, domain
+from jitgrad.lower.fuse import Group, Space, domain
 from jitgrad.lower.layout import Layout, contiguous, squeezed
 from jitgrad.lower.materialise import Work
 
@@ -40,7 +41,21 @@ def _overlaps_itself(work: Work, group: Group, write: Node) -> bool:
     )
 
 
+def _by_urgency(work: Work, groups: list[Group]) -> list[Group]:
+    """A gradient that is fused with its update runs where the gradient was written, so that its operands can go."""
+    place = {node: i for i, node in enumerate(work.reads)}
+
+    def urgency(group: Group) -> int:
+        if group.space == Space(()):  # such as a step size, which the updates wait for
+            return -1
+        heavy = [node for node in group.members if node.op == "matmul" or node.op in REDUCTIONS]
+        return max(place[node] for node in heavy or group.members)
+
+    return sorted(groups, key=urgency)
+
+
 def schedule(work: Work, groups: list[Group]) -> Schedule:
+    groups = _by_urgency(work, groups)
     number = {node: i for i, group in enumerate(groups) for node in group.members}
     consumers: dict[int, set[int]] = defaultdict(set)
     readers: dict[Any, set[int]] = defaultdict(set)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.gradients.rules import gradient_of
+from jitgrad.autodiff.rules import gradient_of
 from jitgrad.trace import stable
 from jitgrad.trace.array import recorded
 from jitgrad.trace.reductions import floating

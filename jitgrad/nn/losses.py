@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.autodiff.rules import gradient_of
 from jitgrad.errors import error
-from jitgrad.gradients.rules import gradient_of
 from jitgrad.nn.activations import log_softmax
 from jitgrad.trace import stable
 from jitgrad.trace.array import as_array

@@ -6,9 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.autodiff.transforms import loss_and_aux, require_floating, variable_gradients
 from jitgrad.compiled import Compiled
 from jitgrad.errors import error
-from jitgrad.gradients.transforms import loss_and_aux, require_floating, variable_gradients
 from jitgrad.trace.array import Array, as_array, lift, recorded
 from jitgrad.trace.inputs import flatten, is_array
 from jitgrad.trace.operand import Operand

@@ -13,6 +13,7 @@ from jitgrad.trace import (  # noqa: F401
     products,
     reductions,
     shapes,
+    shortcuts,
     special,
     statistics,
     ufuncs,

@@ -10,8 +10,6 @@ from jitgrad.errors import error
 from jitgrad.trace.inputs import flatten, host_array, supported
 from jitgrad.trace.operand import Operand
 
-__all__ = ["ravel"]
-
 
 def _array(x: Any) -> Any:
     return x if isinstance(x, Operand) else host_array(x)

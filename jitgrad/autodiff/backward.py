@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-import jitgrad.trace.shortcuts  # noqa: F401
-from jitgrad.gradients import plain
-from jitgrad.gradients.masks import mask_of, masked, union
-from jitgrad.gradients.rules import ELEMENTWISE_RULES, RULES, Rule
+from jitgrad.autodiff import plain
+from jitgrad.autodiff.masks import mask_of, masked, union
+from jitgrad.autodiff.rules import ELEMENTWISE_RULES, RULES, Rule
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate, evaluate_all
 from jitgrad.graph.node import Node

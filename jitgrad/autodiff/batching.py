@@ -7,13 +7,11 @@ from typing import Any
 import numpy as np
 import optree
 
+from jitgrad.autodiff.batch_rules import Value, mapped, moved
 from jitgrad.errors import error
-from jitgrad.gradients.batch_rules import Value, mapped, moved
 from jitgrad.trace.array import Array, lift, recorded
 from jitgrad.trace.bodies import Nodes
 from jitgrad.trace.inputs import flatten
-
-__all__ = ["vmap"]
 
 
 def _axes(axes: Any, nest: Any, name: str) -> list[int | None]:

@@ -5,7 +5,7 @@ import pytest
 from oracles import assert_same, fetched, finite_differences, normal
 
 import jitgrad as jg
-from jitgrad.gradients import linalg
+from jitgrad.autodiff import linalg
 from jitgrad.linalg import solve_triangular
 
 A = normal(2, 3, 3) / 2 + np.diag([2.0, 3, 4])

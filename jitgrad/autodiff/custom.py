@@ -4,9 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jitgrad.autodiff.bundles import closed_since, filled, fitted, made_since, with_rule
 from jitgrad.errors import Line, TraceError, error, user_line
-from jitgrad.gradients.bundles import closed_since, filled, fitted, made_since, with_rule
-from jitgrad.gradients.overrides import gradient_override_map, register_gradient
 from jitgrad.graph import build
 from jitgrad.graph.body import parameter
 from jitgrad.graph.node import Node
@@ -15,8 +14,6 @@ from jitgrad.trace.bodies import require
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.operand import Operand, is_weak
 from jitgrad.trace.scope import active, current, now, overriding
-
-__all__ = ["custom_gradient", "gradient_override_map", "register_gradient"]
 
 # From the gradients of the outputs, and any further operands, to one gradient a traced input.
 Pullback = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array | None]]

@@ -12,8 +12,8 @@ from typing import Any, Self
 
 import numpy as np
 
+from jitgrad.autodiff.transforms import require_floating, scalar_loss, source_gradients, zeros_for
 from jitgrad.errors import TraceError, error
-from jitgrad.gradients.transforms import require_floating, scalar_loss, source_gradients, zeros_for
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate_all
 from jitgrad.graph.node import Node, describe
@@ -23,8 +23,6 @@ from jitgrad.trace.loans import Loans
 from jitgrad.trace.operand import is_weak
 from jitgrad.trace.scope import ENDED, Reads, Scope, active, current, now
 from jitgrad.trace.variable import Variable
-
-__all__ = ["GradientTape", "gradients"]
 
 
 @contextmanager

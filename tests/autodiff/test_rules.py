@@ -4,7 +4,7 @@ from oracles import assert_same, finite_differences, normal
 
 import jitgrad as jg
 from jitgrad import nn
-from jitgrad.gradients.rules import RULES
+from jitgrad.autodiff.rules import RULES
 from jitgrad.graph.build import SEVERAL
 from jitgrad.graph.evaluate import PRIMITIVES
 from jitgrad.graph.special import ON_ARRAYS
@@ -91,7 +91,7 @@ def noting_calls(table, monkeypatch):
 
 
 def test_the_cases_reach_every_rule_and_primitive(monkeypatch):
-    elsewhere = {name for name, rule in RULES.items() if rule.__module__ == "jitgrad.gradients.linalg"}
+    elsewhere = {name for name, rule in RULES.items() if rule.__module__ == "jitgrad.autodiff.linalg"}
     elsewhere |= SEVERAL | {"item", "barrier"}  # these have test files of their own
     rules, primitives = noting_calls(RULES, monkeypatch), noting_calls(PRIMITIVES, monkeypatch)
     for source in UFUNCS + OTHERS:

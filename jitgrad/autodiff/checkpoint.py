@@ -4,8 +4,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jitgrad.gradients.backward import backward_from
-from jitgrad.gradients.bundles import closed_since, with_rule
+from jitgrad.autodiff.backward import backward_from
+from jitgrad.autodiff.bundles import closed_since, with_rule
 from jitgrad.graph import build
 from jitgrad.graph.body import Body
 from jitgrad.graph.evaluate import evaluate_all
@@ -13,8 +13,6 @@ from jitgrad.graph.node import Node, ancestors
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.scope import active, current, now
-
-__all__ = ["checkpoint"]
 
 
 def _afresh(x: Node) -> Node:

@@ -5,7 +5,7 @@ from oracles import assert_same, eagerly, fetched, normal, raises_here
 
 import jitgrad as jg
 from jitgrad import nn
-from jitgrad.gradients.batch_rules import BATCH_RULES
+from jitgrad.autodiff.batch_rules import BATCH_RULES
 from jitgrad.graph.evaluate import PRIMITIVES
 
 

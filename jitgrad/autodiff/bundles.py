@@ -7,8 +7,8 @@ is kept as a closed body, with the outer nodes that the body reads as further op
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from jitgrad.autodiff.rules import Rule
 from jitgrad.errors import Line, error
-from jitgrad.gradients.rules import Rule
 from jitgrad.graph import build
 from jitgrad.graph.body import Body, parameter, substituted
 from jitgrad.graph.node import Node, ancestors

@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.autodiff.linear import Parts, WrongMode, filled, pullback, pushforward, transposing, zeros
+from jitgrad.autodiff.masks import masked
+from jitgrad.autodiff.rules import gradient_of
 from jitgrad.errors import error
-from jitgrad.gradients.linear import Parts, WrongMode, filled, pullback, pushforward, transposing, zeros
-from jitgrad.gradients.masks import masked
-from jitgrad.gradients.rules import gradient_of
 from jitgrad.graph import build
 from jitgrad.graph.body import Body
 from jitgrad.graph.node import Node, ancestors

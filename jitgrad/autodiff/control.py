@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-import jitgrad.gradients.control_rules  # noqa: F401
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe
@@ -18,8 +17,6 @@ from jitgrad.trace.inputs import flatten, is_number_list
 from jitgrad.trace.mutation import fresh
 from jitgrad.trace.operand import is_weak
 from jitgrad.trace.scope import current
-
-__all__ = ["cond", "scan", "while_loop"]
 
 Result = TypeVar("Result")
 

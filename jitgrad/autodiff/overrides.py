@@ -11,9 +11,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from jitgrad.autodiff.bundles import filled, fitted, with_rule
+from jitgrad.autodiff.rules import Rule
 from jitgrad.errors import error, user_line
-from jitgrad.gradients.bundles import filled, fitted, with_rule
-from jitgrad.gradients.rules import Rule
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.inputs import flatten, is_array
 from jitgrad.trace.operand import FUNCTIONS, SPECIAL_UFUNCS, Function

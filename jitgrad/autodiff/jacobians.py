@@ -5,11 +5,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
+from jitgrad.autodiff.batch_rules import Value, mapped, moved
+from jitgrad.autodiff.linear import Parts, WrongMode, filled, pullback, pushforward
+from jitgrad.autodiff.masks import masked
+from jitgrad.autodiff.transforms import _source, _watching, grad
 from jitgrad.errors import TraceError, error
-from jitgrad.gradients.batch_rules import Value, mapped, moved
-from jitgrad.gradients.linear import Parts, WrongMode, filled, pullback, pushforward
-from jitgrad.gradients.masks import masked
-from jitgrad.gradients.transforms import _source, _watching, grad
 from jitgrad.graph import build
 from jitgrad.graph.body import parameter
 from jitgrad.graph.evaluate import evaluate
@@ -20,8 +20,6 @@ from jitgrad.trace.bodies import Nodes
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.scope import Scope, active, current
 from jitgrad.trace.variable import Variable
-
-__all__ = ["hessian", "hvp", "jacobian", "jvp", "vjp"]
 
 Function = Callable[..., Any]
 

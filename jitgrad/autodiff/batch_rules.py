@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitgrad.autodiff.linear import zeros
+from jitgrad.autodiff.rules import ELEMENTWISE_RULES, RULES
 from jitgrad.errors import TraceError, error
-from jitgrad.gradients.linear import zeros
-from jitgrad.gradients.rules import ELEMENTWISE_RULES, RULES
 from jitgrad.graph import build
 from jitgrad.graph.body import Body, parameter
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS

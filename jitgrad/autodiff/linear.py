@@ -7,8 +7,8 @@ gradients to the seeds, multiplies by the Jacobian itself. The first pass's valu
 from collections.abc import Sequence
 from contextvars import ContextVar
 
+from jitgrad.autodiff.backward import backward_from
 from jitgrad.errors import TraceError, error
-from jitgrad.gradients.backward import backward_from
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, ancestors
 

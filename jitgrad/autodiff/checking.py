@@ -6,14 +6,12 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.autodiff.jacobians import jvp, vjp
 from jitgrad.errors import TraceError, error
-from jitgrad.gradients.jacobians import jvp, vjp
 from jitgrad.trace.array import Array, lift, recorded
 from jitgrad.trace.inputs import flatten, host_array, is_array, is_number_list
 from jitgrad.trace.scope import active
 from jitgrad.trace.variable import Variable
-
-__all__ = ["check_grads"]
 
 Flat = Callable[..., tuple[Any, ...]]  # from floating-point arrays to floating-point arrays
 

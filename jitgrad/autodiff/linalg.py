@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.gradients.rules import gradient_of
+from jitgrad.autodiff.rules import gradient_of
 from jitgrad.trace import linalg
 from jitgrad.trace.linalg import offsets, substitute
 

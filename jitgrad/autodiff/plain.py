@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.gradients.rules import RULES
+from jitgrad.autodiff.rules import RULES
 from jitgrad.graph.evaluate import PRIMITIVES, slices
 from jitgrad.graph.node import Node
 

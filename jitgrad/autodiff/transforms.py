@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
+from jitgrad.autodiff.backward import Seeds, backward_from
 from jitgrad.errors import error
-from jitgrad.gradients.backward import Seeds, backward_from
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe
 from jitgrad.trace.array import Array, as_array, lift, lift_parameter, recorded
