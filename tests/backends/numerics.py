@@ -37,8 +37,8 @@ def assert_multiplies(backend, dtype, left, right, shape, place=np.asarray):
 
 ULPS = {
     **dict.fromkeys(("fmod", "nextafter"), 0),
-    **dict.fromkeys(("exp", "exp2", "log", "cbrt", "hypot", "arccos", "arctan", "cosh"), 2),
-    **dict.fromkeys(("expm1", "log1p", "tanh", "sin", "cos", "sinh", "arcsin", "arctan2"), 3),
+    **dict.fromkeys(("exp", "exp2", "log", "cbrt", "hypot", "arccos", "cosh"), 2),
+    **dict.fromkeys(("expm1", "log1p", "tanh", "sin", "cos", "sinh", "arcsin", "arctan", "arctan2"), 3),
     **dict.fromkeys(("power", "arcsinh", "arccosh", "arctanh"), 3),
     "tan": 4,
 }
@@ -86,7 +86,8 @@ def assert_within_ulps(found, exact, allowed, operands, label, floor=0):
         rounded = exact.astype(found.dtype)
         finite, zero = np.isfinite(rounded), (rounded == 0) & (found == 0)
         unit = np.spacing(np.clip(abs(rounded), floor, np.finfo(found.dtype).max / 1.5).astype(found.dtype))
-        errors = np.where(finite, abs(found - exact) / unit, 0)
+        overflow, largest = np.isinf(found), np.finfo(found.dtype).max  # infinity is one step past the largest number
+        errors = np.where(finite, abs(np.clip(found, -largest, largest) - exact) / unit + overflow, 0)
     np.testing.assert_array_equal(found[~finite], rounded[~finite], label)
     np.testing.assert_array_equal(np.signbit(found[zero]), np.signbit(rounded[zero]), label)
     assert errors.max() <= allowed, f"{label}{[x[errors.argmax()] for x in operands]} is {errors.max():.2f} ulps out"

@@ -135,7 +135,7 @@ class Splitter:
     def __init__(self, program: Program, target: Target, threads: int) -> None:
         self._target, self._threads = target, threads
         self._changing = {buffer for instruction in program.instructions for buffer in instruction.written}
-        self._homes: dict[Buffer, tuple[int, int]] = {}  # the number of threads, and the stride that parts them
+        self._homes: dict[Buffer, int] = {}  # the piece of each, where it was first used
 
     def _uses(self, instruction: Fused | Matmul) -> Iterator[_Use]:
         def use(access: Access, shape: Shape, kept: tuple[int, ...], written: bool = False) -> Iterator[_Use]:
@@ -154,25 +154,24 @@ class Splitter:
             yield from use(b, (*batch, instruction.depth, columns), (*b.strides[:-2], 0, b.strides[-1]))
 
     @staticmethod
-    def _home(use: _Use, cut: _Cut) -> tuple[int, int]:
-        """Threads take tasks in order, so the first axis that is cut parts them."""
-        strides = (stride for stride, count in zip(use.strides, cut.counts) if count > 1)
-        return (cut.threads, next(strides)) if cut.threads > 1 else (1, 0)
+    def _piece(use: _Use, shape: Shape, cut: _Cut) -> int:
+        """The bytes from one thread's part of a buffer to the next's: zero if all threads use all of it, and the whole
+        for one thread. Threads take tasks in order, so the first axis that is cut parts them."""
+        for stride, length, count in zip(use.strides, shape, cut.counts):
+            if count > 1:
+                return abs(stride) * length // min(count, cut.threads) * use.buffer.dtype.itemsize
+        return use.buffer.nbytes
 
     def _cycles(self, uses: list[_Use], shape: Shape, cut: _Cut) -> float:
         moved = 0.0
         for use in uses:
-            threads, stride = home = self._home(use, cut)
-            share = min(use.nbytes / (threads if stride else 1), CACHED_BYTES)
+            piece = self._piece(use, shape, cut)
+            share = min(use.nbytes / (cut.threads if piece else 1), CACHED_BYTES)
             if use.written:
                 # Prefetchers run on past the end of a short piece, and take the lines that a neighbour is writing.
-                pieces = (
-                    step * length / count for step, length, count in zip(use.strides, shape, cut.counts) if count > 1
-                )
-                piece = abs(next(pieces, 0)) * use.buffer.dtype.itemsize
                 moved += share * min(1, OVERRUN_BYTES / piece) if 0 < piece < share else 0
-            elif (threads > 1 and not stride) or self._homes.get(use.buffer, home) != home:
-                moved += share / 2
+            elif not piece or not math.isclose(self._homes.get(use.buffer, piece), piece, rel_tol=0.1):
+                moved += share if use.buffer.kind == "variable" else share / 2  # an update must also take it back
         return cut.cycles + CYCLES_PER_THREAD * math.log2(cut.threads) + CYCLES_PER_MOVED_BYTE * moved
 
     def split(self, instruction: Fused | Matmul, form: Form) -> Split:
@@ -183,7 +182,6 @@ class Splitter:
         uses = list(self._uses(instruction))
         cut = min(cuts, key=lambda cut: self._cycles(uses, shape, cut)) if len(cuts) > 1 else cuts[0]
         for use in uses:
-            threads, stride = home = self._home(use, cut)
-            if threads == 1 or stride:
-                self._homes.setdefault(use.buffer, home)
+            if piece := self._piece(use, shape, cut):
+                self._homes.setdefault(use.buffer, piece)
         return Split(_boxes(shape, cut.grains, cut.counts), cut.threads, cut.cycles * cut.threads)

@@ -244,10 +244,6 @@ class Pointer:
     def store(self, value: Value, mask: Value | None = None) -> None:
         self._access("store", value.lanes, mask, cast(value, self._stored).ir)
 
-    def prefetch(self) -> None:
-        pointer = builder().inttoptr(self.address.ir, ir.IntType(8).as_pointer())
-        call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(3), I32(1))
-
 
 def first_lanes(count: Value, lanes: int) -> Value:
     narrow = np.dtype(np.int32)

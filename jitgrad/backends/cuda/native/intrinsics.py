@@ -145,6 +145,7 @@ WORDS: dict[str, Any] = {
     **{f"as_{name}": _scalar(partial(cast, dtype=name), np.dtype(name)) for name in DTYPES},
     **{f"load_{name}": _scalar(partial(_load, np.dtype(name)), np.dtype(name)) for name in DTYPES},
     **{name: _scalar(function, 0) for name, function in _FUNCTIONS.items()},
+    "gammaln": _scalar(lambda x: where(x == -np.inf, x, _library("lgamma", x)), 0),  # SciPy keeps that sign
     "where": _scalar(where, 1),
     "unfused_product": _scalar(_unfused_product, 0),
     "store": _scalar(partial(_write, "st.global.u"), None),
