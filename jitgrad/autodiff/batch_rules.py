@@ -43,10 +43,15 @@ def _aligned(x: Node, rank: int) -> Node:
     return build.reshape(x, (x.shape[0], *[1] * (rank - len(x.shape)), *x.shape[1:]))
 
 
+def _joined(x: Node, axis: int) -> Node:
+    size, *shape = x.shape
+    return build.reshape(moved(x, 0, axis), (*shape[:axis], size * shape[axis], *shape[axis + 1 :]))
+
+
 def _folded(x: Node, axis: int, apply: Callable[[Node], Node]) -> Node:
     """Applies an op that treats the places along `axis` separately, with the batch joined to that axis."""
     size, *shape = x.shape
-    y = apply(build.reshape(moved(x, 0, axis), (*shape[:axis], size * shape[axis], *shape[axis + 1 :])))
+    y = apply(_joined(x, axis))
     return moved(build.reshape(y, (*y.shape[:axis], size, shape[axis], *y.shape[axis + 1 :])), axis, 0)
 
 
@@ -112,6 +117,11 @@ def _call(node: Node, size: int, *inputs: Value) -> Node:
         return build.marker("stop_gradient", inputs[0].spread(size))
     if name in ELEMENTWISE_RULES and not options and all(x.shape == node.shape for x in node.inputs):
         return _widened(node, size, *inputs)
+    if name == "lu_solve" and size and not inputs[1].batched:  # the shared matrix's gradient is then one product
+        y, a, b, factors, order = (x.node for x in inputs)
+        axis = len(node.shape) - 1
+        operands = a, _joined(b, axis), factors, order
+        return _folded(y, axis, lambda x: build.marker("call", x, *operands, **node.attributes))
 
     def rule(dys: Any, ys: Any, *operands: Array, wanted: Sequence[bool]) -> Any:
         return RULES[name](dys[0], ys[0], *operands, **options)
@@ -256,13 +266,27 @@ def _while(node: Node, size: int, *inputs: Value) -> Values:
     )
 
 
+def _routine(node: Node, size: int, *inputs: Value) -> Values:
+    """A routine takes no empty array. A shared triangle solves for all the examples at once, so it is not copied."""
+    if node.attributes["name"] == "triangular_solve" and size and not inputs[0].batched:
+        a, b = (x.node for x in inputs)
+        right = dict(node.attributes["options"])["right"]
+
+        def solved(sides: Node) -> Node:
+            attributes = {**node.attributes, "outputs": ((sides.shape, sides.dtype),)}
+            return build.items(Node(node.op, (a, sides), (), node.dtype, attributes, node.line))[0]
+
+        return [Value(_folded(b, len(a.shape) - (2 if right else 1), solved))]
+    return [Value(y if size else zeros(y)) for y in build.items(_widened(node, size, *inputs))]
+
+
 _WIDENED = {*ELEMENTWISE, *REDUCTIONS, "identity", "stop_gradient", "barrier", "reshape", "slice", "place"}
 
 BATCH_RULES: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(_WIDENED | {"concatenate", "scatter"}, _widened),
     "broadcast": lambda node, size, x: build.broadcast(_aligned(x.node, len(node.shape) + 1), (size, *node.shape)),
     "transpose": lambda node, size, x: build.transpose(x.node, (0, *(axis + 1 for axis in node.attributes["axes"]))),
-    "routine": lambda node, size, *inputs: _routine(_widened(node, size, *inputs), size),
+    "routine": _routine,
     "matmul": _matmul,
     "gather": _gather,
     "check": _check,
@@ -272,11 +296,6 @@ BATCH_RULES: dict[str, Callable[..., Any]] = {
     "cond": _cond,
     "while": _while,
 }
-
-
-def _routine(node: Node, size: int) -> Values:
-    """A routine takes no empty array."""
-    return [Value(y if size else zeros(y)) for y in build.items(node)]
 
 
 def applied(body: Body, inputs: Values, size: int) -> list[Value]:

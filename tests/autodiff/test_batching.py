@@ -140,6 +140,20 @@ def test_per_example_gradients_of_variables_take_one_program_for_any_batch(trans
     assert len({str(program).count("\n") for program in programs}) == 1
 
 
+@pytest.mark.parametrize(
+    "solve",
+    [np.linalg.solve, jg.linalg.solve_triangular, lambda a, b: jg.linalg.solve_triangular(a, b, trans=1, lower=True)],
+)
+def test_examples_share_the_matrix_of_a_solve(solve, transform):
+    each = jg.vmap(solve, (None, 0))
+    a, b = normal(2, 3, 3) + 4 * np.eye(3), normal(5, 2, 3, 4)
+    assert_same(transform(each)(a, b), stacked(solve, (None, 0))(a, b))
+    jg.check_grads(each, (a, b), order=2)
+    square = np.eye(100)
+    gradient = jg.jit(jg.grad(lambda a, b: each(a, b).sum()), backend="numpy")
+    assert gradient.program(square, square).arena_bytes < 10 * square.nbytes
+
+
 V = jg.Variable(0.0)
 
 
