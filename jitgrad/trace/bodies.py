@@ -168,7 +168,8 @@ def scan(
     history = [x for x, y in zip(carries[:kept], following) if x is not y] + list(carried.values())
     results = [*following, *trace.writes.values(), *ys, *history]
     state = [*carries, *carried.values()]
-    (body,), others = closed([*state, *slices], carried, (trace, results), hoist=True)
+    # With no steps, hoisted work would be done for nothing, and could put NaN into a gradient.
+    (body,), others = closed([*state, *slices], carried, (trace, results), hoist=length > 0)
     used = {*body.nodes}
     inputs = zip([*init, *values, *xs, *others], body.parameters)
     taken = [(x, p) for i, (x, p) in enumerate(inputs) if i < len(state) or p in used]
@@ -198,7 +199,9 @@ def branched(condition: Node, if_true: Traced, if_false: Traced) -> list[Node]:
     bodies, others = closed([], {}, *parts, hoist=False)
     outputs = _finished(build.cond(condition, bodies[0], bodies[1], others), bodies)
     assign(variables, outputs[len(if_true.results) :])
-    return outputs[: len(if_true.results)]
+    # An outer value that both branches return needs no copy, and a loop around them can see that it never changes.
+    pairs = zip(if_true.results, if_false.results, outputs)
+    return [a if a is b and a.number < if_true.span.start else y for a, b, y in pairs]
 
 
 def cond(condition: Node, if_true: Callable[[], Nodes], if_false: Callable[[], Nodes]) -> list[Node]:

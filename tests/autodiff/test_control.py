@@ -201,6 +201,22 @@ def test_custom_gradients_and_inner_gradients_work_in_a_body(wrap):
     jg.check_grads(descend, ARGUMENTS)
 
 
+def test_a_scan_of_no_steps_adds_nothing_to_a_gradient(transform):
+    gradient = jg.grad(lambda a: jg.scan(lambda c, _: (c + np.sqrt(a), None), a, length=0)[0])
+    assert fetched(transform(gradient)(0.0)) == 1
+
+
+def test_a_bounded_loop_does_not_store_a_carry_that_never_changes():
+    def loss(a, w):
+        _, x, _ = jg.while_loop(
+            lambda c: c[0] < 90, lambda c: (c[0] + 1, np.sin(c[1] * c[2]).sum(), c[2]), (0, a, w), 99
+        )
+        return x
+
+    w = np.ones(1000)
+    assert jg.jit(jg.grad(loss), backend="numpy").program(1.0, w).arena_bytes < 10 * w.nbytes
+
+
 V = jg.Variable(0.0)
 
 
