@@ -146,6 +146,7 @@ def fuse(work: Work) -> list[Group]:
 
     waiting: dict[Node, list[Node]] = {}
     group_of: dict[Node, Group] = {}
+    checks, checked = set(work.checks), -1  # the highest level of a check so far
     for node, reads in work.reads.items():
         if node.op == "item":
             group_of[node] = group_of[node.inputs[0]]
@@ -163,6 +164,10 @@ def fuse(work: Work) -> list[Group]:
                     links[group_of[read.source]].add(_repeats(member, position, read))
         own = Group(_space(node), tree)
         merged = _join(own, links)
+        if node in checks:
+            if node.op != "check":  # a loop that can fail waits for the earlier checks, and so does all that reads it
+                own.level = max(own.level, checked + 1)
+            checked = max(checked, own.level)
         own.members = [member for group in reversed(merged) for member in group.members] + tree
         for group in links:
             if group in merged:

@@ -94,3 +94,22 @@ def test_an_endless_loop_can_be_interrupted_and_changes_nothing(backend):
         signal.signal(signal.SIGALRM, previous)
     assert float(compiled(0.5)) == 1
     assert state.numpy() == 3
+
+
+def test_no_kernel_both_feeds_a_check_and_reads_a_later_loop_that_can_fail(backend):
+    def f(x, i):
+        first = x[np.argsort(x.cumsum())[0] + i]
+        total, _ = jg.scan(lambda c, j: (c + x[j], None), 0.0, i + np.arange(2))
+        return first + total * 2
+
+    assert float(jg.jit(f, backend=backend)(np.arange(1.0, 5), np.int64(1))) == 12
+
+
+def test_a_check_before_a_loop_that_can_fail_leaves_the_kernels_in_an_order(backend):
+    def function(x, i):
+        k = np.argsort(x.cumsum())[0] + i
+        first = x[k]
+        total = jg.scan(lambda total, j: (total + x[j], None), 0.0, i + np.arange(2))[0]
+        return first + total * k
+
+    assert float(jg.jit(function, backend)(np.arange(1.0, 5), np.int64(1))) == 7
