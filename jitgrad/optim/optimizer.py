@@ -1,5 +1,6 @@
 """What all optimizers share: finding gradients, keeping state, and compiling a step."""
 
+import functools
 import math
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -124,19 +125,19 @@ class Optimizer:
             raise error(TypeError, f"jac must be a function or True, not {type(jac).__name__}")
         if jac and (self.variables is None or len(set(self.variables)) < len(self.variables)):
             raise error(ValueError, "with jac, give the optimizer its variables, each once, in the gradients' order")
+        # Not a closure, which a deep copy would share: the copy's step would train the original's Variables.
+        return Compiled(functools.partial(self._step, loss, jac, has_aux), backend)
 
-        def step(*args: Any, **kwargs: Any) -> Any:
-            if not jac:
-                output, pairs = variable_gradients(lambda: loss(*args, **kwargs), self.variables, has_aux)
-            else:
-                both = loss(*args, **kwargs) if jac is True else (loss(*args, **kwargs), jac(*args, **kwargs))
-                if not (isinstance(both, tuple | list) and len(both) == 2):
-                    raise error(TypeError, "with jac=True the loss must return a pair (value, gradients)")
-                value, aux = loss_and_aux(both[0], has_aux)
-                output, pairs = (value, aux) if has_aux else value, self._paired(both[1])
-            if not pairs:
-                raise error(ValueError, "the loss depends on none of the optimizer's trainable Variables")
-            self.apply_gradients(pairs)
-            return output
-
-        return Compiled(step, backend)
+    def _step(self, loss: Callable[..., Any], jac: Any, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:
+        if not jac:
+            output, pairs = variable_gradients(lambda: loss(*args, **kwargs), self.variables, has_aux)
+        else:
+            both = loss(*args, **kwargs) if jac is True else (loss(*args, **kwargs), jac(*args, **kwargs))
+            if not (isinstance(both, tuple | list) and len(both) == 2):
+                raise error(TypeError, "with jac=True the loss must return a pair (value, gradients)")
+            value, aux = loss_and_aux(both[0], has_aux)
+            output, pairs = (value, aux) if has_aux else value, self._paired(both[1])
+        if not pairs:
+            raise error(ValueError, "the loss depends on none of the optimizer's trainable Variables")
+        self.apply_gradients(pairs)
+        return output

@@ -1,4 +1,5 @@
 import copy
+import pickle
 
 import numpy as np
 import pytest
@@ -190,3 +191,21 @@ def test_misuse_names_the_line_and_changes_nothing(misuse, kind, message):
     with raises_here(kind, message):
         misuse(v)
     assert v.tolist() == [1, 1]
+
+
+class Trainer:
+    def __init__(self, backend):
+        self.weight = jg.Variable(0.0)
+        self.step = optim.SGD([self.weight], lr=1.0, momentum=0.5).minimize(self.loss, backend=backend)
+
+    def loss(self):
+        return -self.weight
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["copy", "pickle"])
+def test_the_step_of_a_copied_model_trains_the_copy(backend, clone):
+    original = Trainer(backend)
+    original.step()
+    other = clone(original)
+    other.step()
+    assert (original.weight.numpy(), other.weight.numpy()) == (1, 2.5)
