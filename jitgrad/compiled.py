@@ -9,6 +9,7 @@ import pkgutil
 import random
 import threading
 import types
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -18,7 +19,7 @@ import optree
 
 from jitgrad import backends
 from jitgrad.backends.interface import Dynamic, Executable, Static, decline
-from jitgrad.errors import TraceError, error
+from jitgrad.errors import TraceError, error, user_line
 from jitgrad.graph.node import Graph, Node
 from jitgrad.lower import lower
 from jitgrad.lower.program import Program
@@ -69,8 +70,24 @@ class _Trace:
     shortcut: Callable[..., Any]  # of the leaves
 
 
-def _record(function: Callable[..., Any], structure: Any, parameters: Parameters) -> tuple[Graph, list[Any], Any, Any]:
-    """The graph, the leaves and structure of the output, and the first line that made a Variable."""
+def _keeps_traced(before: list[Guard], after: list[Guard]) -> bool:
+    """Whether the function left a traced array in place of an outside value, as `self.state = self.state + x` does.
+
+    If it reads the array on a second trace, that is an error, where the program would restart from the first value.
+    """
+    same = {(id(x.owner), x.key): x.holds() for x in before if x.kind in ("attribute", "item")}
+    return any(
+        isinstance(leaf, Array)
+        for guard in after
+        if not same.get((id(guard.owner), guard.key), guard.kind != "attribute")  # a new item is only a log
+        for leaf in optree.tree_leaves(guard.expected)
+    )
+
+
+def _record(
+    function: Callable[..., Any], structure: Any, parameters: Parameters
+) -> tuple[Graph, list[Any], Any, Any, set[Variable]]:
+    """The graph, the output's leaves and structure, the first line that made a Variable, and `scope.consulted`."""
     with opened(eager=False) as scope:
         leaves = [
             x.value
@@ -83,7 +100,8 @@ def _record(function: Callable[..., Any], structure: Any, parameters: Parameters
         outputs, shape = flatten(function(*args, **kwargs))
         outputs = [Array(as_array(x)._read()) if isinstance(x, Operand) or _is_dynamic(x) else x for x in outputs]
         results = [x.node for x in outputs if isinstance(x, Array)]
-        return Graph(arguments, results, scope.writes, scope.checks), outputs, shape, next(iter(scope.created), None)
+        graph = Graph(arguments, results, scope.writes, scope.checks)
+        return graph, outputs, shape, next(iter(scope.created), None), scope.consulted
 
 
 def _assembler(outputs: list[Any], structure: Any) -> Callable[[Sequence[Any]], Any]:
@@ -120,6 +138,8 @@ class Compiled:
         # The last call's shortcut: taking the positional arguments as they come, or the leaves of one structure.
         self._direct: Callable[..., Any] = decline
         self._recent: tuple[Any, Callable[..., Any]] = None, decline
+        self._warned: dict[Any, Any] = {}
+        self._counter: str | None = None  # the outside number that the last trace both read and changed
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if active.scope:
@@ -191,17 +211,33 @@ class Compiled:
     def _trace(self, backend: Any, structure: Any, parameters: Parameters) -> _Trace:
         roots = [self.function, *(x.value for x in parameters if isinstance(x, Static))]
         roots += active.overrides.rules.values() if active.overrides else ()
-        generators = Reach(roots).generators
+        reach = Reach(roots)
         for _ in range(2):  # state may be made once, on first use
-            before = _random_state(generators)
-            graph, outputs, shape, created = _record(self.function, structure, parameters)
-            if not created:
+            start, before = reach, _random_state(reach.generators)
+            graph, outputs, shape, created, variables = _record(self.function, structure, parameters)
+            reach = Reach(roots)
+            if not created and not _keeps_traced(start.guards, reach.guards):
                 break
-        else:
+        if created:
             raise error(TraceError, "this Variable is made anew on every call: make it outside the function", created)
-        if _random_state(generators) != before:
+        if _random_state(start.generators) != before:
             raise error(TraceError, "the function drew random numbers, which would repeat on every call: pass them in")
-        guards = [Guard("attribute", active, "overrides", active.overrides), *Reach(roots).guards]
+        if start.advanced():
+            raise error(TraceError, "the function advanced an iterator, so every call would get one item: pass it in")
+        guards = [Guard("attribute", active, "overrides", active.overrides)]
+        # A traced array that was left behind cannot be used, and each trace replaces it: to guard it would make two
+        # signatures, or two functions of one model, spoil each other's traces.
+        guards += [
+            x for x in start.without_logs(reach.guards) if not isinstance(x.expected, Array) or x.expected.scope.eager
+        ]
+        unreached = variables.difference(guard.owner for guard in guards if isinstance(guard.owner, Variable))
+        guards += [Guard("attribute", variable, "trainable", variable.trainable) for variable in unreached]
+        earlier, self._counter = self._counter, start.counter()
+        if self._counter:  # the next call has to run the Python again, so it gets a guard that never holds
+            guards.append(Guard("length", (), None, 1))
+            if self._counter == earlier:
+                message = f"the function changes `{earlier}`, so every call is traced again: keep it in a Variable"
+                warnings.warn_explicit(message, RuntimeWarning, *user_line(), registry=self._warned)
         executable = backend.Executable(lower(graph, backend.TUNING))
         assemble, single = _assembler(outputs, shape), shape.is_leaf() and len(graph.results) == 1
         shortcut = executable.shortcut(parameters, guards, single)

@@ -143,7 +143,9 @@ def variable_gradients(
         loss, aux = loss_and_aux(function(), has_aux)
     if variables is None:
         variables = [variable for variable, _ in reads if variable.dtype.kind == "f"]
-    trainable = [variable for variable in dict.fromkeys(variables) if variable.trainable]
+    variables = dict.fromkeys(variables)
+    current().consulted.update(variables)
+    trainable = [variable for variable in variables if variable.trainable]
     for variable in trainable:
         require_floating(variable, "a trainable Variable")
     found = _gradients(loss, trainable, reads)

@@ -10,10 +10,14 @@ import contextlib
 import ctypes
 import dis
 import functools
+import gc
 import inspect
+import itertools
+import operator
 import os
 import sys
 import types
+import weakref
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -33,6 +37,9 @@ _MISSING = object()
 # The methods that syntax calls without naming them. An array has nearly all.
 _OPERATORS = {name for name in dir(np.ndarray) if name.startswith("__")} - set(dir(object))
 _PROTOCOLS = {"__call__", "__getattr__", "__enter__", "__exit__", "__next__"}
+_REFLECTION = {"vars", "__dict__", "asdict", "astuple"}  # these read attributes without naming them
+_DICT_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+_WRAPPERS = (collections.UserDict, collections.UserList, collections.ChainMap)  # their items are in an attribute
 
 
 class Guard(NamedTuple):
@@ -108,6 +115,33 @@ def _thinned(keys: Any) -> Any:
     return keys if len(keys) <= WHOLE_CONTAINER_ITEMS else [*keys[:: len(keys) // SAMPLES], keys[-1]]
 
 
+def _is_plain_iterator(value: Any) -> bool:
+    return isinstance(value, Iterator) and type(value).__module__ in ("builtins", "itertools")
+
+
+def _position(iterator: Any, depth: int = 4) -> Iterator[Any]:
+    """What changes when an iterator advances: how much is left, or what it holds, such as a generator's locals."""
+    yield repr(iterator) if isinstance(iterator, itertools.count) else operator.length_hint(iterator)
+    for part in gc.get_referents(iterator):
+        yield part
+        for inner in _thinned(part) if type(part) is tuple else [part]:  # `zip` and `map` hold a tuple of iterators
+            if depth and _is_plain_iterator(inner):
+                yield from _position(inner, depth - 1)
+
+
+def _adds_to(name: str, following: list[dis.Instruction]) -> bool:
+    """Whether the instructions after a load of `name` make it `name.append(...)` or `name += 1`."""
+    steps = [step for step in following if step.opname != "SWAP"]
+    if steps[0].opname in ("LOAD_METHOD", "LOAD_ATTR"):
+        return steps[0].argval == "append"
+    constant = len(steps) > 2 and steps[0].opname in ("LOAD_CONST", "LOAD_SMALL_INT") and steps[1].opname == "BINARY_OP"
+    return constant and steps[2].opname.startswith("STORE") and steps[2].argval == name
+
+
+def _is_record(owner: Any) -> bool:
+    return hasattr(type(owner), "__dataclass_fields__") or type(owner).__name__ in ("SimpleNamespace", "Namespace")
+
+
 class Reach:
     """All that code run from some roots can name."""
 
@@ -116,6 +150,13 @@ class Reach:
         self.generators: list[Any] = []  # of random numbers
         self._names = set(_PROTOCOLS)  # of the attributes that the user's code reads
         self._our_names = {"trainable"}  # and that jitgrad's code may read, of its own classes
+        self._texts: set[str] = set()  # the strings that it can reach, any of which `getattr` may be given
+        self._prefixes: set[str] = set()  # the constants of functions that call `getattr`, as in f"layer{i}"
+        self._reflecting: set[int] = set()  # the ids of functions that read attributes without naming them
+        self._calls_getattr = False
+        self._used: dict[tuple[str, str], bool] = {}  # for each name that is loaded, whether other than to add to it
+        self._labels: dict[int, str] = {}  # the name of each closure cell, by its id
+        self._positions: list[tuple[Any, list[Any]]] = []
         self._seen: dict[int, Any] = {}
         self._read: set[tuple[int, Any]] = set()
         self._objects: list[Any] = []
@@ -126,6 +167,35 @@ class Reach:
             for owner in self._objects:  # newly found code may name more of their attributes
                 self._attributes(owner)
 
+    def advanced(self) -> bool:
+        """Whether an iterator has moved on since the walk."""
+        return not all(
+            old is new or (isinstance(old, int | str) and type(old) is type(new) and old == new)
+            for iterator, position in self._positions
+            for old, new in itertools.zip_longest(position, _position(iterator), fillvalue=_MISSING)
+        )
+
+    def _is_used(self, guard: Guard) -> bool | None:
+        """Whether the code reads a guard's name other than to add to it; None if the code does not read it by name."""
+        if isinstance(guard.owner, types.CellType):
+            return self._used.get(("DEREF", self._labels[id(guard.owner)]))
+        return self._used.get(("ATTR" if guard.kind == "attribute" else "GLOBAL", guard.key))
+
+    def _changed_numbers(self) -> Iterator[Guard]:
+        return (x for x in self.guards if x.kind != "length" and type(x.expected) in (int, float) and not x.holds())
+
+    def counter(self) -> str | None:
+        """The name of a number that has changed since the walk, and that the code uses."""
+        return next((self._labels.get(id(x.owner), x.key) for x in self._changed_numbers() if self._is_used(x)), None)
+
+    def without_logs(self, guards: list[Guard]) -> list[Guard]:
+        """Leaves out the numbers and lists that the code has only added to, which would spoil its earlier traces."""
+        numbers = {(id(x.owner), x.key) for x in self._changed_numbers() if self._is_used(x) is False}
+        lists = {id(x.owner) for x in self.guards if x.kind == "length" and type(x.owner) is list and not x.holds()}
+        holders = [x for x in self.guards if id(x.expected) in lists]
+        lists = {id(x.expected) for x in holders} - {id(x.expected) for x in holders if self._is_used(x) is not False}
+        return [x for x in guards if id(x.owner) not in lists and (id(x.owner), x.key) not in numbers]
+
     def _guard(self, kind: str, owner: Any, key: Any, value: Any) -> None:
         if (id(owner), key) not in self._read:
             self._read.add((id(owner), key))
@@ -134,11 +204,17 @@ class Reach:
                 self.guards.append(Guard(kind, owner, key, value))
 
     def _visit(self, value: Any) -> None:
+        if isinstance(value, str):
+            self._texts.add(value)
         if (isinstance(value, (*_VALUES, Operand)) and not hasattr(value, "trainable")) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, np.ndarray):
-            if value.size and not value.dtype.hasobject:
+            if value.dtype == object:
+                for place in _thinned(range(value.size)):
+                    key = np.unravel_index(place, value.shape)
+                    self._guard("item", value, key, value[key])
+            elif value.size and not value.dtype.hasobject:
                 self.guards.append(_contents(value))
         elif isinstance(value, types.FunctionType):
             self._function(value)
@@ -148,6 +224,12 @@ class Reach:
             self._pending.append(value.__self__)
         elif isinstance(value, functools.partial):
             self._pending += [value.func, value.args, value.keywords]
+        elif isinstance(value, _DICT_VIEWS):
+            self._pending += gc.get_referents(value)
+        elif isinstance(value, weakref.ref):
+            self._pending.append(value())
+        elif _is_plain_iterator(value):
+            self._positions.append((value, list(_position(value))))
         elif _package(type(value).__module__) in ("numpy", "random") and hasattr(value, "shuffle"):
             self.generators.append(value)
         elif not _is_library_module(value):
@@ -170,7 +252,8 @@ class Reach:
         module = function.__globals__.get("__name__")
         ours = _package(module) == "jitgrad" and not str(module).startswith("jitgrad.mnist")
         foreign = ours or _is_library(function)
-        for cell in function.__closure__ or ():
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+            self._labels[id(cell)] = name
             with contextlib.suppress(ValueError):  # an empty cell
                 if foreign:
                     self._pending.append(cell.cell_contents)
@@ -181,14 +264,24 @@ class Reach:
         elif not foreign:
             for code in _code_objects(function.__code__):
                 self._code(code, function.__globals__)
+                if _REFLECTION.intersection(code.co_names):
+                    self._reflecting.add(id(function))
+                if "getattr" in code.co_names:
+                    self._prefixes.update(text for text in code.co_consts if isinstance(text, str) and text)
+                    self._calls_getattr = True
             self._pending += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
             self._objects.append(function)
 
     def _code(self, code: types.CodeType, space: dict[str, Any]) -> None:
         """Globals are told from attributes, since a script often rebinds `loss` while its function reads `x.loss`."""
         self._names.update(text for text in code.co_consts if isinstance(text, str) and text.isidentifier())
-        for instruction in dis.get_instructions(code):
+        instructions = list(dis.get_instructions(code))
+        for i, instruction in enumerate(instructions):
             op, name = instruction.opname, instruction.argval
+            action, _, place = op.partition("_")
+            if action == "LOAD" and place in ("ATTR", "GLOBAL", "DEREF"):
+                adds = _adds_to(name, instructions[i + 1 : i + 5])
+                self._used[place, name] = self._used.get((place, name)) or not adds
             if op in ("LOAD_GLOBAL", "LOAD_NAME") and name in space:
                 self._guard("item", space, name, space[name])
             elif op in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
@@ -208,7 +301,13 @@ class Reach:
         named = present & self._names
         named |= present & self._our_names if any(ours) else set()
         named |= set() if all(ours) else present & _OPERATORS
-        named |= set(own) if "__getattr__" in dir(kind) else set()
+        named |= set(own) if "__getattr__" in dir(kind) or isinstance(owner, _WRAPPERS) else set()
+        if not any(ours) and not isinstance(owner, type | types.ModuleType | types.FunctionType):
+            named |= self._unnamed(owner, own, classes)
+            if type(own) is dict and hasattr(owner, "__dict__") and (id(own), None) not in self._read:
+                self._read.add((id(own), None))  # a new attribute may hide a method, or turn a `hasattr`
+                if classes or _is_record(owner):
+                    self.guards.append(Guard("length", own, None, len(own)))
         named |= present & {"__init__", "__post_init__"} if owner is kind else set()
         for name in named:
             if (id(owner), name) in self._read or name in ("__dict__", "__weakref__", "__doc__"):
@@ -217,17 +316,26 @@ class Reach:
             if isinstance(found, types.MemberDescriptorType) and owner is not kind:
                 found = getattr(owner, name, _MISSING)
             if found is _MISSING or (hasattr(type(found), "__get__") and (owner is kind or name not in own)):
-                self._read.add((id(owner), name))
                 self._methods(classes, name)
+                self._read.add((id(owner), name))
             elif name.startswith("_") and _package(kind.__module__) == "jitgrad":
                 self._read.add((id(owner), name))
             else:
                 self._guard("attribute", owner, name, found)
 
+    def _unnamed(self, owner: Any, own: Any, classes: list[type]) -> set[str]:
+        """The attributes that code may read by reflection. To take all of every object would retrace at each step."""
+        methods = (x.fget if isinstance(x, property) else x for base in classes for x in vars(base).values())
+        if self._reflecting and (_is_record(owner) or not self._reflecting.isdisjoint(map(id, methods))):
+            return {*own, *getattr(type(owner), "__dataclass_fields__", ())}
+        prefixes = tuple(self._prefixes)
+        return {name for name in own if self._calls_getattr and (name in self._texts or name.startswith(prefixes))}
+
     def _methods(self, classes: list[type], name: str) -> None:
         """Every definition counts, since `super()` reaches the hidden ones."""
         for base in classes:
             method = vars(base).get(name)
+            method = method.__func__ if isinstance(method, staticmethod) else method
             if isinstance(method, types.FunctionType) and _package(base.__module__) != "jitgrad":
                 self._guard("attribute", base, name, method)
             self._pending += [method, *(getattr(method, part, None) for part in ("__func__", "fget", "func"))]

@@ -1,5 +1,3 @@
-import itertools
-
 import numpy as np
 import pytest
 from oracles import assert_same, normal, raises_here
@@ -81,14 +79,14 @@ def test_the_rule_travels_with_loops_batches_and_checkpoints(transform):
 
 
 def test_a_function_compiled_earlier_follows_the_block_and_traces_once_for_it(backend):
-    traces = itertools.count(1)
+    traces = []
     model = jg.jit(lambda x: nn.relu(x), backend)
-    gradient = jg.jit(jg.grad(lambda x: next(traces) and model(x)), backend)
+    gradient = jg.jit(jg.grad(lambda x: traces.append(None) or model(x)), backend)
     for _ in range(2):
         assert [float(gradient(2.0)) for _ in range(2)] == [1, 1]
         with jg.gradient_override_map({"relu": "sevens"}):
             assert [float(gradient(2.0)) for _ in range(2)] == [7, 7]
-    assert next(traces) == 3
+    assert len(traces) == 2
 
 
 def test_a_compiled_step_sees_the_block_and_what_its_rule_reads(backend):

@@ -1,8 +1,11 @@
+import collections
 import dataclasses
 import functools
+import itertools
 import random
 import sys
 import types
+import weakref
 
 import numpy as np
 import pytest
@@ -249,3 +252,137 @@ def test_a_second_signature_does_not_spoil_the_first():
     program = step.program(X)
     step(X[None])
     assert step.program(X) is program
+
+
+class Reflective:
+    def __init__(self):
+        self.w0, self.w1 = 1, 2
+
+    def total(self):
+        return sum(vars(self).values())
+
+
+NAMES = ["w1"]
+
+
+@pytest.mark.parametrize(
+    ("make", "read"),
+    [
+        (Reflective, lambda owner: owner.total()),
+        (Reflective, lambda owner: sum(getattr(owner, f"w{i}") for i in range(2))),
+        (Reflective, lambda owner: getattr(owner, NAMES[0])),
+        (lambda: types.SimpleNamespace(w1=2), lambda owner: sum(owner.__dict__.values())),
+        (lambda: dataclasses.make_dataclass("Record", ["w1"], slots=True)(2), lambda x: dataclasses.astuple(x)[0]),
+        (Plain, lambda owner: 1 + hasattr(owner, "w1")),
+    ],
+    ids=["vars", "prefix", "stored name", "namespace", "dataclass", "new"],
+)
+def test_an_attribute_that_is_read_by_reflection_is_seen(backend, make, read):
+    owner = make()
+    assert_follows(lambda x: x * read(owner), lambda: setattr(owner, "w1", 3), backend)
+
+
+def test_reflection_in_one_class_leaves_the_counters_of_another_unguarded():
+    owner = Plain()
+    owner.model, owner.steps = Reflective(), 0
+    compiled = jg.jit(lambda x: x * owner.model.total(), backend="numpy")
+    program = compiled.program(X)
+    owner.steps += 1
+    assert compiled.program(X) is program
+
+
+def test_a_hidden_or_replaced_method_is_seen(backend):
+    owner = Plain()
+    assert_follows(lambda x: x * owner.through_method(), lambda: vars(owner).update(through_method=lambda: 5), backend)
+    kind = type("Settings", (), {"act": staticmethod(lambda x: x)})
+    assert_follows(lambda x: kind.act(x), lambda: setattr(kind, "act", np.tanh), backend)
+
+
+@pytest.mark.parametrize(
+    ("make", "view"),
+    [
+        (collections.UserDict, lambda x: x),
+        (dict, collections.ChainMap),
+        (dict, types.MappingProxyType),
+        (lambda items: np.array([items[0]], object), lambda x: x),
+    ],
+    ids=["UserDict", "ChainMap", "proxy", "object array"],
+)
+def test_an_item_behind_a_wrapper_is_seen(backend, make, view):
+    items = make({0: 2})
+    seen = view(items)
+    assert_follows(lambda x: x * seen[0], lambda: items.__setitem__(0, 3), backend)
+
+
+def test_a_change_behind_a_dict_view_or_a_weak_reference_is_seen(backend):
+    items, owner = {0: 2}, Plain()
+    values, reference = items.values(), weakref.ref(owner)
+    assert_follows(lambda x: x * sum(values), lambda: items.update({0: 3}), backend)
+    assert_follows(lambda x: x * reference().n, lambda: setattr(owner, "n", 3), backend)
+
+
+def test_freezing_a_variable_that_the_code_does_not_name_is_seen(backend):
+    owner, name = Plain(), "thgiew"
+    owner.weight = weight = jg.Variable(0.0)
+    bias = jg.Variable(0.0)
+    step = optim.SGD(lr=1.0).minimize(lambda: bias - getattr(owner, name[::-1]), backend=backend)
+    step(), step()
+    weight.trainable = False
+    step()
+    assert weight.numpy() == 2
+
+
+@pytest.mark.parametrize(
+    "make", [iter, lambda x: (item for item in x), itertools.cycle, lambda x: map(abs, x), lambda x: itertools.count()]
+)
+def test_advancing_an_outside_iterator_is_an_error(make):
+    items = make([1.0, 2.0, 3.0])
+    assert jg.jit(lambda x: x * (items is not None), backend="numpy")(1.0) == 1
+    with pytest.raises(jg.TraceError, match="iterator"):
+        jg.jit(lambda x: x * next(items), backend="numpy")(X)
+
+
+def test_state_that_is_kept_in_an_attribute_is_an_error_only_if_it_is_read():
+    owner = types.SimpleNamespace(state=np.zeros(3), last=None)
+
+    def remember(x):
+        owner.last = x * 2
+        return owner.last
+
+    def accumulate(x):
+        owner.state = owner.state + x
+        return owner.state
+
+    compiled = jg.jit(remember, backend="numpy")
+    np.testing.assert_array_equal(compiled(X), X * 2)
+    program = compiled.program(X)
+    compiled(X[:2])
+    assert compiled.program(X) is program
+    with pytest.raises(jg.TraceError, match="Variable"):
+        jg.jit(accumulate, backend="numpy")(X)
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "t = 0\ndef f(x):\n global t\n t += 1\n return x * t",
+        "def make(t):\n def f(x):\n  nonlocal t\n  t += 1\n  return x * t\n return f\nf = make(0)",
+        "class F:\n t = 0\n def __call__(self, x):\n  self.t += 1\n  return x * self.t\nf = F()",
+    ],
+    ids=["global", "closure", "attribute"],
+)
+def test_a_counter_that_the_function_uses_goes_on_counting(backend, source):
+    compiled = jg.jit(module_of(source).f, backend=backend)
+    with pytest.warns(RuntimeWarning, match="`t`"):
+        assert [float(compiled(1.0)) for _ in range(4)] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize(
+    ("start", "line", "end"),
+    [("0", "t += 1", 2), ("[]", "t.append(1)", [1, 1]), ("[0]", "t.append(len(t))", [0, 1, 2, 3])],
+)
+def test_a_log_of_traces_causes_more_only_if_it_is_read(backend, start, line, end):
+    module = module_of(f"t = {start}\ndef f(x):\n global t\n {line}\n return x")
+    compiled = jg.jit(module.f, backend=backend)
+    compiled(X), compiled(X[:2]), compiled(X), compiled(X)
+    assert module.t == end
