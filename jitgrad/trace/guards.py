@@ -5,6 +5,7 @@ items of containers. Each becomes a guard. NumPy may also have computed on a pla
 arrays are guarded too: small ones whole, and large ones by a sample.
 """
 
+import array
 import collections
 import contextlib
 import ctypes
@@ -240,7 +241,7 @@ class Reach:
     def _items(self, value: Any) -> None:
         if isinstance(value, tuple):
             self._pending += _thinned(value)
-        elif isinstance(value, list | dict | collections.deque):
+        elif isinstance(value, list | dict | collections.deque | array.array):
             self.guards.append(Guard("length", value, None, len(value)))
             for key in _thinned(list(value) if isinstance(value, dict) else range(len(value))):
                 self._guard("item", value, key, value[key])

@@ -83,6 +83,10 @@ class Variable(Operand):
     def assign(self, value: Any) -> "Variable":
         """Replaces the value, keeping the shape and dtype. No gradient flows through an assignment."""
         scope = active.scope
+        if type(value) is int and self.dtype.kind in "iu":
+            limits = np.iinfo(self.dtype)
+            if not limits.min <= value <= limits.max:
+                raise error(OverflowError, f"cannot assign {value} to a Variable of {self.dtype}")
         value = as_array(value) if scope else host_array(value)
         if value.shape not in (self.shape, ()) or (value.dtype.kind == "f" and self.dtype.kind != "f"):
             given, held = describe(value.shape, value.dtype), describe(self.shape, self.dtype)

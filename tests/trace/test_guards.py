@@ -1,3 +1,4 @@
+import array
 import collections
 import dataclasses
 import functools
@@ -386,3 +387,11 @@ def test_a_log_of_traces_causes_more_only_if_it_is_read(backend, start, line, en
     compiled = jg.jit(module.f, backend=backend)
     compiled(X), compiled(X[:2]), compiled(X), compiled(X)
     assert module.t == end
+
+
+def test_a_change_to_a_standard_library_array_is_seen():
+    weights = array.array("d", [1, 2])
+    scaled = jg.jit(lambda x: x * weights[1])
+    assert scaled(1.0) == 2
+    weights[1] = 5
+    assert scaled(1.0) == 5

@@ -151,3 +151,11 @@ def test_compiled_code_cannot_freeze_a_variables_value(read):
 def test_a_variable_made_on_every_call_is_an_error(backend):
     with raises_here(jg.TraceError, r"(?s)every call.*jg\.Variable\(1\.0\)"):
         jg.jit(lambda x: x * jg.Variable(1.0), backend)(1.0)
+
+
+def test_an_integer_that_does_not_fit_is_refused():
+    counter = jg.Variable(np.uint8(7))
+    for assign in (counter.assign, jg.jit(counter.assign, "numpy")):
+        with raises_here(OverflowError, "cannot assign 300 to a Variable of uint8"):
+            assign(300)
+    assert counter.numpy() == 7
