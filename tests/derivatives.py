@@ -6,7 +6,7 @@ from oracles import fetched, normal
 import jitgrad as jg
 
 
-def assert_two_orders_match(loss, x, transform=lambda function: function, step=1e-6):
+def assert_two_orders_match(loss, x, transform, step=1e-6):
     """Along a random direction, the slope agrees with differences of plain NumPy, and the curvature with the slope."""
     direction = normal(*x.shape, seed=1)
 

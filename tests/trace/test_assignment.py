@@ -56,13 +56,8 @@ def loss_of(source):
 
 
 @pytest.mark.parametrize("source", CASES)
-def test_writes_have_gradients_to_second_order(source):
-    assert_two_orders_match(loss_of(source), normal(3, 4))
-
-
-@pytest.mark.parametrize("source", CASES[2::6])
-def test_the_gradients_of_writes_compile(backend, source):
-    assert_two_orders_match(loss_of(source), normal(3, 4), lambda function: jg.jit(function, backend))
+def test_writes_have_gradients_to_second_order(transform, source):
+    assert_two_orders_match(loss_of(source), normal(3, 4), transform)
 
 
 @pytest.mark.parametrize("source", ["y[x <= 0] = 0", "y[0] = 1; y[1:2] = 0", "y[[0, 1]] = 0"])

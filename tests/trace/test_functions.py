@@ -1,6 +1,5 @@
 """Reductions, shapes, products and indexing against NumPy. Each case is the source of an expression."""
 
-import os
 import re
 from pathlib import Path
 
@@ -161,7 +160,7 @@ def test_composites_match_numpy(source):
     assert_case_matches(lambda function: jg.jit(function, "numpy"), source, "float64")
 
 
-@pytest.mark.parametrize("source", COMPOSITES[:: 1 if os.environ.get("JITGRAD_TEST_EVERY_KERNEL") else 4])
+@pytest.mark.parametrize("source", COMPOSITES)
 def test_composites_match_numpy_on_each_backend(backend, source):
     assert_case_matches(lambda function: jg.jit(function, backend), source, "float64")
 
@@ -171,12 +170,12 @@ def floats_in(results):
 
 
 @pytest.mark.parametrize("source", COMPOSITES)
-def test_composites_have_gradients_to_second_order(source):
+def test_composites_have_gradients_to_second_order(transform, source):
     def loss(x):
         results = floats_in(function_of(source)(x, np.asarray(INDEX, like=x)))
         return sum(((np.sin(y / 50) * normal(*y.shape)).sum() for y in results), x.sum())
 
-    assert_two_orders_match(loss, block("float64"))
+    assert_two_orders_match(loss, block("float64"), transform)
 
 
 @pytest.mark.parametrize("source", CASES + COMPOSITES)
