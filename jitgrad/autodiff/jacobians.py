@@ -8,7 +8,7 @@ from typing import Any
 from jitgrad.autodiff.batch_rules import Value, mapped, moved
 from jitgrad.autodiff.linear import Parts, WrongMode, filled, pullback, pushforward
 from jitgrad.autodiff.masks import masked
-from jitgrad.autodiff.transforms import _source, _watching, grad
+from jitgrad.autodiff.transforms import _watching, grad, with_sources
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.body import parameter
@@ -28,12 +28,7 @@ class _Linearised:
     """One call of a function, and the products with its Jacobian there. They take and give a node for each leaf."""
 
     def __init__(self, function: Function, args: Sequence[Any], positions: Sequence[int], has_aux: bool) -> None:
-        arguments = list(args)
-        for position in positions:
-            if not -len(args) <= position < len(args):
-                raise error(TypeError, f"argnums has {position}, but the call has {len(args)} positional arguments")
-            leaves, structure = flatten(args[position])
-            arguments[position] = structure.unflatten([_source(leaf, position) for leaf in leaves])
+        arguments = with_sources(args, positions)
         leaves, self.input_structure = flatten(tuple(arguments[i] for i in positions))
         self.inputs = [build.constant(0, x.dtype, x.shape) for x in leaves]  # for their shapes and dtypes
         self._sources = [(i, x.node) for i, x in enumerate(leaves) if isinstance(x, Array)]

@@ -1,7 +1,7 @@
 """`grad` and its relatives."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -87,6 +87,17 @@ def _source(leaf: Any, position: int) -> Operand:
     return leaf
 
 
+def with_sources(args: Sequence[Any], positions: Sequence[int]) -> list[Any]:
+    """The arguments, with each leaf of the differentiated ones replaced by what stands for it."""
+    arguments = list(args)
+    for position in positions:
+        if not -len(args) <= position < len(args):
+            raise error(TypeError, f"argnums has {position}, but the call has {len(args)} positional arguments")
+        leaves, structure = flatten(args[position])
+        arguments[position] = structure.unflatten([_source(leaf, position) for leaf in leaves])
+    return arguments
+
+
 def value_and_grad(
     function: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
@@ -110,12 +121,7 @@ def _differentiated(
 
     @recorded
     def run(final: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        arguments = list(args)
-        for position in positions:
-            if not -len(args) <= position < len(args):
-                raise error(TypeError, f"argnums is {argnums}, but the call has {len(args)} positional arguments")
-            leaves, structure = flatten(args[position])
-            arguments[position] = structure.unflatten([_source(leaf, position) for leaf in leaves])
+        arguments = with_sources(args, positions)
         sources, structure = flatten(
             arguments[argnums] if isinstance(argnums, int) else tuple(arguments[i] for i in positions)
         )

@@ -21,7 +21,7 @@ from jitgrad.graph.evaluate import reduce
 from jitgrad.graph.node import Shape
 from jitgrad.graph.routines import ROUTINES
 from jitgrad.lower.expand import Tuning
-from jitgrad.lower.program import Access, Buffer, Check, Fused, Jump, Matmul, Program, Routine
+from jitgrad.lower.program import Access, Buffer, Check, Fused, Jump, Matmul, Program, Routine, changes_state
 from jitgrad.trace.inputs import clean_array
 
 TUNING = Tuning()
@@ -88,7 +88,7 @@ class Executable(interface.Executable):
                 self._bind(instruction.epilogue, instruction)
             elif isinstance(instruction, Fused):
                 self._bind(instruction)
-        writes = (any(buffer.kind == "variable" for buffer in x.written) for x in program.instructions)
+        writes = map(changes_state, program.instructions)
         self._first_write = next((i for i, found in enumerate(writes) if found), len(self._calls))
 
     def _allocate(self, buffer: Buffer) -> np.ndarray:

@@ -12,7 +12,19 @@ from jitgrad.lower.control import Control, Lowering
 from jitgrad.lower.fuse import Group, domain
 from jitgrad.lower.layout import Layout, contiguous, squeezed, windowed
 from jitgrad.lower.materialise import UPDATES, Read, Work
-from jitgrad.lower.program import STORES, Access, Buffer, Check, Fused, Instruction, Matmul, Program, Routine, Step
+from jitgrad.lower.program import (
+    STORES,
+    Access,
+    Buffer,
+    Check,
+    Fused,
+    Instruction,
+    Matmul,
+    Program,
+    Routine,
+    Step,
+    copy_of,
+)
 from jitgrad.lower.schedule import Schedule, in_space
 
 Axis = tuple[int, tuple[int, ...]]  # a length, and each operand's stride
@@ -229,8 +241,7 @@ def _several(work: Work, group: Group, buffers: _Buffers, lower: Lowering) -> li
 
 
 def _copy(source: Buffer, target: Buffer) -> Fused:
-    steps = Step("load", source.dtype.name, (), 0), Step("store", source.dtype.name, (0,), 1)
-    return Fused(steps, [Access(source, 0, (1,)), Access(target, 0, (1,))], [], (math.prod(source.shape),))
+    return copy_of(Access(source, 0, (1,)), target, (math.prod(source.shape),))
 
 
 def emit(work: Work, schedule: Schedule, lower: Lowering) -> Program:

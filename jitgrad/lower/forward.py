@@ -10,15 +10,12 @@ import numpy as np
 
 from jitgrad.graph import build
 from jitgrad.graph.build import Window
+from jitgrad.graph.evaluate import slices
 from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.lower.simplify import simplify
 
 _MOST_PIECES = 8  # a read that spans more writes than this takes the array as it stands
 _SHORTEST_CHAIN = 4  # fewer updates than this do not repay the bookkeeping
-
-
-def _key(window: Window) -> tuple[slice, ...]:
-    return tuple(slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in window)
 
 
 def _overlap(first: range, second: range) -> tuple[range, range]:
@@ -44,11 +41,11 @@ class _History:
         if update.attributes["add"]:
             piece = build.elementwise("add", self.read(window), piece)
         self.pieces.append((piece, window))
-        self.writers[_key(window)] = len(self.pieces)
+        self.writers[slices(window)] = len(self.pieces)
         self.latest = update
 
     def read(self, window: Window) -> Node:
-        writers = self.writers[_key(window)]
+        writers = self.writers[slices(window)]
         first = int(writers.flat[0])
         numbers = [first] if (writers == first).all() else np.unique(writers).tolist()
         if len(numbers) > _MOST_PIECES:

@@ -212,6 +212,17 @@ class Jump:
 Instruction = Fused | Matmul | Check | Routine | Jump
 
 
+def changes_state(instruction: Instruction) -> bool:
+    return any(buffer.kind == "variable" for buffer in instruction.written)
+
+
+def copy_of(source: Access, target: Buffer, shape: Shape | None = None) -> Fused:
+    """Fills a buffer. The source's strides follow `shape`, which by default is the buffer's own."""
+    shape = target.shape if shape is None else shape
+    steps = Step("load", target.dtype.name, (), 0), Step("store", target.dtype.name, (0,), 1)
+    return Fused(steps, [source, Access(target, *contiguous(shape))], [], shape)
+
+
 @dataclass(eq=False, repr=False)
 class Program:
     buffers: list[Buffer]  # the arguments in order, then the results in order, then the rest

@@ -11,7 +11,7 @@ import numpy as np
 from jitgrad.backends import interface
 from jitgrad.backends.cpu import blocks, loader, pool, source, target, tasks, tuning
 from jitgrad.backends.interface import Dynamic, Static
-from jitgrad.lower.program import Access, Check, Fused, Jump, Matmul, Program, Routine
+from jitgrad.lower.program import Access, Check, Fused, Jump, Matmul, Program, Routine, changes_state
 from jitgrad.trace.guards import Guard
 from jitgrad.trace.variable import aligned_empty
 
@@ -77,7 +77,7 @@ class _Table:
             code, words, split = self._kernel(instruction)
             self.cycles += split.cycles
             # Once a Variable has changed, an interrupt waits for the end of the step.
-            writing = writing or any(buffer.kind == "variable" for buffer in instruction.written)
+            writing = writing or changes_state(instruction)
             polls = not writing and self.cycles - polled > blocks.POLL_CYCLES
             polled = self.cycles if polls else polled
             boxes = kept.block(split.boxes), blocks.WORD * len(split.boxes[0]), len(split.boxes)

@@ -11,11 +11,10 @@ import numpy as np
 from jitgrad.backends.cuda import device, graph
 from jitgrad.backends.cuda.array import Borrowed, DeviceArray
 from jitgrad.backends.cuda.launch import STREAM
-from jitgrad.backends.cuda.tasks import copy_of
 from jitgrad.errors import error
 from jitgrad.graph.node import Shape
 from jitgrad.lower.layout import contiguous, squeezed
-from jitgrad.lower.program import Access, Buffer, Program
+from jitgrad.lower.program import Access, Buffer, Program, copy_of
 from jitgrad.trace.inputs import clean_array, supported
 
 _DLPACK_ON_GPU = (2, 13)  # device memory, and managed memory

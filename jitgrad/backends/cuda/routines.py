@@ -9,11 +9,11 @@ import numpy as np
 
 from jitgrad.backends.cuda.launch import Kernel, Launch, LibraryFactoring, LibrarySolve, Stack
 from jitgrad.backends.cuda.source import address_of
-from jitgrad.backends.cuda.tasks import Planner, copy_of
+from jitgrad.backends.cuda.tasks import Planner
 from jitgrad.backends.cuda.tuning import BLOCK, WARP, ceiling
 from jitgrad.graph.build import INDEX
 from jitgrad.lower.layout import contiguous
-from jitgrad.lower.program import Access, Buffer, Fused, Routine, Step, whole
+from jitgrad.lower.program import Access, Buffer, Fused, Routine, Step, copy_of, whole
 
 SCAN_UNROLL = 4  # neighbours that a thread of a scan takes at once
 SORTED_RUN = 32  # elements that are sorted by counting, before merges begin

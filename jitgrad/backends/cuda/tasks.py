@@ -13,8 +13,19 @@ from jitgrad.backends.cuda import tuning
 from jitgrad.backends.cuda.launch import Launch, LibraryProduct, Matrix, Task
 from jitgrad.backends.cuda.source import Locate, address_of, launch_of
 from jitgrad.graph.node import Shape
-from jitgrad.lower.layout import contiguous
-from jitgrad.lower.program import Access, Buffer, Check, Fused, Matmul, Program, Routine, Step
+from jitgrad.lower.program import (
+    Access,
+    Buffer,
+    Check,
+    Fused,
+    Matmul,
+    Program,
+    Routine,
+    Step,
+    changes_state,
+    copy_of,
+    whole,
+)
 
 _CALL = "call"  # every task follows the one that begins the call
 _CHECKS = "checks"  # they run in order, and before any write to a Variable
@@ -72,11 +83,6 @@ def _suits_library(instruction: Matmul) -> bool:
     )
 
 
-def copy_of(source: Access, target: Buffer) -> Fused:
-    steps = Step("load", target.dtype.name, (), 0), Step("store", target.dtype.name, (0,), 1)
-    return Fused(steps, [source, Access(target, 0, contiguous(target.shape).strides)], [], target.shape)
-
-
 def _matrix(access: Access, locate: Locate) -> Matrix:
     *batch, down, across = access.strides
     return Matrix(address_of(access, locate), sum(batch), max(down, across), across != 1)
@@ -114,10 +120,10 @@ class Planner:
             return routines.plan(instruction, self)
         if isinstance(instruction, Matmul) and _suits_library(instruction):
             instruction = self._by_library(instruction)
-        changes_state = any(buffer.kind == "variable" for buffer in instruction.written)
+        guarded = changes_state(instruction)
         reads = [access.buffer for access in instruction.accesses if access.buffer]
-        launch = launch_of(instruction, self.locate, self._halt * changes_state, self._largest_cluster)
-        self.add(launch, [*reads, *[_CHECKS] * changes_state], instruction.written)
+        launch = launch_of(instruction, self.locate, self._halt * guarded, self._largest_cluster)
+        self.add(launch, [*reads, *[_CHECKS] * guarded], instruction.written)
 
     def spare(self, key: object, shape: Shape, dtype: np.dtype) -> Buffer:
         return self._spares.setdefault(key, Buffer(-1, "spare", shape, dtype))
@@ -130,18 +136,14 @@ class Planner:
             return access
         if buffer not in self._copied:
             self._copied.add(buffer)
-            self.compute(
-                copy_of(
-                    Access(buffer, 0, contiguous(buffer.shape).strides), self.spare(buffer, buffer.shape, buffer.dtype)
-                )
-            )
+            self.compute(copy_of(whole(buffer), self.spare(buffer, buffer.shape, buffer.dtype)))
         return access._replace(buffer=self._spares[buffer])
 
     def _by_library(self, matmul: Matmul) -> Fused:
         """Adds the product, and returns the epilogue as a kernel that reads it."""
         fused, a, b = matmul.epilogue, self.fixed(matmul.a), self.fixed(matmul.b)
         *batch, rows, columns = shape = fused.kept
-        c = Access(self.spare((shape, matmul.dtype), shape, matmul.dtype), 0, contiguous(shape).strides)
+        c = whole(self.spare((shape, matmul.dtype), shape, matmul.dtype))
         matrices = (_matrix(x, self.locate) for x in (a, b, c))
         product = LibraryProduct._make([*matrices, math.prod(batch), rows, columns, matmul.depth, matmul.dtype])
         self.add(product, [a.buffer, b.buffer], [c.buffer])
