@@ -18,8 +18,15 @@ from benchmarks.measure import AnyWorkload, measure_all
 from benchmarks.workloads import WORKLOADS
 
 EVERY_WORKLOAD = WORKLOADS | DERIVATIVES
-SIZES_HELP = """replace the sizes: a network's layers, inputs first, as in 300,77,13; points,dimensions,parts
-for mixture; or the one number of variables, steps or points for the rest"""
+SIZES_HELP = """replace the sizes: a dense network's layers, inputs first, as in 300,77,13; points,dimensions,parts
+for mixture; or the one number of variables, steps or points for the other derivatives"""
+NAMED_SIZES = {
+    name: [key for key, value in asdict(WORKLOADS[name]).items() if isinstance(value, int | tuple) and key != "batch"]
+    for name in ("cnn", "gpt", "lstm")
+}
+SET_HELP = "replace sizes by name, as in width=96 channels=8,24: " + "; ".join(
+    f"{name} has {', '.join(keys)}" for name, keys in NAMED_SIZES.items()
+)
 
 
 def positive_integer(text: str) -> int:
@@ -30,6 +37,13 @@ def positive_integer(text: str) -> int:
 
 def sizes(text: str) -> tuple[int, ...]:
     return tuple(map(positive_integer, text.split(",")))
+
+
+def named_size(text: str) -> tuple[str, int | tuple[int, ...]]:
+    name, _, value = text.partition("=")
+    if not any(name in keys for keys in NAMED_SIZES.values()):
+        raise argparse.ArgumentTypeError(f"no size is called {name}")
+    return name, sizes(value) if name == "channels" else positive_integer(value)
 
 
 def make_parser() -> argparse.ArgumentParser:
@@ -44,6 +58,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--json", type=Path, metavar="FILE", help="also write every round's times and results (norms, for arrays) here")
     add("--batch", type=positive_integer, help="replace a network's batch size")
     add("--sizes", type=sizes, help=SIZES_HELP)
+    add("--set", type=named_size, nargs="+", default=[], metavar="NAME=SIZE", help=SET_HELP)
     add("--dtype", choices=["float32", "float64"], help="replace the dtype")
     return parser
 
@@ -81,6 +96,7 @@ def main() -> int:
     arguments = parser.parse_args()
     device = arguments.device
     changes = {key: value for key in ("batch", "sizes", "dtype") if (value := getattr(arguments, key))}
+    changes |= dict(arguments.set)
     available = [
         name
         for name, framework in FRAMEWORKS.items()

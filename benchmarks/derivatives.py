@@ -1,14 +1,14 @@
 """The workloads that take one derivative: a call has NumPy arrays for its inputs and for its results."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from typing import ClassVar
 
 import numpy as np
 
 from benchmarks import objectives
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Dense, with_changes
 
 INPUT_COUNT = 2
 TOLERANCES = {"float32": 1e-3, "float64": 1e-8}
@@ -69,12 +69,12 @@ class Derivative:
 
     def changed(self, **changes) -> "Derivative":
         if self.batch:
-            Workload(self.sizes, self.batch).changed(**changes)
+            Dense(self.sizes, batch=self.batch).changed(**changes)
         elif "batch" in changes:
             raise ValueError("has no batch")
         elif len(changes.get("sizes", self.sizes)) != len(self.sizes):
             raise ValueError(f"takes sizes like {','.join(map(str, self.sizes))}")
-        return replace(self, **changes)
+        return with_changes(self, changes)
 
     def transformed(self, library: objectives.Library, transforms):
         """The derivative, by a module whose transforms have JAX's names."""

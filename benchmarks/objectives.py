@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from benchmarks.workloads import Workload
+from benchmarks.workloads import Dense
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ def mlp(library, *arrays):
 
 
 def mlp_inputs(random, batch, *sizes):
-    parameters = [array for layer in Workload(sizes, batch).layers() for array in layer]
+    parameters = [array for layer in Dense(sizes, batch=batch).layers() for array in layer]
     return parameters, [random.normal(size=(batch, size)) for size in (sizes[0], sizes[-1])]
 
 

@@ -1,8 +1,9 @@
 """The workloads that train: each as data, with the start weights and batches that every framework receives."""
 
-from dataclasses import dataclass, replace
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, fields, replace
 from itertools import pairwise
-from typing import ClassVar
+from typing import ClassVar, Self
 
 import numpy as np
 
@@ -11,16 +12,39 @@ BETA1, BETA2, ADAM_EPSILON = 0.9, 0.999, 1e-8
 NORM_EPSILON = 1e-5
 
 Batch = tuple[np.ndarray, np.ndarray]
+Layer = list[np.ndarray]
 
 
-@dataclass(frozen=True)
-class Workload:
-    """A stack of dense layers, its loss and its optimizer."""
+def uniform(random: np.random.Generator, fan_in: int, *shapes: int | tuple[int, ...]) -> Layer:
+    return [random.uniform(-1, 1, shape) / np.sqrt(fan_in) for shape in shapes]
 
-    sizes: tuple[int, ...]
+
+def linear(random: np.random.Generator, inputs: int, outputs: int) -> Layer:
+    """A weight in PyTorch's layout, and a bias."""
+    return uniform(random, inputs, (outputs, inputs), outputs)
+
+
+def norm(width: int) -> Layer:
+    return [np.ones(width), np.zeros(width)]
+
+
+def scores(random: np.random.Generator, x: np.ndarray, outputs: int) -> np.ndarray:
+    """Targets follow from the inputs, so the loss falls within a few steps and a wrong update shows in it."""
+    return x @ random.standard_normal((x.shape[-1], outputs)) / np.sqrt(x.shape[-1])
+
+
+def with_changes(workload, changes: dict):
+    """`dataclasses.replace`, with a ValueError for a name that the workload lacks."""
+    if unknown := changes.keys() - {field.name for field in fields(workload)}:
+        raise ValueError(f"has no {min(unknown)}")
+    return replace(workload, **changes)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Workload(ABC):
+    """A network, its loss and its optimizer. Each size is a field, which `changed` replaces."""
+
     batch: int
-    activation: str = "relu"
-    batch_norm: bool = False
     loss: str = "cross_entropy"
     optimizer: str = "adam"
     lr: float = 1e-3
@@ -28,45 +52,32 @@ class Workload:
 
     kind: ClassVar = "steps"
     title: ClassVar = "training step"
-    frameworks: ClassVar = (
-        "jitgrad",
-        "jitgrad-numpy",
-        "numpy",
-        "torch",
-        "torch-compile",
-        "torch-graph",
-        "jax",
-        "pytensor",
-    )
+    frameworks: ClassVar = ("jitgrad", "jitgrad-numpy", "torch", "torch-compile", "torch-graph", "jax")
     read: ClassVar = float
     checked_calls: ClassVar = 7  # the losses from the start to after six steps
     fewest_timed_calls: ClassVar = 16
     tolerance: ClassVar = 1e-3
 
-    def layers(self) -> list[list[np.ndarray]]:
-        """Each layer's start: weight (inputs, outputs), bias, and batch norm's scale and bias if it has one."""
-        random = np.random.default_rng(0)
-        layers = []
-        for depth, (inputs, outputs) in enumerate(pairwise(self.sizes), start=1):
-            layer = [random.uniform(-1, 1, shape) / np.sqrt(inputs) for shape in [(inputs, outputs), outputs]]
-            if self.batch_norm and depth < len(self.sizes) - 1:
-                layer += [np.ones(outputs), np.zeros(outputs)]
-            layers.append([array.astype(self.dtype) for array in layer])
-        return layers
+    @abstractmethod
+    def draw_layers(self, random: np.random.Generator) -> list[Layer]:
+        """The start of each layer's parameters."""
+
+    @abstractmethod
+    def draw_batches(self, random: np.random.Generator) -> Batch:
+        """Inputs and targets, with the batches stacked on a first axis."""
+
+    def _cast(self, array: np.ndarray) -> np.ndarray:
+        return np.ascontiguousarray(array, self.dtype if array.dtype.kind == "f" else None)
+
+    def layers(self) -> list[Layer]:
+        return [list(map(self._cast, layer)) for layer in self.draw_layers(np.random.default_rng(0))]
 
     def batches(self) -> list[Batch]:
-        # Targets follow from the inputs, so the loss falls within a few steps and a wrong update shows in it.
-        random = np.random.default_rng(1)
-        inputs, outputs = self.sizes[0], self.sizes[-1]
-        x = random.standard_normal((BATCH_COUNT, self.batch, inputs))
-        scores = x @ random.standard_normal((inputs, outputs)) / np.sqrt(inputs)
-        y = scores.argmax(axis=-1) if self.loss == "cross_entropy" else scores.astype(self.dtype)
-        return list(zip(x.astype(self.dtype), y))
+        return list(zip(*map(self._cast, self.draw_batches(np.random.default_rng(1)))))
 
-    def changed(self, **changes) -> "Workload":
-        if len(changes.get("sizes", self.sizes)) < 2:
-            raise ValueError("takes at least the input and output sizes, as in 300,13")
-        return replace(self, **changes)
+    def changed(self, **changes) -> Self:
+        """A copy with other sizes, or a ValueError if they do not suit this network."""
+        return with_changes(self, changes)
 
     def results(self, losses: list[float]) -> list[float]:
         return losses
@@ -76,10 +87,130 @@ class Workload:
         return float(np.ptp(runs, axis=0).max())
 
 
+@dataclass(frozen=True)
+class Dense(Workload):
+    """A stack of dense layers: each a weight (inputs, outputs), a bias, and batch norm's scale and bias if any."""
+
+    sizes: tuple[int, ...]
+    activation: str = "relu"
+    batch_norm: bool = False
+
+    frameworks: ClassVar = (*Workload.frameworks, "numpy", "pytensor")
+
+    def __post_init__(self):
+        if len(self.sizes) < 2:
+            raise ValueError("takes at least the input and output sizes, as in 300,13")
+
+    def draw_layers(self, random):
+        layers = [uniform(random, inputs, (inputs, outputs), outputs) for inputs, outputs in pairwise(self.sizes)]
+        if self.batch_norm:
+            for layer, width in zip(layers[:-1], self.sizes[1:]):
+                layer += norm(width)
+        return layers
+
+    def draw_batches(self, random):
+        x = random.standard_normal((BATCH_COUNT, self.batch, self.sizes[0]))
+        y = scores(random, x, self.sizes[-1])
+        return x, y.argmax(axis=-1) if self.loss == "cross_entropy" else y
+
+
+@dataclass(frozen=True)
+class Convolutional(Workload):
+    """Padded convolutions, each with ReLU and max pooling, then a linear layer; in PyTorch's layouts."""
+
+    height: int = 28
+    width: int = 28
+    colours: int = 1
+    channels: tuple[int, ...] = (16, 32)
+    kernel: int = 5
+    pool: int = 2
+    classes: int = 10
+
+    def __post_init__(self):
+        if self.kernel % 2 == 0:
+            raise ValueError("takes an odd kernel, so that padding keeps the size of the image")
+        if not self.features:
+            raise ValueError("has no pixel left after pooling")
+
+    @property
+    def features(self) -> int:
+        shrinkage = self.pool ** len(self.channels)
+        return self.channels[-1] * (self.height // shrinkage) * (self.width // shrinkage)
+
+    def draw_layers(self, random):
+        convolutions = [
+            uniform(random, inputs * self.kernel**2, (outputs, inputs, self.kernel, self.kernel), outputs)
+            for inputs, outputs in pairwise((self.colours, *self.channels))
+        ]
+        return [*convolutions, linear(random, self.features, self.classes)]
+
+    def draw_batches(self, random):
+        x = random.standard_normal((BATCH_COUNT, self.batch, self.colours, self.height, self.width))
+        return x, scores(random, x.reshape(BATCH_COUNT, self.batch, -1), self.classes).argmax(axis=-1)
+
+
+@dataclass(frozen=True)
+class Transformer(Workload):
+    """Token and position embeddings, pre-norm causal blocks, a last norm and a linear head; in PyTorch's layouts.
+
+    A block is one layer of twelve arrays: a norm, the joint query, key and value, their projection, a norm, and the
+    two halves of the feed-forward network.
+    """
+
+    blocks: int = 2
+    width: int = 64
+    heads: int = 4
+    expansion: int = 4
+    tokens: int = 64
+    vocabulary: int = 65
+
+    def __post_init__(self):
+        if self.width % self.heads:
+            raise ValueError(f"cannot share a width of {self.width} among {self.heads} heads")
+
+    def draw_layers(self, random):
+        width, hidden = self.width, self.expansion * self.width
+        layers = [[random.standard_normal((rows, width)) for rows in (self.vocabulary, self.tokens)]]
+        for _ in range(self.blocks):
+            attention = norm(width) + linear(random, width, 3 * width) + linear(random, width, width)
+            layers.append(attention + norm(width) + linear(random, width, hidden) + linear(random, hidden, width))
+        return [*layers, norm(width), linear(random, width, self.vocabulary)]
+
+    def draw_batches(self, random):
+        # Each token is a small step from the one before, which there is time to start learning.
+        steps = random.integers(1, 4, (BATCH_COUNT, self.batch, self.tokens + 1))
+        text = (
+            random.integers(self.vocabulary, size=(BATCH_COUNT, self.batch, 1)) + steps.cumsum(-1)
+        ) % self.vocabulary
+        return text[..., :-1], text[..., 1:]
+
+
+@dataclass(frozen=True)
+class Recurrent(Workload):
+    """An LSTM with PyTorch's four parameters, and a linear head on its last state. Time is the first axis."""
+
+    inputs: int = 16
+    hidden: int = 64
+    steps: int = 50
+    classes: int = 10
+
+    def draw_layers(self, random):
+        gates = 4 * self.hidden
+        cell = uniform(random, self.hidden, (gates, self.inputs), (gates, self.hidden), gates, gates)
+        return [cell, linear(random, self.hidden, self.classes)]
+
+    def draw_batches(self, random):
+        x = random.standard_normal((BATCH_COUNT, self.steps, self.batch, self.inputs))
+        return x, scores(random, x[:, -3:].sum(axis=1), self.classes).argmax(axis=-1)
+
+
 WORKLOADS = {
-    "softmax": Workload((784, 10), batch=100, optimizer="sgd", lr=0.1),
-    "tiny": Workload((16, 64, 64, 1), batch=32, activation="tanh", loss="squared_error"),
-    "mlp": Workload((784, 256, 128, 10), batch=64),
-    "mlp_bn": Workload((784, 256, 128, 10), batch=64, batch_norm=True),
-    "wide": Workload((1024, 1024, 1024, 10), batch=512),
+    "softmax": Dense((784, 10), batch=100, optimizer="sgd", lr=0.1),
+    "tiny": Dense((16, 64, 64, 1), batch=32, activation="tanh", loss="squared_error"),
+    "mlp": Dense((784, 256, 128, 10), batch=64),
+    "mlp_bn": Dense((784, 256, 128, 10), batch=64, batch_norm=True),
+    "wide": Dense((1024, 1024, 1024, 10), batch=512),
+    "cnn": Convolutional(batch=64),
+    "gpt": Transformer(batch=16),
+    "lstm": Recurrent(batch=32),
 }

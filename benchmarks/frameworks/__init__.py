@@ -3,7 +3,8 @@
 A module has builders `(workload, device) -> call`. Only the process that times a framework imports its modules.
 
 In a `_steps` module, `call(x, y)` trains on one batch and returns the loss before the update, as anything that `float`
-accepts, and `place(array, device)` puts a batch where the call expects it before the clock starts.
+accepts, and `place(array, device)` puts a batch where the call expects it before the clock starts. A `_networks`
+module holds the forward passes that its `_steps` module trains.
 
 In a `_derivatives` module, `call(*inputs)` takes NumPy arrays and returns them, in nested tuples or lists.
 """

@@ -9,7 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks.workloads import ADAM_EPSILON, BETA1, BETA2, NORM_EPSILON, Workload
+from benchmarks.frameworks.jax_networks import LOSSES, NETWORKS, start_layers
+from benchmarks.workloads import ADAM_EPSILON, BETA1, BETA2, Workload
 
 jax.config.update("jax_default_matmul_precision", "highest")
 # Every step's loss is read at once, so a hand-off to another thread is pure cost.
@@ -20,14 +21,6 @@ def place(array: np.ndarray, device: str):
     # JAX would otherwise narrow the labels in every step.
     array = array.astype(np.int32) if array.dtype == np.int64 else array
     return array if device == "cpu" else jax.device_put(array)
-
-
-def cross_entropy(logits, labels):
-    return -jnp.sum(jax.nn.log_softmax(logits) * jax.nn.one_hot(labels, logits.shape[1])) / len(labels)
-
-
-def batch_norm(x, scale, bias):
-    return jax.nn.standardize(x, axis=0, epsilon=NORM_EPSILON) * scale + bias
 
 
 def sgd(lr, count, parameter, gradient):
@@ -42,8 +35,6 @@ def adam(lr, count, parameter, gradient, mean, square):
     return [parameter - rate * mean / (jnp.sqrt(square) + ADAM_EPSILON * correction), mean, square]
 
 
-ACTIVATIONS = {"relu": jax.nn.relu, "tanh": jnp.tanh}
-LOSSES = {"cross_entropy": cross_entropy, "squared_error": lambda outputs, y: jnp.mean((outputs - y) ** 2)}
 # An optimizer is its rule and the number of arrays it keeps for each parameter.
 OPTIMIZERS = {"sgd": (sgd, 0), "adam": (adam, 2)}
 
@@ -56,16 +47,11 @@ def configure(device: str, dtype: str) -> None:
 
 def build(workload: Workload, device: str):
     configure(device, workload.dtype)
-    start, structure = jax.tree.flatten(workload.layers())
+    start, structure = jax.tree.flatten(start_layers(workload))
     update, slot_count = OPTIMIZERS[workload.optimizer]
 
     def loss(parameters, x, y):
-        *hidden, last = structure.unflatten(parameters)
-        for weight, bias, *norm in hidden:
-            x = x @ weight + bias
-            x = ACTIVATIONS[workload.activation](batch_norm(x, *norm) if norm else x)
-        weight, bias = last
-        return LOSSES[workload.loss](x @ weight + bias, y)
+        return LOSSES[workload.loss](NETWORKS[type(workload)](workload, structure.unflatten(parameters), x), y)
 
     @partial(jax.jit, donate_argnums=0)
     def train(state, x, y):

@@ -4,7 +4,7 @@ from itertools import chain
 
 import numpy as np
 
-from benchmarks.workloads import ADAM_EPSILON, BETA1, BETA2, NORM_EPSILON, Workload
+from benchmarks.workloads import ADAM_EPSILON, BETA1, BETA2, NORM_EPSILON, Dense
 
 
 def place(array: np.ndarray, device: str):
@@ -70,7 +70,7 @@ LOSSES = {"cross_entropy": cross_entropy, "squared_error": squared_error}
 OPTIMIZERS = {"sgd": sgd, "adam": adam}
 
 
-def build(workload: Workload, device: str):
+def build(workload: Dense, device: str):
     layers = workload.layers()
     activate, slope = ACTIVATIONS[workload.activation]
     update = OPTIMIZERS[workload.optimizer](list(chain(*layers)), workload.lr)

@@ -6,7 +6,7 @@ import numpy as np
 import pytensor
 import pytensor.tensor as pt
 
-from benchmarks.workloads import ADAM_EPSILON, BETA1, BETA2, NORM_EPSILON, Workload
+from benchmarks.workloads import ADAM_EPSILON, BETA1, BETA2, NORM_EPSILON, Dense
 
 
 def place(array: np.ndarray, device: str):
@@ -50,7 +50,7 @@ LOSSES = {"cross_entropy": cross_entropy, "squared_error": lambda outputs, y: pt
 OPTIMIZERS = {"sgd": sgd, "adam": adam}
 
 
-def build(workload: Workload, device: str):
+def build(workload: Dense, device: str):
     # Python floats take this dtype, so they do not widen the graph.
     pytensor.config.floatX = workload.dtype
     layers = [[shared(array) for array in layer] for layer in workload.layers()]

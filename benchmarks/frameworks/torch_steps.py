@@ -5,17 +5,15 @@ from itertools import chain
 
 import numpy as np
 import torch
-from torch.nn import functional
 
-from benchmarks.workloads import ADAM_EPSILON, BETA1, BETA2, NORM_EPSILON, Workload
+from benchmarks.frameworks.torch_networks import loss_function, start_layers
+from benchmarks.workloads import ADAM_EPSILON, BETA1, BETA2, Workload
 
 # Adam's moments decay into subnormals, which some CPUs handle slowly. JAX flushes them by default.
 torch.set_flush_denormal(True)
 torch.set_float32_matmul_precision("highest")
 torch.backends.cudnn.allow_tf32 = False
-
-ACTIVATIONS = {"relu": torch.relu, "tanh": torch.tanh}
-LOSSES = {"cross_entropy": functional.cross_entropy, "squared_error": functional.mse_loss}
+torch.backends.cudnn.benchmark = True
 
 
 def place(array: np.ndarray, device: str):
@@ -27,30 +25,15 @@ def on_batches(step, device: str):
     return (lambda x, y: step(torch.from_numpy(x), torch.from_numpy(y))) if device == "cpu" else step
 
 
-def start_layers(workload: Workload, device: str):
-    # Weights are (outputs, inputs), as in PyTorch's own layers.
-    return [[torch.tensor(array.T.copy(), device=device) for array in layer] for layer in workload.layers()]
-
-
-def loss(workload: Workload, layers, x, y):
-    for weight, bias, *norm in layers[:-1]:
-        x = functional.linear(x, weight, bias)
-        if norm:
-            x = functional.batch_norm(x, None, None, *norm, training=True, eps=NORM_EPSILON)
-        x = ACTIVATIONS[workload.activation](x)
-    weight, bias = layers[-1]
-    return LOSSES[workload.loss](functional.linear(x, weight, bias), y)
-
-
 def eager_step(workload: Workload, device: str, capturable: bool = False):
-    layers = start_layers(workload, device)
+    layers, loss = start_layers(workload, device), loss_function(workload)
     parameters = [parameter.requires_grad_() for parameter in chain(*layers)]
     optimizers = {"sgd": torch.optim.SGD, "adam": partial(torch.optim.Adam, capturable=capturable)}
     optimizer = optimizers[workload.optimizer](parameters, lr=workload.lr, fused=True)
 
     def step(x, y):
         optimizer.zero_grad()
-        value = loss(workload, layers, x, y)
+        value = loss(layers, x, y)
         value.backward()
         optimizer.step()
         return value.detach()
@@ -72,7 +55,7 @@ def compiled(function, device: str):
 
 def build_compiled(workload: Workload, device: str):
     """One graph holds forward, backward and update, which is faster than a compiled loss and a fused optimizer."""
-    layers = start_layers(workload, device)
+    layers, loss = start_layers(workload, device), loss_function(workload)
     parameters = list(chain(*layers))
     moments = [(torch.zeros_like(parameter), torch.zeros_like(parameter)) for parameter in parameters]
     # With a count of no dimensions, the compiled float64 step gives NaN on the CPU.
@@ -97,7 +80,7 @@ def build_compiled(workload: Workload, device: str):
     update = {"sgd": sgd, "adam": adam}[workload.optimizer]
 
     def step(x, y):
-        gradients, value = torch.func.grad_and_value(lambda layers: loss(workload, layers, x, y))(layers)
+        gradients, value = torch.func.grad_and_value(loss)(layers, x, y)
         update([gradient for layer in gradients for gradient in layer])
         return value
 
