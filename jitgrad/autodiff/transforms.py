@@ -10,6 +10,7 @@ from jitgrad.errors import error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe
 from jitgrad.trace.array import Array, as_array, lift, lift_parameter, recorded
+from jitgrad.trace.holder import Holder, with_parameters
 from jitgrad.trace.inputs import flatten, is_array
 from jitgrad.trace.operand import Operand, is_weak
 from jitgrad.trace.scope import Reads, active, current
@@ -79,8 +80,10 @@ def zeros_for(x: Operand) -> Array:
     return Array(build.constant(0, x.dtype, x.shape))
 
 
-def _source(leaf: Any, position: int) -> Operand:
+def _source(leaf: Any, position: int) -> Operand | Holder:
     """What stands for a leaf of a differentiated argument. A node of its own keeps nested gradients apart."""
+    if isinstance(leaf, Holder):
+        return leaf
     if not isinstance(leaf, Variable):
         leaf = Array(build.marker("identity", lift_parameter(leaf)), weak=is_weak(leaf), shared=True)
     require_floating(leaf, f"argument {position}")
@@ -103,8 +106,9 @@ def value_and_grad(
 ) -> Callable[..., Any]:
     """Returns a function that gives the scalar `function`'s value and its gradient for the arguments `argnums`.
 
-    An argument may be a nest of arrays or Variables, and its gradient has the same structure. With `has_aux`,
-    `function` returns `(loss, aux)` and the result is `((loss, aux), gradient)`. Outside `jit` it runs eagerly.
+    An argument may be a nest of arrays or Variables, and its gradient has the same structure. A Module's gradient is
+    a dict, by name, for its trainable parameters. With `has_aux`, `function` returns `(loss, aux)` and the result is
+    `((loss, aux), gradient)`. Outside `jit` it runs eagerly.
     """
     return _differentiated(function, argnums, has_aux, with_value=True)
 
@@ -122,9 +126,8 @@ def _differentiated(
     @recorded
     def run(final: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         arguments = with_sources(args, positions)
-        sources, structure = flatten(
-            arguments[argnums] if isinstance(argnums, int) else tuple(arguments[i] for i in positions)
-        )
+        chosen = arguments[argnums] if isinstance(argnums, int) else tuple(arguments[i] for i in positions)
+        sources, structure = flatten(with_parameters(chosen))
         with _watching() as reads:
             loss, aux = loss_and_aux(function(*arguments, **kwargs), has_aux)
         found = _gradients(loss, sources, reads, final)

@@ -1,7 +1,26 @@
-"""Functions for neural networks. Each is plain array code, and works on NumPy arrays too."""
+"""Layers and functions for neural networks. Each is plain array code, and works on NumPy arrays too."""
 
 from jitgrad.nn.activations import log_sigmoid, log_softmax, logsumexp, relu, sigmoid, softmax
+from jitgrad.nn.containers import Identity, ModuleDict, ModuleList, Sequential
 from jitgrad.nn.losses import cross_entropy
+from jitgrad.nn.module import Module
 from jitgrad.nn.normalisation import batch_norm
+from jitgrad.nn.parameter import Buffer, Parameter
 
-__all__ = ["batch_norm", "cross_entropy", "log_sigmoid", "log_softmax", "logsumexp", "relu", "sigmoid", "softmax"]
+__all__ = [
+    "Buffer",
+    "Identity",
+    "Module",
+    "ModuleDict",
+    "ModuleList",
+    "Parameter",
+    "Sequential",
+    "batch_norm",
+    "cross_entropy",
+    "log_sigmoid",
+    "log_softmax",
+    "logsumexp",
+    "relu",
+    "sigmoid",
+    "softmax",
+]

@@ -25,6 +25,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from jitgrad.trace.holder import Holder
 from jitgrad.trace.operand import Operand
 
 WHOLE_ARRAY_BYTES = 64 << 10
@@ -303,7 +304,10 @@ class Reach:
         named |= present & self._our_names if any(ours) else set()
         named |= set() if all(ours) else present & _OPERATORS
         named |= set(own) if "__getattr__" in dir(kind) or isinstance(owner, _WRAPPERS) else set()
-        if not any(ours) and not isinstance(owner, type | types.ModuleType | types.FunctionType):
+        holder = isinstance(owner, Holder)
+        unnamed = set(owner._guarded()) if holder else set()
+        named |= unnamed
+        if holder or not (any(ours) or isinstance(owner, type | types.ModuleType | types.FunctionType)):
             named |= self._unnamed(owner, own, classes)
             if type(own) is dict and hasattr(owner, "__dict__") and (id(own), None) not in self._read:
                 self._read.add((id(own), None))  # a new attribute may hide a method, or turn a `hasattr`
@@ -319,7 +323,7 @@ class Reach:
             if found is _MISSING or (hasattr(type(found), "__get__") and (owner is kind or name not in own)):
                 self._methods(classes, name)
                 self._read.add((id(owner), name))
-            elif name.startswith("_") and _package(kind.__module__) == "jitgrad":
+            elif name.startswith("_") and _package(kind.__module__) == "jitgrad" and name not in unnamed:
                 self._read.add((id(owner), name))
             else:
                 self._guard("attribute", owner, name, found)

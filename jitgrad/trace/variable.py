@@ -75,6 +75,20 @@ class Variable(Operand):
     def dtype(self) -> np.dtype:
         return self._storage.host.dtype
 
+    @property
+    def requires_grad(self) -> bool:
+        """PyTorch's name for `trainable`."""
+        return self.trainable
+
+    @requires_grad.setter
+    def requires_grad(self, value: bool) -> None:
+        self.trainable = bool(value)
+
+    def requires_grad_(self, requires_grad: bool = True) -> "Variable":
+        """Sets `trainable`, and returns the Variable."""
+        self.requires_grad = requires_grad
+        return self
+
     def numpy(self) -> np.ndarray:
         """A copy of the value. Inside `grad`, where it would lose the gradient, it is an error."""
         taping = active.scope is not None and active.scope.arrays is not None
