@@ -15,7 +15,7 @@ from jitgrad.graph import build
 from jitgrad.graph.body import Body, parameter
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
 from jitgrad.graph.node import Node
-from jitgrad.trace import bodies
+from jitgrad.trace import bodies, stream
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.bodies import Nodes
 from jitgrad.trace.scope import current
@@ -336,8 +336,10 @@ def mapped(function: Callable[[Nodes], Nodes], inputs: Values, size: int) -> lis
     (body,), others = bodies.closed(parameters, {}, (trace, [*trace.results, *trace.writes.values()]), hoist=False)
     results = applied(body, [*inputs, *(Value(x, False) for x in others)], size)
     written = results[len(trace.results) :]
-    for value, node in zip(written, trace.writes.values()):
-        if value.batched:
+    for i, (variable, node) in enumerate(trace.writes.items()):
+        if written[i].batched and variable is stream.COUNTER:  # it goes on from the example that drew the most
+            written[i] = Value(build.elementwise("maximum", _scalar("max", written[i].node), lift(variable)), False)
+        elif written[i].batched:
             advice = "return the values, and assign their mean outside"
             raise error(TraceError, f"under vmap a Variable would get a value for each example: {advice}", node.line)
     bodies.assign(trace.writes, [x.node for x in written])

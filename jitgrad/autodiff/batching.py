@@ -9,6 +9,8 @@ import optree
 
 from jitgrad.autodiff.batch_rules import Value, mapped, moved
 from jitgrad.errors import error
+from jitgrad.graph import build
+from jitgrad.trace import stream
 from jitgrad.trace.array import Array, lift, recorded
 from jitgrad.trace.bodies import Nodes
 from jitgrad.trace.inputs import flatten
@@ -61,10 +63,12 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             for i, x in zip(given, examples):
                 leaves[i] = Array(x, shared=True)
             args, kwargs = structure.unflatten(leaves)
-            output = function(*args, **kwargs)
+            with stream.in_lane(examples[-1]):
+                output = function(*args, **kwargs)
             return [lift(y) for y in flatten(output)[0]]
 
         results = []
+        inputs.append(build.iota(sizes[0]))  # each example's number, for its random draws
         for y, axis in zip(mapped(one, list(map(Value, inputs)), sizes[0]), _axes(out_axes, output, "out_axes")):
             if axis is None and y.batched:
                 raise error(ValueError, "out_axes is None for a result that differs between examples")

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitgrad.graph.special import ON_ARRAYS
+from jitgrad.graph.threefry import threefry
 
 _erf, _erfc, _gammaln, _digamma, _zeta = (ON_ARRAYS[name] for name in ("erf", "erfc", "gammaln", "digamma", "zeta"))
 
@@ -124,6 +125,7 @@ ELEMENTWISE = {
     "bitwise_left_shift": Elementwise(np.left_shift, "left_shift({0}, {1})"),
     "bitwise_right_shift": Elementwise(np.right_shift, "right_shift({0}, {1})"),
     "gcd": Elementwise(np.gcd, "gcd({0}, {1})"),
+    "threefry": Elementwise(threefry, "threefry({0}, {1})"),  # random bits, from a key and a counter
     "invert": Elementwise(np.invert, "~{0}"),
     "where": Elementwise(
         np.where, "where({0}, {1}, {2})", lambda dy, y, c, a, b: (None, np.where(c, dy, 0), np.where(c, 0, dy))

@@ -20,7 +20,7 @@ _ON_FLOATS: Functions = {
 }
 _ON_INTEGERS: Functions = {
     name: getattr(integers, name)
-    for name in ("absolute", "fmod", "gcd", "left_shift", "power", "quotient", "right_shift")
+    for name in ("absolute", "fmod", "gcd", "left_shift", "power", "quotient", "right_shift", "threefry")
 }
 
 

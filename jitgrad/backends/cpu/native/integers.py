@@ -6,6 +6,7 @@ import numpy as np
 
 from jitgrad.backends.cpu.native.floats import absolute
 from jitgrad.backends.cpu.native.vector import Cell, Value, alike, any_lane, builder, cast, where
+from jitgrad.graph.threefry import rounds
 
 
 def _unsigned(x: Value) -> Value:
@@ -40,6 +41,16 @@ def left_shift(a: Value, b: Value) -> Value:
 def right_shift(a: Value, b: Value) -> Value:
     last = 8 * a.dtype.itemsize - 1
     return where(_unsigned(b) > last, -cast(a < 0, a.dtype), _instruction("ashr", "lshr", a, b & last))
+
+
+def threefry(key: Value, counter: Value) -> Value:
+    def rotated(x: Value, distance: int) -> Value:
+        return x << distance | _instruction("", "lshr", x, 32 - distance)
+
+    halves = (cast(half, np.uint32) for x in (counter, key) for half in (x, x >> 32))
+    low, high, key_low, key_high = alike(*halves)
+    low, high = rounds(low, high, key_low, key_high, rotated)
+    return cast(high, key.dtype) << 32 | cast(low, key.dtype)
 
 
 def _until_zero(step: Callable[..., Sequence[Value]], *start: Value) -> Value:
