@@ -2,6 +2,7 @@
 
 from jitgrad.nn.activations import log_sigmoid, log_softmax, logsumexp, relu, sigmoid, softmax
 from jitgrad.nn.containers import Identity, ModuleDict, ModuleList, Sequential
+from jitgrad.nn.dropout import Dropout, Dropout1d, Dropout2d, dropout, dropout1d, dropout2d
 from jitgrad.nn.losses import cross_entropy
 from jitgrad.nn.module import Module
 from jitgrad.nn.normalisation import batch_norm
@@ -9,6 +10,9 @@ from jitgrad.nn.parameter import Buffer, Parameter
 
 __all__ = [
     "Buffer",
+    "Dropout",
+    "Dropout1d",
+    "Dropout2d",
     "Identity",
     "Module",
     "ModuleDict",
@@ -17,6 +21,9 @@ __all__ = [
     "Sequential",
     "batch_norm",
     "cross_entropy",
+    "dropout",
+    "dropout1d",
+    "dropout2d",
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
