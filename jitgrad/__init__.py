@@ -11,12 +11,14 @@ from jitgrad.autodiff.overrides import gradient_override_map, register_gradient
 from jitgrad.autodiff.tape import GradientTape, gradients
 from jitgrad.autodiff.transforms import grad, stop_gradient, value_and_grad
 from jitgrad.compiled import jit
-from jitgrad.errors import BackendError, TraceError
+from jitgrad.errors import BackendError, CheckpointError, TraceError
+from jitgrad.saving import load, save
 from jitgrad.trace.flat import ravel
 from jitgrad.trace.variable import Variable
 
 __all__ = [
     "BackendError",
+    "CheckpointError",
     "GradientTape",
     "TraceError",
     "Variable",
@@ -33,10 +35,12 @@ __all__ = [
     "jit",
     "jvp",
     "linalg",
+    "load",
     "nn",
     "optim",
     "ravel",
     "register_gradient",
+    "save",
     "scan",
     "stop_gradient",
     "value_and_grad",

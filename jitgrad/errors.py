@@ -20,6 +20,10 @@ class BackendError(RuntimeError):
     """The chosen backend cannot run here."""
 
 
+class CheckpointError(ValueError):
+    """A checkpoint file is damaged, or is of a kind that jitgrad cannot read."""
+
+
 class Line(NamedTuple):
     """A place in the user's code."""
 

@@ -1,0 +1,29 @@
+"""Checkpoints: `state` reads and restores objects, `format` maps their values to safetensors, `atomic` writes."""
+
+import os
+from pathlib import Path
+from typing import Any
+
+from jitgrad.saving import atomic, format
+from jitgrad.saving.state import restore, snapshot
+
+
+def save(path: str | os.PathLike[str], state: Any) -> None:
+    """Writes `state` to a safetensors file. Whatever goes wrong, an earlier file at `path` stays whole.
+
+    `state` is any nest of dicts, lists and tuples that holds arrays, Variables, numbers, strings, None, and objects
+    with `state_dict()`: modules, optimizers and `jg.random`. A module or a flat state_dict loads in PyTorch as it is.
+    """
+    atomic.replace(Path(path), format.writer(snapshot(state)))
+
+
+def load(path: str | os.PathLike[str], into: Any = None) -> Any:
+    """Reads a safetensors file, ours or another library's, and returns the nest that was saved.
+
+    `into` is a module, or a nest like the saved one, from which any keys may be left out. Its Variables and its objects
+    with `load_state_dict()` take their saved values: all of them, or after an error none.
+    """
+    values = format.read(Path(path))
+    if into is not None:
+        restore(into, values, str(path))
+    return values

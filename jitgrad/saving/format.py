@@ -1,0 +1,165 @@
+"""A nest of values as a safetensors file.
+
+Each array is a tensor, named by its keys with dots between them, so other libraries see an ordinary flat file. The
+metadata holds the rest: a version, the nest as JSON with a checksum in place of each array, and a checksum of that.
+"""
+
+import errno
+import json
+import os
+import re
+import zlib
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jitgrad.errors import CheckpointError, error
+from jitgrad.saving.state import Place, spelled
+from jitgrad.trace.inputs import host_array, is_array
+
+VERSION = 1
+
+_DTYPES = {f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)}
+_DTYPES |= {"BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<c8"}
+
+Tensors = dict[str, np.ndarray]
+
+
+def _checksum(array: np.ndarray) -> int:
+    return zlib.crc32(array.reshape(-1).view(np.uint8), zlib.crc32(f"{array.dtype.str}{array.shape}".encode()))
+
+
+def _stored(value: Any, place: Place) -> np.ndarray:
+    """The array as the file holds it, copied only if it is laid out otherwise."""
+    try:
+        half = type(value) in (np.ndarray, np.float16) and value.dtype.str[1:] == "f2"
+        array = np.asarray(value) if half else host_array(value)
+    except TypeError as failure:
+        raise TypeError(f"cannot save {spelled(place)}: {failure}") from None
+    return array.astype(array.dtype.newbyteorder("<"), order="C", copy=False)
+
+
+def _encoded(value: Any, place: Place, tensors: Tensors) -> Any:
+    """The value as JSON. Its arrays are added to `tensors`."""
+    if value is None or isinstance(value, str) or (isinstance(value, int | float) and not is_array(value)):
+        return value
+    if isinstance(value, dict):
+        keys = [key.item() if isinstance(key, np.generic) else key for key in value]
+        return {"dict": [[_encoded(x, (*place, key), tensors) for x in (key, value[key])] for key in keys]}
+    if isinstance(value, list | tuple):
+        return {type(value).__name__: [_encoded(x, (*place, i), tensors) for i, x in enumerate(value)]}
+    if not is_array(value):
+        advice = "use arrays, numbers, strings, None, or an object with state_dict()"
+        raise error(TypeError, f"cannot save {spelled(place)}, of type {type(value).__name__}: {advice}")
+    name = ".".join(map(str, place)).encode(errors="backslashreplace").decode()
+    while name in tensors or name == "__metadata__":
+        name += "_"
+    tensors[name] = _stored(value, place)
+    return {"scalar" if isinstance(value, np.generic) else "array": [name, _checksum(tensors[name])]}
+
+
+def writer(values: Any) -> Callable[[Path], None]:
+    """Checks and encodes a snapshot, and returns the function that writes it to a path."""
+    import safetensors.numpy
+
+    tensors: Tensors = {}
+    nest = json.dumps(_encoded(values, (), tensors), separators=(",", ":"))
+    # Hugging Face's loaders want "format" to name the framework whose layouts the tensors have.
+    metadata = {"format": "pt", "jitgrad.version": str(VERSION), "jitgrad.nest": nest}
+    metadata["jitgrad.checksum"] = str(zlib.crc32(nest.encode()))
+
+    def write(path: Path) -> None:
+        try:
+            safetensors.numpy.save_file(tensors, path, metadata)
+            with safetensors.safe_open(path, "np"):  # the library can write a header that is too long for it to read
+                pass
+        except safetensors.SafetensorError as failure:
+            if system := re.search(r"(?:os error|code:) (\d+)", str(failure)):
+                raise OSError(int(system[1]), os.strerror(int(system[1]))) from None
+            raise OSError(errno.EINVAL, str(failure)) from None
+
+    return write
+
+
+def _decoded(node: Any, tensors: Tensors) -> Any:
+    """The value that `_encoded` was given. Its arrays are taken out of `tensors`."""
+    if not isinstance(node, dict):
+        return node
+    ((kind, content),) = node.items()
+    if kind == "dict":
+        return {_decoded(key, tensors): _decoded(value, tensors) for key, value in content}
+    if kind in ("list", "tuple"):
+        return (list if kind == "list" else tuple)(_decoded(x, tensors) for x in content)
+    name, checksum = content
+    if name not in tensors:
+        raise CheckpointError(f"is damaged: tensor {name!r} is missing")
+    array = tensors.pop(name)
+    if _checksum(array) != checksum:
+        raise CheckpointError(f"is damaged: tensor {name!r} does not match its checksum")
+    return array[()] if kind == "scalar" else array
+
+
+def _our_nest(metadata: dict[str, str]) -> str | None:
+    """The checked JSON of a file of ours, or None for another library's."""
+    if not any(key.startswith("jitgrad.") for key in metadata):
+        return None
+    version, nest = metadata.get("jitgrad.version", ""), metadata.get("jitgrad.nest", "")
+    if version.isdecimal() and int(version) > VERSION:
+        raise CheckpointError(f"has format version {version}, but this jitgrad reads up to {VERSION}: upgrade jitgrad")
+    if version != str(VERSION) or metadata.get("jitgrad.checksum") != str(zlib.crc32(nest.encode())):
+        raise CheckpointError("is damaged: its metadata does not match its checksum")
+    return nest
+
+
+def _from_bytes(dtype: str, shape: list[int], data: bytearray) -> np.ndarray:
+    if dtype == "BF16":  # the upper half of a float32
+        return np.left_shift(np.frombuffer(data, "<u2"), 16, dtype=np.uint32).view(np.float32).reshape(shape)
+    return np.frombuffer(data, _DTYPES[dtype]).reshape(shape)
+
+
+def _tensors(file: Any, path: Path) -> Tensors:
+    import safetensors
+
+    dtypes = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
+    for name, dtype in dtypes.items():
+        if dtype not in _DTYPES and dtype != "BF16":
+            raise CheckpointError(f"has tensor {name!r} of type {dtype}, which jitgrad cannot read")
+    if "BF16" not in dtypes.values():
+        return {name: file.get_tensor(name) for name in dtypes}
+    raw = dict(safetensors.deserialize(path.read_bytes()))  # NumPy has no bfloat16, and only this call gives bytes
+    return {name: _from_bytes(**raw.pop(name)) for name in dtypes}
+
+
+def _foreign(tensors: Tensors, metadata: dict[str, str]) -> Tensors:
+    for name, array in tensors.items():
+        if array.dtype == np.float16:
+            tensors[name] = array.astype(np.float32)
+    # `safetensors.torch.save_model` keeps one name of a tied tensor, and lists the others in the metadata.
+    dropped = {name: tensors[kept] for name, kept in metadata.items() if kept in tensors and name != "format"}
+    return dropped | tensors if dropped else tensors
+
+
+def read(path: Path) -> Any:
+    """The nest in a file of ours, or the dict of arrays in any other safetensors file."""
+    import safetensors
+
+    with path.open("rb") as stream:  # the library's errors for a folder or a forbidden file mislead
+        start = stream.read(9)
+    try:
+        if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a")) and not start.endswith(b"{"):
+            raise CheckpointError("is a pickle or an archive: write it with safetensors.torch.save_file or jg.save")
+        with safetensors.safe_open(path, "np") as file:
+            metadata = file.metadata() or {}
+            nest, tensors = _our_nest(metadata), _tensors(file, path)
+        if nest is None:
+            return _foreign(tensors, metadata)
+        values = _decoded(json.loads(nest), tensors)
+        if tensors:
+            raise CheckpointError(f"is damaged: tensor {min(tensors)!r} is not in its metadata")
+        return values
+    except safetensors.SafetensorError as failure:
+        raise error(CheckpointError, f"{path} is damaged, or is not a safetensors file ({failure})") from None
+    except CheckpointError as failure:
+        raise error(CheckpointError, f"{path} {failure}") from None
