@@ -1,6 +1,6 @@
 """Automatic differentiation for NumPy code, compiled by Numba."""
 
-from jitgrad import linalg, nn, optim
+from jitgrad import linalg, nn, optim, random
 from jitgrad.autodiff.batching import vmap
 from jitgrad.autodiff.checking import check_grads
 from jitgrad.autodiff.checkpoint import checkpoint
@@ -15,17 +15,20 @@ from jitgrad.errors import BackendError, CheckpointError, TraceError
 from jitgrad.saving import load, save
 from jitgrad.trace.flat import ravel
 from jitgrad.trace.variable import Variable
+from jitgrad.training import History, fit
 
 __all__ = [
     "BackendError",
     "CheckpointError",
     "GradientTape",
+    "History",
     "TraceError",
     "Variable",
     "check_grads",
     "checkpoint",
     "cond",
     "custom_gradient",
+    "fit",
     "grad",
     "gradient_override_map",
     "gradients",
@@ -38,6 +41,7 @@ __all__ = [
     "load",
     "nn",
     "optim",
+    "random",
     "ravel",
     "register_gradient",
     "save",

@@ -7,6 +7,8 @@ from typing import Any
 from jitgrad.saving import atomic, format
 from jitgrad.saving.state import restore, snapshot
 
+__all__ = ["load", "restore", "save", "snapshot"]
+
 
 def save(path: str | os.PathLike[str], state: Any) -> None:
     """Writes `state` to a safetensors file. Whatever goes wrong, an earlier file at `path` stays whole.

@@ -1,0 +1,48 @@
+"""The user's data, as arrays with one example a row."""
+
+import mmap
+from typing import Any
+
+import numpy as np
+
+from jitgrad.errors import error
+from jitgrad.trace.inputs import host_array, supported
+
+
+def is_mapped(array: Any) -> bool:
+    """Whether an array lies in a file."""
+    while isinstance(array, np.ndarray | memoryview):
+        array = array.base if isinstance(array, np.ndarray) else array.obj
+    return isinstance(array, mmap.mmap)
+
+
+def is_clean(array: np.ndarray) -> bool:
+    """Whether kernels can read an array where it lies."""
+    return array.flags.c_contiguous and array.flags.aligned and array.dtype.isnative
+
+
+def _array(value: Any, name: str, backend: str) -> Any:
+    if backend == "cuda" and hasattr(value, "__cuda_array_interface__"):
+        return value
+    try:
+        array = host_array(value)
+    except ValueError:
+        advice = "give several arrays as a tuple (x, y), and pad sequences to one length"
+        raise error(ValueError, f"the rows of {name} differ in shape: {advice}") from None
+    except TypeError as failure:
+        raise TypeError(f"{name} must be an array or a tuple of arrays: {failure}") from None
+    # A row of a column-major table, such as a DataFrame, is slow to gather. Other views can be far larger than the
+    # memory behind them, as sliding windows are, so they are never copied whole.
+    if array.flags.f_contiguous and not is_mapped(array):
+        array = array.astype(supported(array.dtype), order="C", copy=False)
+    return array.view(supported(array.dtype)) if array.dtype.isnative else array
+
+
+def arrays_of(data: Any, name: str, backend: str) -> tuple[Any, ...]:
+    """The arrays of a tuple, or the one array, checked to have the same rows, and at least one."""
+    arrays = tuple(_array(x, name, backend) for x in (data if isinstance(data, tuple) else (data,)))
+    shapes = [tuple(x.shape) for x in arrays]
+    lengths = {shape[:1] for shape in shapes}
+    if len(lengths) != 1 or lengths & {(), (0,)}:
+        raise error(ValueError, f"the arrays of {name} need the same number of rows, one or more, not shapes {shapes}")
+    return arrays

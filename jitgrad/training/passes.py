@@ -1,0 +1,91 @@
+"""One pass over the examples, in batches.
+
+Where it can, the compiled step takes whole arrays and a batch's row numbers, and gathers the rows itself: each thread
+then fetches the rows that it goes on to use, and a GPU keeps the data. The step also sums the figures, so nothing
+waits for a device before the pass ends.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from jitgrad.compiled import jit
+from jitgrad.errors import error
+from jitgrad.trace.array import as_array
+from jitgrad.trace.variable import Variable
+from jitgrad.training.examples import is_clean, is_mapped
+from jitgrad.training.history import VALIDATION
+
+Totals = dict[str, Variable]
+
+
+def with_metrics(loss: Callable[..., Any], *batch: Any) -> tuple[Any, dict[str, Any]]:
+    """The loss and its dict of metrics, which is empty if `loss` returns none."""
+    output = loss(*batch)
+    if not isinstance(output, tuple):
+        return output, {}
+    if len(output) != 2 or not isinstance(output[1], Mapping):
+        raise error(TypeError, 'the loss must return a scalar, or a pair such as (value, {"accuracy": accuracy})')
+    for name in output[1]:
+        if not isinstance(name, str) or name == "loss" or name.startswith(VALIDATION):
+            raise error(ValueError, f'a metric\'s name is a string, not "loss" or "{VALIDATION}...", but is {name!r}')
+    return output[0], dict(output[1])
+
+
+def _on_batch(function: Callable[..., Any], totals: Totals, *batch: Any) -> Any:
+    value, metrics = function(*batch)
+    for name, figure in {"loss": value, **metrics}.items():
+        if name not in totals:
+            totals[name] = Variable(np.zeros(2), trainable=False)  # the weighted sum, and the weight
+        totals[name] += np.stack([as_array(figure).astype(np.float64).mean(), 1.0]) * len(batch[0])
+    return totals["loss"][0] / totals["loss"][1]
+
+
+def _on_rows(function: Callable[..., Any], totals: Totals, rows: Any, *arrays: Any) -> Any:
+    return _on_batch(function, totals, *(x[rows] for x in arrays))
+
+
+class Pass:
+    """Runs `function`, which returns a loss and a dict of metrics, on batches of the arrays."""
+
+    def __init__(self, function: Callable[..., Any], arrays: tuple[Any, ...], batch_size: int, backend: str) -> None:
+        self.count = arrays[0].shape[0]
+        self._arrays, self._size, self._backend = arrays, batch_size, backend
+        self._totals: Totals = {}
+        self._on_batch = jit(functools.partial(_on_batch, function, self._totals), backend)
+        self._on_rows = jit(functools.partial(_on_rows, function, self._totals), backend)
+
+    @functools.cached_property
+    def _resident(self) -> tuple[Any, ...] | None:
+        """The arrays in a form that the step can gather from, if they have one."""
+        hosted = [x for x in self._arrays if isinstance(x, np.ndarray)]
+        if self._backend != "cuda":
+            return self._arrays if self._backend == "cpu" and all(map(is_clean, hosted)) else None
+        if len(hosted) == len(self._arrays) and any(is_mapped(x) or not is_clean(x) for x in hosted):
+            return None
+        with contextlib.suppress(MemoryError):
+            arrays = tuple(Variable(x, trainable=False) if isinstance(x, np.ndarray) else x for x in self._arrays)
+            self._on_rows.program(np.arange(min(self._size, self.count)), *arrays)  # this allocates, and runs nothing
+            return arrays
+        return None
+
+    def steps(self, order: np.ndarray | range) -> Iterator[Any]:
+        """Takes the rows in this order, and yields the mean loss so far after each batch."""
+        for total in self._totals.values():
+            total.assign(0)
+        size, in_order = self._size, isinstance(order, range)
+        resident = None if in_order and self._backend != "cuda" else self._resident
+        for start in range(0, len(order), size):
+            rows = order[start : start + size]
+            if resident:
+                yield self._on_rows(np.asarray(rows), *resident)
+            else:
+                key = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
+                yield self._on_batch(*[x[key] for x in self._arrays])
+
+    def figures(self) -> dict[str, float]:
+        """The mean of the loss and of each metric over the last pass, in which every example weighs the same."""
+        return {name: float(np.divide(*total.numpy())) for name, total in self._totals.items()}
