@@ -11,6 +11,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from jitgrad.graph.attention import attend, attend_backward
+
 _SMALL = 32  # the side of a triangle that is not worth halving
 
 
@@ -114,4 +116,7 @@ ROUTINES: dict[str, Callable[..., Sequence[np.ndarray]]] = {
     "lu": _lu,
     "triangular_solve": _triangular_solve,
     "eigh": _eigh,
+    "attention": attend,
+    "attention_gradient": attend_backward,
 }
+STRIDED = frozenset({"attention", "attention_gradient"})  # the others take their inputs in C order

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from jitgrad.graph import build
 from jitgrad.graph.node import Graph, Node, ancestors
+from jitgrad.graph.routines import STRIDED
 from jitgrad.lower.layout import Layout, contiguous, squeezed, through_view
 
 GENERATED = frozenset({"constant", "iota"})  # leaves that kernels compute, with no memory behind them
@@ -64,6 +65,13 @@ def materialise(graph: Graph) -> Work:
             return copied(x)
         return Read(source, Layout(layout.offset, ordered.strides))
 
+    def stored(x: Node) -> Read:
+        """`x` in memory, with any strides. A broadcast is not written out."""
+        if x.op != "broadcast" or found[x].source.op not in GENERATED:
+            return in_memory(x)
+        source, layout = copied(x.inputs[0])
+        return Read(source, through_view(layout, x) or layout)
+
     def joined(node: Node) -> Read:
         axis, start = node.attributes["axis"], 0
         whole = _whole(Node("empty", (), node.shape, node.dtype))
@@ -76,7 +84,8 @@ def materialise(graph: Graph) -> Work:
 
     for node in nodes:
         if node.op in build.SEVERAL:
-            found[node] = compute(node, list(map(compact, node.inputs)))
+            any_strides = node.op == "routine" and node.attributes["name"] in STRIDED
+            found[node] = compute(node, list(map(stored if any_strides else compact, node.inputs)))
         elif not node.inputs or not node.size:
             found[node] = _whole(node)
         elif node.op in build.VIEWS:

@@ -162,7 +162,8 @@ class Check:
 
 @dataclass(eq=False)
 class Routine:
-    """One of `graph.routines`, on C-ordered arrays. No output shares memory with an input, and no input may change."""
+    """One of `graph.routines`, on C-ordered arrays unless it is `STRIDED`. No output shares memory with an input, and
+    no input may change."""
 
     name: str
     inputs: list[Access]

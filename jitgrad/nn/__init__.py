@@ -1,6 +1,7 @@
 """Layers and functions for neural networks. Each is plain array code, and works on NumPy arrays too."""
 
 from jitgrad.nn.activations import log_sigmoid, log_softmax, logsumexp, relu, sigmoid, softmax
+from jitgrad.nn.attention import attention
 from jitgrad.nn.containers import Identity, ModuleDict, ModuleList, Sequential
 from jitgrad.nn.dropout import Dropout, Dropout1d, Dropout2d, dropout, dropout1d, dropout2d
 from jitgrad.nn.losses import cross_entropy
@@ -19,6 +20,7 @@ __all__ = [
     "ModuleList",
     "Parameter",
     "Sequential",
+    "attention",
     "batch_norm",
     "cross_entropy",
     "dropout",

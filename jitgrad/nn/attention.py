@@ -5,31 +5,100 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad import random
+from jitgrad.autodiff.attention import blockwise
 from jitgrad.errors import error
-from jitgrad.trace.array import as_array
+from jitgrad.graph import attention as formulas
+from jitgrad.graph.attention import Operands
+from jitgrad.trace.array import as_array, check
+from jitgrad.trace.operand import Operand
 from jitgrad.trace.reductions import floating
-from jitgrad.trace.stable import finite_maximum, overridable
+from jitgrad.trace.stable import overridable
+
+
+def _batch(q: Any, k: Any, v: Any, mask: Any) -> tuple[int, ...]:
+    """Checks the shapes, and returns the axes in front of time."""
+    shapes = f"q of shape {q.shape}, k of {k.shape} and v of {v.shape}"
+    if min(q.ndim, k.ndim, v.ndim) < 2:
+        raise error(ValueError, f"attention needs a time axis and a feature axis, but has {shapes}")
+    if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+        raise error(ValueError, f"attention needs the same features in q and k, and time in k and v, but has {shapes}")
+    try:
+        batch = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+    except ValueError:
+        raise error(ValueError, f"the batch and head axes do not broadcast together for {shapes}") from None
+    scores = (*batch, q.shape[-2], k.shape[-2])
+    if mask is not None and (
+        mask.ndim > len(scores) or any(n not in (1, full) for n, full in zip(mask.shape[::-1], scores[::-1]))
+    ):
+        raise error(ValueError, f"a mask of shape {mask.shape} does not broadcast to the scores' shape {scores}")
+    return batch
+
+
+def _with_dropout(x: Operands, p: Any) -> Operands:
+    rule = "the probability of dropout must be one number from 0 to 1"
+    if np.shape(p) or not (isinstance(p, Operand) or 0 <= p <= 1):
+        raise error(ValueError, f"{rule}, not {p!r}")
+    if not isinstance(p, Operand) and p == 0:
+        return x
+    rate = as_array(p)
+    if isinstance(p, Operand):
+        check(~((rate >= 0) & (rate <= 1)), as_array(0), ValueError, rule)
+    *batch, queries, _ = x.q.shape
+    bits = as_array(random.integers(1 << 32, size=(*batch, queries + x.k.shape[-2]), dtype=np.uint32))
+    rate = rate.astype(x.q.dtype).reshape((1,) * x.q.ndim)
+    return x._replace(query_bits=bits[..., :queries, None], key_bits=bits[..., None, queries:], rate=rate)
+
+
+def _operands(q: Any, k: Any, v: Any, mask: Any, scale: Any, dropout_p: Any) -> tuple[Operands, float]:
+    q, k, v, mask = floating(q), floating(k), floating(v), None if mask is None else as_array(mask)
+    batch, dtype = _batch(q, k, v, mask), np.result_type(q.dtype, k.dtype, v.dtype)
+    if mask is not None:
+        if mask.dtype.kind not in "bf":
+            raise error(TypeError, f"a mask must be bool, True to attend, or floats to add, not {mask.dtype}")
+        mask = mask if mask.dtype == bool else mask.astype(dtype)
+        mask = mask.reshape((1,) * (len(batch) + 2 - mask.ndim) + mask.shape)
+    if scale is None:
+        scale = 1 / math.sqrt(max(q.shape[-1], 1))
+    elif np.shape(scale):
+        raise error(ValueError, f"scale must be one number, not an array of shape {np.shape(scale)}: multiply q by it")
+    elif not isinstance(scale, int | float | np.number):  # known only at run time
+        q, scale = q * as_array(scale).astype(dtype), 1
+    q, k, v = (np.broadcast_to(x.astype(dtype), (*batch, *x.shape[-2:])) for x in (q, k, v))
+    return _with_dropout(Operands(q, k, v, mask), dropout_p), float(scale)
+
+
+def _weights(x: Operands, causal: bool, scale: float) -> Any:
+    if not x.k.shape[-2]:
+        return x.q @ x.k.mT
+    return formulas.dropped(x, formulas.weights(x.ordered(causal), scale)[0])
+
+
+def _output(x: Operands, causal: bool, scale: float) -> Any:
+    # One query has no more scores than keys, and would leave most of a kernel's lanes idle.
+    if x.q.shape[-2] == 1 or not (x.q.size and x.v.size):
+        return _weights(x, causal, scale) @ x.v
+    return blockwise(x, causal, scale)
+
+
+def attention_and_weights(q: Any, k: Any, v: Any, mask: Any, causal: bool, dropout_p: Any) -> tuple[Any, Any]:
+    """As `attention`, and also its weights, after the same dropout. They are computed only if they are used."""
+    x, scale = _operands(q, k, v, mask, None, dropout_p)
+    return _output(x, causal, scale), _weights(x, causal, scale)
 
 
 @overridable
 def attention(
-    q: Any, k: Any, v: Any, mask: Any = None, causal: bool = False, scale: Any = None, dropout_p: float = 0.0
+    q: Any, k: Any, v: Any, mask: Any = None, causal: bool = False, scale: Any = None, dropout_p: Any = 0.0
 ) -> Any:
-    """`softmax(q @ k.mT * scale) @ v`, for arrays of shape (..., time, feature). `True` in the mask means attend."""
-    q, k, v = map(floating, (q, k, v))
-    if min(q.ndim, k.ndim, v.ndim) < 2 or q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
-        raise error(ValueError, f"attention cannot combine shapes {q.shape}, {k.shape} and {v.shape}")
-    scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
-    if mask is not None:
-        mask = as_array(mask)
-        scores = np.where(mask, scores, -np.inf) if mask.dtype == bool else scores + mask.astype(scores.dtype)
-    if causal:
-        scores = np.where(np.tri(*scores.shape[-2:], dtype=bool), scores, -np.inf)
-    weights = np.exp(scores - finite_maximum(scores, -1))
-    total = weights.sum(-1, keepdims=True)
-    weights = weights / np.where(total == 0, 1, total)
-    if dropout_p:
-        from jitgrad import random
+    """`softmax(q @ k.mT * scale) @ v`, block by block, in memory that is linear in the sequence.
 
-        weights = np.where(random.bernoulli(1 - dropout_p, weights.shape), weights / (1 - dropout_p), 0)
-    return weights @ v
+    The arrays have the shape (..., time, feature), usually with batch and head in front; those axes broadcast. `mask`
+    broadcasts to (..., queries, keys), and is either True where a query may attend, or floats to add to the scores.
+    With `causal`, query i also sees no key after key i. A query that sees no key gives zeros. `scale` is by default
+    one over the square root of the features. Each weight is dropped with probability `dropout_p`.
+    """
+    if not isinstance(causal, int | np.bool_):
+        raise error(TypeError, f"causal must be True or False, not {type(causal).__name__}")
+    x, scale = _operands(q, k, v, mask, scale, dropout_p)
+    return _output(x, bool(causal), scale)

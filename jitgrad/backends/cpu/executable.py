@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from jitgrad.backends import interface
-from jitgrad.backends.cpu import blocks, loader, pool, source, target, tasks, tuning
+from jitgrad.backends.cpu import attention, blocks, loader, pool, source, target, tasks, tuning
 from jitgrad.backends.interface import Dynamic, Static
+from jitgrad.graph.attention import OUTPUTS as ATTENTION
 from jitgrad.lower.program import Access, Check, Fused, Jump, Matmul, Program, Routine, changes_state
 from jitgrad.trace.guards import Guard
 from jitgrad.trace.variable import aligned_empty
@@ -62,7 +63,7 @@ class _Table:
             elif buffer.kind == "captured":
                 addresses[buffer.number] = kept.data(self._readable(buffer.origin, buffer.dtype))
         self.slots, self.lock = kept.block(addresses), kept.block([0, 0])
-        multiplies = any(isinstance(instruction, Matmul) for instruction in program.instructions)
+        multiplies = any(isinstance(instruction, Matmul | Routine) for instruction in program.instructions)
         self.scratch = kept.data(aligned_empty((blocks.SCRATCH_BYTES * multiplies,), _BYTE))
 
         self.longest = 0.0  # the cycles that loops may add
@@ -108,6 +109,8 @@ class _Table:
         return code.address
 
     def _kernel(self, instruction: Fused | Matmul | Routine) -> tuple[int, Sequence[int], tasks.Split]:
+        if isinstance(instruction, Routine) and instruction.name in ATTENTION:
+            return attention.plan(instruction, self.kept)
         if isinstance(instruction, Routine):
             from jitgrad.backends.cpu import routines  # it loads LAPACK
 

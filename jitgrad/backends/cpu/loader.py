@@ -41,7 +41,7 @@ def _engine() -> Any:
 @functools.cache
 def _toolchain() -> str:
     versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite")]
-    helpers = cache.source_digest("backends/cpu/**/*.py", "backends/passes.py", "graph/*.py")
+    helpers = cache.source_digest("backends/cpu/**/*.py", "backends/attention.py", "backends/passes.py", "graph/*.py")
     return repr((versions, helpers, sys.implementation.cache_tag, sys.abiflags, target.current()))
 
 

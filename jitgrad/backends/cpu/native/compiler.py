@@ -5,6 +5,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from jitgrad.backends.cpu.native.attention import attention_kernel
 from jitgrad.backends.cpu.native.frame import NAMESPACE, Frame
 from jitgrad.backends.cpu.native.intrinsics import native, staged
 from jitgrad.backends.cpu.native.matmul import matmul_kernel
@@ -39,6 +40,8 @@ def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
         return _fused_kernel(detail)
     if kind == "matmul":
         return matmul_kernel(target, detail)
+    if kind == "attention":
+        return attention_kernel(target, detail)
     if kind == "routine":
         from jitgrad.backends.cpu.native.routines import routine_kernel  # importing it compiles its helpers
 

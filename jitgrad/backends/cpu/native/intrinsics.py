@@ -53,7 +53,7 @@ def c_function(name: str, returns: ir.Type = I64) -> Any:
     return staged(lambda *args: builder().sext(call(name, returns, *(x.ir for x in args)), I64), types.int64)
 
 
-def _invoke(function: Value, *args: Value) -> ir.Value:
+def indirect_call(function: Value, *args: Value) -> ir.Value:
     return builder().call(_pointer(function, ir.FunctionType(I64, [I64] * len(args))), [x.ir for x in args])
 
 
@@ -72,7 +72,7 @@ def _pause() -> None:
         call("llvm.aarch64.hint", ir.VoidType(), I32(1))
 
 
-invoke = staged(_invoke, types.int64)
+invoke = staged(indirect_call, types.int64)
 words = staged(_pointer, types.CPointer(types.int64))
 ints = staged(lambda address: _pointer(address, I32), types.CPointer(types.int32))
 octets = staged(lambda address: _pointer(address, ir.IntType(8)), types.CPointer(types.uint8))

@@ -1,0 +1,145 @@
+"""Describes attention to its kernels, and splits it into tasks.
+
+A task takes some heads, or part of one. Every sum runs in the same order however the work is cut, so the cut may depend
+on the number of threads.
+"""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from jitgrad.backends.attention import Sizes, dtypes_of, matrices_of, sizes_of
+from jitgrad.backends.cpu import blocks, loader, pool, target, tasks
+from jitgrad.backends.cpu.tuning import ceiling
+from jitgrad.lower.program import Routine
+from jitgrad.trace.variable import aligned_empty
+
+PITCH = 256  # the bytes in a row of a tile of scores, which is square
+PADDING = 16  # features are padded to a multiple of this: whole vectors, and room for a register tile's spare rows
+_RESIDENT_BYTES = 512 << 10  # of a group of blocks, which stays in the second-level cache while the others pass by
+_LARGEST_GROUP = 8
+_CYCLES_PER_WEIGHT_VECTOR = 8  # apart from the products
+
+
+class Job(NamedTuple):
+    """The words go on with `Sizes`, `Areas`, and the slot and two strides of each matrix. Strides are in bytes."""
+
+    scale: int  # the bits of a float64
+    causal: int
+    group: int  # the number of queries, or in the backward pass of keys, that stay while the others pass by
+    starts: int  # a table of the offset of each matrix of each head
+    product: int
+    pack: int
+
+
+class Areas(NamedTuple):
+    """Offsets in the work memory. A `_t` marks blocks that are transposed, so have a column for each query."""
+
+    scores: int
+    slopes: int
+    bias: int
+    statistics: int
+    staging: int
+    q_t: int
+    totals_t: int  # of the output, or of the gradient of q
+    k: int
+    v: int
+    q: int
+    dout: int
+    dout_t: int
+    dk: int
+    dv: int
+
+
+class Task(NamedTuple):
+    first_head: int
+    last_head: int
+    first_query: int
+    last_query: int
+    first_key: int
+    last_key: int
+    for_queries: int = True  # whether it writes the gradient of q
+    for_keys: int = True  # and those of k and v
+    work: int = 0  # its own memory, if the thread's is too small
+
+
+def _areas(sizes: Sizes, block: int, backward: bool) -> tuple[Areas, int, int]:
+    """The areas, their total size, and the number of blocks in a group."""
+    narrow, wide = (ceiling(n, PADDING) * PADDING for n in (sizes.features, sizes.values))
+    fitting = _RESIDENT_BYTES // (PITCH * (narrow + wide) * (1 + backward))
+    group = max(1, min(fitting, _LARGEST_GROUP, ceiling(sizes.keys if backward else sizes.queries, block)))
+    across, down, most = group if backward else 1, 1 if backward else group, max(narrow, wide)
+    both = [block, block, block, PADDING * down, most, narrow * down, most * down, narrow * across, wide * across]
+    rows = both + [n * backward for n in (narrow, wide, wide, narrow * group, wide * group)]
+    *offsets, total = itertools.accumulate((PITCH * n for n in rows), initial=0)
+    return Areas(*offsets), total, group
+
+
+def _spans(weights: np.ndarray, count: int, block: int, length: int) -> Iterator[tuple[int, int]]:
+    """Cuts a run of blocks into at most `count` spans of nearly equal weight."""
+    middles = np.cumsum(weights) - weights / 2
+    cuts = np.searchsorted(middles, weights.sum() * np.arange(1, count) / count)
+    return itertools.pairwise(sorted({0, length, *(min(int(cut) * block, length) for cut in cuts)}))
+
+
+def _tasks(heads: int, sizes: Sizes, tiles: list[np.ndarray], block: int, parts: int, backward: bool) -> list[Task]:
+    """Tasks for `parts` parts of each head. `tiles` counts those of each block of queries, and of keys."""
+    whole = Task(0, 0, 0, sizes.queries, 0, sizes.keys)
+    # Blocks of queries would race for the gradients of keys, so those get tasks of their own, at 7 products for 5.
+    pieces = [
+        whole._replace(first_query=start, last_query=stop, for_keys=False)
+        for start, stop in _spans(tiles[0], parts, block, sizes.queries)
+    ]
+    if backward:
+        spans = _spans(tiles[1], parts, block, sizes.keys)
+        by_keys = [whole._replace(first_key=start, last_key=stop, for_queries=False) for start, stop in spans]
+        pieces = [piece for pair in itertools.zip_longest(by_keys, pieces) for piece in pair if piece]
+    return [piece._replace(first_head=head, last_head=head + 1) for head in range(heads) for piece in pieces]
+
+
+def _split(heads: int, sizes: Sizes, causal: bool, backward: bool, itemsize: int) -> tuple[list[Task], int, float]:
+    """The tasks, the number of threads, and rough cycles."""
+    block, lanes = PITCH // itemsize, target.current().lanes(itemsize)
+    down, across = ceiling(sizes.queries, block), ceiling(sizes.keys, block)
+    tiles = [np.full(down, across), np.full(across, down)]
+    if causal:
+        tiles = [np.minimum(np.arange(down) + 1, across), np.maximum(down - np.arange(across), 0)]
+    vectors = tiles[0].sum() * min(block, sizes.keys) * ceiling(min(block, sizes.queries), lanes)
+    each = (sizes.features + sizes.values) * (1.25 if backward else 0.5) + _CYCLES_PER_WEIGHT_VECTOR
+    cycles = float(heads * vectors * each)
+    threads = max(1, min(pool.shared.limit, int(math.sqrt(cycles / tasks.CYCLES_PER_THREAD) / 2)))
+    count = threads * max(1, min(tasks.TASKS_PER_THREAD, int(cycles / threads / tasks.CYCLES_PER_TASK)))
+    waste = ceiling(heads, threads) * threads / heads  # of taking whole heads
+    if down > 1 and waste > (1.5 if backward else 1.1):
+        found = _tasks(heads, sizes, tiles, block, threads * ceiling(count, threads * heads), backward)
+    else:
+        spans = itertools.pairwise(sorted({heads * i // count for i in range(count + 1)}))
+        found = [Task(*span, 0, sizes.queries, 0, sizes.keys) for span in spans]
+    return found, min(threads, len(found)), cycles
+
+
+def plan(routine: Routine, kept: blocks.Words) -> tuple[int, list[int], tasks.Split]:
+    """The kernel's address, its words and its tasks."""
+    (batch, sizes), matrices, dtypes = sizes_of(routine), matrices_of(routine), dtypes_of(routine)
+    causal, backward, itemsize = routine.options["causal"], "dq" in matrices, np.dtype(dtypes["q"]).itemsize
+    areas, work_bytes, group = _areas(sizes, PITCH // itemsize, backward)
+    starts, strided = np.empty((*batch, len(matrices)), np.int64), []
+    for column, access in enumerate(matrices.values()):
+        assert access.buffer
+        size, steps = access.buffer.dtype.itemsize, zip(np.indices(batch, sparse=True), access.strides)
+        starts[..., column] = size * (access.offset + sum(index * stride for index, stride in steps))
+        strided += [access.buffer.number, *(size * stride for stride in access.strides[-2:])]
+
+    described = " ".join(f"{name}:{dtype}" for name, dtype in dtypes.items())
+    codes = [loader.load("attention", x) for x in (described, f"product:{dtypes['q']}", f"pack:{dtypes['q']}")]
+    kept.object(codes)
+    scale = int(np.float64(routine.options["scale"]).view(np.int64))
+    job = Job(scale, causal, group * PITCH // itemsize, kept.data(starts), codes[1].address, codes[2].address)
+
+    found, threads, cycles = _split(math.prod(batch), sizes, causal, backward, itemsize)
+    if work_bytes > blocks.SCRATCH_BYTES:
+        found = [task._replace(work=kept.data(aligned_empty((work_bytes,), np.dtype(np.uint8)))) for task in found]
+    return codes[0].address, [*job, *sizes, *areas, *strided], tasks.Split(list(found), threads, cycles)
