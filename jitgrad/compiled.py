@@ -221,7 +221,8 @@ class Compiled:
         if created:
             raise error(TraceError, "this Variable is made anew on every call: make it outside the function", created)
         if _random_state(start.generators) != before:
-            raise error(TraceError, "the function drew random numbers, which would repeat on every call: pass them in")
+            advice = "use jg.random, or pass them in"
+            raise error(TraceError, f"the function drew random numbers, which would repeat on every call: {advice}")
         if start.advanced():
             raise error(TraceError, "the function advanced an iterator, so every call would get one item: pass it in")
         guards = [Guard("attribute", active, "overrides", active.overrides)]

@@ -9,6 +9,7 @@ import numpy as np
 from jitgrad.autodiff.jacobians import jvp, vjp
 from jitgrad.errors import TraceError, error
 from jitgrad.trace.array import Array, lift, recorded
+from jitgrad.trace.holder import Holder, with_parameters
 from jitgrad.trace.inputs import flatten, host_array, is_array, is_number_list
 from jitgrad.trace.scope import active
 from jitgrad.trace.variable import Variable
@@ -115,11 +116,16 @@ def check_grads(
     if order < 1 or not modes or not {*modes} <= {*_MODES}:
         raise error(ValueError, f"order must be 1 or more and modes some of {_MODES}, not {order} and {modes!r}")
     leaves, structure = flatten(tuple(args))
+    count, paths = len(leaves), structure.paths()
+    for path, holder in [(path, x) for path, x in zip(paths, leaves) if isinstance(x, Holder)]:
+        for name, parameter in with_parameters(holder).items():  # the function finds these through their Module
+            leaves.append(parameter)
+            paths.append((*path, name))
     places = [i for i, x in enumerate(leaves) if _is_floating(x)]
 
     def flat(*inputs: Any) -> tuple[Any, ...]:
         given = dict(enumerate(leaves)) | dict(zip(places, inputs))
-        results = tuple(filter(_is_floating, flatten(function(*structure.unflatten(given.values())))[0]))
+        results = tuple(filter(_is_floating, flatten(function(*structure.unflatten(map(given.get, range(count)))))[0]))
         if not results:
             raise error(TypeError, "the function has no floating-point result to check")
         return results
@@ -127,6 +133,5 @@ def check_grads(
     if not places:
         raise error(TypeError, "check_grads found no floating-point argument")
     inputs = [leaves[i] if isinstance(leaves[i], Variable) else host_array(leaves[i]).astype(float) for i in places]
-    paths = structure.paths()
     names = ["args" + "".join(f"[{key!r}]" for key in paths[i]) for i in places]
     _Checker(inputs, names, step, tolerance).check(flat, order, modes)

@@ -17,6 +17,7 @@ from jitgrad.graph.node import Node, describe
 from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, lift, recorded, settled_nest
 from jitgrad.trace.bodies import Nodes
+from jitgrad.trace.holder import with_parameters
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.scope import Scope, active, current
 from jitgrad.trace.variable import Variable
@@ -29,7 +30,7 @@ class _Linearised:
 
     def __init__(self, function: Function, args: Sequence[Any], positions: Sequence[int], has_aux: bool) -> None:
         arguments = with_sources(args, positions)
-        leaves, self.input_structure = flatten(tuple(arguments[i] for i in positions))
+        leaves, self.input_structure = flatten(with_parameters(tuple(arguments[i] for i in positions)))
         self.inputs = [build.constant(0, x.dtype, x.shape) for x in leaves]  # for their shapes and dtypes
         self._sources = [(i, x.node) for i, x in enumerate(leaves) if isinstance(x, Array)]
         with _watching() as reads:

@@ -18,6 +18,7 @@ from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate_all
 from jitgrad.graph.node import Node, describe
 from jitgrad.trace.array import Array, lift, settled_nest
+from jitgrad.trace.holder import Holder, with_parameters
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.loans import Loans
 from jitgrad.trace.operand import is_weak
@@ -65,7 +66,7 @@ def _seed(target: Array, given: Any) -> Node:
 
 def _nodes(sources: Any, node_of: Callable[[Any, str], Node]) -> dict[Any, Node | None]:
     """The node that stands for each source. `node_of(source, name)` gives it for one that is not a Variable."""
-    leaves, structure = flatten(sources)
+    leaves, structure = flatten(with_parameters(sources))
     nodes = {}
     for path, x in zip(structure.paths(), leaves):
         name = "source" + "".join(map("[{!r}]".format, path))
@@ -80,7 +81,7 @@ def _nodes(sources: Any, node_of: Callable[[Any, str], Node]) -> dict[Any, Node 
 
 
 def _arranged(found: dict[Any, Array], sources: Any) -> Any:
-    leaves, structure = flatten(sources)
+    leaves, structure = flatten(with_parameters(sources))
     return structure.unflatten([Array(found[x].node) if x in found else zeros_for(x) for x in leaves])
 
 
@@ -147,7 +148,7 @@ class GradientTape:
         if type(x) is np.ndarray:
             return self._watch(x)
         leaves, structure = flatten(x)
-        return structure.unflatten([leaf if isinstance(leaf, Variable) else self._watch(leaf) for leaf in leaves])
+        return structure.unflatten([y if isinstance(y, Variable | Holder) else self._watch(y) for y in leaves])
 
     def _watch(self, x: Any) -> Array:
         result = Array(build.marker("identity", lift(x)), weak=is_weak(x), shared=True)
@@ -171,8 +172,8 @@ class GradientTape:
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
         """The gradient of the scalar `target` for `sources`, in their structure; zeros for one that it ignores.
 
-        A source is a Variable, a watched array or an array computed in the block. With `output_gradients`, the
-        target may have any shape, and the result is the gradient of `sum(target * output_gradients)`.
+        A source is a Variable, a Module, a watched array or an array computed in the block. With `output_gradients`,
+        the target may have any shape, and the result is the gradient of `sum(target * output_gradients)`.
         """
         outermost = active.scope is None
         with self._joined():

@@ -1,13 +1,21 @@
-"""Activations."""
+"""Activations, as functions. At a kink each has the gradient that PyTorch gives it."""
 
+import math
 from typing import Any
 
 import numpy as np
 
 from jitgrad.autodiff.rules import gradient_of
+from jitgrad.errors import error
+from jitgrad.graph.special import ON_ARRAYS
 from jitgrad.trace import stable
-from jitgrad.trace.array import recorded
+from jitgrad.trace.array import as_array, recorded
 from jitgrad.trace.reductions import floating
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+# The tanh form of GELU is x * sigmoid(_LINEAR * x + _CUBIC * x ** 3), which takes one exponential.
+_LINEAR = 2 * math.sqrt(2 / math.pi)
+_CUBIC = 0.044715 * _LINEAR
 
 
 @stable.named
@@ -48,3 +56,135 @@ def logsumexp(x: Any, axis: int | tuple[int, ...] | None = None, keepdims: bool 
     """`log(sum(exp(x)))` along `axis`, or over everything, without overflow."""
     result = stable.logsumexp(floating(x), axis=axis)
     return result if keepdims else np.squeeze(result, axis)
+
+
+@recorded
+def tanh(x: Any) -> Any:
+    """`np.tanh`."""
+    return np.tanh(floating(x))
+
+
+@stable.overridable
+def leaky_relu(x: Any, negative_slope: float = 0.01) -> Any:
+    """`x` where it is positive, and `negative_slope * x` elsewhere."""
+    x = floating(x)
+    return np.where(x > 0, x, x * as_array(negative_slope).astype(x.dtype))
+
+
+@stable.overridable
+def prelu(x: Any, weight: Any) -> Any:
+    """`leaky_relu` with learned slopes: one, or one for each channel on axis 1."""
+    x, weight = floating(x), as_array(weight)
+    if weight.ndim > 1 or weight.size not in (1, *x.shape[1:2]):
+        raise error(ValueError, f"slopes of shape {weight.shape} do not fit the channels of shape {x.shape}")
+    return np.where(x > 0, x, x * weight.reshape(() if weight.size == 1 else (-1, *[1] * (x.ndim - 2))))
+
+
+@stable.overridable
+def elu(x: Any, alpha: float = 1.0) -> Any:
+    """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+    x = floating(x)
+    return np.where(x > 0, x, np.expm1(np.where(x > 0, 0, x)) * as_array(alpha).astype(x.dtype))
+
+
+@stable.overridable
+def selu(x: Any) -> Any:
+    """The scaled `elu` that keeps a mean of zero and a variance of one."""
+    return _SELU_SCALE * elu(x, _SELU_ALPHA)
+
+
+def _normal_cdf(x: Any) -> Any:
+    return 0.5 * ON_ARRAYS["erfc"](x * -math.sqrt(0.5))
+
+
+def _gate(x: Any) -> Any:
+    return stable.sigmoid(x * (_LINEAR + _CUBIC * (x * x)))
+
+
+@stable.named
+def exact_gelu(x: Any) -> Any:
+    return x * _normal_cdf(x)
+
+
+@gradient_of("exact_gelu", elementwise=True)
+def _exact_gelu(dy: Any, y: Any, x: Any) -> tuple[Any]:
+    return (dy * (_normal_cdf(x) + x * np.exp(-0.5 * (x * x)) * (1 / math.sqrt(2 * math.pi))),)
+
+
+@stable.named
+def tanh_gelu(x: Any) -> Any:
+    return x * _gate(x)
+
+
+@gradient_of("tanh_gelu", elementwise=True)
+def _tanh_gelu(dy: Any, y: Any, x: Any) -> tuple[Any]:
+    gate = _gate(x)
+    return (dy * (gate + x * gate * (1 - gate) * (_LINEAR + 3 * _CUBIC * (x * x))),)
+
+
+@stable.overridable
+def gelu(x: Any, approximate: str = "none") -> Any:
+    """`x` times the normal distribution function of `x`, or with `approximate="tanh"`, GPT-2's form of that."""
+    if approximate not in ("none", "tanh"):
+        raise error(ValueError, f'approximate must be "none" or "tanh", not {approximate!r}')
+    return (exact_gelu if approximate == "none" else tanh_gelu)(floating(x))
+
+
+@stable.overridable
+def silu(x: Any) -> Any:
+    """`x * sigmoid(x)`."""
+    x = floating(x)
+    return x * stable.sigmoid(x)
+
+
+@stable.overridable
+def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
+    """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
+    x = floating(x)
+    scale = as_array(beta).astype(x.dtype)
+    return np.where(x * scale > threshold, x, stable.log_sigmoid(x * -scale) / -scale)
+
+
+@stable.overridable
+def mish(x: Any) -> Any:
+    """`x * tanh(softplus(x))`."""
+    x = floating(x)
+    return x * np.tanh(-stable.log_sigmoid(-x))
+
+
+@stable.overridable
+def hardtanh(x: Any, min_val: float = -1.0, max_val: float = 1.0) -> Any:
+    """`x` clipped to a range, with gradient 0 at its ends."""
+    if min_val > max_val:
+        raise error(ValueError, f"min_val ({min_val}) is above max_val ({max_val})")
+    x = floating(x)
+    return np.where(x <= min_val, float(min_val), np.where(x >= max_val, float(max_val), x))
+
+
+@stable.overridable
+def relu6(x: Any) -> Any:
+    """`x` clipped to the range from 0 to 6."""
+    return hardtanh(x, 0, 6)
+
+
+@stable.overridable
+def hardsigmoid(x: Any) -> Any:
+    """`relu6(x + 3) / 6`."""
+    return (hardtanh(x, -3, 3) + 3) / 6
+
+
+@stable.overridable
+def hardswish(x: Any) -> Any:
+    """`x * hardsigmoid(x)`."""
+    x = floating(x)
+    return x * hardsigmoid(x)
+
+
+@stable.overridable
+def glu(x: Any, axis: int = -1) -> Any:
+    """The first half of `x` along `axis`, times the sigmoid of the second."""
+    x = floating(x)
+    if not -x.ndim <= axis < x.ndim or x.shape[axis] % 2:
+        raise error(ValueError, f"glu cannot halve axis {axis} of shape {x.shape}")
+    values, gates = np.split(x, 2, axis)
+    return values * stable.sigmoid(gates)

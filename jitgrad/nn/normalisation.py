@@ -1,4 +1,4 @@
-"""Normalisation layers."""
+"""Normalisation, as functions."""
 
 from typing import Any
 
@@ -27,6 +27,23 @@ def _standardise(dy: Any, y: Any, x: Any, axes: tuple[int, ...], eps: float) -> 
     return ((dy - np.mean(dy, axes, keepdims=True) - y * along) * _inverse_deviation(x, axes, eps),)
 
 
+def _require_channels(name: str, x: Any, **arrays: Any) -> None:
+    if x.ndim < 2:
+        raise error(ValueError, f"{name} needs a batch axis and a channel axis, not shape {x.shape}")
+    for label, given in arrays.items():
+        if given is not None and np.shape(given) != x.shape[1:2]:
+            raise error(ValueError, f"{label} of shape {np.shape(given)} does not fit the channels of shape {x.shape}")
+
+
+def _by_channel(values: Any, x: Any) -> Any:
+    return None if values is None else as_array(values).reshape(x.shape[1], *[1] * (x.ndim - 2))
+
+
+def _affine(y: Any, scale: Any, bias: Any) -> Any:
+    y = y if scale is None else y * scale
+    return y if bias is None else y + bias
+
+
 @overridable
 def batch_norm(
     x: Any,
@@ -44,20 +61,12 @@ def batch_norm(
     variance unbiased, as in PyTorch). Otherwise it uses the running ones.
     """
     x = floating(x)
-    if x.ndim < 2:
-        raise error(ValueError, f"batch_norm needs a batch axis and a channel axis, not shape {x.shape}")
+    _require_channels("batch_norm", x, scale=scale, bias=bias, running_mean=running_mean, running_var=running_var)
     axes, channels = (0, *range(2, x.ndim)), x.shape[1]
-    for name, given in {"scale": scale, "bias": bias, "running_mean": running_mean, "running_var": running_var}.items():
-        if given is not None and np.shape(given) != (channels,):
-            raise error(ValueError, f"{name} of shape {np.shape(given)} does not fit the channels of shape {x.shape}")
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
         raise error(ValueError, "batch_norm needs both running_mean and running_var here")
-
-    def by_channel(values: Any) -> Any:
-        return as_array(values).reshape(channels, *[1] * (x.ndim - 2))
-
     if not training:
-        y = (x - by_channel(running_mean)) * (1 / np.sqrt(by_channel(running_var) + eps))
+        y = (x - _by_channel(running_mean, x)) * (1 / np.sqrt(_by_channel(running_var, x) + eps))
     else:
         count = x.size // max(channels, 1)
         if count < 2:
@@ -68,5 +77,79 @@ def batch_norm(
                 raise error(TypeError, "in training, running_mean and running_var must be Variables")
             running_mean += momentum * (x.mean(axes) - running_mean)
             running_var += momentum * (x.var(axes) * (count / (count - 1)) - running_var)
-    y = y if scale is None else y * by_channel(scale)
-    return y if bias is None else y + by_channel(bias)
+    return _affine(y, _by_channel(scale, x), _by_channel(bias, x))
+
+
+def _last_axes(x: Any, shape: Any, **arrays: Any) -> tuple[int, ...]:
+    """The axes that `normalized_shape` covers, or else the scale or the bias, or else the last one."""
+    if isinstance(arrays["scale"], int | tuple):
+        raise error(TypeError, "the second argument is the scale, an array: pass a shape as normalized_shape=")
+    shapes = {name: np.shape(given) for name, given in arrays.items() if given is not None}
+    if shape is not None:
+        shapes = {"normalized_shape": tuple(shape) if np.ndim(shape) else (shape,), **shapes}
+    count = len(next(iter(shapes.values()), ())) or 1
+    if not x.ndim:
+        raise error(ValueError, "a 0-d array has no axis to normalise")
+    for name, found in shapes.items():
+        if found != x.shape[-count:]:
+            raise error(ValueError, f"{name} has shape {found}, which does not fit the last axes of shape {x.shape}")
+    return tuple(range(x.ndim - count, x.ndim))
+
+
+@overridable
+def layer_norm(x: Any, scale: Any = None, bias: Any = None, eps: float = 1e-5, normalized_shape: Any = None) -> Any:
+    """Gives the last axes a mean of zero and a variance of one; then scales and shifts them.
+
+    The axes are as many as `scale`, `bias` or `normalized_shape` has, or else one.
+    """
+    x = floating(x)
+    axes = _last_axes(x, normalized_shape, scale=scale, bias=bias)
+    return _affine(standardise(x, axes=axes, eps=eps), scale, bias)
+
+
+def _inverse_root(x: Any, axes: tuple[int, ...], eps: float) -> Any:
+    return 1 / np.sqrt(np.mean(x * x, axes, keepdims=True) + eps)
+
+
+@named
+def unit_mean_square(x: Any, *, axes: tuple[int, ...], eps: float) -> Any:
+    return x * _inverse_root(x, axes, eps)
+
+
+@gradient_of("unit_mean_square")
+def _unit_mean_square(dy: Any, y: Any, x: Any, axes: tuple[int, ...], eps: float) -> tuple[Any]:
+    return ((dy - y * np.mean(dy * y, axes, keepdims=True)) * _inverse_root(x, axes, eps),)
+
+
+@overridable
+def rms_norm(x: Any, scale: Any = None, eps: float | None = None, normalized_shape: Any = None) -> Any:
+    """Gives the last axes, chosen as in `layer_norm`, a mean square of one. `eps` defaults to that of the dtype."""
+    x = floating(x)
+    axes, eps = _last_axes(x, normalized_shape, scale=scale), float(np.finfo(x.dtype).eps) if eps is None else eps
+    return _affine(unit_mean_square(x, axes=axes, eps=eps), scale, None)
+
+
+@overridable
+def group_norm(x: Any, num_groups: int, scale: Any = None, bias: Any = None, eps: float = 1e-5) -> Any:
+    """Normalises each example over each group of the channels on axis 1; then scales and shifts each channel."""
+    x = floating(x)
+    _require_channels("group_norm", x, scale=scale, bias=bias)
+    if num_groups < 1 or x.shape[1] % num_groups:
+        raise error(ValueError, f"the channels of shape {x.shape} do not divide into {num_groups} groups")
+    groups = x.reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    y = standardise(groups, axes=tuple(range(2, groups.ndim)), eps=eps).reshape(x.shape)
+    return _affine(y, _by_channel(scale, x), _by_channel(bias, x))
+
+
+@overridable
+def normalize(x: Any, p: float = 2.0, axis: int | tuple[int, ...] = 1, eps: float = 1e-12) -> Any:
+    """`x` divided by its `p`-norm along `axis`, or by `eps` if that is larger."""
+    x = floating(x)
+    return x / np.maximum(np.linalg.vector_norm(x, axis=axis, keepdims=True, ord=p), eps)
+
+
+@overridable
+def cosine_similarity(a: Any, b: Any, axis: int = 1, eps: float = 1e-8) -> Any:
+    """The cosine of the angle between `a` and `b` along `axis`. They broadcast."""
+    a, b = np.broadcast_arrays(floating(a), floating(b))
+    return (normalize(a, 2, axis, eps) * normalize(b, 2, axis, eps)).sum(axis)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import error
+from jitgrad.trace.holder import with_parameters
 from jitgrad.trace.inputs import flatten, host_array, supported
 from jitgrad.trace.operand import Operand
 
@@ -18,9 +19,10 @@ def _array(x: Any) -> Any:
 def ravel(nest: Any) -> tuple[Any, Callable[[Any], Any]]:
     """Returns the floating-point leaves of a nest joined in one vector, and the function that undoes that.
 
-    The inverse gives arrays with the leaves' shapes and dtypes. Both work on traced arrays, and pass gradients.
+    The inverse gives arrays with the leaves' shapes and dtypes. Both work on traced arrays, and pass gradients. A
+    Module stands for the dict of its trainable parameters.
     """
-    leaves, structure = flatten(nest)
+    leaves, structure = flatten(with_parameters(nest))
     arrays = list(map(_array, leaves))
     for path, x in zip(structure.paths(), arrays):
         if x.dtype.kind != "f":
