@@ -194,6 +194,9 @@ class Recurrent(Workload):
     steps: int = 50
     classes: int = 10
 
+    # torch.compile raises on PyTorch's own LSTM.
+    frameworks: ClassVar = tuple(name for name in Workload.frameworks if name != "torch-compile")
+
     def draw_layers(self, random):
         gates = 4 * self.hidden
         cell = uniform(random, self.hidden, (gates, self.inputs), (gates, self.hidden), gates, gates)
