@@ -24,7 +24,7 @@ _SIDE_PER_MATRIX = 128  # a batched call wins when there is a matrix for each so
 _STATUS = np.dtype(np.int32)
 
 
-def _launch(recipe: str, threads: int, *words: int, block: int = BLOCK) -> Launch:
+def launch(recipe: str, threads: int, *words: int, block: int = BLOCK) -> Launch:
     source = f"from jitgrad.backends.cuda.native import routines\nkernel = routines.{recipe}\n"
     blocks, size = ceiling(threads, block), min(block, ceiling(threads, WARP) * WARP)
     return Launch(Kernel(source, ("int64",) * len(words), BLOCK), blocks, size, tuple(map(np.int64, words)))
@@ -49,8 +49,8 @@ def _scan(planner: Planner, source: Access, target: Buffer, op: str) -> None:
 
     def walk(target: Buffer | None, carries: Buffer | None, totals: Buffer | None) -> None:
         addresses = (_address(planner, x) for x in (target, carries, totals))
-        launch = _launch(recipe, rows * parts * team, *_moving(planner, source), *addresses, rows, length, part, team)
-        planner.add(launch, filter(None, [source.buffer, carries]), filter(None, [target, totals]))
+        work = launch(recipe, rows * parts * team, *_moving(planner, source), *addresses, rows, length, part, team)
+        planner.add(work, filter(None, [source.buffer, carries]), filter(None, [target, totals]))
 
     recipe, carries = f"scan({op!r}, {target.dtype.name!r}, {wide.name!r})", None
     if parts > 1:
@@ -60,17 +60,17 @@ def _scan(planner: Planner, source: Access, target: Buffer, op: str) -> None:
     walk(target, carries, None)
 
 
-def _argsort(planner: Planner, source: Access, order: Buffer) -> None:
-    """Passes go back and forth between two pairs of keys and places, and the last one ends in `order`."""
+def argsort(planner: Planner, source: Access, order: Buffer, ordered: Buffer | None = None) -> None:
+    """Passes go back and forth between two pairs of keys and places, and the last one ends in `order` and `ordered`."""
     assert source.buffer
     count, length, dtype = math.prod(order.shape), order.shape[-1], source.buffer.dtype
     merges, places = (ceiling(length, SORTED_RUN) - 1).bit_length(), None
     for done, left in enumerate(range(merges, -1, -1)):
-        keys = planner.spare(("keys", left % 2, count, dtype), (count,), dtype) if left else None
+        keys = planner.spare(("keys", left % 2, count, dtype), (count,), dtype) if left else ordered
         moved = planner.spare(("places", count), (count,), INDEX) if left % 2 else order
         words = *_moving(planner, source), *(_address(planner, x) for x in (places, keys, moved))
-        launch = _launch(f"sort({dtype.name!r})", count, *words, count, length, SORTED_RUN << done >> 1)
-        planner.add(launch, filter(None, [source.buffer, places]), filter(None, [keys, moved]))
+        work = launch(f"sort({dtype.name!r})", count, *words, count, length, SORTED_RUN << done >> 1)
+        planner.add(work, filter(None, [source.buffer, places]), filter(None, [keys, moved]))
         source, places = whole(keys or order), moved
 
 
@@ -129,12 +129,12 @@ def _lu(planner: Planner, source: Access, factors: Buffer, order: Buffer, signs:
     words, size = (*_moving(planner, source), _address(planner, factors)), math.prod(factors.shape)
     if _is_batched(count, side):
         block = min(BLOCK, ceiling(side, WARP) * WARP)
-        launch = _launch(f"repair({dtype!r})", count * block, *words, _address(planner, pivots), side, block=block)
-        planner.add(launch, [source.buffer], [factors, pivots])
-    planner.add(_launch(f"poison({dtype!r})", size, *words, size, side), [source.buffer], [factors])
+        work = launch(f"repair({dtype!r})", count * block, *words, _address(planner, pivots), side, block=block)
+        planner.add(work, [source.buffer], [factors, pivots])
+    planner.add(launch(f"poison({dtype!r})", size, *words, size, side), [source.buffer], [factors])
     addresses = (_address(planner, x) for x in (pivots, order, signs))
-    launch = _launch(f"permutation({dtype!r})", count * side, *addresses, count * side, side)
-    planner.add(launch, [pivots], [order, signs])
+    work = launch(f"permutation({dtype!r})", count * side, *addresses, count * side, side)
+    planner.add(work, [pivots], [order, signs])
 
 
 def _eigh(planner: Planner, source: Access, values: Buffer, status: Buffer, rows: Buffer | None = None) -> None:
@@ -159,7 +159,7 @@ def plan(routine: Routine, planner: Planner) -> None:
         case "cumulate":
             _scan(planner, source, outputs[0], routine.options["op"])
         case "argsort":
-            _argsort(planner, source, *outputs)
+            argsort(planner, source, *outputs)
         case "cholesky":
             _cholesky(planner, source, *outputs)
         case "lu":

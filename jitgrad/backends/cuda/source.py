@@ -90,8 +90,11 @@ class _Source(Writer):
         address = self.address(f"x{step.operand}", access, len(access.strides))
         if step.op in ("gather", "put", "scatter"):
             address += f" + {args[-1]} * {kind.itemsize}"
+        if step.op == "scatter":  # no two threads have one place, and a negative place is none
+            live = f"{live} & ({args[-1]} >= 0)"
+            args[0] = f"as_{step.dtype}(load_{step.dtype}({address}, {live}) + {args[0]})"
         if step.op in STORES:
-            return f"{'atomic_add' if step.op == 'scatter' else 'store'}({address}, {args[0]}, {live}{self.allowed})"
+            return f"store({address}, {args[0]}, {live}{self.allowed})"
         return address if step.op == "iota" else f"load_{step.dtype}({address}, {live})"
 
     def statements(self, numbers: Iterable[int], reads: str, writes: str, loaded: Sequence[int] = ()) -> None:
@@ -137,7 +140,6 @@ class _Source(Writer):
 
 
 def _map(write: _Source) -> Launch:
-    """A scatter is a map too, whose additions are atomic."""
     shape = write.fused.kept + write.fused.reduced
     grid = tuning.map_grid(math.prod(shape))
 

@@ -118,6 +118,10 @@ class Planner:
             from jitgrad.backends.cuda import routines  # it builds on this module
 
             return routines.plan(instruction, self)
+        if isinstance(instruction, Fused) and instruction.reduced and instruction.steps[-1].op == "scatter":
+            from jitgrad.backends.cuda import scatter  # and so does this
+
+            return scatter.plan(instruction, self)
         if isinstance(instruction, Matmul) and _suits_library(instruction):
             instruction = self._by_library(instruction)
         guarded = changes_state(instruction)

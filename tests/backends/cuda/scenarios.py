@@ -74,6 +74,28 @@ def rows_columns_and_indices_match_numpy():
     assert_same(jg.jit(function, "cuda")(*args), jg.jit(function, "numpy")(*args))
 
 
+def repeated_indices_are_summed():
+    def function(table, index, values, columns):
+        by_row = jg.grad(lambda x: (np.take_along_axis(x, columns, 1) ** 2).sum())(table)
+        return jg.grad(lambda x: (x[index] * values).sum())(table), by_row, np.bincount(index, minlength=4)
+
+    index = np.random.default_rng(0).choice(4, 75, p=[0.1, 0.8, 0, 0.1])
+    args = normal(4, 3), index, normal(75, 3), index[:20].reshape(4, 5) % 3
+    assert_same(jg.jit(function, "cuda")(*args), jg.jit(function, "numpy")(*args), tolerance=1e-12)
+
+
+def random_draws_match_numpy():
+    def function(x):
+        return jg.value_and_grad(lambda x: nn.dropout(x, 0.3).sum())(x), jg.random.integers(-5, 1 << 40, 9)
+
+    found = []
+    for backend in ("numpy", "cuda"):
+        jg.random.seed(5)
+        compiled = jg.jit(function, backend)
+        found.append([compiled(normal(3, 7)), compiled(normal(3, 7)), jg.random.uniform()])
+    assert_same(*found, tolerance=1e-12)
+
+
 def products_match_numpy():
     a, b = normal(2, 70, 5), normal(2, 3, 70)
     assert_same(jg.jit(lambda a, b: a.mT @ b.mT + 1, "cuda")(a, b), a.mT @ b.mT + 1, tolerance=1e-12)
@@ -104,6 +126,8 @@ SCENARIOS = [
     a_model_moves_between_the_gpu_and_the_cpu,
     a_bad_label_raises_at_the_next_read_and_changes_nothing,
     rows_columns_and_indices_match_numpy,
+    repeated_indices_are_summed,
+    random_draws_match_numpy,
     products_match_numpy,
     loops_and_branches_match_numpy,
     results_read_like_arrays_and_go_back_in,

@@ -9,13 +9,15 @@ import jitgrad as jg
 from jitgrad import nn, optim
 from jitgrad.backends import numpy as reference
 from jitgrad.backends.cuda import TUNING, source, tuning
+from jitgrad.backends.cuda.launch import Launch
+from jitgrad.backends.cuda.tasks import Planner
 from jitgrad.graph import build
 from jitgrad.graph.body import Body, parameter
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
 from jitgrad.graph.evaluate import PRIMITIVES
 from jitgrad.graph.node import Failure, Graph, Node
 from jitgrad.lower import lower
-from jitgrad.lower.program import Check, Jump, Matmul, Routine
+from jitgrad.lower.program import Check, Jump, Matmul
 
 pytest.importorskip("numba_cuda")
 from jitgrad.backends.cuda.native import compiler
@@ -25,15 +27,15 @@ FLOAT, INTEGER, BOOL = map(np.dtype, ("float32", "int32", "bool"))
 
 
 def kernels_of(program, cluster=1):
-    """The kernels that the backend would launch, apart from those of routines."""
-    launches = (
-        source.fixed_launch("check", *[0] * 6)
-        if isinstance(instruction, Check)
-        else source.launch_of(instruction, lambda buffer: source.Place(0, 0), 0, cluster)
-        for instruction in program.instructions
-        if not isinstance(instruction, Jump | Routine)
-    )
-    return list(dict.fromkeys(launch.kernel for launch in launches))
+    """The kernels of ours that the backend would launch."""
+    check = source.fixed_launch("check", *[0] * 6)
+    planner = Planner(program, lambda buffer: source.Place(0, 0), 0, cluster, check)
+    for instruction in program.instructions:
+        if isinstance(instruction, Check):
+            planner.check(check, instruction)
+        elif not isinstance(instruction, Jump):
+            planner.compute(instruction)
+    return list(dict.fromkeys(task.work.kernel for task in planner.take()[1:] if isinstance(task.work, Launch)))
 
 
 @pytest.fixture
@@ -59,7 +61,8 @@ def assert_sound(kernel, single_precision=True, capabilities=(AMPERE, HOPPER)):
 def example(op):
     """A node that applies the primitive, and its arguments."""
     integral = op in ("quotient", "invert", "gcd") or op.startswith("bitwise")
-    x, y = (Node("argument", (), (3, 3), INTEGER if integral else FLOAT) for _ in range(2))
+    dtype = build.INDEX if op == "threefry" else INTEGER if integral else FLOAT
+    x, y = (Node("argument", (), (3, 3), dtype) for _ in range(2))
     index, flag = Node("argument", (), (3, 3), build.INDEX), Node("argument", (), (), BOOL)
     state = parameter(x)
     doubled = build.elementwise("add", state, state)
@@ -130,6 +133,12 @@ def cross_entropy_and_gradient(logits, labels):
 def test_each_kind_of_float32_kernel_is_sound(program_of, function, shapes):
     for kernel in kernels_of(program_of(function, *shapes)):
         assert_sound(kernel)
+
+
+def test_dropout_is_one_sound_kernel_after_its_key(program_of):
+    *_, kernel = (x for x in kernels_of(program_of(lambda x: nn.dropout(np.tanh(x)), (600, 500))) if "tanh" in x.source)
+    assert "threefry" in kernel.source
+    assert_sound(kernel)
 
 
 def test_a_cluster_keeps_a_long_row_in_registers(program_of):

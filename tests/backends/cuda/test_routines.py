@@ -38,6 +38,7 @@ def test_scans_and_sorts_match_numpy_under_the_simulator():
         ("scan('add', 'float32', 'float64')", 9),
         ("scan('multiply', 'int64', 'int64')", 9),
         ("sort('float64')", 8),
+        ("fold('float32')", 8),
         ("repair('float32')", 5),
         ("poison('float32')", 5),
         ("permutation('float32')", 5),
@@ -47,5 +48,5 @@ def test_kernels_assemble_and_keep_to_registers(recipe, words):
     from jitgrad.backends.cuda import routines
     from jitgrad.backends.cuda.native import compiler
 
-    kernel = routines._launch(recipe, 1, *[0] * words).kernel
+    kernel = routines.launch(recipe, 1, *[0] * words).kernel
     assert " 0 bytes stack frame" in compiler.assemble(compiler.ptx(kernel, (9, 0)), (9, 0))[1]

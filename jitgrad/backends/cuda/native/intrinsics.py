@@ -66,16 +66,11 @@ def _load(dtype: np.dtype, address: Value, live: Value) -> Value:
     return _from_bits(Value(value, bits), dtype)
 
 
-def _write(instruction: str, address: Value, value: Value, live: Value) -> None:
-    text = _PREDICATED.format(f"@p {instruction}{8 * value.dtype.itemsize} [$0], $1")
+def _store(address: Value, value: Value, live: Value) -> None:
+    text = _PREDICATED.format(f"@p st.global.u{8 * value.dtype.itemsize} [$0], $1")
     _assembly(
         text, f"l,{_REGISTERS[value.dtype.itemsize]},r", ir.VoidType(), address, _bits(value), cast(live, np.uint32)
     )
-
-
-def _atomic_add(address: Value, value: Value, live: Value) -> None:
-    """Of 32 or 64 bits."""
-    _write(f"red.global.add.{'f' if value.dtype.kind == 'f' else 'u'}", address, value, live)
 
 
 def _exchange(text: str, x: Value, *others: Value) -> Value:
@@ -148,7 +143,7 @@ WORDS: dict[str, Any] = {
     "gammaln": _scalar(lambda x: where(x == -np.inf, x, _library("lgamma", x)), 0),  # SciPy keeps that sign
     "where": _scalar(where, 1),
     "unfused_product": _scalar(_unfused_product, 0),
-    "store": _scalar(partial(_write, "st.global.u"), None),
+    "store": _scalar(_store, None),
     "shuffle": _scalar(partial(_exchange, _SHUFFLE), 0),
     "from_cluster": _scalar(partial(_exchange, _FROM_CLUSTER), 0),
     "leave_cluster": _scalar(partial(_assembly, _LEAVE_CLUSTER, "", ir.VoidType()), None),
@@ -161,5 +156,4 @@ WORDS: dict[str, Any] = {
     "block_size": _scalar(partial(_special_register, "ntid"), INDEX),
     "cuda": cuda,
     "device_function": cuda.jit(device=True, inline="always"),
-    "atomic_add": _scalar(_atomic_add, None),
 }

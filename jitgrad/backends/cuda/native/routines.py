@@ -23,6 +23,7 @@ from jitgrad.backends.cuda.native.kernels import (
     word_at,
 )
 from jitgrad.backends.cuda.routines import SCAN_UNROLL, SORTED_RUN
+from jitgrad.backends.cuda.scatter import FAN_IN
 
 as_int64, load_int32, load_int64 = WORDS["as_int64"], WORDS["load_int32"], WORDS["load_int64"]
 
@@ -114,6 +115,41 @@ def sort(dtype: str) -> Callable[..., None]:
             rank = (i & ~width) + low - first
         store(new_keys + size * (flat - i + rank), key, new_keys != 0)
         store(new_places + WORD * (flat - i + rank), place, True)
+
+    return kernel
+
+
+@functools.cache
+def fold(dtype: str) -> Callable[..., None]:
+    """One level of the sums of a scatter. `keys` are the sorted places, and `order` has the number of each one's value.
+
+    Partial sums lie at the start of each run of equal keys, and at multiples of `spacing`. A thread at the start of a
+    run, or at a multiple of the next level's spacing, gathers those that follow it. All but the first of a run
+    have their `places` made negative.
+    """
+    size, load, narrow = np.dtype(dtype).itemsize, WORDS[f"load_{dtype}"], WORDS[f"as_{dtype}"]
+
+    def kernel(
+        values: int, keys: int, order: int, places: int, count: int, length: int, columns: int, spacing: int
+    ) -> None:
+        flat = _flat_number()
+        if flat >= count:
+            return
+        item, column = divided(flat, columns)
+        i, span = divided(item, length)[1], spacing * FAN_IN
+        row, key = item - i, load_int64(keys + WORD * item, True)
+        own = row + load_int64(order + WORD * item, True)
+        follows = (i > 0) & (load_int64(keys + WORD * (item - 1), i > 0) == key)
+        store(places + WORD * own, as_int64(-1), follows & (column == 0) & (spacing == 1))
+        if follows and i & (span - 1):
+            return
+        total = load(values + size * (own * columns + column), True)
+        j, end = (i & -spacing) + spacing, min((i & -span) + span, length)
+        while j < end and load_int64(keys + WORD * (row + j), True) == key:
+            other = row + load_int64(order + WORD * (row + j), True)
+            total = narrow(total + load(values + size * (other * columns + column), True))
+            j += spacing
+        store(values + size * (own * columns + column), total, True)
 
     return kernel
 

@@ -12,7 +12,6 @@ import numpy as np
 from jitgrad.backends.cuda.native.names import DTYPES
 from jitgrad.graph.elementwise import ELEMENTWISE
 
-_atomic = threading.Lock()
 _lanes: dict[int, Any] = {}
 
 
@@ -36,11 +35,6 @@ def _load(dtype: str, address: int, live: bool) -> Any:
 def _store(address: int, value: Any, live: bool) -> None:
     if live:
         _cell(address, np.asarray(value).dtype)[0] = value
-
-
-def _atomic_add(address: int, value: Any, live: bool) -> None:
-    with _atomic:
-        _store(address, _load(value.dtype, address, live) + value, live)
 
 
 def _shared_array(length: int, dtype: np.dtype, alignment: int = 0) -> np.ndarray:
@@ -82,5 +76,4 @@ WORDS: dict[str, Any] = {
         local=SimpleNamespace(array=np.empty),
     ),
     "device_function": lambda function: function,
-    "atomic_add": _atomic_add,
 }
