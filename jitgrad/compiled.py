@@ -18,11 +18,12 @@ import numpy as np
 import optree
 
 from jitgrad import backends
-from jitgrad.backends.interface import Dynamic, Executable, Static, decline
+from jitgrad.backends.interface import Dynamic, Static, decline
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.graph.node import Graph, Node
 from jitgrad.lower import lower
 from jitgrad.lower.program import Program
+from jitgrad.trace import stream
 from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.guards import Guard, Reach
 from jitgrad.trace.inputs import flatten, is_array, is_number_list
@@ -64,7 +65,8 @@ def _random_state(generators: list[Any]) -> bytes:
 @dataclass
 class _Trace:
     parameters: Parameters  # keeps static objects alive, so that no other takes the id in a key
-    executable: Executable
+    program: Program
+    run: Callable[..., Sequence[Any]]
     guards: list[Guard]
     assemble: Callable[[Sequence[Any]], Any]  # the function's output, from the program's results
     shortcut: Callable[..., Any]  # of the leaves
@@ -155,7 +157,7 @@ class Compiled:
         trace, arguments = self._find(leaves, structure)
         flat = not kwargs and len(leaves) == len(args) and all(leaf is arg for leaf, arg in zip(leaves, args))
         self._direct, self._recent = trace.shortcut if flat else decline, (structure, trace.shortcut)
-        return trace.assemble(trace.executable.run(*arguments))
+        return trace.assemble(trace.run(*arguments))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -169,7 +171,7 @@ class Compiled:
 
     def program(self, *args: Any, **kwargs: Any) -> Program:
         """The instruction list for these arguments, without running it. Print it to read it."""
-        return self._find(*_flatten_call((args, kwargs)))[0].executable.program
+        return self._find(*_flatten_call((args, kwargs)))[0].program
 
     def to_numba(self, *args: Any) -> Any:
         """A function that `@numba.njit` code can call, for arguments with the shapes and dtypes of these examples.
@@ -183,7 +185,7 @@ class Compiled:
             raise error(ValueError, f'to_numba needs backend="cpu", not {self.backend!r}')
         leaves, structure = _flatten_call((args, {}))
         trace, paths = self._find(leaves, structure)[0], [path[1:] for path in structure.paths()]
-        return embedded(trace.executable.program, trace.parameters, paths, len(args), trace.assemble)
+        return embedded(trace.program, trace.parameters, paths, len(args), trace.assemble)
 
     def _find(self, leaves: list[Any], structure: Any) -> tuple[_Trace, list[Any]]:
         """The trace that suits the leaves, and its arguments."""
@@ -241,8 +243,11 @@ class Compiled:
                 warnings.warn_explicit(message, RuntimeWarning, *user_line(), registry=self._warned)
         executable = backend.Executable(lower(graph, backend.TUNING))
         assemble, single = _assembler(outputs, shape), shape.is_leaf() and len(graph.results) == 1
-        shortcut = executable.shortcut(parameters, guards, single)
-        return _Trace(parameters, executable, guards, assemble, shortcut if single else _assembling(shortcut, assemble))
+        run, shortcut = executable.run, executable.shortcut(parameters, guards, single)
+        if stream.COUNTER in graph.writes:
+            run, shortcut = stream.exclusive(run), stream.exclusive(shortcut)
+        shortcut = shortcut if single else _assembling(shortcut, assemble)
+        return _Trace(parameters, executable.program, run, guards, assemble, shortcut)
 
 
 def jit(function: Callable[..., Any] | None = None, backend: str = "cpu") -> Any:

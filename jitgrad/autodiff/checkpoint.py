@@ -16,11 +16,14 @@ from jitgrad.trace.scope import active, current, now
 
 
 def _afresh(x: Node) -> Node:
-    """A barrier is a copy, so it goes on activations only: what is computed from state alone may be shared."""
+    """A barrier is a copy, so it goes on activations only: what is computed from state alone may be shared.
+
+    An integer scalar gets one too, so that a random draw is made again and not kept.
+    """
     base = x
     while base.op in build.MARKERS or base.op in build.VIEWS:
         base = base.inputs[0]
-    shared = base.op == "variable" or not base.shape
+    shared = base.op == "variable" if base.shape else base.dtype != build.INDEX
     return build.marker("identity", x if shared else build.barrier(x))
 
 

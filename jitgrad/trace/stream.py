@@ -62,6 +62,16 @@ def turn() -> Iterator[None]:
         yield
 
 
+def exclusive(run: Callable[..., Any]) -> Callable[..., Any]:
+    """A program reads the count when it starts and writes it when it ends, so those that draw take turns."""
+
+    def in_turn(*arguments: Any) -> Any:
+        with _lock:
+            return run(*arguments)
+
+    return in_turn
+
+
 def position() -> tuple[int, int]:
     with turn():
         return int(KEY._storage.read()), int(COUNTER._storage.read())
