@@ -10,6 +10,7 @@ import numpy as np
 
 from jitgrad.backends import interface
 from jitgrad.backends.cpu import attention, blocks, loader, pool, source, target, tasks, tuning
+from jitgrad.backends.cpu.form import form_of
 from jitgrad.backends.interface import Dynamic, Static
 from jitgrad.graph.attention import OUTPUTS as ATTENTION
 from jitgrad.lower.program import Access, Check, Fused, Jump, Matmul, Program, Routine, changes_state
@@ -118,7 +119,7 @@ class _Table:
         return self._matmul(instruction) if isinstance(instruction, Matmul) else self._fused(instruction)
 
     def _fused(self, fused: Fused) -> tuple[int, Sequence[int], tasks.Split]:
-        form = source.form_of(fused, target.current())
+        form = form_of(fused, target.current())
         split = self._splitter.split(fused, form)
         return self._code("fused", source.source_of(form)), source.words_of(fused), split
 
@@ -126,7 +127,7 @@ class _Table:
         a, b, blocking = matmul.a, matmul.b, tuning.blocking(matmul, target.current())
         size, batch_rank = matmul.dtype.itemsize, len(a.strides) - 2
         tile = Access(None, 0, (0,) * batch_rank + (blocking.column_block, 1))
-        form = source.form_of(matmul.epilogue, target.current(), tile)
+        form = form_of(matmul.epilogue, target.current(), tile)
         sides = [word for x in (a, b) for word in (_slot(x), *(size * n for n in (x.offset, *x.strides[-2:])))]
         epilogue = self._code("fused", source.source_of(form)), self.kept.block(source.words_of(matmul.epilogue, tile))
         product = blocks.Product._make([*sides, batch_rank, matmul.depth, *blocking, *epilogue])

@@ -1,59 +1,15 @@
-"""Writes the source of a fused kernel, and the block of words that it reads.
-
-The source holds no sizes. It depends on the steps, the number of axes, the axis that vectors run along, and whether
-each operand is adjacent in memory along that axis, repeated, or neither.
-"""
+"""Writes the source of a fused kernel from its form, and the block of words that it reads."""
 
 import functools
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
-from jitgrad.backends.cpu.target import Target
-from jitgrad.backends.passes import Writer, expression, plan_passes
-from jitgrad.lower.program import STORES, Access, Fused, Step
-
-COLUMN_VECTORS = 2  # walked down wide columns together, which hides the latency of their totals
-
-
-class Form(NamedTuple):
-    steps: tuple[Step, ...]
-    kept_rank: int
-    rank: int
-    chunked_axis: int
-    vector_axis: int
-    lanes: int
-    spacings: tuple[str, ...]
-
-
-def vector_axis(fused: Fused) -> int:
-    """The last kept axis or the last reduced one, whichever has more operands adjacent along it."""
-    last_kept = len(fused.kept) - 1
-    if not fused.reduced or any(step.op == "scatter" for step in fused.steps):
-        return last_kept  # a scatter's lanes must not collide
-    if fused.kept[-1] == 1:
-        return last_kept + len(fused.reduced)
-    moving = [fused.operands[step.operand] for step in fused.steps if step.inner and step.operand >= 0]
-    axes = (last_kept + len(fused.reduced), last_kept)
-    return min(axes, key=lambda axis: sum(x.strides[axis] not in (0, 1) for x in moving))
-
-
-def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
-    axis, shape = vector_axis(fused), fused.kept + fused.reduced
-    dtypes = {step.dtype for step in fused.steps}
-    itemsize = 8 if "float64" in dtypes or ("int64" in dtypes and "float32" not in dtypes) else 4
-    operands = [*fused.operands, tile] if tile else fused.operands
-    spacings = tuple({0: "repeated", 1: "adjacent"}.get(x.strides[axis], "spread") for x in operands)
-    lanes = 1 if shape[axis] == 1 else target.lanes(itemsize)
-    if (
-        fused.reduced
-        and axis < len(fused.kept)
-        and "spread" not in spacings
-        and shape[axis] >= 4 * COLUMN_VECTORS * lanes
-    ):
-        lanes *= COLUMN_VECTORS
-    chunked_axis = len(fused.kept) + fused.chunked_axis if fused.chunk else -1
-    return Form(fused.steps, len(fused.kept), len(shape), chunked_axis, axis, lanes, spacings)
+from jitgrad.backends.cpu.form import SAVED_VECTORS, Form
+from jitgrad.backends.passes import Pass, Writer, expression, plan_passes
+from jitgrad.graph.elementwise import REDUCTIONS
+from jitgrad.lower.program import STORES, Access, Fused
 
 
 def words_of(fused: Fused, tile: Access | None = None) -> list[int]:
@@ -65,52 +21,148 @@ def words_of(fused: Fused, tile: Access | None = None) -> list[int]:
     return [*words, *fused.reduced, fused.chunk]
 
 
-def _statement(steps: tuple[Step, ...], i: int, kept: str, every: str) -> str:
-    step = steps[i]
-    args = [f"v{arg}" for arg in step.args]
-    at = every if step.inner else kept
-    if step.op == "product":
-        return f"v{i} = tile.load({at})"
-    if step.operand < 0:
-        value = expression(step.op, *args)
-        return f"v{i} = cast({value}, {step.dtype!r})" if step.op == "copy" else f"v{i} = {value}"
-    call = f"x{step.operand}.{step.op}({', '.join([*args, at])})"
-    return call if step.op in STORES else f"v{i} = {call}"
+class _Kernel:
+    """In the source, `i` is an index, `x` an operand, `v` a step's value and `r` a running total. `s` is a step's
+    memory on the stack, and `w` is one row's lane of a `v` that spans a block of rows."""
 
+    def __init__(self, form: Form) -> None:
+        self.form, self.steps, self.write = form, form.steps, Writer()
+        self.indices = [f"i{axis}" for axis in range(form.rank)]
+        self.computed: set[int] = set()
+        self.crossed = [
+            i for i, x in enumerate(form.steps) if x.op in ("load", "store") and form.spacings[x.operand] == "crossed"
+        ]
 
-@functools.lru_cache(maxsize=4096)
-def source_of(form: Form) -> str:
-    steps, write = form.steps, Writer()
-    kept, every = (", ".join(f"i{axis}" for axis in range(rank)) for rank in (form.kept_rank, form.rank))
+    def loops(self, axes: Iterable[int]) -> list[str]:
+        form = self.form
+        edge = "" if form.whole and form.rest else f", whole={form.whole}, rest={form.rest}"
 
-    def loops(axes: range) -> list[str]:
-        walk = {form.vector_axis: f"vectors({{}}, lanes={form.lanes})"} if form.lanes > 1 else {}
-        return [f"for i{axis} in {walk.get(axis, 'each({})').format(f'axis{axis}')}" for axis in axes]
+        def walk(axis: int) -> str:
+            if axis == form.vector_axis and form.lanes > 1:
+                return f"vectors(axis{axis}, lanes={form.lanes}{edge})"
+            if form.window and axis >= form.kept_rank:
+                return f"unrolled({form.window[axis - form.kept_rank]})"
+            return f"each(axis{axis})"
 
-    def statements(numbers: list[int]) -> None:
-        write(*(_statement(steps, i, kept, every) for i in numbers if steps[i].op != "constant"))
+        return [f"for i{axis} in {walk(axis)}" for axis in axes]
 
-    with write.block("def kernel(frame)"):
-        for step in steps:
+    def blocks(self, name: str, axis: int) -> str:
+        return f"for {name} in blocks(axis{axis}, lanes={self.form.lanes})"
+
+    def by_row(self, i: int) -> bool:
+        return self.form.blocked and not self.steps[i].inner and self.steps[i].op != "constant"
+
+    def inner_name(self, i: int) -> str:
+        return f"w{i}" if self.by_row(i) else f"v{i}"
+
+    def statement(self, i: int) -> str:
+        step, kept = self.steps[i], self.indices[: self.form.kept_rank]
+        args = [self.inner_name(arg) if step.inner else f"v{arg}" for arg in step.args]
+        at = ", ".join(self.indices if step.inner else [*kept[:-1], "rows"] if self.form.blocked else kept)
+        if step.op == "product":
+            return f"v{i} = tile.load({at})"
+        if step.operand < 0:
+            value = expression(step.op, *args)
+            return f"v{i} = cast({value}, {step.dtype!r})" if step.op == "copy" else f"v{i} = {value}"
+        if i in self.crossed:
+            return f"s{i}.set({args[0]}, {kept[-2]})" if args else f"v{i} = s{i}.get({kept[-2]})"
+        call = f"x{step.operand}.{step.op}({', '.join([*args, at])})"
+        return call if step.op in STORES else f"v{i} = {call}"
+
+    def statements(self, numbers: Iterable[int]) -> None:
+        for i in numbers:
+            if i in self.form.saved and i in self.computed:
+                self.write(f"v{i} = s{i}.read()")
+            elif self.steps[i].op != "constant":
+                self.write(self.statement(i), *[f"s{i}.write(v{i})"] * (i in self.form.saved))
+            self.computed.add(i)
+
+    def declarations(self) -> None:
+        form, write = self.form, self.write
+        for step in self.steps:
             if step.operand >= 0 and step.op != "constant":
                 kind = "positions" if step.op == "iota" else "operand"
                 write(f"x{step.operand} = frame.{kind}({step.dtype!r}, {form.rank}, {form.spacings[step.operand]!r})")
-        write(*(f"tile = frame.tile({step.dtype!r}, {form.rank})" for step in steps if step.op == "product"))
-        write(*(f"v{i} = frame.constant({step.dtype!r})" for i, step in enumerate(steps) if step.op == "constant"))
+        write(*(f"tile = frame.tile({step.dtype!r}, {form.rank})" for step in self.steps if step.op == "product"))
+        write(*(f"v{i} = frame.constant({x.dtype!r})" for i, x in enumerate(self.steps) if x.op == "constant"))
         for axis in range(form.rank):
             write(f"axis{axis} = frame.kept({axis})" if axis < form.kept_rank else f"axis{axis} = frame.reduced()")
         if form.chunked_axis >= 0:
             write(f"whole, chunk = axis{form.chunked_axis}, frame.word()")
-        with write.block(*loops(range(form.kept_rank))):
+        for i, step in enumerate(self.steps):
+            if i in form.saved:
+                write(f"s{i} = Tape({step.dtype!r}, {form.lanes}, {SAVED_VECTORS})")
+            elif i in self.crossed or (form.blocked and step.op in REDUCTIONS):
+                write(f"s{i} = Square({step.dtype!r}, {form.lanes})")
+
+    @contextmanager
+    def each_row(self, current: Pass) -> Iterator[None]:
+        """What is written inside runs for one row, and leaves its totals in `r`."""
+        form, write, row = self.form, self.write, self.indices[self.form.kept_rank - 1]
+        if not form.blocked:
+            yield
+            finish = "across_lanes" if form.vector_axis >= form.kept_rank else "by_lane"
+            write(*(f"v{i} = r{i}.{finish}()" for i in current.reductions))
+            return
+        read = sorted(
+            {arg for i in current.loop + current.reductions for arg in self.steps[i].args if self.by_row(arg)}
+        )
+        write(*(f"lanes{i} = Lanes(v{i})" for i in read))
+        with write.block(f"for {row} in members(rows)"):
+            write(*(f"w{i} = lanes{i}.get({row})" for i in read))
+            yield
+            write(*(f"s{i}.set(r{i}.by_lane(), {row})" for i in current.reductions))
+        write(*(f"v{i} = s{i}.totals({self.steps[i].op!r})" for i in current.reductions))
+
+    def passes(self) -> None:
+        form, steps, write = self.form, self.steps, self.write
+        options = ", few=True" if form.blocked or form.window else ""
+        with write.block(*self.loops(range(form.kept_rank - form.blocked))):
             if form.chunked_axis >= 0:
                 write(f"axis{form.chunked_axis} = part(whole, i0, chunk)")
-            for before, loop, reductions in plan_passes(steps):
-                statements(before)
-                write(*(f"r{i} = Total({steps[i].op!r}, {steps[i].dtype!r}, {form.lanes})" for i in reductions))
-                if loop or reductions:
-                    with write.block(*loops(range(form.kept_rank, form.rank))):
-                        statements(loop)
-                        write(*(f"r{i}.include(v{steps[i].args[0]}, i{form.rank - 1})" for i in reductions))
-                finish = "across_lanes" if form.vector_axis >= form.kept_rank else "by_lane"
-                write(*(f"v{i} = r{i}.{finish}()" for i in reductions))
-    return str(write)
+            with write.block(*[self.blocks("rows", form.kept_rank - 1)] * form.blocked):
+                for current in plan_passes(steps, form.saved):
+                    before, loop, reductions = current
+                    self.statements(before)
+                    if not (loop or reductions):
+                        continue
+                    write(*(f"s{i}.rewind()" for i in form.saved if i in loop))
+                    with self.each_row(current):
+                        for i in reductions:
+                            write(f"r{i} = Total({steps[i].op!r}, {steps[i].dtype!r}, {form.lanes}{options})")
+                        with write.block(*self.loops(range(form.kept_rank, form.rank))):
+                            self.statements(loop)
+                            for i in reductions:
+                                write(f"r{i}.include({self.inner_name(steps[i].args[0])}, {self.indices[-1]})")
+
+    def squares(self) -> None:
+        """A map over squares of the last two axes, in which the crossed operands are transposed."""
+        form, write, (*outer, row, column) = self.form, self.write, self.indices
+        at = ", ".join([*outer, "rows", column])
+        moves = [(self.steps[i].op, f"(x{self.steps[i].operand}, {at})", i) for i in self.crossed]
+        squares = self.blocks("rows", form.rank - 2), self.blocks(column, form.rank - 1)
+        with write.block(*self.loops(range(form.rank - 2)), *squares):
+            write(*(f"s{i}.load_crossed{call}" for op, call, i in moves if op == "load"))
+            with write.block(f"for {row} in members(rows)"):
+                self.statements(plan_passes(self.steps)[0].before)
+            write(*(f"s{i}.store_crossed{call}" for op, call, i in moves if op == "store"))
+
+    def scatter(self) -> None:
+        """Adds whole rows in turn, which reads memory in order. Each element still gets its terms in index order."""
+        last = self.form.kept_rank - 1
+        with self.write.block(*self.loops([*range(last), *range(last + 1, self.form.rank), last])):
+            self.statements(range(len(self.steps)))
+
+
+@functools.lru_cache(maxsize=4096)
+def source_of(form: Form) -> str:
+    kernel = _Kernel(form)
+    with kernel.write.block("def kernel(frame)"):
+        kernel.declarations()
+        if kernel.crossed:
+            kernel.squares()
+        elif form.steps[-1].op == "scatter" and form.lanes > 1 and "spread" not in form.spacings:
+            kernel.scatter()
+        else:
+            kernel.passes()
+    return str(kernel.write)

@@ -10,10 +10,9 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jitgrad.backends.cpu.source import Form
+from jitgrad.backends.cpu.form import Form, cycles_of
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.cpu.tuning import ceiling, is_flat
-from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.node import Shape
 from jitgrad.lower.program import Access, Buffer, Fused, Matmul, Program
 
@@ -24,17 +23,6 @@ TASKS_PER_THREAD = 8
 OVERRUN_BYTES = 512
 CACHED_BYTES = 1 << 20  # a thread's own cache holds no more of an array than this
 
-_CYCLES_PER_VECTOR = {
-    **dict.fromkeys(("exp", "exp2", "expm1", "log", "log1p", "tanh", "sinh", "cosh", "gather", "scatter"), 12.0),
-    **dict.fromkeys(("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "cbrt", "hypot", "fmod"), 12.0),
-    **dict.fromkeys(("power", "arcsinh", "arccosh", "arctanh", "erf", "erfc"), 30.0),
-    **dict.fromkeys(("gammaln", "digamma"), 50.0),
-    **dict.fromkeys(("zeta", "gcd"), 200.0),
-    **dict.fromkeys(("divide", "sqrt", "ldexp", "nextafter"), 4.0),
-    **dict.fromkeys(("load", "store", *REDUCTIONS), 1.5),
-    "constant": 0.0,
-}
-_CYCLES_ACROSS_LANES = 20
 _CYCLES_PER_PACKED_VECTOR = 4
 
 
@@ -87,18 +75,8 @@ def _teams(cycles: float, limit: int) -> Iterator[tuple[int, int]]:
         yield threads, threads * max(1, min(TASKS_PER_THREAD, int(cycles / threads / CYCLES_PER_TASK)))
 
 
-def _fused_cycles(fused: Fused, form: Form) -> float:
-    length = (fused.kept + fused.reduced)[form.vector_axis]
-    vectors = fused.size / length * ceiling(length, min(form.lanes, 16))
-    each = sum(_CYCLES_PER_VECTOR.get(step.op, 0.4) for step in fused.steps if step.inner or not fused.reduced)
-    each += form.lanes * form.spacings.count("spread") * (not fused.reduced)
-    reductions = sum(step.op in REDUCTIONS for step in fused.steps)
-    rows = math.prod(fused.kept) if form.vector_axis >= form.kept_rank else 0
-    return vectors * (each + reductions) + rows * reductions * _CYCLES_ACROSS_LANES
-
-
 def _fused_cuts(fused: Fused, form: Form, limit: int) -> Iterator[_Cut]:
-    cycles = _fused_cycles(fused, form)
+    cycles = cycles_of(fused, form)
     grains = tuple(max(16, form.lanes) if axis == form.vector_axis else 1 for axis in range(form.kept_rank))
     for threads, tasks in _teams(cycles, limit):
         counts = _counts(fused.kept, grains, tasks)
@@ -110,7 +88,7 @@ def _matmul_cuts(matmul: Matmul, form: Form, target: Target, limit: int) -> Iter
     *batch, rows, columns = matmul.epilogue.kept
     lanes = target.lanes(matmul.dtype.itemsize)
     panel, steps = lanes * target.tile_vectors, math.prod(batch) * matmul.depth
-    epilogue, most = _fused_cycles(matmul.epilogue, form), 1 if is_flat(matmul, target) else ceiling(columns, lanes)
+    epilogue, most = cycles_of(matmul.epilogue, form), 1 if is_flat(matmul, target) else ceiling(columns, lanes)
     for team, tasks in _teams(steps * ceiling(columns, lanes) * rows / 2 + epilogue, limit):
         outer = _counts(tuple(batch), (1,) * len(batch), tasks)
         tasks = ceiling(tasks, math.prod(outer))

@@ -14,6 +14,7 @@ from lower.random_programs import assert_agrees_with_plain_numpy
 import jitgrad as jg
 from jitgrad import nn
 from jitgrad.backends.cpu import blocks, executable, source, target, tuning
+from jitgrad.backends.cpu.form import form_of
 from jitgrad.backends.cpu.native import compiler, intrinsics, vector
 from jitgrad.lower.program import Fused
 
@@ -35,6 +36,9 @@ KERNELS = {
     "map": lambda x, i: x * x[::-1, ::-1] + x[0],
     "bytes": lambda x, i: np.where(i > 0, x[:, 0], 0),
     "transpose": lambda x, i: x.T + 1,
+    "transposed result": lambda x, i: x.T * x[::-1].T,
+    "row totals": lambda x, i: x.sum(1) + i,
+    "windows": lambda x, i: x[: len(x) // 2 * 2].reshape(-1, 2, len(x)).max(1),
     "rows": lambda x, i: x - x.max(1, keepdims=True),
     "columns": lambda x, i: x - x.sum(0),
     "gather": lambda x, i: x[i] + x[:, 0][i, None],
@@ -109,7 +113,7 @@ def assembly(processor, *recipe):
 def kernel_sources(processor, function):
     program = jg.jit(function, backend="numpy").program(np.ones((40, 40), np.float32), np.ones(40, np.uint8))
     kernels = [x for x in program.instructions if isinstance(x, Fused)]
-    return {source.source_of(source.form_of(kernel, target.describe(*processor))) for kernel in kernels}
+    return {source.source_of(form_of(kernel, target.describe(*processor))) for kernel in kernels}
 
 
 @pytest.mark.parametrize(("processor", "shape"), [(NEON, (16, 32)), (AVX2, (32, 16)), (AVX512, (64, 32))])

@@ -5,8 +5,9 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from jitgrad.backends.cpu.native import frame, stack
 from jitgrad.backends.cpu.native.attention import attention_kernel
-from jitgrad.backends.cpu.native.frame import NAMESPACE, Frame
+from jitgrad.backends.cpu.native.functions import FUNCTIONS
 from jitgrad.backends.cpu.native.intrinsics import native, staged
 from jitgrad.backends.cpu.native.matmul import matmul_kernel
 from jitgrad.backends.cpu.target import Target
@@ -24,9 +25,9 @@ define i64 @{0}({2}) {{
 
 
 def _fused_kernel(source: str) -> Callable[[int, int, int, int], int]:
-    namespace: dict[str, Any] = dict(NAMESPACE)
+    namespace: dict[str, Any] = {**vars(frame), **vars(stack), **FUNCTIONS}
     exec(compile(source, "<jitgrad kernel>", "exec"), namespace)
-    body = staged(lambda *addresses: namespace["kernel"](Frame(*addresses)))
+    body = staged(lambda *addresses: namespace["kernel"](frame.Frame(*addresses)))
 
     def fused(words: int, slots: int, box: int, scratch: int) -> int:
         body(words, slots, box, scratch)

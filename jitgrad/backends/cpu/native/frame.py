@@ -31,6 +31,8 @@ class Index(NamedTuple):
     first: Value
     lanes: int = 1
     mask: Value | None = None
+    count: Any = None  # of a block, its number of positions
+    place: Any = None  # of a block's member, its number in the block
 
 
 def each(bounds: Bounds) -> Iterator[Index]:
@@ -38,14 +40,33 @@ def each(bounds: Bounds) -> Iterator[Index]:
         yield Index(position)
 
 
-def vectors(bounds: Bounds, lanes: int) -> Iterator[Index]:
+def unrolled(length: int) -> Iterator[Index]:
+    return (Index(constant(position, INDEX)) for position in range(length))
+
+
+def vectors(bounds: Bounds, lanes: int, whole: bool = True, rest: bool = True) -> Iterator[Index]:
     """Yields twice, so the body is emitted twice: as a loop over whole vectors, and masked for what is left."""
     start, stop = bounds
     left = (stop - start) & (lanes - 1)
-    for position in loop(start, stop - left, lanes):
-        yield Index(position, lanes)
-    with when(left != 0):
-        yield Index(stop - left, lanes, first_lanes(left, lanes))
+    if whole:
+        for position in loop(start, stop - left, lanes):
+            yield Index(position, lanes)
+    if rest:
+        with when(left != 0):
+            yield Index(stop - left, lanes, first_lanes(left, lanes))
+
+
+def blocks(bounds: Bounds, lanes: int) -> Iterator[Index]:
+    """Runs of positions that are always masked, for a body that is too large to emit twice."""
+    start, stop = bounds
+    for position in loop(start, stop, lanes):
+        count = where(stop - position < lanes, stop - position, lanes)
+        yield Index(position, lanes, first_lanes(count, lanes), count)
+
+
+def members(block: Index) -> Iterator[Index]:
+    for place in loop(constant(0, INDEX), block.count):
+        yield Index(block.first + place, place=place)
 
 
 def part(bounds: Bounds, number: Index, chunk: Value) -> Bounds:
@@ -74,6 +95,10 @@ class Operand:
 
     def _lanes(self, run: Index) -> int:
         return 1 if self._spacing == "repeated" else run.lanes
+
+    def corner(self, indices: tuple[Index, ...]) -> tuple[Pointer, Value]:
+        """The first element of a square, and the stride along the last axis."""
+        return self._start + self._locate(tuple(Index(index.first) for index in indices))[0], self._strides[-1]
 
     def iota(self, *indices: Index) -> Value:
         return self._locate(indices, every_lane=True)[0]
@@ -132,21 +157,27 @@ class Frame:
         return constant(0, INDEX), self.word()
 
 
+def combine(op: str, a: Value, b: Value) -> Value:
+    """Joins two partial results of a reduction."""
+    return eval(expression(op, "a", "b"), {**FUNCTIONS, "a": a, "b": b})
+
+
 class Total:
-    """A reduction in progress, in each lane. A float32 sum runs in float64, so its error does not grow with length."""
+    """A reduction in progress, in each lane.
 
-    def __init__(self, op: str, dtype: str, lanes: int) -> None:
+    Unless its terms are few, a float32 sum runs in float64, so that its error does not grow with length.
+    """
+
+    def __init__(self, op: str, dtype: str, lanes: int, few: bool = False) -> None:
         self._op, self._dtype = op, np.dtype(dtype)
-        self._running = np.dtype(np.float64) if (op, dtype) == ("sum", "float32") else self._dtype
+        self._running = np.dtype(np.float64) if (op, dtype) == ("sum", "float32") and not few else self._dtype
         self._cell = Cell(constant(neutral(op, self._running), self._running).repeated(lanes))
-
-    def _combine(self, a: Value, b: Value) -> Value:
-        return eval(expression(self._op, "a", "b"), {**FUNCTIONS, "a": a, "b": b})
 
     def include(self, value: Value, index: Index) -> None:
         if index.mask is not None:
             value = where(index.mask, value, neutral(self._op, self._dtype))
-        self._cell.set(self._combine(self._cell.get(), cast(value, self._running)))
+        # An extreme tests its first side for NaN, and in this order that test does not wait for the total.
+        self._cell.set(combine(self._op, cast(value, self._running), self._cell.get()))
 
     def by_lane(self) -> Value:
         return cast(self._cell.get(), self._dtype)
@@ -154,8 +185,5 @@ class Total:
     def across_lanes(self) -> Value:
         total = self._cell.get()
         while (half := total.lanes // 2) > 0:
-            total = self._combine(total.shuffled(list(range(half))), total.shuffled(list(range(half, 2 * half))))
+            total = combine(self._op, total.shuffled(list(range(half))), total.shuffled(list(range(half, 2 * half))))
         return cast(total, self._dtype)
-
-
-NAMESPACE = {**FUNCTIONS, "each": each, "vectors": vectors, "part": part, "Total": Total}

@@ -14,6 +14,7 @@ from jitgrad.backends.cpu.native.vector import (
     first_lanes,
     fma,
     loop,
+    transposed,
     when,
     where,
 )
@@ -68,21 +69,6 @@ def panel_product(dtype: np.dtype, lanes: int, widest: int) -> Callable[..., Non
     return emit
 
 
-def _transposed(rows: list[Value]) -> list[Value]:
-    """A square of vectors, by swapping ever smaller off-diagonal blocks."""
-    lanes = len(rows)
-    size = lanes // 2
-    while size:
-        low = [i - size + lanes if i & size else i for i in range(lanes)]
-        high = [i + lanes if i & size else i + size for i in range(lanes)]
-        rows = [
-            rows[i - size].shuffled(high, rows[i]) if i & size else rows[i].shuffled(low, rows[i + size])
-            for i in range(lanes)
-        ]
-        size //= 2
-    return rows
-
-
 def packer(dtype: np.dtype, lanes: int) -> Callable[..., None]:
     """Copies `depth` rows of `width` elements into adjacent ones, padded to whole vectors.
 
@@ -108,7 +94,7 @@ def packer(dtype: np.dtype, lanes: int) -> Callable[..., None]:
                 columns = [Pointer(source + where(j + i < width, j + i, j) * across, dtype) for i in range(lanes)]
                 for k in loop(_ZERO(), depth, lanes):
                     mask = first_lanes(depth - k, lanes)
-                    for i, value in enumerate(_transposed([(column + k).load(lanes, mask) for column in columns])):
+                    for i, value in enumerate(transposed([(column + k).load(lanes, mask) for column in columns])):
                         put(k + i, j, value)
         with when((across != size) & (step != size)):
             for k in loop(_ZERO(), depth):

@@ -248,3 +248,18 @@ class Pointer:
 def first_lanes(count: Value, lanes: int) -> Value:
     narrow = np.dtype(np.int32)
     return lane_numbers(lanes, narrow) < cast(count, narrow)
+
+
+def transposed(rows: list[Value]) -> list[Value]:
+    """A square of vectors, by swapping ever smaller off-diagonal blocks."""
+    lanes = len(rows)
+    size = lanes // 2
+    while size:
+        low = [i - size + lanes if i & size else i for i in range(lanes)]
+        high = [i + lanes if i & size else i + size for i in range(lanes)]
+        rows = [
+            rows[i - size].shuffled(high, rows[i]) if i & size else rows[i].shuffled(low, rows[i + size])
+            for i in range(lanes)
+        ]
+        size //= 2
+    return rows

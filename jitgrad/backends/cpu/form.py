@@ -1,0 +1,153 @@
+"""Chooses how a fused kernel walks its indices, and estimates what that costs.
+
+A form holds no sizes, only a few classes of size on axes that cannot be the batch. So layers share kernels, and a new
+batch size compiles nothing.
+"""
+
+import math
+from typing import NamedTuple
+
+from jitgrad.backends.cpu.target import Target
+from jitgrad.backends.passes import plan_passes
+from jitgrad.graph.elementwise import REDUCTIONS
+from jitgrad.lower.program import Access, Fused, Step
+
+COLUMN_VECTORS = 2  # walked down wide columns together, which hides the latency of their totals
+SHORT_ROW_VECTORS = 16
+WINDOW_SIDE, WINDOW_CYCLES = 5, 400  # what is unrolled; the second bounds the size of the code
+SAVED_VECTORS, MOST_SAVED = 256, 4  # the stack's room for each value that passes share, and for how many
+MOST_CROSSED = 4
+
+_CYCLES_PER_VECTOR = {
+    **dict.fromkeys(("exp", "exp2", "expm1", "log", "log1p", "tanh", "sinh", "cosh", "gather", "scatter"), 12.0),
+    **dict.fromkeys(("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "cbrt", "hypot", "fmod"), 12.0),
+    **dict.fromkeys(("power", "arcsinh", "arccosh", "arctanh", "erf", "erfc"), 30.0),
+    **dict.fromkeys(("gammaln", "digamma"), 50.0),
+    **dict.fromkeys(("zeta", "gcd"), 200.0),
+    **dict.fromkeys(("divide", "sqrt", "ldexp", "nextafter"), 4.0),
+    **dict.fromkeys(("load", "store", *REDUCTIONS), 1.5),
+    "constant": 0.0,
+}
+_CYCLES_WORTH_SAVING = 4
+_CYCLES_ACROSS_LANES, _CYCLES_ACROSS_A_BLOCK = 20, 4  # for each row
+_CYCLES_CROSSED = 4
+
+
+class Form(NamedTuple):
+    steps: tuple[Step, ...]
+    kept_rank: int
+    rank: int
+    chunked_axis: int
+    vector_axis: int
+    lanes: int
+    # Each operand along its vectors: adjacent in memory, repeated, spread, or crossed (spread, but adjacent along
+    # the axis before, so that a square of it can be transposed).
+    spacings: tuple[str, ...]
+    blocked: bool = False  # short rows go in blocks, and what is one value for a row is a vector for the block
+    window: tuple[int, ...] = ()  # the lengths of the reduced axes, if they are unrolled
+    whole: bool = True  # whether the vector axis may hold whole vectors
+    rest: bool = True  # and whether it may end in part of one
+    saved: tuple[int, ...] = ()  # the steps that later passes read back instead of computing
+
+
+def _cycles(step: Step) -> float:
+    return _CYCLES_PER_VECTOR.get(step.op, 0.4)
+
+
+def _vector_axis(fused: Fused) -> int:
+    """The last kept axis or the last reduced one, whichever has more operands adjacent along it."""
+    last_kept = len(fused.kept) - 1
+    if not fused.reduced or any(step.op == "scatter" for step in fused.steps):
+        return last_kept  # a scatter's lanes must not collide
+    if fused.kept[-1] == 1:
+        return last_kept + len(fused.reduced)
+    moving = [fused.operands[step.operand] for step in fused.steps if step.inner and step.operand >= 0]
+    axes = (last_kept + len(fused.reduced), last_kept)
+    return min(axes, key=lambda axis: sum(x.strides[axis] not in (0, 1) for x in moving))
+
+
+def _may_be_batch(fused: Fused, axis: int) -> bool:
+    """Whether the axis is outermost in the largest operand that moves along it."""
+    shape = fused.kept + fused.reduced
+    moving = [x.strides for x in fused.operands if x.strides[axis]]
+    strides = max(moving, key=lambda strides: math.prod(n for n, stride in zip(shape, strides) if stride), default=None)
+    return strides is None or abs(strides[axis]) == max(map(abs, strides))
+
+
+def _spacing(operand: Access, axis: int) -> str:
+    return {0: "repeated", 1: "adjacent"}.get(operand.strides[axis], "spread")
+
+
+def _saved(steps: tuple[Step, ...]) -> tuple[int, ...]:
+    def repeated(candidates: list[int], saved: list[int]) -> list[int]:
+        passes = plan_passes(steps, saved)
+        return [i for i in candidates if sum(i in each.loop for each in passes) > 1]
+
+    costly = repeated([i for i, step in enumerate(steps) if _cycles(step) >= _CYCLES_WORTH_SAVING], [])
+    return tuple(repeated(costly, costly)[:MOST_SAVED])  # one that only feeds another need not be saved
+
+
+def _with_edge(form: Form, length: int) -> Form:
+    return form._replace(whole=length >= form.lanes, rest=length % form.lanes != 0)
+
+
+def _map_form(fused: Fused, form: Form, itemsize: int) -> Form:
+    if any(step.op == "put" for step in fused.steps):
+        return form  # of two writes to one place, the later must stay later
+    crossed = [
+        step.operand
+        for step in fused.steps
+        if step.op in ("load", "store")
+        and form.spacings[step.operand] == "spread"
+        and fused.operands[step.operand].strides[-2:-1] == (1,)
+        and step.dtype.endswith(str(8 * itemsize))
+    ][:MOST_CROSSED]
+    return form._replace(spacings=tuple("crossed" if i in crossed else x for i, x in enumerate(form.spacings)))
+
+
+def _reduction_form(fused: Fused, form: Form) -> Form:
+    along_rows, length = form.vector_axis >= form.kept_rank, (fused.kept + fused.reduced)[form.vector_axis]
+    bounded = not fused.chunk and not any(_may_be_batch(fused, axis) for axis in range(form.kept_rank, form.rank))
+    trips = math.prod(fused.reduced[:-1]) * -(-fused.reduced[-1] // (form.lanes if along_rows else 1))
+    if bounded and trips <= SAVED_VECTORS:
+        form = form._replace(saved=_saved(fused.steps))
+    if along_rows:
+        if not bounded or trips > SHORT_ROW_VECTORS or fused.kept[-1] == 1:
+            return form
+        outer = {step.operand for step in fused.steps if not step.inner and step.op != "constant"}
+        axes = [form.kept_rank - 1 if i in outer else form.vector_axis for i in range(len(fused.operands))]
+        return _with_edge(form, length)._replace(blocked=True, spacings=tuple(map(_spacing, fused.operands, axes)))
+    work = trips * sum(_cycles(step) for step in fused.steps if step.inner)
+    if bounded and max(fused.reduced) <= WINDOW_SIDE and work <= WINDOW_CYCLES:
+        form = form._replace(window=fused.reduced)
+        return form if _may_be_batch(fused, form.vector_axis) else _with_edge(form, length)
+    if "spread" not in form.spacings and length >= 4 * COLUMN_VECTORS * form.lanes:
+        return form._replace(lanes=form.lanes * COLUMN_VECTORS)
+    return form
+
+
+def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
+    """With a tile, the kernel is a matmul's epilogue."""
+    axis, shape = _vector_axis(fused), fused.kept + fused.reduced
+    dtypes = {step.dtype for step in fused.steps}
+    itemsize = 8 if "float64" in dtypes or ("int64" in dtypes and "float32" not in dtypes) else 4
+    spacings = tuple(_spacing(x, axis) for x in ([*fused.operands, tile] if tile else fused.operands))
+    lanes = 1 if shape[axis] == 1 else target.lanes(itemsize)
+    chunked_axis = len(fused.kept) + fused.chunked_axis if fused.chunk else -1
+    form = Form(fused.steps, len(fused.kept), len(shape), chunked_axis, axis, lanes, spacings)
+    if lanes == 1:
+        return form
+    return _reduction_form(fused, form) if fused.reduced else _map_form(fused, form, itemsize)
+
+
+def cycles_of(fused: Fused, form: Form) -> float:
+    """A rough time on one thread."""
+    length = (fused.kept + fused.reduced)[form.vector_axis]
+    vectors = fused.size / length * -(-length // min(form.lanes, 16))
+    each = sum(_cycles(step) for step in fused.steps if step.inner or not fused.reduced)
+    each += form.lanes * form.spacings.count("spread") * (not fused.reduced)
+    each += _CYCLES_CROSSED * form.spacings.count("crossed")
+    reductions = sum(step.op in REDUCTIONS for step in fused.steps)
+    rows = math.prod(fused.kept) if form.vector_axis >= form.kept_rank else 0
+    across = _CYCLES_ACROSS_A_BLOCK if form.blocked else _CYCLES_ACROSS_LANES
+    return vectors * (each + reductions) + rows * reductions * across

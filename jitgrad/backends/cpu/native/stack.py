@@ -1,0 +1,101 @@
+"""Vectors that a fused kernel keeps on its stack: between passes, or to turn rows into lanes."""
+
+from functools import partial
+
+import numpy as np
+from numba.core import cgutils
+
+from jitgrad.backends.cpu.native.frame import Index, Operand, combine
+from jitgrad.backends.cpu.native.vector import (
+    I64,
+    INDEX,
+    Cell,
+    Pointer,
+    Value,
+    builder,
+    constant,
+    llvm_type,
+    loop,
+    transposed,
+    where,
+)
+
+_index = partial(constant, dtype=INDEX)
+
+
+def _room(dtype: np.dtype | str, lanes: int, vectors: int) -> Pointer:
+    vector = llvm_type(np.dtype(f"u{np.dtype(dtype).itemsize}"), lanes)
+    return Pointer(Value(builder().ptrtoint(cgutils.alloca_once(builder(), vector, vectors), I64), INDEX), dtype)
+
+
+class Tape:
+    """Values that one pass writes, and that later ones read in the same order."""
+
+    def __init__(self, dtype: str, lanes: int, vectors: int) -> None:
+        self._start, self._position, self._lanes = _room(dtype, lanes, vectors), Cell(_index(0)), lanes
+
+    def rewind(self) -> None:
+        self._position.set(_index(0))
+
+    def _next(self) -> Pointer:
+        position = self._position.get()
+        self._position.set(position + self._lanes)
+        return self._start + position
+
+    def write(self, value: Value) -> None:
+        self._next().store(value.repeated(self._lanes))
+
+    def read(self) -> Value:
+        return self._next().load(self._lanes)
+
+
+class Lanes:
+    """Hands each row of a block its lane of a vector."""
+
+    def __init__(self, value: Value) -> None:
+        self._value, self._start = value, _room(value.dtype, value.lanes, 1)
+        self._start.store(value)
+
+    def get(self, row: Index) -> Value:
+        return self._value if self._value.lanes == 1 else (self._start + row.place).load()
+
+
+class Square:
+    """A vector for each row of a block. Rows past the block's end hold zeros or earlier rows, and are never stored."""
+
+    def __init__(self, dtype: str, lanes: int) -> None:
+        self._start, self._lanes = _room(dtype, lanes, lanes), lanes
+        for position in loop(_index(0), _index(lanes * lanes), lanes):
+            (self._start + position).store(constant(0, dtype).repeated(lanes))
+
+    def get(self, row: Index) -> Value:
+        return (self._start + row.place * self._lanes).load(self._lanes)
+
+    def set(self, value: Value, row: Index) -> None:
+        (self._start + row.place * self._lanes).store(value.repeated(self._lanes))
+
+    def _rows(self) -> list[Value]:
+        return [(self._start + row * self._lanes).load(self._lanes) for row in range(self._lanes)]
+
+    def totals(self, op: str) -> Value:
+        """Reduces each row into its lane. Two rows share each step, and all rows add in the same order."""
+        rows, halves = self._rows(), [list(range(first, 2 * self._lanes, 2)) for first in (0, 1)]
+        while len(rows) > 1:
+            rows = [combine(op, *(a.shuffled(half, b) for half in halves)) for a, b in zip(rows[::2], rows[1::2])]
+        return rows[0]
+
+    def _columns(self, operand: Operand, indices: tuple[Index, ...]) -> list[Pointer]:
+        """Where each column starts in a crossed operand. Past the edge, the last column repeats."""
+        start, stride = operand.corner(indices)
+        last = indices[-1].count - 1
+        return [start + where(last < column, last, column) * stride for column in range(self._lanes)]
+
+    def load_crossed(self, operand: Operand, *indices: Index) -> None:
+        columns = [start.load(self._lanes, indices[-2].mask) for start in self._columns(operand, indices)]
+        for row, value in enumerate(transposed(columns)):
+            (self._start + row * self._lanes).store(value)
+
+    def store_crossed(self, operand: Operand, *indices: Index) -> None:
+        # Backwards, so that the last column is written after the spare ones that share its place.
+        for start, value in reversed(list(zip(self._columns(operand, indices), transposed(self._rows())))):
+            start.store(value, indices[-2].mask)

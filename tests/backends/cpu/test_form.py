@@ -1,0 +1,83 @@
+import numpy as np
+import pytest
+from backends.numerics import FLOATS, whole_numbers
+
+import jitgrad as jg
+from jitgrad import nn
+from jitgrad.backends.cpu import target
+from jitgrad.backends.cpu.form import form_of
+from jitgrad.lower.program import Fused
+
+
+def assert_as_numpy(function, *args, rtol=0):
+    for found, expected in zip(jg.jit(function, backend="cpu")(*args), function(*args), strict=True):
+        np.testing.assert_allclose(found, expected, rtol=rtol, strict=True)
+
+
+def forms(function, *args):
+    program = jg.jit(function, backend="numpy").program(*args)
+    return [form_of(x, target.current()) for x in program.instructions if isinstance(x, Fused)]
+
+
+def along_rows(x, labels):
+    chosen = np.arange(x.shape[-1], like=x) == labels[..., None]
+    return x - x.max(-1, keepdims=True), np.where(chosen, x, 0).sum(-1), x.argmin(-1), (x > 3).any(-1)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("length", [2, 7, 16, 37, 128, 256, 257])
+def test_rows_of_any_length_reduce_in_blocks_of_any_height(length, dtype):
+    for rows in (2, 16, 37):
+        x = whole_numbers((rows, length), dtype)
+        x[1, -1] = np.nan
+        assert_as_numpy(along_rows, x, np.arange(rows) % length)
+
+
+@pytest.mark.parametrize(
+    "shape", [(19, 3), (19, 256), (3, 4096), (3, 4097), (2, 256, 70), (2, 257, 70), (2, 3, 5)], ids=str
+)
+def test_a_costly_value_that_two_passes_need_is_right_whether_or_not_it_is_saved(shape):
+    def function(x):
+        weights = np.exp(x)
+        return (weights / weights.sum(1, keepdims=True),)
+
+    assert_as_numpy(function, np.random.default_rng(0).normal(size=shape).astype(np.float32), rtol=2e-6)
+
+
+@pytest.mark.parametrize("shape", [(3, 2, 5, 2, 16), (2, 3, 4, 3, 37), (2, 5, 2, 2, 3), (2, 6, 2, 2, 16)], ids=str)
+def test_small_windows_reduce_like_any_other_axes(shape):
+    def function(x):
+        top = x.max((1, 3), keepdims=True)
+        return top, np.where(x == top, x.sum((1, 3), keepdims=True), 0)
+
+    assert_as_numpy(function, whole_numbers(shape, np.float32))
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, np.int32, np.uint8])
+def test_transposed_operands_are_read_and_written_up_to_their_edges(dtype):
+    def function(x, y):
+        return x.transpose(0, 2, 1) + 1, (x * y).transpose(0, 2, 1)
+
+    for shape in [(2, 2, 2), (2, 16, 32), (3, 3, 50), (2, 37, 19)]:
+        assert_as_numpy(function, whole_numbers(shape, dtype), whole_numbers(shape, dtype, seed=1))
+
+
+def test_a_row_does_not_depend_on_its_place_in_a_block():
+    x, softmax = np.random.default_rng(0).normal(size=(40, 65)).astype(np.float32), jg.jit(nn.softmax, backend="cpu")
+    np.testing.assert_array_equal(softmax(x[3:]), softmax(x)[3:])
+
+
+@pytest.mark.parametrize(
+    ("function", "shape"),
+    [
+        (nn.softmax, (10,)),
+        (lambda x: nn.softmax(x, 0), (20,)),
+        (lambda x: nn.softmax(x.T), (20,)),
+        (lambda x: np.tanh(x.T), (20,)),
+        (lambda x: x.max((1, 3)), (2, 3, 2, 16)),
+        (lambda x: x.sum((0, 2)), (8, 4)),
+    ],
+)
+def test_the_batch_size_does_not_change_a_form(function, shape):
+    first, *others = (forms(function, np.ones((batch, *shape), np.float32)) for batch in (2, 5, 16, 33, 300))
+    assert all(other == first for other in others)
