@@ -1,12 +1,12 @@
 """Lowering: from a graph to a Program, the instruction list that every backend runs."""
 
-from functools import partial
-
 from jitgrad.graph.node import Graph
+from jitgrad.lower.control import Lowering
 from jitgrad.lower.emit import emit
 from jitgrad.lower.expand import Tuning, expand
 from jitgrad.lower.forward import forward_reads
 from jitgrad.lower.fuse import fuse
+from jitgrad.lower.loops import move_out_of_loops
 from jitgrad.lower.materialise import materialise
 from jitgrad.lower.memory import plan_arena
 from jitgrad.lower.program import Program
@@ -15,8 +15,9 @@ from jitgrad.lower.simplify import simplify
 
 
 def _instructions(graph: Graph, tuning: Tuning) -> Program:
-    work = materialise(expand(forward_reads(simplify(graph)), tuning))
-    return emit(work, schedule(work, fuse(work)), partial(_instructions, tuning=tuning))
+    graph = move_out_of_loops(simplify(graph), batches_all=not tuning.counts_steps)
+    work = materialise(expand(forward_reads(graph), tuning))
+    return emit(work, schedule(work, fuse(work)), Lowering(_instructions, tuning))
 
 
 def lower(graph: Graph, tuning: Tuning) -> Program:

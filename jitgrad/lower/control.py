@@ -6,14 +6,34 @@ body's buffers are then replaced with those of the program around it.
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from jitgrad.graph import build
 from jitgrad.graph.body import Body
 from jitgrad.graph.node import Graph, Node
-from jitgrad.lower.program import Access, Buffer, Check, Instruction, Jump, Matmul, Program, Routine, whole
+from jitgrad.lower.bands import independent_rows
+from jitgrad.lower.expand import Tuning
+from jitgrad.lower.program import Access, Buffer, Check, Cursor, Instruction, Jump, Matmul, Program, Routine, whole
 
-Lowering = Callable[[Graph], Program]
 Outputs = dict[int, Buffer]  # the buffer of each item that is used, by its index
+
+_LONG_DEPTH = 4096
+
+
+class Lowering(NamedTuple):
+    """Makes the instructions of a body."""
+
+    instructions: Callable[[Graph, Tuning], Program]
+    tuning: Tuning
+
+    def by_rows(self) -> "Lowering":
+        """Splitting a product along its depth would make threads meet at every step."""
+        split = self.tuning.matmul_parts
+
+        def parts(batch: int, rows: int, columns: int, depth: int, transposed: bool) -> int:
+            return split(batch, rows, columns, depth, transposed) if depth >= _LONG_DEPTH else 1
+
+        return self._replace(tuning=self.tuning._replace(matmul_parts=parts))
 
 
 def _rebound(instruction: Instruction, places: dict[Buffer | None, Access]) -> Instruction:
@@ -26,7 +46,9 @@ def _rebound(instruction: Instruction, places: dict[Buffer | None, Access]) -> I
         return replace(instruction, a=moved(instruction.a), b=moved(instruction.b), epilogue=epilogue)
     if isinstance(instruction, Routine):
         return replace(instruction, inputs=list(map(moved, instruction.inputs)))
-    if isinstance(instruction, Check | Jump):  # these read only the body's own temporaries
+    if isinstance(instruction, Jump):
+        return replace(instruction, cursors=[x._replace(start=moved(x.start)) for x in instruction.cursors])
+    if isinstance(instruction, Check):  # like a jump's condition, what it reads is the body's own
         return instruction
     return replace(instruction, operands=list(map(moved, instruction.operands)))
 
@@ -43,7 +65,7 @@ class Control:
     """Writes the instructions of one `scan`, `while` or `cond` node."""
 
     def __init__(self, lower: Lowering, node: Node, inputs: Sequence[Access], outputs: Outputs) -> None:
-        self._lower, self._node, self._inputs, self._outputs = lower, node, inputs, outputs
+        self._lower, self._node, self._inputs, self._outputs = lower, node, list(inputs), outputs
         self._arguments = [Node("argument", (), x.shape, x.dtype) for x in node.inputs]
 
     def instructions(self) -> list[Instruction]:
@@ -54,7 +76,8 @@ class Control:
         self, results: dict[Buffer, Node], writes: dict[Buffer, Node] | None = None, checks: Sequence[Node] = ()
     ) -> list[Instruction]:
         """Instructions that fill buffers. `writes` are those that the nodes may also read."""
-        program = self._lower(Graph(self._arguments, list(results.values()), writes or {}, list(checks)))
+        graph = Graph(self._arguments, list(results.values()), writes or {}, list(checks))
+        program = self._lower.instructions(graph, self._lower.tuning)
         places: dict[Buffer | None, Access] = dict(zip(program.buffers, [*self._inputs, *map(whole, results)]))
         places |= {buffer: whole(buffer.origin) for buffer in program.of_kind("variable")}
         return [_rebound(instruction, places) for instruction in program.instructions]
@@ -67,6 +90,8 @@ class Control:
         return {self._outputs.get(i) or _temporary(x): x for i, x in enumerate(self._arguments[:count])}
 
     def _scan(self, body: Body, carries: int, slices: int, length: int, reverse: bool) -> list[Instruction]:
+        if length and self._lower.tuning.counts_steps:
+            return self._counted(body, carries, slices, length, reverse)
         carried, first = self._carries(carries), build.constant((length - 1) * reverse, build.INDEX)
         counter, goes_on = _temporary(first), Buffer(-1, "temporary", (), build.BOOL)
         start = self._block(carried | {counter: first})
@@ -97,6 +122,28 @@ class Control:
         )
         loop = self._block(results, dict(zip(carried, values)) | {counter: following}, checks)
         return [*start, *loop, self._jump(-len(loop), whole(goes_on), trips=length)]
+
+    def _counted(self, body: Body, carries: int, slices: int, length: int, reverse: bool) -> list[Instruction]:
+        carried, cursors = self._carries(carries), []
+        start = self._block(carried)
+
+        def row(array: Access, like: Node) -> Buffer:
+            first = array._replace(offset=array.offset + like.size * (length - 1) * reverse)
+            cursors.append(
+                Cursor(Buffer(-1, "slice", like.shape, like.dtype), first, -like.size if reverse else like.size)
+            )
+            return cursors[-1].row
+
+        for i, x in enumerate(body.parameters[carries : carries + slices], carries):
+            self._arguments[i], self._inputs[i] = Node("argument", (), x.shape, x.dtype), whole(row(self._inputs[i], x))
+        values, checks = body.applied([*map(_state, carried), *self._arguments[carries:]])
+        results = {row(whole(buffer), values[i]): values[i] for i, buffer in self._outputs.items() if i >= carries}
+        self._lower = self._lower.by_rows()
+        loop = self._block(results, dict(zip(carried, values)), checks)
+        if not loop:
+            return start
+        opening = Jump(1, trips=length, line=self._node.line, cursors=cursors, rows=independent_rows(loop))
+        return [*start, opening, *loop, replace(opening, distance=-len(loop))]
 
     def _while(self, test: Body, body: Body) -> list[Instruction]:
         carried = self._carries(len(body.results))

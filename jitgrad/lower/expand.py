@@ -26,6 +26,8 @@ class Tuning(NamedTuple):
     matmul_parts: Callable[[int, int, int, int, bool], int] = lambda batch, rows, columns, depth, transposed: 1
     # Smaller temporaries keep memory of their own, which lets independent instructions overlap.
     smallest_reused: int = 0
+    # Whether the backend counts a scan's steps and moves cursors along its arrays, in place of kernels that index them.
+    counts_steps: bool = False
 
 
 def _thin_product(node: Node) -> Node | None:

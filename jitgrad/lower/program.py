@@ -1,6 +1,7 @@
 """The Program: a linear list of instructions over numbered buffers."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -18,7 +19,7 @@ class Buffer:
     """A C-ordered array."""
 
     number: int
-    kind: str  # argument, result, variable, captured or temporary
+    kind: str  # argument, result, variable, captured, temporary, or slice: the row of a `Cursor`
     shape: Shape
     dtype: np.dtype
     origin: Any = None  # the Variable, or the captured array
@@ -184,28 +185,53 @@ class Routine:
         return f"{', '.join(map(str, self.written))} = {self.name} {', '.join(operands)}"
 
 
+class Cursor(NamedTuple):
+    """A buffer with no memory of its own: at each step of a loop it is the next row of an array."""
+
+    row: Buffer
+    start: Access
+    step: int  # in elements
+
+    def __str__(self) -> str:
+        return f"{self.row} = {self.start.buffer}[{self.start.offset} {self.step:+} * step]"
+
+
 @dataclass(eq=False)
 class Jump:
-    """Goes on `distance` instructions from here, if there is no condition or if that bool is as `when` says."""
+    """Goes on `distance` instructions from here, if there is no condition or if that bool is as `when` says.
+
+    A counted loop, which only a backend that asks for them gets, has `trips` and no condition. A jump to the next
+    instruction opens it and sets its cursors, and the jump that closes it moves them.
+    """
 
     distance: int
     condition: Access | None = None  # a temporary
     when: bool = True
     trips: int = 0  # of the loop that it closes, if that is known; a backend may count in place of testing
     line: Line | None = None
+    cursors: Sequence[Cursor] = ()
+    rows: int = 1  # equal parts of the first axis of each instruction in a counted loop, which never mix
+
+    @property
+    def counted(self) -> bool:
+        return self.trips > 0 and not self.condition
 
     @property
     def accesses(self) -> list[Access]:
-        return [self.condition] if self.condition else []
+        moving = [access for x in self.cursors for access in (whole(x.row), x.start)]
+        return [self.condition] if self.condition else moving
 
     @property
     def written(self) -> list[Buffer]:
         return []
 
     def listing(self) -> list[str]:
-        return []
+        return list(map(str, self.cursors)) if self.distance > 0 else []
 
     def __str__(self) -> str:
+        if self.counted:
+            apart = f", in {self.rows} independent rows" if self.rows > 1 else ""
+            return f"repeat {self.trips} times{apart}" if self.distance > 0 else f"jump {self.distance:+} until done"
         test = f" {'if' if self.when else 'unless'} {self.condition.buffer}" if self.condition else ""
         return f"jump {self.distance:+}{test}"
 

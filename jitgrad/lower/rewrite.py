@@ -17,7 +17,8 @@ def table(*rows: tuple[Iterable[str], Rule]) -> Rules:
     return rules
 
 
-def _key(node: Node) -> Hashable:
+def signature(node: Node) -> Hashable:
+    """Equal for nodes that compute the same from the same inputs."""
     if node.op == "constant":
         return node.dtype, node.attributes["value"].tobytes()  # bytes tell -0.0 from 0.0, and match NaN
     if node.op in ("argument", "captured", "variable", "empty", "call", "bundle"):
@@ -34,7 +35,7 @@ def rewrite(graph: Graph, rules: Rules) -> Graph:
         if original not in done:
             # Even an unchanged node is made anew, so that numbers keep the order in which the work was written.
             node = original.with_inputs(tuple(map(visit, original.inputs)))
-            key = _key(node)
+            key = signature(node)
             if key not in known:
                 replacement = next(filter(None, (rule(node) for rule in rules.get(node.op, ()))), None)
                 known[key] = node if replacement is None else visit(replacement)

@@ -27,10 +27,34 @@ class Row(NamedTuple):
 class Test(NamedTuple):
     slot: int
     offset: int  # in bytes
-    skip: int  # the value of the bool at which the program just goes on; 2 for never
+    skip: int  # the value of the bool at which the program just goes on, or else `NEVER` or `COUNTED`
     distance: int  # zero for a check
     cycles: int  # of the loop that a jump repeats
     value_slot: int  # of what a failed check reports
+    moves: int = 0  # made first
+    move_count: int = 0
+
+
+NEVER, COUNTED = 2, 3  # a counted jump is taken while its slot holds a positive number
+
+
+class Move(NamedTuple):
+    """Sets a slot to the sum of a slot and a number."""
+
+    slot: int
+    source: int
+    by: int
+
+
+class Band(NamedTuple):
+    """Several steps of a loop. The box of each task has the addresses of its own slots and its own rows."""
+
+    counter: int  # the slot with the steps that are left
+    steps: int
+    slot_count: int
+    row_count: int
+    moves: int
+    move_count: int
 
 
 POLL_CYCLES = 100_000_000  # between chances for signals to be handled

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.backends import interface
-from jitgrad.backends.cpu import attention, blocks, loader, pool, source, target, tasks, tuning
+from jitgrad.backends.cpu import attention, blocks, loader, loops, pool, source, target, tasks, tuning
 from jitgrad.backends.cpu.form import form_of
 from jitgrad.backends.interface import Dynamic, Static
 from jitgrad.graph.attention import OUTPUTS as ATTENTION
@@ -54,7 +54,8 @@ class _Table:
         self.arena = aligned_empty((program.arena_bytes,), _BYTE)
         self.staged: list[tuple[np.ndarray, np.ndarray]] = []  # clean copies of awkward captured arrays
         self._splitter = tasks.Splitter(program, target.current(), pool.shared.limit)
-        addresses = [0] * len(program.buffers)
+        counted = loops.Loops(program, kept, pool.shared.limit)
+        addresses = [0] * counted.slot_count
         arena = kept.data(self.arena)
         for buffer in program.buffers:
             if buffer.kind == "temporary":
@@ -68,15 +69,22 @@ class _Table:
         self.scratch = kept.data(aligned_empty((blocks.SCRATCH_BYTES * multiplies,), _BYTE))
 
         self.longest = 0.0  # the cycles that loops may add
-        rows, self.cycles, polled, writing = [], 0.0, 0.0, False
+        rows: list[blocks.Row] = []
+        self.cycles, polled, writing = 0.0, 0.0, False
         reached = []  # the cycles before each row
+        splits: dict[int, tasks.Split] = {}
         for instruction in program.instructions:
             reached.append(self.cycles)
             self.cycles += _ROW_CYCLES
             if isinstance(instruction, Check | Jump):
-                rows.append(blocks.Row(0, kept.block(self._test(instruction, reached)), 0, 0, 0, 0, False))
+                test = self._test(instruction, reached)
+                if isinstance(instruction, Jump) and instruction.counted and instruction.distance < 0:
+                    rows.append(counted.close(rows, splits, test.cycles))
+                else:
+                    rows.append(blocks.Row(0, kept.block(test), 0, 0, 0, 0, False))
                 continue
             code, words, split = self._kernel(instruction)
+            splits[len(rows)] = split
             self.cycles += split.cycles
             # Once a Variable has changed, an interrupt waits for the end of the step.
             writing = writing or changes_state(instruction)
@@ -96,7 +104,9 @@ class _Table:
         if instruction.distance < 0:
             repeated = self.cycles - reached[instruction.distance - 1]
             self.longest += repeated * (instruction.trips or math.inf)
-        return blocks.Test(*where, not instruction.when if flag else 2, instruction.distance, int(repeated), 0)
+        return blocks.Test(
+            *where, not instruction.when if flag else blocks.NEVER, instruction.distance, int(repeated), 0
+        )
 
     def _readable(self, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
         if array.flags.c_contiguous and array.flags.aligned and array.dtype == dtype:

@@ -53,7 +53,7 @@ def _compile(recipe: tuple[str, ...]) -> bytes:
 
 
 def load(*recipe: str) -> Code:
-    """The function that a recipe names: `entry`, `worker`, `matmul` and a dtype, or `fused` and its source."""
+    """The function that a recipe names: `entry`, `worker`, `band`, `matmul` and a dtype, or `fused` and its source."""
     with _lock:
         code = _loaded.get(recipe)
         if code is None:

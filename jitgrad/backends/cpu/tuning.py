@@ -28,7 +28,7 @@ def _matmul_parts(batch: int, rows: int, columns: int, depth: int, transposed: b
     return 2 if batch == 1 and not transposed and rows <= 256 <= depth else 1
 
 
-TUNING = Tuning(_reduction_parts, _matmul_parts)
+TUNING = Tuning(_reduction_parts, _matmul_parts, counts_steps=True)
 
 
 class Blocking(NamedTuple):

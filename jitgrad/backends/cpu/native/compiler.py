@@ -49,7 +49,7 @@ def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
         return routine_kernel(*detail.split())
     from jitgrad.backends.cpu.native import entry, runner  # importing these compiles their helpers
 
-    return getattr(runner if kind == "worker" else entry, kind)
+    return getattr(runner if kind in ("worker", "band") else entry, kind)
 
 
 def module(target: Target, symbol: str, kind: str, detail: str = "") -> Any:

@@ -12,7 +12,9 @@ from jitgrad.backends.cpu.blocks import (
     ALONE_UNTIL,
     ASLEEP,
     BELL,
+    COUNTED,
     LAST_STALL,
+    NEVER,
     POLL_CYCLES,
     RANGE,
     ROW,
@@ -24,7 +26,9 @@ from jitgrad.backends.cpu.blocks import (
     TAKEN,
     UNFINISHED,
     WORD,
+    Band,
     Call,
+    Move,
     Row,
     Test,
 )
@@ -49,6 +53,7 @@ YIELD_AFTER, SLEEP_AFTER, STALL = 100_000, 2_000_000, 500_000  # nanoseconds
 ROW_BYTES = WORD * len(Row._fields)
 
 read_call, read_row, read_test = reader(Call), reader(Row), reader(Test)
+read_move, read_band = reader(Move), reader(Band)
 clock_gettime, sched_yield = c_function("clock_gettime"), c_function("sched_yield")
 acquire_lock, release_lock = c_function("PyThread_acquire_lock"), c_function("PyThread_release_lock")
 
@@ -113,6 +118,26 @@ def run_parallel(pool: int, address: int, slots: int, scratch: int) -> None:
 
 
 @native
+def move_slots(slots: int, moves: int, count: int) -> None:
+    for i in range(count):
+        move = read_move(moves, i)
+        words(slots)[move.slot] = words(slots)[move.source] + move.by
+
+
+def band(block: int, slots: int, box: int, scratch: int) -> int:
+    """The kernel that takes one band of rows through several steps of a loop."""
+    loop, own, rows = read_band(block, 0), words(box)[0], words(box)[1]
+    for i in range(loop.slot_count):
+        words(own)[i] = words(slots)[i]
+    for _ in range(min(loop.steps, words(own)[loop.counter])):
+        for i in range(loop.row_count):
+            row = read_row(rows, i)
+            invoke(row.kernel, row.words, own, row.boxes, scratch)
+        move_slots(own, loop.moves, loop.move_count)
+    return 0
+
+
+@native
 def run_rows(block: int, number: int) -> int:
     """Runs from a row to the end, or until it is time to poll. Returns the next row, or `~row` of a failed check."""
     call = read_call(block, 0)
@@ -125,7 +150,13 @@ def run_rows(block: int, number: int) -> int:
         row = read_row(call.rows, number)
         if row.kernel == 0:
             test = read_test(row.words, 0)
-            if test.skip == 2 or (octets(words(call.slots)[test.slot])[test.offset] != 0) != test.skip:
+            move_slots(call.slots, test.moves, test.move_count)
+            held = words(call.slots)[test.slot]
+            if (
+                held > 0
+                if test.skip == COUNTED
+                else test.skip == NEVER or (octets(held)[test.offset] != 0) != test.skip
+            ):
                 number = number + test.distance if test.distance else ~number
                 looped += test.cycles
                 if looped > POLL_CYCLES:

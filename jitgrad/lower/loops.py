@@ -1,0 +1,241 @@
+"""Moves work out of scans, so that each step does only what has to wait for the step before.
+
+The gradient of a scan is written as a second scan that computes the body again. Where that would repeat a matmul, the
+first scan keeps the values instead. Products that no later step waits for, such as the gradients of weights, become one
+large product before or after the loop. These trade memory for time, so they stop at a limit, and leave the bodies that
+`checkpoint` marks alone.
+"""
+
+from collections import Counter
+from collections.abc import Iterable
+
+from jitgrad.graph import build
+from jitgrad.graph.elementwise import COMPARISONS
+from jitgrad.graph.node import Graph, Node, ancestors
+from jitgrad.lower.rewrite import signature
+from jitgrad.lower.scans import BATCHABLE, Scan, copied
+from jitgrad.lower.simplify import simplify
+
+MOST_STACKED = 1 << 30  # bytes that each kind of move may add to one loop
+_SMALL_STEP = 1 << 20  # bytes of a step's values that stay in cache
+
+_CHEAP = {"add", "subtract", "multiply", "negative", "where", "maximum", "minimum", "copy", "invert", "bitwise_and"}
+_CHEAP |= {"bitwise_or", *COMPARISONS, *build.VIEWS}
+
+
+def _nbytes(nodes: Iterable[Node]) -> int:
+    return sum(x.size * x.dtype.itemsize for x in nodes)
+
+
+def _twins(scan: Scan, earlier: Scan) -> dict[Node, Node]:
+    """The nodes of a body that have, at every step, the value of one in the body of an earlier scan."""
+    rows = {outer: x for x, outer in earlier.sliced.items()}
+    for outer in scan.sliced.values():
+        if outer.op == "item" and outer.inputs[0] is earlier.node:
+            if x := earlier.stacks.get(earlier.outputs[outer.attributes["index"]]):
+                rows[outer] = x
+    fixed = {outer: x for x, outer in earlier.fixed.items()}
+    twins = {x: rows[outer] for x, outer in scan.sliced.items() if outer in rows}
+    twins |= {x: fixed[outer] for x, outer in scan.fixed.items() if outer in fixed}
+    known = {signature(x): x for x in earlier.nodes}
+    for x in scan.nodes:
+        if x.op != "argument" and all(y in twins for y in x.inputs):
+            if twin := known.get(signature(x.with_inputs(tuple(twins[y] for y in x.inputs)))):
+                twins[x] = twin
+    return twins
+
+
+def _reuse(scan: Scan, earlier: Scan) -> None:
+    """Has the earlier scan keep the values that this one would compute again, unless they are cheap."""
+    twins, nodes, varying = _twins(scan, earlier), scan.nodes, scan.depending_on(scan.sliced)
+    if not any(x.op in ("matmul", "routine") and x in twins and x in varying for x in nodes):
+        return
+    # An inner loop keeps its steps for one outer step at a time.
+    known = {x for x in twins if x.op not in build.SEVERAL and (x.op != "item" or x.inputs[0].op == "routine")}
+    own = ancestors(scan.roots, lambda x: x not in known)
+    wanted = {*scan.roots, *(y for x in own for y in x.inputs)}
+    for x in reversed(nodes):
+        if x in wanted and x.op in build.VIEWS and x.op != "slice":
+            wanted.update(x.inputs)
+    kept, at_hand = [], set(scan.sliced)
+    for x in nodes:
+        if x not in varying or (x.op in _CHEAP and at_hand.issuperset(x.inputs)):
+            at_hand.add(x)
+        elif x in wanted and x in known and x not in at_hand:
+            at_hand.add(x)
+            kept.append(x)
+    if _nbytes(kept) * scan.length <= MOST_STACKED:
+        scan.replace({x: scan.slice_of(earlier.item(twins[x])) for x in kept})
+
+
+def _is_running_total(scan: Scan, carry: Node) -> bool:
+    """Whether steps only add to the carry, and nothing else reads it."""
+    changed, x = scan.depending_on([carry]), scan.following[carry]
+    others = [*scan.checks, *scan.stacks.values(), *(y for other, y in scan.following.items() if other is not carry)]
+    while x is not carry:
+        inputs = [y for y in x.inputs if y in changed]
+        adds = x.op == "add" or (x.op == "place" and x.attributes["add"] and x.inputs[0] in changed)
+        if not adds or len(inputs) != 1:
+            return False
+        (x,) = inputs
+    return changed.isdisjoint(others)
+
+
+def _by_rows(x: Node, transposed: bool) -> Node:
+    """Joins the rows, or the columns, of every step's matrices into the rows of one."""
+    last = len(x.shape) - 1
+    x = build.transpose(x, (*range(1, last - 1), 0, *((last, last - 1) if transposed else (last - 1, last))))
+    return build.reshape(x, (*x.shape[:-3], x.shape[-3] * x.shape[-2], x.shape[-1]))
+
+
+def _sum_afterwards(scan: Scan) -> None:
+    """Sums over the steps first. A sum of products is then one product, and a step adds up no rows of a batch."""
+    totals = [x for x in scan.following if x.dtype.kind == "f" and _is_running_total(scan, x)]
+    others = [y for x, y in scan.following.items() if x not in totals]
+    needed = set(ancestors([*scan.checks, *scan.stacks.values(), *others]))
+    varying = scan.depending_on([*scan.first, *scan.sliced])
+    room = 0 if any(x.op == "barrier" for x in scan.nodes) else MOST_STACKED // scan.length
+    stacked: set[Node] = set()
+
+    def is_linear(x: Node) -> bool:
+        if x.op == "sum":
+            return _nbytes(x.inputs) <= _SMALL_STEP
+        rearranges = x.op in ("reshape", "transpose", "broadcast", "place", "concatenate")
+        return rearranges or (x.op in ("add", "subtract", "negative") and x not in needed)
+
+    def total(x: Node) -> Node:
+        if x in totals:
+            return scan.first[x]
+        if build.is_constant(x, 0):
+            return x
+        if x.op == "matmul" and x not in needed and varying.issuperset(x.inputs):
+            sides = set(map(build.viewed, x.inputs)).difference(scan.sliced)
+            if _nbytes(stacked | sides) <= room and _nbytes(x.inputs) <= max(_SMALL_STEP, 2 * _nbytes([x])):
+                stacked.update(sides)
+                a, b = (_by_rows(scan.over_steps(y, varying), i == 0) for i, y in enumerate(x.inputs))
+                rank = len(a.shape)
+                return x.with_inputs((build.transpose(a, (*range(rank - 2), rank - 1, rank - 2)), b))
+        return scan.accumulated(x)
+
+    found: dict[Node, Node] = {}
+    ends = [scan.following[x] for x in totals]
+    for x in ancestors(ends, is_linear):
+        for y in x.inputs:
+            found[y] = found.get(y) or total(y)
+        terms = [found[y] for y in x.inputs]
+        nonzero = [y for y in terms if not build.is_constant(y, 0)]
+        found[x] = nonzero[0] if x.op == "add" and len(nonzero) == 1 else x.with_inputs(tuple(terms))
+    finals = {key: scan.following[x] for key, x in scan.finals.items() if x in totals}
+    scan.resolve({key: found.get(x) or total(x) for key, x in finals.items()})
+    scan.prune()
+
+
+def _narrow(scan: Scan) -> None:
+    """Computes only the part of a product that is used."""
+    nodes, changes = scan.nodes, {}
+    uses = Counter([*scan.roots, *(y for x in nodes for y in x.inputs)])
+    for x in nodes:
+        if x.op == "slice" and x.inputs[0].op == "matmul" and uses[x.inputs[0]] == 1:
+            (a, b), (*batch, rows, columns) = x.inputs[0].inputs, x.attributes["window"]
+            depth = range(a.shape[-1])
+            sides = build.slice_of(a, (*batch, rows, depth)), build.slice_of(b, (*batch, depth, columns))
+            changes[x] = Node("matmul", sides, x.shape, x.dtype, line=x.inputs[0].line)
+    scan.replace(changes)
+
+
+def _count_ahead(scan: Scan) -> None:
+    """A carry that counts steps becomes a slice, so that threads need not share it."""
+    for carry, y in list(scan.following.items()):
+        if carry.dtype.kind in "iu" and not carry.shape and y.op == "add" and carry in y.inputs:
+            step = y.inputs[y.inputs[0] is carry]
+            if step.op == "constant":
+                numbers = build.cast(build.iota(scan.length + 1), carry.dtype)
+                values = build.elementwise("add", scan.first[carry], build.elementwise("multiply", numbers, step))
+                order = range(scan.length)[:: -1 if scan.node.attributes["reverse"] else 1]
+                last = build.reshape(build.slice_of(values, (range(scan.length, scan.length + 1),)), ())
+                scan.resolve({key: last for key, x in scan.finals.items() if x is carry})
+                scan.replace({carry: scan.slice_of(build.slice_of(values, (order,)))})
+    scan.prune()
+
+
+def _batch_products(scan: Scan, every: bool) -> None:
+    """Does for all steps at once the products with fixed weights that no carry feeds, or that feed none."""
+    nodes, varying = scan.nodes, scan.depending_on([*scan.first, *scan.sliced])
+    bound = scan.depending_on([*scan.first, *(x for x in nodes if x.inputs and x.op not in BATCHABLE)])
+    room = 0 if any(x.op == "barrier" for x in nodes) else MOST_STACKED // scan.length
+    # A step that has more rows than the weights do gains less from sharing them than it loses by leaving the cache.
+    products = [x for x in nodes if x.op == "matmul" and x.inputs[1] not in varying and x in varying]
+    products = [x for x in products if len(x.shape) == 2 and (every or x.inputs[0].shape[1] > x.shape[0])]
+    needed = set(ancestors([*scan.checks, *scan.following.values()]))
+    late = scan.depending_on(x for x in products if x not in needed)
+    inputs = {y for x in late for y in x.inputs if y in varying}
+    if all(x.op in BATCHABLE for x in late) and _nbytes(late | inputs) <= room:
+        scan.resolve({key: scan.over_steps(x, varying, late) for key, x in list(scan.stacks.items()) if x in late})
+    early = [x for x in products if x in needed and x not in bound]
+    early += [x for x in nodes if x.size == 1 and x.inputs and x in varying and x not in bound]
+    moved = {x for x in ancestors(early) if x.inputs and x in varying}
+    if _nbytes(moved) <= room:
+        scan.replace({x: scan.slice_of(scan.over_steps(x, varying, moved)) for x in early})
+    scan.prune()
+
+
+def _hoist(scan: Scan) -> None:
+    """Computes once what no step changes. Views stay, except transposed weights, which each step would rearrange."""
+    nodes = scan.nodes
+    bound = scan.depending_on([*scan.first, *scan.sliced, *(x for x in nodes if x.inputs and x.op not in BATCHABLE)])
+    fixed = [x for x in nodes if x.inputs and x.op not in build.VIEWS]
+    for weights in (x.inputs[1] for x in nodes if x.op == "matmul"):
+        views = {x.op for x in ancestors([weights], lambda x: x.op in build.VIEWS)}
+        if "transpose" in views and "broadcast" not in views:
+            fixed.append(weights)
+    scan.replace({x: scan.inside(scan.outside(x)) for x in fixed if x not in bound})
+
+
+def _improve(scan: Scan, scans: dict[Node, Scan], batches_all: bool) -> None:
+    scan.prune()
+    for source in dict.fromkeys(x.inputs[0] for x in scan.sliced.values() if x.op == "item"):
+        if source in scans and scans[source].length == scan.length:
+            _reuse(scan, scans[source])
+    if any(x.op == "matmul" for x in scan.nodes):
+        scan.prune()
+        _sum_afterwards(scan)
+        _narrow(scan)
+        _count_ahead(scan)
+        _batch_products(scan, batches_all)
+    _hoist(scan)
+    scan.resolve({key: scan.sliced[x] for key, x in scan.stacks.items() if x in scan.sliced})
+
+
+def move_out_of_loops(graph: Graph, batches_all: bool) -> Graph:
+    """The graph must be simplified. With `batches_all`, products leave their loops however many rows a step has."""
+    nodes = ancestors(graph.roots)
+    scans = {x: Scan(x) for x in nodes if x.op == "scan" and x.attributes["length"] > 1}
+    if not scans:
+        return graph
+    # Later scans go first, since they decide what the earlier ones must keep.
+    live, items = set(graph.roots), {x: set[int]() for x in scans}
+    replaced: dict[Node, Node] = {}
+    for node in reversed(nodes):
+        if node not in live:
+            continue
+        reached = [node]
+        if scan := scans.get(node):
+            scan.outputs = {i: x for i, x in scan.outputs.items() if i in items[node]}
+            _improve(scan, scans, batches_all)
+            loop, outputs = scan.closed()
+            results = [outputs.get(i, build.constant(False, build.BOOL)) for i in range(max(outputs, default=0) + 1)]
+            replaced[node] = build.bundle(results, *[loop] * bool(scan.checks))
+            reached = ancestors([replaced[node]], lambda x: x.number > nodes[-1].number)
+        for x in reached:
+            live.update(x.inputs)
+            if x.op == "item" and x.inputs[0] in scans:
+                items[x.inputs[0]].add(x.attributes["index"])
+    found: dict[Node, Node] = {}
+    for node in filter(live.__contains__, nodes):
+        found[node] = copied([replaced.get(node, node)], found)[replaced.get(node, node)]
+    checks = [
+        found[x].inputs[-1] if x in scans else found[x] for x in graph.checks if x not in scans or scans[x].checks
+    ]
+    graph = graph.map(found.__getitem__)
+    graph.checks = checks
+    return simplify(graph)

@@ -1,0 +1,198 @@
+"""A scan taken apart, so that work can move across the edge of its body, and put together again."""
+
+from collections.abc import Callable, Container, Iterable
+from typing import Any
+
+from jitgrad.graph import build
+from jitgrad.graph.body import Body
+from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
+from jitgrad.graph.node import Graph, Node, Shape, ancestors
+from jitgrad.lower.simplify import simplify
+
+# The ops that `Scan.over_steps` can apply to all steps at once.
+BATCHABLE = frozenset(
+    {*ELEMENTWISE, *REDUCTIONS, "broadcast", "reshape", "transpose", "slice", "concatenate", "matmul"}
+)
+
+
+def copied(roots: Iterable[Node], found: dict[Node, Node]) -> dict[Node, Node]:
+    """Extends a mapping to copies of the roots, and of all between them and its keys. Other leaves stay."""
+    for x in ancestors(roots, lambda x: x not in found):
+        found[x] = x.with_inputs(tuple(found[y] for y in x.inputs))
+    return found
+
+
+def _placeholder(shape: Shape, like: Node) -> Node:
+    return Node("argument", (), shape, like.dtype)
+
+
+def _batched(x: Node, inputs: list[Node]) -> Node:
+    """`x` with a new first axis, from inputs that have one."""
+    first, attributes = inputs[0], dict(x.attributes)
+    shape = (first.shape[0], *x.shape)
+    if x.op == "broadcast":
+        ones = (1,) * (len(shape) - len(first.shape))
+        return build.broadcast(build.reshape(first, (shape[0], *ones, *first.shape[1:])), shape)
+    if x.op == "matmul" and inputs[1].op == "broadcast" and inputs[1].inputs[0].shape == x.inputs[1].shape:
+        if len(x.shape) == 2:
+            rows = build.reshape(first, (shape[0] * shape[1], first.shape[-1]))
+            return build.reshape(Node("matmul", (rows, inputs[1].inputs[0]), (rows.shape[0], shape[2]), x.dtype), shape)
+    shifts: dict[str, Callable[[Any], Any]] = {
+        "shape": lambda _: shape,
+        "axis": lambda axis: axis + 1,
+        "axes": lambda axes: (0,) * (x.op == "transpose") + tuple(axis + 1 for axis in axes),
+        "window": lambda window: (range(shape[0]), *window),
+    }
+    attributes |= {name: shift(attributes[name]) for name, shift in shifts.items() if name in attributes}
+    return Node(x.op, tuple(inputs), shape, x.dtype, attributes, x.line)
+
+
+class Scan:
+    """The leaves of the body are carries, slices and fixed values, each with the outer node that it comes from.
+
+    Outer nodes may use placeholders for the scan's own outputs, until it is closed.
+    """
+
+    def __init__(self, node: Node) -> None:
+        body, carries, slices = (node.attributes[name] for name in ("body", "carries", "slices"))
+        self.node, self.length = node, node.attributes["length"]
+        self.first = {_placeholder(x.shape, x): x for x in node.inputs[:carries]}
+        self.sliced: dict[Node, Node] = {}
+        self.fixed: dict[Node, Node] = {}
+        self._leaves: dict[tuple[Node, bool], Node] = {}
+        inputs = [*self.first, *map(self.slice_of, node.inputs[carries : carries + slices])]
+        results, self.checks = body.applied([*inputs, *map(self.inside, node.inputs[carries + slices :])])
+        self.following = dict(zip(self.first, results))
+        # What is wanted of the loop, by the placeholder for it: the last value of a carry, or a value of every step.
+        self.finals = {_placeholder(x.shape, x): x for x in self.first}
+        self.stacks = {_placeholder((self.length, *y.shape), y): y for y in results[carries:]}
+        self.outputs = dict(enumerate([*self.finals, *self.stacks]))  # the outer node that replaces each item
+        self.simplify()
+
+    def _leaf(self, outer: Node, sliced: bool) -> Node:
+        if (outer, sliced) not in self._leaves:
+            leaf = self._leaves[outer, sliced] = _placeholder(outer.shape[sliced:], outer)
+            (self.sliced if sliced else self.fixed)[leaf] = outer
+        return self._leaves[outer, sliced]
+
+    def inside(self, outer: Node) -> Node:
+        """The body's node for an outer one. The loop's inputs are dense, so a broadcast moves in with it."""
+        if outer.op == "broadcast":
+            return build.broadcast(self.inside(outer.inputs[0]), outer.shape)
+        return outer if outer.op == "constant" else self._leaf(outer, False)
+
+    def slice_of(self, outer: Node) -> Node:
+        """The body's node for one step's row of an outer array."""
+        if outer.op != "broadcast":
+            return self._leaf(outer, True)
+        (x,) = outer.inputs
+        if len(x.shape) < len(outer.shape):
+            row = self.inside(x)
+        else:
+            row = self.slice_of(x) if x.shape[0] > 1 else build.reshape(self.inside(x), x.shape[1:])
+        return build.broadcast(row, outer.shape[1:])
+
+    @property
+    def roots(self) -> list[Node]:
+        return [*self.checks, *self.following.values(), *self.stacks.values()]
+
+    @property
+    def nodes(self) -> list[Node]:
+        return ancestors(self.roots)
+
+    def depending_on(self, leaves: Iterable[Node]) -> set[Node]:
+        """These nodes and all that follow from them."""
+        found = set(leaves)
+        for x in self.nodes:
+            if not found.isdisjoint(x.inputs):
+                found.add(x)
+        return found
+
+    def _set_roots(self, checks: list[Node], results: list[Node]) -> None:
+        self.checks, self.stacks = checks, dict(zip(self.stacks, results[len(self.following) :]))
+        self.following = dict(zip(self.following, results))
+
+    def simplify(self) -> None:
+        graph = simplify(Graph([], self.roots[len(self.checks) :], {}, self.checks))
+        self._set_roots(graph.checks, graph.results)
+
+    def replace(self, changes: dict[Node, Node]) -> None:
+        """Puts new nodes, made of the leaves alone or of nodes that do not change, in place of some of the body's."""
+        found: dict[Node, Node] = {}
+        for x in self.nodes:
+            found[x] = copied([changes.get(x, x)], found)[changes.get(x, x)]
+        self._set_roots([found[x] for x in self.checks], [found[x] for x in self.roots[len(self.checks) :]])
+
+    def prune(self) -> None:
+        """Drops the carries and stacks that no output needs."""
+        used = set(ancestors(self.outputs.values(), lambda x: x.number > self.node.number))
+        self.finals = {key: x for key, x in self.finals.items() if key in used}
+        self.stacks = {key: x for key, x in self.stacks.items() if key in used}
+        needed, pending = set(), [*self.checks, *self.finals.values(), *self.stacks.values()]
+        for x in pending:
+            if x not in needed:
+                needed.add(x)
+                pending += [self.following[x]] if x in self.following else x.inputs
+        self.following = {x: y for x, y in self.following.items() if x in needed}
+
+    def resolve(self, changes: dict[Node, Node]) -> None:
+        """Puts outer nodes in place of some placeholders."""
+        made = ancestors(self.outputs.values(), lambda x: x.number > self.node.number)
+        found = {y: y for x in made for y in x.inputs if y.number <= self.node.number} | changes
+        self.outputs = {i: copied([x], found)[x] if x in made else x for i, x in self.outputs.items()}
+
+    def item(self, x: Node) -> Node:
+        """A new item of the original node, with the value of `x` at every step."""
+        index = max(self.outputs, default=-1) + 1
+        self.outputs[index] = self._stack(x)
+        return Node("item", (self.node,), (self.length, *x.shape), x.dtype, {"index": index})
+
+    def _stack(self, x: Node) -> Node:
+        key = next((key for key, y in self.stacks.items() if y is x), None) or _placeholder((self.length, *x.shape), x)
+        self.stacks[key] = x
+        return key
+
+    def accumulated(self, x: Node) -> Node:
+        """The sum of `x` over the steps, kept in a new carry."""
+        total, final = _placeholder(x.shape, x), _placeholder(x.shape, x)
+        self.first[total], self.finals[final] = build.constant(0, x.dtype, x.shape), total
+        self.following[total] = build.elementwise("add", total, x)
+        return final
+
+    def outside(self, x: Node) -> Node:
+        """The outer node for one that follows from fixed values alone."""
+        return copied([x], dict(self.fixed))[x]
+
+    def over_steps(self, root: Node, varying: Container[Node], moved: Container[Node] = ()) -> Node:
+        """An outer node with the value of `root` at every step. What is `moved` is computed there, all steps at once."""
+
+        def is_free(x: Node) -> bool:
+            """A slice of a value that would have to be stacked is smaller than that value."""
+            views = ("broadcast", "reshape", "transpose", "slice")
+            return x.op in views[:-1] or (x.op in views and build.viewed(x) in self.sliced)
+
+        found: dict[Node, Node] = {}
+
+        def value(x: Node) -> Node:
+            if x not in varying:
+                return build.broadcast(self.outside(x), (self.length, *x.shape))
+            return found.get(x) or self.sliced.get(x) or self._stack(x)
+
+        for x in ancestors([root], lambda x: x in varying and (x in moved or is_free(x))):
+            found[x] = _batched(x, list(map(value, x.inputs)))
+        return value(root)
+
+    def closed(self) -> tuple[Node, dict[int, Node]]:
+        """The new node, and what replaces each item of the original."""
+        self.prune()
+        used = set(self.nodes)
+        sliced, fixed = ([x for x in leaves if x in used] for leaves in (self.sliced, self.fixed))
+        stacked = list(dict.fromkeys(self.stacks.values()))
+        leaves, outer = [*self.following, *sliced, *fixed], self.first | self.sliced | self.fixed
+        body = Body(leaves, [*self.following.values(), *stacked], self.checks)
+        counts = len(self.following), len(sliced), self.length
+        node = build.scan(body, [outer[x] for x in leaves], *counts, self.node.attributes["reverse"])
+        node.line, items = self.node.line, build.items(node)
+        last, stacks = dict(zip(self.following, items)), dict(zip(stacked, items[len(self.following) :]))
+        self.resolve({key: last[x] for key, x in self.finals.items()} | {k: stacks[x] for k, x in self.stacks.items()})
+        return node, self.outputs
