@@ -283,7 +283,7 @@ def _routine(node: Node, size: int, *inputs: Value) -> Values:
 _WIDENED = {*ELEMENTWISE, *REDUCTIONS, "identity", "stop_gradient", "barrier", "reshape", "slice", "place"}
 
 BATCH_RULES: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(_WIDENED | {"concatenate", "scatter"}, _widened),
+    **dict.fromkeys(_WIDENED | {"concatenate", "scatter", "slide"}, _widened),
     "broadcast": lambda node, size, x: build.broadcast(_aligned(x.node, len(node.shape) + 1), (size, *node.shape)),
     "transpose": lambda node, size, x: build.transpose(x.node, (0, *(axis + 1 for axis in node.attributes["axes"]))),
     "routine": _routine,

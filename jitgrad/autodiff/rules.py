@@ -72,6 +72,18 @@ def _slice(dy: Any, y: Any, x: Any, window: Window) -> tuple[Any]:
     return (Array(build.place(build.constant(0, x.dtype, x.shape), dy.node, window)),)
 
 
+@gradient_of("slide")
+def _slide(dy: Any, y: Any, x: Any, axis: int, count: int, size: int, stride: int, dilation: int) -> tuple[Any]:
+    """Adds up either the windows or the places in them, whichever are fewer."""
+    if count < size:
+        dy, count, size, stride, dilation = dy.swapaxes(axis, axis + 1), size, count, dilation, stride
+    total = build.constant(0, x.dtype, x.shape)
+    for j in range(size):
+        window = build.along(x.shape, axis, range(j * dilation, j * dilation + count * stride, stride))
+        total = build.place(total, dy[(slice(None),) * (axis + 1) + (j,)].node, window, add=True)
+    return (Array(total),)
+
+
 def _survivors(cleared: Node) -> Node:
     """False in each window that a run of overwrites has cleared of its gradient."""
     mask = build.constant(True, build.BOOL, cleared.shape)

@@ -112,6 +112,17 @@ class Executable(interface.Executable):
         spare = self._spare[shape, dtype]
         return spare.pop() if spare else np.empty(shape, dtype)
 
+    def _left_side(self, matmul: Matmul) -> np.ndarray:
+        a, shape = matmul.a, (*matmul.epilogue.kept[:-1], matmul.depth)
+        if not matmul.gathered:
+            return self._view(a, shape)
+        rows, depth = matmul.gathered
+        a = a._replace(strides=a.strides[:-2] + rows.strides + depth.strides)
+        windows, matrix = self._view(a, shape[:-2] + rows.lengths + depth.lengths), self._room(shape, matmul.dtype.name)
+        self._call(np.copyto, matrix.reshape(windows.shape), windows)
+        self._spare[shape, matmul.dtype.name].append(matrix)
+        return matrix
+
     def _bind(self, fused: Fused, matmul: Matmul | None = None) -> None:
         shape, steps = fused.kept + fused.reduced, fused.steps
         values: list[Any] = []
@@ -145,8 +156,8 @@ class Executable(interface.Executable):
             elif op == "product":
                 assert matmul
                 value = owned[i] = self._room(shape, dtype)
-                a = self._view(matmul.a, (*shape[:-1], matmul.depth))
-                self._call(np.matmul, a, self._view(matmul.b, (*shape[:-2], matmul.depth, shape[-1])), out=value)
+                b = self._view(matmul.b, (*shape[:-2], matmul.depth, shape[-1]))
+                self._call(np.matmul, self._left_side(matmul), b, out=value)
             elif op == "constant":
                 value = np.array(fused.constants[operand])
             elif op == "iota":

@@ -17,7 +17,7 @@ INDEX = np.dtype(np.int64)
 
 Window = tuple[range, ...]  # the positions taken on each axis
 
-VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice"})
+VIEWS = frozenset({"broadcast", "reshape", "transpose", "slice", "slide"})
 # Nodes that have their first input's value, and matter only to differentiation.
 MARKERS = frozenset({"identity", "stop_gradient", "call"})
 CONTROL = frozenset({"scan", "while", "cond"})
@@ -69,6 +69,21 @@ def slice_of(x: Node, window: Window) -> Node:
     if window == tuple(map(range, x.shape)):
         return x
     return Node("slice", (x,), tuple(map(len, window)), x.dtype, {"window": window})
+
+
+def slide(x: Node, axis: int, count: int, size: int, stride: int = 1, dilation: int = 1) -> Node:
+    """Windows along an axis, which becomes two: place `j` of window `i` is `x[i * stride + j * dilation]`."""
+    shape = (*x.shape[:axis], count, size, *x.shape[axis + 1 :])
+    if count <= 1 or size <= 1 or (stride, dilation) == (size, 1):  # no element is in two windows
+        step = dilation if count <= 1 else stride if size <= 1 else 1
+        return reshape(slice_of(x, along(x.shape, axis, range(0, count * size * step, step))), shape)
+    attributes = {"axis": axis, "count": count, "size": size, "stride": stride, "dilation": dilation}
+    return Node("slide", (x,), shape, x.dtype, attributes)
+
+
+def along(shape: Shape, axis: int, positions: range) -> Window:
+    """The window that takes these positions on one axis, and all of the others."""
+    return tuple(positions if i == axis else range(length) for i, length in enumerate(shape))
 
 
 def place(base: Node, piece: Node, window: Window, add: bool = False) -> Node:

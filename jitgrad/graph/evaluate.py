@@ -34,6 +34,13 @@ def _broadcast(x: np.ndarray, shape: Shape) -> np.ndarray:
     return np.ndarray(shape, x.dtype, x, 0, strides)
 
 
+def _slide(x: np.ndarray, axis: int, count: int, size: int, stride: int, dilation: int) -> np.ndarray:
+    step = x.strides[axis]
+    shape = (*x.shape[:axis], count, size, *x.shape[axis + 1 :])
+    strides = (*x.strides[:axis], step * stride, step * dilation, *x.strides[axis + 1 :])
+    return np.lib.stride_tricks.as_strided(x, shape, strides, writeable=False)
+
+
 def _place(base: np.ndarray, piece: np.ndarray, window: Window, add: bool) -> np.ndarray:
     result = base.copy()
     result[slices(window)] = base[slices(window)] + piece if add else piece
@@ -96,6 +103,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "reshape": lambda x, shape: x.reshape(shape),
     "transpose": lambda x, axes: x.transpose(axes),
     "slice": lambda x, window: x[slices(window)],
+    "slide": _slide,
     "place": _place,
     "concatenate": lambda *pieces, axis: np.concatenate(pieces, axis),
     "gather": lambda x, index, axis: x[_positions(x.shape, index, axis)],

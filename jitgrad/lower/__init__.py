@@ -2,6 +2,7 @@
 
 from jitgrad.graph.node import Graph
 from jitgrad.lower.control import Lowering
+from jitgrad.lower.arrange import arrange
 from jitgrad.lower.emit import emit
 from jitgrad.lower.expand import Tuning, expand
 from jitgrad.lower.forward import forward_reads
@@ -16,7 +17,7 @@ from jitgrad.lower.simplify import simplify
 
 def _instructions(graph: Graph, tuning: Tuning) -> Program:
     graph = move_out_of_loops(simplify(graph), batches_all=not tuning.counts_steps)
-    work = materialise(expand(forward_reads(graph), tuning))
+    work = materialise(arrange(expand(forward_reads(graph), tuning)))
     return emit(work, schedule(work, fuse(work)), Lowering(_instructions, tuning))
 
 

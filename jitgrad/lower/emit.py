@@ -7,7 +7,7 @@ import numpy as np
 
 from jitgrad.graph import build
 from jitgrad.graph.elementwise import REDUCTIONS
-from jitgrad.graph.node import Node
+from jitgrad.graph.node import Node, Shape
 from jitgrad.lower.control import Control, Lowering
 from jitgrad.lower.fuse import Group, domain
 from jitgrad.lower.layout import Layout, contiguous, squeezed, windowed
@@ -17,6 +17,7 @@ from jitgrad.lower.program import (
     Access,
     Buffer,
     Check,
+    Fold,
     Fused,
     Instruction,
     Matmul,
@@ -198,20 +199,32 @@ def _fused(kernel: _Kernel) -> Fused:
     )
 
 
+def _fold(lengths: Shape, strides: tuple[int, ...]) -> Fold:
+    axes = _merged([(length, (stride,)) for length, stride in zip(lengths, strides) if length > 1] or [(1, (0,))])
+    return Fold(_lengths(axes), tuple(stride for _, (stride,) in axes))
+
+
 def _matmul(kernel: _Kernel, node: Node) -> Matmul:
     a, b = map(kernel.buffers.access, kernel.work.reads[node])
+    gathered = None
+    if "folds" in node.attributes:
+        start = len(node.shape) - 2
+        rows, depth = slice(start, start + node.attributes["folds"][0]), slice(-node.attributes["folds"][1], None)
+        shape = node.inputs[0].shape
+        gathered = _fold(shape[rows], a.strides[rows]), _fold(shape[depth], a.strides[depth])
+        a = a._replace(strides=(*a.strides[:start], 0, 0))
     # Over the result's axes, `a` stays put along columns and `b` along rows. Rows then merge with a shared batch.
     sides = [
         a._replace(strides=squeezed((*a.strides[:-1], 0), node.shape)),
         b._replace(strides=squeezed((*b.strides[:-2], 0, b.strides[-1]), node.shape)),
     ]
-    axes = _axes(kernel.group, sides + kernel.operands)
-    axes = [*_merged(axes[:-1]), axes[-1]]
+    axes, fixed = _axes(kernel.group, sides + kernel.operands), -2 if gathered else -1
+    axes = [*_merged(axes[:fixed]), *axes[fixed:]]
     left, right, *operands = _over(sides + kernel.operands, axes)
     left = left._replace(strides=(*left.strides[:-1], a.strides[-1]))
     right = right._replace(strides=(*right.strides[:-2], *b.strides[-2:]))
     epilogue = Fused(tuple(kernel.steps), operands, kernel.constants, _lengths(axes))
-    return Matmul(left, right, node.inputs[0].shape[-1], epilogue)
+    return Matmul(left, right, node.inputs[1].shape[-2], epilogue, gathered=gathered)
 
 
 def _instruction(work: Work, group: Group, buffers: _Buffers, stored: set[Node]) -> Instruction:
@@ -255,7 +268,7 @@ def emit(work: Work, schedule: Schedule, lower: Lowering) -> Program:
     for group in schedule.groups:
         if group.space.kind in build.SEVERAL:
             instructions += _several(work, group, buffers, lower)
-        else:
+        elif group.space.kind != "join":
             instructions.append(_instruction(work, group, buffers, stored))
     instructions += [_copy(buffers.of(x), buffers.of_variable(work.writes[x], x)) for x in schedule.postponed]
     used = (access.buffer for instruction in instructions for access in instruction.accesses if access.buffer)

@@ -3,16 +3,21 @@
 Every choice here depends on shapes alone, so a result never depends on the number of threads.
 """
 
+import itertools
 import math
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
 from jitgrad.graph import build
+from jitgrad.graph.build import Window
 from jitgrad.graph.elementwise import REDUCTIONS
-from jitgrad.graph.node import Graph, Node
+from jitgrad.graph.node import Graph, Node, Shape
+from jitgrad.lower.layout import squeezed
 from jitgrad.lower.rewrite import rewrite, table
 from jitgrad.lower.simplify import trivial_reduction
+
+_MOST_TILES = 64  # bounds the walk down a chain of updates
 
 
 class Tuning(NamedTuple):
@@ -22,7 +27,7 @@ class Tuning(NamedTuple):
     # whether it runs along the last axis.
     reduction_parts: Callable[[int, int, bool], int] = lambda results, length, along_rows: 1
     # Into how many parts to split a product's inner axis, given its batch, rows, columns and inner length, and
-    # whether either side is transposed.
+    # whether either side is transposed or gathered.
     matmul_parts: Callable[[int, int, int, int, bool], int] = lambda batch, rows, columns, depth, transposed: 1
     # Smaller temporaries keep memory of their own, which lets independent instructions overlap.
     smallest_reused: int = 0
@@ -33,7 +38,7 @@ class Tuning(NamedTuple):
 def _thin_product(node: Node) -> Node | None:
     """A product with a vector reuses nothing, so it is better as a sum that fuses with its neighbours."""
     a, b = node.inputs
-    if 1 not in (*a.shape[-2:], b.shape[-1]):
+    if "folds" in node.attributes or 1 not in (*a.shape[-2:], b.shape[-1]):
         return None
     rank = len(a.shape)
     terms = build.elementwise("multiply", build.reshape(a, (*a.shape, 1)), _with_axis(b, rank - 2))
@@ -45,33 +50,115 @@ def _with_axis(x: Node, axis: int) -> Node:
 
 
 def _span(x: Node, axis: int, positions: range) -> Node:
-    return build.slice_of(x, tuple(positions if i == axis else range(length) for i, length in enumerate(x.shape)))
+    return build.slice_of(x, build.along(x.shape, axis, positions))
+
+
+def _slides(x: Node) -> bool:
+    while x.op in build.VIEWS and x.op != "slide":
+        x = x.inputs[0]
+    return x.op == "slide"
+
+
+def _runs(lengths: Shape, products: Shape) -> list[Shape] | None:
+    """The lengths in consecutive runs with those products, if they part so."""
+    left, runs = list(lengths), []
+    for product in products:
+        run: Shape = ()
+        while math.prod(run) < product:
+            run += (left.pop(0),)
+        if math.prod(run) != product:
+            return None
+        runs.append(run)
+    return runs
+
+
+def _gathered_product(node: Node) -> Node | None:
+    """Reads sliding windows where they lie. Made into a matrix first, they would be several times their array's size.
+
+    The left side then keeps its several axes for rows and for depth, and the attribute `folds` counts them.
+    """
+    a, b = node.inputs
+    rank = len(node.shape)
+    swapped = a.op == "transpose" and a.attributes["axes"] == (*range(rank - 2), rank - 1, rank - 2)
+    matrix = a.inputs[0] if swapped else a
+    if "folds" in node.attributes or matrix.op != "reshape" or not _slides(matrix):
+        return None
+    (windows,) = matrix.inputs
+    runs = _runs(squeezed(windows.shape, windows.shape), matrix.shape)
+    if runs is None:
+        return None
+    first, second = runs[-2:]
+    left = build.reshape(windows, (*matrix.shape[:-2], *first, *second))
+    if swapped:
+        middle = rank - 2 + len(first)
+        left = build.transpose(left, (*range(rank - 2), *range(middle, len(left.shape)), *range(rank - 2, middle)))
+        first, second = second, first
+    return Node("matmul", (left, b), node.shape, node.dtype, {"folds": (len(first), len(second))}, node.line)
 
 
 def _split_product(tuning: Tuning, node: Node) -> Node | None:
     """Turns a long inner axis into a batch of shorter ones, and sums over the batch."""
     a, b = node.inputs
-    *batch, rows, depth = a.shape
-    columns, rank = b.shape[-1], len(a.shape)
-    transposed = "transpose" in (a.op, b.op)
-    wanted = min(tuning.matmul_parts(math.prod(batch), rows, columns, depth, transposed), depth)
+    *batch, rows, columns = node.shape
+    rank, depth = len(batch), b.shape[-2]
+    axis = rank + node.attributes.get("folds", (1,))[0]  # the outermost of the depth, which is the one to cut
+    length = a.shape[axis]
+    transposed = "transpose" in (a.op, b.op) or "folds" in node.attributes
+    wanted = min(tuning.matmul_parts(math.prod(batch), rows, columns, depth, transposed), length)
     if wanted < 2 or node.attributes.get("split"):
         return None
-    parts = next((n for n in range(wanted, max(wanted // 2, 1), -1) if depth % n == 0), wanted)
-    length = depth // parts
-    whole, rest = range(parts * length), range(parts * length, depth)
+    parts = next((n for n in range(wanted, max(wanted // 2, 1), -1) if length % n == 0), wanted)
+    whole = length - length % parts
+    taken = whole * (depth // length)
 
     def product(left: Node, right: Node) -> Node:
-        shape = (*left.shape[:-1], columns)
-        return Node("matmul", (left, right), shape, node.dtype, {"split": True}, node.line)
+        shape = (*right.shape[:-2], rows, columns)
+        return Node("matmul", (left, right), shape, node.dtype, node.attributes | {"split": True}, node.line)
 
-    left = build.reshape(_span(a, rank - 1, whole), (*batch, rows, parts, length))
-    left = build.transpose(left, (*range(rank - 2), rank - 1, rank - 2, rank))
-    right = build.reshape(_span(b, rank - 2, whole), (*batch, parts, length, columns))
-    total = build.reshape(build.reduce("sum", product(left, right), (rank - 2,)), node.shape)
-    if not rest:
+    left = build.reshape(_span(a, axis, range(whole)), (*a.shape[:axis], parts, whole // parts, *a.shape[axis + 1 :]))
+    left = build.transpose(left, (*range(rank), axis, *range(rank, axis), *range(axis + 1, len(left.shape))))
+    right = build.reshape(_span(b, rank, range(taken)), (*batch, parts, taken // parts, columns))
+    total = build.reshape(build.reduce("sum", product(left, right), (rank,)), node.shape)
+    if whole == length:
         return total
-    return build.elementwise("add", total, product(_span(a, rank - 1, rest), _span(b, rank - 2, rest)))
+    rest = product(_span(a, axis, range(whole, length)), _span(b, rank, range(taken, depth)))
+    return build.elementwise("add", total, rest)
+
+
+def _join(like: Node, pieces: list[Node], windows: list[Window]) -> Node:
+    """An array that its pieces fill exactly. They may be written in any order, or by one kernel."""
+    return Node("join", tuple(pieces), like.shape, like.dtype, {"windows": tuple(windows)}, like.line)
+
+
+def _concatenation(node: Node) -> Node:
+    axis = node.attributes["axis"]
+    edges = itertools.accumulate((x.shape[axis] for x in node.inputs), initial=0)
+    windows = [build.along(node.shape, axis, range(*span)) for span in itertools.pairwise(edges)]
+    return _join(node, list(node.inputs), windows)
+
+
+def _apart(first: range, second: range) -> bool:
+    if (first[0] - second[0]) % math.gcd(first.step, second.step):
+        return True
+    return max(first[0], first[-1]) < min(second[0], second[-1]) or max(second[0], second[-1]) < min(
+        first[0], first[-1]
+    )
+
+
+def _tiling(node: Node) -> Node | None:
+    """Updates that write each element of a constant array once, as the gradient of a split does."""
+    updates: list[Node] = []
+    base = node
+    while base.op == "place" and len(updates) < _MOST_TILES:
+        updates.insert(0, base)
+        base = base.inputs[0]
+    start, windows = build.viewed(base), [x.attributes["window"] for x in updates]
+    if start.op != "constant" or sum(x.inputs[1].size for x in updates) != node.size:
+        return None
+    if not all(any(map(_apart, *pair)) for pair in itertools.combinations(windows, 2)):
+        return None
+    pieces = [build.elementwise("add", start, x.inputs[1]) if x.attributes["add"] else x.inputs[1] for x in updates]
+    return _join(node, pieces, windows)
 
 
 def _split_reduction(tuning: Tuning, node: Node) -> Node | None:
@@ -91,7 +178,10 @@ def _split_reduction(tuning: Tuning, node: Node) -> Node | None:
 def expand(graph: Graph, tuning: Tuning) -> Graph:
     rules = table(
         (("matmul",), _thin_product),
+        (("matmul",), _gathered_product),
         (("matmul",), partial(_split_product, tuning)),
+        (("concatenate",), _concatenation),
+        (("place",), _tiling),
         (REDUCTIONS, trivial_reduction),
         (REDUCTIONS, partial(_split_reduction, tuning)),
     )

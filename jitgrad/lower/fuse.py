@@ -24,8 +24,8 @@ from jitgrad.lower.materialise import UPDATES, Read, Work
 LARGEST_TREE = 48
 LARGEST_GROUP = 128
 
-_ALONE = frozenset({"scatter", "check", *SEVERAL})
-_OPAQUE = frozenset({"matmul", "check", "barrier", "item", *SEVERAL})  # these read memory, not a kernel's values
+_ALONE = frozenset({"scatter", "check", "join", *SEVERAL})
+_OPAQUE = frozenset({"matmul", "check", "barrier", "item", "join", *SEVERAL})  # these read memory, not values
 
 
 class Space(NamedTuple):

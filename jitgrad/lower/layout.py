@@ -25,6 +25,11 @@ def squeezed(values: Sequence[int], shape: Shape) -> tuple[int, ...]:
     return tuple(value for value, length in zip(values, shape, strict=True) if length != 1)
 
 
+def is_ordered(layout: Layout, shape: Shape) -> bool:
+    """Whether the elements follow each other in memory, in C order."""
+    return squeezed(layout.strides, shape) == squeezed(contiguous(shape).strides, shape)
+
+
 def windowed(layout: Layout, window: Window) -> Layout:
     offset = layout.offset + sum(stride * positions.start for stride, positions in zip(layout.strides, window))
     return Layout(offset, tuple(stride * positions.step for stride, positions in zip(layout.strides, window)))
@@ -54,6 +59,10 @@ def through_view(layout: Layout, view: Node) -> Layout | None:
         return _reshaped(layout, source, view.shape)
     if view.op == "slice":
         return windowed(layout, view.attributes["window"])
+    if view.op == "slide":
+        axis, strides = view.attributes["axis"], layout.strides
+        steps = (strides[axis] * view.attributes[name] for name in ("stride", "dilation"))
+        return Layout(layout.offset, (*strides[:axis], *steps, *strides[axis + 1 :]))
     if view.op == "transpose":
         return Layout(layout.offset, tuple(layout.strides[axis] for axis in view.attributes["axes"]))
     kept = (0 if length == 1 else stride for stride, length in zip(layout.strides, source))

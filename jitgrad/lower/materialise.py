@@ -14,7 +14,7 @@ from jitgrad.graph.routines import STRIDED
 from jitgrad.lower.layout import Layout, contiguous, squeezed, through_view
 
 GENERATED = frozenset({"constant", "iota"})  # leaves that kernels compute, with no memory behind them
-UPDATES = frozenset({"place", "put", "scatter"})  # these change their first input's memory
+UPDATES = frozenset({"place", "put", "scatter", "join"})  # these change their first input's memory
 
 
 class Read(NamedTuple):
@@ -73,14 +73,13 @@ def materialise(graph: Graph) -> Work:
         return Read(source, through_view(layout, x) or layout)
 
     def joined(node: Node) -> Read:
-        axis, start = node.attributes["axis"], 0
-        whole = _whole(Node("empty", (), node.shape, node.dtype))
-        for piece in node.inputs:
-            window = tuple(range(start, start + n) if i == axis else range(n) for i, n in enumerate(piece.shape))
-            update = build.place(whole.source, piece, window)
+        """Each piece is placed by itself. The join, which is no instruction, only waits for them all."""
+        memory, parts = _whole(Node("empty", (), node.shape, node.dtype)), []
+        for piece, window in zip(node.inputs, node.attributes["windows"]):
+            update = build.place(memory.source, piece, window)
             update.line = node.line
-            whole, start = compute(update, [whole, found[piece]]), start + piece.shape[axis]
-        return whole
+            parts.append(compute(update, [memory, found[piece]]))
+        return compute(node.with_inputs(tuple(part.source for part in parts)), parts)
 
     for node in nodes:
         if node.op in build.SEVERAL:
@@ -94,7 +93,7 @@ def materialise(graph: Graph) -> Work:
             found[node] = Read(source, strided) if strided else Read(copied(node.inputs[0]).source, _whole(node).layout)
         elif node.op == "barrier" and found[node.inputs[0]].source not in work.reads:
             found[node] = found[node.inputs[0]]  # no kernel made it, so there is none to keep apart from
-        elif node.op == "concatenate":
+        elif node.op == "join":
             found[node] = joined(node)
         elif node.op in ("matmul", "check"):
             found[node] = compute(node, list(map(in_memory if node.op == "matmul" else copied, node.inputs)))

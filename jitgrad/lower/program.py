@@ -105,16 +105,33 @@ class Fused:
         return f"reduce {list(self.kept)} over {list(self.reduced)}" if self.reduced else f"map {list(self.kept)}"
 
 
+class Fold(NamedTuple):
+    """Several strided axes that are walked as one, in C order."""
+
+    lengths: Shape
+    strides: tuple[int, ...]
+
+    def positions(self) -> np.ndarray:
+        return sum(i * stride for i, stride in zip(np.indices(self.lengths, sparse=True), self.strides)).ravel()  # type: ignore[union-attr]
+
+    def __str__(self) -> str:
+        return f"({', '.join(f'{length} by {stride}' for length, stride in zip(*self))})"
+
+
 @dataclass(eq=False)
 class Matmul:
     """Feeds `a @ b` to the epilogue, whose axes are the batch, rows and columns. The strides of `a` and `b` follow
-    their own axes: the batch, then rows and depth, or depth and columns."""
+    their own axes: the batch, then rows and depth, or depth and columns.
+
+    A convolution's left side is gathered: its last two strides are zero, and two folds place its rows and its depth.
+    """
 
     a: Access
     b: Access
     depth: int
     epilogue: Fused
     line: Line | None = None
+    gathered: tuple[Fold, Fold] | None = None
 
     @property
     def dtype(self) -> np.dtype:
@@ -133,7 +150,8 @@ class Matmul:
         return self.epilogue.listing()
 
     def __str__(self) -> str:
-        return f"matmul {list(self.epilogue.kept)} = {self.a} @ {self.b} over {self.depth}"
+        left = "".join(map(str, [self.a, *(self.gathered or ())]))
+        return f"matmul {list(self.epilogue.kept)} = {left} @ {self.b} over {self.depth}"
 
 
 @dataclass(eq=False)

@@ -46,6 +46,8 @@ from jitgrad.nn.activations import (
 )
 from jitgrad.nn.attention import attention
 from jitgrad.nn.containers import Identity, ModuleDict, ModuleList, Sequential
+from jitgrad.nn.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d
+from jitgrad.nn.convolution_layers import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d
 from jitgrad.nn.dropout import Dropout, Dropout1d, Dropout2d, dropout, dropout1d, dropout2d
 from jitgrad.nn.linear import Embedding, Linear, embedding, linear, one_hot
 from jitgrad.nn.loss_layers import (
@@ -72,6 +74,20 @@ from jitgrad.nn.module import Module
 from jitgrad.nn.normalisation import batch_norm, cosine_similarity, group_norm, layer_norm, normalize, rms_norm
 from jitgrad.nn.normalisation_layers import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from jitgrad.nn.parameter import Buffer, Parameter
+from jitgrad.nn.pooling import (
+    AdaptiveAvgPool1d,
+    AdaptiveAvgPool2d,
+    AvgPool1d,
+    AvgPool2d,
+    MaxPool1d,
+    MaxPool2d,
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    avg_pool1d,
+    avg_pool2d,
+    max_pool1d,
+    max_pool2d,
+)
 from jitgrad.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from jitgrad.nn.shapes import Flatten, Unflatten, flatten, unflatten
 
@@ -83,11 +99,20 @@ __all__ = [
     "LSTM",
     "RNN",
     "SELU",
+    "AdaptiveAvgPool1d",
+    "AdaptiveAvgPool2d",
+    "AvgPool1d",
+    "AvgPool2d",
     "BCELoss",
     "BCEWithLogitsLoss",
     "BatchNorm1d",
     "BatchNorm2d",
     "Buffer",
+    "Conv1d",
+    "Conv2d",
+    "Conv3d",
+    "ConvTranspose1d",
+    "ConvTranspose2d",
     "CrossEntropyLoss",
     "Dropout",
     "Dropout1d",
@@ -109,6 +134,8 @@ __all__ = [
     "LogSigmoid",
     "LogSoftmax",
     "MSELoss",
+    "MaxPool1d",
+    "MaxPool2d",
     "Mish",
     "Module",
     "ModuleDict",
@@ -128,10 +155,19 @@ __all__ = [
     "Softplus",
     "Tanh",
     "Unflatten",
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
     "attention",
+    "avg_pool1d",
+    "avg_pool2d",
     "batch_norm",
     "binary_cross_entropy",
     "binary_cross_entropy_with_logits",
+    "conv1d",
+    "conv2d",
+    "conv3d",
+    "conv_transpose1d",
+    "conv_transpose2d",
     "cosine_similarity",
     "cross_entropy",
     "dropout",
@@ -155,6 +191,8 @@ __all__ = [
     "log_sigmoid",
     "log_softmax",
     "logsumexp",
+    "max_pool1d",
+    "max_pool2d",
     "mish",
     "mse_loss",
     "nll_loss",

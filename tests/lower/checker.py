@@ -29,7 +29,10 @@ def touches(instruction):
     if isinstance(instruction, Matmul):
         *batch, rows, columns = instruction.epilogue.kept
         sides = (instruction.a, (rows, instruction.depth)), (instruction.b, (instruction.depth, columns))
-        return [("factor", x, positions(x, (*batch, *shape))) for x, shape in sides] + touches(instruction.epilogue)
+        left, right = (positions(x, (*batch, *shape)) for x, shape in sides)
+        if instruction.gathered:
+            left = left + np.add.outer(*(fold.positions() for fold in instruction.gathered))
+        return [("factor", instruction.a, left), ("factor", instruction.b, right), *touches(instruction.epilogue)]
     found = []
     for step in instruction.steps:
         if step.op in ("load", "store", "gather", "scatter"):
@@ -46,13 +49,14 @@ def check_memory(program):
     ready = {x: np.full(x.shape, x.kind not in ("result", "temporary")).ravel() for x in program.buffers}
     for number, instruction in enumerate(program.instructions):
         touched = touches(instruction)
-        stores = {access.buffer: access for op, access, _ in touched if op == "store"}
+        stores = [(access, at) for op, access, at in touched if op == "store"]
         for op, access, at in touched:
             where = f"{op} {access} in instruction {number} of {program}"
             assert at.min() >= 0 and at.max() < ready[access.buffer].size, f"outside its buffer: {where}"
             assert op == "store" or ready[access.buffer][at].all(), f"read before it is written: {where}"
-            if access.buffer in stores:
-                assert op in ("load", "store") and access == stores[access.buffer], f"races with a store: {where}"
+            for store, written in stores:
+                if store.buffer is access.buffer and not (op in ("load", "store") and access == store):
+                    assert not np.intersect1d(at, written).size, f"races with a store: {where}"
         for op, access, at in touched:
             if op == "store":
                 ready[access.buffer][at] = True

@@ -65,7 +65,7 @@ class Product(NamedTuple):
 
     a_slot: int
     a_offset: int
-    a_row: int
+    a_row: int  # if `a` is gathered, this and the next are the addresses of tables of offsets
     a_step: int  # along the depth
     b_slot: int
     b_offset: int
@@ -76,6 +76,7 @@ class Product(NamedTuple):
     depth_block: int
     row_block: int
     column_block: int  # also the width of the tile that the epilogue reads
+    strip_rows: int
     packs_a: int
     packs_b: int
     flat: int

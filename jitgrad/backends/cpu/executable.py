@@ -139,11 +139,14 @@ class _Table:
         tile = Access(None, 0, (0,) * batch_rank + (blocking.column_block, 1))
         form = form_of(matmul.epilogue, target.current(), tile)
         sides = [word for x in (a, b) for word in (_slot(x), *(size * n for n in (x.offset, *x.strides[-2:])))]
+        if matmul.gathered:
+            sides[2:4] = (self.kept.data(size * fold.positions()) for fold in matmul.gathered)
         epilogue = self._code("fused", source.source_of(form)), self.kept.block(source.words_of(matmul.epilogue, tile))
         product = blocks.Product._make([*sides, batch_rank, matmul.depth, *blocking, *epilogue])
         batch = [size * x.strides[axis] for axis in range(batch_rank) for x in (a, b)]
         split = self._splitter.split(matmul, form)
-        return self._code("matmul", matmul.dtype.name), [*product, *batch], split
+        variant = f"{matmul.dtype} {'gathered' if matmul.gathered else 'strided'}"
+        return self._code("matmul", variant), [*product, *batch], split
 
 
 def _raise_failure(program: Program, arena: np.ndarray, row: int) -> None:

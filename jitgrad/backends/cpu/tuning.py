@@ -35,6 +35,7 @@ class Blocking(NamedTuple):
     depth_block: int
     row_block: int
     column_block: int
+    strip_rows: int
     packs_a: bool
     packs_b: bool
     flat: bool
@@ -56,10 +57,12 @@ def blocking(matmul: Matmul, target: Target) -> Blocking:
     depth_block = ceiling(matmul.depth, ceiling(matmul.depth, DEPTH_BLOCK * (1 + (rows <= 128))))
     panels = min(blocks.B_BYTES // (ceiling(depth_block, lanes) * lanes * itemsize * panel), 1024 // (itemsize * panel))
     column_block = min(panels, ceiling(columns, panel)) * panel
-    strips = blocks.C_BYTES // (blocks.STRIP_ROWS * column_block * itemsize)  # whole, as a tile stores spare rows too
-    row_block = strips * blocks.STRIP_ROWS if depth_block < matmul.depth else rows
+    # Narrow strips are taller, so that each is worth a call of the epilogue.
+    strip_rows = blocks.STRIP_ROWS * max(1, panel // (ceiling(columns, lanes) * lanes))
+    strips = blocks.C_BYTES // (strip_rows * column_block * itemsize)  # whole, as a tile stores spare rows too
+    row_block = strips * strip_rows if depth_block < matmul.depth else rows
     (a_row, a_step), (b_step, b_column) = matmul.a.strides[-2:], matmul.b.strides[-2:]
     packs_a = a_row == 1 and columns > panel and depth_block * a_step * itemsize > 256 << 10
     packs_b = b_column != 1 or (rows > 2 * blocks.STRIP_ROWS and depth_block * abs(b_step) * itemsize > 64 << 10)
     flat = is_flat(matmul, target)  # each row of a tile then overwrites the padding of the last
-    return Blocking(depth_block, row_block, columns if flat else column_block, packs_a, packs_b, flat)
+    return Blocking(depth_block, row_block, columns if flat else column_block, strip_rows, packs_a, packs_b, flat)

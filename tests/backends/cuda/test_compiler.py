@@ -83,6 +83,7 @@ def example(op):
             "reshape": lambda: build.reshape(x, (9,)),
             "transpose": lambda: build.transpose(x, (1, 0)),
             "slice": lambda: build.slice_of(x, window),
+            "slide": lambda: build.slide(x, 1, 2, 2),
             "place": lambda: build.place(x, build.slice_of(y, window), window, add=True),
             "concatenate": lambda: build.concatenate([x, y], 1),
             "gather": lambda: build.gather(x, index, 0),

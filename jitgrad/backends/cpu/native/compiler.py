@@ -40,7 +40,7 @@ def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
     if kind == "fused":
         return _fused_kernel(detail)
     if kind == "matmul":
-        return matmul_kernel(target, detail)
+        return matmul_kernel(target, *detail.split())
     if kind == "attention":
         return attention_kernel(target, detail)
     if kind == "routine":

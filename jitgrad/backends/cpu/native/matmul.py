@@ -2,6 +2,7 @@
 
 One kernel for each float width serves every shape and transpose. `a` is read where it lies, through its strides,
 unless it runs down columns of a large array. `b` is copied into panels one tile wide, unless it already suits.
+A second form serves convolutions: it finds the rows and the depth of `a` through two tables of offsets.
 """
 
 from collections.abc import Callable
@@ -17,13 +18,13 @@ read_product = reader(Product)
 PRODUCT_BYTES = WORD * len(Product._fields)
 
 
-def matmul_kernel(target: Target, dtype_name: str) -> Callable[[int, int, int, int], int]:
-    dtype = np.dtype(dtype_name)
+def matmul_kernel(target: Target, dtype_name: str, form: str) -> Callable[[int, int, int, int], int]:
+    dtype, gathered = np.dtype(dtype_name), form == "gathered"
     size, lanes = dtype.itemsize, target.lanes(dtype.itemsize)
     panel = lanes * target.tile_vectors
     a_pitch = -(-STRIP_ROWS // lanes) * lanes * size
     pack = staged(packer(dtype, lanes))
-    multiply = staged(panel_product(dtype, lanes, target.tile_vectors))
+    multiply = staged(panel_product(dtype, lanes, target.tile_vectors, gathered))
 
     def matmul(block: int, slots: int, box: int, scratch: int) -> int:
         p = read_product(block, 0)
@@ -49,10 +50,12 @@ def matmul_kernel(target: Target, dtype_name: str) -> Callable[[int, int, int, i
                     i1 = min(i0 + p.row_block, bottom)
                     for k in range(0, p.depth, p.depth_block):
                         depth = min(p.depth_block, p.depth - k)
-                        for i in range(i0, i1, STRIP_ROWS):
-                            height = min(STRIP_ROWS, i1 - i)
+                        for i in range(i0, i1, p.strip_rows):
+                            height = min(p.strip_rows, i1 - i)
                             strip, a_row, a_step = a + i * p.a_row + k * p.a_step, p.a_row, p.a_step
-                            if p.packs_a:
+                            if gathered:
+                                strip, a_row, a_step = a, a_row + i * WORD, a_step + k * WORD
+                            elif p.packs_a:
                                 pack(packed_a, a_pitch, strip, a_step, size, depth, height)
                                 strip, a_step = packed_a, a_pitch
                             c = results + (i - i0) * c_row * (p.depth_block < p.depth)

@@ -22,21 +22,26 @@ from jitgrad.backends.cpu.native.vector import (
 _ZERO = partial(constant, 0, INDEX)
 
 
-def register_tile(dtype: np.dtype, lanes: int, rows: int, vectors: int) -> Callable[..., None]:
+def register_tile(dtype: np.dtype, lanes: int, rows: int, vectors: int, gathered: bool = False) -> Callable[..., None]:
     """`c (+)= a @ b` for a tile whose sums stay in registers.
 
     `b` and `c` are whole vectors wide, and `c` has room for every row. Past `live` rows, the last row of `a` repeats.
     Each call sums from zero and adds to `c` at the end, which keeps the rounding error of a long product small.
+    If `a` is gathered, each of its two strides is replaced by the address of a table of offsets.
     """
 
+    def offset(stride: Value, i: Value) -> Value:
+        return (Pointer(stride, INDEX) + i).load() if gathered else i * stride
+
     def emit(a, a_row, a_step, live, b, b_step, c, c_row, depth, adds):  # type: ignore[no-untyped-def]
-        starts = [a + where(live > i, i * a_row, (live - 1) * a_row) for i in range(rows)]
+        starts = [a + offset(a_row, where(live > i, i, live - 1)) for i in range(rows)]
         zero = constant(0, dtype).repeated(lanes)
         sums = {(i, j): Cell(zero) for i in range(rows) for j in range(vectors)}
         for k in loop(_ZERO(), depth):
             right = [(Pointer(b + k * b_step, dtype) + j * lanes).load(lanes) for j in range(vectors)]
+            along = offset(a_step, k)
             for i in range(rows):
-                left = Pointer(starts[i] + k * a_step, dtype).load().repeated(lanes)
+                left = Pointer(starts[i] + along, dtype).load().repeated(lanes)
                 for j in range(vectors):
                     sums[i, j].set(fma(left, right[j], sums[i, j].get()))
         places = {(i, j): Pointer(c + i * c_row, dtype) + j * lanes for i, j in sums}
@@ -49,7 +54,7 @@ def register_tile(dtype: np.dtype, lanes: int, rows: int, vectors: int) -> Calla
     return emit
 
 
-def panel_product(dtype: np.dtype, lanes: int, widest: int) -> Callable[..., None]:
+def panel_product(dtype: np.dtype, lanes: int, widest: int, gathered: bool = False) -> Callable[..., None]:
     """`c (+)= a @ b` for a strip of `a` and a panel of `b`, by the tiles that suit its width and height."""
 
     def emit(a, a_row, a_step, height, b, b_step, width, c, c_row, depth, adds):  # type: ignore[no-untyped-def]
@@ -61,8 +66,9 @@ def panel_product(dtype: np.dtype, lanes: int, widest: int) -> Callable[..., Non
                 for rows, shorter in zip(heights, (*heights[1:], 0)):
                     reached = Cell(done)
                     for i in loop(done, height - shorter, rows):
-                        tile = register_tile(dtype, lanes, rows, vectors)
-                        tile(a + i * a_row, a_row, a_step, height - i, b, b_step, c + i * c_row, c_row, depth, adds)
+                        tile = register_tile(dtype, lanes, rows, vectors, gathered)
+                        start = (a, a_row + i * INDEX.itemsize) if gathered else (a + i * a_row, a_row)
+                        tile(*start, a_step, height - i, b, b_step, c + i * c_row, c_row, depth, adds)
                         reached.set(i + rows)
                     done = reached.get()
 

@@ -1,0 +1,238 @@
+"""Convolutions, as products with sliding windows, which the compiler reads in place.
+
+Inside, images are (batch, *space, group, channel) and weights are (*places, group, input, output). A convolution is
+linear in each, so the three functions here (forward, toward the image, toward the weights) are each other's gradients.
+"""
+
+import itertools
+import math
+from typing import Any
+
+import numpy as np
+
+from jitgrad.autodiff.rules import gradient_of
+from jitgrad.errors import error
+from jitgrad.graph import build
+from jitgrad.nn.windows import (
+    Geometry,
+    Sizes,
+    Sliding,
+    channels_first,
+    channels_last,
+    each_axis,
+    fitted,
+    padded,
+    places,
+    windows,
+)
+from jitgrad.trace.array import Array, as_array
+from jitgrad.trace.reductions import floating
+from jitgrad.trace.stable import named, overridable
+
+
+def _patches(x: Any, geometry: Geometry) -> Any:
+    """(batch, *windows, *places, group, channel)."""
+    rank = len(geometry)
+    return np.moveaxis(windows(x, geometry), places(geometry), range(rank + 1, 2 * rank + 1))
+
+
+def _by_group(x: Any, axis: int, leading: int) -> Any:
+    """A matrix for each group, whose rows are the `leading` first axes."""
+    rows, columns = math.prod(x.shape[:leading]), math.prod(np.delete(x.shape, axis)[leading:].tolist())
+    return np.moveaxis(x, axis, 0).reshape(x.shape[axis], rows, columns)
+
+
+def _is_thin(groups: int, inputs: int, outputs: int) -> bool:
+    """Whether there are too few channels in a group for a matrix product, as in a depthwise convolution."""
+    return outputs == 1 or (groups > 1 and outputs * inputs <= 4)
+
+
+def _product(x: Any, w: Any, geometry: Geometry) -> Any:
+    patches, rank = _patches(x, geometry), len(geometry)
+    *sizes, groups, inputs, outputs = w.shape
+    if _is_thin(groups, inputs, outputs):
+        return (patches[..., None] * w).sum((*range(rank + 1, 2 * rank + 1), -2))
+    weights = np.moveaxis(w, rank, 0).reshape(groups, math.prod(sizes) * inputs, outputs)
+    y = _by_group(patches, -2, rank + 1) @ weights
+    return np.moveaxis(y.reshape(groups, *patches.shape[: rank + 1], outputs), 0, -2)
+
+
+@named
+def convolution(x: Any, w: Any, *, geometry: Geometry) -> Any:
+    return _product(x, w, geometry)
+
+
+@named
+def convolution_weights(x: Any, dy: Any, *, geometry: Geometry) -> Any:
+    patches, rank = _patches(x, geometry), len(geometry)
+    (groups, inputs), outputs = x.shape[-2:], dy.shape[-1]
+    if _is_thin(groups, inputs, outputs):
+        spread = np.expand_dims(dy, (*range(rank + 1, 2 * rank + 1), -2))
+        return (patches[..., None] * spread).sum(tuple(range(rank + 1)))
+    dw = _by_group(patches, -2, rank + 1).mT @ _by_group(dy, -2, rank + 1)
+    return np.moveaxis(dw.reshape(groups, *(axis.size for axis in geometry), inputs, outputs), 0, rank)
+
+
+def _phases(axis: Sliding) -> list[tuple[range, range, Sliding]]:
+    """Elements that are a stride apart meet the same places in the weights, and form a convolution without a stride.
+
+    Each phase is those elements, those places, and the windows over the gradient.
+    """
+    found, shared = [], math.gcd(axis.stride, axis.dilation)
+    for start in range(min(axis.stride, axis.length)):
+        meeting = [j for j in range(axis.size) if (start + axis.before - j * axis.dilation) % axis.stride == 0]
+        if meeting:
+            elements = range(start, axis.length, axis.stride)
+            before = (meeting[-1] * axis.dilation - start - axis.before) // axis.stride
+            sliding = Sliding(axis.windows, len(meeting), 1, axis.dilation // shared, before, len(elements))
+            found.append((elements, range(meeting[-1], -1, -(axis.stride // shared)), sliding))
+    return found
+
+
+def _toward_image(dy: Any, w: Any, geometry: Geometry) -> Any:
+    shape = (len(dy), *(axis.length for axis in geometry), *w.shape[-3:-1])
+    phases = list(map(_phases, geometry))
+    widths = [(max([0, *(x.before for *_, x in each)]), max([0, *(x.after for *_, x in each)])) for each in phases]
+    dy, dx = padded(dy, widths), build.constant(0, dy.dtype, shape)
+    for phase in itertools.product(*phases):
+        elements, taps, axes = zip(*phase)
+        inside = tuple(
+            x._replace(length=x.length + sum(pair), before=x.before - pair[0]) for x, pair in zip(axes, widths)
+        )
+        weights = Array(build.slice_of(w.node, (*taps, *map(range, w.shape[-3:])))).mT
+        part = convolution(dy, weights, geometry=inside).node
+        dx = (
+            part
+            if part.shape == shape
+            else build.place(dx, part, (range(shape[0]), *elements, *map(range, shape[-2:])))
+        )
+    return Array(dx)
+
+
+@gradient_of("convolution")
+def _convolution(dy: Any, y: Any, x: Any, w: Any, geometry: Geometry) -> tuple[Any, Any]:
+    return _toward_image(dy, w, geometry), convolution_weights(x, dy, geometry=geometry)
+
+
+@gradient_of("convolution_weights")
+def _convolution_weights(seed: Any, dw: Any, x: Any, dy: Any, geometry: Geometry) -> tuple[Any, Any]:
+    return _toward_image(dy, seed, geometry), convolution(x, seed, geometry=geometry)
+
+
+def _operands(name: str, x: Array, w: Any, groups: int, rank: int, transposed: bool) -> tuple[Any, Any]:
+    """The image and the weights in groups, and in the order of axes that is used here."""
+    image, w = channels_last(name, x, rank), floating(w)
+    (groups,) = each_axis("groups", groups, 1)
+    if w.ndim != rank + 2 or len(w) % groups or image.shape[-1] != (len(w) if transposed else w.shape[1] * groups):
+        grouping = f" in {groups} groups" if groups > 1 else ""
+        raise error(ValueError, f"{name}: weights of shape {w.shape}{grouping} do not fit an input of shape {x.shape}")
+    dtype = np.result_type(x.dtype, w.dtype) if x.dtype.kind == "f" else w.dtype
+    image = image.astype(dtype).reshape(*image.shape[:-1], groups, image.shape[-1] // groups)
+    w = w.astype(dtype).reshape(groups, len(w) // groups, *w.shape[1:])
+    return image, w.transpose(*range(3, rank + 3), 0, 2, 1)
+
+
+def _finished(name: str, y: Any, b: Any, like: Array) -> Any:
+    y = y.reshape(*y.shape[:-2], y.shape[-2] * y.shape[-1])
+    if b is not None and np.shape(b) != y.shape[-1:]:
+        raise error(ValueError, f"{name}: a bias of shape {np.shape(b)} does not fit {y.shape[-1]} output channels")
+    return channels_first(y if b is None else y + b, like)
+
+
+def paddings(padding: Sizes | str, sizes: Sizes, stride: Sizes, dilation: Sizes, rank: int) -> list[tuple[int, int]]:
+    """The padding before and after each axis."""
+    if not isinstance(padding, str):
+        return [(width, width) for width in each_axis("padding", padding, rank, 0)]
+    if padding not in ("same", "valid"):
+        raise error(ValueError, f'padding must be "same", "valid" or integers, not {padding!r}')
+    if padding == "same" and max(each_axis("stride", stride, rank)) > 1:
+        raise error(ValueError, 'padding="same" needs a stride of 1')
+    spread = zip(each_axis("kernel_size", sizes, rank), each_axis("dilation", dilation, rank))
+    totals = [(size - 1) * step * (padding == "same") for size, step in spread]
+    return [(total // 2, total - total // 2) for total in totals]
+
+
+def _convolve(rank: int, x: Any, w: Any, b: Any, stride: Sizes, padding: Any, dilation: Sizes, groups: int) -> Any:
+    name, x = f"conv{rank}d", as_array(x)
+    image, w = _operands(name, x, w, groups, rank, transposed=False)
+    steps = each_axis("stride", stride, rank), each_axis("dilation", dilation, rank)
+    widths = paddings(padding, w.shape[:rank], stride, dilation, rank)
+    geometry = tuple(map(fitted, image.shape[1:], w.shape, *steps, *zip(*widths)))
+    # Windows that do not overlap are no larger than the image, so the product's own gradient is the quickest.
+    overlap = any(axis.size > 1 and (axis.size, 1) != (axis.stride, axis.dilation) for axis in geometry)
+    return _finished(name, (convolution if overlap else _product)(image, w, geometry=geometry), b, x)
+
+
+def _transposed(
+    rank: int, x: Any, w: Any, b: Any, stride: Sizes, padding: Sizes, extra: Sizes, groups: int, dilation: Sizes
+) -> Any:
+    name, x = f"conv_transpose{rank}d", as_array(x)
+    image, w = _operands(name, x, w, groups, rank, transposed=True)
+    steps = each_axis("stride", stride, rank), each_axis("dilation", dilation, rank)
+    widths = each_axis("padding", padding, rank, 0), each_axis("output_padding", extra, rank, 0)
+    geometry = []
+    for count, size, step, spread, before, more in zip(image.shape[1:], w.shape, *steps, *widths):
+        length = (count - 1) * step + (size - 1) * spread + 1 - 2 * before + more
+        if more >= max(step, spread):
+            raise error(ValueError, f"{name}: output_padding {extra} must be less than the stride or the dilation")
+        if length < 1 or count < 1:
+            raise error(ValueError, f"{name}: an input of shape {x.shape} with padding {padding} leaves no output")
+        geometry.append(Sliding(length, size, step, spread, before, count))
+    return _finished(name, _toward_image(image, w, tuple(geometry)), b, x)
+
+
+@overridable
+def conv1d(
+    x: Any, w: Any, b: Any = None, stride: Sizes = 1, padding: Sizes | str = 0, dilation: Sizes = 1, groups: int = 1
+) -> Any:
+    """As `conv2d`, along one axis."""
+    return _convolve(1, x, w, b, stride, padding, dilation, groups)
+
+
+@overridable
+def conv2d(
+    x: Any, w: Any, b: Any = None, stride: Sizes = 1, padding: Sizes | str = 0, dilation: Sizes = 1, groups: int = 1
+) -> Any:
+    """Convolves (batch, channels, height, width) with weights (outputs, channels / groups, height, width).
+
+    As in PyTorch, the weights are not flipped, and `padding` may be "same" or "valid".
+    """
+    return _convolve(2, x, w, b, stride, padding, dilation, groups)
+
+
+@overridable
+def conv3d(
+    x: Any, w: Any, b: Any = None, stride: Sizes = 1, padding: Sizes | str = 0, dilation: Sizes = 1, groups: int = 1
+) -> Any:
+    """As `conv2d`, along three axes."""
+    return _convolve(3, x, w, b, stride, padding, dilation, groups)
+
+
+@overridable
+def conv_transpose1d(
+    x: Any,
+    w: Any,
+    b: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Any:
+    """As `conv_transpose2d`, along one axis."""
+    return _transposed(1, x, w, b, stride, padding, output_padding, groups, dilation)
+
+
+@overridable
+def conv_transpose2d(
+    x: Any,
+    w: Any,
+    b: Any = None,
+    stride: Sizes = 1,
+    padding: Sizes = 0,
+    output_padding: Sizes = 0,
+    groups: int = 1,
+    dilation: Sizes = 1,
+) -> Any:
+    """The transpose of `conv2d`, which spreads each element out. Weights are (channels, outputs / groups, *size)."""
+    return _transposed(2, x, w, b, stride, padding, output_padding, groups, dilation)

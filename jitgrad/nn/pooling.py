@@ -1,0 +1,242 @@
+"""Pooling: reductions over sliding windows."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitgrad.autodiff.rules import gradient_of
+from jitgrad.errors import error
+from jitgrad.nn.module import Module
+from jitgrad.nn.windows import (
+    Geometry,
+    Sizes,
+    Sliding,
+    channels_first,
+    channels_last,
+    each_axis,
+    fitted,
+    places,
+    windows,
+)
+from jitgrad.trace.reductions import floating
+from jitgrad.trace.stable import named, overridable
+
+Output = int | None | tuple[int | None, ...]  # None keeps an axis as it is
+
+
+def _geometry(x: Any, size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool) -> Geometry:
+    rank, geometry = x.ndim - 2, []
+    options = {"kernel_size": size, "stride": size if stride is None else stride, "dilation": dilation}
+    steps = (each_axis(name, value, rank) for name, value in options.items())
+    for length, width, step, spread, before in zip(x.shape[1:], *steps, each_axis("padding", padding, rank, 0)):
+        if before > width // 2:
+            raise error(ValueError, f"padding {padding} must be at most half of the window, {size}")
+        axis = fitted(length, width, step, spread, before, before + (step - 1) * ceil_mode)
+        geometry.append(
+            axis._replace(windows=min(axis.windows, (before + length - 1) // step + 1))
+        )  # none starts outside
+    return tuple(geometry)
+
+
+@named
+def first_maximum(x: Any, *, axes: tuple[int, ...]) -> Any:
+    return x.max(axes, keepdims=True)
+
+
+@gradient_of("first_maximum")
+def _first_maximum(dy: Any, y: Any, x: Any, axes: tuple[int, ...]) -> tuple[Any]:
+    """Of equal values, the first takes all."""
+    shape = tuple(length if axis in axes else 1 for axis, length in enumerate(x.shape))
+    place = np.arange(math.prod(shape), dtype=np.int32, like=x).reshape(shape)
+    first = np.where((x == y) | (x != x), place, place.size)
+    return (np.where(place == first.min(axes, keepdims=True), dy, 0),)
+
+
+def _max_pool(rank: int, x: Any, *options: Any) -> Any:
+    x = floating(x)
+    image = channels_last(f"max_pool{rank}d", x, rank)
+    geometry = _geometry(image, *options)
+    axes = places(geometry)
+    return channels_first(first_maximum(windows(image, geometry, -np.inf), axes=axes).squeeze(axes), x)
+
+
+def _counted(axis: Sliding, with_padding: bool) -> np.ndarray:
+    """How many elements each window averages."""
+    starts, margin = np.arange(axis.windows) * axis.stride - axis.before, axis.before * with_padding
+    return np.minimum(starts + axis.size, axis.length + margin) - np.maximum(starts, -margin)
+
+
+def _avg_pool(
+    rank: int, x: Any, size: Sizes, stride: Any, padding: Sizes, ceil_mode: bool, with_padding: bool, divisor: Any
+) -> Any:
+    x = floating(x)
+    image = channels_last(f"avg_pool{rank}d", x, rank)
+    geometry = _geometry(image, size, stride, padding, 1, ceil_mode)
+    if divisor is None:
+        counts = math.prod(np.ix_(*(_counted(axis, with_padding) for axis in geometry)), start=np.int64(1))
+        divisor = int(counts.max()) if counts.min() == counts.max() else counts.astype(x.dtype)[..., None]
+    elif not divisor:
+        raise error(ValueError, "divisor_override must not be zero")
+    return channels_first(windows(image, geometry).sum(places(geometry)) / divisor, x)
+
+
+def _adaptive(name: str, rank: int, x: Any, output: Output) -> Any:
+    """Window `i` of `n` runs from `floor(i * length / n)` to `ceil((i + 1) * length / n)`."""
+    x = floating(x)
+    y = channels_last(name, x, rank)
+    lengths = y.shape[1:-1]
+    if isinstance(output, tuple | list) and len(output) == rank:
+        output = tuple(length if count is None else count for length, count in zip(lengths, output))
+    counts = each_axis("output_size", lengths if output is None else output, rank)
+    if 0 in lengths:
+        raise error(ValueError, f"{name} cannot average an input of shape {x.shape}")
+    if all(length % count == 0 for length, count in zip(lengths, counts)):
+        return _avg_pool(rank, x, [n // count for n, count in zip(lengths, counts)], None, 0, False, True, None)
+    for axis, (length, count) in enumerate(zip(lengths, counts), 1):
+        spans = (slice(i * length // count, -(-(i + 1) * length // count)) for i in range(count))
+        y = np.stack([y[(slice(None),) * axis + (span,)].mean(axis) for span in spans], axis)
+    return channels_first(y, x)
+
+
+@overridable
+def max_pool1d(
+    x: Any, size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1, ceil_mode: bool = False
+) -> Any:
+    """As `max_pool2d`, along one axis."""
+    return _max_pool(1, x, size, stride, padding, dilation, ceil_mode)
+
+
+@overridable
+def max_pool2d(
+    x: Any, size: Sizes, stride: Sizes | None = None, padding: Sizes = 0, dilation: Sizes = 1, ceil_mode: bool = False
+) -> Any:
+    """The largest value in each window of (batch, channels, height, width). Of ties, the first takes the gradient."""
+    return _max_pool(2, x, size, stride, padding, dilation, ceil_mode)
+
+
+@overridable
+def avg_pool1d(
+    x: Any,
+    size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    """As `avg_pool2d`, along one axis."""
+    return _avg_pool(1, x, size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+
+
+@overridable
+def avg_pool2d(
+    x: Any,
+    size: Sizes,
+    stride: Sizes | None = None,
+    padding: Sizes = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Any:
+    """The mean of each window of (batch, channels, height, width)."""
+    return _avg_pool(2, x, size, stride, padding, ceil_mode, count_include_pad, divisor_override)
+
+
+@overridable
+def adaptive_avg_pool1d(x: Any, output_size: Output) -> Any:
+    """As `adaptive_avg_pool2d`, along one axis."""
+    return _adaptive("adaptive_avg_pool1d", 1, x, output_size)
+
+
+@overridable
+def adaptive_avg_pool2d(x: Any, output_size: Output) -> Any:
+    """Means over as many windows as give the height and width in `output_size`."""
+    return _adaptive("adaptive_avg_pool2d", 2, x, output_size)
+
+
+class _MaxPool(Module):
+    _pool: Callable[..., Any]
+
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        dilation: Sizes = 1,
+        *,
+        ceil_mode: bool = False,
+    ) -> None:
+        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
+        self.padding, self.dilation, self.ceil_mode = padding, dilation, ceil_mode
+
+    def forward(self, x: Any) -> Any:
+        return type(self)._pool(x, self.kernel_size, self.stride, self.padding, self.dilation, self.ceil_mode)
+
+
+class MaxPool1d(_MaxPool):
+    """`max_pool1d` as a layer."""
+
+    _pool = max_pool1d
+
+
+class MaxPool2d(_MaxPool):
+    """`max_pool2d` as a layer."""
+
+    _pool = max_pool2d
+
+
+class _AvgPool(Module):
+    _pool: Callable[..., Any]
+
+    def __init__(
+        self,
+        kernel_size: Sizes,
+        stride: Sizes | None = None,
+        padding: Sizes = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> None:
+        self.kernel_size, self.stride = kernel_size, kernel_size if stride is None else stride
+        self.padding, self.ceil_mode = padding, ceil_mode
+        self.count_include_pad, self.divisor_override = count_include_pad, divisor_override
+
+    def forward(self, x: Any) -> Any:
+        options = self.kernel_size, self.stride, self.padding, self.ceil_mode, self.count_include_pad
+        return type(self)._pool(x, *options, self.divisor_override)
+
+
+class AvgPool1d(_AvgPool):
+    """`avg_pool1d` as a layer."""
+
+    _pool = avg_pool1d
+
+
+class AvgPool2d(_AvgPool):
+    """`avg_pool2d` as a layer."""
+
+    _pool = avg_pool2d
+
+
+class _AdaptiveAvgPool(Module):
+    _pool: Callable[..., Any]
+
+    def __init__(self, output_size: Output) -> None:
+        self.output_size = output_size
+
+    def forward(self, x: Any) -> Any:
+        return type(self)._pool(x, self.output_size)
+
+
+class AdaptiveAvgPool1d(_AdaptiveAvgPool):
+    """`adaptive_avg_pool1d` as a layer."""
+
+    _pool = adaptive_avg_pool1d
+
+
+class AdaptiveAvgPool2d(_AdaptiveAvgPool):
+    """`adaptive_avg_pool2d` as a layer."""
+
+    _pool = adaptive_avg_pool2d
