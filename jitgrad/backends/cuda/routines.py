@@ -1,4 +1,4 @@
-"""Turns routines into tasks: our own kernels for scans and sorts, and cuSOLVER or cuBLAS for the rest.
+"""Turns routines into tasks: our own kernels for scans, sorts and attention; cuSOLVER or cuBLAS for the rest.
 
 The libraries work in place, so an input is first copied to the output, whose address does not move between calls.
 """
@@ -7,6 +7,7 @@ import math
 
 import numpy as np
 
+from jitgrad.backends.cuda import attention
 from jitgrad.backends.cuda.launch import Kernel, Launch, LibraryFactoring, LibrarySolve, Stack
 from jitgrad.backends.cuda.source import address_of
 from jitgrad.backends.cuda.tasks import Planner
@@ -156,6 +157,8 @@ def plan(routine: Routine, planner: Planner) -> None:
     outputs = routine.written
     source = routine.inputs[-1]._replace(strides=contiguous(routine.shapes[-1]).strides)
     match routine.name:
+        case "attention" | "attention_gradient":
+            attention.plan(routine, planner)
         case "cumulate":
             _scan(planner, source, outputs[0], routine.options["op"])
         case "argsort":
