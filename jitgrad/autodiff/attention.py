@@ -95,5 +95,5 @@ def _second_order(
 
 
 def blockwise(x: Operands, causal: bool, scale: float) -> Array:
-    """The output of attention. `q`, `k` and `v` have one batch, the other operands have their rank, and none is empty."""
+    """The output. `q`, `k` and `v` have one batch, the other operands have their rank, and none is empty."""
     return _routine("attention", x, _first_order, causal, scale)[0]

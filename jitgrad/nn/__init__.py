@@ -71,6 +71,7 @@ from jitgrad.nn.losses import (
     smooth_l1_loss,
 )
 from jitgrad.nn.module import Module
+from jitgrad.nn.multihead import MultiheadAttention
 from jitgrad.nn.normalisation import batch_norm, cosine_similarity, group_norm, layer_norm, normalize, rms_norm
 from jitgrad.nn.normalisation_layers import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
 from jitgrad.nn.parameter import Buffer, Parameter
@@ -90,6 +91,13 @@ from jitgrad.nn.pooling import (
 )
 from jitgrad.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from jitgrad.nn.shapes import Flatten, Unflatten, flatten, unflatten
+from jitgrad.nn.transformer import (
+    Transformer,
+    TransformerDecoder,
+    TransformerDecoderLayer,
+    TransformerEncoder,
+    TransformerEncoderLayer,
+)
 
 __all__ = [
     "ELU",
@@ -140,6 +148,7 @@ __all__ = [
     "Module",
     "ModuleDict",
     "ModuleList",
+    "MultiheadAttention",
     "NLLLoss",
     "PReLU",
     "Parameter",
@@ -154,6 +163,11 @@ __all__ = [
     "Softmax",
     "Softplus",
     "Tanh",
+    "Transformer",
+    "TransformerDecoder",
+    "TransformerDecoderLayer",
+    "TransformerEncoder",
+    "TransformerEncoderLayer",
     "Unflatten",
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
