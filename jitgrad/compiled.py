@@ -141,7 +141,7 @@ class Compiled:
         self._direct: Callable[..., Any] = decline
         self._recent: tuple[Any, Callable[..., Any]] = None, decline
         self._warned: dict[Any, Any] = {}
-        self._counter: str | None = None  # the outside number that the last trace both read and changed
+        self._counter: str | None = None  # the outside number or flag that the last trace both read and changed
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if active.scope:
@@ -235,11 +235,13 @@ class Compiled:
         ]
         unreached = variables.difference(guard.owner for guard in guards if isinstance(guard.owner, Variable))
         guards += [Guard("attribute", variable, "trainable", variable.trainable) for variable in unreached]
-        earlier, self._counter = self._counter, start.counter()
+        earlier, self._counter = self._counter, start.counter() or start.flag()
         if self._counter:  # the next call has to run the Python again, so it gets a guard that never holds
             guards.append(Guard("length", (), None, 1))
             if self._counter == earlier:
-                message = f"the function changes `{earlier}`, so every call is traced again: keep it in a Variable"
+                flag = "so each call that does is traced again: set it outside"
+                result = "so every call is traced again: keep it in a Variable" if start.counter() else flag
+                message = f"the function changes `{earlier}`, {result}"
                 warnings.warn_explicit(message, RuntimeWarning, *user_line(), registry=self._warned)
         executable = backend.Executable(lower(graph, backend.TUNING))
         assemble, single = _assembler(outputs, shape), shape.is_leaf() and len(graph.results) == 1

@@ -47,6 +47,11 @@ def _found(name: str, value: Any, within: tuple[int, ...] = ()) -> Iterator[tupl
                 yield from _found(f"{name}.{key}", item, (*within, id(value)))
 
 
+def _is_vacant(value: Any) -> bool:
+    """Whether an attribute may be waiting for a layer."""
+    return value is None or (isinstance(value, list | tuple | dict) and not value)
+
+
 def _substituted(value: Any, new: Mapping[Variable, Variable], within: tuple[int, ...] = ()) -> Any:
     """`value` with other Variables. Lists and dicts change in place."""
     if isinstance(value, Variable):
@@ -97,6 +102,14 @@ class Module(Holder):
     training = True
     _buffers: Mapping[str, bool] = types.MappingProxyType({})  # whether each registered one is persistent
     _deletions = 0  # only a deletion changes the order of the attributes, which guards cannot otherwise see
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Self:
+        module = super().__new__(cls)
+        vars(module)["training"] = True  # guards count the attributes, so a first `eval()` must not add one
+        return module
+
+    def __init__(self) -> None:
+        pass
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """What a call computes."""
@@ -153,7 +166,7 @@ class Module(Holder):
         bases = [base for base in type(self).__mro__ if issubclass(base, Module) and base is not Module]
         if any(base.__module__.startswith("jitgrad.nn.") for base in bases):
             return vars(self)
-        return [name for name, value in vars(self).items() if name in vars(Module) or any(_found(name, value))]
+        return [k for k, x in vars(self).items() if k in vars(Module) or _is_vacant(x) or any(_found(k, x))]
 
     def _walk(self, prefix: str = "", within: tuple[int, ...] = ()) -> Iterator[tuple[str, "Module"]]:
         """Each Module by each path to it. A reference back to an enclosing Module is no path."""

@@ -39,6 +39,7 @@ _MISSING = object()
 # The methods that syntax calls without naming them. An array has nearly all.
 _OPERATORS = {name for name in dir(np.ndarray) if name.startswith("__")} - set(dir(object))
 _PROTOCOLS = {"__call__", "__getattr__", "__enter__", "__exit__", "__next__"}
+_MODES = ("training", "trainable")  # jitgrad reads these on the user's behalf
 _REFLECTION = {"vars", "__dict__", "asdict", "astuple"}  # these read attributes without naming them
 _DICT_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 _WRAPPERS = (collections.UserDict, collections.UserList, collections.ChainMap)  # their items are in an attribute
@@ -189,6 +190,12 @@ class Reach:
     def counter(self) -> str | None:
         """The name of a number that has changed since the walk, and that the code uses."""
         return next((self._labels.get(id(x.owner), x.key) for x in self._changed_numbers() if self._is_used(x)), None)
+
+    def flag(self) -> str | None:
+        """The name of a bool that has changed since the walk, and that the code uses, such as a Module's mode."""
+        changed = (x for x in self.guards if type(x.expected) is bool and x.kind != "length" and not x.holds())
+        used = (x for x in changed if self._is_used(x) or (x.kind == "attribute" and x.key in _MODES))
+        return next((self._labels.get(id(x.owner), x.key) for x in used), None)
 
     def without_logs(self, guards: list[Guard]) -> list[Guard]:
         """Leaves out the numbers and lists that the code has only added to, which would spoil its earlier traces."""
