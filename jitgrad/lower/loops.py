@@ -27,6 +27,11 @@ def _nbytes(nodes: Iterable[Node]) -> int:
     return sum(x.size * x.dtype.itemsize for x in nodes)
 
 
+def _room(scan: Scan) -> int:
+    """The bytes that a move may add for each step."""
+    return 0 if scan.checkpointed else MOST_STACKED // scan.length
+
+
 def _twins(scan: Scan, earlier: Scan) -> dict[Node, Node]:
     """The nodes of a body that have, at every step, the value of one in the body of an earlier scan."""
     rows = {outer: x for x, outer in earlier.sliced.items()}
@@ -64,7 +69,7 @@ def _reuse(scan: Scan, earlier: Scan) -> None:
         elif x in wanted and x in known and x not in at_hand:
             at_hand.add(x)
             kept.append(x)
-    if _nbytes(kept) * scan.length <= MOST_STACKED:
+    if _nbytes(kept) <= _room(scan):
         scan.replace({x: scan.slice_of(earlier.item(twins[x])) for x in kept})
 
 
@@ -94,7 +99,6 @@ def _sum_afterwards(scan: Scan) -> None:
     others = [y for x, y in scan.following.items() if x not in totals]
     needed = set(ancestors([*scan.checks, *scan.stacks.values(), *others]))
     varying = scan.depending_on([*scan.first, *scan.sliced])
-    room = 0 if any(x.op == "barrier" for x in scan.nodes) else MOST_STACKED // scan.length
     stacked: set[Node] = set()
 
     def is_linear(x: Node) -> bool:
@@ -110,7 +114,7 @@ def _sum_afterwards(scan: Scan) -> None:
             return x
         if x.op == "matmul" and x not in needed and varying.issuperset(x.inputs):
             sides = set(map(build.viewed, x.inputs)).difference(scan.sliced)
-            if _nbytes(stacked | sides) <= room and _nbytes(x.inputs) <= max(_SMALL_STEP, 2 * _nbytes([x])):
+            if _nbytes(stacked | sides) <= _room(scan) and _nbytes(x.inputs) <= max(_SMALL_STEP, 2 * _nbytes([x])):
                 stacked.update(sides)
                 a, b = (_by_rows(scan.over_steps(y, varying), i == 0) for i, y in enumerate(x.inputs))
                 rank = len(a.shape)
@@ -162,7 +166,7 @@ def _batch_products(scan: Scan, every: bool) -> None:
     """Does for all steps at once the products with fixed weights that no carry feeds, or that feed none."""
     nodes, varying = scan.nodes, scan.depending_on([*scan.first, *scan.sliced])
     bound = scan.depending_on([*scan.first, *(x for x in nodes if x.inputs and x.op not in BATCHABLE)])
-    room = 0 if any(x.op == "barrier" for x in nodes) else MOST_STACKED // scan.length
+    room = _room(scan) // 4  # these moves gain the least
     # A step that has more rows than the weights do gains less from sharing them than it loses by leaving the cache.
     products = [x for x in nodes if x.op == "matmul" and x.inputs[1] not in varying and x in varying]
     products = [x for x in products if len(x.shape) == 2 and (every or x.inputs[0].shape[1] > x.shape[0])]
@@ -195,6 +199,7 @@ def _improve(scan: Scan, scans: dict[Node, Scan], batches_all: bool) -> None:
     scan.prune()
     for source in dict.fromkeys(x.inputs[0] for x in scan.sliced.values() if x.op == "item"):
         if source in scans and scans[source].length == scan.length:
+            scans[source].checkpointed |= scan.checkpointed
             _reuse(scan, scans[source])
     if any(x.op == "matmul" for x in scan.nodes):
         scan.prune()

@@ -68,6 +68,7 @@ class Scan:
         self.stacks = {_placeholder((self.length, *y.shape), y): y for y in results[carries:]}
         self.outputs = dict(enumerate([*self.finals, *self.stacks]))  # the outer node that replaces each item
         self.simplify()
+        self.checkpointed = any(x.op == "barrier" for x in self.nodes)
 
     def _leaf(self, outer: Node, sliced: bool) -> Node:
         if (outer, sliced) not in self._leaves:

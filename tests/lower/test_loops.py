@@ -1,0 +1,138 @@
+"""Work that leaves a scan: the results are those of a Python loop, and a step keeps only what must wait."""
+
+import numpy as np
+import pytest
+from oracles import assert_same, normal
+
+import jitgrad as jg
+from jitgrad.lower import loops
+from jitgrad.lower.program import Jump, Matmul
+
+STEPS, BATCH, INPUTS, WIDTH = 5, 3, 4, 6
+HALF = WIDTH // 2
+
+
+def looped(step, carry, xs, reverse=False):
+    ys = [None] * len(xs)
+    for i in range(len(xs))[:: -1 if reverse else 1]:
+        carry, ys[i] = step(carry, xs[i])
+    return carry, np.stack(ys)
+
+
+def plain(w, h, x, t):
+    return np.tanh(x @ w["input"] + h @ w["hidden"] + w["bias"])
+
+
+def gated(w, h, x, t):
+    a, b = np.split(x @ w["input"] + h @ w["hidden"].T + w["bias"], 2, -1)
+    return np.concatenate([np.tanh(a) * h[..., HALF:], np.sin(a * b)], -1)
+
+
+def normalised(w, h, x, t):
+    z = plain(w, h, x, t)
+    return (z - z.mean(-1, keepdims=True)) * w["bias"]
+
+
+CELLS = {
+    "plain": plain,
+    "gated": gated,
+    "joined": lambda w, h, x, t: np.tanh(np.concatenate([x, h], -1) @ w["both"]),
+    "sliced weights": lambda w, h, x, t: np.maximum(x @ w["both"][:INPUTS] + h @ w["both"][INPUTS:], 0),
+    "shared weights": lambda w, h, x, t: h - np.tanh(plain(w, h, x, t) @ w["hidden"]) / 2,
+    "counted": lambda w, h, x, t: np.where(t < np.arange(WIDTH, like=h), plain(w, h, x, t) * np.cos(t * 0.5), h),
+    "normalised": normalised,
+    "mixed rows": lambda w, h, x, t: plain(w, h[::-1] - h.mean(0), x, t),
+    "checkpoint": jg.checkpoint(plain),
+    "branch": lambda w, h, x, t: jg.cond(t > 2, lambda: plain(w, h, x, t), lambda: h * 2) @ w["hidden"],
+    "inner loop": lambda w, h, x, t: jg.scan(lambda h, _: (plain(w, h, x, t), None), h @ w["hidden"], length=2)[0],
+}
+
+
+def arguments(batch=(BATCH,), steps=STEPS):
+    shapes = {"input": (INPUTS, WIDTH), "hidden": (WIDTH, WIDTH), "both": (INPUTS + WIDTH, WIDTH), "bias": (WIDTH,)}
+    return {name: normal(*shape) / 2 for name, shape in shapes.items()}, normal(*batch, WIDTH), normal(steps, *batch, INPUTS)
+
+
+def model(cell, scan=jg.scan, reverse=False):
+    def loss(w, h, xs):
+        def step(carry, x):
+            h, t, total = carry
+            h = cell(w, h, x, t)
+            return (h, t + 2, total + (h * h).sum()), np.sin(h @ w["both"].T)
+
+        (h, t, total), ys = scan(step, (h, np.int64(-1), 1.0), xs, reverse=reverse)
+        return (h * t).sum() + total + ys.sum() + sum(x.sum() for x in w.values())
+
+    return loss
+
+
+def differentiated(loss):
+    return jg.value_and_grad(loss, (0, 1, 2))
+
+
+@pytest.mark.parametrize("name", CELLS)
+def test_a_cell_has_the_value_and_gradients_of_a_python_loop(backend, name):
+    reverse, args = len(name) % 2, arguments()
+    expected = differentiated(model(CELLS[name], looped, reverse))(*args)
+    assert_same(jg.jit(differentiated(model(CELLS[name], jg.scan, reverse)), backend)(*args), expected, 1e-10)
+
+
+def second_order(loss):
+    return lambda w, h, xs: jg.grad(lambda w: sum((g**2).sum() for g in jg.grad(loss)(w, h, xs).values()))(w)
+
+
+@pytest.mark.parametrize("name", CELLS)
+@pytest.mark.parametrize("batch", [(), (2, 3)])
+@pytest.mark.parametrize(
+    "transformed",
+    [
+        differentiated,
+        second_order,
+        lambda loss: lambda *args: jg.jvp(loss, args, args),
+        lambda loss: lambda w, h, xs: jg.vmap(jg.grad(loss), (None, 0, None))(w, np.stack([h, -h]), xs),
+    ],
+)
+def test_transforms_of_a_compiled_scan_give_what_they_do_eagerly(name, batch, transformed):
+    function, args = transformed(model(CELLS[name])), arguments(batch, 3)
+    assert_same(jg.jit(function, "numpy")(*args), function(*args), 1e-9)
+
+
+def last_state(cell):
+    def loss(w, h, xs):
+        h, _ = jg.scan(lambda h, x: (cell(w, h, x, 0), None), h, xs)
+        return h.sum() + sum(x.sum() for x in w.values())
+
+    return jg.jit(jg.grad(loss), "numpy")
+
+
+def products_by_loop(program):
+    ends = [(i, x) for i, x in enumerate(program.instructions) if isinstance(x, Jump) and x.distance < 0]
+    return [sum(isinstance(x, Matmul) for x in program.instructions[i + jump.distance : i]) for i, jump in ends]
+
+
+@pytest.mark.parametrize("name", ["plain", "gated", "joined", "sliced weights", "normalised"])
+def test_each_step_of_a_recurrence_and_of_its_gradient_takes_one_product(name):
+    assert products_by_loop(last_state(CELLS[name]).program(*arguments())) == [1, 1]
+
+
+def bytes_a_step(function):
+    short, long = (function.program(*arguments((32,), steps)).arena_bytes for steps in (1000, 2000))
+    return (long - short) / 1000
+
+
+CARRY_BYTES = 32 * WIDTH * 8
+
+
+def test_a_body_with_no_product_stores_only_its_carry():
+    assert bytes_a_step(last_state(lambda w, h, x, t: np.sin(np.exp(h) * w["bias"]))) == CARRY_BYTES
+
+
+def test_a_checkpointed_body_stores_only_its_carry():
+    assert bytes_a_step(last_state(jg.checkpoint(gated))) == CARRY_BYTES
+
+
+def test_past_the_limit_on_memory_a_loop_stores_only_its_carry(monkeypatch):
+    expected = last_state(gated)(*arguments())
+    monkeypatch.setattr(loops, "MOST_STACKED", 100)
+    assert bytes_a_step(last_state(gated)) == CARRY_BYTES
+    assert_same(last_state(gated)(*arguments()), expected, 1e-10)
