@@ -21,7 +21,7 @@ MOST_CROSSED = 4
 _CYCLES_PER_VECTOR = {
     **dict.fromkeys(("exp", "exp2", "expm1", "log", "log1p", "tanh", "sinh", "cosh", "gather", "scatter"), 12.0),
     **dict.fromkeys(("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "cbrt", "hypot", "fmod"), 12.0),
-    **dict.fromkeys(("power", "arcsinh", "arccosh", "arctanh", "erf", "erfc"), 30.0),
+    **dict.fromkeys(("power", "arcsinh", "arccosh", "arctanh", "erf", "erfc", "threefry"), 30.0),
     **dict.fromkeys(("gammaln", "digamma"), 50.0),
     **dict.fromkeys(("zeta", "gcd"), 200.0),
     **dict.fromkeys(("divide", "sqrt", "ldexp", "nextafter"), 4.0),
