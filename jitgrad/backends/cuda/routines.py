@@ -83,11 +83,8 @@ def _stack(planner: Planner, access: Access, shape: tuple[int, ...], side: int) 
     """Matrices at a fixed address, and the buffers to wait for. Batched calls want a table of each one's address."""
     assert access.buffer
     count, stride = math.prod(shape[:-2]), math.prod(shape[-2:]) * access.buffer.dtype.itemsize
-    start, table = address_of(access, planner.locate), None
-    if _is_batched(count, side):
-        table = planner.spare(("table", start, stride, count), (count,), INDEX)
-        steps = Step("iota", INDEX.name, (), 0), Step("store", INDEX.name, (0,), 1)
-        planner.compute(Fused(steps, [Access(None, start, (stride,)), whole(table)], [], (count,)))
+    start = address_of(access, planner.locate)
+    table = planner.positions(start, (count,), (stride,)) if _is_batched(count, side) else None
     return Stack(start, stride, count, _address(planner, table)), [access.buffer, *filter(None, [table])]
 
 

@@ -12,6 +12,7 @@ import numpy as np
 
 from jitgrad.backends.cuda import tuning
 from jitgrad.backends.cuda.launch import Kernel, Launch
+from jitgrad.backends.cuda.mailbox import WORD
 from jitgrad.backends.passes import Writer, expression, plan_passes
 from jitgrad.graph.elementwise import REDUCTIONS, neutral
 from jitgrad.lower.program import STORES, Access, Buffer, Fused, Matmul
@@ -216,21 +217,26 @@ def _reduce(write: _Source, largest_cluster: int) -> Launch:
     return write.launch(grid.blocks, grid.threads, grid.cluster, grid.resident)
 
 
-def _matmul(write: _Source, matmul: Matmul) -> Launch:
+def _matmul(write: _Source, matmul: Matmul, tables: Sequence[Buffer]) -> Launch:
     *batch, rows, columns = shape = matmul.epilogue.kept
     side, depth = tile = tuning.matmul_tile(matmul)
     tiles, rank = [*batch, tuning.ceiling(rows, side), tuning.ceiling(columns, side)], len(shape)
     size, dtype = matmul.dtype.itemsize, matmul.dtype.name
     # Threads read along whichever axis of each side is adjacent in memory.
     (a_row, a_step), (b_step, b_column) = matmul.a.strides[-2:], matmul.b.strides[-2:]
-    form = f"{dtype!r}, {side}, {depth}, {abs(a_step) <= abs(a_row)}, {abs(b_step) < abs(b_column)}"
+    if matmul.gathered:
+        a_row, a_step = (fold.strides[-1] for fold in matmul.gathered)
+    form = f"{dtype!r}, {side}, {depth}, {abs(a_step) <= abs(a_row)}, {abs(b_step) < abs(b_column)}, {bool(tables)}"
     write.functions.append(f"multiply, result, ROOM = tile_product({form})\n\n")
     write("flat = block_number()")
     write.unravel("flat", range(rank), tiles)
     write(f"top, left = i{rank - 2} * {tile.side}, i{rank - 1} * {tile.side}")
     sizes = {"rows": rows, "columns": columns, "depth": matmul.depth}
     strides = {"a_row": a_row, "a_step": a_step, "b_column": b_column, "b_step": b_step}
-    for name, value in (sizes | {name: stride * size for name, stride in strides.items()}).items():
+    words = sizes | {name: stride * size for name, stride in strides.items()}
+    if matmul.gathered:
+        words["a_row"], words["a_step"] = (write.locate(table).address for table in tables)
+    for name, value in words.items():
         write.word(name, value)
     for name, access in (("a", matmul.a), ("b", matmul.b)):
         write.start(name, access)
@@ -242,17 +248,23 @@ def _matmul(write: _Source, matmul: Matmul) -> Launch:
         write(f"i{rank - 2}, i{rank - 1} = top + (cell >> {side.bit_length() - 1}), left + (cell & {side - 1})")
         write(f"live = (i{rank - 2} < rows) & (i{rank - 1} < columns)")
 
-    sides = "a + top * a_row, a_row, a_step, rows - top, b + left * b_column, b_column, b_step, columns - left"
+    first_row = f"a, a_row + top * {WORD}" if tables else "a + top * a_row, a_row"
+    sides = f"{first_row}, a_step, rows - top, b + left * b_column, b_column, b_step, columns - left"
     write.each(
         side * side // tuning.BLOCK, position, f"multiply(shared, {sides}, depth)", "product = result(shared, cell)"
     )
     return write.launch(math.prod(tiles), tuning.BLOCK, resident=1 + (size == 4))
 
 
-def launch_of(instruction: Fused | Matmul, locate: Locate, halt: int, largest_cluster: int) -> Launch:
-    """`halt` is the address of the word that a failed check sets, or zero for a kernel that may run regardless."""
+def launch_of(
+    instruction: Fused | Matmul, locate: Locate, halt: int, largest_cluster: int, tables: Sequence[Buffer] = ()
+) -> Launch:
+    """`halt` is the address of the word that a failed check sets, or zero for a kernel that may run regardless.
+
+    A gathered product needs `tables` of the offsets, in bytes, of its left side's rows and depth.
+    """
     if isinstance(instruction, Matmul):
-        return _matmul(_Source(instruction.epilogue, locate, halt), instruction)
+        return _matmul(_Source(instruction.epilogue, locate, halt), instruction, tables)
     write = _Source(instruction, locate, halt)
     return _reduce(write, largest_cluster) if any(step.op in REDUCTIONS for step in write.steps) else _map(write)
 

@@ -12,6 +12,7 @@ import numpy as np
 from jitgrad.backends.cuda import tuning
 from jitgrad.backends.cuda.launch import Launch, LibraryProduct, Matrix, Task
 from jitgrad.backends.cuda.source import Locate, address_of, launch_of
+from jitgrad.graph.build import INDEX
 from jitgrad.graph.node import Shape
 from jitgrad.lower.program import (
     Access,
@@ -68,7 +69,7 @@ class _Ordering:
 
 
 def _suits_library(instruction: Matmul) -> bool:
-    if len(instruction.epilogue.kept) > 3:
+    if instruction.gathered or len(instruction.epilogue.kept) > 3:
         return False
     *_, rows, columns = instruction.epilogue.kept
     sides = (instruction.a, rows, instruction.depth), (instruction.b, instruction.depth, columns)
@@ -126,8 +127,23 @@ class Planner:
             instruction = self._by_library(instruction)
         guarded = changes_state(instruction)
         reads = [access.buffer for access in instruction.accesses if access.buffer]
-        launch = launch_of(instruction, self.locate, self._halt * guarded, self._largest_cluster)
-        self.add(launch, [*reads, *[_CHECKS] * guarded], instruction.written)
+        tables = self._offsets(instruction) if isinstance(instruction, Matmul) else []
+        launch = launch_of(instruction, self.locate, self._halt * guarded, self._largest_cluster, tables)
+        self.add(launch, [*reads, *tables, *[_CHECKS] * guarded], instruction.written)
+
+    def positions(self, start: int, lengths: Shape, strides: tuple[int, ...]) -> Buffer:
+        """A table of evenly spaced numbers, which each graph fills once."""
+        table = self.spare(("positions", start, lengths, strides), lengths, INDEX)
+        if table not in self._copied:
+            self._copied.add(table)
+            steps = Step("iota", INDEX.name, (), 0), Step("store", INDEX.name, (0,), 1)
+            self.compute(Fused(steps, [Access(None, start, strides), whole(table)], [], lengths))
+        return table
+
+    def _offsets(self, matmul: Matmul) -> list[Buffer]:
+        """To work these out in the tiles would take a division for each axis of each element."""
+        size = matmul.dtype.itemsize
+        return [self.positions(0, x.lengths, tuple(size * n for n in x.strides)) for x in matmul.gathered or ()]
 
     def spare(self, key: object, shape: Shape, dtype: np.dtype) -> Buffer:
         return self._spares.setdefault(key, Buffer(-1, "spare", shape, dtype))

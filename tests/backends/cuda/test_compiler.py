@@ -173,6 +173,27 @@ def test_the_matmul_does_not_spill(program_of, function, shapes, side, dtype):
     assert_sound(kernel, single_precision=dtype == "float32")
 
 
+@pytest.mark.parametrize(
+    ("shapes", "dtype", "sides"),
+    [
+        ([(64, 128, 28, 28), (128, 128, 3, 3)], "float32", {64}),
+        ([(8, 24, 28, 28), (24, 24, 3, 3)], "float32", {16, 32}),
+        ([(64, 64, 28, 28), (64, 64, 3, 3)], "float64", {64}),
+    ],
+)
+def test_a_convolution_and_its_gradients_gather_in_sound_tiles(program_of, shapes, dtype, sides):
+    function = jg.grad(lambda x, w: np.tanh(nn.conv2d(x, w, None, padding=1)).sum(), (0, 1))
+    program = program_of(function, *shapes, dtype=dtype)
+    products = [x for x in program.instructions if isinstance(x, Matmul)]
+    assert all(x.gathered for x in products)
+    assert sides <= {tuning.matmul_tile(x).side for x in products}
+    assert max(x.nbytes for x in program.buffers) < 2 * program.buffers[0].nbytes
+    tiles = [kernel for kernel in kernels_of(program) if "tile_product" in kernel.source]
+    assert len(tiles) == len(products)
+    for kernel in tiles:
+        assert_sound(kernel, dtype == "float32", [HOPPER])
+
+
 def test_a_weight_gradient_and_its_update_are_one_sound_kernel(program_of):
     weights = jg.Variable(np.zeros((784, 256), FLOAT))
     program = program_of(optim.Adam([weights]).minimize(lambda x: np.tanh(x @ weights).sum()), (64, 784))

@@ -14,7 +14,7 @@ WORDS = importlib.import_module(f"{__package__}.{'simulated' if SIMULATED else '
 cuda, device_function, where, opaque = itemgetter("cuda", "device_function", "where", "opaque")(WORDS)
 thread_number, block_number, block_size = itemgetter("thread_number", "block_number", "block_size")(WORDS)
 load_bool, word_at, store, copy_four = itemgetter("load_bool", "word_at", "store", "copy_four")(WORDS)
-shuffle, from_cluster = itemgetter("shuffle", "from_cluster")(WORDS)
+shuffle, from_cluster, load_int64 = itemgetter("shuffle", "from_cluster", "load_int64")(WORDS)
 as_int32, as_uint64, unsigned_quotient = itemgetter("as_int32", "as_uint64", "unsigned_quotient")(WORDS)
 
 PATCH = 4  # each thread of a matmul keeps a square of this many results a side in registers
@@ -78,13 +78,17 @@ def cluster_total(combine: Any, value: Any, neutral: Any, cluster: int) -> Any:
 
 
 @functools.cache
-def tile_product(dtype: str, side: int, depth: int, a_by_depth: bool, b_by_depth: bool) -> tuple[Any, Any, int]:
+def tile_product(
+    dtype: str, side: int, depth: int, a_by_depth: bool, b_by_depth: bool, gathers: bool
+) -> tuple[Any, Any, int]:
     """A block's share of a matmul: `multiply`, then `result` for each cell; and the shared memory that they need.
 
     Slabs of both sides pass through shared memory, the next being fetched into registers while this one is used.
     A small tile has more threads than patches, so its threads split each slab's depth into slices.
+
+    If it `gathers`, `a_row` and `a_step` are no strides, but the addresses of each row's and each step's offset.
     """
-    kind, load = WORDS[dtype], WORDS[f"load_{dtype}"]
+    kind, load, offset_kind = WORDS[dtype], WORDS[f"load_{dtype}"], WORDS["int64"]
     pitch, across = side + PATCH, side // PATCH  # the padding spreads a column over the memory banks
     slab, fetched, slices = depth * pitch, depth * side // BLOCK, BLOCK // (across * across)
     side_bits, across_bits = side.bit_length() - 1, across.bit_length() - 1
@@ -103,13 +107,35 @@ def tile_product(dtype: str, side: int, depth: int, a_by_depth: bool, b_by_depth
     place_a, place_b = placing(a_by_depth), placing(b_by_depth)
 
     @device_function
-    def fetch(values: Any, place: Any, start: int, stride: int, step: int, length: int, steps: int) -> None:
+    def fetch(values: Any, place: Any, base: int, stride: int, step: int, length: int, start: int, whole: int) -> None:
         """A thread's elements lie at constant distances from its first, which saves arithmetic on addresses."""
         i, k = place(thread_number())
-        first, width, room = start + i * stride + k * step, narrowed(length - i), narrowed(steps - k)
+        first, width, room = base + i * stride + (start + k) * step, narrowed(length - i), narrowed(whole - start - k)
         for u in range(fetched):
             i, k = place(u * BLOCK)
             values[u] = load(first + (i * stride + k * step), (i < width) & (k < room))
+
+    lines = max(1, 8 * side // BLOCK) if a_by_depth else 1  # the rows that a thread's elements take in turn
+    steps = fetched // lines
+
+    @device_function
+    def gather(values: Any, place: Any, base: int, rows: int, table: int, length: int, start: int, whole: int) -> None:
+        """All the offsets are loaded before any element, so that the thread waits for them once."""
+        i, k = place(thread_number())
+        rows, table = rows + WORD * i, table + WORD * (start + k)
+        width, room = narrowed(length - i), narrowed(whole - start - k)
+        down, along = cuda.local.array(lines, offset_kind), cuda.local.array(steps, offset_kind)
+        for u in range(lines):
+            i, k = place(u * BLOCK)
+            down[u] = load_int64(rows + WORD * i, i < width)
+        for u in range(steps):
+            i, k = place(u * lines * BLOCK)
+            along[u] = load_int64(table + WORD * k, k < room)
+        for u in range(fetched):
+            i, k = place(u * BLOCK)
+            values[u] = load(base + down[u % lines] + along[u // lines], (i < width) & (k < room))
+
+    fetch_a = gather if gathers else fetch
 
     @device_function
     def share(values: Any, place: Any, shared: Any, start: int) -> None:
@@ -143,8 +169,8 @@ def tile_product(dtype: str, side: int, depth: int, a_by_depth: bool, b_by_depth
                 sums[i, j] = 0
         start = 0
         while True:
-            fetch(next_a, place_a, a + start * a_step, a_row, a_step, rows, whole - start)
-            fetch(next_b, place_b, b + start * b_step, b_column, b_step, columns, whole - start)
+            fetch_a(next_a, place_a, a, a_row, a_step, rows, start, whole)
+            fetch(next_b, place_b, b, b_column, b_step, columns, start, whole)
             if start:
                 for step in range(0, depth, UNROLL * slices):
                     for extra in range(UNROLL):

@@ -16,6 +16,7 @@ from jitgrad.backends.cuda.native.kernels import (
     cuda,
     device_function,
     divided,
+    load_int64,
     shuffle,
     store,
     thread_number,
@@ -25,7 +26,7 @@ from jitgrad.backends.cuda.native.kernels import (
 from jitgrad.backends.cuda.routines import SCAN_UNROLL, SORTED_RUN
 from jitgrad.backends.cuda.scatter import FAN_IN
 
-as_int64, load_int32, load_int64 = WORDS["as_int64"], WORDS["load_int32"], WORDS["load_int64"]
+as_int64, load_int32 = WORDS["as_int64"], WORDS["load_int32"]
 
 
 @device_function
