@@ -1,6 +1,45 @@
 """Optimizers, with PyTorch's formulas and defaults. Each is a few lines of array code, which the compiler fuses."""
 
+from jitgrad.optim.clipping import clip_grad_norm, clip_grad_value
 from jitgrad.optim.optimizer import Optimizer
-from jitgrad.optim.rules import SGD, Adam
+from jitgrad.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop, flushed
+from jitgrad.optim.schedules import (
+    ChainedScheduler,
+    ConstantLR,
+    CosineAnnealingLR,
+    ExponentialLR,
+    LambdaLR,
+    LinearLR,
+    MultiStepLR,
+    PolynomialLR,
+    Schedule,
+    SequentialLR,
+    StepLR,
+    WarmupCosineLR,
+    WarmupLR,
+)
 
-__all__ = ["SGD", "Adam", "Optimizer"]
+__all__ = [
+    "SGD",
+    "Adagrad",
+    "Adam",
+    "AdamW",
+    "ChainedScheduler",
+    "ConstantLR",
+    "CosineAnnealingLR",
+    "ExponentialLR",
+    "LambdaLR",
+    "LinearLR",
+    "MultiStepLR",
+    "Optimizer",
+    "PolynomialLR",
+    "RMSprop",
+    "Schedule",
+    "SequentialLR",
+    "StepLR",
+    "WarmupCosineLR",
+    "WarmupLR",
+    "clip_grad_norm",
+    "clip_grad_value",
+    "flushed",
+]

@@ -1,36 +1,32 @@
-"""What all optimizers share: finding gradients, keeping state, and compiling a step."""
+"""What all optimizers share: finding gradients, preparing them, keeping state, and compiling a step."""
 
+import contextlib
 import functools
-import math
-from collections.abc import Callable, Iterable
+import inspect
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
 
-from jitgrad.autodiff.transforms import loss_and_aux, require_floating, variable_gradients
+from jitgrad.autodiff.transforms import loss_and_aux, variable_gradients
 from jitgrad.compiled import Compiled
-from jitgrad.errors import error
-from jitgrad.trace.array import Array, as_array, lift, recorded
-from jitgrad.trace.inputs import flatten, is_array
-from jitgrad.trace.operand import Operand
+from jitgrad.errors import TraceError, error
+from jitgrad.graph.node import describe
+from jitgrad.optim import accumulation, stored
+from jitgrad.optim.clipping import Pairs, clip_grad_norm, clip_grad_value, summed
+from jitgrad.optim.groups import Group, GroupView, checked_rate, is_group, read_rate, variables_in
+from jitgrad.optim.ranges import require_count, require_positive, require_within
+from jitgrad.optim.schedules import as_schedule
+from jitgrad.optim.state import State
+from jitgrad.trace.array import as_array, recorded
+from jitgrad.trace.holder import Holder
+from jitgrad.trace.inputs import flatten
 from jitgrad.trace.scope import active
 from jitgrad.trace.variable import Variable
 
+SMALLEST_RATE = 1e-30  # a schedule that decays further would make float32 updates subnormal
 
-def require_within(name: str, value: float, below: float = math.inf) -> float:
-    if not 0 <= value < below:
-        raise error(ValueError, f"{name} must be at least 0 and below {below}, not {value}")
-    return float(value)
-
-
-def _variables_in(nest: Any) -> Iterable[Variable]:
-    for leaf in flatten(nest)[0]:
-        if isinstance(leaf, Variable):
-            yield leaf
-        elif isinstance(leaf, Iterable) and not (isinstance(leaf, str) or is_array(leaf)):
-            yield from _variables_in(tuple(leaf))  # a generator, a set or a dict's values
-        else:
-            raise error(TypeError, f"an optimizer needs jg.Variable objects, not {type(leaf).__name__}")
+_NOT_OPTIONS = {"variables", "params", "lr", "clip_norm", "clip_value", "accumulate", "reduce_gradients"}
 
 
 def _keyed_paths(nest: Any) -> list[tuple[Any, ...]] | None:
@@ -40,64 +36,299 @@ def _keyed_paths(nest: Any) -> list[tuple[Any, ...]] | None:
 
 
 class Optimizer:
-    """The base of optimizers. A subclass defines `update`.
+    """The base of optimizers. A subclass defines `update`, and keeps its options as attributes.
 
-    `variables` is any nest of Variables. Left out, it is every trainable Variable that the loss depends on.
+    `variables` is any nest of Variables and Modules, or a list of parameter groups. Left out, it is every trainable
+    Variable that the loss depends on. A step averages the gradients of `accumulate` calls, limits their elements to
+    `clip_value` and their global norm to `clip_norm`, and updates at the rate that `schedule` gives. All four are also
+    attributes. `params` is PyTorch's name for `variables`, and its `foreach`, `fused` and `capturable` have no effect.
     """
 
-    def __init__(self, variables: Any, lr: float) -> None:
-        self.variables = None if variables is None else tuple(_variables_in(variables))
+    # Maps the (gradient, variable) pairs after accumulation and before clipping, as averaging over processes must.
+    reduce_gradients: Callable[[Pairs], Pairs] | None = None
+
+    def __init__(
+        self,
+        variables: Any = None,
+        lr: float = 1e-3,
+        *,
+        schedule: Callable[..., Any] | None = None,
+        clip_norm: float | None = None,
+        clip_value: float | None = None,
+        accumulate: int = 1,
+        params: Any = None,
+        foreach: bool | None = None,
+        fused: bool | None = None,
+        capturable: bool | None = None,
+    ) -> None:
+        if params is not None and variables is not None:
+            raise error(TypeError, "params is another name for variables: give only one of them")
+        variables = params if variables is None else variables
+        variables = list(variables) if isinstance(variables, Iterator) else variables
+        # Compiled steps guard the public attributes, and are traced again when one changes.
+        self.revision = [object()]
+        self.groups: tuple[Group, ...] = ()
+        self.variables: tuple[Variable, ...] | None = None
+        self._state, self._first_rate = State(self.revision), require_within("lr", lr)
+        self.schedule, self.clip_norm, self.clip_value, self.accumulate = schedule, clip_norm, clip_value, accumulate
+        self._paths, self._names = None, {}
+        if variables is None:
+            self.groups = (Group((), Variable(self._first_rate, trainable=False), {}),)
+        elif isinstance(variables, list | tuple) and variables and all(map(is_group, variables)):
+            for group in variables:
+                self._add_group(group)
+        else:
+            self._add_group({"params": variables})
+            self._paths = _keyed_paths(variables)
+            self._names = dict(variables.named_parameters()) if isinstance(variables, Holder) else {}
         if self.variables == ():
             raise error(ValueError, "an optimizer needs at least one Variable")
-        self._paths = _keyed_paths(variables)
-        self._rate = Variable(require_within("lr", lr), trainable=False)
-        self._slots: dict[tuple[Variable, str], Variable] = {}
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, self._checked(name, value))
+        for group in vars(self).get("groups", ()):  # an option that is set on the optimizer holds for every group
+            group.options.pop(name, None)
+
+    def _checked(self, name: str, value: Any) -> Any:
+        """The value to keep for an attribute or a group's option."""
+        if name == "accumulate":
+            if require_count(name, value) == 1 and self._state.pending:
+                raise error(ValueError, "some gradients are still accumulated: set accumulate=1 just after an update")
+            return int(value)
+        if name in ("clip_norm", "clip_value") and value is not None:
+            return require_positive(name, value)
+        return as_schedule(value) if name == "schedule" and value is not None else value
+
+    def _is_option(self, name: Any) -> bool:
+        internal = name in _NOT_OPTIONS or name in ("groups", "revision") or hasattr(Optimizer, str(name))
+        return not internal and not str(name).startswith("_") and hasattr(self, str(name))
+
+    def _options(self) -> dict[str, Any]:
+        """The constructor's arguments that are kept as attributes."""
+        classes = [x for x in type(self).__mro__ if issubclass(x, Optimizer)]
+        names = (name for x in classes for name in inspect.signature(x.__init__).parameters)
+        return {name: getattr(self, name) for name in names if self._is_option(name)}
+
+    def _require_options(self, names: Iterable[str]) -> None:
+        for name in names:
+            if name != "name" and not self._is_option(name):
+                known = ", ".join(["lr", *self._options(), "name"])
+                raise error(ValueError, f"{name!r} is not an option of a group of {type(self).__name__}: use {known}")
+
+    @contextlib.contextmanager
+    def _as_group(self, group: Group) -> Iterator[None]:
+        """Puts a group's options in place of the attributes, so that `update` need not know of groups."""
+        self._require_options(group.options)
+        attributes = vars(self)
+        own = {name: attributes[name] for name in group.options if name in attributes}
+        attributes.update(group.options)
+        try:
+            yield
+        finally:
+            for name in group.options.keys() - own.keys():
+                del attributes[name]
+            attributes.update(own)
+
+    def _add_group(self, group: Mapping[str, Any]) -> None:
+        found = list(variables_in(group["params"]))
+        variables = tuple(variable for variable, _ in found)
+        if not set(variables).isdisjoint(self.variables or ()):
+            raise error(ValueError, f"a Variable of parameter group {len(self.groups)} is also in an earlier group")
+        rate = Variable(require_within("lr", group.get("lr", self._first_rate)), trainable=False)
+        options = {name: self._checked(name, x) for name, x in group.items() if name not in ("params", "lr")}
+        self.groups += (Group(variables, rate, options),)
+        self.variables = (*(self.variables or ()), *variables)
+        self._paths, self._names = None, {}
+        self._state.enlist(variable for variable, ordered in found if ordered)
+
+    def add_param_group(self, param_group: Mapping[str, Any]) -> None:
+        """Adds variables, as a dict of "params" and the options in which they differ. Compiled steps take them up."""
+        if not is_group(param_group):
+            raise error(TypeError, 'a parameter group is a dict of "params" and options')
+        if self.variables is None:
+            raise error(ValueError, "an optimizer that was given no variables has them all already")
+        self._require_options(name for name in param_group if name not in ("params", "lr"))
+        self._add_group(param_group)
+
+    @property
+    def param_groups(self) -> tuple[GroupView, ...]:
+        """A dict for each group. A new `group["lr"]` needs no compile; another option traces the step again."""
+        return tuple(GroupView(self, group) for group in self.groups)
 
     @property
     def lr(self) -> Any:
-        """The learning rate, a float (a traced one in compiled code). A new one takes effect with no compile."""
-        return Array(lift(self._rate), weak=True) if active.scope else float(self._rate)
+        """The base rate, a float (a traced one in compiled code). A new one holds for all groups, with no compile."""
+        first, *others = (read_rate(group.rate) for group in self.groups)
+        if others and (active.scope or set(others) != {first}):  # or `optimizer.lr *= 0.5` would level them
+            raise error(ValueError, 'each group has its own rate: use group["lr"] for group in optimizer.param_groups')
+        return first
 
     @lr.setter
     def lr(self, value: Any) -> None:
-        self._rate.assign(value if isinstance(value, Operand) else require_within("lr", value))
+        for group in self.groups:
+            group.rate.assign(checked_rate(value))
 
-    def slot(self, variable: Variable, name: str, like: Any = None) -> Variable:
-        """State kept for a variable. It starts at zero, with the shape and dtype of the variable or of `like`."""
-        if (variable, name) not in self._slots:
-            like = variable if like is None else like
-            self._slots[variable, name] = Variable(np.zeros(like.shape, like.dtype), trainable=False)
-        return self._slots[variable, name]
+    @property
+    def schedule_position(self) -> Any:
+        """The number of updates made under a schedule. Set it to move in the schedule."""
+        return as_array(self._state.position) if active.scope else int(self._state.position)
+
+    @schedule_position.setter
+    def schedule_position(self, value: int) -> None:
+        self._state.position.assign(require_count("schedule_position", value, 0))
+
+    @property
+    def grad_norm(self) -> Any:
+        """With `clip_norm`, the global norm of the last update's gradients before they were scaled. Otherwise NaN."""
+        return as_array(self._state.norm) if active.scope else float(self._state.norm)
+
+    def get_last_lr(self) -> list[Any]:
+        """The rate of each group at the next update, with its schedule applied."""
+        rates = recorded(lambda: [self._rate(group) for group in self.groups])()
+        return rates if active.scope else list(map(float, rates))
+
+    def _rate(self, group: Group) -> Any:
+        schedule = group.options.get("schedule", self.schedule)
+        if schedule is None:
+            return as_array(group.rate)
+        rate = as_array(schedule(as_array(self._state.position), as_array(group.rate))).astype(np.float64)
+        if rate.shape:
+            raise error(ValueError, f"a schedule must give one number, not an array of shape {rate.shape}")
+        return np.where(abs(rate) < SMALLEST_RATE, 0, rate)
+
+    def slot(self, variable: Variable, name: str, like: Any = None, initial: float = 0) -> Variable:
+        """State kept for a variable. It starts at `initial`, with the shape and dtype of the variable or of `like`."""
+        return self._state.slot(variable, name, variable if like is None else like, initial)
+
+    def count(self, variable: Variable) -> Any:
+        """In `update`: the number of this update of the variable, from 1, as a float64 scalar."""
+        return as_array(self._state.updates.advanced(variable))
 
     def update(self, variable: Variable, gradient: Any, lr: Any) -> None:
         """Assigns the variable and its slots their next values. `lr` is a float64 scalar."""
         raise NotImplementedError
 
     @recorded
-    def compute_gradients(self, loss: Callable[..., Any], *batch: Any) -> list[tuple[Any, Variable]]:
+    def compute_gradients(self, loss: Callable[..., Any], *batch: Any) -> Pairs:
         """A `(gradient, variable)` pair for each trainable variable that `loss(*batch)` depends on."""
         return variable_gradients(lambda: loss(*batch), self.variables, has_aux=False)[1]
 
     @recorded
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:
-        """Updates each variable once, with the sum of its gradients."""
-        totals: dict[Variable, Any] = {}
-        for given, variable in pairs:
-            if not isinstance(variable, Variable):
-                raise error(
-                    TypeError, f"a pair must be (gradient, variable), but one ends in {type(variable).__name__}"
-                )
-            require_floating(variable, "a trainable Variable")
-            gradient = as_array(given).astype(variable.dtype)
-            if gradient.shape != variable.shape:
-                raise error(ValueError, f"a gradient of shape {gradient.shape} is for a Variable of {variable.shape}")
-            totals[variable] = totals[variable] + gradient if variable in totals else gradient
-        for variable, gradient in totals.items():
-            self.update(variable, gradient, as_array(self._rate))
+        """Updates each variable once, with the sum of its gradients, after any accumulation and clipping."""
+        pairs = summed(pairs)
+        assert self.revision  # a step guards the attributes that its code names
+        for group in self.groups:
+            self._require_options(group.options)
+        places = {variable: i for i, group in enumerate(self.groups) for variable in group.variables}
+        if len(self.groups) > 1 and any(variable not in places for _, variable in pairs):
+            raise error(ValueError, "a gradient is for a Variable that is in none of the parameter groups")
+        self._state.meet(variable for _, variable in pairs)
+        update = functools.partial(self._update_groups, places)
+        if self.accumulate > 1:
+            accumulation.accumulate(self._state, self.accumulate, pairs, self._prepared, update, self._advance)
+        else:
+            update(self._prepared(pairs))
+            self._advance()
 
-    def _paired(self, gradients: Any) -> list[tuple[Any, Variable]]:
+    def _prepared(self, pairs: Pairs) -> Pairs:
+        if self.reduce_gradients is not None:
+            pairs = summed(self.reduce_gradients(pairs))
+        if self.clip_value is not None:
+            pairs = clip_grad_value(pairs, self.clip_value)
+        if self.clip_norm is not None:
+            pairs, norm = clip_grad_norm(pairs, self.clip_norm)
+            self._state.norm.assign(norm)
+        return pairs
+
+    def _update_groups(self, places: dict[Variable, int], pairs: Pairs) -> None:
+        grouped: dict[int, Pairs] = {}
+        for pair in pairs:
+            grouped.setdefault(places.get(pair[1], 0), []).append(pair)
+        for i, members in grouped.items():
+            rate = self._rate(self.groups[i])
+            self._state.updates.advance_on_demand(variable for _, variable in members)
+            with self._as_group(self.groups[i]):
+                for gradient, variable in members:
+                    self.update(variable, gradient, rate.copy())  # a rule may change its `lr` in place
+
+    def _advance(self) -> None:
+        if any(group.options.get("schedule", self.schedule) is not None for group in self.groups):
+            self._state.position.assign(self._state.position + 1)
+
+    def _own_variables(self) -> dict[str, Variable]:
+        trained = set(self._state.variables())
+        held = {name: x for name, x in vars(self).items() if isinstance(x, Variable)}
+        return {name: x for name, x in held.items() if x not in trained}
+
+    def state_dict(self) -> dict[str, np.ndarray]:
+        """Copies of all that training needs to resume bit for bit, as a flat dict of arrays."""
+
+        def plain(options: dict[str, Any]) -> dict[str, Any]:
+            return {name: x for name, x in options.items() if name != "schedule" and stored.is_plain(x)}
+
+        state, attributes = self._state, {name: x.numpy() for name, x in self._own_variables().items()}
+        groups = [stored.SavedGroup(len(set(x.variables)), float(x.rate), plain(x.options)) for x in self.groups]
+        counts = int(state.position), int(state.pending)
+        kind, options = type(self).__name__, plain(self._options())
+        return stored.encoded(stored.Saved(kind, options, groups, state.entries(), *counts, attributes))
+
+    def _require_fit(self, saved: stored.Saved) -> None:
+        if saved.kind != type(self).__name__:
+            raise error(ValueError, f"the state is of the optimizer {saved.kind}, not {type(self).__name__}")
+        sizes, own_sizes = [x.size for x in saved.groups], [len(set(x.variables)) for x in self.groups]
+        if sizes != own_sizes and not (sizes == [0] and len(own_sizes) == 1):
+            own = own_sizes if self.variables else "none: give it its variables"
+            raise error(ValueError, f"the state has parameter groups of {sizes} variables, and this optimizer {own}")
+        if saved.pending and self.accumulate == 1:
+            raise error(ValueError, "the state holds accumulated gradients, but this optimizer has accumulate=1")
+        for i, group in enumerate(saved.groups):
+            require_within(f"'param_groups.{i}.lr'", group.rate)
+        for options in (saved.options, *(group.options for group in saved.groups)):
+            self._require_options(options)
+            for name, value in options.items():
+                self._checked(name, value)
+        held = self._own_variables()
+        for name in sorted(held.keys() | saved.attributes.keys()):
+            found, wanted = (
+                describe(x[name].shape, x[name].dtype) if name in x else "absent" for x in (saved.attributes, held)
+            )
+            if found != wanted:
+                raise error(ValueError, f"'attributes.{name}' is {found} in the state, and {wanted} here")
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Takes up a `state_dict()`, rates and options included, or raises and changes nothing.
+
+        Compiled steps stay valid. The schedule itself, clipping and `accumulate` are not stored, and stay as they are.
+        """
+        if active.scope:
+            raise error(TraceError, "load_state_dict cannot be traced: call it outside the compiled function")
+        saved = stored.decoded(state_dict)
+        self._require_fit(saved)
+        self._state.restore(saved.entries)
+        self._state.position.assign(saved.position)
+        self._state.pending.assign(saved.pending)
+        for name, variable in self._own_variables().items():
+            variable.assign(saved.attributes[name])
+        # An equal option keeps its object, which the guards of compiled steps know.
+        vars(self).update({name: x for name, x in saved.options.items() if getattr(self, name) != x})
+        for group, (_, rate, options) in zip(self.groups, saved.groups):
+            group.rate.assign(rate)
+            options = {
+                name: x for name, x in group.options.items() if name == "schedule" or not stored.is_plain(x)
+            } | options
+            if options != group.options:
+                group.options.clear()
+                group.options.update(options)
+
+    def _paired(self, gradients: Any) -> Pairs:
         """The caller's own gradients, each with its trainable variable."""
         assert self.variables is not None
+        if self._names and isinstance(gradients, dict):  # as `grad` gives them for a Module
+            trainable = {name: variable for name, variable in self._names.items() if variable.trainable}
+            if odd := (trainable.keys() - gradients.keys()) | (gradients.keys() - self._names.keys()):
+                raise error(ValueError, f"jac must give a gradient for each trainable parameter, but differs in {odd}")
+            return [(gradients[name], variable) for name, variable in trainable.items()]
         gradients = tuple(gradients) if type(gradients) is list else gradients  # a list of numbers would be one array
         leaves = flatten(gradients)[0]
         if len(leaves) != len(self.variables):

@@ -6,11 +6,15 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import error
-from jitgrad.optim.optimizer import Optimizer, require_within
+from jitgrad.optim.optimizer import Optimizer
+from jitgrad.optim.ranges import require_within
 from jitgrad.trace.variable import Variable
 
+_NUMBERS = {"momentum", "dampening", "weight_decay", "eps", "alpha", "lr_decay", "initial_accumulator_value"}
+_FLAGS = {"nesterov", "amsgrad", "centered", "maximize", "decoupled_weight_decay"}
 
-def _flushed(average: Any) -> Any:
+
+def flushed(average: Any) -> Any:
     """Zeroes what is about to decay into subnormal numbers, which many processors handle very slowly."""
     return np.where(abs(average) < float(np.finfo(average.dtype).tiny) * 2**20, 0, average)
 
@@ -20,42 +24,211 @@ def _filled(decay: float, count: Any) -> Any:
     return -np.expm1(count * (math.log(decay) if decay else -math.inf))
 
 
-class SGD(Optimizer):
-    """Stochastic gradient descent, with optional momentum."""
+class _Standard(Optimizer):
+    """What PyTorch's optimizers have in common: checked options, `maximize` and `weight_decay`."""
 
-    def __init__(self, variables: Any = None, lr: float = 1e-3, momentum: float = 0, *, nesterov: bool = False) -> None:
-        super().__init__(variables, lr)
-        if nesterov and not momentum:
-            raise error(ValueError, "nesterov=True needs a momentum above zero")
-        self.momentum, self.nesterov = require_within("momentum", momentum), nesterov
+    maximize: bool
+    weight_decay: float
 
-    def update(self, variable: Variable, gradient: Any, lr: Any) -> None:
-        if self.momentum:
-            velocity = self.slot(variable, "momentum_buffer")
-            velocity.assign(_flushed(self.momentum * velocity + gradient))
-            gradient = gradient + self.momentum * velocity if self.nesterov else velocity
-        variable -= lr.astype(variable.dtype) * gradient
+    def _checked(self, name: str, value: Any) -> Any:
+        if name == "betas":
+            if np.shape(value) != (2,):
+                raise error(ValueError, f"betas must be two numbers, not {value!r}")
+            return tuple(require_within(f"betas[{i}]", beta, 1) for i, beta in enumerate(value))
+        if name in _FLAGS:
+            return bool(value)
+        return require_within(name, value) if name in _NUMBERS else super()._checked(name, value)
+
+    def _configure(self, **options: Any) -> None:
+        vars(self).update({name: self._checked(name, value) for name, value in options.items()})
+        for group in self.groups if type(self).__module__ == __name__ else ():  # a subclass may yet add options
+            self._require_options(group.options)
+
+    def _directed(self, variable: Variable, gradient: Any, penalised: bool = True) -> Any:
+        gradient = -gradient if self.maximize else gradient
+        return gradient + self.weight_decay * variable if self.weight_decay and penalised else gradient
+
+    def _assign(self, variable: Variable, value: Any) -> None:
+        """Weight decay takes the weights of dead units towards the subnormals too."""
+        variable.assign(flushed(value) if self.weight_decay else value)
 
 
-class Adam(Optimizer):
-    """Adam (Kingma and Ba, 2015)."""
+class SGD(_Standard):
+    """Stochastic gradient descent, with optional momentum. `common` are the keywords of `Optimizer`."""
+
+    momentum: float
+    dampening: float
+    nesterov: bool
 
     def __init__(
-        self, variables: Any = None, lr: float = 1e-3, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8
+        self,
+        variables: Any = None,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+        **common: Any,
     ) -> None:
-        super().__init__(variables, lr)
-        self.betas = require_within("betas[0]", betas[0], 1), require_within("betas[1]", betas[1], 1)
-        self.eps = require_within("eps", eps)
+        super().__init__(variables, lr, **common)
+        self._configure(
+            momentum=momentum, dampening=dampening, weight_decay=weight_decay, nesterov=nesterov, maximize=maximize
+        )
+        if self.nesterov and (self.dampening or not self.momentum):
+            raise error(ValueError, "nesterov=True needs a momentum above zero, and no dampening")
+
+    def update(self, variable: Variable, gradient: Any, lr: Any) -> None:
+        gradient = self._directed(variable, gradient)
+        if self.momentum:
+            velocity, push = self.slot(variable, "momentum_buffer"), gradient
+            if self.dampening:  # the gradient that starts the buffer is not damped
+                push = np.where((self.count(variable) == 1) & (velocity == 0), push, (1 - self.dampening) * push)
+            velocity.assign(flushed(self.momentum * velocity + push))
+            gradient = gradient + self.momentum * velocity if self.nesterov else velocity
+        self._assign(variable, variable - lr.astype(variable.dtype) * gradient)
+
+
+class Adam(_Standard):
+    """Adam (Kingma and Ba, 2015). `common` are the keywords of `Optimizer`."""
+
+    betas: tuple[float, float]
+    eps: float
+    amsgrad: bool
+    decoupled_weight_decay: bool
+
+    def __init__(
+        self,
+        variables: Any = None,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+        **common: Any,
+    ) -> None:
+        super().__init__(variables, lr, **common)
+        self._configure(
+            betas=betas,
+            eps=eps,
+            weight_decay=weight_decay,
+            amsgrad=amsgrad,
+            maximize=maximize,
+            decoupled_weight_decay=decoupled_weight_decay,
+        )
 
     def update(self, variable: Variable, gradient: Any, lr: Any) -> None:
         first, second = self.betas
+        gradient = self._directed(variable, gradient, penalised=not self.decoupled_weight_decay)
         mean, square = self.slot(variable, "exp_avg"), self.slot(variable, "exp_avg_sq")
-        count = self.slot(variable, "step", like=lr)
-        count += 1
-        mean.assign(_flushed(first * mean + (1 - first) * gradient))
-        square.assign(_flushed(second * square + (1 - second) * (gradient * gradient)))
+        count = self.count(variable)
+        mean.assign(flushed(first * mean + (1 - first) * gradient))
+        square.assign(flushed(second * square + (1 - second) * (gradient * gradient)))
+        if self.amsgrad:
+            largest = self.slot(variable, "max_exp_avg_sq")
+            square = largest.assign(np.maximum(largest, square))
         # Both bias corrections go into two scalars, which leaves one division an element.
         correction = np.sqrt(_filled(second, count))
         size = (lr * correction / _filled(first, count)).astype(variable.dtype)
         eps = (self.eps * correction).astype(variable.dtype)
-        variable -= size * (mean / (np.sqrt(square) + eps))
+        start = variable
+        if self.weight_decay and self.decoupled_weight_decay:
+            start = variable * (1 - lr * self.weight_decay).astype(variable.dtype)
+        self._assign(variable, start - size * (mean / (np.sqrt(square) + eps)))
+
+
+class AdamW(Adam):
+    """Adam with weight decay that bypasses the averages (Loshchilov and Hutter, 2019)."""
+
+    def __init__(
+        self,
+        variables: Any = None,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        **common: Any,
+    ) -> None:
+        super().__init__(variables, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **common)
+
+
+class RMSprop(_Standard):
+    """Divides the gradient by its running root mean square. `common` are the keywords of `Optimizer`."""
+
+    alpha: float
+    eps: float
+    momentum: float
+    centered: bool
+
+    def __init__(
+        self,
+        variables: Any = None,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+        **common: Any,
+    ) -> None:
+        super().__init__(variables, lr, **common)
+        self._configure(
+            alpha=alpha, eps=eps, weight_decay=weight_decay, momentum=momentum, centered=centered, maximize=maximize
+        )
+
+    def update(self, variable: Variable, gradient: Any, lr: Any) -> None:
+        gradient = self._directed(variable, gradient)
+        square: Any = self.slot(variable, "square_avg")
+        square.assign(flushed(self.alpha * square + (1 - self.alpha) * (gradient * gradient)))
+        if self.centered:
+            mean = self.slot(variable, "grad_avg")
+            mean.assign(flushed(self.alpha * mean + (1 - self.alpha) * gradient))
+            square = np.maximum(square - mean * mean, 0)  # for a steady gradient, rounding can take it below zero
+        change = gradient / (np.sqrt(square) + self.eps)
+        if self.momentum:
+            velocity = self.slot(variable, "momentum_buffer")
+            change = velocity.assign(flushed(self.momentum * velocity + change))
+        self._assign(variable, variable - lr.astype(variable.dtype) * change)
+
+
+class Adagrad(_Standard):
+    """Divides the gradient by the root of the sum of all its squares. `common` are the keywords of `Optimizer`."""
+
+    lr_decay: float
+    initial_accumulator_value: float
+    eps: float
+
+    def __init__(
+        self,
+        variables: Any = None,
+        lr: float = 1e-2,
+        lr_decay: float = 0,
+        weight_decay: float = 0,
+        initial_accumulator_value: float = 0,
+        eps: float = 1e-10,
+        *,
+        maximize: bool = False,
+        **common: Any,
+    ) -> None:
+        super().__init__(variables, lr, **common)
+        self._configure(
+            lr_decay=lr_decay,
+            weight_decay=weight_decay,
+            initial_accumulator_value=initial_accumulator_value,
+            eps=eps,
+            maximize=maximize,
+        )
+
+    def update(self, variable: Variable, gradient: Any, lr: Any) -> None:
+        gradient = self._directed(variable, gradient)
+        total = self.slot(variable, "sum", initial=self.initial_accumulator_value)
+        total.assign(flushed(total + gradient * gradient))
+        size = (lr / (1 + (self.count(variable) - 1) * self.lr_decay)).astype(variable.dtype)
+        self._assign(variable, variable - size * (gradient / (np.sqrt(total) + self.eps)))

@@ -163,7 +163,7 @@ def test_the_state_of_dead_units_never_turns_subnormal(backend, make):
     step = optimizer.minimize(lambda x: (v * x).sum(), backend=backend)
     for number in range(160):
         step(float(number == 0))
-        state = np.abs([slot.item() for slot in optimizer._slots.values()])
+        state = np.abs([x.item() for key, x in optimizer.state_dict().items() if key.startswith("state.")])
         assert not np.any((state > 0) & (state < np.finfo(np.float32).tiny))
 
 

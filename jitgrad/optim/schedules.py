@@ -1,0 +1,178 @@
+"""Learning-rate schedules: array code of the number of updates made so far, which compiles into the step.
+
+The names and arguments are PyTorch's, without the optimizer.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from jitgrad.errors import error
+from jitgrad.optim.ranges import require_count, require_within
+
+
+class Schedule:
+    """The base of schedules. A subclass defines `__call__`. `a * b` applies `a` and then `b`."""
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> "Schedule":
+        if args and hasattr(args[0], "param_groups"):
+            advice = f"write `optimizer.schedule = {cls.__name__}(...)`, and count in updates, not epochs"
+            raise error(TypeError, f"a schedule takes no optimizer and advances by itself: {advice}")
+        return super().__new__(cls)
+
+    def __call__(self, step: Any, lr: Any = 1.0) -> Any:
+        """The rate of the update that follows `step` earlier ones, from the base rate `lr`."""
+        raise NotImplementedError
+
+    def __mul__(self, other: Callable[..., Any]) -> "Schedule":
+        return ChainedScheduler([self, other])
+
+    def __rmul__(self, other: Callable[..., Any]) -> "Schedule":
+        return ChainedScheduler([other, self])
+
+
+def as_schedule(schedule: Any) -> Schedule:
+    return schedule if isinstance(schedule, Schedule) else LambdaLR(schedule)
+
+
+class LambdaLR(Schedule):
+    """Multiplies the rate by `lr_lambda(step)`, which is traced: write it with `np.where` and `np.minimum`."""
+
+    def __init__(self, lr_lambda: Callable[[Any], Any]) -> None:
+        if not callable(lr_lambda) or isinstance(lr_lambda, type):
+            raise error(TypeError, f"a schedule must be a Schedule or a function of the step, not {lr_lambda!r}")
+        self.lr_lambda = lr_lambda
+
+    def __call__(self, step: Any, lr: Any = 1.0) -> Any:
+        return lr * self.lr_lambda(step)
+
+
+class ConstantLR(Schedule):
+    """Multiplies the rate by `factor` for the first `total_iters` updates."""
+
+    def __init__(self, factor: float = 1 / 3, total_iters: int = 5) -> None:
+        self.factor, self.total_iters = require_within("factor", factor), require_count("total_iters", total_iters, 0)
+
+    def __call__(self, step: Any, lr: Any = 1.0) -> Any:
+        return lr * np.where(step < self.total_iters, self.factor, 1.0)
+
+
+class LinearLR(Schedule):
+    """A factor that goes from `start_factor` to `end_factor` in `total_iters` updates, and stays there."""
+
+    def __init__(self, start_factor: float = 1 / 3, end_factor: float = 1.0, total_iters: int = 5) -> None:
+        self.start_factor = require_within("start_factor", start_factor)
+        self.end_factor = require_within("end_factor", end_factor)
+        self.total_iters = require_count("total_iters", total_iters)
+
+    def __call__(self, step: Any, lr: Any = 1.0) -> Any:
+        done = np.minimum(step / self.total_iters, 1)
+        return lr * (self.start_factor * (1 - done) + self.end_factor * done)
+
+
+class WarmupLR(Schedule):
+    """Rises in equal steps from `lr / warmup_steps` at the first update to `lr` at update number `warmup_steps`."""
+
+    def __init__(self, warmup_steps: int) -> None:
+        self.warmup_steps = require_count("warmup_steps", warmup_steps, 0)
+
+    def __call__(self, step: Any, lr: Any = 1.0) -> Any:
+        return lr * np.minimum((step + 1) / max(self.warmup_steps, 1), 1)
+
+
+class StepLR(Schedule):
+    """Multiplies the rate by `gamma` after every `step_size` updates."""
+
+    def __init__(self, step_size: int, gamma: float = 0.1) -> None:
+        self.step_size, self.gamma = require_count("step_size", step_size), require_within("gamma", gamma)
+
+    def __call__(self, step: Any, lr: Any = 1.0) -> Any:
+        return lr * self.gamma ** (step // self.step_size)
+
+
+class ExponentialLR(StepLR):
+    """Multiplies the rate by `gamma` after every update."""
+
+    def __init__(self, gamma: float) -> None:
+        super().__init__(1, gamma)
+
+
+class MultiStepLR(Schedule):
+    """Multiplies the rate by `gamma` as the number of updates reaches each milestone."""
+
+    def __init__(self, milestones: Iterable[int], gamma: float = 0.1) -> None:
+        self.milestones = tuple(require_count("a milestone", x, 0) for x in milestones)
+        self.gamma = require_within("gamma", gamma)
+
+    def __call__(self, step: Any, lr: Any = 1.0) -> Any:
+        return math.prod((np.where(step < x, 1.0, self.gamma) for x in self.milestones), start=lr)
+
+
+class PolynomialLR(Schedule):
+    """Falls to zero in `total_iters` updates, as the share that is left to the power `power`."""
+
+    def __init__(self, total_iters: int = 5, power: float = 1.0) -> None:
+        self.total_iters, self.power = require_count("total_iters", total_iters), require_within("power", power)
+
+    def __call__(self, step: Any, lr: Any = 1.0) -> Any:
+        return lr * np.maximum(1 - step / self.total_iters, 0) ** self.power
+
+
+def _cosine(done: Any, start: Any, end: float) -> Any:
+    return end + (start - end) * (1 + np.cos(math.pi * done)) / 2
+
+
+class CosineAnnealingLR(Schedule):
+    """Falls to the rate `eta_min` along half a cosine in `T_max` updates. As in PyTorch, it then rises again."""
+
+    def __init__(self, T_max: int, eta_min: float = 0.0) -> None:
+        self.T_max, self.eta_min = require_count("T_max", T_max), require_within("eta_min", eta_min)
+
+    def __call__(self, step: Any, lr: Any = 1.0) -> Any:
+        return _cosine(step / self.T_max, lr, self.eta_min)
+
+
+class WarmupCosineLR(WarmupLR):
+    """Warms up, falls along half a cosine to the rate `eta_min` after `total_steps` updates in all, and stays there."""
+
+    def __init__(self, warmup_steps: int, total_steps: int, eta_min: float = 0.0) -> None:
+        super().__init__(warmup_steps)
+        self.total_steps = require_count("total_steps", total_steps, self.warmup_steps + 1)
+        self.eta_min = require_within("eta_min", eta_min)
+
+    def __call__(self, step: Any, lr: Any = 1.0) -> Any:
+        done = np.clip((step - self.warmup_steps) / (self.total_steps - self.warmup_steps), 0, 1)
+        return _cosine(done, super().__call__(step, lr), self.eta_min)
+
+
+class SequentialLR(Schedule):
+    """Moves on to the next schedule at each milestone. Each counts its updates from zero."""
+
+    def __init__(self, schedulers: Iterable[Callable[..., Any]], milestones: Iterable[int]) -> None:
+        self.schedulers = tuple(map(as_schedule, schedulers))
+        self.milestones = tuple(require_count("a milestone", x, 0) for x in milestones)
+        if len(self.schedulers) != len(self.milestones) + 1:
+            given = f"{len(self.schedulers)} and {len(self.milestones)}"
+            raise error(ValueError, f"SequentialLR needs one more schedule than milestones, not {given}")
+        if any(a > b for a, b in itertools.pairwise(self.milestones)):
+            raise error(ValueError, f"milestones must be in rising order, not {list(self.milestones)}")
+
+    def __call__(self, step: Any, lr: Any = 1.0) -> Any:
+        rate = self.schedulers[0](step, lr)
+        for start, schedule in zip(self.milestones, self.schedulers[1:]):
+            rate = np.where(step < start, rate, schedule(np.maximum(step - start, 0), lr))
+        return rate
+
+
+class ChainedScheduler(Schedule):
+    """Applies several schedules at once: the rate of each is the base rate of the next."""
+
+    def __init__(self, schedulers: Iterable[Callable[..., Any]]) -> None:
+        self.schedulers = tuple(map(as_schedule, schedulers))
+
+    def __call__(self, step: Any, lr: Any = 1.0) -> Any:
+        return functools.reduce(lambda rate, schedule: schedule(step, rate), self.schedulers, lr)
