@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 Failure = TypeVar("Failure", bound=BaseException)
 
 PACKAGE = os.path.dirname(__file__) + os.sep
-_LIBRARIES = frozenset({"jitgrad", "numpy", "scipy", "pandas", "copy", "contextlib"})
+_LIBRARIES = frozenset({"jitgrad", "numpy", "scipy", "pandas", "copy", "contextlib", "collections"})
 
 
 class TraceError(TypeError):

@@ -70,7 +70,7 @@ def encoded(saved: Saved) -> dict[str, np.ndarray]:
 
 
 class _Unfit(Exception):
-    """An entry is not what the layout says. The arguments are the kind of error to raise, and its message."""
+    """An entry is not what the layout says."""
 
 
 def _with_tuples(value: Any) -> Any:
@@ -84,22 +84,22 @@ def _options(options: dict[str, Any]) -> dict[str, Any]:
 def _decoded(left: dict[str, Any]) -> Saved:
     def pop(key: str) -> np.ndarray:
         if key not in left:
-            raise _Unfit(KeyError, f"the optimizer's state is missing the key {key!r}")
+            raise _Unfit(f"the optimizer's state is missing the key {key!r}")
         try:
             return host_array(left.pop(key))
         except (TypeError, ValueError):
-            raise _Unfit(TypeError, f"{key!r} is not an array of numbers") from None
+            raise _Unfit(f"{key!r} is not an array of numbers") from None
 
     def take(key: str, shape: Any = (), dtype: str = "int64") -> np.ndarray:
         array, expected = pop(key), (tuple(shape), np.dtype(dtype))
         if (array.shape, supported(array.dtype)) != expected:
             found = describe(array.shape, array.dtype)
-            raise _Unfit(ValueError, f"{key!r} has the shape and dtype {found}, not {describe(*expected)}")
+            raise _Unfit(f"{key!r} has the shape and dtype {found}, not {describe(*expected)}")
         return array.astype(dtype)
 
     layout = json.loads(pop("layout").tobytes())
     if layout["version"] != VERSION:
-        raise _Unfit(ValueError, f"the optimizer's state has version {layout['version']}: upgrade jitgrad to load it")
+        raise _Unfit(f"the optimizer's state has version {layout['version']}: upgrade jitgrad to load it")
     updates, arrivals = (take(key, [len(layout["variables"])]).tolist() for key in ("steps", "accumulation.gradients"))
     entries = []
     for i, x in enumerate(layout["variables"]):
@@ -112,7 +112,7 @@ def _decoded(left: dict[str, Any]) -> Saved:
     attributes = {name: take(f"attributes.{name}", **form) for name, form in layout["attributes"].items()}
     position, pending = int(take("schedule.position")), int(take("accumulation.batches"))
     if left:
-        raise _Unfit(KeyError, f"the optimizer's state has the unexpected key {next(iter(left))!r}")
+        raise _Unfit(f"the optimizer's state has the unexpected key {next(iter(left))!r}")
     return Saved(layout["kind"], _options(layout["options"]), groups, entries, position, pending, attributes)
 
 
@@ -123,6 +123,6 @@ def decoded(state: Mapping[str, Any]) -> Saved:
     try:
         return _decoded(dict(state))
     except _Unfit as unfit:
-        raise error(*unfit.args) from None
+        raise error(ValueError, str(unfit)) from None
     except (AttributeError, LookupError, TypeError, ValueError) as failure:
         raise error(ValueError, "the entry 'layout' of the optimizer's state is damaged") from failure

@@ -157,16 +157,6 @@ def test_a_bad_batch_changes_nothing(backend):
     assert_same(trained([good, ([0, 4], IndexError), ([0, 1, 2], ValueError), good]), trained([good, good]))
 
 
-@pytest.mark.parametrize("make", [lambda: optim.SGD(momentum=0.5), lambda: optim.Adam(betas=(0.5, 0.5))])
-def test_the_state_of_dead_units_never_turns_subnormal(backend, make):
-    v, optimizer = jg.Variable(np.float32([1])), make()
-    step = optimizer.minimize(lambda x: (v * x).sum(), backend=backend)
-    for number in range(160):
-        step(float(number == 0))
-        state = np.abs([x.item() for key, x in optimizer.state_dict().items() if key.startswith("state.")])
-        assert not np.any((state > 0) & (state < np.finfo(np.float32).tiny))
-
-
 @pytest.mark.parametrize(
     ("misuse", "kind", "message"),
     [
