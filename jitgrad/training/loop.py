@@ -17,6 +17,7 @@ from jitgrad.errors import CheckpointError, error
 from jitgrad.nn.module import Module
 from jitgrad.optim.optimizer import Optimizer
 from jitgrad.saving.atomic import require_writable
+from jitgrad.trace.scope import current
 from jitgrad.trace.variable import Variable
 from jitgrad.training.examples import arrays_of
 from jitgrad.training.history import VALIDATION, History
@@ -28,11 +29,23 @@ def _require_count(name: str, value: Any, least: int) -> None:
         raise error(ValueError, f"{name} must be an integer, {least} or more, not {value!r}")
 
 
-def _modules_in(model: Any) -> list[Module]:
+def _parts(model: Any) -> tuple[list[Module], frozenset[Variable]]:
+    """The nest's own Modules, and all of its Variables."""
     leaves = optree.tree_leaves(model)
     if not leaves or not all(isinstance(x, Module | Variable) for x in leaves):
         raise error(TypeError, f"the model must be a Module, or a nest of them and of Variables, not {model!r:.60}")
-    return [x for x in leaves if isinstance(x, Module)]
+    held = ([*x.parameters(), *x.buffers()] if isinstance(x, Module) else [x] for x in leaves)
+    return [x for x in leaves if isinstance(x, Module)], frozenset(x for part in held for x in part)
+
+
+def _confined(step: Callable[..., Any], variables: frozenset[Variable], *batch: Any) -> Any:
+    """The step, unless it trains a Variable that neither a checkpoint nor the best weights would hold."""
+    output = step(*batch)
+    for variable in current().writes:
+        if variable.trainable and variable not in variables:
+            found = f"the step trains a Variable of shape {variable.shape} that is not in the model"
+            raise error(ValueError, f"{found}, so it would not be saved: give all the parts as a list or a dict")
+    return output
 
 
 @contextlib.contextmanager
@@ -127,7 +140,7 @@ def fit(
     `callback(history)` runs after each epoch, and stops training by returning True. `progress` shows or hides the
     bar, which by default appears on a terminal or in a notebook.
     """
-    roots = _modules_in(model)
+    roots, variables = _parts(model)
     if not callable(loss) or not isinstance(optimizer, Optimizer) or not (callback is None or callable(callback)):
         raise error(TypeError, "fit takes (model, loss, optimizer, data), with functions for loss and any callback")
     _require_count("epochs", epochs, 0)
@@ -142,7 +155,9 @@ def fit(
         raise error(ValueError, f'mode must be "min" or "max", to say whether a low or a high {monitor} is better')
 
     measured = functools.partial(with_metrics, loss)
-    step = optimizer.minimize(measured, has_aux=True, backend=backend)
+    step: Callable[..., Any] = optimizer.minimize(measured, has_aux=True, backend=backend)
+    if patience or checkpoint is not None:
+        step = functools.partial(_confined, step, variables)
     training = Pass(step, arrays_of(data, "data", backend), batch_size, backend)
     held_out = None
     if validation is not None:

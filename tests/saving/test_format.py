@@ -57,7 +57,7 @@ def test_arrays_of_any_layout_come_back_the_same_here_and_in_the_library(path):
         {"epoch": 3, "huge": 10**30, "rate": 0.1, "worst": float("inf"), "name": 'é"\n', "none": None, "done": True},
         {"b": [1, (2.0, [])], "a": {}, "t": (), "scalars": [np.float32(0.1), np.float64(0.1), np.bool_(True)]},
         {"a.b": np.array(1), "a": {"b": np.array(2)}, "a.b_": np.array(3), 0: np.array(4), "0": np.array(5)},
-        {key: np.arange(i) for i, key in enumerate(["", "__metadata__", "\0/\\\"", "名", "\udc80", (1, "x"), None])},
+        {key: np.arange(i) for i, key in enumerate(["", "__metadata__", '\0/\\"', "名", "\udc80", (1, "x"), None])},
         {"dict": [["array", 1]], "format": np.ones(1), "jitgrad.version": "7"},
         np.arange(3),
         {},

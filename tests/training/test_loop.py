@@ -174,7 +174,8 @@ def test_a_file_that_fit_did_not_write_is_not_overwritten(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("terminal", "progress", "shown"), [(True, None, True), (False, None, False), (False, True, True), (True, False, False)]
+    ("terminal", "progress", "shown"),
+    [(True, None, True), (False, None, False), (False, True, True), (True, False, False)],
 )
 def test_the_bar_shows_on_a_terminal_or_when_asked(monkeypatch, terminal, progress, shown):
     stream = io.StringIO()
@@ -200,6 +201,7 @@ def test_the_bar_shows_on_a_terminal_or_when_asked(monkeypatch, terminal, progre
         ({"patience": 1, "monitor": "accuracy"}, ValueError, '"min" or "max"'),
         ({"patience": 1, "monitor": "val_loss"}, ValueError, "the figures are loss, accuracy"),
         ({"model": print}, TypeError, "must be a Module"),
+        ({"model": jg.Variable(0.0), "patience": 1}, ValueError, "trains a Variable of shape .* not in the model"),
         ({"optimizer": "adam"}, TypeError, "fit takes"),
         ({"loss": lambda x, y: (x.sum(), y)}, TypeError, "or a pair"),
         ({"loss": lambda x, y: (x.sum(), {"loss": y})}, ValueError, "metric's name"),
