@@ -23,7 +23,7 @@ def make_parser() -> argparse.ArgumentParser:
         "--model",
         choices=training.MODELS,
         default="softmax",
-        help="softmax regression (the default) or a 784-256-128-10 ReLU network",
+        help="softmax regression (the default), a 784-256-128-10 ReLU network, or a convolutional network",
     )
     mnist.add_argument(
         "--backend", choices=["cpu", "cuda", "numpy"], default="cpu", help="what runs the model (default: cpu)"

@@ -21,6 +21,7 @@ BATCH_SIZE = 100
 STEPS_PER_UPDATE = 50
 
 Batch = tuple[np.ndarray, np.ndarray]
+Trained = tuple[Callable[[Any], Any], float]  # a function from rows of pixels to logits, and its steps a second
 
 
 class Recipe(NamedTuple):
@@ -62,7 +63,44 @@ def multilayer_perceptron(examples: int) -> Recipe:
     return Recipe(logits, optim.Adam(weights + biases, lr=schedule(0)), steps, schedule)
 
 
-MODELS = {"softmax": softmax_regression, "mlp": multilayer_perceptron}
+def train_in_order(name: str, digits: idx.Digits, backend: str) -> Trained:
+    """Follow a recipe with a loop of bare steps, on batches in file order."""
+    recipe = RECIPES[name](len(digits.labels))
+    step = recipe.optimizer.minimize(lambda x, y: nn.cross_entropy(recipe.logits(x), y), backend=backend)
+    first, *rest = batches(digits, recipe.steps)
+    start = time.perf_counter()
+    float(step(*first))
+    print(f"first step, with compilation: {time.perf_counter() - start:.2f} s", flush=True)
+    return recipe.logits, len(rest) / _time_steps(recipe, step, rest)
+
+
+def train_cnn(digits: idx.Digits, backend: str) -> Trained:
+    """Fit two 5 x 5 convolutions and a dense layer: three shuffled epochs of Adam, with warm-up and cosine decay."""
+    jg.random.seed(0)
+    model = nn.Sequential(
+        nn.Unflatten(1, (1, *idx.IMAGE_SHAPE)),
+        *(nn.Conv2d(1, 16, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Conv2d(16, 32, 5, padding=2), nn.ReLU(), nn.MaxPool2d(2)),
+        *(nn.Flatten(), nn.Linear(32 * 7 * 7, idx.CLASSES)),
+    )
+    epochs, steps, ends = 3, math.ceil(len(digits.labels) / BATCH_SIZE), []
+    schedule = optim.WarmupCosineLR(steps // 4, epochs * steps)
+    jg.fit(
+        model,
+        lambda x, y: nn.cross_entropy(model(x), y),
+        optim.Adam(model, lr=6e-3, schedule=schedule),
+        (_pixel_rows(digits.images), digits.labels),
+        epochs=epochs,
+        batch_size=BATCH_SIZE,
+        callback=lambda history: ends.append(time.perf_counter()),
+        progress=True,
+        backend=backend,
+    )
+    return model.eval(), (epochs - 1) * steps / (ends[-1] - ends[0])  # the first epoch includes compilation
+
+
+RECIPES = {"softmax": softmax_regression, "mlp": multilayer_perceptron}
+MODELS = [*RECIPES, "cnn"]
 
 
 def run(model: str, backend: str, folder: Path | None) -> None:
@@ -72,19 +110,13 @@ def run(model: str, backend: str, folder: Path | None) -> None:
     origin = folder or "the packaged subset of MNIST (--data DIR reads the full set)"
     print(f"data: {len(train.labels):,} training and {len(test.labels):,} test images from {origin}")
 
-    recipe = MODELS[model](len(train.labels))
-    step = recipe.optimizer.minimize(lambda x, y: nn.cross_entropy(recipe.logits(x), y), backend=backend)
-    first, *rest = batches(train, recipe.steps)
-
     print(f"compiling {model} for the {backend} backend", flush=True)
-    start = time.perf_counter()
-    float(step(*first))
-    print(f"first step, with compilation: {time.perf_counter() - start:.2f} s", flush=True)
-    seconds = _time_steps(recipe, step, rest)
+    logits, speed = train_cnn(train, backend) if model == "cnn" else train_in_order(model, train, backend)
 
-    predictions = np.asarray(jg.jit(recipe.logits, backend=backend)(_pixel_rows(test.images))).argmax(axis=1)
+    predict, starts = jg.jit(logits, backend=backend), range(BATCH_SIZE, len(test.labels), BATCH_SIZE)
+    predictions = np.concatenate([np.asarray(predict(x)).argmax(1) for x in np.split(_pixel_rows(test.images), starts)])
     print(f"test accuracy: {np.mean(predictions == test.labels):.2%}")
-    print(f"steps a second: {len(rest) / seconds:,.0f}")
+    print(f"steps a second: {speed:,.0f}")
 
 
 def batches(digits: idx.Digits, count: int) -> list[Batch]:

@@ -34,6 +34,16 @@ def test_the_mlp_learns_the_packaged_subset(accuracy):
     assert accuracy("--model", "mlp") > 90
 
 
+def test_the_cnn_learns_the_packaged_subset(accuracy):
+    assert accuracy("--model", "cnn") > 95
+
+
+@pytest.mark.parametrize("count", [1, 7])
+def test_the_cnn_takes_a_set_smaller_than_a_batch(accuracy, tmp_path, write_digits, count):
+    write_digits(count)
+    assert accuracy("--model", "cnn", "--backend", "numpy", "--data", tmp_path) > 0
+
+
 @needs_full_set
 def test_softmax_matches_pytorch_on_the_full_set(accuracy):
     assert accuracy("--data", FULL_SET) == pytest.approx(91.74, abs=0.1)
@@ -44,7 +54,7 @@ def test_the_mlp_passes_97_percent_on_the_full_set(accuracy):
     assert accuracy("--model", "mlp", "--data", FULL_SET) > 97
 
 
-@pytest.mark.parametrize("model", training.MODELS)
+@pytest.mark.parametrize("model", training.RECIPES)
 @pytest.mark.parametrize("count", [1, 7, 130])
 def test_a_set_need_not_fill_its_batches(accuracy, tmp_path, write_digits, model, count):
     write_digits(count)
