@@ -7,6 +7,8 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import TraceError, error
+from jitgrad.nn.module import Module
+from jitgrad.optim.optimizer import Optimizer
 from jitgrad.trace.scope import active
 from jitgrad.trace.variable import Variable
 
@@ -49,7 +51,7 @@ def _targets(nest: Any, values: Any, place: Place, source: str) -> Iterator[tupl
     elif isinstance(nest, Mapping):
         for key, part in nest.items():
             if not isinstance(values, dict) or key not in values:
-                raise error(KeyError, f"{source} has no {spelled((*place, key))}")
+                raise error(ValueError, f"{source} has no {spelled((*place, key))}")
             yield from _targets(part, values[key], (*place, key), source)
     elif isinstance(nest, list | tuple) and not _is_plain(nest):
         if not isinstance(values, list | tuple) or len(values) != len(nest):
@@ -87,9 +89,9 @@ def restore(nest: Any, values: Any, source: str) -> None:
     earlier = []
     try:
         for target, value, place in targets:
-            where = spelled(place)
+            where, held = spelled(place), snapshot(target)
             # Another library's state_dict may share memory with its object.
-            earlier.append((target, copy.deepcopy(snapshot(target))))
+            earlier.append((target, held if isinstance(target, Variable | Module | Optimizer) else copy.deepcopy(held)))
             _assign(target, value)
     except BaseException as failure:
         for target, value in reversed(earlier):

@@ -56,7 +56,7 @@ def test_a_checkpoint_of_the_first_format_opens_and_resumes(backend):
 @pytest.mark.parametrize(
     ("spoil", "kind", "message"),
     [
-        (lambda x: x.pop("random"), KeyError, re.escape("has no state['random']")),
+        (lambda x: x.pop("random"), ValueError, re.escape("has no state['random']")),
         (lambda x: x["model"].pop("3.bias"), ValueError, r"missing keys '3\.bias'"),
         (lambda x: x["model"].update({"3.bias": np.ones(5)}), ValueError, r"3\.bias.*5"),
         (lambda x: x.update(optimizer=np.ones(2)), TypeError, re.escape("state['optimizer']")),
