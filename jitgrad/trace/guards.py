@@ -163,12 +163,22 @@ class Reach:
         self._seen: dict[int, Any] = {}
         self._read: set[tuple[int, Any]] = set()
         self._objects: list[Any] = []
+        self._defined: set[tuple[int, str]] = set()  # the methods that have been followed
         self._pending = list(roots)
+        known, done = None, 0
         while self._pending:
             while self._pending:
                 self._visit(self._pending.pop())
-            for owner in self._objects:  # newly found code may name more of their attributes
+            # Newly found code may name more attributes of the objects that were found before.
+            earlier, known = known, self._knowledge()
+            for owner in self._objects[done if known == earlier else 0 :]:
                 self._attributes(owner)
+            done = len(self._objects)
+
+    def _knowledge(self) -> tuple[int, ...]:
+        """It changes whenever the walk learns something that could name an attribute."""
+        texts = self._texts if self._calls_getattr else ()
+        return self._calls_getattr, *map(len, (self._names, self._our_names, self._prefixes, self._reflecting, texts))
 
     def advanced(self) -> bool:
         """Whether an iterator has moved on since the walk."""
@@ -310,7 +320,8 @@ class Reach:
         named = present & self._names
         named |= present & self._our_names if any(ours) else set()
         named |= set() if all(ours) else present & _OPERATORS
-        named |= set(own) if "__getattr__" in dir(kind) or isinstance(owner, _WRAPPERS) else set()
+        forwards = any("__getattr__" in vars(base) for base in kind.__mro__)
+        named |= set(own) if forwards or isinstance(owner, _WRAPPERS) else set()
         holder = isinstance(owner, Holder)
         unnamed = set(owner._guarded()) if holder else set()
         named |= unnamed
@@ -346,7 +357,10 @@ class Reach:
     def _methods(self, classes: list[type], name: str) -> None:
         """Every definition counts, since `super()` reaches the hidden ones."""
         for base in classes:
-            method = vars(base).get(name)
+            if name not in vars(base) or (id(base), name) in self._defined:
+                continue
+            self._defined.add((id(base), name))
+            method = vars(base)[name]
             method = method.__func__ if isinstance(method, staticmethod) else method
             if isinstance(method, types.FunctionType) and _package(base.__module__) != "jitgrad":
                 self._guard("attribute", base, name, method)
