@@ -39,7 +39,7 @@ def _limit(name: str, value: Any) -> Any:
 
 
 def _norm(gradients: list[Any], order: float) -> Any:
-    zero = as_array(np.float64(0))
+    zero: Any = as_array(np.float64(0))
     if order == math.inf:
         return functools.reduce(np.maximum, (abs(x).max() for x in gradients if x.size), zero)
     if order == 2:

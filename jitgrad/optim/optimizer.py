@@ -263,14 +263,12 @@ class Optimizer:
 
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of all that training needs to resume bit for bit, as a flat dict of arrays."""
-
-        def plain(options: dict[str, Any]) -> dict[str, Any]:
-            return {name: x for name, x in options.items() if name != "schedule" and stored.is_plain(x)}
-
         state, attributes = self._state, {name: x.numpy() for name, x in self._own_variables().items()}
-        groups = [stored.SavedGroup(len(set(x.variables)), float(x.rate), plain(x.options)) for x in self.groups]
+        groups = [
+            stored.SavedGroup(len(set(x.variables)), float(x.rate), stored.storable(x.options)) for x in self.groups
+        ]
         counts = int(state.position), int(state.pending)
-        kind, options = type(self).__name__, plain(self._options())
+        kind, options = type(self).__name__, stored.storable(self._options())
         return stored.encoded(stored.Saved(kind, options, groups, state.entries(), *counts, attributes))
 
     def _require_fit(self, saved: stored.Saved) -> None:
@@ -314,9 +312,8 @@ class Optimizer:
         vars(self).update({name: x for name, x in saved.options.items() if getattr(self, name) != x})
         for group, (_, rate, options) in zip(self.groups, saved.groups):
             group.rate.assign(rate)
-            options = {
-                name: x for name, x in group.options.items() if name == "schedule" or not stored.is_plain(x)
-            } | options
+            unstored = group.options.keys() - stored.storable(group.options).keys()
+            options = {name: group.options[name] for name in unstored} | options
             if options != group.options:
                 group.options.clear()
                 group.options.update(options)

@@ -8,7 +8,7 @@ from jitgrad.errors import error
 
 
 def require_within(name: str, value: Any, below: float = math.inf) -> float:
-    if not hasattr(value, "__float__") or getattr(value, "shape", ()):
+    if not hasattr(value, "__float__") or getattr(value, "ndim", 0) > 0:
         raise error(TypeError, f"{name} must be a number, not {type(value).__name__}")
     if not 0 <= value < below:
         raise error(ValueError, f"{name} must be at least 0 and below {below}, not {value}")

@@ -34,11 +34,15 @@ class Saved(NamedTuple):
     attributes: dict[str, np.ndarray]  # the Variables that a subclass holds itself
 
 
-def is_plain(value: Any) -> bool:
-    """Whether an option can be stored."""
+def _is_plain(value: Any) -> bool:
     if type(value) is tuple:
-        return all(map(is_plain, value))
+        return all(map(_is_plain, value))
     return value is None or isinstance(value, int | float | str)
+
+
+def storable(options: dict[str, Any]) -> dict[str, Any]:
+    """The options that are data. A schedule is code, and its absence must not remove one on loading."""
+    return {name: x for name, x in options.items() if name != "schedule" and _is_plain(x)}
 
 
 def _form(array: Any) -> dict[str, Any]:
