@@ -14,7 +14,7 @@ from jitgrad.trace.array import as_array, recorded
 from jitgrad.trace.creation import offsets
 
 
-def _mask(name: str, mask: Any, shapes: dict[tuple[int, ...], tuple[int, ...]]) -> Any:
+def _mask(name: str, mask: Any, shapes: dict[Any, Any]) -> Any:
     """One of PyTorch's masks as one of `attention`'s. `shapes` has the four axes for each shape that it may have."""
     if mask is None:
         return None
@@ -102,7 +102,8 @@ class MultiheadAttention(Module):
 
     def _projected(self, query: Any, key: Any, value: Any) -> list[Any]:
         """Projections that have one input are one product."""
-        width, joined, found = self.embed_dim, self.in_proj_weight is not None, []
+        width, joined = self.embed_dim, self.in_proj_weight is not None
+        found: list[Any] = []
         runs = [(query, 1), (key, 1), (value, 1)]
         if joined and key is value:
             runs = [(query, 3)] if query is key else [(query, 1), (key, 2)]

@@ -125,9 +125,7 @@ def test_unused_weights_cost_nothing():
 def test_a_layer_with_dropout_trains_and_is_copied():
     random.seed(0)
     layer = nn.TransformerDecoderLayer(8, 2, 16, activation="gelu")
-    step = optim.Adam(list(layer.parameters()), lr=0.02).minimize(
-        lambda x: (layer(x, MEMORY)[..., 0] ** 2).mean(), backend="numpy"
-    )
+    step = optim.Adam(layer, lr=0.02).minimize(lambda x: (layer(x, MEMORY)[..., 0] ** 2).mean(), backend="numpy")
     losses = [step(X) for _ in range(30)]
     assert losses[-1] < losses[0] / 10
     for other in (copy.deepcopy(layer.eval()), pickle.loads(pickle.dumps(layer))):

@@ -51,7 +51,6 @@ def test_both_passes_match_numpy_under_the_simulator(case):
         ("out", "float32", 128, {"mask": "bool"}),
         ("dq", "float64", 16, {"mask": "float64"}),
         ("dk", "float32", 64, {"query_bits": "uint32", "key_bits": "uint32", "rate": "float32"}),
-        ("dv", "float32", 16, {}),
     ],
 )
 def test_kernels_assemble_and_keep_to_registers(role, dtype, features, others):

@@ -75,10 +75,9 @@ def _forward(h: Head) -> None:
 
             for query, count, q_t, totals_t, statistics in blocks(first):
                 h.load_queries(q_t, query, count)
-                h.clear(totals_t, sizes.values)
-                for column in range(0, block, lanes):
-                    for row, value in enumerate((-math.inf, 0)):
-                        statistics[row, column].store(constant(value, h.dtype).repeated(lanes))
+                h.fill(totals_t, sizes.values, 0)
+                h.fill(statistics, zero() + 1, -math.inf)
+                h.fill(statistics.at(1), zero() + 1, 0)
             for key in loop(zero(), where(causal, least(last, sizes.keys), sizes.keys), block):
                 keys = least(sizes.keys - key, block)
                 k = h.pack(h.by_rows(areas.k, h.narrow), x["k"].at(key), keys, sizes.features)
@@ -108,7 +107,8 @@ def _load_gradient(h: Head, query: Value, count: Value) -> None:
     for column in loop(zero(), count, h.lanes):
         mean = Cell(constant(0, h.dtype).repeated(h.lanes))
         for row in loop(zero(), values):
-            mean.set(fma(*(area[row, column].load(h.lanes) for area in (areas.dout_t, areas.staging)), mean.get()))
+            dout, out = (area[row, column].load(h.lanes) for area in (areas.dout_t, areas.staging))
+            mean.set(fma(dout, out, mean.get()))
         areas.statistics[2, column].store(mean.get())
 
 
@@ -139,15 +139,15 @@ def _backward(h: Head) -> None:
             h.pack(k, x["k"].at(first), keys, sizes.features)
             h.pack(v, x["v"].at(first), keys, sizes.values)
             blocks = (keys + (block - 1)) >> (block.bit_length() - 1)
-            h.clear(areas.dk, blocks * h.narrow)
-            h.clear(areas.dv, blocks * h.wide)
+            h.fill(areas.dk, blocks * h.narrow, 0)
+            h.fill(areas.dv, blocks * h.wide, 0)
             for query in loop(where(causal, most(first, task.first_query), task.first_query), task.last_query, block):
                 count = least(sizes.queries - query, block)
                 h.pack(q, x["q"].at(query), count, sizes.features)
                 h.pack(dout, x["dout"].at(query), count, sizes.values)
                 h.load_queries(areas.q_t, query, count)
                 _load_gradient(h, query, count)
-                h.clear(areas.totals_t, sizes.features)
+                h.fill(areas.totals_t, sizes.features, 0)
                 for key in loop(zero(), where(causal, least(keys, query - first + 1), keys), block):
                     tile = h.tile(query, first + key)
                     with h.scored(tile, k.at(key), areas.q_t):

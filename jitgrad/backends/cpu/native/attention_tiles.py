@@ -7,6 +7,7 @@ no sum across lanes. The products are the matmul's register tiles, compiled once
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -43,7 +44,8 @@ def most(a: Value, b: Any) -> Value:
     return where(a > b, a, b)
 
 
-class Matrix(NamedTuple):
+@dataclass
+class Matrix:
     """An address and two strides, in bytes."""
 
     start: Value
@@ -52,11 +54,11 @@ class Matrix(NamedTuple):
     dtype: np.dtype
 
     def at(self, row: Any, column: Any = 0) -> "Matrix":
-        return self._replace(start=self.start + row * self.down + column * self.across)
+        return replace(self, start=self.start + row * self.down + column * self.across)
 
     @property
     def T(self) -> "Matrix":
-        return self._replace(down=self.across, across=self.down)
+        return replace(self, down=self.across, across=self.down)
 
     def __getitem__(self, place: tuple[Any, Any]) -> Pointer:
         return Pointer(self.at(*place).start, self.dtype)
@@ -115,12 +117,12 @@ class Head:
 
     def by_rows(self, area: Matrix, padded: Value) -> Matrix:
         """The area as rows of features."""
-        return area._replace(down=padded * self.dtype.itemsize)
+        return replace(area, down=padded * self.dtype.itemsize)
 
-    def clear(self, area: Matrix, rows: Value) -> None:
+    def fill(self, area: Matrix, rows: Value, value: float) -> None:
         for row in loop(zero(), rows):
             for column in range(0, self.block, self.lanes):
-                area[row, column].store(constant(0, self.dtype).repeated(self.lanes))
+                area[row, column].store(constant(value, self.dtype).repeated(self.lanes))
 
     def rescale(self, area: Matrix, rows: Value, column: Value, factor: Value) -> None:
         """Multiplies one vector of columns."""
@@ -191,7 +193,7 @@ class Head:
                 self.multiply(into, k.at(corner), q_t.at(0, corner), rows, columns, self.sizes.features, False)
             if masked:
                 with when(changes):
-                    read = self.areas.slopes._replace(down=where(self.matrices["mask"].down == 0, zero(), PITCH))
+                    read = replace(self.areas.slopes, down=where(self.matrices["mask"].down == 0, zero(), PITCH))
                     bias = self.pack(self.areas.bias, read.T, tile.keys, tile.queries)
                     for column, rows in self.columns(tile):
                         for row in loop(zero(), rows):
