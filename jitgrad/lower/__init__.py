@@ -23,5 +23,5 @@ def _instructions(graph: Graph, tuning: Tuning) -> Program:
 
 def lower(graph: Graph, tuning: Tuning) -> Program:
     program = _instructions(graph, tuning)
-    plan_arena(program, tuning.smallest_reused)
+    plan_arena(program, tuning.smallest_reused, tuning.held_back)
     return program

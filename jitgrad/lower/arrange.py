@@ -22,6 +22,7 @@ from jitgrad.lower.materialise import GENERATED, Read
 _FEEDING = frozenset({*ELEMENTWISE, "matmul", "gather"})  # kernels that elementwise work can join in their own shape
 _FOLLOWING = frozenset({*REDUCTIONS, "place", "join"})  # these work as well with their axes in any order
 _ORDERED = frozenset({"scatter", "put", *build.SEVERAL})  # these need C order
+_WORTH_COPYING = 1 << 12  # elements
 
 
 class _Tree(NamedTuple):
@@ -115,6 +116,19 @@ class _Arranger:
             return tree
         return self.tree_reshaped(tree, source.shape) or tree
 
+    def _aligned(self, leaf: Node) -> Node:
+        """A transposed array that is read several times over is transposed once, by a copy."""
+        source, layout = self.read(leaf)
+        strides = [abs(stride) for stride in squeezed(layout.strides, leaf.shape)]
+        if 0 not in strides or 1 not in strides or strides[-1] <= 1 or source.op in GENERATED:
+            return leaf
+        once = self.view(
+            build.slice_of(leaf, tuple(range(n if step else 1) for n, step in zip(leaf.shape, layout.strides)))
+        )
+        if once.size < _WORTH_COPYING:
+            return leaf
+        return self.view(build.broadcast(Node("copy", (once,), once.shape, once.dtype, line=leaf.line), leaf.shape))
+
     def settled(self, tree: _Tree, free: bool) -> Node:
         """The tree as nodes. Unless it is `free`, it keeps its shape and order."""
         shape = tree.leaves[0].shape
@@ -122,7 +136,8 @@ class _Arranger:
             return tree.built()
         order = self._order(tree.leaves) if free else None
         turned = self.tree_transposed(tree, order) if order else tree
-        node = (self._in_feeding_shape(turned) if free else turned).built()
+        steps, leaves = self._in_feeding_shape(turned) if free else turned
+        node = _Tree(steps, list(map(self._aligned, leaves))).built()
         if not self._votes(tree.leaves):
             self._indifferent.add(node)
         node = self.reshaped(node, turned.leaves[0].shape)

@@ -31,6 +31,8 @@ class Tuning(NamedTuple):
     matmul_parts: Callable[[int, int, int, int, bool], int] = lambda batch, rows, columns, depth, transposed: 1
     # Smaller temporaries keep memory of their own, which lets independent instructions overlap.
     smallest_reused: int = 0
+    # So many bytes of freed memory are kept for temporaries of the very same size.
+    held_back: int = 0
     # Whether the backend counts a scan's steps and moves cursors along its arrays, in place of kernels that index them.
     counts_steps: bool = False
 
@@ -107,7 +109,7 @@ def _split_product(tuning: Tuning, node: Node) -> Node | None:
     wanted = min(tuning.matmul_parts(math.prod(batch), rows, columns, depth, transposed), length)
     if wanted < 2 or node.attributes.get("split"):
         return None
-    parts = next((n for n in range(wanted, max(wanted // 2, 1), -1) if length % n == 0), wanted)
+    parts = next((n for n in range(wanted, wanted // 2, -1) if length % n == 0 and (n % 2 == 0 or n > 8)), wanted)
     whole = length - length % parts
     taken = whole * (depth // length)
 

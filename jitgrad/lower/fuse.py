@@ -138,6 +138,35 @@ def _with_scalars_joined(groups: list[Group]) -> list[Group]:
     return joined
 
 
+def _advance(work: Work, group_of: dict[Node, Group], consumers: dict[Node, set[tuple[Node, Shape | None]]]) -> None:
+    """Moves work back into the kernel that made all its inputs, where less is then stored between the two.
+
+    So an activation stores its derivative, and not the several values that it is computed from.
+    """
+    origin: dict[Node, Group] = {}
+    movable: dict[tuple[Group, Group], list[Node]] = defaultdict(list)
+    for node, reads in work.reads.items():
+        own, makers = group_of[node], set[Group | None]()
+        if node.op not in ELEMENTWISE or node in work.results or node in work.writes:
+            continue
+        for position, read in enumerate(reads):
+            if read.source.op != "constant":
+                maker = origin.get(read.source) if group_of.get(read.source) is own else group_of.get(read.source)
+                makers.add(maker if _repeats(node, position, read) == () else None)
+        if len(makers) == 1 and (maker := makers.pop()) and _common(maker.space, _space(node)):
+            origin[node] = maker
+            movable[maker, own].append(node)
+
+    for (maker, own), nodes in movable.items():
+        inputs = {read.source for node in nodes for read in work.reads[node] if group_of.get(read.source) is maker}
+        inside = {*maker.members, *nodes}
+        leaving = {x for x in (*inputs, *nodes) if x in work.results or any(y not in inside for y, _ in consumers[x])}
+        saved, added = (sum(x.dtype.itemsize for x in each) for each in (inputs - leaving, leaving - inputs))
+        if added < saved and len(inside) <= LARGEST_GROUP and len(nodes) < len(own.members):
+            maker.members, own.members = maker.members + nodes, [x for x in own.members if x not in inside]
+            group_of.update(dict.fromkeys(nodes, maker))
+
+
 def fuse(work: Work) -> list[Group]:
     consumers: dict[Node, set[tuple[Node, Shape | None]]] = defaultdict(set)
     for node, reads in work.reads.items():
@@ -175,4 +204,5 @@ def fuse(work: Work) -> list[Group]:
             else:
                 group.ceiling = min(group.ceiling, own.level)
         group_of.update(dict.fromkeys(own.members, own))
+    _advance(work, group_of, consumers)
     return _with_scalars_joined(list(dict.fromkeys(group_of[node] for node in work.reads)))

@@ -1,7 +1,7 @@
 """Lays the temporaries out in one arena. Two share memory only if no instruction lies in both their lifetimes."""
 
 import bisect
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 
 from jitgrad.lower.program import Buffer, Jump, Program
 
@@ -37,7 +37,36 @@ class _Arena:
         self.holes.insert(i, (start, end))
 
 
-def plan_arena(program: Program, smallest_reused: int) -> None:
+class _Recycler:
+    """Holds freed blocks back for buffers of the same size, up to a limit in all.
+
+    Threads cut equal buffers alike, so each then writes over memory that is in its own cache, and not in another's.
+    """
+
+    def __init__(self, arena: _Arena, limit: int) -> None:
+        self._arena, self._limit, self._held = arena, limit, 0
+        self._starts: OrderedDict[int, list[int]] = OrderedDict()  # by size; the size last freed is last
+
+    def take(self, size: int) -> int:
+        if self._starts.get(size):
+            self._held -= size
+            return self._starts[size].pop()
+        return self._arena.take(size)
+
+    def release(self, start: int, size: int) -> None:
+        if size > self._limit // 2:
+            return self._arena.release(start, start + size)
+        self._starts.setdefault(size, []).append(start)
+        self._starts.move_to_end(size)
+        self._held += size
+        while self._held > self._limit:
+            length, starts = self._starts.popitem(last=False)
+            self._held -= length * len(starts)
+            for each in starts:
+                self._arena.release(each, each + length)
+
+
+def plan_arena(program: Program, smallest_reused: int, held_back: int) -> None:
     """Also numbers the buffers."""
     for number, each in enumerate(program.buffers):
         each.number = number
@@ -62,10 +91,11 @@ def plan_arena(program: Program, smallest_reused: int) -> None:
         born[first[buffer]].append(buffer)
         ending[last[buffer]].append(buffer)
     arena = _Arena()
+    recycler = _Recycler(arena, held_back)
     for i in range(len(program.instructions)):
         for buffer in born[i]:
-            buffer.offset = arena.take(padded(buffer.nbytes))
+            buffer.offset = recycler.take(padded(buffer.nbytes))
         for buffer in ending[i]:
             if buffer.nbytes >= smallest_reused:
-                arena.release(buffer.offset, buffer.offset + padded(buffer.nbytes))
+                recycler.release(buffer.offset, padded(buffer.nbytes))
     program.arena_bytes = arena.size

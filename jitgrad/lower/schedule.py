@@ -49,7 +49,7 @@ def _by_urgency(work: Work, groups: list[Group]) -> list[Group]:
         if group.space == Space(()):  # such as a step size, which the updates wait for
             return -1
         heavy = [node for node in group.members if node.op == "matmul" or node.op in REDUCTIONS]
-        return max(place[node] for node in heavy or group.members)
+        return min(map(place.__getitem__, heavy)) if heavy else max(map(place.__getitem__, group.members))
 
     return sorted(groups, key=urgency)
 

@@ -1,5 +1,6 @@
 """How the CPU wants sums split and a matmul blocked. Both depend on shapes alone, never on the number of threads."""
 
+import math
 from typing import NamedTuple
 
 from jitgrad.backends.cpu import blocks
@@ -14,21 +15,30 @@ def ceiling(a: int, b: int) -> int:
     return -(-a // b)
 
 
+def _power_of_two(limit: int) -> int:
+    return 1 << max(limit.bit_length() - 1, 0)
+
+
 def _reduction_parts(results: int, length: int, along_rows: bool) -> int:
     if along_rows:
         return min(length >> 14, 256) if results < 32 and length >= 1 << 16 else 1
-    # A walk down whole columns of a large array defeats the caches, so each part takes a band of rows.
-    return min(length // max(32, (1 << 15) // results), 4096) if results * length >= 1 << 18 else 1
+    # A walk down whole columns defeats the caches, and crosses the rows of every thread. Each part takes a band.
+    if results * length < (1 << 16 if length >= 512 else 1 << 18):
+        return 1
+    return min(length // max(32, (1 << 15) // results), 4096)
 
 
 def _matmul_parts(batch: int, rows: int, columns: int, depth: int, transposed: bool) -> int:
-    if batch * rows * columns <= 1 << 12 and depth >= 1 << 13:
-        return min(depth >> 11, 64)
+    # A small gradient of a long batch: each thread sums over the rows that it made, and only the parts are shared.
+    most = min(depth >> 9, math.isqrt(depth >> 5), depth * (rows + columns) // (8 * rows * columns), 64 // batch)
+    parts = _power_of_two(most)
+    if parts > 1 and depth >= max(rows, columns) and batch * rows * columns * depth >= 1 << 20:
+        return parts
     # Weights that outweigh their batch stay in their threads' caches if each thread reads the rows that it updates.
     return 2 if batch == 1 and not transposed and rows <= 256 <= depth else 1
 
 
-TUNING = Tuning(_reduction_parts, _matmul_parts, counts_steps=True)
+TUNING = Tuning(_reduction_parts, _matmul_parts, held_back=16 << 20, counts_steps=True)
 
 
 class Blocking(NamedTuple):
