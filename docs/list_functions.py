@@ -25,9 +25,10 @@ def page() -> str:
     names = {name: f for name, f in names.items() if hasattr(np, name.partition(".")[0])}
     groups = {
         "Ufuncs": [name for name, f in names.items() if isinstance(f, np.ufunc)],
-        "Methods of ufuncs": [name for name in names if "." in name and not name.startswith("linalg.")],
+        "Methods of ufuncs": [name for name in names if "." in name and not name.startswith(("linalg.", "lib."))],
         "Functions": [name for name, f in names.items() if "." not in name and not isinstance(f, np.ufunc)],
         "np.linalg": [name.removeprefix("linalg.") for name in names if name.startswith("linalg.")],
+        "np.lib": [name.removeprefix("lib.") for name in names if name.startswith("lib.")],
         "scipy.special": list(SPECIAL_UFUNCS),
         "Methods and attributes of arrays": [x for x in dir(Operand) if x[0] != "_" and x not in DATA_DEPENDENT],
     }

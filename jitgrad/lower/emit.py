@@ -163,6 +163,7 @@ def _merged(axes: list[Axis]) -> list[Axis]:
 
 def _arranged(axes: list[Axis], weights: list[float]) -> list[Axis]:
     """Puts last the axis along which most operands are adjacent in memory."""
+    axes = _merged(axes)
     return _merged(sorted(axes, key=lambda axis: -sum(w for w, stride in zip(weights, axis[1]) if abs(stride) > 1)))
 
 

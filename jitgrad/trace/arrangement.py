@@ -12,7 +12,7 @@ from jitgrad.graph import build
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.creation import full, offsets
 from jitgrad.trace.indexing import along
-from jitgrad.trace.mutation import viewable
+from jitgrad.trace.mutation import view, viewable
 from jitgrad.trace.operand import FUNCTIONS, Operand, implements
 from jitgrad.trace.shapes import array, axes_of, axis_of, broadcast_to, concatenate, integers, moveaxis, ravel
 from jitgrad.trace.ufuncs import broadcast_shape, where
@@ -169,6 +169,21 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
         elif any(pair):
             x = concatenate(_copied_border(x, axis, pair, mode), axis)
     return x
+
+
+@implements(np.lib.stride_tricks.sliding_window_view)
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Array:
+    x, sizes = viewable(x), integers(window_shape)
+    axes = range(x.ndim) if axis is None else [axis_of(each, x.ndim) for each in integers(axis)]
+    if len(sizes) != len(axes):
+        raise error(ValueError, f"a window of shape {sizes} does not go with {len(axes)} axes")
+    node = x.node
+    for each, size in zip(axes, sizes):
+        if not 0 <= size <= node.shape[each]:
+            raise error(ValueError, f"a window of shape {sizes} does not fit an array of shape {x.shape}")
+        node = build.slide(node, each, node.shape[each] - size + 1, size)
+        node = build.transpose(node, (*(i for i in range(len(node.shape)) if i != each + 1), each + 1))
+    return view(x, node)
 
 
 def _diagonal_of_flat(rows: int, columns: int, offset: int) -> range:

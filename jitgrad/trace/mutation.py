@@ -127,7 +127,7 @@ def _stored(whole: Node, step: Node, part: Node) -> Node:
         places = build.reshape(build.iota(whole.shape[axis]), (whole.shape[axis], *[1] * (rank - axis - 1)))
         return build.elementwise("where", build.elementwise("equal", places, step.inputs[1]), part, whole)
     if whole.size != part.size:
-        raise error(ValueError, "a broadcast array is read-only: write to a .copy() of it")
+        raise error(ValueError, "a broadcast array or a sliding window view is read-only: write to a .copy() of it")
     return build.reshape(part, whole.shape)
 
 
@@ -196,7 +196,7 @@ def write(x: Array, value: Node) -> None:
     if len(arrays) > 1 or variable is not None:
         for array in arrays:
             _require_certain(array.aliases)
-    elif steps and not any(step.op == "broadcast" for step in steps):  # nothing else can see the rest of the memory
+    elif steps and not any(step.op in ("broadcast", "slide") for step in steps):  # the rest of it is unseen
         x.node = Array(value).node
         _joined(x, _Alias(_Memory(value, memory.born)))
         return

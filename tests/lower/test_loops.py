@@ -50,7 +50,11 @@ CELLS = {
 
 def arguments(batch=(BATCH,), steps=STEPS):
     shapes = {"input": (INPUTS, WIDTH), "hidden": (WIDTH, WIDTH), "both": (INPUTS + WIDTH, WIDTH), "bias": (WIDTH,)}
-    return {name: normal(*shape) / 2 for name, shape in shapes.items()}, normal(*batch, WIDTH), normal(steps, *batch, INPUTS)
+    return (
+        {name: normal(*shape) / 2 for name, shape in shapes.items()},
+        normal(*batch, WIDTH),
+        normal(steps, *batch, INPUTS),
+    )
 
 
 def model(cell, scan=jg.scan, reverse=False):

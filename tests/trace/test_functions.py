@@ -69,6 +69,7 @@ COMPOSITES = [
     "np.tile(x, 2), np.tile(x[0], (2, 1, 3)), np.tile(x, 1), x.repeat(2), x.repeat(3, 1), np.repeat(x, [0, 2, 1], 1)",
     "np.delete(x, 1, 1), np.delete(x, slice(None, None, 2)), np.insert(x, 1, 0, 2), np.insert(x[0, 0], [0, 4], 1)",
     "np.insert(x[0], 1, x[1, :, 0], 1), np.insert(x[0], [1], x[1], 0), np.insert(x, 3, x[0, 0])",
+    "[np.lib.stride_tricks.sliding_window_view(x, *w) for w in [((1, 2, 3),), (2, -1), ((2, 2), (2, 2)), (4, 2)]]",
     "np.pad(x, 1), np.pad(x, 0), np.pad(x[0], ((1, 0), (2, 3)), constant_values=((1, 2), (3, 4)))",
     "[np.pad(x[0], w, m) for w in ((1, 2), (9, 0)) for m in ('edge', 'reflect', 'symmetric', 'wrap')]",
     "x.diagonal(), [x.diagonal(k, 2, 1) for k in (-5, -1, 2, 3)], x.trace(), np.trace(x, 1, 1, 2), np.diag(x[0], 1)",
