@@ -237,7 +237,8 @@ class Optimizer:
         if self.clip_value is not None:
             pairs = clip_grad_value(pairs, self.clip_value)
         if self.clip_norm is not None:
-            pairs, norm = clip_grad_norm(pairs, self.clip_norm)
+            place = {variable: i for i, variable in enumerate(self._state.variables())}
+            pairs, norm = clip_grad_norm(sorted(pairs, key=lambda pair: place[pair[1]]), self.clip_norm)
             self._state.norm.assign(norm)
         return pairs
 

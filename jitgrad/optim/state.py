@@ -116,6 +116,7 @@ class State:
         self.position = _kept(0)  # in the schedule
         self.pending = _kept(0)  # the number of batches accumulated since the last update
         self.norm = _kept(np.nan)
+        self._revision = revision
         self._listed: dict[Variable, None] = {}
         self._met: dict[Variable, None] = {}
         self._slots: dict[Variable, dict[str, Variable]] = collections.defaultdict(dict)
@@ -183,6 +184,9 @@ class State:
         self._require_fit(entries)
         blank = {x: Entry(0, x.shape, x.dtype, None, {}, 0, 0) for x in self.variables()}
         self._install(blank | entries)
+        met = dict.fromkeys(x for x in (*entries, *self._met) if x in self._met)
+        if list(met) != list(self._met):  # the global norm is summed in this order, which decides its last bit
+            self._met, self._revision[0] = met, object()
         self._waiting = waiting
 
     def _require_fit(self, entries: dict[Variable, Entry]) -> None:

@@ -1,3 +1,5 @@
+import itertools
+
 import numpy as np
 import pytest
 from oracles import assert_same, normal, raises_here
@@ -32,7 +34,7 @@ def test_groups_and_changes_to_them_match_pytorch(backend):
             v.grad = 2 * v.detach()
         reference.step()
     assert_same([v.numpy() for v in ours], [v.detach().numpy() for v in theirs], 1e-12)
-    assert [a is b for a, b in zip(programs, programs[1:])] == [True, False, False, False, True]
+    assert [a is b for a, b in itertools.pairwise(programs)] == [True, False, False, False, True]
     for group, expected in zip(optimizer.param_groups, reference.param_groups):
         assert all(group[key] == expected[key] for key in group.keys() - {"params", "schedule"})
 

@@ -40,14 +40,23 @@ def grouped(variables):
     return [{"params": variables[:2]}, {"params": variables[2], "lr": 0.3, "weight_decay": 0}]
 
 
-@pytest.mark.parametrize("given", [list, grouped, set, lambda _: None], ids=["list", "groups", "set", "none"])
-@pytest.mark.parametrize("warm", [False, True])
-def test_training_resumes_bit_for_bit(backend, given, warm):
-    first = Run(backend, given).train(0, 5)
+def assert_resumes(backend, given, warm, accumulate):
+    first = Run(backend, given, accumulate=accumulate).train(0, 5)
     first.optimizer.param_groups[0].update(lr=0.05, betas=(0.8, 0.9))
     saved = first.saved()
-    second = Run(backend, given).train(2, 5 if warm else 2).load(*saved)
+    second = Run(backend, given, accumulate=accumulate).train(2, 5 if warm else 2).load(*saved)
     np.testing.assert_equal(second.train(5, 10).saved()[0], first.train(5, 10).saved()[0])
+
+
+@pytest.mark.parametrize("given", [list, grouped, set, lambda _: None], ids=["list", "groups", "set", "none"])
+@pytest.mark.parametrize("warm", [False, True])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_training_resumes_bit_for_bit(given, warm, accumulate):
+    assert_resumes("numpy", given, warm, accumulate)
+
+
+def test_training_resumes_on_every_backend(backend):
+    assert_resumes(backend, list, warm=True, accumulate=2)
 
 
 @pytest.mark.parametrize("given", [list, lambda _: None], ids=["list", "none"])
