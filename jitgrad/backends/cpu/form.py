@@ -7,6 +7,8 @@ batch size compiles nothing.
 import math
 from typing import NamedTuple
 
+import numpy as np
+
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.passes import plan_passes
 from jitgrad.graph.elementwise import REDUCTIONS
@@ -17,6 +19,10 @@ SHORT_ROW_VECTORS = 16
 WINDOW_SIDE, WINDOW_CYCLES = 5, 400  # what is unrolled; the second bounds the size of the code
 SAVED_VECTORS, MOST_SAVED = 256, 4  # the stack's room for each value that passes share, and for how many
 MOST_CROSSED = 4
+TRIP_CYCLES = 200  # a longer trip has work enough to overlap, and is slow to compile
+
+STRIDES = {"repeated": 0, "adjacent": 1, "reversed": -1, "alternate": 2}  # those that need no hardware gather
+_SPACINGS = {stride: name for name, stride in STRIDES.items()}
 
 _CYCLES_PER_VECTOR = {
     **dict.fromkeys(("exp", "exp2", "expm1", "log", "log1p", "tanh", "sinh", "cosh", "gather", "scatter"), 12.0),
@@ -40,13 +46,13 @@ class Form(NamedTuple):
     chunked_axis: int
     vector_axis: int
     lanes: int
-    # Each operand along its vectors: adjacent in memory, repeated, spread, or crossed (spread, but adjacent along
-    # the axis before, so that a square of it can be transposed).
+    # Each operand along its vectors: one of `STRIDES`, or `spread`, or `crossed`: spread, but adjacent along the
+    # axis before, so that a square of it can be transposed.
     spacings: tuple[str, ...]
     blocked: bool = False  # short rows go in blocks, and what is one value for a row is a vector for the block
     window: tuple[int, ...] = ()  # the lengths of the reduced axes, if they are unrolled
-    whole: bool = True  # whether the vector axis may hold whole vectors
-    rest: bool = True  # and whether it may end in part of one
+    extent: str = "any"  # of the vector axis: or `part` of a vector, `one`, or `whole` vectors
+    together: int = 1  # the vectors in each trip, whose chains of arithmetic overlap
     saved: tuple[int, ...] = ()  # the steps that later passes read back instead of computing
 
 
@@ -75,7 +81,7 @@ def _may_be_batch(fused: Fused, axis: int) -> bool:
 
 
 def _spacing(operand: Access, axis: int) -> str:
-    return {0: "repeated", 1: "adjacent"}.get(operand.strides[axis], "spread")
+    return _SPACINGS.get(operand.strides[axis], "spread")
 
 
 def _saved(steps: tuple[Step, ...]) -> tuple[int, ...]:
@@ -87,11 +93,20 @@ def _saved(steps: tuple[Step, ...]) -> tuple[int, ...]:
     return tuple(repeated(costly, costly)[:MOST_SAVED])  # one that only feeds another need not be saved
 
 
-def _with_edge(form: Form, length: int) -> Form:
-    return form._replace(whole=length >= form.lanes, rest=length % form.lanes != 0)
+def _extent(length: int, lanes: int) -> str:
+    return "part" if length < lanes else "one" if length == lanes else "any" if length % lanes else "whole"
 
 
-def _map_form(fused: Fused, form: Form, itemsize: int) -> Form:
+def _together(form: Form, target: Target) -> int:
+    """A light reduction waits on its total, and a function such as `exp` on its own long chain."""
+    waits = form.rank > form.kept_rank or any(_cycles(x) > _CYCLES_WORTH_SAVING and x.operand < 0 for x in form.steps)
+    work = sum(map(_cycles, form.steps))
+    if not waits or "spread" in form.spacings or 2 * work > TRIP_CYCLES:
+        return 1
+    return target.tile_vectors if 4 * work <= TRIP_CYCLES else 2
+
+
+def _map_form(fused: Fused, form: Form, target: Target) -> Form:
     if any(step.op == "put" for step in fused.steps):
         return form  # of two writes to one place, the later must stay later
     crossed = [
@@ -100,27 +115,28 @@ def _map_form(fused: Fused, form: Form, itemsize: int) -> Form:
         if step.op in ("load", "store")
         and form.spacings[step.operand] == "spread"
         and fused.operands[step.operand].strides[-2:-1] == (1,)
-        and step.dtype.endswith(str(8 * itemsize))
+        and target.lanes(np.dtype(step.dtype).itemsize) == form.lanes
     ][:MOST_CROSSED]
-    return form._replace(spacings=tuple("crossed" if i in crossed else x for i, x in enumerate(form.spacings)))
+    spacings = tuple("crossed" if i in crossed else x for i, x in enumerate(form.spacings))
+    return form._replace(spacings=spacings, together=_together(form, target))
 
 
-def _reduction_form(fused: Fused, form: Form) -> Form:
+def _reduction_form(fused: Fused, form: Form, target: Target) -> Form:
     along_rows, length = form.vector_axis >= form.kept_rank, (fused.kept + fused.reduced)[form.vector_axis]
+    extent = "any" if _may_be_batch(fused, form.vector_axis) else _extent(length, form.lanes)
     bounded = not fused.chunk and not any(_may_be_batch(fused, axis) for axis in range(form.kept_rank, form.rank))
     trips = math.prod(fused.reduced[:-1]) * -(-fused.reduced[-1] // (form.lanes if along_rows else 1))
     if bounded and trips <= SAVED_VECTORS:
         form = form._replace(saved=_saved(fused.steps))
     if along_rows:
         if not bounded or trips > SHORT_ROW_VECTORS or fused.kept[-1] == 1:
-            return form
+            return form._replace(together=_together(form, target))
         outer = {step.operand for step in fused.steps if not step.inner and step.op != "constant"}
         axes = [form.kept_rank - 1 if i in outer else form.vector_axis for i in range(len(fused.operands))]
-        return _with_edge(form, length)._replace(blocked=True, spacings=tuple(map(_spacing, fused.operands, axes)))
+        return form._replace(blocked=True, extent=extent, spacings=tuple(map(_spacing, fused.operands, axes)))
     work = trips * sum(_cycles(step) for step in fused.steps if step.inner)
     if bounded and max(fused.reduced) <= WINDOW_SIDE and work <= WINDOW_CYCLES:
-        form = form._replace(window=fused.reduced)
-        return form if _may_be_batch(fused, form.vector_axis) else _with_edge(form, length)
+        return form._replace(window=fused.reduced, extent=extent)
     if "spread" not in form.spacings and length >= 4 * COLUMN_VECTORS * form.lanes:
         return form._replace(lanes=form.lanes * COLUMN_VECTORS)
     return form
@@ -137,7 +153,7 @@ def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
     form = Form(fused.steps, len(fused.kept), len(shape), chunked_axis, axis, lanes, spacings)
     if lanes == 1:
         return form
-    return _reduction_form(fused, form) if fused.reduced else _map_form(fused, form, itemsize)
+    return (_reduction_form if fused.reduced else _map_form)(fused, form, target)
 
 
 def cycles_of(fused: Fused, form: Form) -> float:

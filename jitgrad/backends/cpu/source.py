@@ -35,11 +35,10 @@ class _Kernel:
 
     def loops(self, axes: Iterable[int]) -> list[str]:
         form = self.form
-        edge = "" if form.whole and form.rest else f", whole={form.whole}, rest={form.rest}"
 
         def walk(axis: int) -> str:
             if axis == form.vector_axis and form.lanes > 1:
-                return f"vectors(axis{axis}, lanes={form.lanes}{edge})"
+                return f"vectors(axis{axis}, lanes={form.lanes}, extent={form.extent!r}, together={form.together})"
             if form.window and axis >= form.kept_rank:
                 return f"unrolled({form.window[axis - form.kept_rank]})"
             return f"each(axis{axis})"
@@ -72,9 +71,9 @@ class _Kernel:
     def statements(self, numbers: Iterable[int]) -> None:
         for i in numbers:
             if i in self.form.saved and i in self.computed:
-                self.write(f"v{i} = s{i}.read()")
+                self.write(f"v{i} = s{i}.read(i{self.form.vector_axis})")
             elif self.steps[i].op != "constant":
-                self.write(self.statement(i), *[f"s{i}.write(v{i})"] * (i in self.form.saved))
+                self.write(self.statement(i), *[f"s{i}.write(v{i}, i{self.form.vector_axis})"] * (i in self.form.saved))
             self.computed.add(i)
 
     def declarations(self) -> None:

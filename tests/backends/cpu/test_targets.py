@@ -37,6 +37,8 @@ KERNELS = {
     "bytes": lambda x, i: np.where(i > 0, x[:, 0], 0),
     "transpose": lambda x, i: x.T + 1,
     "transposed result": lambda x, i: x.T * x[::-1].T,
+    "alternate": lambda x, i: x[:, ::2] + x[:, (len(x) - 1) % 2 :: 2],
+    "alternate result": jg.grad(lambda x, i: (x[:, ::2] ** 2).sum()),
     "row totals": lambda x, i: x.sum(1) + i,
     "windows": lambda x, i: x[: len(x) // 2 * 2].reshape(-1, 2, len(x)).max(1),
     "rows": lambda x, i: x - x.max(1, keepdims=True),

@@ -5,9 +5,8 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
-from jitgrad.backends.cpu.native import frame, stack
+from jitgrad.backends.cpu.native import frame, functions, stack
 from jitgrad.backends.cpu.native.attention import attention_kernel
-from jitgrad.backends.cpu.native.functions import FUNCTIONS
 from jitgrad.backends.cpu.native.intrinsics import native, staged
 from jitgrad.backends.cpu.native.matmul import matmul_kernel
 from jitgrad.backends.cpu.target import Target
@@ -24,8 +23,8 @@ define i64 @{0}({2}) {{
 """
 
 
-def _fused_kernel(source: str) -> Callable[[int, int, int, int], int]:
-    namespace: dict[str, Any] = {**vars(frame), **vars(stack), **FUNCTIONS}
+def _fused_kernel(target: Target, source: str) -> Callable[[int, int, int, int], int]:
+    namespace: dict[str, Any] = {**vars(frame), **vars(stack), **functions.tuned(target)}
     exec(compile(source, "<jitgrad kernel>", "exec"), namespace)
     body = staged(lambda *addresses: namespace["kernel"](frame.Frame(*addresses)))
 
@@ -38,7 +37,7 @@ def _fused_kernel(source: str) -> Callable[[int, int, int, int], int]:
 
 def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
     if kind == "fused":
-        return _fused_kernel(detail)
+        return _fused_kernel(target, detail)
     if kind == "matmul":
         return matmul_kernel(target, *detail.split())
     if kind == "attention":

@@ -4,6 +4,7 @@ The tables of coefficients are made as `graph.special` describes.
 """
 
 import math
+from collections.abc import Callable
 
 import numpy as np
 
@@ -21,7 +22,7 @@ from jitgrad.backends.cpu.native.floats import (
     sqrt,
     two_to,
 )
-from jitgrad.backends.cpu.native.vector import Value, cast, constant, fma, llvm_intrinsic, where
+from jitgrad.backends.cpu.native.vector import Value, call, cast, constant, fma, llvm_intrinsic, suffix, where
 from jitgrad.graph.special import by_width
 
 # In two parts. The first is short enough for its product with an exponent to be exact.
@@ -63,9 +64,16 @@ def _scaled(n: Value, p: Value) -> Value:
     return (p + 1) * two_to(half, p) * two_to(n - half, p)
 
 
-def exp(x: Value) -> Value:
+def scaled_by_instruction(n: Value, p: Value) -> Value:
+    """`_scaled`, to the same bits, for a target on which LLVM has an instruction for `ldexp`."""
+    n = cast(n, np.int32)
+    name = f"llvm.ldexp.{suffix(p.dtype, p.lanes)}.{suffix(n.dtype, n.lanes)}"
+    return Value(call(name, p.ir.type, (p + 1).ir, n.ir), p.dtype)
+
+
+def exp(x: Value, scaled: Callable[[Value, Value], Value] = _scaled) -> Value:
     vanishes = x < by_width(x, -104, -746)  # kept out of the arithmetic, where underflow is slow
-    return where(vanishes, 0, _scaled(*_exp_parts(where(vanishes, 0, at_most(x, by_width(x, 89, 710))))))
+    return where(vanishes, 0, scaled(*_exp_parts(where(vanishes, 0, at_most(x, by_width(x, 89, 710))))))
 
 
 def exp2(x: Value) -> Value:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitgrad.backends.cpu.form import STRIDES
 from jitgrad.backends.cpu.native.functions import FUNCTIONS
 from jitgrad.backends.cpu.native.vector import (
     INDEX,
@@ -44,20 +45,27 @@ def unrolled(length: int) -> Iterator[Index]:
     return (Index(constant(position, INDEX)) for position in range(length))
 
 
-def vectors(bounds: Bounds, lanes: int, whole: bool = True, rest: bool = True) -> Iterator[Index]:
-    """Yields twice, so the body is emitted twice: as a loop over whole vectors, and masked for what is left."""
+def vectors(bounds: Bounds, lanes: int, extent: str = "any", together: int = 1) -> Iterator[Index]:
+    """Yields for a loop over whole vectors, several together, and again for a masked loop over what is left.
+
+    So the body is emitted twice, unless the extent is known: `one` vector, `part` of one, or `whole` vectors.
+    """
     start, stop = bounds
-    left = (stop - start) & (lanes - 1)
-    if whole:
-        for position in loop(start, stop - left, lanes):
-            yield Index(position, lanes)
-    if rest:
-        with when(left != 0):
-            yield Index(stop - left, lanes, first_lanes(left, lanes))
+    if extent in ("one", "part"):
+        yield Index(start, lanes, first_lanes(stop - start, lanes) if extent == "part" else None)
+        return
+    end = stop - ((stop - start) & (together * lanes - 1))
+    for position in loop(start, end, together * lanes):
+        yield Index(position, together * lanes)
+    if extent == "any" and together > 1:
+        yield from blocks((end, stop), lanes)
+    elif extent == "any":
+        with when(end < stop):
+            yield Index(end, lanes, first_lanes(stop - end, lanes))
 
 
 def blocks(bounds: Bounds, lanes: int) -> Iterator[Index]:
-    """Runs of positions that are always masked, for a body that is too large to emit twice."""
+    """Runs of positions that are always masked, so the body is emitted once."""
     start, stop = bounds
     for position in loop(start, stop, lanes):
         count = where(stop - position < lanes, stop - position, lanes)
@@ -86,15 +94,39 @@ class Operand:
         for index, stride in zip(indices, self._strides):
             if index.lanes > 1:
                 run = index
-                stride = {"adjacent": constant(1, INDEX), "repeated": constant(0, INDEX)}.get(self._spacing, stride)
+                stride = constant(STRIDES[self._spacing], INDEX) if self._spacing in STRIDES else stride
                 across = lane_numbers(index.lanes) * stride
             position = position + index.first * stride
-        if run.lanes > 1 and (self._spacing == "spread" or (every_lane and self._spacing == "adjacent")):
+        if run.lanes > 1 and (self._spacing == "spread" or (every_lane and self._spacing != "repeated")):
             position = position + across
         return position, run
 
-    def _lanes(self, run: Index) -> int:
-        return 1 if self._spacing == "repeated" else run.lanes
+    def _span(self, start: Pointer, run: Index) -> tuple[Pointer, list[int], list[int], Value | None]:
+        """For a reversed or alternate run: the lowest address, each lane's place from there, each place's lane, and
+        the places that may be touched."""
+        last = run.lanes - 1
+        if self._spacing == "reversed":
+            order = list(range(last, -1, -1))
+            return start + -last, order, order, run.mask.shuffled(order) if run.mask else None
+        lanes = [place // 2 for place in range(2 * run.lanes)]
+        even = (lane_numbers(len(lanes)) & 1) == 0
+        return start, list(range(0, len(lanes), 2)), lanes, even & run.mask.shuffled(lanes) if run.mask else even
+
+    def _is_shuffled(self, position: Value, run: Index) -> bool:
+        return self._spacing in ("reversed", "alternate") and position.lanes < run.lanes
+
+    def _read(self, position: Value, run: Index) -> Value:
+        if not self._is_shuffled(position, run):
+            return (self._start + position).load(1 if self._spacing == "repeated" else run.lanes, run.mask)
+        start, places, lanes, mask = self._span(self._start + position, run)
+        return start.load(len(lanes), mask).shuffled(places)
+
+    def _write(self, value: Value, position: Value, run: Index) -> None:
+        start, value, mask = self._start + position, value.repeated(run.lanes), run.mask
+        if self._is_shuffled(position, run):
+            start, _, lanes, mask = self._span(start, run)
+            value = value.shuffled(lanes)
+        start.store(value, mask)
 
     def corner(self, indices: tuple[Index, ...]) -> tuple[Pointer, Value]:
         """The first element of a square, and the stride along the last axis."""
@@ -104,20 +136,18 @@ class Operand:
         return self._locate(indices, every_lane=True)[0]
 
     def load(self, *indices: Index) -> Value:
-        position, run = self._locate(indices)
-        return (self._start + position).load(self._lanes(run), run.mask)
+        return self._read(*self._locate(indices))
 
     def store(self, value: Value, *indices: Index) -> None:
-        position, run = self._locate(indices)
-        (self._start + position).store(value.repeated(run.lanes), run.mask)
+        self._write(value, *self._locate(indices))
 
     def gather(self, shift: Value, *indices: Index) -> Value:
         position, run = self._locate(indices, every_lane=shift.lanes > 1)
-        return (self._start + (position + shift)).load(self._lanes(run), run.mask)
+        return self._read(position + shift, run)
 
     def put(self, value: Value, shift: Value, *indices: Index) -> None:
         position, run = self._locate(indices, every_lane=shift.lanes > 1)
-        (self._start + (position + shift)).store(value.repeated(run.lanes), run.mask)
+        self._write(value, position + shift, run)
 
     def scatter(self, value: Value, shift: Value, *indices: Index) -> None:
         self.put(self.gather(shift, *indices) + value, shift, *indices)
@@ -158,7 +188,10 @@ class Frame:
 
 
 def combine(op: str, a: Value, b: Value) -> Value:
-    """Joins two partial results of a reduction."""
+    """Joins two partial results of a reduction. A running total is best given second."""
+    if op in ("max", "min") and a.dtype.kind == "f":
+        # The inner choice is one instruction, which keeps a NaN in `b`; and the test of `a` need not wait for it.
+        return where(a != a, np.nan, where(a > b if op == "max" else a < b, a, b))
     return eval(expression(op, "a", "b"), {**FUNCTIONS, "a": a, "b": b})
 
 
@@ -169,21 +202,23 @@ class Total:
     """
 
     def __init__(self, op: str, dtype: str, lanes: int, few: bool = False) -> None:
-        self._op, self._dtype = op, np.dtype(dtype)
+        self._op, self._dtype, self._lanes = op, np.dtype(dtype), lanes
         self._running = np.dtype(np.float64) if (op, dtype) == ("sum", "float32") and not few else self._dtype
         self._cell = Cell(constant(neutral(op, self._running), self._running).repeated(lanes))
+
+    def _folded(self, value: Value, lanes: int) -> Value:
+        while (half := value.lanes // 2) >= lanes:
+            value = combine(self._op, value.shuffled(list(range(half))), value.shuffled(list(range(half, 2 * half))))
+        return value
 
     def include(self, value: Value, index: Index) -> None:
         if index.mask is not None:
             value = where(index.mask, value, neutral(self._op, self._dtype))
-        # An extreme tests its first side for NaN, and in this order that test does not wait for the total.
+        value = self._folded(value.repeated(max(index.lanes, self._lanes)), self._lanes)
         self._cell.set(combine(self._op, cast(value, self._running), self._cell.get()))
 
     def by_lane(self) -> Value:
         return cast(self._cell.get(), self._dtype)
 
     def across_lanes(self) -> Value:
-        total = self._cell.get()
-        while (half := total.lanes // 2) > 0:
-            total = combine(self._op, total.shuffled(list(range(half))), total.shuffled(list(range(half, 2 * half))))
-        return cast(total, self._dtype)
+        return cast(self._folded(self._cell.get(), 1), self._dtype)

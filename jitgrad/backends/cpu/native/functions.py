@@ -4,8 +4,11 @@ from collections.abc import Callable
 from functools import partial
 from types import SimpleNamespace
 
+import llvmlite.binding as llvm
+
 from jitgrad.backends.cpu.native import exponentials, floats, integers, trigonometry
 from jitgrad.backends.cpu.native.vector import Value, cast, fma, llvm_intrinsic, where
+from jitgrad.backends.cpu.target import Target
 from jitgrad.graph import special
 
 Functions = dict[str, Callable[..., Value]]
@@ -37,3 +40,11 @@ def completed(on_floats: Functions) -> Functions:
 
 
 FUNCTIONS: Functions = {**completed(_ON_FLOATS), "cast": cast, "where": where}
+
+
+def tuned(target: Target) -> Functions:
+    """`FUNCTIONS`, with the same results. From LLVM 22 on, `ldexp` is one instruction of AVX-512."""
+    if target.vector_bytes < 64 or llvm.llvm_version_info < (22,):
+        return FUNCTIONS
+    exp = partial(exponentials.exp, scaled=exponentials.scaled_by_instruction)
+    return {**FUNCTIONS, **completed({**_ON_FLOATS, "exp": exp})}

@@ -32,21 +32,21 @@ class Tape:
     """Values that one pass writes, and that later ones read in the same order."""
 
     def __init__(self, dtype: str, lanes: int, vectors: int) -> None:
-        self._start, self._position, self._lanes = _room(dtype, lanes, vectors), Cell(_index(0)), lanes
+        self._start, self._position = _room(dtype, lanes, vectors), Cell(_index(0))
 
     def rewind(self) -> None:
         self._position.set(_index(0))
 
-    def _next(self) -> Pointer:
+    def _next(self, run: Index) -> Pointer:
         position = self._position.get()
-        self._position.set(position + self._lanes)
+        self._position.set(position + run.lanes)
         return self._start + position
 
-    def write(self, value: Value) -> None:
-        self._next().store(value.repeated(self._lanes))
+    def write(self, value: Value, run: Index) -> None:
+        self._next(run).store(value.repeated(run.lanes))
 
-    def read(self) -> Value:
-        return self._next().load(self._lanes)
+    def read(self, run: Index) -> Value:
+        return self._next(run).load(run.lanes)
 
 
 class Lanes:
