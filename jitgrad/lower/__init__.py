@@ -11,6 +11,7 @@ from jitgrad.lower.loops import move_out_of_loops
 from jitgrad.lower.materialise import materialise
 from jitgrad.lower.memory import plan_arena
 from jitgrad.lower.program import Program
+from jitgrad.lower.recompute import recompute
 from jitgrad.lower.schedule import schedule
 from jitgrad.lower.simplify import simplify
 
@@ -18,7 +19,7 @@ from jitgrad.lower.simplify import simplify
 def _instructions(graph: Graph, tuning: Tuning) -> Program:
     graph = move_out_of_loops(simplify(graph), batches_all=not tuning.counts_steps)
     work = materialise(arrange(expand(forward_reads(graph), tuning)))
-    return emit(work, schedule(work, fuse(work)), Lowering(_instructions, tuning))
+    return emit(work, schedule(work, recompute(work, fuse(work))), Lowering(_instructions, tuning))
 
 
 def lower(graph: Graph, tuning: Tuning) -> Program:

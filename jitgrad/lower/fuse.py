@@ -74,7 +74,7 @@ def _common(a: Space, b: Space) -> Space | None:
     return a if b.shape == a.shape or (a.kind == "reduce" and a.parts == 1 and b.shape == a.kept) else None
 
 
-def _repeats(node: Node, position: int, read: Read) -> Shape | None:
+def repeats(node: Node, position: int, read: Read) -> Shape | None:
     """The axes along which a read repeats its source, if it takes the values in the order they are made."""
     source, layout = read
     addressed = node.op in _OPAQUE or (position == 0 and (node.op == "gather" or node.op in UPDATES))
@@ -171,7 +171,7 @@ def fuse(work: Work) -> list[Group]:
     consumers: dict[Node, set[tuple[Node, Shape | None]]] = defaultdict(set)
     for node, reads in work.reads.items():
         for position, read in enumerate(reads):
-            consumers[read.source].add((node, _repeats(node, position, read)))
+            consumers[read.source].add((node, repeats(node, position, read)))
 
     waiting: dict[Node, list[Node]] = {}
     group_of: dict[Node, Group] = {}
@@ -190,7 +190,7 @@ def fuse(work: Work) -> list[Group]:
         for member in tree:
             for position, read in enumerate(work.reads[member]):
                 if read.source in group_of:
-                    links[group_of[read.source]].add(_repeats(member, position, read))
+                    links[group_of[read.source]].add(repeats(member, position, read))
         own = Group(_space(node), tree)
         merged = _join(own, links)
         if node in checks:

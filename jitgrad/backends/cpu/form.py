@@ -123,7 +123,8 @@ def _map_form(fused: Fused, form: Form, target: Target) -> Form:
 
 def _reduction_form(fused: Fused, form: Form, target: Target) -> Form:
     along_rows, length = form.vector_axis >= form.kept_rank, (fused.kept + fused.reduced)[form.vector_axis]
-    extent = "any" if _may_be_batch(fused, form.vector_axis) else _extent(length, form.lanes)
+    varies = form.vector_axis == 0 or _may_be_batch(fused, form.vector_axis)  # a loop's bands cut the first anywhere
+    extent = "any" if varies else _extent(length, form.lanes)
     bounded = not fused.chunk and not any(_may_be_batch(fused, axis) for axis in range(form.kept_rank, form.rank))
     trips = math.prod(fused.reduced[:-1]) * -(-fused.reduced[-1] // (form.lanes if along_rows else 1))
     if bounded and trips <= SAVED_VECTORS:

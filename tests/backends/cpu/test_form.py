@@ -81,3 +81,14 @@ def test_a_row_does_not_depend_on_its_place_in_a_block():
 def test_the_batch_size_does_not_change_a_form(function, shape):
     first, *others = (forms(function, np.ones((batch, *shape), np.float32)) for batch in (2, 5, 16, 33, 300))
     assert all(other == first for other in others)
+
+
+@pytest.mark.parametrize("dtype", [*FLOATS, np.uint8, bool])
+def test_reversed_and_alternate_runs_leave_their_neighbours_alone(dtype):
+    def function(x, order):
+        y, z = x.copy(), x.copy()
+        y[:, ::2], z[:, :0:-1] = x[:, ::-2], x[:, 1:]
+        return y, z, x[:, ::-1][order], x[:, ::2][order], x[:, ::2].max(1), x[0, ::-1][order]
+
+    for length in (5, 32, 71):
+        assert_as_numpy(function, whole_numbers((3, length), dtype), np.array([2, 0, 2]))

@@ -1,0 +1,27 @@
+import numpy as np
+from backends.numerics import whole_numbers
+from lower.checker import checked
+
+import jitgrad as jg
+
+POINTS, MEANS = whole_numbers((50, 7), np.float64), whole_numbers((6, 7), np.float64, seed=1)
+
+
+def spreads(points, means):
+    z = (points[:, None] - means) * means
+    return (z * z).sum(2), (z * z.sum(2, keepdims=True)).sum(0), z.max(1)
+
+
+def test_differences_between_all_pairs_are_never_stored():
+    program = checked(jg.jit(spreads, backend="numpy").program(POINTS, MEANS))
+    assert all(buffer.nbytes < POINTS.nbytes * len(MEANS) for buffer in program.buffers)
+
+
+def test_a_value_that_is_computed_again_reads_a_variable_as_it_was(backend):
+    def step(means):
+        results = spreads(POINTS, means)
+        means.assign(means + 1)
+        return results
+
+    for found, expected in zip(jg.jit(step, backend=backend)(jg.Variable(MEANS)), spreads(POINTS, MEANS)):
+        np.testing.assert_array_equal(np.asarray(found), expected)
