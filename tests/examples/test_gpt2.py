@@ -117,7 +117,8 @@ def test_distilgpt2_matches_transformers():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     name = "distilbert/distilgpt2"
     try:
-        peer = transformers.GPT2LMHeadModel.from_pretrained(name).eval()
+        # PyTorch's own float32 gradients are off by up to 1e-3 on these weights.
+        peer = transformers.GPT2LMHeadModel.from_pretrained(name).double().eval()
     except OSError as failure:
         pytest.skip(f"{name} cannot be downloaded: {failure}")
     tokenizer = pytest.importorskip("tokenizers").Tokenizer.from_file(str(gpt2.fetch(name, "tokenizer.json")))
