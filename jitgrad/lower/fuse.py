@@ -152,7 +152,7 @@ def _advance(work: Work, group_of: dict[Node, Group], consumers: dict[Node, set[
         for position, read in enumerate(reads):
             if read.source.op != "constant":
                 maker = origin.get(read.source) if group_of.get(read.source) is own else group_of.get(read.source)
-                makers.add(maker if _repeats(node, position, read) == () else None)
+                makers.add(maker if repeats(node, position, read) == () else None)
         if len(makers) == 1 and (maker := makers.pop()) and _common(maker.space, _space(node)):
             origin[node] = maker
             movable[maker, own].append(node)
