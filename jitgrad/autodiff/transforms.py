@@ -21,6 +21,8 @@ from jitgrad.trace.variable import Variable
 def stop_gradient(x: Any) -> Any:
     """The same value, or nest of values, with no gradient through it."""
     leaves, structure = flatten(x)
+    if any(isinstance(leaf, Holder) for leaf in leaves):
+        raise error(TypeError, "stop_gradient takes arrays: stop a Module's output, or call its requires_grad_(False)")
     arrays = map(as_array, leaves)
     return structure.unflatten([Array(build.marker("stop_gradient", lift(y)), weak=y.weak) for y in arrays])
 

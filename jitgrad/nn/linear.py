@@ -72,7 +72,7 @@ def embedding(indices: Any, weight: Any, padding_idx: int | None = None) -> Any:
     if weight.ndim != 2 or not len(weight):
         raise error(ValueError, f"an embedding's weight must be a matrix with some rows, not of shape {weight.shape}")
     indices, padding = _within(indices, len(weight), "index", "embeddings"), _padding_row(padding_idx, len(weight))
-    rows = Array(build.gather(weight.node, spread(indices.ravel(), weight, 0), 0))
+    rows: Any = Array(build.gather(weight.node, spread(indices.ravel(), weight, 0), 0))
     if padding is not None:
         rows = np.where(indices.reshape(indices.size, 1) == padding, stop_gradient(rows), rows)
     return rows.reshape(*indices.shape, weight.shape[1])

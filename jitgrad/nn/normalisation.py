@@ -12,8 +12,13 @@ from jitgrad.trace.stable import named, overridable
 from jitgrad.trace.variable import Variable
 
 
+def _like(eps: Any, x: Any) -> Any:
+    """A NumPy float64 would widen the whole layer."""
+    return as_array(eps).astype(x.dtype)
+
+
 def _inverse_deviation(x: Any, axes: tuple[int, ...], eps: float) -> Any:
-    return 1 / np.sqrt(np.var(x, axes, keepdims=True) + eps)
+    return 1 / np.sqrt(np.var(x, axes, keepdims=True) + _like(eps, x))
 
 
 @named
@@ -66,7 +71,7 @@ def batch_norm(
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
         raise error(ValueError, "batch_norm needs both running_mean and running_var here")
     if not training:
-        y = (x - _by_channel(running_mean, x)) * (1 / np.sqrt(_by_channel(running_var, x) + eps))
+        y = (x - _by_channel(running_mean, x)) * (1 / np.sqrt(_by_channel(running_var, x) + _like(eps, x)))
     else:
         count = x.size // max(channels, 1)
         if count < 2:
@@ -108,7 +113,7 @@ def layer_norm(x: Any, scale: Any = None, bias: Any = None, eps: float = 1e-5, n
 
 
 def _inverse_root(x: Any, axes: tuple[int, ...], eps: float) -> Any:
-    return 1 / np.sqrt(np.mean(x * x, axes, keepdims=True) + eps)
+    return 1 / np.sqrt(np.mean(x * x, axes, keepdims=True) + _like(eps, x))
 
 
 @named

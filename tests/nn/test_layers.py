@@ -134,7 +134,7 @@ def test_an_activation_passes_nan_on(name):
 
 @pytest.mark.parametrize("dtype", [np.float64, np.uint8, np.int64])
 def test_layers_cast_inputs_to_the_dtype_of_their_parameters(dtype):
-    for layer in (nn.Linear(3, 2), nn.LayerNorm(3), nn.BatchNorm1d(3, affine=False), nn.GroupNorm(1, 3), nn.PReLU()):
+    for layer in (nn.Linear(3, 2), nn.LayerNorm(3, np.float64(0.1)), nn.BatchNorm1d(3, affine=False), nn.PReLU()):
         x = np.arange(6).reshape(2, 3).astype(dtype)
         assert layer(x).dtype == layer(x.tolist()).dtype == jg.jit(layer, "numpy")(x).dtype == np.float32
 

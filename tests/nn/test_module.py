@@ -264,6 +264,7 @@ def test_freezing_after_a_step_was_compiled_takes_effect(backend):
         (lambda: nn.Module().register_buffer("a.b", X), ValueError, "no dot"),
         (lambda: nn.Parameter([1, 2]), TypeError, "floating-point"),
         (lambda: nn.Module().train("eval"), TypeError, "True or False"),
+        (lambda: jg.stop_gradient(nn.Module()), TypeError, "requires_grad_"),
         (lambda: nn.Module().to("cuda"), ValueError, "backend="),
     ],
 )
