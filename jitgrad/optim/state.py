@@ -185,7 +185,7 @@ class State:
         blank = {x: Entry(0, x.shape, x.dtype, None, {}, 0, 0) for x in self.variables()}
         self._install(blank | entries)
         met = dict.fromkeys(x for x in (*entries, *self._met) if x in self._met)
-        if list(met) != list(self._met):  # the global norm is summed in this order, which decides its last bit
+        if any(a is not b for a, b in zip(met, self._met)):  # the order decides the last bit of the global norm
             self._met, self._revision[0] = met, object()
         self._waiting = waiting
 
