@@ -102,7 +102,7 @@ def _refuse_shape(name: str, first: Any, size: Any) -> None:
 
 def _require(holds: Any, message: str) -> None:
     if isinstance(holds, Operand):
-        check(~np.all(holds), as_array(0), ValueError, message)
+        check(as_array(~np.all(holds)), as_array(0), ValueError, message)
     elif not np.all(holds):
         raise error(ValueError, message)
 

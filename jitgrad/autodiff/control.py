@@ -175,7 +175,8 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
         writes = dict(current().writes)
         result = _condition(test(carry.nest(carries)), "the test of while_loop")
         if current().writes != writes:
-            raise error(TraceError, "the test of while_loop cannot assign a Variable: do that in the body")
+            message = "the test of while_loop cannot assign a Variable or draw random numbers: do that in the body"
+            raise error(TraceError, message)
         return result
 
     def step(carries: Nodes) -> Nodes:

@@ -54,7 +54,8 @@ def _traced_now(pullback: Pullback, ys: Sequence[Array], name: str) -> tuple[Pul
     with overriding(None):
         parts = pullback(dys, ())
     if scope.writes != writes:
-        raise error(TraceError, f"{name} cannot assign a Variable in compiled code, a loop or vmap")
+        message = f"{name} cannot assign a Variable in compiled code, a loop or vmap, nor draw random numbers there"
+        raise error(TraceError, message)
     checks, scope.checks[earlier:] = scope.checks[earlier:], []
     present = [part is not None for part in parts]
     body, residuals = closed_since(start, parameters, [lift(part) for part in parts if part is not None], checks)

@@ -101,6 +101,11 @@ def products_match_numpy():
     assert_same(jg.jit(lambda a, b: a.mT @ b.mT + 1, "cuda")(a, b), a.mT @ b.mT + 1, tolerance=1e-12)
 
 
+def a_convolution_matches_numpy():
+    x, w = normal(1, 3, 5, 4), normal(2, 3, 3, 2)
+    assert_same(jg.jit(lambda x, w: nn.conv2d(x, w, None), "cuda")(x, w), nn.conv2d(x, w, None), tolerance=1e-12)
+
+
 def loops_and_branches_match_numpy():
     def function(x, xs):
         x, history = jg.scan(lambda x, row: (x[::-1] + row, x.sum()), x, xs)
@@ -129,6 +134,7 @@ SCENARIOS = [
     repeated_indices_are_summed,
     random_draws_match_numpy,
     products_match_numpy,
+    a_convolution_matches_numpy,
     loops_and_branches_match_numpy,
     results_read_like_arrays_and_go_back_in,
 ]

@@ -61,7 +61,7 @@ def simulate(name):
 def simulate_tile(side):
     sys.setswitchinterval(1e-4)
     tuning.matmul_tile = lambda matmul: tuning.Tile(side, {64: 16, 32: 32, 16: 64}[side])
-    # The depth passes one slab, and is adjacent in memory for the value but not for the gradient.
+    # The depth passes one slab, and is adjacent in memory for the gradient but not for the value.
     both = jg.value_and_grad(lambda w, x: (nn.conv1d(x, w, None, dilation=2) ** 2).sum())
     assert_agrees(both, (normal(2, side // 2 + 1, 2), normal(1, side // 2 + 1, side + 5)), 1e-10)
     print("passed")
