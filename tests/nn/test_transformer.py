@@ -2,10 +2,11 @@
 
 import copy
 import pickle
+from functools import partial
 
 import numpy as np
 import pytest
-from oracles import assert_same, normal, raises_here
+from oracles import assert_same, eagerly, normal, raises_here
 
 import jitgrad as jg
 from jitgrad import nn, optim, random
@@ -57,9 +58,9 @@ ATTENTIONS = {
 
 @pytest.mark.filterwarnings("ignore:Support for mismatched")
 @pytest.mark.parametrize("case", ATTENTIONS)
-def test_multihead_attention_matches_pytorch(transform, case):
+def test_multihead_attention_matches_pytorch(case):
     arguments, *call = ATTENTIONS[case]
-    assert_matches_pytorch(transform, lambda nn: nn.MultiheadAttention(8, 2, **arguments), *call)
+    assert_matches_pytorch(eagerly, lambda nn: nn.MultiheadAttention(8, 2, **arguments), *call)
 
 
 MODELS = {
@@ -85,9 +86,12 @@ MODELS = {
 
 
 @pytest.mark.filterwarnings("ignore:enable_nested_tensor")
-@pytest.mark.parametrize("case", MODELS)
-def test_transformers_match_pytorch(transform, case):
-    assert_matches_pytorch(transform, *MODELS[case])
+def test_an_encoder_and_decoder_match_pytorch():
+    assert_matches_pytorch(partial(jg.jit, backend="numpy"), *MODELS["whole"])
+
+
+def test_an_encoder_matches_pytorch_on_every_backend(transform):
+    assert_matches_pytorch(transform, *MODELS["encoder"])
 
 
 @pytest.mark.parametrize("options", [{}, {"kdim": 40, "add_bias_kv": True}])

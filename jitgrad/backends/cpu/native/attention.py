@@ -80,8 +80,8 @@ def _forward(h: Head) -> None:
                 h.fill(statistics.at(1), zero() + 1, 0)
             for key in loop(zero(), where(causal, least(last, sizes.keys), sizes.keys), block):
                 keys = least(sizes.keys - key, block)
-                k = h.pack(h.by_rows(areas.k, h.narrow), x["k"].at(key), keys, sizes.features)
-                v = h.pack(h.by_rows(areas.v, h.wide), x["v"].at(key), keys, sizes.values)
+                k = h.near(h.by_rows(areas.k, h.narrow), x["k"].at(key), keys, sizes.features)
+                v = h.near(h.by_rows(areas.v, h.wide), x["v"].at(key), keys, sizes.values)
                 for query, _, q_t, totals_t, statistics in blocks(where(causal, most(first, key), first)):
                     tile = h.tile(query, key)
                     with h.scored(tile, k, q_t):
@@ -131,13 +131,13 @@ def _differentiate(h: Head, tile: Tile, v: Matrix) -> None:
 def _backward(h: Head) -> None:
     areas, sizes, task, block = h.areas, h.sizes, h.task, h.block
     causal, for_queries, for_keys = h.job.causal != 0, task.for_queries != 0, task.for_keys != 0
-    k, dk, q, dq = (h.by_rows(area, h.narrow) for area in (areas.k, areas.dk, areas.q, areas.staging))
-    v, dv, dout = (h.by_rows(area, h.wide) for area in (areas.v, areas.dv, areas.dout))
+    dk, q, dq = (h.by_rows(area, h.narrow) for area in (areas.dk, areas.q, areas.staging))
+    dv, dout = (h.by_rows(area, h.wide) for area in (areas.dv, areas.dout))
     for x in h.each():
         for first in loop(task.first_key, task.last_key, h.job.group):
             keys = least(task.last_key - first, h.job.group)
-            h.pack(k, x["k"].at(first), keys, sizes.features)
-            h.pack(v, x["v"].at(first), keys, sizes.values)
+            k = h.near(h.by_rows(areas.k, h.narrow), x["k"].at(first), keys, sizes.features)
+            v = h.near(h.by_rows(areas.v, h.wide), x["v"].at(first), keys, sizes.values)
             blocks = (keys + (block - 1)) >> (block.bit_length() - 1)
             h.fill(areas.dk, blocks * h.narrow, 0)
             h.fill(areas.dv, blocks * h.wide, 0)

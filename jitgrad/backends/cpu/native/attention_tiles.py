@@ -110,6 +110,15 @@ class Head:
         self._call(self.job.pack, target.start, target.down, source.start, source.down, source.across, rows, columns)
         return target
 
+    def near(self, area: Matrix, source: Matrix, rows: Value, columns: Value) -> Matrix:
+        """Keys or values, packed unless only one block of queries will read them."""
+        packs = self.sizes.queries > self.block
+        with when(packs):
+            self.pack(area, source, rows, columns)
+        pairs = (area.start, source.start), (area.down, source.down), (area.across, source.across)
+        start, down, across = (where(packs, *pair) for pair in pairs)
+        return Matrix(start, down, across, self.dtype)
+
     def multiply(self, c: Matrix, a: Matrix, b: Matrix, rows: Value, columns: Value, depth: Value, adds: Any) -> None:
         self._call(
             self.job.product, a.start, a.down, a.across, rows, b.start, b.down, columns, c.start, c.down, depth, adds
