@@ -83,7 +83,8 @@ def _assign(target: Any, value: Any) -> None:
 def restore(nest: Any, values: Any, source: str) -> None:
     """Gives the nest's objects their parts of `values`. If one refuses, all get back what they had."""
     _require_untraced()
-    targets = list(_targets(nest, values, (), source))
+    # An optimizer that was given no Variables knows them by their values, so those come first.
+    targets = sorted(_targets(nest, values, (), source), key=lambda x: isinstance(x[0], Optimizer))
     if not targets:
         raise error(TypeError, "there is nothing to load into: give Variables or objects with load_state_dict()")
     earlier = []

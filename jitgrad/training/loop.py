@@ -59,7 +59,8 @@ def _mode(roots: list[Module], training: bool) -> Iterator[None]:
         yield
     finally:
         for module, mode in before:
-            module.training = mode
+            if module.training != mode:  # parents come first; a user's `train` may do more than set the flag
+                module.train(mode)
 
 
 def _shuffled(count: int) -> np.ndarray:

@@ -114,6 +114,28 @@ def test_validation_runs_in_eval_mode_and_each_part_gets_its_mode_back():
     assert int(model[1].num_batches_tracked) == 7
 
 
+class Noisy(nn.Module):
+    noise = 1.0
+
+    def train(self, mode=True):
+        self.noise = float(mode)
+        return super().train(mode)
+
+
+def test_a_model_with_its_own_train_method_is_switched_by_it_and_traced_once_a_mode():
+    model, traces = Noisy(), []
+    model.weight = nn.Parameter(0.0)
+
+    def loss(x):
+        traces.append(None)
+        return model.weight * 0 + model.noise
+
+    counts = []
+    options = {"validation": [0], "epochs": 4, "callback": lambda _: counts.append(len(traces)), "backend": "numpy"}
+    assert jg.fit(model, loss, optim.SGD(model), [0], **options) == {"loss": [1] * 4, "val_loss": [0] * 4}
+    assert counts[1] == counts[-1]
+
+
 STOPPING = {"data": [100.0], "validation": [3.2], "epochs": 50, "patience": 2, "backend": "numpy"}
 
 
@@ -150,9 +172,10 @@ def test_early_stopping_goes_on_from_a_checkpoint(tmp_path, first):
     assert (history.epochs, history.best_epoch, float(weight)) == (5, 2, 3)
 
 
-def test_an_interrupted_run_resumes_bit_for_bit(backend, tmp_path):
+@pytest.mark.parametrize("rule", [optim.Adam, lambda model, lr: optim.Adam(lr=lr)])
+def test_an_interrupted_run_resumes_bit_for_bit(backend, tmp_path, rule):
     def run(**options):
-        model, *rest = classifier(nn.Dropout(), rule=optim.Adam)
+        model, *rest = classifier(nn.Dropout(), rule=rule)
         history = jg.fit(model, *rest, (X, Y), epochs=4, batch_size=4, drop_last=True, backend=backend, **options)
         return history, [x.tobytes() for x in model.state_dict().values()]
 
