@@ -1,8 +1,9 @@
 """Lowering: from a graph to a Program, the instruction list that every backend runs."""
 
 from jitgrad.graph.node import Graph
-from jitgrad.lower.control import Lowering
 from jitgrad.lower.arrange import arrange
+from jitgrad.lower.bands import store_by_bands
+from jitgrad.lower.control import Lowering
 from jitgrad.lower.emit import emit
 from jitgrad.lower.expand import Tuning, expand
 from jitgrad.lower.forward import forward_reads
@@ -24,5 +25,6 @@ def _instructions(graph: Graph, tuning: Tuning) -> Program:
 
 def lower(graph: Graph, tuning: Tuning) -> Program:
     program = _instructions(graph, tuning)
+    store_by_bands(program)
     plan_arena(program, tuning.smallest_reused, tuning.held_back)
     return program

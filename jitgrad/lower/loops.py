@@ -7,46 +7,32 @@ large product before or after the loop. These trade memory for time, so they sto
 """
 
 from collections import Counter
-from collections.abc import Iterable
 
 from jitgrad.graph import build
 from jitgrad.graph.elementwise import COMPARISONS
 from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.lower.rewrite import signature
-from jitgrad.lower.scans import BATCHABLE, Scan, copied
+from jitgrad.lower.scans import BATCHABLE, Scan, copied, nbytes
 from jitgrad.lower.simplify import simplify
-
-MOST_STACKED = 1 << 30  # bytes that each kind of move may add to one loop
-_SMALL_STEP = 1 << 20  # bytes of a step's values that stay in cache
+from jitgrad.lower.totals import sum_afterwards
 
 _CHEAP = {"add", "subtract", "multiply", "negative", "where", "maximum", "minimum", "copy", "invert", "bitwise_and"}
 _CHEAP |= {"bitwise_or", *COMPARISONS, *build.VIEWS}
 
 
-def _nbytes(nodes: Iterable[Node]) -> int:
-    return sum(x.size * x.dtype.itemsize for x in nodes)
-
-
-def _room(scan: Scan) -> int:
-    """The bytes that a move may add for each step."""
-    return 0 if scan.checkpointed else MOST_STACKED // scan.length
-
-
 def _twins(scan: Scan, earlier: Scan) -> dict[Node, Node]:
     """The nodes of a body that have, at every step, the value of one in the body of an earlier scan."""
     rows = {outer: x for x, outer in earlier.sliced.items()}
-    for outer in scan.sliced.values():
-        if outer.op == "item" and outer.inputs[0] is earlier.node:
-            if x := earlier.stacks.get(earlier.outputs[outer.attributes["index"]]):
-                rows[outer] = x
+    items = {x: x.attributes["index"] for x in scan.sliced.values() if x.op == "item" and x.inputs[0] is earlier.node}
+    rows |= {x: earlier.stacks[earlier.outputs[i]] for x, i in items.items() if earlier.outputs[i] in earlier.stacks}
     fixed = {outer: x for x, outer in earlier.fixed.items()}
     twins = {x: rows[outer] for x, outer in scan.sliced.items() if outer in rows}
     twins |= {x: fixed[outer] for x, outer in scan.fixed.items() if outer in fixed}
     known = {signature(x): x for x in earlier.nodes}
     for x in scan.nodes:
         if x.op != "argument" and all(y in twins for y in x.inputs):
-            if twin := known.get(signature(x.with_inputs(tuple(twins[y] for y in x.inputs)))):
-                twins[x] = twin
+            key = signature(x.with_inputs(tuple(twins[y] for y in x.inputs)))
+            twins.update({x: known[key]} if key in known else {})
     return twins
 
 
@@ -69,69 +55,8 @@ def _reuse(scan: Scan, earlier: Scan) -> None:
         elif x in wanted and x in known and x not in at_hand:
             at_hand.add(x)
             kept.append(x)
-    if _nbytes(kept) <= _room(scan):
+    if nbytes(kept) <= scan.room:
         scan.replace({x: scan.slice_of(earlier.item(twins[x])) for x in kept})
-
-
-def _is_running_total(scan: Scan, carry: Node) -> bool:
-    """Whether steps only add to the carry, and nothing else reads it."""
-    changed, x = scan.depending_on([carry]), scan.following[carry]
-    others = [*scan.checks, *scan.stacks.values(), *(y for other, y in scan.following.items() if other is not carry)]
-    while x is not carry:
-        inputs = [y for y in x.inputs if y in changed]
-        adds = x.op == "add" or (x.op == "place" and x.attributes["add"] and x.inputs[0] in changed)
-        if not adds or len(inputs) != 1:
-            return False
-        (x,) = inputs
-    return changed.isdisjoint(others)
-
-
-def _by_rows(x: Node, transposed: bool) -> Node:
-    """Joins the rows, or the columns, of every step's matrices into the rows of one."""
-    last = len(x.shape) - 1
-    x = build.transpose(x, (*range(1, last - 1), 0, *((last, last - 1) if transposed else (last - 1, last))))
-    return build.reshape(x, (*x.shape[:-3], x.shape[-3] * x.shape[-2], x.shape[-1]))
-
-
-def _sum_afterwards(scan: Scan) -> None:
-    """Sums over the steps first. A sum of products is then one product, and a step adds up no rows of a batch."""
-    totals = [x for x in scan.following if x.dtype.kind == "f" and _is_running_total(scan, x)]
-    others = [y for x, y in scan.following.items() if x not in totals]
-    needed = set(ancestors([*scan.checks, *scan.stacks.values(), *others]))
-    varying = scan.depending_on([*scan.first, *scan.sliced])
-    stacked: set[Node] = set()
-
-    def is_linear(x: Node) -> bool:
-        if x.op == "sum":
-            return _nbytes(x.inputs) <= _SMALL_STEP
-        rearranges = x.op in ("reshape", "transpose", "broadcast", "place", "concatenate")
-        return rearranges or (x.op in ("add", "subtract", "negative") and x not in needed)
-
-    def total(x: Node) -> Node:
-        if x in totals:
-            return scan.first[x]
-        if build.is_constant(x, 0):
-            return x
-        if x.op == "matmul" and x not in needed and varying.issuperset(x.inputs):
-            sides = set(map(build.viewed, x.inputs)).difference(scan.sliced)
-            if _nbytes(stacked | sides) <= _room(scan) and _nbytes(x.inputs) <= max(_SMALL_STEP, 2 * _nbytes([x])):
-                stacked.update(sides)
-                a, b = (_by_rows(scan.over_steps(y, varying), i == 0) for i, y in enumerate(x.inputs))
-                rank = len(a.shape)
-                return x.with_inputs((build.transpose(a, (*range(rank - 2), rank - 1, rank - 2)), b))
-        return scan.accumulated(x)
-
-    found: dict[Node, Node] = {}
-    ends = [scan.following[x] for x in totals]
-    for x in ancestors(ends, is_linear):
-        for y in x.inputs:
-            found[y] = found.get(y) or total(y)
-        terms = [found[y] for y in x.inputs]
-        nonzero = [y for y in terms if not build.is_constant(y, 0)]
-        found[x] = nonzero[0] if x.op == "add" and len(nonzero) == 1 else x.with_inputs(tuple(terms))
-    finals = {key: scan.following[x] for key, x in scan.finals.items() if x in totals}
-    scan.resolve({key: found.get(x) or total(x) for key, x in finals.items()})
-    scan.prune()
 
 
 def _narrow(scan: Scan) -> None:
@@ -166,19 +91,19 @@ def _batch_products(scan: Scan, every: bool) -> None:
     """Does for all steps at once the products with fixed weights that no carry feeds, or that feed none."""
     nodes, varying = scan.nodes, scan.depending_on([*scan.first, *scan.sliced])
     bound = scan.depending_on([*scan.first, *(x for x in nodes if x.inputs and x.op not in BATCHABLE)])
-    room = _room(scan) // 4  # these moves gain the least
+    room = scan.room // 4  # these moves gain the least
     # A step that has more rows than the weights do gains less from sharing them than it loses by leaving the cache.
     products = [x for x in nodes if x.op == "matmul" and x.inputs[1] not in varying and x in varying]
     products = [x for x in products if len(x.shape) == 2 and (every or x.inputs[0].shape[1] > x.shape[0])]
     needed = set(ancestors([*scan.checks, *scan.following.values()]))
     late = scan.depending_on(x for x in products if x not in needed)
     inputs = {y for x in late for y in x.inputs if y in varying}
-    if all(x.op in BATCHABLE for x in late) and _nbytes(late | inputs) <= room:
+    if all(x.op in BATCHABLE for x in late) and nbytes(late | inputs) <= room:
         scan.resolve({key: scan.over_steps(x, varying, late) for key, x in list(scan.stacks.items()) if x in late})
     early = [x for x in products if x in needed and x not in bound]
     early += [x for x in nodes if x.size == 1 and x.inputs and x in varying and x not in bound]
     moved = {x for x in ancestors(early) if x.inputs and x in varying}
-    if _nbytes(moved) <= room:
+    if nbytes(moved) <= room:
         scan.replace({x: scan.slice_of(scan.over_steps(x, varying, moved)) for x in early})
     scan.prune()
 
@@ -203,7 +128,7 @@ def _improve(scan: Scan, scans: dict[Node, Scan], batches_all: bool) -> None:
             _reuse(scan, scans[source])
     if any(x.op == "matmul" for x in scan.nodes):
         scan.prune()
-        _sum_afterwards(scan)
+        sum_afterwards(scan, by_bands=not batches_all)
         _narrow(scan)
         _count_ahead(scan)
         _batch_products(scan, batches_all)

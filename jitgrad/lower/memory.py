@@ -77,14 +77,13 @@ def plan_arena(program: Program, smallest_reused: int, held_back: int) -> None:
             if buffer and buffer.kind == "temporary":
                 first.setdefault(buffer, i)
                 last[buffer] = i
-    # What crosses the edge of a loop lives through all of it. So does all in a loop of independent rows, where
-    # threads may be at different instructions. Inner loops end first.
+    # What crosses the edge of a loop lives through all of it. Inner loops end first.
     for end, instruction in enumerate(program.instructions):
         if isinstance(instruction, Jump) and instruction.distance < 0:
             start = end + instruction.distance
             inside = {x.buffer for within in program.instructions[start : end + 1] for x in within.accesses}
             for buffer in first.keys() & inside:
-                if first[buffer] < start or last[buffer] > end or instruction.rows > 1:
+                if first[buffer] < start or last[buffer] > end:
                     first[buffer], last[buffer] = min(first[buffer], start), max(last[buffer], end)
     born, ending = defaultdict(list), defaultdict(list)
     for buffer in first:

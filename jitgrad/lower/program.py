@@ -209,9 +209,11 @@ class Cursor(NamedTuple):
     row: Buffer
     start: Access
     step: int  # in elements
+    leap: int = 0  # how much further on each of its loop's bands lies than the one before
 
     def __str__(self) -> str:
-        return f"{self.row} = {self.start.buffer}[{self.start.offset} {self.step:+} * step]"
+        bands = f" {self.leap:+} * band" if self.leap else ""
+        return f"{self.row} = {self.start.buffer}[{self.start.offset} {self.step:+} * step{bands}]"
 
 
 @dataclass(eq=False)
@@ -229,6 +231,7 @@ class Jump:
     line: Line | None = None
     cursors: Sequence[Cursor] = ()
     rows: int = 1  # equal parts of the first axis of each instruction in a counted loop, which never mix
+    bands: int = 1  # equal runs of those rows, which must each be run apart since cursors leap between them
 
     @property
     def counted(self) -> bool:

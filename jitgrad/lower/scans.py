@@ -9,10 +9,16 @@ from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
 from jitgrad.graph.node import Graph, Node, Shape, ancestors
 from jitgrad.lower.simplify import simplify
 
+MOST_STACKED = 1 << 30  # bytes that each kind of move may add to one loop
+
 # The ops that `Scan.over_steps` can apply to all steps at once.
 BATCHABLE = frozenset(
     {*ELEMENTWISE, *REDUCTIONS, "broadcast", "reshape", "transpose", "slice", "concatenate", "matmul"}
 )
+
+
+def nbytes(nodes: Iterable[Node]) -> int:
+    return sum(x.size * x.dtype.itemsize for x in nodes)
 
 
 def copied(roots: Iterable[Node], found: dict[Node, Node]) -> dict[Node, Node]:
@@ -33,10 +39,10 @@ def _batched(x: Node, inputs: list[Node]) -> Node:
     if x.op == "broadcast":
         ones = (1,) * (len(shape) - len(first.shape))
         return build.broadcast(build.reshape(first, (shape[0], *ones, *first.shape[1:])), shape)
-    if x.op == "matmul" and inputs[1].op == "broadcast" and inputs[1].inputs[0].shape == x.inputs[1].shape:
-        if len(x.shape) == 2:
-            rows = build.reshape(first, (shape[0] * shape[1], first.shape[-1]))
-            return build.reshape(Node("matmul", (rows, inputs[1].inputs[0]), (rows.shape[0], shape[2]), x.dtype), shape)
+    shared = inputs[-1].op == "broadcast" and inputs[-1].inputs[0].shape == x.inputs[-1].shape
+    if x.op == "matmul" and shared and len(x.shape) == 2:
+        sides = build.reshape(first, (shape[0] * shape[1], first.shape[-1])), inputs[1].inputs[0]
+        return build.reshape(Node("matmul", sides, (shape[0] * shape[1], shape[2]), x.dtype, line=x.line), shape)
     shifts: dict[str, Callable[[Any], Any]] = {
         "shape": lambda _: shape,
         "axis": lambda axis: axis + 1,
@@ -92,6 +98,11 @@ class Scan:
         else:
             row = self.slice_of(x) if x.shape[0] > 1 else build.reshape(self.inside(x), x.shape[1:])
         return build.broadcast(row, outer.shape[1:])
+
+    @property
+    def room(self) -> int:
+        """The bytes that a move may add for each step."""
+        return 0 if self.checkpointed else MOST_STACKED // self.length
 
     @property
     def roots(self) -> list[Node]:
@@ -165,7 +176,7 @@ class Scan:
         return copied([x], dict(self.fixed))[x]
 
     def over_steps(self, root: Node, varying: Container[Node], moved: Container[Node] = ()) -> Node:
-        """An outer node with the value of `root` at every step. What is `moved` is computed there, all steps at once."""
+        """An outer node with the value of `root` at every step. What is `moved` is computed out there."""
 
         def is_free(x: Node) -> bool:
             """A slice of a value that would have to be stacked is smaller than that value."""

@@ -5,7 +5,7 @@ import pytest
 from oracles import assert_same, normal
 
 import jitgrad as jg
-from jitgrad.lower import loops
+from jitgrad.lower import scans
 from jitgrad.lower.program import Jump, Matmul
 
 STEPS, BATCH, INPUTS, WIDTH = 5, 3, 4, 6
@@ -137,6 +137,6 @@ def test_a_checkpointed_body_stores_only_its_carry():
 
 def test_past_the_limit_on_memory_a_loop_stores_only_its_carry(monkeypatch):
     expected = last_state(gated)(*arguments())
-    monkeypatch.setattr(loops, "MOST_STACKED", 100)
+    monkeypatch.setattr(scans, "MOST_STACKED", 100)
     assert bytes_a_step(last_state(gated)) == CARRY_BYTES
     assert_same(last_state(gated)(*arguments()), expected, 1e-10)

@@ -46,8 +46,28 @@ class Move(NamedTuple):
     by: int
 
 
+class Private(NamedTuple):
+    """A band's own copy of its part of a buffer. Prefetchers would take a neighbour's part from it at every step."""
+
+    slot: int
+    offset: int
+    address: int
+    nbytes: int  # to copy in and out, which is zero for what no step hands on
+
+
+class Share(NamedTuple):
+    """What one band has to itself."""
+
+    slots: int
+    rows: int
+    privates: int
+    private_count: int
+    leaps: int  # the moves that take cursors to this band
+    leap_count: int
+
+
 class Band(NamedTuple):
-    """Several steps of a loop. The box of each task has the addresses of its own slots and its own rows."""
+    """Several steps of a loop. The box of each task is a `Share`."""
 
     counter: int  # the slot with the steps that are left
     steps: int

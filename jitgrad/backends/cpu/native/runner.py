@@ -29,7 +29,9 @@ from jitgrad.backends.cpu.blocks import (
     Band,
     Call,
     Move,
+    Private,
     Row,
+    Share,
     Test,
 )
 from jitgrad.backends.cpu.native.intrinsics import (
@@ -53,7 +55,8 @@ YIELD_AFTER, SLEEP_AFTER, STALL = 100_000, 2_000_000, 500_000  # nanoseconds
 ROW_BYTES = WORD * len(Row._fields)
 
 read_call, read_row, read_test = reader(Call), reader(Row), reader(Test)
-read_move, read_band = reader(Move), reader(Band)
+read_move, read_band, read_share, read_private = map(reader, (Move, Band, Share, Private))
+copy_bytes = c_function("memcpy")
 clock_gettime, sched_yield = c_function("clock_gettime"), c_function("sched_yield")
 acquire_lock, release_lock = c_function("PyThread_acquire_lock"), c_function("PyThread_release_lock")
 
@@ -126,14 +129,22 @@ def move_slots(slots: int, moves: int, count: int) -> None:
 
 def band(block: int, slots: int, box: int, scratch: int) -> int:
     """The kernel that takes one band of rows through several steps of a loop."""
-    loop, own, rows = read_band(block, 0), words(box)[0], words(box)[1]
+    loop, (own, rows, privates, count, leaps, leap_count) = read_band(block, 0), read_share(box, 0)
     for i in range(loop.slot_count):
         words(own)[i] = words(slots)[i]
+    move_slots(own, leaps, leap_count)
+    for i in range(count):
+        part = read_private(privates, i)
+        copy_bytes(part.address, words(slots)[part.slot] + part.offset, part.nbytes)
+        words(own)[part.slot] = part.address - part.offset
     for _ in range(min(loop.steps, words(own)[loop.counter])):
         for i in range(loop.row_count):
             row = read_row(rows, i)
             invoke(row.kernel, row.words, own, row.boxes, scratch)
         move_slots(own, loop.moves, loop.move_count)
+    for i in range(count):
+        part = read_private(privates, i)
+        copy_bytes(words(slots)[part.slot] + part.offset, part.address, part.nbytes)
     return 0
 
 

@@ -1,0 +1,91 @@
+"""Running totals in a scan, such as the gradients of its weights, summed over the steps before anything else.
+
+A sum of products is then one product after the loop, and no step has to add up the rows of a batch.
+"""
+
+from jitgrad.errors import Line
+from jitgrad.graph import build
+from jitgrad.graph.node import Node, ancestors
+from jitgrad.lower.bands import band_count
+from jitgrad.lower.scans import Scan, nbytes
+
+_SMALL_STEP = 1 << 20  # bytes of a step's values that stay in cache
+
+
+def _is_running_total(scan: Scan, carry: Node) -> bool:
+    """Whether steps only add to the carry, and nothing else reads it."""
+    changed, x = scan.depending_on([carry]), scan.following[carry]
+    others = [*scan.checks, *scan.stacks.values(), *(y for other, y in scan.following.items() if other is not carry)]
+    while x is not carry:
+        inputs = [y for y in x.inputs if y in changed]
+        adds = x.op == "add" or (x.op == "place" and x.attributes["add"] and x.inputs[0] in changed)
+        if not adds or len(inputs) != 1:
+            return False
+        (x,) = inputs
+    return changed.isdisjoint(others)
+
+
+def _swapped(x: Node) -> Node:
+    rank = len(x.shape)
+    axes = (*range(rank - 2), rank - 1, rank - 2)
+    return x.inputs[0] if x.op == "transpose" and x.attributes["axes"] == axes else build.transpose(x, axes)
+
+
+def _by_rows(steps: Node) -> Node:
+    """Joins the rows of every step's matrices into those of one."""
+    last = len(steps.shape) - 1
+    x = build.transpose(steps, (*range(1, last - 1), 0, last - 1, last))
+    return build.reshape(x, (*x.shape[:-3], x.shape[-3] * x.shape[-2], x.shape[-1]))
+
+
+def _banded(wide: Node, narrow: Node, bands: int, line: Line | None) -> Node:
+    """The sum over the steps of `wide.T @ narrow`, from one product for each band of rows.
+
+    The thread that took a band through the loop then reads it. The wide side is read where it lies.
+    """
+    steps, rows, width = wide.shape
+    left, right = (build.reshape(x, (steps, bands, rows // bands, x.shape[-1])) for x in (wide, narrow))
+    sides = build.transpose(left, (1, 3, 0, 2)), _by_rows(right)
+    parts = Node("matmul", sides, (bands, width, narrow.shape[-1]), wide.dtype, {"folds": (1, 2)}, line)
+    return build.reshape(build.reduce("sum", parts, (0,)), parts.shape[1:])
+
+
+def _summed_product(product: Node, a: Node, b: Node, by_bands: bool) -> Node:
+    """From the sides of every step, with the first transposed."""
+    bands = band_count(a.shape[-2]) if by_bands and len(product.shape) == 2 and 1 not in product.shape else 1
+    if bands == 1 or 4 * bands * product.size > a.size + b.size:  # partial results must be small beside their sides
+        return product.with_inputs((_swapped(_by_rows(a)), _by_rows(b)))
+    return _banded(a, b, bands, product.line) if a.size >= b.size else _swapped(_banded(b, a, bands, product.line))
+
+
+def sum_afterwards(scan: Scan, by_bands: bool) -> None:
+    """`by_bands` suits a backend whose threads each take a band of rows through the loop."""
+    totals = [x for x in scan.following if x.dtype.kind == "f" and _is_running_total(scan, x)]
+    others = [y for x, y in scan.following.items() if x not in totals]
+    needed = set(ancestors([*scan.checks, *scan.stacks.values(), *others]))
+    varying = scan.depending_on([*scan.first, *scan.sliced])
+
+    def is_linear(x: Node) -> bool:
+        if x.op == "sum":
+            return nbytes(x.inputs) <= _SMALL_STEP
+        rearranges = x.op in ("reshape", "transpose", "broadcast", "place", "concatenate")
+        return rearranges or (x.op in ("add", "subtract", "negative") and x not in needed)
+
+    ends = [scan.following[x] for x in totals]
+    linear = ancestors(ends, is_linear)
+    terms = [x for x in dict.fromkeys([*ends, *(y for x in linear for y in x.inputs)]) if not is_linear(x)]
+    products = [x for x in terms if x.op == "matmul" and x not in needed and varying.issuperset(x.inputs)]
+    found, stacked = {x: scan.first[x] for x in totals}, set[Node]()
+    for x in products:
+        sides = set(map(build.viewed, x.inputs)).difference(scan.sliced)
+        if nbytes(stacked | sides) <= scan.room and nbytes(x.inputs) <= max(_SMALL_STEP, 2 * nbytes([x])):
+            stacked |= sides
+            a, b = (scan.over_steps(side, varying) for side in x.inputs)
+            found[x] = _summed_product(x, _swapped(a), b, by_bands)
+    found |= {x: x if build.is_constant(x, 0) else scan.accumulated(x) for x in terms if x not in found}
+    for x in linear:
+        inputs = tuple(found[y] for y in x.inputs)
+        nonzero = [y for y in inputs if not build.is_constant(y, 0)]
+        found[x] = nonzero[0] if x.op == "add" and len(nonzero) == 1 else x.with_inputs(inputs)
+    scan.resolve({key: found[scan.following[x]] for key, x in scan.finals.items() if x in totals})
+    scan.prune()
