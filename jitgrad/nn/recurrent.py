@@ -117,7 +117,7 @@ class _Cell(_Recurrent):
 
     @recorded
     def forward(self, input: Any, hx: Any = None) -> Any:
-        """The next state, from an input of `(batch, input_size)` or `(input_size,)`. With no `hx`, the state is zero."""
+        """The next state, from an input of `(batch, input_size)` or `(input_size,)`. By default `hx` is zero."""
         x = self._input(input, 2, "batch")
         return _public(self._step("", x, self._initial(hx, x.shape[:-1], x)))
 

@@ -30,11 +30,14 @@ def packed_call(torch, layer, x, state, lengths):
     return rnn.pad_packed_sequence(output, first, total_length=x.shape[first])[0], last
 
 
+PROJECTED = {"bidirectional": True, "proj_size": 2, "batch_first": True}
+
+
 @pytest.mark.parametrize(
     ("name", "options", "shape", "states", "lengths"),
     [
         ("LSTM", {}, (4, 2, 3), None, None),
-        ("LSTM", {"bidirectional": True, "proj_size": 2, "batch_first": True}, (3, 4, 3), [(2, 3, 2), (2, 3, 5)], [2, 4, 1]),
+        ("LSTM", PROJECTED, (3, 4, 3), [(2, 3, 2), (2, 3, 5)], [2, 4, 1]),
         ("GRU", {"num_layers": 2}, (4, 2, 3), [(2, 2, 5)], [3, 1]),
         ("GRU", {"bias": False, "batch_first": True}, (4, 3), [(1, 5)], None),
         ("RNN", {"nonlinearity": "relu", "num_layers": 2, "bidirectional": True}, (4, 2, 3), None, None),
@@ -43,7 +46,7 @@ def packed_call(torch, layer, x, state, lengths):
         ("GRUCell", {}, (3,), [(5,)], None),
         ("RNNCell", {"bias": False}, (2, 3), None, None),
     ],
-)  # fmt: skip
+)
 def test_values_and_gradients_are_pytorchs(transform, name, options, shape, states, lengths):
     torch, ours, theirs = twins(name, **options)
     x, state = normal(*shape), states and tuple(normal(*shape, seed=i) for i, shape in enumerate(states))
