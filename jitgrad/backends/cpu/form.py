@@ -16,7 +16,7 @@ from jitgrad.lower.program import Access, Fused, Step
 
 COLUMN_VECTORS = 2  # walked down wide columns together, which hides the latency of their totals
 SHORT_ROW_VECTORS = 16
-WINDOW_SIDE, WINDOW_CYCLES = 5, 400  # what is unrolled; the second bounds the size of the code
+WINDOW_SIDE, WINDOW_VECTORS, WINDOW_CYCLES = 5, 4, 400  # what is unrolled; the last bounds the size of the code
 SAVED_VECTORS, MOST_SAVED = 256, 4  # the stack's room for each value that passes share, and for how many
 MOST_CROSSED = 4
 TRIP_CYCLES = 200  # a longer trip has work enough to overlap, and is slow to compile
@@ -50,10 +50,16 @@ class Form(NamedTuple):
     # axis before, so that a square of it can be transposed.
     spacings: tuple[str, ...]
     blocked: bool = False  # short rows go in blocks, and what is one value for a row is a vector for the block
-    window: tuple[int, ...] = ()  # the lengths of the reduced axes, if they are unrolled
+    window: tuple[int, ...] = ()  # the lengths of the innermost loops that are unrolled, vectors aside
     extent: str = "any"  # of the vector axis: or `part` of a vector, `one`, or `whole` vectors
     together: int = 1  # the vectors in each trip, whose chains of arithmetic overlap
     saved: tuple[int, ...] = ()  # the steps that later passes read back instead of computing
+
+    @property
+    def unrolled(self) -> dict[int, int]:
+        """The length of each unrolled axis."""
+        axes = [axis for axis in range(self.rank) if axis != self.vector_axis]
+        return dict(zip(reversed(axes), reversed(self.window)))
 
 
 def _cycles(step: Step) -> float:
@@ -106,6 +112,33 @@ def _together(form: Form, target: Target) -> int:
     return target.tile_vectors if 4 * work <= TRIP_CYCLES else 2
 
 
+def _is_fixed(fused: Fused, axis: int) -> bool:
+    """Whether a form may depend on a kept axis' length. The bands of a loop cut the first axis anywhere."""
+    return axis > 0 and not _may_be_batch(fused, axis)
+
+
+def _windowed(fused: Fused, form: Form, window: tuple[int, ...]) -> Form | None:
+    """The form with these loops unrolled, and a few vectors of channels too, if the code stays small."""
+    work = math.prod(window) * sum(_cycles(step) for step in fused.steps if step.inner or not fused.reduced)
+    if max(window) > WINDOW_SIDE or work > WINDOW_CYCLES:
+        return None
+    form, length = form._replace(window=window), fused.kept[-1]
+    if not _is_fixed(fused, form.vector_axis):
+        return form
+    if length == 2 * form.lanes and 2 * work <= WINDOW_CYCLES and not form.saved:
+        return form._replace(lanes=length, extent="one")
+    return form._replace(extent=_extent(length, form.lanes))
+
+
+def _run_form(fused: Fused, form: Form, target: Target) -> Form:
+    """A map that is a plain run along each row."""
+    # A matmul may join rows that are not whole vectors of its own dtype.
+    products = {target.lanes(np.dtype(step.dtype).itemsize) for step in fused.steps if step.op == "product"}
+    if {form.lanes, *products} == {fused.kept[-1]} and _is_fixed(fused, form.vector_axis):
+        return form._replace(extent="one")
+    return form._replace(together=_together(form, target))
+
+
 def _map_form(fused: Fused, form: Form, target: Target) -> Form:
     if any(step.op == "put" for step in fused.steps):
         return form  # of two writes to one place, the later must stay later
@@ -118,13 +151,18 @@ def _map_form(fused: Fused, form: Form, target: Target) -> Form:
         and target.lanes(np.dtype(step.dtype).itemsize) == form.lanes
     ][:MOST_CROSSED]
     spacings = tuple("crossed" if i in crossed else x for i, x in enumerate(form.spacings))
-    return form._replace(spacings=spacings, together=_together(form, target))
+    if crossed:
+        return form._replace(spacings=spacings)
+    for count in (2, 1):
+        fixed = all(_is_fixed(fused, form.vector_axis - i) for i in range(count + 1))
+        brief = fixed and fused.kept[-1] <= WINDOW_VECTORS * form.lanes  # longer rows repay the loops around them
+        if brief and (windowed := _windowed(fused, form, fused.kept[-1 - count : -1])):
+            return windowed
+    return _run_form(fused, form, target)
 
 
 def _reduction_form(fused: Fused, form: Form, target: Target) -> Form:
     along_rows, length = form.vector_axis >= form.kept_rank, (fused.kept + fused.reduced)[form.vector_axis]
-    varies = form.vector_axis == 0 or _may_be_batch(fused, form.vector_axis)  # a loop's bands cut the first anywhere
-    extent = "any" if varies else _extent(length, form.lanes)
     bounded = not fused.chunk and not any(_may_be_batch(fused, axis) for axis in range(form.kept_rank, form.rank))
     trips = math.prod(fused.reduced[:-1]) * -(-fused.reduced[-1] // (form.lanes if along_rows else 1))
     if bounded and trips <= SAVED_VECTORS:
@@ -134,10 +172,10 @@ def _reduction_form(fused: Fused, form: Form, target: Target) -> Form:
             return form._replace(together=_together(form, target))
         outer = {step.operand for step in fused.steps if not step.inner and step.op != "constant"}
         axes = [form.kept_rank - 1 if i in outer else form.vector_axis for i in range(len(fused.operands))]
-        return form._replace(blocked=True, extent=extent, spacings=tuple(map(_spacing, fused.operands, axes)))
-    work = trips * sum(_cycles(step) for step in fused.steps if step.inner)
-    if bounded and max(fused.reduced) <= WINDOW_SIDE and work <= WINDOW_CYCLES:
-        return form._replace(window=fused.reduced, extent=extent)
+        spacings = tuple(map(_spacing, fused.operands, axes))
+        return form._replace(blocked=True, extent=_extent(length, form.lanes), spacings=spacings)
+    if bounded and (windowed := _windowed(fused, form, fused.reduced)):
+        return windowed
     if "spread" not in form.spacings and length >= 4 * COLUMN_VECTORS * form.lanes:
         return form._replace(lanes=form.lanes * COLUMN_VECTORS)
     return form
@@ -154,7 +192,13 @@ def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
     form = Form(fused.steps, len(fused.kept), len(shape), chunked_axis, axis, lanes, spacings)
     if lanes == 1:
         return form
-    return (_reduction_form if fused.reduced else _map_form)(fused, form, target)
+    return (_run_form if tile else _reduction_form if fused.reduced else _map_form)(fused, form, target)
+
+
+def grains_of(form: Form) -> tuple[int, ...]:
+    """Threads may cut each kept axis only at multiples of these."""
+    grains = {**form.unrolled, form.vector_axis: max(16, form.lanes)}
+    return tuple(grains.get(axis, 1) for axis in range(form.kept_rank))
 
 
 def cycles_of(fused: Fused, form: Form) -> float:

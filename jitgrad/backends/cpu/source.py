@@ -39,9 +39,7 @@ class _Kernel:
         def walk(axis: int) -> str:
             if axis == form.vector_axis and form.lanes > 1:
                 return f"vectors(axis{axis}, lanes={form.lanes}, extent={form.extent!r}, together={form.together})"
-            if form.window and axis >= form.kept_rank:
-                return f"unrolled({form.window[axis - form.kept_rank]})"
-            return f"each(axis{axis})"
+            return f"unrolled({form.unrolled[axis]})" if axis in form.unrolled else f"each(axis{axis})"
 
         return [f"for i{axis} in {walk(axis)}" for axis in axes]
 

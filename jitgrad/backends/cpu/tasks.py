@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from jitgrad.backends.cpu.form import Form, cycles_of
+from jitgrad.backends.cpu.form import Form, cycles_of, grains_of
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.cpu.tuning import ceiling, is_flat
 from jitgrad.graph.node import Shape
@@ -77,7 +77,7 @@ def _teams(cycles: float, limit: int) -> Iterator[tuple[int, int]]:
 
 def _fused_cuts(fused: Fused, form: Form, limit: int) -> Iterator[_Cut]:
     cycles = cycles_of(fused, form)
-    grains = tuple(max(16, form.lanes) if axis == form.vector_axis else 1 for axis in range(form.kept_rank))
+    grains = grains_of(form)
     for threads, tasks in _teams(cycles, limit):
         counts = _counts(fused.kept, grains, tasks)
         threads = min(threads, math.prod(counts))

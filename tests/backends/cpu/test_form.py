@@ -53,6 +53,22 @@ def test_small_windows_reduce_like_any_other_axes(shape):
     assert_as_numpy(function, whole_numbers(shape, np.float32))
 
 
+@pytest.mark.parametrize("shape", [(3, 2, 5, 2, 32), (2, 3, 4, 3, 37), (2, 2, 2, 5, 3), (3, 2, 2001, 2, 16)], ids=str)
+def test_a_map_over_small_windows_reaches_every_element(shape):
+    def function(x, y):
+        return (x * y[:, :1, :, :1],)
+
+    assert_as_numpy(function, whole_numbers(shape, np.float32), whole_numbers(shape, np.float32, seed=1))
+
+
+@pytest.mark.parametrize("columns", [4, 8, 16])
+def test_an_epilogue_of_a_wider_dtype_covers_rows_of_one_vector(columns):
+    def function(a, b):
+        return ((a @ b).astype(np.float64) + 1,)
+
+    assert_as_numpy(function, whole_numbers((50, 9), np.float32), whole_numbers((9, columns), np.float32))
+
+
 @pytest.mark.parametrize("dtype", [*FLOATS, np.int32, np.uint8])
 def test_transposed_operands_are_read_and_written_up_to_their_edges(dtype):
     def function(x, y):
