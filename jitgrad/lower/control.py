@@ -14,6 +14,8 @@ from jitgrad.graph.node import Graph, Node
 from jitgrad.lower.bands import independent_rows
 from jitgrad.lower.expand import Tuning
 from jitgrad.lower.program import Access, Buffer, Check, Cursor, Instruction, Jump, Matmul, Program, Routine, whole
+from jitgrad.lower.simplify import simplify
+from jitgrad.lower.updates import partial_writes, put
 
 Outputs = dict[int, Buffer]  # the buffer of each item that is used, by its index
 
@@ -57,6 +59,11 @@ def _state(buffer: Buffer) -> Node:
     return Node("variable", (), buffer.shape, buffer.dtype, {"variable": buffer})
 
 
+def _memory(buffer: Buffer) -> Node:
+    """What a result that fills the buffer starts from, which is whatever it holds."""
+    return Node("empty", (), buffer.shape, buffer.dtype)
+
+
 def _temporary(like: Node) -> Buffer:
     return Buffer(-1, "temporary", like.shape, like.dtype)
 
@@ -82,6 +89,20 @@ class Control:
         places |= {buffer: whole(buffer.origin) for buffer in program.of_kind("variable")}
         return [_rebound(instruction, places) for instruction in program.instructions]
 
+    def _step(
+        self, results: dict[Buffer, Node], writes: dict[Buffer, Node], checks: Sequence[Node]
+    ) -> list[Instruction]:
+        """A loop's body. Small changes to large carries are worked out with the rest, and then made in place."""
+        graph = simplify(Graph(self._arguments, list(results.values()), writes, list(checks)))
+        results, changes = dict(zip(results, graph.results)), []
+        for carry, updates in list(partial_writes(graph)):
+            del graph.writes[carry]
+            for update in updates:
+                operands = {_temporary(x): x for x in update.operands}
+                results |= operands
+                changes += self._block({carry: update.apply(_memory(carry), _state(carry), *map(_state, operands))})
+        return [*self._block(results, graph.writes, graph.checks), *changes]
+
     def _jump(self, distance: int, condition: Access | None = None, when: bool = True, trips: int = 0) -> Jump:
         return Jump(distance, condition, when, trips, self._node.line)
 
@@ -106,13 +127,7 @@ class Control:
         rows = [build.reshape(build.gather(x, at_step(x.shape[1:]), 0), x.shape[1:]) for x in sliced]
         values, checks = body.applied([*map(_state, carried), *rows, *self._arguments[carries + slices :]])
         results = {
-            buffer: Node(
-                "put",
-                (Node("empty", (), buffer.shape, buffer.dtype), at_step(y.shape), build.reshape(y, (1, *y.shape))),
-                buffer.shape,
-                buffer.dtype,
-                {"axis": 0},
-            )
+            buffer: put(_memory(buffer), at_step(y.shape), build.reshape(y, (1, *y.shape)), 0)
             for i, y in enumerate(values[carries:], carries)
             if (buffer := self._outputs.get(i))
         }
@@ -120,7 +135,7 @@ class Control:
         results[goes_on] = build.elementwise(
             "not_equal", following, build.constant(-1 if reverse else length, build.INDEX)
         )
-        loop = self._block(results, dict(zip(carried, values)) | {counter: following}, checks)
+        loop = self._step(results, dict(zip(carried, values)) | {counter: following}, checks)
         return [*start, *loop, self._jump(-len(loop), whole(goes_on), trips=length)]
 
     def _counted(self, body: Body, carries: int, slices: int, length: int, reverse: bool) -> list[Instruction]:
@@ -139,7 +154,7 @@ class Control:
         values, checks = body.applied([*map(_state, carried), *self._arguments[carries:]])
         results = {row(whole(buffer), values[i]): values[i] for i, buffer in self._outputs.items() if i >= carries}
         self._lower = self._lower.by_rows()
-        loop = self._block(results, dict(zip(carried, values)), checks)
+        loop = self._step(results, dict(zip(carried, values)), checks)
         if not loop:
             return start
         opening = Jump(1, trips=length, line=self._node.line, cursors=cursors, rows=independent_rows(loop))
@@ -152,7 +167,7 @@ class Control:
         goes_on = _temporary(condition)
         ask = self._block({goes_on: condition}, checks=checks)
         values, checks = body.applied(inputs)
-        loop = self._block({}, dict(zip(carried, values)), checks)
+        loop = self._step({}, dict(zip(carried, values)), checks)
         leave, again = self._jump(len(loop) + 2, whole(goes_on), when=False), self._jump(-len(ask) - len(loop) - 1)
         return [*self._block(carried), *ask, leave, *loop, again]
 

@@ -40,8 +40,6 @@ def _added(base: Array, index: Array, values: Array, axis: int) -> Array:
 def _last_writers(index: Array, length: int) -> Array:
     """For each place on an axis, the position in `index` of its last mention, or else -1."""
     order = positions(index.size)
-    if index.size == 1:
-        return where(positions(length) == index, 0, -1)
     if index.size <= _MOST_COMPARED:
         last = ~((index[:, None] == index) & (order[:, None] < order)).any(1)
     else:
@@ -97,8 +95,10 @@ def setitem(a: Any, key: Any, value: Any) -> None:
             write(chosen.view, _fitted(value, chosen.view.shape, x.dtype).node)
         return
     old, index, values = _operands(chosen, value, x.dtype)
-    if index.size:
-        axis = chosen.start
+    axis = chosen.start
+    if index.size == 1:
+        _store(chosen, where(Array(spread(positions(old.shape[axis]) == index, old, axis)), values, old))
+    elif index.size:
         writers = spread(_last_writers(index, old.shape[axis]), old, axis)
         _store(chosen, where(Array(writers) >= 0, Array(build.gather(values.node, writers, axis)), old))
 
