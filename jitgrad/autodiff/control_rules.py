@@ -1,6 +1,7 @@
 """The gradient rules of loops and branches.
 
-Each applies the body again and differentiates that copy, so a loop stores its carries and nothing else.
+Each applies the body again and differentiates that copy, so a loop needs its carries and nothing else. The lowering
+decides what is better kept than computed again.
 """
 
 from collections.abc import Iterable, Sequence

@@ -53,7 +53,7 @@ def _banded(wide: Node, narrow: Node, bands: int, line: Line | None) -> Node:
 def _summed_product(product: Node, a: Node, b: Node, by_bands: bool) -> Node:
     """From the sides of every step, with the first transposed."""
     bands = band_count(a.shape[-2]) if by_bands and len(product.shape) == 2 and 1 not in product.shape else 1
-    if bands == 1 or 4 * bands * product.size > a.size + b.size:  # partial results must be small beside their sides
+    if bands == 1 or 2 * bands * product.size > a.size + b.size:  # partial results must be small beside their sides
         return product.with_inputs((_swapped(_by_rows(a)), _by_rows(b)))
     return _banded(a, b, bands, product.line) if a.size >= b.size else _swapped(_banded(b, a, bands, product.line))
 

@@ -8,7 +8,7 @@ import jitgrad as jg
 from jitgrad.lower import scans
 from jitgrad.lower.program import Jump, Matmul
 
-STEPS, BATCH, INPUTS, WIDTH = 5, 3, 4, 6
+STEPS, BATCH, INPUTS, WIDTH = 5, 8, 4, 6
 HALF = WIDTH // 2
 
 

@@ -73,6 +73,7 @@ class Band(NamedTuple):
     steps: int
     slot_count: int
     row_count: int
+    preparation_count: int  # further rows, which run once before the steps
     moves: int
     move_count: int
 

@@ -54,7 +54,7 @@ class _Table:
         self.arena = aligned_empty((program.arena_bytes,), _BYTE)
         self.staged: list[tuple[np.ndarray, np.ndarray]] = []  # clean copies of awkward captured arrays
         self._splitter = tasks.Splitter(program, target.current(), pool.shared.limit)
-        counted = loops.Loops(program, kept, pool.shared.limit)
+        counted = loops.Loops(program, kept, pool.shared.limit, self._kernel)
         addresses = [0] * counted.slot_count
         arena = kept.data(self.arena)
         for buffer in program.buffers:
@@ -72,19 +72,18 @@ class _Table:
         rows: list[blocks.Row] = []
         self.cycles, polled, writing = 0.0, 0.0, False
         reached = []  # the cycles before each row
-        splits: dict[int, tasks.Split] = {}
+        kernels: dict[int, loops.Kernel] = {}
         for instruction in program.instructions:
             reached.append(self.cycles)
             self.cycles += _ROW_CYCLES
             if isinstance(instruction, Check | Jump):
                 test = self._test(instruction, reached)
                 if isinstance(instruction, Jump) and instruction.counted and instruction.distance < 0:
-                    rows.append(counted.close(rows, splits, test.cycles))
+                    rows.append(counted.close(rows, kernels, test.cycles))
                 else:
                     rows.append(blocks.Row(0, kept.block(test), 0, 0, 0, 0, False))
                 continue
-            code, words, split = self._kernel(instruction)
-            splits[len(rows)] = split
+            code, words, split = kernels[len(rows)] = self._kernel(instruction)
             self.cycles += split.cycles
             # Once a Variable has changed, an interrupt waits for the end of the step.
             writing = writing or changes_state(instruction)

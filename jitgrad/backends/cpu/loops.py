@@ -6,21 +6,26 @@ Only kept axes are cut, so the results are those of one thread.
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jitgrad.backends.cpu import blocks, loader
+from jitgrad.backends.cpu import blocks, loader, target
 from jitgrad.backends.cpu.tasks import CYCLES_PER_THREAD, TASKS_PER_THREAD, Split
 from jitgrad.backends.cpu.tuning import ceiling
+from jitgrad.graph.node import Shape
 from jitgrad.lower.bands import kernel_of
 from jitgrad.lower.memory import padded
-from jitgrad.lower.program import Fused, Jump, Matmul, Program
+from jitgrad.lower.program import Buffer, Fused, Jump, Matmul, Program, copy_of
 from jitgrad.trace.variable import aligned_empty
 
+Kernel = tuple[int, Sequence[int], Split]  # its code, its words and its tasks
+
+_WORTH_SHARING = 8 * CYCLES_PER_THREAD  # for one instruction in a loop, whose data must come back for the next
+_MOST_PACKED, _PACKED_BYTES, _STEPS_TO_PACK = 8, 64 << 20, 4
 _FEWEST_ROWS = 4  # of a band: with fewer, a product spends its time fetching the weights
 _AMPLE_ROWS = 48
-_FEWEST_CYCLES = 400  # of a band's step: with fewer, neighbours fight over the lines at their edges
+_FEWEST_CYCLES = 400  # of a band's step
 _GAP = 2048  # bytes on each side of a band's own memory, for prefetchers to run into
 _SHARE_BYTES = blocks.WORD * len(blocks.Share._fields)
 
@@ -28,14 +33,15 @@ _SHARE_BYTES = blocks.WORD * len(blocks.Share._fields)
 class Loops:
     """Writes the rows that open and close a program's counted loops."""
 
-    def __init__(self, program: Program, kept: blocks.Words, threads: int) -> None:
-        self._program, self._kept, self._threads = program, kept, threads
+    def __init__(self, program: Program, kept: blocks.Words, threads: int, kernel: Callable[[Fused], Kernel]) -> None:
+        self._program, self._kept, self._threads, self._kernel = program, kept, threads, kernel
         ends = [i for i, x in enumerate(program.instructions) if isinstance(x, Jump) and x.counted and x.distance < 0]
         self._zero = len(program.buffers)  # a slot that stays zero; after it, each loop's has the steps still to take
         self._counters = {end: slot for slot, end in enumerate(ends, self._zero + 1)}
         numbered = reversed(list(enumerate(program.instructions))) if ends else ()
         self._first_uses = {access.buffer: i for i, x in numbered for access in x.accesses}
-        self.slot_count = self._zero + 1 + len(ends)
+        self._spare = self._zero + 1 + len(ends)  # the first slot for packed weights
+        self.slot_count = self._spare + _MOST_PACKED * bool(ends)
 
     def _jump(self, counter: int, distance: int, cycles: float, moves: list[blocks.Move]) -> blocks.Row:
         test = blocks.Test(counter, 0, blocks.COUNTED, distance, int(cycles), 0, self._kept.block(moves), len(moves))
@@ -52,27 +58,70 @@ class Loops:
         bands = threads * max(1, min(TASKS_PER_THREAD, jump.rows // threads // _AMPLE_ROWS))
         return threads, ceiling(bands, jump.bands) * jump.bands
 
-    def _band(self, end: int, jump: Jump, body: Sequence[blocks.Row], first: int, stop: int) -> blocks.Share:
-        rows, instructions = [], self._program.instructions[end + jump.distance : end]
-        for instruction, row in zip(instructions, body):
-            assert isinstance(instruction, Fused | Matmul)
-            length, *others = kernel_of(instruction).kept
-            box = [length // jump.rows * first, length // jump.rows * stop, *(n for x in others for n in (0, x))]
-            rows.append(row._replace(boxes=self._kept.block(box)))
-        written = dict.fromkeys(x for y in instructions for x in y.written if x.kind == "temporary")
-        sizes = [padded(x.nbytes // jump.rows * (stop - first)) for x in written]
-        slots, *places, size = itertools.accumulate([_GAP, padded(blocks.WORD * self.slot_count), *sizes])
-        memory = self._kept.data(aligned_empty((size + _GAP,), np.dtype(np.uint8)))
-        privates = []
-        for buffer, place in zip(written, places):
-            row_bytes, carried = buffer.nbytes // jump.rows, self._first_uses[buffer] < end + jump.distance
-            span = row_bytes * first, memory + place, row_bytes * (stop - first) * carried
-            privates.append(blocks.Private(buffer.number, *span))
-        band, block = first * jump.bands // jump.rows, self._kept.block
-        leaps = [blocks.Move(x.row.number, x.row.number, band * x.leap * x.row.dtype.itemsize) for x in jump.cursors]
-        return blocks.Share(memory + slots, block(rows), block(privates), len(privates), block(leaps), len(leaps))
+    def _whole(self, kernel: Kernel, shape: Shape) -> blocks.Row:
+        """A row of one task."""
+        box = self._kept.block(edge for length in shape for edge in (0, length))
+        return blocks.Row(kernel[0], self._kept.block(kernel[1]), box, 0, 1, 1, False)
 
-    def close(self, rows: list[blocks.Row], splits: dict[int, Split], cycles: float) -> blocks.Row:
+    def _panels(self, body: list[Fused | Matmul], jump: Jump, kernels: list[Kernel], room: int) -> list[Fused]:
+        """Copies that lay fixed weights out in the panels that tiles read, and `kernels` changed to use those.
+
+        Rows that lie far apart would evict each other from the caches, and packing at each step costs too much.
+        """
+        changing = {x for y in body for x in y.written} | {x.row for x in jump.cursors}
+        copies: list[Fused] = []
+        for i, x in enumerate(body):
+            if not isinstance(x, Matmul) or len(x.epilogue.kept) > 2 or x.b.buffer in changing:
+                continue
+            size, columns, (down, across) = x.dtype.itemsize, x.epilogue.kept[-1], x.b.strides
+            width = target.current().lanes(size) * target.current().tile_vectors
+            packed = Buffer(self._spare + len(copies), "temporary", (columns // width, x.depth, width), x.dtype)
+            if columns > width and columns % width == 0 and packed.nbytes <= room and len(copies) < _MOST_PACKED:
+                room -= packed.nbytes
+                copies.append(copy_of(x.b._replace(strides=(width * across, down, across)), packed))
+                (code, words, split), count = kernels[i], len(blocks.Product._fields)
+                b = {"b_slot": packed.number, "b_offset": 0, "b_step": width * size, "b_column": x.depth * size}
+                kernels[i] = code, [*blocks.Product(*words[:count])._replace(packs_b=False, **b), *words[count:]], split
+        return copies
+
+    def _share(self, start: int, body: list[Fused | Matmul], rows: list[blocks.Row], band: range) -> blocks.Share:
+        """`body` and `rows` go on with the copies of `_panels`."""
+        jump, block = self._program.instructions[start - 1], self._kept.block
+        assert isinstance(jump, Jump)
+        own, parts = list(rows), {}
+        for i, instruction in enumerate(body):
+            if instruction.written[0].number >= self._spare:
+                parts[instruction.written[0]] = 0, instruction.written[0].nbytes
+                continue
+            length, *others = kernel_of(instruction).kept
+            edges = length // jump.rows * band.start, length // jump.rows * band.stop
+            own[i] = rows[i]._replace(boxes=block([*edges, *(edge for x in others for edge in (0, x))]))
+            for x in filter(lambda x: x.kind == "temporary", instruction.written):
+                parts[x] = x.nbytes // jump.rows * band.start, x.nbytes // jump.rows * len(band)
+        sizes = blocks.WORD * self.slot_count, *(size for _, size in parts.values())
+        slots, *places, end = itertools.accumulate(map(padded, sizes), initial=_GAP)
+        memory = self._kept.data(aligned_empty((end + _GAP,), np.dtype(np.uint8)))
+        privates = [
+            blocks.Private(x.number, offset, memory + place, size * (self._first_uses.get(x, start) < start))
+            for (x, (offset, size)), place in zip(parts.items(), places)
+        ]
+        number = band.start * jump.bands // jump.rows
+        leaps = [blocks.Move(x.row.number, x.row.number, number * x.leap * x.row.dtype.itemsize) for x in jump.cursors]
+        return blocks.Share(memory + slots, block(own), block(privates), len(privates), block(leaps), len(leaps))
+
+    def _in_bands(self, start: int, jump: Jump, kernels: list[Kernel], band: blocks.Band, bands: int) -> blocks.Row:
+        """The one row that stands for the whole body."""
+        body = [x for x in self._program.instructions[start : start - jump.distance] if isinstance(x, Fused | Matmul)]
+        copies = self._panels(body, jump, kernels, _PACKED_BYTES // bands if band.steps >= _STEPS_TO_PACK else 0)
+        body, kernels = [*body, *copies], [*kernels, *map(self._kernel, copies)]
+        rows = [self._whole(kernel, kernel_of(x).kept) for kernel, x in zip(kernels, body)]
+        edges = itertools.pairwise(jump.rows * i // bands for i in range(bands + 1))
+        boxes = self._kept.block(self._share(start, body, rows, range(*span)) for span in edges)
+        code, words = loader.load("band"), self._kept.block(band._replace(preparation_count=len(copies)))
+        self._kept.object(code)
+        return blocks.Row(code.address, words, boxes, _SHARE_BYTES, bands, 1, False)
+
+    def close(self, rows: list[blocks.Row], kernels: dict[int, Kernel], cycles: int) -> blocks.Row:
         """The row that ends the loop whose body, of this many cycles, is the last of `rows`. It fills in its start."""
         end = len(rows)
         jump = self._program.instructions[end]
@@ -83,16 +132,15 @@ class Loops:
             assert array
             entering.append(blocks.Move(row.number, array.number, offset * row.dtype.itemsize))
             stepping.append(blocks.Move(row.number, row.number, step * row.dtype.itemsize))
-        threads, bands = self._bands(jump, [splits[i] for i in range(start, end) if i in splits])
-        steps = 1
-        if bands > 1:  # one row, in place of the last, stands for the whole body
-            steps = min(jump.trips, ceiling(blocks.POLL_CYCLES, int(cycles)))
-            edges = itertools.pairwise(jump.rows * i // bands for i in range(bands + 1))
-            boxes = self._kept.block(self._band(end, jump, rows[start:], *span) for span in edges)
-            band = blocks.Band(counter, steps, self.slot_count, end - start, self._kept.block(stepping), len(stepping))
-            code = loader.load("band")
-            self._kept.object(code)
-            rows[-1] = blocks.Row(code.address, self._kept.block(band), boxes, _SHARE_BYTES, bands, threads, False)
-        target = end - 1 if bands > 1 else start
-        rows[start - 1] = self._jump(counter, target - start + 1, 0, entering)
-        return self._jump(counter, target - end, cycles * steps, [x._replace(by=x.by * steps) for x in stepping])
+        body = {i: kernels[i] for i in range(start, end) if i in kernels}
+        for i, (_, _, split) in body.items():
+            if split.cycles < _WORTH_SHARING and rows[i].kernel == kernels[i][0]:
+                rows[i] = rows[i]._replace(threads=1)
+        threads, bands = self._bands(jump, [split for _, _, split in body.values()])
+        steps, entry = 1, start
+        if bands > 1:
+            steps, entry = min(jump.trips, ceiling(blocks.POLL_CYCLES, cycles)), end - 1
+            band = blocks.Band(counter, steps, self.slot_count, len(body), 0, self._kept.block(stepping), len(stepping))
+            rows[entry] = self._in_bands(start, jump, list(body.values()), band, bands)._replace(threads=threads)
+        rows[start - 1] = self._jump(counter, entry - start + 1, 0, entering)
+        return self._jump(counter, entry - end, cycles * steps, [x._replace(by=x.by * steps) for x in stepping])

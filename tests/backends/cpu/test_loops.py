@@ -12,7 +12,7 @@ import jitgrad as jg
 from jitgrad.backends.cpu import blocks
 from jitgrad.lower.program import Jump
 
-WIDTH = 32
+WIDTH = 64
 CELLS = {
     "plain": lambda w, h, x: np.tanh(h @ w + x),
     "normalised": lambda w, h, x: np.tanh(h @ w + x - h.mean(1, keepdims=True)),
@@ -35,7 +35,7 @@ def stacked(cell):
 
 
 def arguments(batch, steps=7):
-    return normal(WIDTH, WIDTH) / 6, normal(batch, WIDTH), normal(steps, batch, WIDTH)
+    return normal(WIDTH, WIDTH) / 8, normal(batch, WIDTH), normal(steps, batch, WIDTH)
 
 
 def loops_of(function, *args):
@@ -72,13 +72,17 @@ def test_results_are_the_same_to_the_bit_on_any_number_of_threads():
     assert len({isolated(differentiate, JITGRAD_NUM_THREADS=count) for count in (1, 3)}) == 1
 
 
-def test_a_long_loop_in_bands_can_be_interrupted_and_changes_nothing():
+@pytest.mark.parametrize(("outer", "inner"), [(1, 10**12), (10**12, 200)])
+def test_a_long_loop_in_bands_can_be_interrupted_and_changes_nothing(outer, inner):
     w, h, _ = arguments(64)
     state = jg.Variable(h)
 
+    def many_steps(h, _):
+        return jg.scan(lambda h, _: (np.tanh(h @ w), None), h, length=inner)
+
     @jg.jit
     def run():
-        state.assign(jg.scan(lambda h, _: (np.tanh(h @ w), None), state + 0, length=10**12)[0])
+        state.assign(jg.scan(many_steps, state + 0, length=outer)[0])
 
     assert loops_of(run)[0].rows == 64
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)

@@ -137,6 +137,9 @@ def band(block: int, slots: int, box: int, scratch: int) -> int:
         part = read_private(privates, i)
         copy_bytes(part.address, words(slots)[part.slot] + part.offset, part.nbytes)
         words(own)[part.slot] = part.address - part.offset
+    for i in range(loop.row_count, loop.row_count + loop.preparation_count):
+        row = read_row(rows, i)
+        invoke(row.kernel, row.words, own, row.boxes, scratch)
     for _ in range(min(loop.steps, words(own)[loop.counter])):
         for i in range(loop.row_count):
             row = read_row(rows, i)
@@ -173,6 +176,7 @@ def run_rows(block: int, number: int) -> int:
                 if looped > POLL_CYCLES:
                     break
                 continue
+            looped += test.cycles  # a loop in bands may take all its steps without a jump
         elif shares and row.threads > 1:
             run_parallel(call.pool, call.rows + number * ROW_BYTES, call.slots, call.scratch)
         else:
