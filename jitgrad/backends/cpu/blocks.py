@@ -101,14 +101,26 @@ class Product(NamedTuple):
     packs_a: int
     packs_b: int
     flat: int
+    streams: int  # the address of the epilogue's `Stream`s
+    stream_count: int
     epilogue: int
     epilogue_words: int
 
 
-# The matmul's share of a thread's scratch memory: the epilogue's box, a strip of `a`, a block of `b`, and results.
+class Stream(NamedTuple):
+    """An operand of the epilogue that is worth fetching ahead. Offsets and strides are in bytes."""
+
+    slot: int
+    offset: int
+    row: int
+    column: int
+
+
+# The matmul's share of a thread's scratch memory: the epilogue's box, a strip of `a`, a block of `b`, results,
+# and the addresses to fetch ahead.
 STRIP_ROWS = 24
-BOX_BYTES, A_BYTES, B_BYTES, C_BYTES = 2048, 256 << 10, 512 << 10, 512 << 10
-SCRATCH_BYTES = BOX_BYTES + A_BYTES + B_BYTES + C_BYTES
+BOX_BYTES, A_BYTES, B_BYTES, C_BYTES, QUEUE_BYTES = 2048, 256 << 10, 512 << 10, 512 << 10, 64 << 10
+SCRATCH_BYTES = BOX_BYTES + A_BYTES + B_BYTES + C_BYTES + QUEUE_BYTES
 
 
 class Parameter(NamedTuple):

@@ -141,10 +141,18 @@ class _Table:
         if matmul.gathered:
             sides[2:4] = (self.kept.data(size * fold.positions()) for fold in matmul.gathered)
         epilogue = self._code("fused", source.source_of(form)), self.kept.block(source.words_of(matmul.epilogue, tile))
-        product = blocks.Product._make([*sides, batch_rank, matmul.depth, *blocking, *epilogue])
+        spanning = (x for x in dict.fromkeys(matmul.epilogue.operands) if all(x.strides) and not batch_rank)
+        streams = [
+            blocks.Stream(_slot(x), *(x.buffer.dtype.itemsize * n for n in (x.offset, *x.strides)))
+            for x in spanning
+            if x.buffer
+        ]
+        product = blocks.Product._make(
+            [*sides, batch_rank, matmul.depth, *blocking, self.kept.block(streams), len(streams), *epilogue]
+        )
         batch = [size * x.strides[axis] for axis in range(batch_rank) for x in (a, b)]
         split = self._splitter.split(matmul, form)
-        variant = f"{matmul.dtype} {'gathered' if matmul.gathered else 'strided'}"
+        variant = f"{matmul.dtype} {tuning.variant(matmul, target.current())}"
         return self._code("matmul", variant), [*product, *batch], split
 
 

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from jitgrad.backends.cpu.form import Form, cycles_of, grains_of
 from jitgrad.backends.cpu.target import Target
-from jitgrad.backends.cpu.tuning import ceiling, is_flat
+from jitgrad.backends.cpu.tuning import BLOCK_ROW_BYTES, ceiling, is_flat
 from jitgrad.graph.node import Shape
 from jitgrad.lower.program import Access, Buffer, Fused, Matmul, Program
 
@@ -24,6 +24,7 @@ OVERRUN_BYTES = 512
 CACHED_BYTES = 1 << 20  # a thread's own cache holds no more of an array than this
 
 _CYCLES_PER_PACKED_VECTOR = 4
+_WORTH_OF_STEALING = 0.01  # the share of its time that a matmul may give up to have twice as many tasks
 
 
 class Split(NamedTuple):
@@ -89,7 +90,8 @@ def _matmul_cuts(matmul: Matmul, form: Form, target: Target, limit: int) -> Iter
     lanes = target.lanes(matmul.dtype.itemsize)
     panel, steps = lanes * target.tile_vectors, math.prod(batch) * matmul.depth
     epilogue, most = cycles_of(matmul.epilogue, form), 1 if is_flat(matmul, target) else ceiling(columns, lanes)
-    for team, tasks in _teams(steps * ceiling(columns, lanes) * rows / 2 + epilogue, limit):
+    teams = _teams(steps * ceiling(columns, lanes) * rows / 2 + epilogue, limit)
+    for team, tasks in ((n, n << power) for n, most in teams for power in range((most // n).bit_length())):
         outer = _counts(tuple(batch), (1,) * len(batch), tasks)
         tasks = ceiling(tasks, math.prod(outer))
         for across in range(1, min(tasks, most) + 1):
@@ -99,11 +101,13 @@ def _matmul_cuts(matmul: Matmul, form: Form, target: Target, limit: int) -> Iter
             grain = panel if ceiling(columns, panel) % across == 0 or columns >= 4 * across * panel else lanes
             height, vectors = ceiling(rows, down), ceiling(ceiling(columns, grain), across) * grain / lanes
             vectors = min(vectors, ceiling(columns, lanes))
-            # Every task fetches its own rows of `a` and columns of `b`.
-            each = height * vectors / 2 + _CYCLES_PER_PACKED_VECTOR * (vectors + height / lanes)
+            # Every task fetches its own columns of `b`, and its rows of `a` again for each block of those.
+            passes = math.ceil(vectors * target.vector_bytes / BLOCK_ROW_BYTES)
+            each = height * vectors / 2 + _CYCLES_PER_PACKED_VECTOR * (vectors + passes * height / lanes)
             count = math.prod(outer) * down * across
             threads = min(team, count)
             cycles = (steps * each * down * across + epilogue) / count * ceiling(count, threads)
+            cycles *= 1 - _WORTH_OF_STEALING * math.log2(count / threads)
             yield _Cut([*outer, down, across], (1,) * len(batch) + (2, grain), threads, cycles)
 
 

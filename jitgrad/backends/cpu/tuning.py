@@ -9,6 +9,8 @@ from jitgrad.lower.expand import Tuning
 from jitgrad.lower.program import Matmul
 
 DEPTH_BLOCK = 512
+BLOCK_ROW_BYTES = 1024  # the width of a block of `b`
+_STREAMED_BYTES = 4 << 20
 
 
 def ceiling(a: int, b: int) -> int:
@@ -58,6 +60,16 @@ def is_flat(matmul: Matmul, target: Target) -> bool:
     return joined and columns % lanes != 0 and columns < lanes * target.tile_vectors and matmul.depth <= DEPTH_BLOCK
 
 
+def variant(matmul: Matmul, target: Target) -> str:
+    if matmul.gathered:
+        return "gathered"
+    rows, columns = matmul.epilogue.kept[-2:]
+    spanning = sum(all(x.strides[-2:]) for x in set(matmul.epilogue.operands))
+    touched = (matmul.depth * (rows + columns) + spanning * rows * columns) * matmul.dtype.itemsize
+    wide = columns >= target.lanes(matmul.dtype.itemsize) * target.tile_vectors
+    return "streamed" if wide and touched >= _STREAMED_BYTES else "strided"
+
+
 def blocking(matmul: Matmul, target: Target) -> Blocking:
     """A block of `b` stays in the second-level cache while strips of `a` pass by it."""
     rows, columns = matmul.epilogue.kept[-2:]
@@ -65,14 +77,17 @@ def blocking(matmul: Matmul, target: Target) -> Blocking:
     lanes = target.lanes(itemsize)
     panel = lanes * target.tile_vectors
     depth_block = ceiling(matmul.depth, ceiling(matmul.depth, DEPTH_BLOCK * (1 + (rows <= 128))))
-    panels = min(blocks.B_BYTES // (ceiling(depth_block, lanes) * lanes * itemsize * panel), 1024 // (itemsize * panel))
+    panels = min(
+        blocks.B_BYTES // (ceiling(depth_block, lanes) * lanes * itemsize * panel),
+        BLOCK_ROW_BYTES // (itemsize * panel),
+    )
     column_block = min(panels, ceiling(columns, panel)) * panel
-    # Narrow strips are taller, so that each is worth a call of the epilogue.
-    strip_rows = blocks.STRIP_ROWS * max(1, panel // (ceiling(columns, lanes) * lanes))
-    strips = blocks.C_BYTES // (strip_rows * column_block * itemsize)  # whole, as a tile stores spare rows too
-    row_block = strips * strip_rows if depth_block < matmul.depth else rows
     (a_row, a_step), (b_step, b_column) = matmul.a.strides[-2:], matmul.b.strides[-2:]
     packs_a = a_row == 1 and columns > panel and depth_block * a_step * itemsize > 256 << 10
+    # Narrow strips are taller, so that each is worth a call of the epilogue; and packed ones, to take whole lines.
+    strip_rows = blocks.STRIP_ROWS * max(1 + (packs_a and rows > 128), panel // (ceiling(columns, lanes) * lanes))
+    strips = blocks.C_BYTES // (strip_rows * column_block * itemsize)  # whole, as a tile stores spare rows too
+    row_block = strips * strip_rows if depth_block < matmul.depth else rows
     packs_b = b_column != 1 or (rows > 2 * blocks.STRIP_ROWS and depth_block * abs(b_step) * itemsize > 64 << 10)
     flat = is_flat(matmul, target)  # each row of a tile then overwrites the padding of the last
     return Blocking(depth_block, row_block, columns if flat else column_block, strip_rows, packs_a, packs_b, flat)

@@ -3,14 +3,16 @@
 One kernel for each float width serves every shape and transpose. `a` is read where it lies, through its strides,
 unless it runs down columns of a large array. `b` is copied into panels one tile wide, unless it already suits.
 A second form serves convolutions: it finds the rows and the depth of `a` through two tables of offsets.
+A third, for operands that outgrow the caches, fetches what comes next while it multiplies.
 """
 
 from collections.abc import Callable
 
 import numpy as np
 
-from jitgrad.backends.cpu.blocks import A_BYTES, B_BYTES, BOX_BYTES, STRIP_ROWS, WORD, Product
+from jitgrad.backends.cpu.blocks import A_BYTES, B_BYTES, BOX_BYTES, C_BYTES, WORD, Product
 from jitgrad.backends.cpu.native.intrinsics import invoke, reader, staged, words
+from jitgrad.backends.cpu.native.streams import lister
 from jitgrad.backends.cpu.native.tiles import packer, panel_product
 from jitgrad.backends.cpu.target import Target
 
@@ -20,11 +22,12 @@ PRODUCT_BYTES = WORD * len(Product._fields)
 
 def matmul_kernel(target: Target, dtype_name: str, form: str) -> Callable[[int, int, int, int], int]:
     dtype, gathered = np.dtype(dtype_name), form == "gathered"
+    streamed = form == "streamed"
     size, lanes = dtype.itemsize, target.lanes(dtype.itemsize)
     panel = lanes * target.tile_vectors
-    a_pitch = -(-STRIP_ROWS // lanes) * lanes * size
+    look_ahead = lister(lanes, panel) if streamed else staged(lambda *words: None)
     pack = staged(packer(dtype, lanes))
-    multiply = staged(panel_product(dtype, lanes, target.tile_vectors, gathered))
+    multiply = staged(panel_product(dtype, lanes, target.tile_vectors, gathered, streamed))
 
     def matmul(block: int, slots: int, box: int, scratch: int) -> int:
         p = read_product(block, 0)
@@ -32,6 +35,7 @@ def matmul_kernel(target: Target, dtype_name: str, form: str) -> Callable[[int, 
         packed_a = scratch + BOX_BYTES
         packed_b = packed_a + A_BYTES
         results = packed_b + B_BYTES
+        queue = results + C_BYTES
         at = 2 * p.batch_rank
         top, bottom, left, right = bounds[at], bounds[at + 1], bounds[at + 2], bounds[at + 3]
         c_row = p.column_block * size
@@ -56,8 +60,10 @@ def matmul_kernel(target: Target, dtype_name: str, form: str) -> Callable[[int, 
                             if gathered:
                                 strip, a_row, a_step = a, a_row + i * WORD, a_step + k * WORD
                             elif p.packs_a:
+                                a_pitch = (p.strip_rows + lanes - 1 & -lanes) * size
                                 pack(packed_a, a_pitch, strip, a_step, size, depth, height)
                                 strip, a_step = packed_a, a_pitch
+                            look_ahead(block, slots, box + at * WORD, queue, a, b, i0, j0, k, i)
                             c = results + (i - i0) * c_row * (p.depth_block < p.depth)
                             for j in range(j0, j1, panel):
                                 width = min(panel, j1 - j)
@@ -69,7 +75,9 @@ def matmul_kernel(target: Target, dtype_name: str, form: str) -> Callable[[int, 
                                         pack(packed, pitch, side, b_step, p.b_column, depth, width)
                                     side, b_step = packed, pitch
                                 into = c + (j - j0) * size
-                                multiply(strip, a_row, a_step, height, side, b_step, width, into, c_row, depth, k)
+                                multiply(
+                                    strip, a_row, a_step, height, side, b_step, width, into, c_row, depth, k, queue
+                                )
                             if k + depth == p.depth:
                                 inner[at], inner[at + 1], inner[at + 2], inner[at + 3] = i, i + height, j0, j1
                                 if p.flat:
