@@ -141,15 +141,6 @@ def _foreign(tensors: Tensors, metadata: dict[str, str]) -> Tensors:
     return dropped | tensors if dropped else tensors
 
 
-def _opened(path: Path) -> Any:
-    import safetensors
-
-    try:  # a mapped file doubles the resident memory, and crashes the process if another program cuts it
-        return safetensors.safe_open(path, "np", backend="pread")
-    except TypeError:  # before safetensors 0.8
-        return safetensors.safe_open(path, "np")
-
-
 def read(path: Path) -> Any:
     """The nest in a file of ours, or the dict of arrays in any other safetensors file."""
     import safetensors
@@ -159,7 +150,8 @@ def read(path: Path) -> Any:
     try:
         if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a")) and not start.endswith(b"{"):
             raise CheckpointError("is a pickle or an archive: write it with safetensors.torch.save_file or jg.save")
-        with _opened(path) as file:
+        # A mapped file doubles the resident memory, and crashes the process if another program cuts it.
+        with safetensors.safe_open(path, "np", backend="pread") as file:
             metadata = file.metadata() or {}
             nest, tensors = _our_nest(metadata), _tensors(file, path)
         if nest is None:

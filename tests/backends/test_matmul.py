@@ -32,7 +32,7 @@ def test_an_axis_may_have_length_one_or_zero(backend, dtype):
 @pytest.mark.parametrize(("left", "right"), TRANSPOSES)
 @pytest.mark.parametrize(
     "shape",
-    [(30, 1024, 70), (30, 2051, 70), (131, 513, 259), (700, 515, 180), (2100, 513, 33), (49, 300, 1030)],
+    [(30, 1024, 70), (30, 2051, 70), (131, 513, 259), (700, 515, 180), (2100, 513, 33), (49, 300, 1030), (530, 1100, 600)],
     ids=str,
 )
 def test_a_product_larger_than_a_block_is_right(backend, dtype, left, right, shape):
@@ -57,6 +57,7 @@ def test_a_small_product_over_a_long_axis_is_right(backend, dtype, shape):
         ((3, 5, 7), (7,)),
         ((37, 40, 50), (37, 50, 60)),
         ((3, 1, 70, 600), (5, 600, 70)),
+        ((900, 40), (40, 700)),
         ((2, 3, 9001), (2, 9001, 5)),
     ],
     ids=str,
