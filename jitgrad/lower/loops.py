@@ -77,7 +77,7 @@ def _count_ahead(scan: Scan) -> None:
     for carry, y in list(scan.following.items()):
         if carry.dtype.kind in "iu" and not carry.shape and y.op == "add" and carry in y.inputs:
             step = y.inputs[y.inputs[0] is carry]
-            if step.op == "constant":
+            if step.op == "constant" and scan.room >= nbytes([carry]):
                 numbers = build.cast(build.iota(scan.length + 1), carry.dtype)
                 values = build.elementwise("add", scan.first[carry], build.elementwise("multiply", numbers, step))
                 order = range(scan.length)[:: -1 if scan.node.attributes["reverse"] else 1]

@@ -149,7 +149,7 @@ class Scan:
 
     def resolve(self, changes: dict[Node, Node]) -> None:
         """Puts outer nodes in place of some placeholders."""
-        made = ancestors(self.outputs.values(), lambda x: x.number > self.node.number)
+        made = set(ancestors(self.outputs.values(), lambda x: x.number > self.node.number))
         found = {y: y for x in made for y in x.inputs if y.number <= self.node.number} | changes
         self.outputs = {i: copied([x], found)[x] if x in made else x for i, x in self.outputs.items()}
 

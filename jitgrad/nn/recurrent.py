@@ -1,6 +1,7 @@
 """Recurrent layers and their cells. A layer is a `scan` of its cell, so its program does not grow with the steps."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from jitgrad.trace.indexing import check_range
 
 State = tuple[Any, ...]  # `h`, and for an LSTM also `c`
 
-_NONLINEARITIES = {"tanh": np.tanh, "relu": relu}
+_NONLINEARITIES: dict[str, Callable[[Any], Any]] = {"tanh": np.tanh, "relu": relu}
 
 
 class _Recurrent(Module):

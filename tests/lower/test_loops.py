@@ -140,3 +140,62 @@ def test_past_the_limit_on_memory_a_loop_stores_only_its_carry(monkeypatch):
     monkeypatch.setattr(scans, "MOST_STACKED", 100)
     assert bytes_a_step(last_state(gated)) == CARRY_BYTES
     assert_same(last_state(gated)(*arguments()), expected, 1e-10)
+
+
+def embedded(w, h, xs):
+    """The body has a check, and gradients that are scattered."""
+    return jg.scan(lambda h, i: (np.tanh(h @ w["hidden"] + w["both"][i]),) * 2, h, (xs[..., 0] > 0) * 3)[1]
+
+
+def dropped(w, h, xs):
+    return jg.scan(lambda h, x: (jg.nn.dropout(plain(w, h, x, 0), 0.3),) * 2, h, xs)[1]
+
+
+def no_carry(w, h, xs):
+    return jg.scan(lambda _, x: (None, np.tanh(x @ w["input"]).T[1:].sum(0)), None, xs)[1]
+
+
+def repeated(w, h, xs):
+    """Inputs that are broadcast, and outputs that are fixed, empty or passed through."""
+    rows = np.broadcast_to(xs[0], xs.shape), np.broadcast_to(xs[:, :1], xs.shape), xs[..., :0]
+    h, ys = jg.scan(lambda h, x: (plain(w, h, x[0] * x[1], 0), (w["bias"], x[1][::-1], x[2], h[0])), h, rows)
+    return h + sum(np.sin(y).sum() for y in ys)
+
+
+def totals(w, h, xs):
+    """Of these sums, only the first is left alone by the later steps."""
+
+    def step(carry, x):
+        h, free, read, doubled = carry
+        new = plain(w, h, x, 0)
+        return (new + read[0] / 9, free + h.T @ x - x.sum(0), read + h.T @ new, doubled + doubled + x.T @ h), None
+
+    return sum(np.sin(x).sum() for x in jg.scan(step, (h, w["input"].T, w["hidden"], w["input"]), xs)[0])
+
+
+@pytest.mark.parametrize("function", [embedded, dropped, no_carry, repeated, totals])
+def test_an_unusual_scan_gives_what_it_does_eagerly(backend, function):
+    def seeded(run):
+        jg.random.seed(0)
+        return run(*arguments())
+
+    both = differentiated(
+        lambda w, h, xs: np.sin(function(w, h, xs)).sum() + h.sum() * xs.sum() * sum(map(np.sum, w.values()))
+    )
+    assert_same(seeded(jg.jit(both, backend)), seeded(both), 1e-9)
+
+
+def test_a_scan_whose_results_are_unused_still_fails_its_checks(backend):
+    def function(w, h, places):
+        jg.scan(lambda h, i: (h @ w, w[i] @ w), h, places)
+        return h
+
+    with pytest.raises(IndexError, match="index 9"):
+        np.asarray(jg.jit(function, backend)(normal(3, 3), normal(2, 3), np.array([0, 9])))
+
+
+def test_a_count_of_very_many_steps_is_not_stored():
+    compiled = jg.jit(
+        lambda w: jg.scan(lambda c, _: ((c[0] + 1, c[1] @ w * c[0]), None), (0, w), length=10**12)[0], "numpy"
+    )
+    assert compiled.program(normal(3, 3)).arena_bytes < 10_000
