@@ -128,14 +128,14 @@ def test_the_matmul_and_softmax_are_vectorised(processor):
     (softmax,) = kernel_sources(processor, lambda x, i: nn.softmax(x))
     assert re.search(VECTOR_FMA[processor], assembly(processor, "fused", softmax))
     tile = 6 * target.describe(*processor).tile_vectors
-    assert len(re.findall(VECTOR_FMA[processor], assembly(processor, "matmul", "float32"))) >= tile
+    assert len(re.findall(VECTOR_FMA[processor], assembly(processor, "matmul", "float32 strided"))) >= tile
 
 
 def test_every_kind_of_kernel_compiles_for_arm():
     functions = [*KERNELS.values(), lambda x, i: np.sin(np.log(x)) ** np.tanh(x), lambda x, i: x.argmax(0) // i]
     for text in set().union(*(kernel_sources(NEON, function) for function in functions)):
         assert "kernel:" in assembly(NEON, "fused", text)
-    assert re.search(r"fmla\s+v\d+\.2d", assembly(NEON, "matmul", "float64"))
+    assert re.search(r"fmla\s+v\d+\.2d", assembly(NEON, "matmul", "float64 strided"))
 
 
 @pytest.mark.parametrize("kind", ["entry", "worker"])
