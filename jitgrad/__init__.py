@@ -13,6 +13,7 @@ from jitgrad.autodiff.transforms import grad, stop_gradient, value_and_grad
 from jitgrad.compiled import jit
 from jitgrad.errors import BackendError, CheckpointError, TraceError
 from jitgrad.saving import load, save
+from jitgrad.settings import get_num_threads, set_num_threads
 from jitgrad.trace.flat import ravel
 from jitgrad.trace.variable import Variable
 from jitgrad.training import History, fit
@@ -29,6 +30,7 @@ __all__ = [
     "cond",
     "custom_gradient",
     "fit",
+    "get_num_threads",
     "grad",
     "gradient_override_map",
     "gradients",
@@ -46,6 +48,7 @@ __all__ = [
     "register_gradient",
     "save",
     "scan",
+    "set_num_threads",
     "stop_gradient",
     "value_and_grad",
     "vjp",

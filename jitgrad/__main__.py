@@ -10,6 +10,15 @@ from jitgrad import BackendError
 from jitgrad.mnist import idx, training
 
 
+def _info(options: argparse.Namespace) -> None:
+    try:
+        from jitgrad.inspection import machine  # it loads the backends, which read their settings
+
+        machine.report(options.clear_cache)
+    except (OSError, ValueError) as failure:
+        raise BackendError(failure) from None
+
+
 def make_parser() -> argparse.ArgumentParser:
     """Each subcommand sets `run`, the function that takes its parsed options."""
     parser = argparse.ArgumentParser(
@@ -35,6 +44,11 @@ def make_parser() -> argparse.ArgumentParser:
         help="folder with MNIST's four IDX files, gzipped or not (default: a packaged subset)",
     )
     mnist.set_defaults(run=lambda options: training.run(options.model, options.backend, options.data))
+
+    summary = "show the versions, CPU target, threads, GPU and kernel cache"
+    info = commands.add_parser("info", help=summary, description=summary)
+    info.add_argument("--clear-cache", action="store_true", help="remove the compiled kernels, and no other files")
+    info.set_defaults(run=_info)
     return parser
 
 

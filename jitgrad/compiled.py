@@ -23,6 +23,7 @@ from jitgrad.errors import TraceError, error, user_line
 from jitgrad.graph.node import Graph, Node
 from jitgrad.lower import lower
 from jitgrad.lower.program import Program
+from jitgrad.shortcuts import shortcuts
 from jitgrad.trace import stream
 from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.guards import Guard, Reach
@@ -65,11 +66,22 @@ def _random_state(generators: list[Any]) -> bytes:
 @dataclass
 class _Trace:
     parameters: Parameters  # keeps static objects alive, so that no other takes the id in a key
+    graph: Graph
     program: Program
-    run: Callable[..., Sequence[Any]]
     guards: list[Guard]
     assemble: Callable[[Sequence[Any]], Any]  # the function's output, from the program's results
-    shortcut: Callable[..., Any]  # of the leaves
+    single: bool  # whether that is the one result itself
+    era: object = None  # of the settings that the next two were made under
+    run: Callable[..., Sequence[Any]] = decline
+    shortcut: Callable[..., Any] = decline  # of the leaves
+
+    def bind(self, backend: Any) -> None:
+        """Compiles the program's kernels, and plans their work."""
+        era, executable = shortcuts.era, backend.Executable(self.program)
+        run, shortcut = executable.run, executable.shortcut(self.parameters, self.guards, self.single)
+        if stream.COUNTER in self.graph.writes:
+            run, shortcut = stream.exclusive(run), stream.exclusive(shortcut)
+        self.run, self.shortcut, self.era = run, shortcut if self.single else _assembling(shortcut, self.assemble), era
 
 
 def _keeps_traced(before: list[Guard], after: list[Guard]) -> bool:
@@ -154,9 +166,9 @@ class Compiled:
         recent, shortcut = self._recent
         if structure == recent and (output := shortcut(*leaves)) is not NotImplemented:
             return output
-        trace, arguments = self._find(leaves, structure)
+        trace, arguments = self._find(leaves, structure, bound=True)
         flat = not kwargs and len(leaves) == len(args) and all(leaf is arg for leaf, arg in zip(leaves, args))
-        self._direct, self._recent = trace.shortcut if flat else decline, (structure, trace.shortcut)
+        shortcuts.open(self, trace.era, trace.shortcut if flat else decline, (structure, trace.shortcut))
         return trace.assemble(trace.run(*arguments))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -187,8 +199,8 @@ class Compiled:
         trace, paths = self._find(leaves, structure)[0], [path[1:] for path in structure.paths()]
         return embedded(trace.program, trace.parameters, paths, len(args), trace.assemble)
 
-    def _find(self, leaves: list[Any], structure: Any) -> tuple[_Trace, list[Any]]:
-        """The trace that suits the leaves, and its arguments."""
+    def _find(self, leaves: list[Any], structure: Any, bound: bool = False) -> tuple[_Trace, list[Any]]:
+        """The trace that suits the leaves, and its arguments. A `bound` one is ready to run."""
         backend = backends.load(self.backend)
         parameters: list[Dynamic | Static] = []
         arguments = []
@@ -208,6 +220,8 @@ class Compiled:
             self._traces.move_to_end(key)
             if len(self._traces) > MOST_SIGNATURES:
                 self._traces.popitem(last=False)
+            if bound and trace.era is not shortcuts.era:
+                trace.bind(backend)
         return trace, arguments
 
     def _trace(self, backend: Any, structure: Any, parameters: Parameters) -> _Trace:
@@ -243,13 +257,8 @@ class Compiled:
                 result = "so every call is traced again: keep it in a Variable" if start.counter() else flag
                 message = f"the function changes `{earlier}`, {result}"
                 warnings.warn_explicit(message, RuntimeWarning, *user_line(), registry=self._warned)
-        executable = backend.Executable(lower(graph, backend.TUNING))
         assemble, single = _assembler(outputs, shape), shape.is_leaf() and len(graph.results) == 1
-        run, shortcut = executable.run, executable.shortcut(parameters, guards, single)
-        if stream.COUNTER in graph.writes:
-            run, shortcut = stream.exclusive(run), stream.exclusive(shortcut)
-        shortcut = shortcut if single else _assembling(shortcut, assemble)
-        return _Trace(parameters, executable.program, run, guards, assemble, shortcut)
+        return _Trace(parameters, graph, lower(graph, backend.TUNING), guards, assemble, single)
 
 
 def jit(function: Callable[..., Any] | None = None, backend: str = "cpu") -> Any:

@@ -10,6 +10,7 @@ import functools
 import hashlib
 import itertools
 import os
+import re
 import stat
 import tempfile
 from collections.abc import Callable
@@ -22,6 +23,8 @@ from jitgrad.errors import PACKAGE
 LIMIT_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32
 _WRITES_BETWEEN_TRIMS = 1000
+_DRAFT = "jitgrad-draft-"
+_OURS = re.compile(f"[0-9a-f]{{64}}|{_DRAFT}.*")
 _writes = itertools.count()
 
 
@@ -51,18 +54,35 @@ def _checksum(name: str, code: bytes) -> bytes:
     return hashlib.sha256(name.encode() + code).digest()
 
 
-def _trim(path: Path) -> None:
+def entries() -> list[tuple[Path, os.stat_result]]:
+    """The files that the cache wrote. Whatever else lies in its folder is neither counted nor removed."""
+    found = []
+    for path in folder().glob("*"):
+        with contextlib.suppress(FileNotFoundError):  # another process has just removed it
+            if _OURS.fullmatch(path.name) and stat.S_ISREG((status := path.lstat()).st_mode):
+                found.append((path, status))
+    return found
+
+
+def clear() -> list[int]:
+    """Removes every entry, and returns their sizes."""
+    found = entries()
+    for path, _ in found:
+        path.unlink(missing_ok=True)
+    return [status.st_size for _, status in found]
+
+
+def _trim() -> None:
     """Removes the oldest entries beyond the limit."""
-    entries = sorted(((entry.stat(), entry.path) for entry in os.scandir(path)), key=lambda entry: -entry[0].st_mtime)
     total = 0
-    for status, name in entries:
+    for path, status in sorted(entries(), key=lambda entry: -entry[1].st_mtime):
         total += status.st_size
         if total > LIMIT_BYTES:
-            os.unlink(name)
+            path.unlink(missing_ok=True)
 
 
 def _store(entry: Path, contents: bytes) -> None:
-    descriptor, draft = tempfile.mkstemp(dir=entry.parent)
+    descriptor, draft = tempfile.mkstemp(prefix=_DRAFT, dir=entry.parent)
     try:
         with open(descriptor, "wb") as file:
             file.write(contents)
@@ -70,7 +90,7 @@ def _store(entry: Path, contents: bytes) -> None:
     finally:
         Path(draft).unlink(missing_ok=True)
     if next(_writes) % _WRITES_BETWEEN_TRIMS == 0:
-        _trim(entry.parent)
+        _trim()
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:

@@ -14,6 +14,8 @@ import numpy as np
 from jitgrad.backends.cpu import blocks, loader
 from jitgrad.trace.variable import aligned_empty
 
+MOST_THREADS = 1024  # the seats never move, as programs hold their address
+
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
 
@@ -32,18 +34,18 @@ def thread_count() -> int:
     if setting := os.environ.get("JITGRAD_NUM_THREADS"):
         if not setting.isdecimal() or not int(setting):
             raise ValueError(f"JITGRAD_NUM_THREADS must be a positive whole number, not {setting!r}")
-        return int(setting)
+        return min(int(setting), MOST_THREADS)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(cores, _quota())))
+    return max(1, int(min(cores, _quota(), MOST_THREADS)))
 
 
 class Pool:
     """Lives as long as the process. Threads start when a program first has work for them."""
 
     def __init__(self) -> None:
-        self.limit = thread_count()
+        self.limit = thread_count()  # for the programs that are planned from now on
         self._kept = blocks.Words()
-        words = aligned_empty((self.limit + 1, blocks.SEAT_BYTES // blocks.WORD), np.dtype(np.int64))
+        words = aligned_empty((MOST_THREADS + 1, blocks.SEAT_BYTES // blocks.WORD), np.dtype(np.int64))
         self.address = self._kept.data(words)
         self._words, self._state = words, words[0]
         self._state[blocks.GENERATION] = 0

@@ -56,6 +56,10 @@ class Driver:
         self.largest_cluster = LARGEST_CLUSTER if self._device.compute_capability.major == 9 else 1
         self.enter()
 
+    @property
+    def description(self) -> str:
+        return f"{self._device.name} (sm_{self._device.arch})"
+
     def enter(self) -> None:
         """Makes the device current on this thread."""
         if self.has_peers or not hasattr(self._thread, "entered"):

@@ -18,6 +18,7 @@ class Memory:
 
 class Driver:
     number, has_peers, largest_cluster = 0, False, 1
+    description = "Numba's simulator"
     allocate, copy = Memory, staticmethod(ctypes.memmove)
 
     def enter(self) -> None:
