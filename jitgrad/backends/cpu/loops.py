@@ -23,6 +23,7 @@ Kernel = tuple[int, Sequence[int], Split]  # its code, its words and its tasks
 
 _WORTH_SHARING = 8 * CYCLES_PER_THREAD  # for one instruction in a loop, whose data must come back for the next
 _MOST_PACKED, _PACKED_BYTES, _STEPS_TO_PACK = 8, 64 << 20, 4
+_MANY_STEPS, _SMALL_BYTES = 32, 64 << 10
 _FEWEST_ROWS = 4  # of a band: with fewer, a product spends its time fetching the weights
 _AMPLE_ROWS = 48
 _FEWEST_CYCLES = 400  # of a band's step
@@ -57,6 +58,12 @@ class Loops:
             return 1, jump.bands
         bands = threads * max(1, min(TASKS_PER_THREAD, jump.rows // threads // _AMPLE_ROWS))
         return threads, ceiling(bands, jump.bands) * jump.bands
+
+    def _is_tight(self, start: int, jump: Jump, rows: list[blocks.Row]) -> bool:
+        """Whether many small steps on one thread are better as one band, which has less to do between kernels."""
+        body = self._program.instructions[start : start + len(rows)]
+        plain = all(isinstance(x, Fused | Matmul) and row.threads == 1 for x, row in zip(body, rows))
+        return plain and jump.trips >= _MANY_STEPS and sum(x.nbytes for y in body for x in y.written) <= _SMALL_BYTES
 
     def _whole(self, kernel: Kernel, shape: Shape) -> blocks.Row:
         """A row of one task."""
@@ -138,7 +145,7 @@ class Loops:
                 rows[i] = rows[i]._replace(threads=1)
         threads, bands = self._bands(jump, [split for _, _, split in body.values()])
         steps, entry = 1, start
-        if bands > 1:
+        if bands > 1 or self._is_tight(start, jump, rows[start:]):
             steps, entry = min(jump.trips, ceiling(blocks.POLL_CYCLES, cycles)), end - 1
             band = blocks.Band(counter, steps, self.slot_count, len(body), 0, self._kept.block(stepping), len(stepping))
             rows[entry] = self._in_bands(start, jump, list(body.values()), band, bands)._replace(threads=threads)

@@ -62,6 +62,13 @@ def test_a_loop_that_pauses_for_signals_goes_on_where_it_stopped(monkeypatch):
     assert_same(jg.jit(function)(*arguments(64, 23)), function(*arguments(64, 23)), 1e-10)
 
 
+@pytest.mark.parametrize("name", ["plain", "sums over rows"])
+def test_many_small_steps_on_one_thread_give_what_eager_code_does(monkeypatch, name):
+    function = stacked(CELLS[name])
+    monkeypatch.setattr(blocks, "POLL_CYCLES", 10_000)
+    assert_same(jg.jit(function)(*arguments(3, 41)), function(*arguments(3, 41)), 1e-9)
+
+
 def differentiate():
     compiled = jg.jit(stacked(CELLS["plain"]))
     results = [compiled(*arguments(batch, 40))[1] for batch in (37, 64, 600)]
