@@ -5,7 +5,7 @@ from jitgrad.lower.arrange import arrange
 from jitgrad.lower.bands import store_by_bands
 from jitgrad.lower.control import Lowering
 from jitgrad.lower.emit import emit
-from jitgrad.lower.expand import Tuning, expand
+from jitgrad.lower.expand import Tuning, expand, split_reductions
 from jitgrad.lower.forward import forward_reads
 from jitgrad.lower.fuse import fuse
 from jitgrad.lower.loops import move_out_of_loops
@@ -19,7 +19,7 @@ from jitgrad.lower.simplify import simplify
 
 def _instructions(graph: Graph, tuning: Tuning) -> Program:
     graph = move_out_of_loops(simplify(graph), batches_all=not tuning.counts_steps)
-    work = materialise(arrange(expand(forward_reads(graph), tuning)))
+    work = materialise(split_reductions(arrange(expand(forward_reads(graph), tuning)), tuning))
     return emit(work, schedule(work, recompute(work, fuse(work))), Lowering(_instructions, tuning))
 
 

@@ -22,7 +22,7 @@ from jitgrad.lower.materialise import GENERATED, Read
 _FEEDING = frozenset({*ELEMENTWISE, "matmul", "gather"})  # kernels that elementwise work can join in their own shape
 _FOLLOWING = frozenset({*REDUCTIONS, "place", "join"})  # these work as well with their axes in any order
 _ORDERED = frozenset({"scatter", "put", *build.SEVERAL})  # these need C order
-_WORTH_COPYING = 1 << 12  # elements
+_WORTH_COPYING = 1 << 14  # reads
 
 
 class _Tree(NamedTuple):
@@ -125,9 +125,12 @@ class _Arranger:
         once = self.view(
             build.slice_of(leaf, tuple(range(n if step else 1) for n, step in zip(leaf.shape, layout.strides)))
         )
-        if once.size < _WORTH_COPYING:
+        if leaf.size < _WORTH_COPYING:
             return leaf
         return self.view(build.broadcast(Node("copy", (once,), once.shape, once.dtype, line=leaf.line), leaf.shape))
+
+    def _built(self, tree: _Tree) -> Node:
+        return _Tree(tree.steps, list(map(self._aligned, tree.leaves))).built()
 
     def settled(self, tree: _Tree, free: bool) -> Node:
         """The tree as nodes. Unless it is `free`, it keeps its shape and order."""
@@ -136,8 +139,7 @@ class _Arranger:
             return tree.built()
         order = self._order(tree.leaves) if free else None
         turned = self.tree_transposed(tree, order) if order else tree
-        steps, leaves = self._in_feeding_shape(turned) if free else turned
-        node = _Tree(steps, list(map(self._aligned, leaves))).built()
+        node = self._built(self._in_feeding_shape(turned) if free else turned)
         if not self._votes(tree.leaves):
             self._indifferent.add(node)
         node = self.reshaped(node, turned.leaves[0].shape)
@@ -147,11 +149,9 @@ class _Arranger:
         """A reduction or an update, in the order of its inputs."""
         order = self._order([x for tree in trees for x in tree.leaves]) if free else None
         if not order:
-            return node.with_inputs(tuple(tree.built() for tree in trees))
-        inputs = tuple(self.tree_transposed(tree, order).built() for tree in trees)
+            return node.with_inputs(tuple(map(self._built, trees)))
+        inputs = tuple(self._built(self.tree_transposed(tree, order)) for tree in trees)
         attributes = {k: _ATTRIBUTES[k](x, order) if k in _ATTRIBUTES else x for k, x in node.attributes.items()}
-        if "parts" in attributes:
-            order = (0, *(axis + 1 for axis in order))
         turned = Node(node.op, inputs, _permuted(node.shape, order), node.dtype, attributes, node.line)
         return self.transposed(turned, _inverse(order))
 

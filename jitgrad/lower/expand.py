@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jitgrad.graph import build
 from jitgrad.graph.build import Window
 from jitgrad.graph.elementwise import REDUCTIONS
-from jitgrad.graph.node import Graph, Node, Shape
+from jitgrad.graph.node import Graph, Node, Shape, ancestors
 from jitgrad.lower.layout import squeezed
 from jitgrad.lower.rewrite import rewrite, table
 from jitgrad.lower.simplify import trivial_reduction
@@ -163,14 +163,18 @@ def _tiling(node: Node) -> Node | None:
     return _join(node, pieces, windows)
 
 
+def _parts(tuning: Tuning, reduction: Node) -> int:
+    (x,), axes = reduction.inputs, reduction.attributes["axes"]
+    if "parts" in reduction.attributes or "parts" in x.attributes:
+        return 1
+    along_rows = max(i for i, length in enumerate(x.shape) if length > 1) in axes
+    most = max(x.shape[axis] for axis in axes)
+    return min(tuning.reduction_parts(reduction.size, x.size // reduction.size, along_rows), most)
+
+
 def _split_reduction(tuning: Tuning, node: Node) -> Node | None:
     """Reduces in parts, along a new first axis, and then over the parts."""
-    (x,) = node.inputs
-    if "parts" in node.attributes or "parts" in x.attributes:
-        return None
-    axes = node.attributes["axes"]
-    along_rows = max(i for i, length in enumerate(x.shape) if length > 1) in axes
-    parts = min(tuning.reduction_parts(node.size, x.size // node.size, along_rows), max(x.shape[i] for i in axes))
+    (x,), axes, parts = node.inputs, node.attributes["axes"], _parts(tuning, node)
     if parts < 2:
         return None
     partials = Node(node.op, (x,), (parts, *node.shape), node.dtype, {"axes": axes, "parts": parts}, node.line)
@@ -185,6 +189,12 @@ def expand(graph: Graph, tuning: Tuning) -> Graph:
         (("concatenate",), _concatenation),
         (("place",), _tiling),
         (REDUCTIONS, trivial_reduction),
-        (REDUCTIONS, partial(_split_reduction, tuning)),
     )
     return rewrite(graph, rules)
+
+
+def split_reductions(graph: Graph, tuning: Tuning) -> Graph:
+    """How a reduction is best split depends on the order of its axes in memory, so this comes after `arrange`."""
+    if not any(node.op in REDUCTIONS and _parts(tuning, node) > 1 for node in ancestors(graph.roots)):
+        return graph
+    return rewrite(graph, table((REDUCTIONS, partial(_split_reduction, tuning))))
