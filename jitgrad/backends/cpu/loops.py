@@ -16,13 +16,13 @@ from jitgrad.backends.cpu.tuning import ceiling
 from jitgrad.graph.node import Shape
 from jitgrad.lower.bands import kernel_of
 from jitgrad.lower.memory import padded
-from jitgrad.lower.program import Buffer, Fused, Jump, Matmul, Program, copy_of
+from jitgrad.lower.program import Access, Buffer, Fused, Jump, Matmul, Program, copy_of
 from jitgrad.trace.variable import aligned_empty
 
 Kernel = tuple[int, Sequence[int], Split]  # its code, its words and its tasks
 
 _WORTH_SHARING = 8 * CYCLES_PER_THREAD  # for one instruction in a loop, whose data must come back for the next
-_MOST_PACKED, _PACKED_BYTES, _STEPS_TO_PACK = 8, 64 << 20, 4
+_MOST_PACKED, _PACKED_BYTES, _STEPS_TO_PACK = 16, 64 << 20, 4
 _MANY_STEPS, _SMALL_BYTES = 32, 64 << 10
 _FEWEST_ROWS = 4  # of a band: with fewer, a product spends its time fetching the weights
 _AMPLE_ROWS = 48
@@ -81,11 +81,19 @@ class Loops:
             if not isinstance(x, Matmul) or len(x.epilogue.kept) > 2 or x.b.buffer in changing:
                 continue
             size, columns, (down, across) = x.dtype.itemsize, x.epilogue.kept[-1], x.b.strides
-            width = target.current().lanes(size) * target.current().tile_vectors
-            packed = Buffer(self._spare + len(copies), "temporary", (columns // width, x.depth, width), x.dtype)
-            if columns > width and columns % width == 0 and packed.nbytes <= room and len(copies) < _MOST_PACKED:
+            lanes = target.current().lanes(size)
+            width = lanes * target.current().tile_vectors
+            shape = ceiling(columns, width), x.depth, width
+            packed = Buffer(self._spare + len(copies), "temporary", shape, x.dtype)
+            if (columns > width or columns % lanes) and packed.nbytes <= room and len(copies) < _MOST_PACKED:
                 room -= packed.nbytes
-                copies.append(copy_of(x.b._replace(strides=(width * across, down, across)), packed))
+                whole, rest = divmod(columns, width)
+                for first, panels, filled in ((0, whole, width), (whole, 1, rest)):
+                    source = Access(x.b.buffer, x.b.offset + first * width * across, (width * across, down, across))
+                    copy = copy_of(source, packed)
+                    copy.kept = panels, x.depth, filled
+                    copy.operands[1] = copy.operands[1]._replace(offset=first * x.depth * width)
+                    copies += [copy] if copy.size else []
                 (code, words, split), count = kernels[i], len(blocks.Product._fields)
                 b = {"b_slot": packed.number, "b_offset": 0, "b_step": width * size, "b_column": x.depth * size}
                 kernels[i] = code, [*blocks.Product(*words[:count])._replace(packs_b=False, **b), *words[count:]], split
@@ -107,7 +115,9 @@ class Loops:
                 parts[x] = x.nbytes // jump.rows * band.start, x.nbytes // jump.rows * len(band)
         sizes = blocks.WORD * self.slot_count, *(size for _, size in parts.values())
         slots, *places, end = itertools.accumulate(map(padded, sizes), initial=_GAP)
-        memory = self._kept.data(aligned_empty((end + _GAP,), np.dtype(np.uint8)))
+        room = aligned_empty((end + _GAP,), np.dtype(np.uint8))
+        room[...] = 0  # tiles multiply the padding of a panel too, where subnormals would be slow
+        memory = self._kept.data(room)
         privates = [
             blocks.Private(x.number, offset, memory + place, size * (self._first_uses.get(x, start) < start))
             for (x, (offset, size)), place in zip(parts.items(), places)

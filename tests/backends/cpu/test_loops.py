@@ -34,8 +34,8 @@ def stacked(cell):
     return jg.value_and_grad(loss, (0, 1, 2))
 
 
-def arguments(batch, steps=7):
-    return normal(WIDTH, WIDTH) / 8, normal(batch, WIDTH), normal(steps, batch, WIDTH)
+def arguments(batch, steps=7, width=WIDTH):
+    return normal(width, width) / 8, normal(batch, width), normal(steps, batch, width)
 
 
 def loops_of(function, *args):
@@ -50,6 +50,12 @@ def test_bands_give_what_eager_code_does(name):
         assert_same(compiled(*arguments(batch)), function(*arguments(batch)), 1e-10)
     mixes = name in ("reads other rows of its carry", "sums over rows", "multiplies rows")
     assert loops_of(compiled, *arguments(64))[0].rows == (1 if mixes else 64)
+
+
+@pytest.mark.parametrize("width", [5, 21, 40, 75])
+def test_weights_of_any_width_are_packed_once_for_a_loop(width):
+    function, args = stacked(CELLS["plain"]), arguments(16, 40, width)
+    assert_same(jg.jit(function)(*args), function(*args), 1e-9)
 
 
 def test_what_a_recurrence_stacks_for_its_gradient_is_stored_by_bands():

@@ -68,7 +68,7 @@ def matmul_kernel(target: Target, dtype_name: str, form: str) -> Callable[[int, 
                             for j in range(j0, j1, panel):
                                 width = min(panel, j1 - j)
                                 side, b_step = b + k * p.b_step + j * p.b_column, p.b_step
-                                if p.packs_b or width % lanes:
+                                if p.packs_b or (width % lanes and p.b_column == size):  # or else it is in panels
                                     packed = packed_b + (j - j0) // panel * panel_bytes
                                     pitch = (width + lanes - 1 & -lanes) * size
                                     if i == i0:
