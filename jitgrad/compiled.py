@@ -33,6 +33,7 @@ from jitgrad.trace.scope import active, opened
 from jitgrad.trace.variable import Variable
 
 MOST_SIGNATURES = 256  # beyond these, the least recently used trace is dropped
+MOST_BYTES, FEWEST_SIGNATURES = 256 << 20, 4  # or beyond so much memory of the traces' own, down to the last few
 MOST_VARIANTS = 4  # of one signature, which differ in what their guards expect
 
 Parameters = Sequence[Dynamic | Static]
@@ -74,10 +75,12 @@ class _Trace:
     era: object = None  # of the settings that the next two were made under
     run: Callable[..., Sequence[Any]] = decline
     shortcut: Callable[..., Any] = decline  # of the leaves
+    nbytes: int = 0
 
-    def bind(self, backend: Any) -> None:
+    def bind(self, backend: Any, workspace: Any) -> None:
         """Compiles the program's kernels, and plans their work."""
-        era, executable = shortcuts.era, backend.Executable(self.program)
+        era, executable = shortcuts.era, backend.Executable(self.program, workspace)
+        self.nbytes = executable.nbytes
         run, shortcut = executable.run, executable.shortcut(self.parameters, self.guards, self.single)
         if stream.COUNTER in self.graph.writes:
             run, shortcut = stream.exclusive(run), stream.exclusive(shortcut)
@@ -148,6 +151,7 @@ class Compiled:
         functools.update_wrapper(self, function, updated=())
         self.function, self.backend = function, backend
         self._traces: collections.OrderedDict[Hashable, list[_Trace]] = collections.OrderedDict()
+        self._workspace: Any = None
         self._locks: dict[int, Any] = collections.defaultdict(threading.RLock)  # by process: a fork may copy one held
         # The last call's shortcut: taking the positional arguments as they come, or the leaves of one structure.
         self._direct: Callable[..., Any] = decline
@@ -221,8 +225,15 @@ class Compiled:
             if len(self._traces) > MOST_SIGNATURES:
                 self._traces.popitem(last=False)
             if bound and trace.era is not shortcuts.era:
-                trace.bind(backend)
+                self._bind(trace, backend)
         return trace, arguments
+
+    def _bind(self, trace: _Trace, backend: Any) -> None:
+        self._workspace = self._workspace or backend.Workspace()
+        trace.bind(backend, self._workspace)
+        held = sum(x.nbytes for variants in self._traces.values() for x in variants)
+        while held > MOST_BYTES and len(self._traces) > FEWEST_SIGNATURES:
+            held -= sum(x.nbytes for x in self._traces.popitem(last=False)[1])
 
     def _trace(self, backend: Any, structure: Any, parameters: Parameters) -> _Trace:
         roots = [self.function, *(x.value for x in parameters if isinstance(x, Static))]

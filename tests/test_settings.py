@@ -12,7 +12,7 @@ from jitgrad.backends.cpu import blocks, pool
 
 def work_of_the_workers(function, x):
     """Whether a call hands out any task, which it does by naming a row on a worker's seat."""
-    pool.shared._words[2:, blocks.ROW] = pool.shared._state[blocks.ALONE_UNTIL] = 0
+    pool.shared._words[2:, blocks.ROW] = pool.shared._state[blocks.NARROW_UNTIL] = 0
     return function(x), bool(pool.shared._words[2:, blocks.ROW].any())
 
 

@@ -1,4 +1,5 @@
-"""Backends run a Program. Each is a module with a `TUNING`, an `as_argument` function and an `Executable` class."""
+"""Backends run a Program. Each is a module with a `TUNING`, an `as_argument` function, an `Executable` class, and a
+`Workspace` class for what the executables of one function share."""
 
 import importlib
 from typing import Any

@@ -18,6 +18,7 @@ from pathlib import Path
 
 import platformdirs
 
+from jitgrad.backends.interrupts import interrupt_deferred
 from jitgrad.errors import PACKAGE
 
 LIMIT_BYTES = 256 << 20
@@ -93,16 +94,22 @@ def _store(entry: Path, contents: bytes) -> None:
         _trim()
 
 
+def _whole(build: Callable[[], bytes]) -> bytes:
+    """Numba swallows an interrupt in some places, and in others is left unable to compile again."""
+    with interrupt_deferred():
+        return build()
+
+
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """The code stored under `key`, built and stored first if need be."""
     path, name = _private_folder(), hashlib.sha256(key.encode()).hexdigest()
     if path is None:
-        return build()
+        return _whole(build)
     with contextlib.suppress(OSError):
         stored = (path / name).read_bytes()
         if stored[:_CHECKSUM_BYTES] == _checksum(name, stored[_CHECKSUM_BYTES:]):
             return stored[_CHECKSUM_BYTES:]
-    code = build()
+    code = _whole(build)
     with contextlib.suppress(OSError):
         _store(path / name, _checksum(name, code) + code)
     return code

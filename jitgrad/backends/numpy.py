@@ -5,17 +5,16 @@ Every buffer is allocated once, so the calls are bound once, and a run copies th
 
 import operator
 import os
-import signal
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
 from jitgrad.backends import interface
+from jitgrad.backends.interrupts import interrupt_deferred
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
 from jitgrad.graph.evaluate import reduce
 from jitgrad.graph.node import Shape
@@ -51,26 +50,22 @@ def _positions(access: Access, shape: Shape) -> Any:
     return access.offset + sum(i * stride for i, stride in zip(np.indices(shape, sparse=True), access.strides))
 
 
-@contextmanager
-def _interrupt_deferred() -> Iterator[None]:
-    """Holds Ctrl-C back until the block ends. Python handles signals on the main thread only."""
-    if threading.current_thread() is not threading.main_thread() or not callable(signal.getsignal(signal.SIGINT)):
-        yield
-        return
-    caught = []
-    handler = signal.signal(signal.SIGINT, lambda number, frame: caught.append(number))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if caught:
-            signal.raise_signal(signal.SIGINT)
+class Workspace:
+    """Calls are bound to their memory, so the traces of a function share none."""
 
 
 class Executable(interface.Executable):
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, workspace: Workspace | None = None) -> None:
         super().__init__(program)
         self._locks: dict[int, Any] = defaultdict(threading.Lock)  # by process, as a fork may copy one that is held
+        more = sum(x.nbytes for x in program.buffers if x.kind in ("argument", "captured", "result"))
+        with interface.memory_for(program, more):
+            self._plan(program)
+        more += sum(array.nbytes for arrays in self._spare.values() for array in arrays)
+        with interface.memory_for(program, more):  # only now are the values between steps known
+            self.nbytes = program.arena_bytes + more
+
+    def _plan(self, program: Program) -> None:
         self._arena = np.empty(program.arena_bytes, np.uint8)
         self._memory = [self._allocate(buffer) for buffer in program.buffers]
         self._spare: dict[tuple[Shape, str], list[np.ndarray]] = defaultdict(list)  # for the values between steps
@@ -204,6 +199,6 @@ class Executable(interface.Executable):
                     results.append(memory)
             self._walk(0, self._first_write)
             if self._first_write < len(self._calls):
-                with _interrupt_deferred():
+                with interrupt_deferred():
                     self._walk(self._first_write, len(self._calls))
             return [result.copy() if result.ndim else result[()] for result in results]

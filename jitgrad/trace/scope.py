@@ -51,6 +51,7 @@ class Scope:
     watchers: list[Reads] = field(default_factory=list)
     created: list[Line] = field(default_factory=list)  # where Variables were made
     consulted: set[Any] = field(default_factory=set)  # the Variables whose `trainable` has shaped the recording
+    operations: int = 0  # so far
     blamed: Line | None = None  # the forward line that backward nodes take as theirs
     bypassed: set[Node] = field(default_factory=set)  # what a stable rewrite went around, and its gradient too
     arrays: list[weakref.ref[Any]] | None = None  # every traced array, where they are to outlive the scope

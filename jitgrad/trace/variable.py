@@ -8,6 +8,7 @@ from jitgrad.errors import error, user_line
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Node, Shape, describe
+from jitgrad.limits import allocating
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.inputs import clean_array, host_array
 from jitgrad.trace.operand import Operand
@@ -32,7 +33,8 @@ class Storage:
     """A Variable's memory. It never moves, as programs hold its address; a device may hold a newer value."""
 
     def __init__(self, value: np.ndarray) -> None:
-        self.host = aligned_empty(value.shape, value.dtype)
+        with allocating("this Variable", value.nbytes):
+            self.host = aligned_empty(value.shape, value.dtype)
         self.host[...] = value
         self.device: DeviceCopy | None = None
         self.on_device = np.zeros(1, np.int64)  # an array, so that native code can test it

@@ -6,6 +6,7 @@ imported only when the disk cache misses.
 
 from jitgrad.backends.cpu.executable import Executable
 from jitgrad.backends.cpu.tuning import TUNING
+from jitgrad.backends.cpu.workspace import Workspace
 from jitgrad.trace.inputs import clean_array as as_argument
 
-__all__ = ["TUNING", "Executable", "as_argument"]
+__all__ = ["TUNING", "Executable", "Workspace", "as_argument"]

@@ -111,7 +111,7 @@ def _split(heads: int, sizes: Sizes, causal: bool, backward: bool, itemsize: int
     each = (sizes.features + sizes.values) * (1.25 if backward else 0.5) + _CYCLES_PER_WEIGHT_VECTOR
     cycles = float(heads * vectors * each)
     threads = max(1, min(pool.shared.limit, int(math.sqrt(cycles / tasks.CYCLES_PER_THREAD) / 2)))
-    count = threads * max(1, min(tasks.TASKS_PER_THREAD, int(cycles / threads / tasks.CYCLES_PER_TASK)))
+    count = tasks.task_count(cycles, threads)
     waste = ceiling(heads, threads) * threads / heads  # of taking whole heads
     if down > 1 and waste > (1.5 if backward else 1.1):
         found = _tasks(heads, sizes, tiles, block, threads * ceiling(count, threads * heads), backward)

@@ -22,6 +22,7 @@ class Row(NamedTuple):
     tasks: int
     threads: int
     polls: int  # whether signals are handled after it
+    wave: int = 0  # if it is so long that they are also handled within it, the tasks in between
 
 
 class Test(NamedTuple):
@@ -170,19 +171,30 @@ class Call(NamedTuple):
     slots: int
     scratch: int
     pool: int
-    lock: int  # two words: its holder, and whether a caller is waiting
+    workspace: int
+    arena_slot: int  # which holds where the arena lay at the last call
+    placings: int  # the moves that take the temporaries' slots from that one
+    placing_count: int
     releases_gil: int
-    on_failure: int  # a Python function of the row's number, which raises
+    on_failure: int  # a Python function of the row's number, or of `REENTERED`, which raises
     declined: int  # NotImplemented
     array_type: int
     new_array: int  # NumPy's PyArray_NewFromDescr
     as_scalar: int  # and its PyArray_Return
 
 
+REENTERED = -1
+
+# The words of a workspace. Its lock holds the generation of the process that took it, and `ARENA` the address of
+# a reference to an array.
+WORKSPACE_WORDS = 5
+LOCK, HOLDER, WAITING, ARENA, NEXT_TASK = range(WORKSPACE_WORDS)
+
 # The words of the thread pool. A seat for each thread follows, on cache lines of its own; the caller's is first.
-GENERATION, SIZE, TAKEN, LAST_STALL, ALONE_UNTIL, STOPPING = range(6)
+GENERATION, SIZE, TAKEN, LAST_STALL, NARROW_UNTIL, STOPPING, WIDTH, PENALTY = range(8)
 SEAT_BYTES = 256
-RANGE, UNFINISHED, ROW, SLOTS, ASLEEP, BELL, SCRATCH = range(7)
+RANGE, UNFINISHED, ROW, SLOTS, TEAM, SCRATCH = range(6)
+ASLEEP, BELL = 16, 17  # on a line that is seldom written, so another thread reads them for free
 
 
 class Words:
@@ -190,6 +202,7 @@ class Words:
 
     def __init__(self) -> None:
         self._kept: list[Any] = []
+        self.nbytes = 0
 
     def block(self, words: Iterable[Any]) -> int:
         """The address of a new block. Its words may come grouped in rows."""
@@ -197,6 +210,7 @@ class Words:
 
     def data(self, array: np.ndarray) -> int:
         self._kept.append(array)
+        self.nbytes += array.nbytes
         return array.__array_interface__["data"][0]
 
     def object(self, value: Any) -> int:

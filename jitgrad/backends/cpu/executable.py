@@ -11,17 +11,17 @@ import numpy as np
 from jitgrad.backends import interface
 from jitgrad.backends.cpu import attention, blocks, loader, loops, pool, source, target, tasks, tuning
 from jitgrad.backends.cpu.form import form_of
+from jitgrad.backends.cpu.workspace import Workspace
 from jitgrad.backends.interface import Dynamic, Static
+from jitgrad.errors import error
 from jitgrad.graph.attention import OUTPUTS as ATTENTION
 from jitgrad.lower.program import Access, Check, Fused, Jump, Matmul, Program, Routine, changes_state
 from jitgrad.trace.guards import Guard
-from jitgrad.trace.variable import aligned_empty
 
 _GIL_CYCLES = 200_000  # a shorter call keeps the GIL, since winning it back can take milliseconds
 _ROW_CYCLES = 50
 _METH_FASTCALL = 0x80
 _NEW_FROM_DESCR, _ARRAY_RETURN = 94, 76  # places in NumPy's C API, which are fixed by its ABI
-_BYTE = np.dtype(np.uint8)
 
 _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)(
     ("PyCFunction_NewEx", ctypes.pythonapi)
@@ -46,27 +46,34 @@ def _slot(access: Access) -> int:
     return access.buffer.number
 
 
+def _wave(split: tasks.Split) -> int:
+    """The tasks to run between two chances for signals to be handled, or zero for all."""
+    waves = int(split.cycles / split.threads / (2 * tasks.LONGEST_TASK_CYCLES))
+    return tuning.ceiling(len(split.boxes), waves * split.threads) * split.threads if waves > 1 else 0
+
+
 class _Table:
     """The rows of a program, and the memory that they work in."""
 
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, workspace: Workspace) -> None:
         self.kept = kept = blocks.Words()
-        self.arena = aligned_empty((program.arena_bytes,), _BYTE)
+        self.workspace = workspace
+        self._lent = blocks.Words()  # memory that belongs to others
         self.staged: list[tuple[np.ndarray, np.ndarray]] = []  # clean copies of awkward captured arrays
         self._splitter = tasks.Splitter(program, target.current(), pool.shared.limit)
         counted = loops.Loops(program, kept, pool.shared.limit, self._kernel)
-        addresses = [0] * counted.slot_count
-        arena = kept.data(self.arena)
+        self.arena_slot, placings = counted.slot_count, []
+        addresses = [0] * (self.arena_slot + 1)
         for buffer in program.buffers:
             if buffer.kind == "temporary":
-                addresses[buffer.number] = arena + buffer.offset
+                placings.append(blocks.Move(buffer.number, self.arena_slot, buffer.offset))
             elif buffer.kind == "variable":
-                addresses[buffer.number] = kept.data(buffer.origin._storage.host)
+                addresses[buffer.number] = self._lent.data(buffer.origin._storage.host)
             elif buffer.kind == "captured":
-                addresses[buffer.number] = kept.data(self._readable(buffer.origin, buffer.dtype))
-        self.slots, self.lock = kept.block(addresses), kept.block([0, 0])
+                addresses[buffer.number] = self._readable(buffer.origin, buffer.dtype)
+        self.slots, self.placings, self.placing_count = kept.block(addresses), kept.block(placings), len(placings)
         multiplies = any(isinstance(instruction, Matmul | Routine) for instruction in program.instructions)
-        self.scratch = kept.data(aligned_empty((blocks.SCRATCH_BYTES * multiplies,), _BYTE))
+        self.scratch = workspace.scratch if multiplies else 0
 
         self.longest = 0.0  # the cycles that loops may add
         rows: list[blocks.Row] = []
@@ -90,7 +97,7 @@ class _Table:
             polls = not writing and self.cycles - polled > blocks.POLL_CYCLES
             polled = self.cycles if polls else polled
             boxes = kept.block(split.boxes), blocks.WORD * len(split.boxes[0]), len(split.boxes)
-            rows.append(blocks.Row(code, kept.block(words), *boxes, split.threads, polls))
+            rows.append(blocks.Row(code, kept.block(words), *boxes, split.threads, polls, polls and _wave(split)))
         self.rows = kept.block(rows)
         self.threads = max((row.threads for row in rows), default=1)
 
@@ -107,11 +114,11 @@ class _Table:
             *where, not instruction.when if flag else blocks.NEVER, instruction.distance, int(repeated), 0
         )
 
-    def _readable(self, array: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    def _readable(self, array: np.ndarray, dtype: np.dtype) -> int:
         if array.flags.c_contiguous and array.flags.aligned and array.dtype == dtype:
-            return array
+            return self._lent.data(array)
         self.staged.append((np.empty(array.shape, dtype), array))
-        return self.staged[-1][0]
+        return self.kept.data(self.staged[-1][0])
 
     def _code(self, *recipe: str) -> int:
         code = loader.load(*recipe)
@@ -156,10 +163,14 @@ class _Table:
         return self._code("matmul", variant), [*product, *batch], split
 
 
-def _raise_failure(program: Program, arena: np.ndarray, row: int) -> None:
+def _raise_failure(program: Program, slots: int, row: int) -> None:
+    if row == blocks.REENTERED:
+        advice = "have the handler set a flag, and make the call between steps"
+        raise error(RuntimeError, f"a signal handler called the compiled function that it interrupted: {advice}")
     check = program.instructions[row]
-    assert isinstance(check, Check) and check.value.buffer
-    raise check.failure.exception(int(np.frombuffer(arena, np.int64, 1, check.value.buffer.offset)[0]))
+    assert isinstance(check, Check)
+    address = ctypes.c_int64.from_address(slots + blocks.WORD * _slot(check.value)).value
+    raise check.failure.exception(ctypes.c_int64.from_address(address).value)
 
 
 def _watch(kept: blocks.Words, guard: Guard) -> list[blocks.Watch]:
@@ -175,9 +186,15 @@ def _watch(kept: blocks.Words, guard: Guard) -> list[blocks.Watch]:
 
 
 class Executable(interface.Executable):
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, workspace: Workspace | None = None) -> None:
         super().__init__(program)
-        self._table = _Table(program)
+        workspace = workspace or Workspace()
+        reused = workspace.filled
+        with interface.memory_for(program, 0, reused):
+            self._table = _Table(program, workspace)
+        self.nbytes = self._table.kept.nbytes
+        with interface.memory_for(program, self.nbytes, reused):  # only now is the kernels' own memory known
+            workspace.reserve(program.arena_bytes)
         self._storages = [buffer.origin._storage for buffer in program.of_kind("variable")]
         self._parameters = [Dynamic(np.ndarray, buffer.shape, buffer.dtype) for buffer in program.of_kind("argument")]
         self._enter = self._builtin(self._parameters, [], single=False)
@@ -188,6 +205,8 @@ class Executable(interface.Executable):
         for copy, array in self._table.staged:
             copy[...] = array
         pool.shared.grow(self._table.threads)
+        workspace = self._table.workspace
+        workspace.filled = max(workspace.filled, self.program.arena_bytes)
 
     def run(self, *arguments: np.ndarray) -> Sequence[Any]:
         self._prepare()
@@ -248,9 +267,12 @@ class Executable(interface.Executable):
             slots=table.slots,
             scratch=table.scratch,
             pool=pool.shared.address,
-            lock=table.lock,
+            workspace=table.workspace.address,
+            arena_slot=table.arena_slot,
+            placings=table.placings,
+            placing_count=table.placing_count,
             releases_gil=table.cycles + table.longest > _GIL_CYCLES,
-            on_failure=kept.object(functools.partial(_raise_failure, self.program, table.arena)),
+            on_failure=kept.object(functools.partial(_raise_failure, self.program, table.slots)),
             declined=id(NotImplemented),
             array_type=id(np.ndarray),
             new_array=_numpy_api[_NEW_FROM_DESCR],

@@ -4,14 +4,13 @@ import atexit
 import contextlib
 import ctypes
 import functools
-import math
 import os
 import threading
-from pathlib import Path
 
 import numpy as np
 
 from jitgrad.backends.cpu import blocks, loader
+from jitgrad.limits import core_quota
 from jitgrad.trace.variable import aligned_empty
 
 MOST_THREADS = 1024  # the seats never move, as programs hold their address
@@ -20,23 +19,13 @@ _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes
 _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
 
 
-def _quota() -> float:
-    """The cores that the container may use."""
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with contextlib.suppress(OSError, ValueError):
-            quota, period = " ".join(Path("/sys/fs/cgroup", name).read_text() for name in files).split()
-            if int(quota) > 0:
-                return int(quota) / int(period)
-    return math.inf
-
-
 def thread_count() -> int:
     if setting := os.environ.get("JITGRAD_NUM_THREADS"):
         if not setting.isdecimal() or not int(setting):
             raise ValueError(f"JITGRAD_NUM_THREADS must be a positive whole number, not {setting!r}")
         return min(int(setting), MOST_THREADS)
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(cores, _quota(), MOST_THREADS)))
+    return max(1, int(min(cores, core_quota(), MOST_THREADS)))
 
 
 class Pool:

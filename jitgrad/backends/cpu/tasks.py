@@ -20,6 +20,7 @@ CYCLES_PER_THREAD = 3500  # to hand a thread its tasks and see them done
 CYCLES_PER_MOVED_BYTE = 0.5
 CYCLES_PER_TASK = 400_000  # a thread's share is cut into tasks of this size, for the others to steal
 TASKS_PER_THREAD = 8
+LONGEST_TASK_CYCLES = 250_000_000  # an interrupt waits for the tasks that have begun
 OVERRUN_BYTES = 512
 CACHED_BYTES = 1 << 20  # a thread's own cache holds no more of an array than this
 
@@ -68,12 +69,18 @@ def _counts(shape: Shape, grains: Shape, tasks: int) -> list[int]:
     return counts
 
 
+def task_count(cycles: float, threads: int) -> int:
+    share = cycles / threads
+    stolen = min(TASKS_PER_THREAD, int(share / CYCLES_PER_TASK)) if threads > 1 else 1
+    return threads * max(1, stolen, int(share / LONGEST_TASK_CYCLES))
+
+
 def _teams(cycles: float, limit: int) -> Iterator[tuple[int, int]]:
     """The numbers of threads, and of tasks, that are worth comparing."""
-    yield 1, 1
+    yield 1, task_count(cycles, 1)
     most = min(limit, int(math.sqrt(cycles / CYCLES_PER_THREAD) * 2))
     for threads in {most, *(1 << power for power in range(most.bit_length()))} - {0, 1}:
-        yield threads, threads * max(1, min(TASKS_PER_THREAD, int(cycles / threads / CYCLES_PER_TASK)))
+        yield threads, task_count(cycles, threads)
 
 
 def _fused_cuts(fused: Fused, form: Form, limit: int) -> Iterator[_Cut]:

@@ -6,6 +6,7 @@ The modules under `native/` need Numba, and are imported only when the disk cach
 
 from jitgrad.backends.cuda.arguments import as_argument
 from jitgrad.backends.cuda.executable import Executable
+from jitgrad.backends.cuda.graph import Workspace
 from jitgrad.backends.cuda.tuning import TUNING
 
-__all__ = ["TUNING", "Executable", "as_argument"]
+__all__ = ["TUNING", "Executable", "Workspace", "as_argument"]

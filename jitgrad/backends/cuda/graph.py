@@ -1,6 +1,7 @@
 """A Program on the GPU, with the memory that it works in and the calls that it has in flight."""
 
 import collections
+import contextlib
 import itertools
 import struct
 import sys
@@ -24,12 +25,31 @@ STAGING_BYTES = 8 << 20  # of pinned memory for the batches of calls in flight, 
 _POLLS = 20_000  # about a millisecond of them, before the driver is left to wait
 
 
+class Workspace:
+    """The traces of one function share an arena, as all calls run on one stream.
+
+    Graphs hold its address, so a trace that needs more starts a new one, with room to spare if the GPU has it.
+    """
+
+    def __init__(self) -> None:
+        self._arena, self._nbytes = None, -1
+
+    def arena(self, nbytes: int) -> Any:
+        if nbytes > self._nbytes:
+            allocate, ample = device.shared().driver.allocate, max(nbytes, 2 * self._nbytes)
+            with contextlib.suppress(MemoryError):
+                self._arena, self._nbytes = allocate(ample), ample
+            if nbytes > self._nbytes:
+                self._arena, self._nbytes = allocate(nbytes), nbytes
+        return self._arena
+
+
 class _Places:
     """Finds each buffer on the GPU, and allocates the spare ones that planning asks for."""
 
-    def __init__(self, program: Program, moving: dict[Buffer, Place]) -> None:
+    def __init__(self, arena: Any, moving: dict[Buffer, Place]) -> None:
         self._known, self._allocate = moving, device.shared().driver.allocate
-        self._memory = [self._allocate(program.arena_bytes)]
+        self._memory = [arena]
 
     def __call__(self, buffer: Buffer) -> Place:
         if buffer.kind == "temporary":
@@ -84,7 +104,7 @@ class _Call:
 
 
 class Graph(interface.Executable):
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, workspace: Workspace | None = None) -> None:
         super().__init__(program)
         self.gpu = gpu = device.shared()
         gpu.driver.enter()
@@ -103,6 +123,7 @@ class Graph(interface.Executable):
         self._stagings: dict[tuple[int, ...], _Staging] = {}
         self._borrowed: collections.deque[tuple[int, Sequence[Any]]] = collections.deque()
 
+        self.nbytes = 3 * sum(buffer.nbytes for buffer in self._inputs)  # roughly, if they are staged
         moving = self._inputs + [buffer for buffer in results if buffer.shape]
         width = mailbox.FIRST_ADDRESS - mailbox.TICKET + len(moving)
         self._table = gpu.zeros(WORD * (mailbox.TICKET + width))
@@ -118,7 +139,7 @@ class Graph(interface.Executable):
         table, pinned = self._table.address, self._pinned.address
         places = {x: Place(table + WORD * (mailbox.FIRST_ADDRESS + i), 0) for i, x in enumerate(moving)}
         places |= {x: Place(table + WORD * mailbox.SCALARS, WORD * i) for x, i in numbers.items()}
-        self._places = _Places(program, places)
+        self._places = _Places((workspace or Workspace()).arena(program.arena_bytes), places)
         begin = fixed_launch("begin_call", table, pinned, ENTRIES, width)
         answer = fixed_launch("answer_call", table, pinned + answered_at, pinned + answers_at, ENTRIES, len(scalars))
         self._launch = launcher(program, self._places, table, begin, answer)

@@ -12,7 +12,7 @@ from oracles import assert_same, normal
 
 import jitgrad as jg
 from jitgrad import nn, random
-from jitgrad.backends.cpu import attention, executable, pool, target
+from jitgrad.backends.cpu import attention, pool, target, workspace
 
 
 def both_passes(q, k, v, dout, mask=None, **options):
@@ -27,7 +27,7 @@ def arrays(heads, queries, keys, features, values, dtype=np.float32):
 
 def exercise(vector_bytes, dtype):
     assert target.current().vector_bytes == vector_bytes
-    executable.aligned_empty = attention.aligned_empty = lambda shape, dtype: fenced(np.zeros(shape, dtype), "end")
+    workspace.aligned_empty = attention.aligned_empty = lambda shape, dtype: fenced(np.zeros(shape, dtype), "end")
     shapes = [(2, 2, 3, 1, 1), (1, 17, 15, 17, 3), (2, 67, 130, 5, 33), (1, 131, 65, 16, 64), (1, 66, 35, 900, 1101)]
     for sizes, side, causal in itertools.product(shapes, ("start", "end"), (False, True)):
         args, found = [fenced(x, side) for x in (*arrays(*sizes, dtype), normal(*sizes[1:3]) > -1)], []

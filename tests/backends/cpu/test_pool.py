@@ -76,7 +76,7 @@ def hand_over_tiny_tasks():
     x = whole_numbers((64, 200), np.float32)
     compiled, expected = jg.jit(function), function(x)
     for number in range(2000):
-        pool.shared._state[blocks.ALONE_UNTIL] = 0
+        pool.shared._state[blocks.NARROW_UNTIL] = 0
         assert np.array_equal(compiled(x), expected)
         time.sleep(0.002 * (number % 50 == 0))  # about as long as a worker takes to fall asleep
     assert threading.active_count() > 2

@@ -13,7 +13,7 @@ from lower.random_programs import assert_agrees_with_plain_numpy
 
 import jitgrad as jg
 from jitgrad import nn
-from jitgrad.backends.cpu import blocks, executable, source, target, tuning
+from jitgrad.backends.cpu import blocks, source, target, tuning, workspace
 from jitgrad.backends.cpu.form import form_of
 from jitgrad.backends.cpu.native import compiler, intrinsics, vector
 from jitgrad.lower.program import Fused
@@ -68,7 +68,7 @@ def assert_products_stay_inside_their_arrays():
 
 def exercise(vector_bytes):
     assert target.current().vector_bytes == vector_bytes
-    executable.aligned_empty = lambda shape, dtype: fenced(np.zeros(shape, dtype), "end")  # the arena and scratch
+    workspace.aligned_empty = lambda shape, dtype: fenced(np.zeros(shape, dtype), "end")  # the arena and scratch
     assert_kernels_stay_inside_their_arrays()
     assert_products_stay_inside_their_arrays()
     for name, dtype in itertools.product(ULPS, FLOATS):

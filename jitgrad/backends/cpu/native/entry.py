@@ -1,13 +1,20 @@
 """The native entry: a METH_FASTCALL function that checks arguments and guards, makes the results and runs the rows."""
 
 from jitgrad.backends.cpu.blocks import (
+    ARENA,
     ARRAY,
     GENERATION,
+    HOLDER,
+    LOCK,
+    NEXT_TASK,
+    REENTERED,
     SAME_ATTRIBUTE,
     SAME_BYTES,
     SAME_LENGTH,
     SIZE,
     STATIC,
+    WAITING,
+    WORD,
     Parameter,
     Result,
     Watch,
@@ -23,7 +30,7 @@ from jitgrad.backends.cpu.native.intrinsics import (
     reader,
     words,
 )
-from jitgrad.backends.cpu.native.runner import read_call, read_row, read_test, run_rows, sched_yield
+from jitgrad.backends.cpu.native.runner import move_slots, read_call, read_row, read_test, run_rows, sched_yield
 from jitgrad.backends.cpu.native.vector import I32
 
 # An object's type is the last word of its header. A scalar's value follows the header, as do an array's fields.
@@ -38,6 +45,7 @@ new_tuple, new_int, call_with = map(c_function, ("PyTuple_New", "PyLong_FromSsiz
 release_gil, take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
 clear_error, check_signals = c_function("PyErr_Clear"), c_function("PyErr_CheckSignals", I32)
 memcmp, usleep = c_function("memcmp", I32), c_function("usleep")
+this_thread = c_function("PyThread_get_thread_ident")
 
 
 @native
@@ -74,6 +82,27 @@ def accepts(block: int, arguments: int, count: int) -> bool:
 
 
 @native
+def move_in(block: int) -> int:
+    """Readies the workspace, whose lock the caller holds, for a run of this program. Returns the arena's array."""
+    call = read_call(block, 0)
+    slots, workspace = words(call.slots), words(call.workspace)
+    workspace[NEXT_TASK] = 0
+    arena = words(workspace[ARENA])[0]
+    if slots[call.arena_slot] != words(arena + HEADER)[DATA]:
+        slots[call.arena_slot] = words(arena + HEADER)[DATA]
+        move_slots(call.slots, call.placings, call.placing_count)
+    return arena
+
+
+@native
+def fail(block: int, cause: int) -> bool:
+    number = new_int(cause)
+    call_with(read_call(block, 0).on_failure, number)
+    decref(number)
+    return False
+
+
+@native
 def execute(block: int, arguments: int, items: int) -> bool:
     """Fills the items of a tuple with the results. If it returns False, a Python exception is set."""
     call = read_call(block, 0)
@@ -98,10 +127,7 @@ def execute(block: int, arguments: int, items: int) -> bool:
         if number == call.row_count:
             break
         if number < 0:
-            row = new_int(~number)
-            call_with(call.on_failure, row)
-            decref(row)
-            return False
+            return fail(block, ~number)
         if check_signals():
             return False
     for i in range(call.result_count):
@@ -112,18 +138,23 @@ def execute(block: int, arguments: int, items: int) -> bool:
 
 
 @native
-def take_turn(lock: int, generation: int) -> bool:
-    """Takes a program's lock, as it has one arena. If it returns False, a signal's handler has raised.
+def take_turn(block: int) -> bool:
+    """Takes the workspace's lock. If it returns False, a Python exception is set.
 
-    The lock holds the generation of the process that took it. A newcomer lets a waiting caller go first: otherwise a
-    thread that steps in a loop, and gives up the GIL only while it holds the lock, would keep it for ever.
+    A newcomer lets a waiting caller go first: otherwise a thread that steps in a loop, and gives up the GIL only while
+    it holds the lock, would keep it for ever.
     """
-    defers = words(lock)[1] != 0
+    call = read_call(block, 0)
+    workspace = words(call.workspace)
+    defers = workspace[WAITING] != 0
     while True:
-        holder = atomic_read(lock)
-        if not defers and holder != generation and atomic_swap_if(lock, holder, generation):
+        holder, generation = atomic_read(call.workspace + WORD * LOCK), words(call.pool)[GENERATION]
+        if holder == generation and workspace[HOLDER] == this_thread():
+            return fail(block, REENTERED)
+        if not defers and holder != generation and atomic_swap_if(call.workspace + WORD * LOCK, holder, generation):
+            workspace[HOLDER] = this_thread()
             return True
-        words(lock)[1], defers = not defers, False
+        workspace[WAITING], defers = not defers, False
         thread = release_gil()
         usleep(20)
         take_gil(thread)
@@ -141,8 +172,9 @@ def direct(block: int, addresses: int) -> int:
         if words(read_watch(call.watches, i).owner)[0]:
             return 1
     generation = words(call.pool)[GENERATION]
-    while atomic_swap(call.lock, generation) == generation:
+    while atomic_swap(call.workspace + WORD * LOCK, generation) == generation:
         sched_yield()
+    move_in(block)
     for i in range(call.parameter_count + call.result_count):
         words(call.slots)[i] = words(addresses)[i]
     number = 0
@@ -151,7 +183,7 @@ def direct(block: int, addresses: int) -> int:
     if number < 0:
         test = read_test(read_row(call.rows, ~number).words, 0)
         words(addresses)[0] = words(words(call.slots)[test.value_slot])[0]
-    atomic_swap(call.lock, 0)
+    atomic_swap(call.workspace + WORD * LOCK, 0)
     return min(number, 0)
 
 
@@ -161,11 +193,14 @@ def entry(owner: int, arguments: int, count: int) -> int:
     if not accepts(block, arguments, count):
         incref(call.declined)
         return call.declined
-    if not take_turn(call.lock, words(call.pool)[GENERATION]):
+    if not take_turn(block):
         return 0
+    arena = move_in(block)
+    incref(arena)  # another thread may replace it with a larger one
     results = new_tuple(call.result_count)
     succeeded = results != 0 and execute(block, arguments, results + TUPLE_ITEMS)
-    atomic_swap(call.lock, 0)
+    atomic_swap(call.workspace + WORD * LOCK, 0)
+    decref(arena)
     if succeeded and not call.single:
         return results
     only = words(results + TUPLE_ITEMS)[0] if succeeded else 0

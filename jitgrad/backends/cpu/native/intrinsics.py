@@ -65,6 +65,10 @@ def _atomic(op: str) -> Any:
     return staged(lambda address, x: builder().atomic_rmw(op, _pointer(address), x.ir, "seq_cst"), types.int64)
 
 
+def _publish(address: Value, x: Value) -> None:
+    builder().store_atomic(x.ir, _pointer(address), "release", 8)
+
+
 def _pause() -> None:
     if builder().module.triple.startswith("x86"):
         call("llvm.x86.sse2.pause", ir.VoidType())
@@ -79,5 +83,6 @@ octets = staged(lambda address: _pointer(address, ir.IntType(8)), types.CPointer
 two_words = staged(lambda: builder().ptrtoint(cgutils.alloca_once(builder(), I64, 2), I64), types.int64)
 atomic_read = staged(lambda address: builder().load_atomic(_pointer(address), "seq_cst", 8, typ=I64), types.int64)
 atomic_add, atomic_swap = _atomic("add"), _atomic("xchg")
+publish = staged(_publish)  # visible after all earlier stores, and the thread does not wait for it
 atomic_swap_if = staged(_swap_if, types.boolean)
 pause = staged(_pause)

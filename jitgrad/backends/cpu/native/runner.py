@@ -4,17 +4,22 @@ The caller alone walks the program. For a parallel row it puts a range of tasks 
 a task by compare-and-swap, from the front of its own range or the back of another's, and only then reads what the
 task is. So a worker touches a program's memory only while it holds one of its tasks, and the caller waits for tasks,
 never for threads: one that is asleep or late just has its share taken.
+
+No word is written by all threads. The caller's stores to the seats overlap, sleepers are woken down a tree, and a
+worker looks at only a logarithmic number of other seats.
 """
 
 import time
 
 from jitgrad.backends.cpu.blocks import (
-    ALONE_UNTIL,
     ASLEEP,
     BELL,
     COUNTED,
     LAST_STALL,
+    NARROW_UNTIL,
     NEVER,
+    NEXT_TASK,
+    PENALTY,
     POLL_CYCLES,
     RANGE,
     ROW,
@@ -24,7 +29,9 @@ from jitgrad.backends.cpu.blocks import (
     SLOTS,
     STOPPING,
     TAKEN,
+    TEAM,
     UNFINISHED,
+    WIDTH,
     WORD,
     Band,
     Call,
@@ -44,6 +51,7 @@ from jitgrad.backends.cpu.native.intrinsics import (
     native,
     octets,
     pause,
+    publish,
     reader,
     two_words,
     words,
@@ -52,6 +60,7 @@ from jitgrad.backends.cpu.native.intrinsics import (
 MONOTONIC = time.CLOCK_MONOTONIC
 SPINS_PER_LOOK = 256  # between looks at the clock
 YIELD_AFTER, SLEEP_AFTER, STALL = 100_000, 2_000_000, 500_000  # nanoseconds
+LONGEST_PENALTY, WIDEN_EVERY = 100_000_000, 10_000_000
 ROW_BYTES = WORD * len(Row._fields)
 
 read_call, read_row, read_test = reader(Call), reader(Row), reader(Test)
@@ -69,41 +78,75 @@ def now() -> int:
 
 
 @native
-def take_tasks(pool: int, thread: int, threads: int, scratch: int) -> None:
-    """Runs this thread's tasks, then any that the others have not started.
+def seat_of(pool: int, thread: int) -> int:
+    return pool + SEAT_BYTES * (1 + thread)
 
-    The caller visits every seat, even if its own was emptied for it. A worker learns of the others from a task.
-    """
-    visited = 0
-    while visited < threads:
-        seat = pool + SEAT_BYTES * (1 + (thread if visited == 0 else (thread + visited) % threads))
+
+@native
+def wake_children(pool: int, thread: int, team: int) -> None:
+    for child in range(2 * thread + 1, min(2 * thread + 3, team)):
+        seat = seat_of(pool, child)
+        if atomic_read(seat + WORD * ASLEEP) and atomic_swap(seat + WORD * ASLEEP, 0):
+            release_lock(words(seat)[BELL])
+
+
+@native
+def take_tasks(pool: int, thread: int, owner: int, scratch: int) -> int:
+    """Runs what is left on the owner's seat. Returns the size of the team if others may have tasks to spare."""
+    seat, others = seat_of(pool, owner), 0
+    while True:
         tasks = atomic_read(seat + WORD * RANGE)
         first, stop = tasks >> 32, tasks & 0xFFFFFFFF
         if first == stop:
-            visited += 1
-        elif atomic_swap_if(seat + WORD * RANGE, tasks, tasks - 1 if visited else tasks + (1 << 32)):
-            row = read_row(words(seat)[ROW], 0)
-            task = stop - 1 if visited else first
+            return others
+        if atomic_swap_if(seat + WORD * RANGE, tasks, tasks + (1 << 32) if thread == owner else tasks - 1):
+            row, team = read_row(words(seat)[ROW], 0), words(seat)[TEAM]
+            if thread == owner:
+                wake_children(pool, thread, team)
+            task = first if thread == owner else stop - 1
             invoke(row.kernel, row.words, words(seat)[SLOTS], row.boxes + task * row.box_bytes, scratch)
-            if row.tasks > row.threads:
-                threads = row.threads
+            others = team if row.tasks > team else 0
             atomic_add(seat + WORD * UNFINISHED, -1)
 
 
 @native
-def run_parallel(pool: int, address: int, slots: int, scratch: int) -> None:
-    row, state, start = read_row(address, 0), words(pool), now()
-    for thread in range(row.threads - 1, -1, -1):
-        seat = pool + SEAT_BYTES * (1 + thread)
-        first, stop = row.tasks * thread // row.threads, row.tasks * (thread + 1) // row.threads
-        words(seat)[ROW], words(seat)[SLOTS], words(seat)[UNFINISHED] = address, slots, stop - first
-        atomic_swap(seat + WORD * RANGE, first << 32 | stop)
-        if atomic_read(seat + WORD * ASLEEP) and atomic_swap(seat + WORD * ASLEEP, 0):
-            release_lock(words(seat)[BELL])
-    take_tasks(pool, 0, row.threads, scratch)
+def width_now(pool: int) -> int:
+    """The most threads that a row may have. Once a penalty has run out, that doubles at short intervals."""
+    state = words(pool)
+    over = now() - state[NARROW_UNTIL]
+    return max(state[WIDTH], 1) << (0 if over < 0 else min(1 + over // WIDEN_EVERY, 20))
+
+
+@native
+def note_stall(pool: int, team: int, waited: int) -> None:
+    """A worker lost its core in mid-task. If that repeats, a quarter of the team sits out, for longer each time.
+
+    The first penalty is as short as the stall, so a passing disturbance costs little more than itself.
+    """
+    state, end = words(pool), now()
+    if end - max(state[LAST_STALL], state[NARROW_UNTIL]) < min(16 * waited, LONGEST_PENALTY):
+        state[PENALTY] = min(max(2 * state[PENALTY], waited), LONGEST_PENALTY)
+        state[WIDTH], state[NARROW_UNTIL] = team * 3 // 4, end + state[PENALTY]
+    else:
+        state[PENALTY] = 0
+    state[LAST_STALL] = end
+
+
+@native
+def run_parallel(pool: int, address: int, begin: int, end: int, team: int, slots: int, scratch: int) -> None:
+    """Shares out some of a row's tasks, and returns when they are done."""
+    start = now()
+    for thread in range(team - 1, -1, -1):
+        seat = seat_of(pool, thread)
+        first, stop = begin + (end - begin) * thread // team, begin + (end - begin) * (thread + 1) // team
+        words(seat)[ROW], words(seat)[SLOTS], words(seat)[TEAM] = address, slots, team
+        words(seat)[UNFINISHED] = stop - first
+        publish(seat + WORD * RANGE, first << 32 | stop)
+    for thread in range(team):
+        take_tasks(pool, 0, thread, scratch)
     spins, waiting_since = 0, 0
-    for thread in range(row.threads):
-        while atomic_read(pool + SEAT_BYTES * (1 + thread) + WORD * UNFINISHED):
+    for thread in range(team):
+        while atomic_read(seat_of(pool, thread) + WORD * UNFINISHED):
             pause()
             spins += 1
             if spins == SPINS_PER_LOOK:
@@ -111,13 +154,9 @@ def run_parallel(pool: int, address: int, slots: int, scratch: int) -> None:
             elif spins % SPINS_PER_LOOK == 0 and now() - waiting_since > YIELD_AFTER:
                 sched_yield()
     if waiting_since:
-        # A long wait means that a worker lost its core in mid-task. If that repeats, threads cost more than they save.
-        end = now()
-        waited = end - waiting_since
+        waited = now() - waiting_since
         if waited > STALL + waiting_since - start:
-            if end - max(state[LAST_STALL], state[ALONE_UNTIL]) < 16 * waited:
-                state[ALONE_UNTIL] = end + min(32 * waited, 1_000_000_000)
-            state[LAST_STALL] = end
+            note_stall(pool, team, waited)
 
 
 @native
@@ -155,11 +194,11 @@ def band(block: int, slots: int, box: int, scratch: int) -> int:
 def run_rows(block: int, number: int) -> int:
     """Runs from a row to the end, or until it is time to poll. Returns the next row, or `~row` of a failed check."""
     call = read_call(block, 0)
-    state = words(call.pool)
+    state, progress = words(call.pool), words(call.workspace)
     # The pool serves one caller at a time; any other works alone.
-    shares = 1 < call.threads <= state[SIZE] and not state[STOPPING] and now() > state[ALONE_UNTIL]
-    shares = shares and atomic_swap_if(call.pool + WORD * TAKEN, 0, 1)
-    looped = 0
+    width = width_now(call.pool) if 1 < call.threads <= state[SIZE] and not state[STOPPING] else 1
+    shares = width > 1 and atomic_swap_if(call.pool + WORD * TAKEN, 0, 1)
+    looped, stalled = 0, state[LAST_STALL]
     while 0 <= number < call.row_count:
         row = read_row(call.rows, number)
         if row.kernel == 0:
@@ -177,11 +216,20 @@ def run_rows(block: int, number: int) -> int:
                     break
                 continue
             looped += test.cycles  # a loop in bands may take all its steps without a jump
-        elif shares and row.threads > 1:
-            run_parallel(call.pool, call.rows + number * ROW_BYTES, call.slots, call.scratch)
         else:
-            for task in range(row.tasks):
-                invoke(row.kernel, row.words, call.slots, row.boxes + task * row.box_bytes, call.scratch)
+            begin, end = 0, row.tasks
+            if row.wave:
+                begin, end = progress[NEXT_TASK], min(progress[NEXT_TASK] + row.wave, end)
+                progress[NEXT_TASK] = end % row.tasks
+            team = min(row.threads, end - begin, width) if shares else 1
+            if team > 1:
+                run_parallel(call.pool, call.rows + number * ROW_BYTES, begin, end, team, call.slots, call.scratch)
+                width = width if state[LAST_STALL] == stalled else width_now(call.pool)
+            else:
+                for task in range(begin, end):
+                    invoke(row.kernel, row.words, call.slots, row.boxes + task * row.box_bytes, call.scratch)
+            if end < row.tasks:
+                break
         number += 1
         if row.polls:
             break
@@ -192,12 +240,15 @@ def run_rows(block: int, number: int) -> int:
 
 def worker(pool: int, thread: int) -> int:
     """Spins while steps keep coming, yields its core when they pause, and then sleeps."""
-    seat = pool + SEAT_BYTES * (1 + thread)
-    spins, idle_since = 0, 0
+    seat = seat_of(pool, thread)
+    spins, idle_since, scratch = 0, 0, words(seat)[SCRATCH]
     while True:
         tasks = atomic_read(seat + WORD * RANGE)
         if tasks >> 32 != tasks & 0xFFFFFFFF:
-            take_tasks(pool, thread, 1, words(seat)[SCRATCH])
+            team, distance = take_tasks(pool, thread, thread, scratch), 1
+            while distance < team:
+                take_tasks(pool, thread, (thread + distance) % team, scratch)
+                distance *= 2
             spins = 0
             continue
         pause()

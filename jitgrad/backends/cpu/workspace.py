@@ -1,0 +1,30 @@
+"""The memory that the traces of one function work in, and the lock by which they take turns at it."""
+
+import functools
+
+import numpy as np
+
+from jitgrad.backends.cpu import blocks
+from jitgrad.trace.variable import aligned_empty
+
+_BYTE = np.dtype(np.uint8)
+
+
+class Workspace:
+    """One arena, as large as the largest trace needs. When it moves, each trace follows at its next call."""
+
+    def __init__(self) -> None:
+        self._kept, self._words = blocks.Words(), np.zeros(blocks.WORKSPACE_WORDS, np.int64)
+        self.address = self._kept.data(self._words)
+        self._cell = np.empty(1, object)  # so that one store replaces the arena for Python and native code alike
+        self._words[blocks.ARENA] = self._kept.data(self._cell)
+        self.filled = 0  # the bytes of the arena that the system is known to have supplied
+
+    @functools.cached_property
+    def scratch(self) -> int:
+        return self._kept.data(aligned_empty((blocks.SCRATCH_BYTES,), _BYTE))
+
+    def reserve(self, nbytes: int) -> None:
+        """A call that is under way holds a reference to the old arena, and ends there."""
+        if self._cell[0] is None or nbytes > self._cell[0].nbytes:
+            self.filled, self._cell[0] = 0, aligned_empty((nbytes,), _BYTE)
