@@ -35,7 +35,7 @@ def windowed(layout: Layout, window: Window) -> Layout:
     return Layout(offset, tuple(stride * positions.step for stride, positions in zip(layout.strides, window)))
 
 
-def _reshaped(layout: Layout, old: Shape, new: Shape) -> Layout | None:
+def reshaped(layout: Layout, old: Shape, new: Shape) -> Layout | None:
     """Each new axis must lie within a run of old axes that is evenly spaced in memory."""
     axes = list(zip(squeezed(old, old), squeezed(layout.strides, old)))
     strides, left, stride = [], 1, 1  # what is left of the current run, and its next stride
@@ -56,7 +56,7 @@ def through_view(layout: Layout, view: Node) -> Layout | None:
     """The layout of a view, given that of its input. None means that it takes a copy."""
     source = view.inputs[0].shape
     if view.op == "reshape":
-        return _reshaped(layout, source, view.shape)
+        return reshaped(layout, source, view.shape)
     if view.op == "slice":
         return windowed(layout, view.attributes["window"])
     if view.op == "slide":

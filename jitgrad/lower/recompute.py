@@ -1,60 +1,135 @@
-"""Computes again, in each kernel that reads it, a large array that is quickly made from small ones.
+"""Computes a cheap value again in each kernel that reads it, where that moves fewer bytes than storing it.
 
-A difference between every point and every mean is far larger than the points and the means. Storing it for the
-backward pass costs more than subtracting again.
+A difference between every point and every mean is far larger than the points and the means. And a batch norm's
+centred, scaled and rectified values all follow from its input, which its gradient reads anyway.
 """
 
-from collections import Counter
+from collections import defaultdict
+from typing import NamedTuple
 
-from jitgrad.graph.node import Node
-from jitgrad.lower.fuse import Group, repeats
-from jitgrad.lower.layout import squeezed
-from jitgrad.lower.materialise import Read, Work
+from jitgrad.graph.node import Node, Shape
+from jitgrad.lower.fuse import LARGEST_GROUP, Group, domain, repeats
+from jitgrad.lower.layout import contiguous, is_ordered, reshaped, squeezed
+from jitgrad.lower.materialise import GENERATED, Read, Work
 
-MOST_STEPS = 4
+MOST_STEPS = 8
+STORE_COST = 2  # in loads, since a line is read before it is written
 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _CHEAP = frozenset({"add", "subtract", "multiply", "negative", "absolute", "where", *_COMPARISONS})
 
 
-def _cheap_nodes(work: Work) -> dict[Node, int]:
-    """The nodes that a few steps make from broadcast arrays alone, and the number of steps."""
-    steps: dict[Node, int] = {}
-    for node, reads in work.reads.items():
-        if node.op in _CHEAP and node not in work.results:
-            large = [(i, read) for i, read in enumerate(reads) if 0 not in squeezed(read.layout.strides, node.shape)]
-            if all(read.source in steps and repeats(node, i, read) == () for i, read in large):
-                count = 1 + sum(steps[source] for source in {read.source for _, read in large})
-                if count <= MOST_STEPS:
-                    steps[node] = count
-    return steps
+class _Recipe(NamedTuple):
+    steps: list[Node]
+    loads: set[Node]  # the arrays of its own size that it starts from
+
+
+def _spans(node: Node, read: Read) -> bool:
+    return read.source.op not in GENERATED and 0 not in squeezed(read.layout.strides, node.shape)
+
+
+class _Recomputer:
+    def __init__(self, work: Work, groups: list[Group]) -> None:
+        self.work = work
+        self.group_of = {node: group for group in groups for node in group.members}
+        self.readers: dict[Node, dict[Node, None]] = defaultdict(dict)
+        self.loads: dict[Group, set[Node]] = defaultdict(set)
+        self.copies: dict[tuple[Group, Node, Shape], Node] = {}
+        self.originals: dict[Node, Node] = {}
+        self.preceding: dict[Node, list[Node]] = defaultdict(list)  # the copies that were made for each reader
+        for node in work.reads:
+            self._note(node)
+
+    def _note(self, node: Node) -> None:
+        for read in self.work.reads[node]:
+            self.readers[read.source][node] = None
+            self.loads[self.group_of[node]].add(read.source)
+
+    def _outside(self, node: Node) -> list[Node]:
+        return [reader for reader in self.readers[node] if self.group_of[reader] is not self.group_of[node]]
+
+    def _recipe(self, value: Node) -> _Recipe | None:
+        """How the value follows from arrays that are in memory in any case."""
+        recipe, pending = _Recipe([], set()), [value]
+        while pending:
+            node = pending.pop()
+            if node.op not in _CHEAP or len(recipe.steps) == MOST_STEPS:
+                return None
+            recipe.steps.append(node)
+            for source in (read.source for read in self.work.reads[node] if _spans(node, read)):
+                if source.op == "variable":  # a late read would hold up its update
+                    return None
+                if self.group_of.get(source) is not self.group_of[value] or self._outside(source):
+                    recipe.loads.add(source)
+                elif source not in recipe.steps and source not in pending:
+                    pending.append(source)
+        return recipe
+
+    def _fits(self, recipe: _Recipe, value: Node, reader: Node) -> bool:
+        """Whether the reader takes the value in order, and the recipe's strides can take the reader's shape."""
+        shape = domain(reader)
+        like = Node(value.op, (), shape, value.dtype)
+        return (
+            len(self.group_of[reader].members) + len(recipe.steps) <= LARGEST_GROUP
+            and like.size == value.size
+            and all(
+                repeats(reader, position, read._replace(source=like)) == () and is_ordered(read.layout, shape)
+                for position, read in enumerate(self.work.reads[reader])
+                if read.source is value
+            )
+            and all(reshaped(read.layout, x.shape, shape) for x in recipe.steps for read in self.work.reads[x])
+        )
+
+    def _copy(self, recipe: _Recipe, node: Node, reader: Node) -> Node:
+        group, shape = self.group_of[reader], domain(reader)
+        key = group, self.originals.get(node, node), squeezed(shape, shape)
+        if key not in self.copies:
+            reads = [
+                Read(self._copy(recipe, source, reader), contiguous(shape))
+                if source in recipe.steps
+                else Read(source, reshaped(layout, node.shape, shape) or layout)
+                for source, layout in self.work.reads[node]
+            ]
+            copy = self.copies[key] = Node(node.op, node.inputs, shape, node.dtype, line=node.line)
+            self.work.reads[copy], self.group_of[copy], self.originals[copy] = reads, group, key[1]
+            group.members.append(copy)
+            self.preceding[reader].append(copy)
+            self._note(copy)
+        return self.copies[key]
+
+    def consider(self, value: Node) -> None:
+        readers = self._outside(value)
+        recipe = self._recipe(value) if readers and value not in self.work.results else None
+        if recipe is None or not all(self._fits(recipe, value, reader) for reader in readers):
+            return
+        groups = {self.group_of[reader] for reader in readers}
+        added = sum(x.dtype.itemsize for group in groups for x in recipe.loads - self.loads[group])
+        if added >= (len(groups) + STORE_COST) * value.dtype.itemsize:
+            return
+        for reader in readers:
+            copy = self._copy(recipe, value, reader)
+            self.work.reads[reader] = [
+                x._replace(source=copy) if x.source is value else x for x in self.work.reads[reader]
+            ]
+            del self.readers[value][reader]
+            self.readers[copy][reader] = None
+            self.loads[self.group_of[reader]].discard(value)
+
+    def drop_unread(self, nodes: list[Node]) -> None:
+        for node in reversed(nodes):
+            if node.op in _CHEAP and not self.readers[node] and node not in self.work.results:
+                for source, _ in self.work.reads.pop(node):
+                    self.readers[source].pop(node, None)
+                self.group_of[node].members.remove(node)
 
 
 def recompute(work: Work, groups: list[Group]) -> list[Group]:
     """Changes the work and the groups, and returns those that still have members."""
-    cheap = _cheap_nodes(work)
-    if not cheap:
-        return groups
-    group_of = {node: group for group in groups for node in group.members}
-    copies: dict[tuple[Group, Node], Node] = {}
-    before, work.reads = work.reads, {}
-
-    def local(group: Group, node: Node, position: int, read: Read) -> Read:
-        source = read.source
-        if source not in cheap or group_of[source] is group or repeats(node, position, read) != ():
-            return read
-        if (group, source) not in copies:
-            copy = copies[group, source] = source.with_inputs(source.inputs)
-            work.reads[copy] = [local(group, source, *each) for each in enumerate(before[source])]
-            group.members.append(copy)
-        return read._replace(source=copies[group, source])
-
-    for node, reads in before.items():
-        work.reads[node] = [local(group_of[node], node, *each) for each in enumerate(reads)]
-
-    uses = Counter(read.source for reads in work.reads.values() for read in reads)
-    for node in reversed(cheap):
-        if not uses[node]:
-            uses.subtract(read.source for read in work.reads.pop(node))
-            group_of[node].members.remove(node)
+    nodes, recomputer = list(work.reads), _Recomputer(work, groups)
+    for node in nodes:
+        if node.op in _CHEAP and node.size > 1:
+            recomputer.consider(node)
+    nodes = [x for node in nodes for x in (*recomputer.preceding.get(node, ()), node)]
+    work.reads = {node: work.reads[node] for node in nodes}
+    recomputer.drop_unread(nodes)
     return [group for group in groups if group.members]

@@ -136,10 +136,19 @@ class Splitter:
         for step in fused.steps:
             if step.operand >= 0 and step.op != "constant":
                 access = fused.operands[step.operand]
-                yield from use(access, fused.kept + fused.reduced, access.strides, step.op in ("store", "put"))
+                kept = access.strides
+                if fused.chunk and step.inner:  # each part takes a stretch of one reduced axis
+                    kept = (fused.chunk * kept[len(fused.kept) + fused.chunked_axis], *kept[1:])
+                yield from use(access, fused.kept + fused.reduced, kept, step.op in ("store", "put"))
         if isinstance(instruction, Matmul):
             a, b, (*batch, rows, columns) = instruction.a, instruction.b, fused.kept
-            yield from use(a, (*batch, rows, instruction.depth), (*a.strides[:-1], 0))
+            if instruction.gathered:  # as if its rows, or else its depth, were evenly spaced over what they reach
+                reach = [fold.lengths[0] * abs(fold.strides[0]) for fold in instruction.gathered]
+                if a.buffer in self._changing:
+                    kept = (*a.strides[:-2], reach[0] // rows * (reach[0] >= reach[1]), 0)
+                    yield _Use(a.buffer, kept, a.buffer.nbytes, False)
+            else:
+                yield from use(a, (*batch, rows, instruction.depth), (*a.strides[:-1], 0))
             yield from use(b, (*batch, instruction.depth, columns), (*b.strides[:-2], 0, b.strides[-1]))
 
     @staticmethod
