@@ -32,6 +32,9 @@ class _Memory:
     in_c_order: bool | None = None  # whether NumPy is sure to lay it out so; worked out when first needed
     arrays: "weakref.WeakValueDictionary[int, Array]" = field(default_factory=weakref.WeakValueDictionary)
 
+    def __post_init__(self) -> None:
+        self.first = self.node  # which decides the layout, whatever is written later
+
 
 class _Alias(NamedTuple):
     """How an array looks at its memory: by one view node applied to an earlier alias, or else at all of it."""
@@ -79,6 +82,13 @@ def fresh(node: Node) -> Array:
     """A result that NumPy would give as a copy, although the node may be an old one."""
     result = Array(node)
     return _joined(result, _Alias(_Memory(node, _seal.number))) if node.shape and node.number < _seal.number else result
+
+
+def laid_out(x: Array, order: str) -> Array:
+    """Notes the order that was asked for a new array."""
+    if order in ("C", "F") and sum(length > 1 for length in x.shape) > 1:
+        _alias(x).memory.in_c_order = order == "C"
+    return x
 
 
 def viewable(x: Any) -> Array:
@@ -139,7 +149,7 @@ def _merges_axes(step: Node) -> bool:
 def _in_c_order(memory: _Memory) -> bool:
     """NumPy's results follow the layout of their operands, so anything made from a rearranged array is in doubt."""
     if memory.in_c_order is None:
-        sources = ancestors([memory.node], lambda x: sum(length > 1 for length in x.shape) > 1 and x.op != "matmul")
+        sources = ancestors([memory.first], lambda x: sum(length > 1 for length in x.shape) > 1 and x.op != "matmul")
         memory.in_c_order = not any(x.op in ("transpose", "gather") for x in sources)
     return memory.in_c_order
 

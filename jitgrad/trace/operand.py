@@ -154,7 +154,7 @@ class Operand:
 
     sum, mean, var, std, prod = map(_method, (np.sum, np.mean, np.var, np.std, np.prod))
     max, min, argmax, argmin, any, all = map(_method, (np.max, np.min, np.argmax, np.argmin, np.any, np.all))
-    dot, take, round, copy = map(_method, (np.dot, np.take, np.round, np.copy))
+    dot, take, round = map(_method, (np.dot, np.take, np.round))
     ravel, squeeze, swapaxes = map(_method, (np.ravel, np.squeeze, np.swapaxes))
     cumsum, cumprod, repeat, argsort = map(_method, (np.cumsum, np.cumprod, np.repeat, np.argsort))
     diagonal, trace, nonzero, searchsorted = map(_method, (np.diagonal, np.trace, np.nonzero, np.searchsorted))
@@ -189,6 +189,9 @@ class Operand:
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
         return dispatch(np.clip, (self, min, max), {})
+
+    def copy(self, order: str = "C") -> Any:
+        return dispatch(np.copy, (self, order), {})
 
     def flatten(self, order: str = "C") -> Any:
         return self.reshape(-1, order=order).copy()

@@ -13,7 +13,7 @@ from jitgrad.graph import build
 from jitgrad.graph.node import Shape
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.inputs import supported
-from jitgrad.trace.mutation import fresh, has_gaps, view, viewable
+from jitgrad.trace.mutation import fresh, has_gaps, laid_out, view, viewable
 from jitgrad.trace.operand import FUNCTIONS, implements
 from jitgrad.trace.ufuncs import broadcast_shape, common_dtype
 
@@ -61,7 +61,7 @@ def array(a: Any, dtype: Any = None, *, ndmin: int = 0) -> Array:
 
 @implements(np.copy)
 def copy(a: Any, order: str = "K") -> Array:
-    return array(a)
+    return laid_out(array(a), order)
 
 
 @implements(np.asarray, np.asanyarray, np.ascontiguousarray)

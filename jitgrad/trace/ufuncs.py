@@ -267,6 +267,9 @@ for _ufunc, _definition in _DEFINITIONS.items():
 def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Array:
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     result: Any = Array(lift(a))
+    if result.dtype.kind in "iu":  # a Python int beyond the dtype's range is no bound
+        low = None if type(low) is int and low < np.iinfo(result.dtype).min else low
+        high = None if type(high) is int and high > np.iinfo(result.dtype).max else high
     result = result if low is None else np.maximum(result, low)
     return result if high is None else np.minimum(result, high)
 

@@ -24,6 +24,8 @@ CASES = [
     "a, b = np.split(y, 2, 1); a *= b; np.expand_dims(y, 0)[0, 0] = 1; np.einsum('ij->ji', y)[0] += x[0, :3]",
     "y = np.zeros((4, 4), x.dtype, like=x)\nfor k in range(3): y[k + 1] = y[k] * x[k] + x[k]",
     "r = y[i[0]]; r *= x[0]; y[i[1]][i[3]] = 5; y[:, i[0]] += x[:, 0]; y[2, 0] = 1; y += r + y[i[1], i[0]]",
+    "y = x.T.copy(); f = y.reshape(-1); f[::5] = x[0, :3]; y[0] *= 2; y = f + y.ravel()",
+    "y.T[1] = x[:, 0]; f = y.reshape(-1); f[::5] = x[0, :3]",
     "for row in y: row *= row.sum()",
     "np.fill_diagonal(y, x[0]); np.put(y, [1, 11], x[2, :1]); np.put_along_axis(y, i[:3, None], x[:, :1], 1)",
     "np.copyto(y, x[0], where=x > 0); np.multiply(y, x, out=y); y[0].fill(2); y[1].sort()",
@@ -77,6 +79,12 @@ def beside_a_doubtful_reshape(x):
     return flat
 
 
+def through_a_reshape_in_fortran_order(x):
+    y = x.copy("F")
+    y.reshape(-1)[0] = 1
+    return y
+
+
 def from_inside_a_loop(x):
     y = x * 2
     jg.scan(lambda carry, row: (carry, y.fill(0)), 0.0, x)
@@ -92,6 +100,7 @@ def from_inside_a_loop(x):
         (lambda x: np.exp(x, out=np.ones((3, 4))), jg.TraceError, r"np.zeros\(n, like=x\)"),
         (lambda x: np.ones((3, 4)).__setitem__(0, x[0]), jg.TraceError, r"np.zeros\(n, like=x\)"),
         (beside_a_doubtful_reshape, jg.TraceError, "may or may not share"),
+        (through_a_reshape_in_fortran_order, jg.TraceError, "may or may not share"),
         (from_inside_a_loop, jg.TraceError, "from outside"),
         (lambda x: np.broadcast_to(x[0] * 2, (2, 4)).fill(0), ValueError, "read-only"),
         (lambda x: (x * 2).__setitem__(0, x), ValueError, r"\(3, 4\) in a selection of shape \(4,\)"),

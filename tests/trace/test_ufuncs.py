@@ -137,6 +137,10 @@ def test_clip_and_round_match_numpy(transform, dtype):
     assert_matches_numpy(transform, both, np.array([-26, -1.5, 0.26, 0.5, 2.5, 14]).astype(dtype))
 
 
+def test_clip_ignores_a_bound_that_the_dtype_cannot_reach(transform):
+    assert_matches_numpy(transform, lambda x: (np.clip(x, -1, 2), x.clip(1, 300)), np.array([0, 3, 255], np.uint8))
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_logarithms_of_exact_powers_are_whole(transform, dtype):
     twos, tens = np.arange(-60, 60), np.arange(11)
