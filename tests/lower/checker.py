@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from jitgrad.lower.program import Check, Matmul
+from jitgrad.lower.program import Check, Matmul, Routine, whole
 
 
 def positions(access, shape):
@@ -26,6 +26,10 @@ def touches(instruction):
     """An (op, access, positions) for each access to memory."""
     if isinstance(instruction, Check):
         return [("load", access, np.array(access.offset)) for access in instruction.accesses]
+    if isinstance(instruction, Routine):
+        reads = [("factor", x, positions(x, shape)) for x, shape in zip(instruction.inputs, instruction.shapes)]
+        writes = [("store", whole(x), positions(whole(x), x.shape)) for x in instruction.written]
+        return [touch for touch in reads + writes if touch[2].size]
     if isinstance(instruction, Matmul):
         *batch, rows, columns = instruction.epilogue.kept
         sides = (instruction.a, (rows, instruction.depth)), (instruction.b, (instruction.depth, columns))

@@ -1,0 +1,30 @@
+"""Runs a range of random programs, and prints each that fails as a script. From tests/: `python -m fuzz 0 1000`."""
+
+import argparse
+import sys
+from collections import Counter
+
+from fuzz.search import report
+
+from jitgrad import backends
+
+parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
+parser.add_argument("start", type=int, help="the first seed")
+parser.add_argument("stop", type=int, help="one past the last seed")
+parser.add_argument("--backend", choices=backends.NAMES, default="numpy")
+parser.add_argument("--tries", type=int, default=150, help="how many smaller scripts to try for each failure")
+parser.add_argument("--verbose", action="store_true", help="print each seed first, to find one that crashes")
+options = parser.parse_args()
+
+counts = Counter()
+for seed in range(options.start, options.stop):
+    if options.verbose:
+        print(f"seed {seed}", file=sys.stderr, flush=True)
+    if failure := report(seed, options.backend, counts, options.tries):
+        print(failure, flush=True)
+    counts.update(programs=1, failures=int(bool(failure)))
+print(
+    f"# {counts['programs']} programs on {options.backend}, {counts['failures']} failed. Of {counts['elements']} elements,"
+    f" {counts['vague']} in {counts['vague_programs']} programs were too ill-conditioned to check to 1%."
+)
+sys.exit(bool(counts["failures"]))

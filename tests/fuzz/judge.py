@@ -1,0 +1,139 @@
+"""Runs a script compiled, compares it with the reference, and shrinks one that fails."""
+
+import contextlib
+import traceback
+import warnings
+from dataclasses import replace
+from unittest import mock
+
+import numpy as np
+from fuzz import interpreter, reference
+from fuzz.scripts import HEADER, execute
+from lower import checker
+
+import jitgrad as jg
+from jitgrad import backends
+from jitgrad.backends.cpu import tasks, tuning
+from jitgrad.backends.cuda import tuning as cuda_tuning
+from jitgrad.lower.program import Jump
+
+ROUNDINGS = 8  # that a result may be off by itself
+SPREAD = 3  # times the furthest that a disturbed run strays
+MOST_DISTURBED = 24
+VAGUE = 0.01  # an element that is only known to within this share of its array's largest is counted as unchecked
+
+TUNINGS = {
+    "cpu": tuning.TUNING,
+    "cuda": cuda_tuning.TUNING,
+    # Every sum and product is split, however small.
+    "split": tuning.TUNING._replace(
+        reduction_parts=lambda results, length, along_rows: 2 + length % 3,
+        matmul_parts=lambda batch, rows, columns, depth, transposed: 2 + depth % 3,
+        held_back=0,
+    ),
+}
+
+
+@contextlib.contextmanager
+def tuned(backend, name):
+    """With "split", threads also share out whatever they can."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.object(backends.load(backend), "TUNING", TUNINGS[name]))
+        if backend == "numpy":
+            stack.enter_context(mock.patch.object(backends.load(backend), "Executable", interpreter.Executable))
+        if name == "split":
+            stack.enter_context(mock.patch.multiple(tasks, CYCLES_PER_THREAD=0.01, CYCLES_PER_MOVED_BYTE=0))
+            stack.enter_context(mock.patch("jitgrad.lower.arrange._WORTH_COPYING", 1))
+        yield
+
+
+def _check(program):
+    """The checker follows straight lines only."""
+    unrolled = replace(program, instructions=interpreter.plain(program.instructions))
+    if len(unrolled.instructions) < 60 and not any(isinstance(x, Jump) for x in unrolled.instructions):
+        checker.check_memory(unrolled)
+    if not any(isinstance(x, Jump) for x in program.instructions):
+        checker.check_arena(program)
+        checker.check_state(program)
+
+
+def run(script, backend):
+    """The outputs and then the Variables, after each call."""
+    names = {x.name: x.value() for x in script.named("c")} | {x.name: jg.Variable(x.value()) for x in script.named("s")}
+    compiled, values = jg.jit(execute(HEADER + script.function(), names)["main"], backend), []
+    for call in range(script.calls):
+        given = {x: x.value(call) for x in script.named("a")}
+        values += compiled(np.zeros(1), *given.values())
+        values += [names[x.name].numpy() for x in script.named("s")]
+        for x, now in [*given.items(), *((x, names[x.name]) for x in script.named("c"))]:
+            assert now.tobytes() == x.value(call * (x in given)).tobytes(), f"the input {x.name} changed"
+    if backend == "numpy" and not script.large:
+        _check(compiled.program(np.zeros(1), *given.values()))
+    return list(map(np.asarray, values))
+
+
+class _Comparison:
+    """One result, and the error that it is allowed so far."""
+
+    def __init__(self, name, found, expected):
+        self.name, self.allowed = name, 0.0
+        eps = np.finfo(found.dtype).eps if found.dtype.kind == "f" else 0
+        if isinstance(expected, reference.Slope):
+            terms = found * reference.direction(found.shape).astype(reference.WIDE)
+            found, self.allowed = terms.sum(), ROUNDINGS * eps * np.sqrt(np.nansum(terms**2) + found.size)
+        self.found, self.expected = self._plain(found), self._plain(expected)
+        self.allowed += ROUNDINGS * eps * np.where(np.isfinite(self.expected), abs(self.expected), 0)
+        self.error = self._distance(self.found)
+
+    @staticmethod
+    def _plain(x):
+        return np.asarray(x.value if isinstance(x, reference.Slope) else x, reference.WIDE)
+
+    def _distance(self, x):
+        same = (x == self.expected) | (np.isnan(x) & np.isnan(self.expected))
+        return np.where(same, 0, np.nan_to_num(abs(x - self.expected), nan=np.inf, posinf=np.inf))
+
+    def widen(self, disturbed):
+        self.allowed = np.maximum(self.allowed, SPREAD * self._distance(self._plain(disturbed)))
+
+    @property
+    def wrong(self):
+        return self.error > self.allowed
+
+    @property
+    def vague(self):
+        """The elements that pass only because the program is ill-conditioned, or on a kink."""
+        return np.sum(self.error > VAGUE * np.max(abs(self.expected), initial=1, where=np.isfinite(self.expected)))
+
+    def __str__(self):
+        at = tuple(map(int, np.argwhere(self.wrong)[0]))
+        values = f"{self.found[at]:.9g} for {self.expected[at]:.9g} +- {self.allowed[at]:.2g}"
+        return f"{self.name} is wrong in {self.wrong.sum()} of {self.wrong.size} places, such as {at}: {values}"
+
+
+def fault(script, backend, counts=None):
+    """What is wrong, if anything. An exception means that the script itself is."""
+    with warnings.catch_warnings(action="ignore"):
+        expected = reference.run(script)
+        try:
+            found = run(script, backend)
+        except Exception as failure:
+            return f"{type(failure).__name__}: {str(failure)[:2000]}\n{traceback.format_exc(-4)[:2000]}"
+        names = [*script.outputs, *(x.name for x in script.named("s"))] * script.calls
+        for name, x in zip(names, found, strict=True):
+            if (x.shape, x.dtype) != script.types[name]:
+                return f"Type: {name} is {x.shape, x.dtype}, and in NumPy {script.types[name]}"
+        comparisons = list(map(_Comparison, names, found, expected))
+        for seed in range(1, MOST_DISTURBED + 2):
+            wrong = [i for i, x in enumerate(comparisons) if x.wrong.any()]
+            if not wrong:
+                break
+            if seed > MOST_DISTURBED:
+                return f"Value: {comparisons[wrong[0]]}"
+            disturbed = reference.run(script, seed)
+            for i in wrong:
+                comparisons[i].widen(disturbed[i])
+        if counts is not None:
+            vague = sum(int(x.vague) for x in comparisons)
+            counts.update(elements=sum(x.found.size for x in comparisons), vague=vague, vague_programs=int(vague > 0))
+    return None

@@ -1,0 +1,211 @@
+"""The steps that hold other steps: loops, branches and transforms. And whole scripts, made of both kinds.
+
+A function's parameters take the names of the values that they stand for, so its body is written like any other code.
+"""
+
+import warnings
+
+import numpy as np
+from fuzz import steps
+from fuzz.author import Author
+from fuzz.reference import SMALL
+from fuzz.scripts import Line
+
+
+def _listed(names):
+    return f"[{', '.join(names)}]"
+
+
+def _body(a, most=4):
+    """Writes some steps, and returns the values that they leave unused."""
+    since = len(a.scope.pool)
+    for _ in range(a.randint(1, most)):
+        a.write(1, NESTED if a.chance(a.nesting / a.scope.depth) else a.theme)
+    return a.unused(since)
+
+
+def _results(a, text, *groups):
+    """Runs a line with a list of new names for each group."""
+    names = [[a.name() for _ in group] for group in groups]
+    flat = [name for group in names for name in group]
+    a.do(f"{', '.join(map(_listed, names))} = {text}", flat)
+    a.scope.pool += flat
+
+
+def _like(a, name, model):
+    """A value with the shape and dtype of `model`, made from the one named."""
+    shape, dtype = a.script.types[model]
+    name = a.fitted(name, shape, dtype)
+    return name if a.values[name].shape == shape else a.view(f"np.broadcast_to({name}, {shape})")
+
+
+def _carries(a):
+    names = [a.pick(lambda x: x.ndim == 2 or a.chance(0.4))[0] for _ in range(a.choice((1, 1, 2, 3)))]
+    return list(dict.fromkeys(names))
+
+
+def _following(a, carries, ends):
+    """The next value of each carry. Floats stay small, or are running totals."""
+    found = []
+    for carry in carries:
+        shape, dtype = a.script.types[carry]
+        end = a.fitted(ends.pop() if ends else a.pick()[0], shape, dtype)
+        forms = ["{0} + {1}", "{1}"] if dtype.kind != "f" else ["np.tanh({1})", "np.tanh({0} + {1})", "{0} / 2 + {1}"]
+        found.append(_like(a, a.let(a.choice(forms).format(carry, end)), carry) if a.chance(0.9) else carry)
+    if len({a.script.types[x] for x in carries}) == 1 and a.chance(0.3):
+        a.shuffle(found)
+    return found
+
+
+def _sequences(a, count, anywhere):
+    """Arrays to walk along, each with its axis and an example of a row, and the length of the walk."""
+    length, found = a.choice((1, 2, 3, 3, 4, 5, *(8, 17) * (a.scope.repeats == 1))), []
+    for _ in range(count):
+        name, x = a.pick()
+        axes = [i for i, n in enumerate(x.shape) if n == length or (not found and 0 < n < 10)]
+        axes = [i for i in axes if anywhere or i == 0]
+        if axes and a.chance(0.6):
+            axis = a.choice(axes)
+            length = x.shape[axis]
+        else:
+            shape = x.shape if a.chance(0.5) else (*x.shape[:-1], a.length())
+            axis = a.randint(0, len(shape)) * anywhere
+            name = a.new((*shape[:axis], length, *shape[axis:]), a.dtype())
+        a.bind(row := a.name(), np.take(a.values[name], 0, axis))
+        found.append((name, axis, row))
+    return *(zip(*found) if found else ((), (), ())), length
+
+
+def _unpack(a, names, source):
+    a.script.lines.append(Line(a.scope.depth, f"{_listed(names)} = {source}"))
+    a.scope.pool += names
+
+
+def scan(a):
+    carries = _carries(a)
+    xs, _, rows, length = _sequences(a, a.choice((0, 1, 1, 2)), anywhere=False)
+    counters = [a.view(f"np.full((), {a.randint(0, 2)}, like=like)", False)] if a.chance(0.25) else []
+    totals = [a.new(a.real()[1].shape)] if a.chance(0.3) else []
+    with a.function(length) as close:
+        a.script.lines.append(Line(a.scope.depth, f"{_listed(counters + carries + totals)} = carry"))
+        a.scope.pool += counters + carries
+        _unpack(a, rows, "row")
+        if a.chance(0.5):
+            a.write(a.randint(1, 2), [steps.product, steps.product, steps.binary])
+        ends = _body(a)
+        following = [a.view(f"{x} + {a.choice((1, 2, -1))}", False) for x in counters] + _following(a, carries, ends)
+        following += [a.let(f"{x} + {a.fitted(a.pick()[0], *a.script.types[x])}", pooled=False) for x in totals]
+        a.write(a.chance(0.3), [steps.product])
+        ys = [*ends[-1:], *(a.pick()[0] for _ in range(a.randint(0, 2)))]
+        f = close(["carry", "row"], f"{_listed(following)}, {_listed(ys)}")
+    f = f"jg.checkpoint({f})" if a.scope.pure and a.chance(0.15) else f
+    first = _listed(counters + carries + totals)
+    _results(a, f"jg.scan({f}, {first}, {_listed(xs)}, {length}, {a.chance(0.3)})", following, ys)
+
+
+def while_loop(a):
+    carries = _carries(a)
+    total = a.let(f"{a.pick()[0]}.sum()", pooled=False)
+    limit, count = a.view(f"{a.cast(total, 'int64')} % 4", False), a.view("np.full((), 0, like=like)", False)
+    with a.function(3) as close:
+        _unpack(a, [count, *carries], "carry")
+        following = _following(a, carries, _body(a))
+        f = close(["carry"], _listed([f"{count} + 1", *following]))
+    most = 4 if a.scope.order or a.chance(0.2) else None
+    loop = f"jg.while_loop(lambda carry: carry[0] < {limit}, {f}, {_listed([count, *carries])}, {most})"
+    _results(a, loop, [count, *carries])
+
+
+def cond(a):
+    total = a.let(f"{a.pick()[0]}.sum()", pooled=False)
+    with a.function() as close:
+        results = _body(a)[-2:]
+        if_true = close([], _listed(results))
+    with a.function() as close:
+        ends = _body(a, 2) if a.chance(0.7) else []
+        if_false = close([], _listed([_like(a, ends.pop() if ends else a.pick()[0], x) for x in results]))
+    _results(a, f"jg.cond({total} > 0.25, {if_true}, {if_false})", results)
+
+
+def vmap(a):
+    xs, axes, rows, length = _sequences(a, a.choice((1, 1, 2)), anywhere=True)
+    with a.function(length, pure=True) as close:
+        a.scope.pool += rows
+        results = _body(a)[-2:]
+        f = close(rows, _listed(results))
+    out = a.randint(0, min(a.values[x].ndim for x in results))
+    _results(a, f"jg.vmap({f}, {axes}, {out})({', '.join(xs)})", results)
+
+
+def _read_from_outside(a, start, outer, suits=lambda x: True):
+    """The floats that the lines from `start` on read and do not make."""
+    known = {*outer, *(x.name for x in a.script.named("a"))}
+    names = [x for x in sorted(a.mentioned(start) & known) if a.values[x].dtype.kind == "f" and suits(a.values[x])]
+    a.require(names)
+    return a.sample(names, len(names))
+
+
+def checkpoint(a):
+    start, outer = len(a.script.lines), a.scope.pool
+    with a.function(pure=True) as close:
+        results, xs = _body(a)[-2:], _read_from_outside(a, start, outer)[:2]
+        f = close(xs, _listed(results))
+    _results(a, f"jg.checkpoint({f})({', '.join(xs)})", results)
+
+
+def _loss(a, ends):
+    """A number in which every element of the ends has a weight of its own."""
+    terms = []
+    for end in ends[-3:]:
+        x = a.values[end]
+        weighted = a.choice((f"{end} * {a.new(x.shape)}",) * 3 + (f"np.sin({end} * 1.0)", f"{end} * 1.0"))
+        terms.append(f"{a.let(weighted, pooled=False)}.sum()")
+    return a.let(" + ".join(terms))
+
+
+def grad(a):
+    a.require(a.kind == "real")
+    start, outer, top = len(a.script.lines), a.scope.pool, not a.scope.depth
+    with a.function(4, order=1, pure=True) as close:
+        ends = _body(a, 6 if top else 3)
+        xs = _read_from_outside(a, start, outer)[: a.randint(2, 5) if top else 1]
+        f = close(xs, _loss(a, ends))
+    if not top and a.values[xs[0]].size > SMALL:
+        x = a.values[xs[0]]
+        a.let(f"np.vdot(jg.grad({f}, 0)({xs[0]}), {a.new(x.shape, x.dtype)})", letter="d")
+        return
+    names = [a.name("d") for _ in xs]
+    a.do(f"{_listed(names)} = jg.grad({f}, {tuple(range(len(xs)))})({', '.join(xs)})", names, rounds=True)
+    for name in names:
+        (a.scope.pool if a.values[name].size <= SMALL else a.script.outputs).append(name)
+
+
+def jvp(a):
+    a.require(a.kind == "real")
+    start, outer = len(a.script.lines), a.scope.pool
+    with a.function(3, order=1, pure=True) as close:
+        result, xs = a.cast(_body(a)[-1], a.choice(a.floats)), _read_from_outside(a, start, outer)[:2]
+        f = close(xs, result)
+    directions = [a.shaped(*a.script.types[x]) for x in xs]
+    names = a.name(), a.name("d")
+    a.do(f"{', '.join(names)} = jg.jvp({f}, ({', '.join(xs)},), ({', '.join(directions)},))", names, rounds=True)
+    a.scope.pool += names
+
+
+NESTED = [scan, scan, scan, scan, while_loop, cond, vmap, vmap, checkpoint, grad, grad, jvp]
+
+
+def random_script(seed):
+    a = Author(seed)
+    a.theme, a.nesting = a.choice(steps.THEMES), a.choice((0, 0, 0.15, 0.4))
+    with warnings.catch_warnings(action="ignore"):
+        a.scope.pool += [a.input("a", a.shape(), dtype) for dtype in (a.dtype(), a.choice(a.floats))]
+        differentiates = a.kind == "real" and a.chance(0.7)
+        for _ in range(a.randint(0, 2) if differentiates else a.randint(2, 4 if a.nesting else 12)):
+            a.write(1, NESTED if a.chance(a.nesting) else a.theme)
+        a.write(differentiates, [grad])
+        a.write(a.chance(0.3), a.theme)
+    script = a.script
+    script.outputs += [*a.unused(2), *a.choices(a.scope.pool, k=a.choice((0, 0, 1, 2)))]
+    script.calls = a.randint(2, 3) if script.named("s") else 1 + a.chance(0.1)
+    return script

@@ -1,0 +1,190 @@
+"""What a script means, in NumPy alone: loops are Python's, and derivatives are finite differences.
+
+`run` works in long double. With a seed it also disturbs each inexact value by a few roundings of its declared dtype,
+and moves each finite difference a little. How far such runs stray is how much error the program itself allows.
+"""
+
+import functools
+import itertools
+from types import SimpleNamespace
+from typing import NamedTuple
+
+import numpy as np
+from fuzz.scripts import execute
+from numpy.lib.stride_tricks import sliding_window_view
+
+WIDE = np.longdouble
+SMALL = 6  # the gradient of a larger array is only known along a direction
+NOISE = 4  # roundings
+STEP = 1.1e-7
+
+
+class Variable(np.ndarray):
+    def assign(self, value):
+        self[...] = np.copy(value)
+
+
+def _windows(x, size, stride, padding, dilation, fill):
+    """What each position in a window sees of the padded array."""
+    x = np.pad(x, [(0, 0), (0, 0), *((n, n) for n in padding)], constant_values=fill)
+    counts = [(n - d * (k - 1) - 1) // s + 1 for n, k, s, d in zip(x.shape[2:], size, stride, dilation)]
+    if min(counts) < 1:
+        raise ValueError("the window does not fit")
+    for at in np.ndindex(*size):
+        key = (slice(i * d, i * d + (n - 1) * s + 1, s) for i, d, n, s in zip(at, dilation, counts, stride))
+        yield at, x[:, :, *key]
+
+
+def _mixed(x, w):
+    """Channels through weights (groups, channels, outputs)."""
+    parts = [np.moveaxis(part, 1, -1) @ each for part, each in zip(np.split(x, len(w), 1), w)]
+    return np.moveaxis(np.concatenate(parts, -1), -1, 1)
+
+
+def conv(x, w, b, stride, padding, dilation, groups):
+    w = w.reshape(groups, -1, *w.shape[1:]).swapaxes(1, 2)
+    y = sum(_mixed(seen, w[..., *at]) for at, seen in _windows(x, w.shape[3:], stride, padding, dilation, 0))
+    return y if b is None else y + b.reshape(-1, *(1,) * len(stride))
+
+
+def conv_transpose(x, w, b, stride, padding, dilation, groups):
+    spread = np.zeros((*x.shape[:2], *((n - 1) * s + 1 for n, s in zip(x.shape[2:], stride))), x.dtype)
+    spread[:, :, *(slice(None, None, s) for s in stride)] = x
+    size = w.shape[2:]
+    w = np.flip(w, range(2, w.ndim)).reshape(groups, -1, *w.shape[1:]).swapaxes(1, 2)
+    margins = [d * (k - 1) for d, k in zip(dilation, size)]
+    y = conv(spread, w.reshape(-1, *w.shape[2:]), b, (1,) * len(size), margins, dilation, groups)
+    if any(n <= 2 * p for n, p in zip(y.shape[2:], padding)):
+        raise ValueError("nothing is left")
+    return y[:, :, *(slice(p, n - p) for n, p in zip(y.shape[2:], padding))]
+
+
+def max_pool(x, size, stride, padding):
+    return functools.reduce(np.maximum, (y for _, y in _windows(x, size, stride, padding, (1,) * len(size), -np.inf)))
+
+
+def avg_pool(x, size, stride, padding):
+    return np.mean([y for _, y in _windows(x, size, stride, padding, (1,) * len(size), 0)], 0)
+
+
+def softmax(x, axis):
+    powers = np.exp(x - x.max(axis, keepdims=True))
+    return powers / powers.sum(axis, keepdims=True)
+
+
+_LAYERS = itertools.product((conv, conv_transpose, max_pool, avg_pool), (1, 2))
+NN = SimpleNamespace(relu=lambda x: np.maximum(x, 0), softmax=softmax, **{f"{f.__name__}{n}d": f for f, n in _LAYERS})
+
+
+def direction(shape):
+    """No element is small, so none can be wrong unseen."""
+    numbers = np.random.default_rng(shape).uniform(-1, 1, shape)
+    return numbers + np.copysign(0.5, numbers)
+
+
+class Slope(NamedTuple):
+    """A gradient's product with the `direction` of its shape."""
+
+    value: np.ndarray
+
+
+class Gradient:
+    """One that would take too many differences to write out."""
+
+    def __init__(self, shape, along):
+        self.shape, self.along = shape, along
+
+    def __array_function__(self, function, types, args, kwargs):
+        return self.along(args[1]) if function is np.vdot else NotImplemented
+
+
+class Transforms:
+    """Stands for the module `jitgrad`."""
+
+    def __init__(self, seed=0):
+        self._seed = seed
+
+    def scan(self, f, carry, xs, length, reverse):
+        rows = [None] * length
+        for i in range(length)[:: -1 if reverse else 1]:
+            carry, rows[i] = f(carry, [x[i] for x in xs])
+        return carry, [np.stack(column) for column in zip(*rows)]
+
+    def cond(self, condition, if_true, if_false):
+        return if_true() if condition else if_false()
+
+    def while_loop(self, test, body, carry, max_steps):
+        while test(carry):
+            carry = body(carry)
+        return carry
+
+    def checkpoint(self, f):
+        return f
+
+    def vmap(self, f, in_axes, out_axes):
+        def mapped(*xs):
+            rows = [f(*row) for row in zip(*(np.moveaxis(x, axis, 0) for x, axis in zip(xs, in_axes)))]
+            return [np.stack(column, out_axes) for column in zip(*rows)]
+
+        return mapped
+
+    def _difference(self, f, xs, directions):
+        """Off centre in a disturbed run, which so meets both sides of a kink."""
+        scale, centre = np.random.default_rng(self._seed).uniform((0.5, -3), (1, 3)) if self._seed else (1, 0)
+        step = WIDE(STEP * scale) / max(1, *(np.abs(d).max(initial=0) for d in directions))
+        above, below = (f(*(x + d * (step * (centre + side)) for x, d in zip(xs, directions))) for side in (1, -1))
+        return (above - below) / (2 * step)
+
+    def jvp(self, f, xs, directions):
+        return f(*xs), self._difference(f, xs, directions)
+
+    def grad(self, f, argnums):
+        def gradient(xs, i):
+            def along(d):
+                return self._difference(lambda x: f(*xs[:i], x, *xs[i + 1 :]), [xs[i]], [d])
+
+            if xs[i].size > SMALL:
+                return Gradient(xs[i].shape, along)
+            return np.array([along(d.reshape(xs[i].shape)) for d in np.eye(xs[i].size)], WIDE).reshape(xs[i].shape)
+
+        return lambda *xs: gradient(xs, argnums) if isinstance(argnums, int) else [gradient(xs, i) for i in argnums]
+
+
+def namespace(transforms, float32, float64):
+    names = {"np": np, "nn": NN, "sliding_window_view": sliding_window_view, "like": np.zeros(1)}
+    return names | {"jg": transforms, "float32": float32, "float64": float64}
+
+
+def run(script, seed=0):
+    """The outputs and then the Variables, after each call."""
+    generator = np.random.default_rng(seed)
+
+    @functools.cache  # the two sides of a difference must meet the same errors
+    def errors(name, shape):
+        return generator.uniform(-NOISE, NOISE, (2, *shape))
+
+    def rounded(x, name):
+        dtype = script.types[name][1]
+        if isinstance(x, Gradient):
+            return Slope(x.along(direction(x.shape)))
+        if dtype.kind != "f":
+            return x
+        x, limits = np.array(x, WIDE), np.finfo(dtype)
+        if seed:
+            relative, absolute = errors(name, x.shape)
+            # A derivative such as 1 - tanh(x)**2 has an error that does not shrink with it.
+            floor = limits.eps * np.abs(x).max(initial=1) if name[0] == "d" else limits.tiny * (x != 0)
+            plain = x.astype(float)
+            exact = (np.rint(plain * 16) / 16 == x) & (abs(plain) < 2048) & (name[0] != "d")
+            x = np.where(exact | np.isinf(x), x, x + x * (relative * limits.eps) + absolute * floor)
+        narrow = x.astype(dtype)
+        return np.where(np.isinf(narrow) | (narrow == 0), narrow, x)
+
+    names = namespace(Transforms(seed), WIDE, WIDE) | {"rounded": rounded}
+    names |= {x.name: rounded(x.value(), x.name) for x in script.named("c")}
+    names |= {x.name: rounded(x.value(), x.name).view(Variable) for x in script.named("s")}
+    main, values = execute(script.function(rounding=True), names)["main"], []
+    for call in range(script.calls):
+        values += main(names["like"], *(rounded(x.value(call), x.name) for x in script.named("a")))
+        values += [np.array(names[x.name]) for x in script.named("s")]
+    return values

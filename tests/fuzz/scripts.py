@@ -1,0 +1,98 @@
+"""A generated program, as source text that runs on jitgrad or on the NumPy stand-ins in `reference`."""
+
+import linecache
+import math
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+HEADER = """import numpy as np
+from fuzz.scripts import array
+from numpy import float32, float64
+from numpy.lib.stride_tricks import sliding_window_view
+
+import jitgrad as jg
+from jitgrad import nn
+"""
+
+
+def array(seed, shape, dtype, kind):
+    """Floats are `whole` numbers, `real`, a `weight` that keeps a product's size, or `special`: some are not finite."""
+    generator, dtype = np.random.default_rng(seed), np.dtype(dtype)
+    if dtype.kind != "f" or kind == "whole":
+        numbers = generator.integers(-3, 4, shape)
+        return np.array(abs(numbers) // 2 if dtype.kind in "bu" else numbers, dtype)
+    numbers = np.array(generator.standard_normal(shape), dtype)
+    if kind == "weight":
+        numbers *= max(numbers.size, 1) ** -0.25
+    if kind == "special" and numbers.size:
+        count = generator.integers(0, 2 + int(math.log2(numbers.size)) // 2)
+        numbers.flat[generator.integers(0, numbers.size, count)] = generator.choice([np.nan, np.inf, -np.inf, 0], count)
+    return numbers
+
+
+class Input(NamedTuple):
+    """Its name starts with `a` for an argument, `s` for a Variable and `c` for a captured array."""
+
+    name: str
+    seed: int
+    shape: tuple
+    dtype: str
+    kind: str
+
+    def value(self, call=0):
+        return array(self.seed + call, self.shape, self.dtype, self.kind)
+
+    def source(self):
+        call = " + call" * (self.name[0] == "a")
+        return f"array({self.seed}{call}, {self.shape}, {self.dtype!r}, {self.kind!r})"
+
+
+class Line(NamedTuple):
+    depth: int
+    text: str
+    rounded: tuple = ()  # the names that it gives values with a rounding error
+
+
+def indented(lines, depth=0):
+    return "".join(f"{'    ' * (line.depth + depth)}{line.text}\n" for line in lines)
+
+
+def execute(source, names):
+    """Tracebacks show the lines of the latest source."""
+    linecache.cache["<fuzz>"] = len(source), None, source.splitlines(keepends=True), "<fuzz>"
+    exec(compile(source, "<fuzz>", "exec"), names)
+    return names
+
+
+@dataclass
+class Script:
+    inputs: list = field(default_factory=list)
+    lines: list = field(default_factory=list)
+    outputs: list = field(default_factory=list)
+    types: dict = field(default_factory=dict)  # the shape and dtype that NumPy gives each name
+    calls: int = 1
+    large: bool = False
+
+    def named(self, letter):
+        return [x for x in self.inputs if x.name[0] == letter]
+
+    def function(self, rounding=False):
+        """The source of `main`. Its first argument is an array to give to `like=`."""
+        lines = []
+        for line in self.lines:
+            lines.append(line)
+            lines += [Line(line.depth, f"{x} = rounded({x}, {x!r})") for x in line.rounded if rounding]
+        parameters = ", ".join(["like", *(x.name for x in self.named("a"))])
+        return f"def main({parameters}):\n{indented(lines, 1)}    return [{', '.join(self.outputs)}]\n"
+
+    def source(self, backend, tuning):
+        """A file that runs with tests/ on the path."""
+        outer = [f"{x.name} = {x.source()}\n" for x in self.named("c")]
+        outer += [f"{x.name} = jg.Variable({x.source()})\n" for x in self.named("s")]
+        arguments = "".join(f"        {x.source()},  # {x.name}\n" for x in self.named("a"))
+        calls = f"for call in range({self.calls}):\n    arguments = [\n        np.zeros(1),\n{arguments}    ]\n"
+        run = f"compiled = jg.jit(main, {backend!r})\n{calls}"
+        run += f"    with tuned({backend!r}, {tuning!r}):\n        print(compiled(*arguments))\n"
+        return f"{HEADER}from fuzz.judge import tuned\n\n{''.join(outer)}\n\n{self.function()}\n\n{run}"
