@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.autodiff import plain
-from jitgrad.autodiff.masks import mask_of, masked, union
+from jitgrad.autodiff.masks import gate_of, lines_of, mask_of, masked, picks_from_risky, union
 from jitgrad.autodiff.rules import ELEMENTWISE_RULES, RULES, Rule
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate, evaluate_all
@@ -19,6 +19,7 @@ Seeds = Sequence[tuple[Node, Node]]  # results, each with its gradient
 
 _REARRANGING = build.VIEWS | {"concatenate", "sum", "item"}  # their rules are views of the gradient
 _NAMED = ("call", "routine")
+_ALONG_ROWS = ("softmax", "log_softmax", "logsumexp", "prod")
 
 
 def _operands(node: Node) -> tuple[Node, ...]:
@@ -67,7 +68,14 @@ def _paths(results: Sequence[Node], sources: Sequence[Node], oldest: int) -> tup
 
 
 class _Totals(dict[Node, tuple[Node, Node | None]]):
-    """The gradient of each node so far, with its mask."""
+    """The gradient of each node so far, with its mask.
+
+    A floating-point mask counts the times that each element was picked: many small slices then add up as cheaply as
+    their gradients do.
+    """
+
+    def __init__(self) -> None:
+        self.chosen: set[Node] = set()  # whose masks are from a `where`, not only from a kink such as that of `relu`
 
     def add(self, x: Node, gradient: Node, mask: Node | None) -> None:
         if x in self:
@@ -89,6 +97,7 @@ def backward_from(seeds: Seeds, sources: Sequence[Node], oldest: int = 0, final:
     outer_line = scope.blamed
     for result, seed in seeds:
         totals.add(result, seed, mask_of(seed))
+        totals.chosen.add(result)
     try:
         # An override belongs to the forward ops that ran under it.
         with overriding(None), np.errstate(all="ignore"):
@@ -120,7 +129,7 @@ def _left_by_plain_arrays(
     for node in reversed(steps):
         if node in totals:
             hand_over(node)
-            if node in suited and (totals[node][1] is None or node.op == "matmul"):
+            if node in suited and (totals[node][1] is None or (node.op == "matmul" and node not in totals.chosen)):
                 values[node] = evaluate(totals.pop(node)[0]).view()  # the node owns it
         if node in suited and node in values:
             dy = values[node] if node in kept else values.pop(node)
@@ -137,22 +146,51 @@ def _left_by_plain_arrays(
 def _step(node: Node, moved: set[Node], totals: _Totals, picked: dict[Node, dict[int, Array]]) -> None:
     dy, mask = totals[node]
     operands = _operands(node)
-    if mask is not None and node.op in _REARRANGING and mask_of(dy) is None:
+    if mask is not None and mask.dtype.kind == "f":
+        mask = build.cast(mask, build.BOOL)
+        dy = masked(mask, dy)
+    elif mask is not None and node.op in _REARRANGING and mask_of(dy) is None:
         dy = masked(mask, dy)  # the mask of a sum of gradients has to travel inside it
     if node.op == "item":
         dys, index = picked.setdefault(operands[0], {}), node.attributes["index"]
         dys[index] = dys[index] + Array(dy) if index in dys else Array(dy)
         return
     rule, options = _rule(node)
-    for x, part in zip(operands, rule(Array(dy), Array(node), *map(Array, operands), **options), strict=True):
+    chosen = mask is not None and node in totals.chosen
+    if chosen or node.op == "where":
+        totals.chosen.update(operands)
+    inputs, masks = operands, [mask if _name(node) in ELEMENTWISE_RULES else None] * len(operands)
+    if picks_from_risky(node, moved):
+        picks = build.constant(1, node.dtype, node.shape) if mask is None else build.cast(mask, node.dtype)
+        gradient, count = (rule(Array(y), Array(node), *map(Array, operands), **options)[0] for y in (dy, picks))
+        totals.add(operands[0], gradient.node, count.node)
+        totals.chosen.add(operands[0])
+        return
+    if gate := gate_of(node, moved):
+        masks = [gate if mask is None else build.elementwise("bitwise_and", mask, gate)] * 2
+    elif mask is not None and chosen and node.op == "matmul":
+        masks = [lines_of(mask, -1), lines_of(mask, -2)]  # a dropped row of the left side, or column of the right
+        inputs = tuple(x if lines is None or _is_state(x) else masked(lines, x) for x, lines in zip(operands, masks))
+    elif mask is not None and chosen and _name(node) in _ALONG_ROWS and mask.size:
+        masks = [np.any(Array(mask), options.get("axis", options.get("axes")), keepdims=True).node]  # type: ignore[call-overload]
+        if not lines_of(mask, -1):  # as after dropout, which seldom drops a whole row
+            totals.chosen.difference_update(operands)
+    parts = rule(Array(dy), Array(node), *map(Array, inputs), **options)
+    for x, part, kept in zip(operands, parts, masks, strict=True):
         if x in moved and part is not None:
             gradient = lift(part, x.dtype)
             if gradient is dy:
                 totals.add(x, dy, mask)
                 continue
-            if mask is not None and _name(node) in ELEMENTWISE_RULES:
-                gradient = masked(mask, gradient)
+            if kept is not None and not (node.op == "matmul" and _is_state(x)):
+                gradient = masked(kept, gradient)
             totals.add(x, gradient, mask_of(gradient))
+
+
+def _is_state(x: Node) -> bool:
+    while x.op in build.VIEWS or x.op in build.MARKERS:
+        x = x.inputs[0]
+    return x.op == "variable"
 
 
 def _step_of_several(node: Node, moved: set[Node], totals: _Totals, dys: dict[int, Array]) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.autodiff.linear import Parts, WrongMode, filled, pullback, pushforward, transposing, zeros
-from jitgrad.autodiff.masks import masked
+from jitgrad.autodiff.masks import is_risky, mask_of, masked
 from jitgrad.autodiff.rules import gradient_of
 from jitgrad.errors import error
 from jitgrad.graph import build
@@ -80,19 +80,27 @@ def _scan(
         rerun = bodies.scan(again, inputs[:carries], inputs[carries:rest], length, reverse, kept=0)
         history = dict(zip(body.parameters, rerun[carries:])) | history
     stored = {i: history[body.parameters[i]] for i in changing} | {i: inputs[i] for i in range(carries, rest)}
+    # The mask of a `where` after the loop goes in with its gradient, and that of one in the body comes out.
+    masks = {j: mask for j in stacked if is_risky(body.results[j]) and (mask := mask_of(seeds[j]))}
+    selected: dict[int, Node] = {}
 
     def step(carry: Nodes, xs: Nodes) -> Nodes:
         now = dict(enumerate(inputs)) | dict(zip(stored, xs))
         results, sources = _replayed(body, list(now.values()), moving)
-        given = [*carry[: len(carried)], *xs[len(stored) :]]
+        kept = dict(zip(masks, xs[len(stored) + len(stacked) :]))
+        given = [*carry[: len(carried)]]
+        given += [masked(kept[j], dy) if j in kept else dy for j, dy in zip(stacked, xs[len(stored) :])]
         found = dict(zip(moving, filled(pullback([results[j] for j in carried + stacked], given, sources), sources)))
         sums = [build.elementwise("add", total, found[i]) for i, total in zip(summed, carry[len(carried) :])]
-        return [*(found[i] for i in carried), *sums, *(found[i] for i in sliced)]
+        selected.update({i: mask for i in sliced if is_risky(inputs[i]) and (mask := mask_of(found[i]))})
+        return [*(found[i] for i in carried), *sums, *(found[i] for i in sliced), *selected.values()]
 
     init = [seeds[i] or zeros(inputs[i]) for i in carried] + [zeros(inputs[i]) for i in summed]
-    xs = [*stored.values(), *(seeds[j] for j in stacked)]
+    xs = [*stored.values(), *(seeds[j] for j in stacked), *masks.values()]
     found = bodies.scan(step, init, xs, length, not reverse, kept=len(carried))
-    return _placed(carried + summed + sliced, found, len(inputs))
+    parts = dict(zip(carried + summed + sliced, found))
+    parts |= {i: masked(mask, parts[i]) for i, mask in zip(selected, found[len(parts) :])}
+    return _placed(parts, list(parts.values()), len(inputs))
 
 
 @gradient_of("cond")

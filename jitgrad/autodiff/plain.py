@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.autodiff.masks import gate_of, picks_from_risky
 from jitgrad.autodiff.rules import RULES
 from jitgrad.graph.evaluate import PRIMITIVES, slices
 from jitgrad.graph.node import Node
@@ -54,7 +55,11 @@ def suits(node: Node, moved: set[Node]) -> bool:
     op = node.op
     if op == "matmul":
         return len(node.shape) == 2
-    if op not in _OPS:
+    if (
+        op not in _OPS
+        or (op == "slice" and picks_from_risky(node, moved))
+        or (op == "multiply" and gate_of(node, moved))
+    ):
         return False
     # The rule of a broadcast can fold its sum into a batched product, if that is still a node.
     wasteful = len(node.shape) > 2 if op == "broadcast" else op != "add" and not moved.issuperset(node.inputs)

@@ -152,6 +152,7 @@ def _prod(dy: Any, y: Any, x: Any, axes: Shape) -> tuple[Any]:
     return (np.moveaxis(others.reshape(moved.shape), front, axes),)
 
 
+gradient_of("root", elementwise=True)(lambda dy, y, x: (np.where(y == 0, 0, 0.5 * dy / y),))
 gradient_of("sigmoid", elementwise=True)(lambda dy, y, x: (dy * y * (1 - y),))
 gradient_of("log_sigmoid", elementwise=True)(lambda dy, y, x: (dy * stable.sigmoid(-x),))
 RULES["softmax"] = lambda dy, y, x, axis: (y * (dy - np.sum(dy * y, axis, keepdims=True)),)

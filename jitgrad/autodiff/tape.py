@@ -6,7 +6,7 @@ does, so a list of losses holds numbers only. `gradient` gives the arrays their 
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
@@ -16,7 +16,7 @@ from jitgrad.autodiff.transforms import require_floating, scalar_loss, source_gr
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate_all
-from jitgrad.graph.node import Node, describe
+from jitgrad.graph.node import Node, ancestors, describe
 from jitgrad.trace.array import Array, lift, settled_nest
 from jitgrad.trace.holder import Holder, with_parameters
 from jitgrad.trace.inputs import flatten
@@ -73,11 +73,27 @@ def _nodes(sources: Any, node_of: Callable[[Any, str], Node]) -> dict[Any, Node 
         node = None if isinstance(x, Variable) else node_of(x, name)
         require_floating(x, name)
         nodes[x] = node
-        if node and node in current().bypassed:
-            message = f"a stable rewrite, such as that of log(softmax(z)), went around {name}"
-            advice = "write p = tape.watch(p) before it is used, or take it as the argument of jg.grad"
-            raise error(TraceError, f"{message}: {advice}\n  made at {node.line}")
     return nodes
+
+
+@contextmanager
+def _through(target: Node, sources: Collection[Node | None]) -> Iterator[None]:
+    """Sends the gradient through the formula as it was written, wherever a stable rewrite went around a source."""
+    detours = {node: x for node, x in current().rewrites.items() if not x.around.isdisjoint(sources)}
+    for node, rewrite in detours.items():
+        node.inputs = node.inputs[0], rewrite.written
+    try:
+        if detours:  # a copy of a node cannot be redirected
+            direct, everything = {*ancestors([target], lambda x: x.op != "bundle")}, {*ancestors([target])}
+            for node, rewrite in detours.items():
+                if node not in direct and (rewrite.in_body or node in everything):
+                    message = "a stable rewrite inside a loop, a vmap or a checkpoint went around a source"
+                    advice = "write p = tape.watch(p) before it is used, or take it as the argument of jg.grad"
+                    raise error(TraceError, f"{message}: {advice}\n  made at {node.line}")
+        yield
+    finally:
+        for node in detours:
+            node.inputs = node.inputs[0], node.inputs[0]
 
 
 def _arranged(found: dict[Any, Array], sources: Any) -> Any:
@@ -182,7 +198,8 @@ class GradientTape:
                 advice = "compute it inside the block, from Variables or the results of tape.watch"
                 raise error(ValueError, f"the tape did not record the target ({_described(target)}): {advice}")
             seeds = [(target.node, _seed(target, output_gradients))]
-            found = _arranged(source_gradients(seeds, nodes, self._reads, self._start, outermost), sources)
+            with _through(target.node, nodes.values()):
+                found = _arranged(source_gradients(seeds, nodes, self._reads, self._start, outermost), sources)
             found = settled_nest(found) if outermost else found
         self._spent = not self.persistent
         self._release()
@@ -206,4 +223,6 @@ def gradients(y: Any, xs: Any, output_gradients: Any = None) -> Any:
     target = Array(lift(y))
     reads = {(variable, node): node for node, variable in current().values.items()}
     seeds = [(target.node, _seed(target, output_gradients))]
-    return _arranged(source_gradients(seeds, _nodes(xs, node_of), reads), xs)
+    nodes = _nodes(xs, node_of)
+    with _through(target.node, nodes.values()):
+        return _arranged(source_gradients(seeds, nodes, reads), xs)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.autodiff.rules import gradient_of
+from jitgrad.autodiff.rules import RULES, gradient_of
 from jitgrad.errors import error
 from jitgrad.nn.activations import log_softmax
 from jitgrad.trace import stable
@@ -28,6 +28,15 @@ def label_loss(logits: Any, labels: Any) -> Any:
 def _label_loss(dy: Any, y: Any, logits: Any, labels: Any) -> tuple[Any, None]:
     probabilities = stable.softmax(logits, axis=-1)
     return dy[..., None] * np.where(_is_label(logits, labels), probabilities - 1, probabilities), None
+
+
+@stable.named
+def label_score(scores: Any, labels: Any) -> Any:
+    """Its own rule keeps the mask of the ignored labels from passing through the whole network, at a cost."""
+    return np.where(_is_label(scores, labels), scores, 0).sum(-1)
+
+
+RULES["label_score"] = lambda dy, y, scores, labels: (np.where(_is_label(scores, labels), dy[..., None], 0), None)
 
 
 def _reduced(losses: Any, reduction: str, total: Any = None) -> Any:
@@ -122,7 +131,7 @@ def nll_loss(
     """Minus the score of each label, for `scores` that are log-probabilities. The rest is as in `cross_entropy`."""
     scores, labels, _ = _classes_last(scores, labels, axis, "scores", soft=False)
     labels, kept, weights = _counted(scores, labels, _class_weights(weight, scores), ignore_index)
-    losses = 0 - np.where(_is_label(scores, labels), scores, 0).sum(-1) * weights
+    losses = 0 - label_score(scores, labels) * weights
     return _reduced(np.where(kept, losses, 0), reduction, weights.sum())
 
 

@@ -120,16 +120,11 @@ def var(
     return (centred * centred).sum(axis, keepdims=keepdims, where=where) / _divisor(x, axis, keepdims, where, ddof)
 
 
-def _root(square: Any) -> Any:
-    """A square root whose gradient at zero is zero."""
-    return np.where(square == 0, 0, np.sqrt(square))
-
-
 @implements(np.std)
 def std(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
 ) -> Array:
-    return _root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=where))
+    return stable.root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=where))
 
 
 @implements(np.linalg.vector_norm)
@@ -138,7 +133,7 @@ def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 
     if isinstance(ord, str):
         raise error(ValueError, f"vectors have no norm of order {ord!r}")
     if ord == 2:
-        return _root((x * x).sum(axis, keepdims=keepdims))
+        return stable.root((x * x).sum(axis, keepdims=keepdims))
     if ord in (np.inf, -np.inf):
         initial = 0 if ord > 0 and not x.size else None
         return _extreme("max" if ord > 0 else "min", abs(x), axis, keepdims=keepdims, initial=initial)

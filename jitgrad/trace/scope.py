@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,14 @@ LARGEST_WATCHED_BYTES = 4 << 20  # larger captured arrays are data sets, which a
 
 # For one differentiation: each value that a Variable had, and the node that stood for it.
 Reads = dict[tuple[Any, Node], Node]
+
+
+class Rewrite(NamedTuple):
+    """A formula that was replaced by a stable one."""
+
+    written: Node
+    around: set[Node]  # the values in it that the stable form may not use
+    in_body: bool  # of a loop, a branch or a vmap, which keeps only a copy of the nodes
 
 
 class Capture:
@@ -53,7 +61,8 @@ class Scope:
     consulted: set[Any] = field(default_factory=set)  # the Variables whose `trainable` has shaped the recording
     operations: int = 0  # so far
     blamed: Line | None = None  # the forward line that backward nodes take as theirs
-    bypassed: set[Node] = field(default_factory=set)  # what a stable rewrite went around, and its gradient too
+    rewrites: dict[Node, Rewrite] = field(default_factory=dict)  # by the node that stands for the formula
+    as_written: bool = False  # whether formulas are left alone
     arrays: list[weakref.ref[Any]] | None = None  # every traced array, where they are to outlive the scope
     loans: Loans | None = None  # where large arrays need no copy
     suspended: list[tuple[Any, ...]] = field(default_factory=list)  # what those arrays were, after a tape's block
@@ -79,6 +88,16 @@ def overriding(overrides: Any) -> Iterator[None]:
         yield
     finally:
         active.overrides = outer
+
+
+@contextmanager
+def as_written() -> Iterator[None]:
+    scope = current()
+    outer, scope.as_written = scope.as_written, True
+    try:
+        yield
+    finally:
+        scope.as_written = outer
 
 
 @contextmanager

@@ -15,9 +15,9 @@ from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Node, Shape
 from jitgrad.trace import indexing, products, reductions, ufuncs  # noqa: F401
 from jitgrad.trace.array import Array, as_array
+from jitgrad.trace.formulas import REWRITES, stabilised
 from jitgrad.trace.operand import FUNCTIONS
 from jitgrad.trace.scope import active
-from jitgrad.trace.stable import stabilised
 
 _NUMBERS = (float, int)
 _LARGEST_EXACT = 2**24  # numbers up to this convert to either width with no overflow
@@ -51,7 +51,8 @@ def _unary(op: str, a: Any) -> Array | None:
     x = _node(a)
     if x is None:
         return None
-    return Array(Node(op, (x,), x.shape, x.dtype))
+    result = Array(Node(op, (x,), x.shape, x.dtype))
+    return stabilised(result) if op in REWRITES else result
 
 
 def _partner(b: Any, x: Node) -> Node | None:
@@ -78,8 +79,7 @@ def _binary(op: str, a: Any, b: Any) -> Array | None:
     if x is None or y is None:
         return None
     result = Array(Node(op, (x, y), x.shape, x.dtype))
-    replacement = stabilised(result.node) if op == "divide" else None
-    return result if replacement is None else replacement
+    return stabilised(result) if op in REWRITES else result
 
 
 def _square(a: Any, exponent: Any) -> Array | None:

@@ -1,7 +1,6 @@
-"""Functions that overflow when written the obvious way, and the rewrites that turn the obvious way into them.
+"""Functions that overflow, or lose a derivative, when written the obvious way.
 
-A rewrite happens as its node is made, so before differentiation, and in eager code too. Each function is a named
-call: its body is traced like any other code, and its gradient comes from the rule of that name.
+Each is a named call: its body is traced as it is written, and its gradient comes from the rule of that name.
 """
 
 import functools
@@ -11,9 +10,8 @@ from typing import Any
 import numpy as np
 
 from jitgrad.graph import build
-from jitgrad.graph.node import Node
 from jitgrad.trace.array import Array, as_array, recorded
-from jitgrad.trace.scope import active, current
+from jitgrad.trace.scope import active, as_written
 
 NAMED: set[str] = set()
 
@@ -39,7 +37,8 @@ def named(body: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(body)
     def call(*args: Any, **options: Any) -> Array:
         inputs = [as_array(x) for x in args]
-        result = body(*inputs, **options)
+        with as_written():
+            result = body(*inputs, **options)
         return Array(build.marker("call", result.node, *(x.node for x in inputs), name=body.__name__, options=options))
 
     return call
@@ -81,28 +80,7 @@ def logsumexp(x: Any, *, axis: Any) -> Any:
     return np.log(np.sum(np.exp(x - top), axis, keepdims=True)) + top
 
 
-_LOGARITHMS = {"sigmoid": log_sigmoid, "softmax": log_softmax}
-
-
-def _logarithm_of_call(x: Node) -> Array | None:
-    if x.op == "call" and x.attributes["name"] in _LOGARITHMS:
-        current().bypassed.add(x)
-        return _LOGARITHMS[x.attributes["name"]](Array(x.inputs[1]), **x.attributes["options"])
-    return None
-
-
-def _logistic(numerator: Node, denominator: Node) -> Array | None:
-    if build.is_constant(numerator, 1) and denominator.op == "add":
-        for one, other in (denominator.inputs, denominator.inputs[::-1]):
-            if build.is_constant(one, 1) and other.op == "exp":
-                current().bypassed.update((denominator, other))
-                return sigmoid(-Array(other.inputs[0]))
-    return None
-
-
-_REWRITES: dict[str, Callable[..., Array | None]] = {"log": _logarithm_of_call, "divide": _logistic}
-
-
-def stabilised(node: Node) -> Array | None:
-    """A stable form of a node that has just been made, if there is one."""
-    return _REWRITES[node.op](*node.inputs) if node.op in _REWRITES else None
+@named
+def root(square: Any) -> Any:
+    """A square root whose gradient at zero is zero, as a norm's is."""
+    return np.sqrt(square)

@@ -13,9 +13,9 @@ from jitgrad.graph.elementwise import COMPARISONS, ELEMENTWISE
 from jitgrad.graph.node import Node, Shape
 from jitgrad.graph.special import NUMPY, polynomial
 from jitgrad.trace.array import Array, as_array, check, lift
+from jitgrad.trace.formulas import stabilised
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
-from jitgrad.trace.stable import stabilised
 
 _ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "multiply": "bitwise_and", "minimum": "bitwise_and"}
 _ROUNDINGS = ("floor", "ceil", "trunc")
@@ -65,9 +65,7 @@ def apply(op: str, *inputs: Node) -> Array:
         op = _ON_BOOLS.get(op, op)
     if (op in _ROUNDINGS and dtype.kind != "f") or (op == "absolute" and dtype.kind in "bu"):
         return Array(inputs[0])
-    result = Array(build.elementwise(op, *inputs))
-    replacement = stabilised(result.node)
-    return result if replacement is None else replacement
+    return stabilised(Array(build.elementwise(op, *inputs)))
 
 
 def _primitive(name: str, *operands: Any) -> Array:

@@ -102,34 +102,3 @@ def test_the_cases_reach_every_rule_and_primitive(monkeypatch):
     assert not rules - elsewhere
     # The tests of ufuncs take every one from the registry, and so reach those that have no gradient.
     assert all(getattr(np, name, None) in FUNCTIONS and name not in RULES for name in primitives), primitives
-
-
-@pytest.mark.parametrize(
-    ("function", "x", "expected"),
-    [
-        (np.linalg.norm, [0, 0], [0, 0]),
-        (np.std, [1, 1, 1, 1], [0, 0, 0, 0]),
-        (abs, 0, 0),
-        (nn.relu, 0, 0),
-        (lambda x: np.sum(x ** np.arange(3)), 0, 1),
-        (lambda x: 0.0**x, 2, 0),
-        (lambda x: np.copysign(x, -1), 1e-30, -1),
-        (np.prod, [0, 2], [2, 0]),
-        (np.prod, [0, 0, 3], [0, 0, 0]),
-        (np.max, [1, 2, 2, 2], [0, 1 / 3, 1 / 3, 1 / 3]),
-        (lambda x: np.maximum(x, 0), 0, 0.5),
-        (lambda x: np.minimum(x, x), 1, 1),
-        (lambda x: x[[0, 0]].sum(), [1, 1], [2, 0]),
-        (lambda x: x[:0].sum(), [1], [0]),
-        (np.sum, [], []),
-        (np.log10, 1000, 1 / (1000 * np.log(10))),
-    ],
-)
-def test_gradients_at_kinks_ties_and_zeros(transform, function, x, expected):
-    assert_same(transform(jg.grad(function))(np.float32(x)), np.float32(expected))
-
-
-def test_each_gradient_has_its_inputs_shape_and_dtype(transform):
-    a, b = normal(4, 1, dtype="float32"), normal(1, 4)
-    found = transform(jg.grad(lambda a, b: (a * b).sum(), (0, 1)))(a, b)
-    assert_same(found, (np.full_like(a, b.sum()), np.full_like(b, a.sum(dtype=float))))

@@ -187,12 +187,6 @@ def test_gradients_reach_arguments_intermediates_and_variables(transform):
 
 
 def test_gradients_refuse_what_is_not_in_the_graph(transform):
-    def rewritten(z):
-        p = nn.softmax(z)
-        return jg.gradients(np.log(p)[0], p)
-
-    with raises_here(jg.TraceError, "stable rewrite"):
-        transform(rewritten)(normal(3))
     with raises_here(ValueError, "is not traced"):
         transform(lambda x: jg.gradients(x, np.ones(2)))(1.0)
     with raises_here(jg.TraceError, "inside a traced function"):

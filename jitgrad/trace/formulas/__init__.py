@@ -1,0 +1,39 @@
+"""Rewrites of formulas that are right on paper, but overflow or lose a derivative when computed as written.
+
+A rewrite happens as its node is made, so before differentiation, and in eager code too.
+"""
+
+from collections.abc import Callable
+
+from jitgrad.graph import build
+from jitgrad.graph.node import Node
+from jitgrad.trace.array import Array
+from jitgrad.trace.formulas import exponentials, squares
+from jitgrad.trace.formulas.matching import Recipe
+from jitgrad.trace.scope import Rewrite, as_written, current
+
+# Each takes a set, to which it adds the nodes that it looks through, and the node's inputs.
+REWRITES: dict[str, Callable[..., Recipe | None]] = {
+    "log": exponentials.logarithm,
+    "log1p": exponentials.logarithm_of_one_plus,
+    "divide": exponentials.ratio,
+    "sqrt": squares.square_root,
+    "multiply": squares.product,
+}
+
+
+def stabilised(written: Array) -> Array:
+    """A stable form of an array whose node has just been made, or else that array."""
+    node, scope = written.node, current()
+    if node.op not in REWRITES or node.dtype.kind != "f" or scope.blamed or scope.as_written:
+        return written
+    around: set[Node] = set()
+    recipe = REWRITES[node.op](around, *node.inputs)
+    if recipe is None:
+        return written
+    with as_written():
+        value = build.broadcast(recipe().node, node.shape)
+    result = Array(build.marker("call", value, value, name="identity", options={}))
+    around.update(*[scope.rewrites[x].around for x in around if x in scope.rewrites])
+    scope.rewrites[result.node] = Rewrite(node, around, in_body=scope.arrays is not None and not scope.eager)
+    return result

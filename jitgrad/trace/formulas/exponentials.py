@@ -1,0 +1,245 @@
+"""Logarithms and ratios of sums and products of exponentials: softmax, softplus and mixtures, however spelled.
+
+Such a value is rebuilt as `factor * exp(exponent)`. A product adds exponents, and a sum takes out its largest, so the
+factor stays in range. The identity holds for any shift, so the shift is a constant to derivatives of every order.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitgrad.graph import build
+from jitgrad.graph.node import Node
+from jitgrad.trace import stable
+from jitgrad.trace.array import Array
+from jitgrad.trace.formulas.matching import Recipe, is_call, is_move, moved, same, unmoved
+
+# What is known of a node: it has an exponential in it, which may be large, and may have been added to others.
+_FOUND, _LARGE, _ADDED = 1, 2, 4
+_MOST_NODES = 128  # that one search looks at
+_LOGARITHMS = {"sigmoid": stable.log_sigmoid, "softmax": stable.log_softmax}
+
+
+class _Scaled(NamedTuple):
+    factor: Any  # None stands for one
+    exponent: Any  # None stands for zero
+
+
+def _shift_of(x: Node) -> Node | None:
+    """The maximum that was subtracted from `x`, if one was."""
+    if x.op != "subtract":
+        return None
+    shift = x.inputs[1]
+    while (shift.op in build.VIEWS or shift.op == "stop_gradient") and "shift" not in shift.attributes:
+        shift = shift.inputs[0]
+    return shift if shift.op == "max" or "shift" in shift.attributes else None
+
+
+def _is_stable_sum(total: Node) -> bool:
+    """Whether each sum is of exponentials from which their own maximum was taken."""
+    terms = total.inputs[0]
+    shift = _shift_of(terms.inputs[0]) if terms.op == "exp" else None
+    return shift is not None and shift.size == total.size
+
+
+def _base(x: Node) -> float | None:
+    """The logarithm of the base, if the node is a constant to a power."""
+    if x.op == "power":
+        base = build.viewed(x.inputs[0])
+        value = float(base.attributes["value"]) if base.op == "constant" else 0
+        return math.log(value) if 1 < value < math.inf else None
+    return math.log(2) if x.op == "exp2" else None
+
+
+def _beside_one(x: Node) -> Node | None:
+    """The other term of `1 + y`."""
+    pairs = (x.inputs, x.inputs[::-1]) if x.op == "add" else ()
+    return next((other for one, other in pairs if build.is_constant(one, 1)), None)
+
+
+def _log_of_complement(p: Node, around: set[Node]) -> Recipe | None:
+    """`log(1 - p)`, if `p` is a sigmoid."""
+    base, move = unmoved(p, around)
+    return (lambda: move(stable.log_sigmoid(-Array(base.inputs[1])))) if is_call(base, "sigmoid") else None
+
+
+def _times(a: Any, b: Any) -> Any:
+    return b if a is None else a if b is None else a * b
+
+
+def _size(x: _Scaled) -> Any:
+    """About the logarithm of the magnitude."""
+    if x.factor is None:
+        return x.exponent
+    size = np.log(np.maximum(abs(x.factor), float(np.finfo(x.factor.dtype).tiny)))
+    return np.where(x.factor == 0, -np.inf, size if x.exponent is None else size + x.exponent)
+
+
+def _as_shift(top: Any) -> Array:
+    """An infinite shift would turn every term into NaN."""
+    return Array(build.marker("stop_gradient", np.where(np.isinf(top), 0, top).node, shift=True))  # type: ignore[attr-defined]
+
+
+def _over(x: _Scaled, shift: Any) -> Any:
+    """The value, divided by `exp(shift)`. Where the factor is zero, the shift took no account of the exponent."""
+    exponent = -shift if x.exponent is None else x.exponent - shift
+    if x.factor is None:
+        return np.exp(exponent)
+    limit = math.log(np.finfo(exponent.dtype).max) - 1
+    return x.factor * np.exp(np.where((x.factor == 0) & (exponent > limit), limit, exponent))
+
+
+class _Formula:
+    """The exponentials under some nodes."""
+
+    def __init__(self, around: set[Node]) -> None:
+        self._around = around
+        self._kinds: dict[Node, int] = {}
+        self._built: dict[Node, _Scaled] = {}
+
+    def kind(self, x: Node) -> int:
+        if x not in self._kinds:
+            self._kinds[x] = 0
+            if x.inputs and x.size and len(self._kinds) <= _MOST_NODES and (kind := self._search(x)):
+                self._kinds[x] = kind
+                self._around.add(x)
+        return self._kinds[x]
+
+    def _search(self, x: Node) -> int:
+        op, first, last = x.op, x.inputs[0], x.inputs[-1]
+        if is_move(x) or op in ("negative", "prod"):
+            return self.kind(first)
+        if op in ("multiply", "divide"):
+            return self.kind(first) | self.kind(last)
+        if op == "sum":
+            return 0 if _is_stable_sum(x) else self.kind(first) and self.kind(first) | _ADDED
+        if op == "subtract" and build.is_constant(first, 1) and _log_of_complement(last, self._around):
+            return _FOUND
+        if op in ("add", "subtract"):
+            if build.viewed(first).size == 1 and self.kind(last) & _LARGE:
+                return self.kind(first) | self.kind(last) | _ADDED
+            a = self.kind(first)
+            joins = a and (self.kind(last) or (a & _LARGE and build.viewed(last).size == 1))
+            return a | self.kind(last) | _ADDED if joins else 0
+        if op == "where":
+            return sum(self.kind(a) for a, b in (x.inputs[1:], x.inputs[:0:-1]) if build.is_constant(b, 0))
+        if op == "exp":
+            small = _shift_of(first) or (first.op == "negative" and first.inputs[0].op == "absolute")
+            return _FOUND if small else _FOUND | _LARGE
+        if op in ("cosh", "expm1"):
+            return _FOUND | _LARGE | _ADDED
+        if op == "call":
+            return _FOUND * (x.attributes["name"] in _LOGARITHMS)
+        return _FOUND | _LARGE if _base(x) else 0
+
+    def scaled(self, x: Node) -> _Scaled:
+        if not self._kinds.get(x):
+            return _Scaled(Array(x), None)
+        if x not in self._built:
+            self._built[x] = self._from_parts(x) or self._exponential(x)
+        return self._built[x]
+
+    def _from_parts(self, x: Node) -> _Scaled | None:
+        op, first, last = x.op, x.inputs[0], x.inputs[-1]
+        if op == "subtract" and build.is_constant(first, 1) and (complement := _log_of_complement(last, set())):
+            return _Scaled(None, complement())
+        if is_move(x):
+            return _Scaled(*(None if part is None else moved(x, part) for part in self.scaled(first)))
+        if op == "where":
+            on_true = bool(self._kinds.get(x.inputs[1]))
+            chosen, a = Array(first) if on_true else ~Array(first), self.scaled(x.inputs[1] if on_true else last)
+            factor = None if a.factor is None else np.where(chosen, a.factor, 1)
+            return _Scaled(factor, np.where(chosen, a.exponent, -np.inf))
+        if op not in ("negative", "sum", "prod", "multiply", "divide", "add", "subtract"):
+            return None
+        a, b = self.scaled(first), self.scaled(last)
+        if op in ("negative", "subtract"):
+            b = _Scaled(Array(build.constant(-1, x.dtype, x.shape)) if b.factor is None else -b.factor, b.exponent)
+        if op in ("add", "subtract"):
+            shift = _as_shift(np.maximum(_size(a), _size(b)))
+            return _Scaled(_over(a, shift) + _over(b, shift), shift)
+        if op in ("sum", "prod"):
+            options = {"axis": x.attributes["axes"], "keepdims": True}
+            if op == "prod":
+                return _Scaled(None if a.factor is None else a.factor.prod(**options), a.exponent.sum(**options))
+            shift = _as_shift(_size(a).max(**options))
+            return _Scaled(_over(a, shift).sum(**options), shift)
+        if op == "negative":
+            return b
+        if op == "divide":
+            b = _Scaled(None if b.factor is None else 1 / b.factor, None if b.exponent is None else -b.exponent)
+        exponents = [part for part in (a.exponent, b.exponent) if part is not None]
+        return _Scaled(_times(a.factor, b.factor), sum(exponents[1:], exponents[0]))
+
+    @staticmethod
+    def _exponential(x: Node) -> _Scaled:
+        argument: Any = Array(x.inputs[-1])
+        if x.op == "call":
+            return _Scaled(None, _LOGARITHMS[x.attributes["name"]](argument, **x.attributes["options"]))
+        if x.op == "cosh":
+            shift = _as_shift(abs(argument))
+            return _Scaled(0.5 * (np.exp(argument - shift) + np.exp(-argument - shift)), shift)
+        if x.op == "expm1":
+            shift = _as_shift(np.maximum(argument, 0))
+            return _Scaled(np.expm1(argument - shift) - np.expm1(-shift), shift)
+        return _Scaled(None, argument if x.op == "exp" else argument * _base(x))
+
+
+def _log_of_exponentials(x: Node, around: set[Node]) -> Recipe | None:
+    """For `exp(z)` and `sum(exp(z))`, whose logarithms are functions of their own."""
+    base, move = unmoved(x, around)
+    if base.op == "exp":
+        return lambda: move(Array(base.inputs[0]))
+    if base.op == "sum" and base.inputs[0].op == "exp" and not _is_stable_sum(base):
+        around.add(base.inputs[0])
+        return lambda: move(stable.logsumexp(Array(base.inputs[0].inputs[0]), axis=base.attributes["axes"]))
+    return None
+
+
+def logarithm_of_one_plus(around: set[Node], x: Node) -> Recipe | None:
+    if x.op == "negative":
+        around.add(x)
+        return _log_of_complement(x.inputs[0], around)
+    inner = _log_of_exponentials(x, around)
+    return inner and (lambda: 0 - stable.log_sigmoid(-inner()))
+
+
+def logarithm(around: set[Node], x: Node) -> Recipe | None:
+    formula = _Formula(around)
+    if not formula.kind(x):
+        return None
+    other = _beside_one(x)
+    if exact := _log_of_exponentials(x, around) or (other and logarithm_of_one_plus(around, other)):
+        return exact
+
+    def recipe() -> Any:
+        factor, exponent = formula.scaled(x)
+        return exponent if factor is None else np.log(factor) + exponent
+
+    return recipe
+
+
+def ratio(around: set[Node], a: Node, b: Node) -> Recipe | None:
+    if not build.viewed(b).inputs:
+        return None
+    formula = _Formula(around)
+    below = formula.kind(b)
+    if not below:
+        return None
+    above, other = formula.kind(a), _beside_one(b)
+    if other and other.op == "exp":
+        argument = Array(other.inputs[0])
+        if same(a, other, around):
+            return lambda: stable.sigmoid(argument)
+        if not above:
+            return lambda: _times(None if build.is_constant(a, 1) else Array(a), stable.sigmoid(-argument))
+    if not ((below & _ADDED and (above or below & _LARGE)) or above & below & _LARGE):
+        return None
+
+    def recipe() -> Any:
+        factor, exponent = formula.scaled(b)
+        value = _over(formula.scaled(a), exponent)
+        return value if factor is None else value / factor
+
+    return recipe
