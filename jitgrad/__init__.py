@@ -13,7 +13,7 @@ from jitgrad.autodiff.transforms import grad, stop_gradient, value_and_grad
 from jitgrad.compiled import jit
 from jitgrad.errors import BackendError, CheckpointError, TraceError
 from jitgrad.saving import load, save
-from jitgrad.settings import get_num_threads, set_num_threads
+from jitgrad.settings import debug_nans, get_num_threads, set_num_threads
 from jitgrad.trace.flat import ravel
 from jitgrad.trace.variable import Variable
 from jitgrad.training import History, fit
@@ -29,6 +29,7 @@ __all__ = [
     "checkpoint",
     "cond",
     "custom_gradient",
+    "debug_nans",
     "fit",
     "get_num_threads",
     "grad",

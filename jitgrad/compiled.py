@@ -12,15 +12,18 @@ import types
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import optree
 
-from jitgrad import backends
-from jitgrad.backends.interface import Dynamic, Static, decline
+from jitgrad import backends, progress
+from jitgrad.backends.interface import Dynamic, Executable, Static, decline
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.graph.node import Graph, Node
+from jitgrad.graph.origin import mark_updates
+from jitgrad.inspection.names import Names, function_name
+from jitgrad.inspection.retracing import Retracing
 from jitgrad.lower import lower
 from jitgrad.lower.program import Program
 from jitgrad.shortcuts import shortcuts
@@ -31,6 +34,11 @@ from jitgrad.trace.inputs import flatten, is_array, is_number_list
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active, opened
 from jitgrad.trace.variable import Variable
+
+if TYPE_CHECKING:
+    from jitgrad.inspection.listing import Listing
+    from jitgrad.inspection.picture import Picture
+    from jitgrad.inspection.profiling import Profile
 
 MOST_SIGNATURES = 256  # beyond these, the least recently used trace is dropped
 MOST_BYTES, FEWEST_SIGNATURES = 256 << 20, 4  # or beyond so much memory of the traces' own, down to the last few
@@ -72,15 +80,18 @@ class _Trace:
     guards: list[Guard]
     assemble: Callable[[Sequence[Any]], Any]  # the function's output, from the program's results
     single: bool  # whether that is the one result itself
-    era: object = None  # of the settings that the next two were made under
+    names: Names
+    era: object = None  # of the settings that the next three were made under
+    executable: Executable | None = None
     run: Callable[..., Sequence[Any]] = decline
     shortcut: Callable[..., Any] = decline  # of the leaves
     nbytes: int = 0
+    listing: "Listing | None" = None
 
     def bind(self, backend: Any, workspace: Any) -> None:
         """Compiles the program's kernels, and plans their work."""
         era, executable = shortcuts.era, backend.Executable(self.program, workspace)
-        self.nbytes = executable.nbytes
+        self.executable, self.nbytes = executable, executable.nbytes
         run, shortcut = executable.run, executable.shortcut(self.parameters, self.guards, self.single)
         if stream.COUNTER in self.graph.writes:
             run, shortcut = stream.exclusive(run), stream.exclusive(shortcut)
@@ -117,7 +128,8 @@ def _record(
         outputs, shape = flatten(function(*args, **kwargs))
         outputs = [Array(as_array(x)._read()) if isinstance(x, Operand) or _is_dynamic(x) else x for x in outputs]
         results = [x.node for x in outputs if isinstance(x, Array)]
-        graph = Graph(arguments, results, scope.writes, scope.checks)
+        graph = Graph(arguments, results, scope.writes, scope.checks, scope.losses)
+        mark_updates(graph)
         return graph, outputs, shape, next(iter(scope.created), None), scope.consulted
 
 
@@ -152,6 +164,7 @@ class Compiled:
         self.function, self.backend = function, backend
         self._traces: collections.OrderedDict[Hashable, list[_Trace]] = collections.OrderedDict()
         self._workspace: Any = None
+        self._retracing = Retracing()
         self._locks: dict[int, Any] = collections.defaultdict(threading.RLock)  # by process: a fork may copy one held
         # The last call's shortcut: taking the positional arguments as they come, or the leaves of one structure.
         self._direct: Callable[..., Any] = decline
@@ -171,6 +184,8 @@ class Compiled:
         if structure == recent and (output := shortcut(*leaves)) is not NotImplemented:
             return output
         trace, arguments = self._find(leaves, structure, bound=True)
+        if active.nans:
+            return trace.assemble(active.nans.run(trace.graph, trace.names, trace.run, arguments))
         flat = not kwargs and len(leaves) == len(args) and all(leaf is arg for leaf, arg in zip(leaves, args))
         shortcuts.open(self, trace.era, trace.shortcut if flat else decline, (structure, trace.shortcut))
         return trace.assemble(trace.run(*arguments))
@@ -185,9 +200,33 @@ class Compiled:
                 return name
         return Compiled, (self.function, self.backend)
 
-    def program(self, *args: Any, **kwargs: Any) -> Program:
-        """The instruction list for these arguments, without running it. Print it to read it."""
-        return self._find(*_flatten_call((args, kwargs)))[0].program
+    def program(self, *args: Any, **kwargs: Any) -> "Listing":
+        """The instruction list for these arguments. Print it to read it. No kernel is compiled or run."""
+        return self._listing(self._find(*_flatten_call((args, kwargs)))[0])
+
+    def _listing(self, trace: _Trace) -> "Listing":
+        from jitgrad.inspection.listing import Listing
+
+        trace.listing = trace.listing or Listing(trace.program, trace.names, self.backend)
+        return trace.listing
+
+    def draw(self, *args: Any, **kwargs: Any) -> "Picture":
+        """A picture of the program for these arguments. It shows in a notebook, and `.save(path)` writes it."""
+        return self.program(*args, **kwargs).draw()
+
+    def profile(self, *args: Any, **kwargs: Any) -> "Profile":
+        """The time, GFLOP/s and GB/s of each instruction, over several calls that leave every Variable as it was."""
+        from jitgrad.inspection.profiling import profile
+
+        leaves, structure = _flatten_call((args, kwargs))
+        trace, arguments = self._find(leaves, structure, bound=True)
+        assert trace.executable
+        return profile(self._listing(trace), trace.executable, arguments)
+
+    def compile(self, *args: Any, **kwargs: Any) -> None:
+        """Traces, compiles and allocates for these arguments, as a first call does, and runs nothing."""
+        leaves, structure = _flatten_call((args, kwargs))
+        self._find(leaves, structure, bound=True)
 
     def to_numba(self, *args: Any) -> Any:
         """A function that `@numba.njit` code can call, for arguments with the shapes and dtypes of these examples.
@@ -218,14 +257,19 @@ class Compiled:
         with self._locks[os.getpid()]:
             variants = self._traces.get(key, [])
             trace = next((x for x in variants if all(guard.holds() for guard in x.guards)), None)
-            if trace is None:
-                trace = self._trace(backend, structure, parameters)
-                self._traces[key] = [trace, *variants][:MOST_VARIANTS]
-            self._traces.move_to_end(key)
-            if len(self._traces) > MOST_SIGNATURES:
-                self._traces.popitem(last=False)
-            if bound and trace.era is not shortcuts.era:
-                self._bind(trace, backend)
+            if variants:
+                self._traces.move_to_end(key)
+            if trace is None or (bound and trace.era is not shortcuts.era):
+                with progress.shown(function_name(self.function)):
+                    found, trace = trace, trace or self._trace(backend, structure, parameters)
+                    if not found:
+                        self._traces[key] = [trace, *variants][:MOST_VARIANTS]
+                    if len(self._traces) > MOST_SIGNATURES:
+                        self._traces.popitem(last=False)
+                    if bound:
+                        self._bind(trace, backend)
+                if not found and not self._counter:  # which has a warning of its own
+                    self._retracing.note(key, trace.names, variants[0].names if variants else None)
         return trace, arguments
 
     def _bind(self, trace: _Trace, backend: Any) -> None:
@@ -269,7 +313,9 @@ class Compiled:
                 message = f"the function changes `{earlier}`, {result}"
                 warnings.warn_explicit(message, RuntimeWarning, *user_line(), registry=self._warned)
         assemble, single = _assembler(outputs, shape), shape.is_leaf() and len(graph.results) == 1
-        return _Trace(parameters, graph, lower(graph, backend.TUNING), guards, assemble, single)
+        names = Names(self.function, structure, parameters, guards, reach.cell_names())
+        progress.stage("planning")
+        return _Trace(parameters, graph, lower(graph, backend.TUNING), guards, assemble, single, names)
 
 
 def jit(function: Callable[..., Any] | None = None, backend: str = "cpu") -> Any:

@@ -1,9 +1,31 @@
 """Settings that also reach functions which are already compiled."""
 
+import contextlib
 import operator
+from collections.abc import Iterator
 
 from jitgrad.errors import error
 from jitgrad.shortcuts import shortcuts
+from jitgrad.trace.scope import active
+
+
+@contextlib.contextmanager
+def debug_nans(enabled: bool = True) -> Iterator[None]:
+    """A block in which a NaN or an infinity that reaches a result, a loss or a Variable raises FloatingPointError.
+
+    The error names the op that first made it, the pass and the line, and no Variable has changed. It covers this
+    thread's eager and compiled code, whenever that was compiled. Outside the block it costs nothing.
+    """
+    from jitgrad.inspection.nans import Watch
+
+    if not isinstance(enabled, bool):
+        raise error(TypeError, f"debug_nans takes True or False, not {type(enabled).__name__}")
+    outer, active.nans = active.nans, Watch() if enabled else None
+    try:
+        with shortcuts.held() if enabled else contextlib.nullcontext():
+            yield
+    finally:
+        active.nans = outer
 
 
 def get_num_threads() -> int:

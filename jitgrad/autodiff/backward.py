@@ -12,8 +12,9 @@ from jitgrad.autodiff.rules import ELEMENTWISE_RULES, RULES, Rule
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate, evaluate_all
 from jitgrad.graph.node import Node
+from jitgrad.graph.origin import BACKWARD, in_phase
 from jitgrad.trace.array import Array, lift
-from jitgrad.trace.scope import current, overriding
+from jitgrad.trace.scope import active, current, overriding
 
 Seeds = Sequence[tuple[Node, Node]]  # results, each with its gradient
 
@@ -94,7 +95,7 @@ def backward_from(seeds: Seeds, sources: Sequence[Node], oldest: int = 0, final:
     moved, steps = _paths([result for result, _ in seeds], sources, oldest)
     scope, totals = current(), _Totals()
     picked: dict[Node, dict[int, Array]] = {}  # the gradients of the items of a node with several values
-    outer_line = scope.blamed
+    outer_line, final = scope.blamed, final and not active.nans  # plain arrays do not say where they came from
     for result, seed in seeds:
         totals.add(result, seed, mask_of(seed))
         totals.chosen.add(result)
@@ -102,7 +103,7 @@ def backward_from(seeds: Seeds, sources: Sequence[Node], oldest: int = 0, final:
         # An override belongs to the forward ops that ran under it.
         with overriding(None), np.errstate(all="ignore"):
             for node in _left_by_plain_arrays(steps, sources, moved, totals) if final else reversed(steps):
-                scope.blamed = node.line
+                scope.blamed = in_phase(BACKWARD, node.line, _name(node))
                 if node in totals:
                     _step(node, moved, totals, picked)
                 elif node in picked:

@@ -9,6 +9,7 @@ from jitgrad.errors import Line, TraceError, error, user_line
 from jitgrad.graph import build
 from jitgrad.graph.body import parameter
 from jitgrad.graph.node import Node
+from jitgrad.graph.origin import BACKWARD, in_phase
 from jitgrad.trace.array import Array, as_array, lift, passes_gradient
 from jitgrad.trace.bodies import require
 from jitgrad.trace.inputs import flatten
@@ -59,6 +60,8 @@ def _traced_now(pullback: Pullback, ys: Sequence[Array], name: str) -> tuple[Pul
     checks, scope.checks[earlier:] = scope.checks[earlier:], []
     present = [part is not None for part in parts]
     body, residuals = closed_since(start, parameters, [lift(part) for part in parts if part is not None], checks)
+    for node in body.nodes:
+        node.line = in_phase(BACKWARD, node.line)
 
     def applied(dys: Sequence[Array], residuals: Sequence[Array]) -> list[Array | None]:
         results, checks = body.applied([x.node for x in (*dys, *residuals)])

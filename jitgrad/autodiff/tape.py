@@ -138,8 +138,11 @@ class GradientTape:
         block, self._block, self._end = self._block, None, now()
         watchers = current().watchers
         watchers[:] = [reads for reads in watchers if reads is not self._reads]
+        scope = current()
         block.__exit__(None, None, None)
         self._release()
+        if active.nans and active.scope is None and not any(failure):
+            active.nans.check_tape(scope)
 
     def _joined(self) -> AbstractContextManager[None]:
         if self._spent:

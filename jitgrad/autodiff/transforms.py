@@ -65,6 +65,11 @@ def source_gradients(
     """The gradient of each source that the results depend on. A Variable has no node: it sums over its values."""
     pairs = [(x, node) for x, node in sources.items() if node is not None]
     pairs += [(variable, node) for (variable, _), node in reads.items() if variable in sources]
+    scope, losses = current(), [loss for loss, _ in seeds]
+    if not scope.eager:
+        scope.losses += losses
+    elif active.nans:
+        active.nans.check(scope, losses)
     found: dict[Any, Array] = {}
     parts = backward_from(seeds, [node for _, node in pairs], oldest, final)
     for (source, _), part in zip(pairs, parts):

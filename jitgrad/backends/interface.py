@@ -37,6 +37,10 @@ class Executable:
         """The results, for arguments that came through the backend's `as_argument`."""
         raise NotImplementedError
 
+    def timed(self, *arguments: Any) -> np.ndarray:
+        """Runs, and returns a row for each instruction: its seconds in all, and the number of times that it ran."""
+        raise NotImplementedError
+
     def shortcut(
         self, parameters: Sequence[Dynamic | Static], guards: Sequence[Guard], single: bool
     ) -> Callable[..., Any]:

@@ -6,6 +6,7 @@ Every buffer is allocated once, so the calls are bound once, and a run copies th
 import operator
 import os
 import threading
+import time
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -179,15 +180,23 @@ class Executable(interface.Executable):
             self._call(np.copyto, target, value)
         release(len(steps))
 
-    def _walk(self, number: int, stop: int) -> None:
+    def _walk(self, number: int, stop: int, record: np.ndarray | None) -> None:
         while number < stop:
+            start = time.perf_counter()
             for call in self._calls[number]:
                 call()
+            if record is not None:
+                record[number] += time.perf_counter() - start, 1
             jump = self.program.instructions[number]
             taken = isinstance(jump, Jump) and (not jump.condition or self._view(jump.condition, ()) == jump.when)
             number += jump.distance if isinstance(jump, Jump) and taken else 1
 
-    def run(self, *arguments: np.ndarray) -> list[Any]:
+    def timed(self, *arguments: np.ndarray) -> np.ndarray:
+        record = np.zeros((len(self._calls), 2))
+        self.run(*arguments, record=record)
+        return record
+
+    def run(self, *arguments: np.ndarray, record: np.ndarray | None = None) -> list[Any]:
         with self._locks[os.getpid()], np.errstate(all="ignore"):
             results = []
             for buffer, memory in zip(self.program.buffers, self._memory):
@@ -197,8 +206,8 @@ class Executable(interface.Executable):
                     buffer.origin._storage.bring_home()
                 elif buffer.kind == "result":
                     results.append(memory)
-            self._walk(0, self._first_write)
+            self._walk(0, self._first_write, record)
             if self._first_write < len(self._calls):
                 with interrupt_deferred():
-                    self._walk(self._first_write, len(self._calls))
+                    self._walk(self._first_write, len(self._calls), record)
             return [result.copy() if result.ndim else result[()] for result in results]

@@ -47,15 +47,15 @@ def _place(base: np.ndarray, piece: np.ndarray, window: Window, add: bool) -> np
     return result
 
 
-def _positions(shape: Shape, index: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
-    positions: list[np.ndarray] = list(np.indices(index.shape, sparse=True))
-    positions[axis] = np.clip(index, 0, shape[axis] - 1)
-    return tuple(positions)
+def positions(shape: Shape, index: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
+    places: list[np.ndarray] = list(np.indices(index.shape, sparse=True))
+    places[axis] = np.clip(index, 0, shape[axis] - 1)
+    return tuple(places)
 
 
 def _scatter(base: np.ndarray, index: np.ndarray, values: np.ndarray, axis: int) -> np.ndarray:
     result = base.copy()
-    np.add.at(result, _positions(base.shape, index, axis), values)
+    np.add.at(result, positions(base.shape, index, axis), values)
     return result
 
 
@@ -69,7 +69,7 @@ def _run(body: Body, *inputs: np.ndarray) -> list[np.ndarray]:
     values: dict[Node, Any] = dict(zip(body.parameters, inputs))
     for node in body.nodes:
         if node not in values:
-            values[node] = _apply(node, [values[x] for x in node.inputs])
+            values[node] = applied(node, [values[x] for x in node.inputs])
     return [values[x] for x in body.results]
 
 
@@ -106,7 +106,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
     "slide": _slide,
     "place": _place,
     "concatenate": lambda *pieces, axis: np.concatenate(pieces, axis),
-    "gather": lambda x, index, axis: x[_positions(x.shape, index, axis)],
+    "gather": lambda x, index, axis: x[positions(x.shape, index, axis)],
     "scatter": _scatter,
     "matmul": np.matmul,
     "check": _check,
@@ -120,7 +120,7 @@ PRIMITIVES: dict[str, Callable[..., Any]] = {
 }
 
 
-def _apply(node: Node, inputs: list[Any]) -> Any:
+def applied(node: Node, inputs: list[Any]) -> Any:
     op = node.op
     if op == "parameter":
         raise error(TraceError, "an array was kept after the loop, branch or vmap that made it ended", node.line)
@@ -135,7 +135,7 @@ def evaluate_all(roots: Iterable[Node]) -> None:
         return
     with np.errstate(all="ignore"):  # a branch that `where` discards may hold anything
         for node in ancestors(roots, lambda node: node.value is None):
-            node.value = _apply(node, [x.value for x in node.inputs])
+            node.value = applied(node, [x.value for x in node.inputs])
 
 
 def evaluate(root: Node) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -61,6 +61,7 @@ class Graph:
     results: list[Node]
     writes: dict[Any, Node]
     checks: list[Node]
+    losses: Sequence[Node] = ()  # what was differentiated, which no root need depend on
 
     @property
     def roots(self) -> list[Node]:

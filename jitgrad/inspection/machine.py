@@ -8,7 +8,8 @@ from jitgrad.backends import cache
 from jitgrad.backends.cpu import target
 from jitgrad.backends.cuda import device
 from jitgrad.errors import BackendError
-from jitgrad.inspection.units import byte_size, plural
+from jitgrad.inspection.units import plural
+from jitgrad.limits import readable
 from jitgrad.settings import get_num_threads
 
 _PACKAGES = ("jitgrad", "numpy", "numba", "llvmlite", "numba-cuda", "graphviz")
@@ -34,7 +35,7 @@ def _gpu() -> str:
 
 
 def _usage(sizes: list[int]) -> str:
-    return f"{byte_size(sum(sizes))} in {plural(len(sizes), 'kernel')}"
+    return f"{readable(sum(sizes))} in {plural(len(sizes), 'kernel')}"
 
 
 def report(clear_cache: bool) -> None:
@@ -49,7 +50,7 @@ def report(clear_cache: bool) -> None:
         "threads": f"{get_num_threads()}{setting}",
         "GPU": _gpu(),
         "cache folder": str(cache.folder()),
-        "cache size": f"{_usage(sizes)}, of at most {byte_size(cache.LIMIT_BYTES)}",
+        "cache size": f"{_usage(sizes)}, of at most {readable(cache.LIMIT_BYTES)}",
     }
     for name, fact in facts.items():
         print(f"{name:<14}{fact}")

@@ -239,6 +239,8 @@ def _instruction(work: Work, group: Group, buffers: _Buffers, stored: set[Node])
         for node in filter(stored.__contains__, group.members):
             kernel.store(node)
         instruction = _matmul(kernel, lead) if lead else _fused(kernel)
+        fused = instruction.epilogue if isinstance(instruction, Matmul) else instruction
+        fused.members = [(node.op, node.line) for node in group.members]
     instruction.line = next(filter(None, (node.line for node in ([lead] if lead else group.members))), None)
     return instruction
 

@@ -77,6 +77,7 @@ class Fused:
     chunk: int = 0
     chunked_axis: int = -1
     line: Line | None = None
+    members: Sequence[tuple[str, Line | None]] = ()  # the op and the line of each node that it computes
 
     @property
     def accesses(self) -> list[Access]:

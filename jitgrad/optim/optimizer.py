@@ -262,6 +262,11 @@ class Optimizer:
         held = {name: x for name, x in vars(self).items() if isinstance(x, Variable)}
         return {name: x for name, x in held.items() if x not in trained}
 
+    def _named_state(self) -> Iterator[tuple[str, Variable, Variable | None]]:
+        """For listings: each Variable of the optimizer's own, after its role and before the variable that it serves."""
+        yield from (("lr", group.rate, None) for group in self.groups)
+        yield from self._state.named()
+
     def state_dict(self) -> dict[str, np.ndarray]:
         """Copies of all that training needs to resume bit for bit, as a flat dict of arrays."""
         state, attributes = self._state, {name: x.numpy() for name, x in self._own_variables().items()}

@@ -2,7 +2,7 @@
 
 import collections
 import zlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -149,6 +149,12 @@ class State:
             slots[name] = _kept(np.full(like.shape, initial, like.dtype))
         self._initial[slots[name]] = initial
         return slots[name]
+
+    def named(self) -> Iterator[tuple[str, Variable, Variable | None]]:
+        yield from ((name, getattr(self, name), None) for name in ("position", "pending", "norm"))
+        for x in self.variables():
+            yield from ((name, slot, x) for name, slot in self._slots.get(x, {}).items())
+            yield from (("count", y, None) for y in (self.updates.get(x), self.arrivals.get(x)) if y is not None)
 
     def entries(self) -> list[Entry]:
         found = [

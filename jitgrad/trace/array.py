@@ -11,6 +11,7 @@ from jitgrad.errors import TraceError, error, user_line
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate, evaluate_all
 from jitgrad.graph.node import Failure, Node, Shape, ancestors, describe
+from jitgrad.graph.origin import origin
 from jitgrad.limits import MOST_OPERATIONS
 from jitgrad.trace.inputs import flatten, host_array, supported
 from jitgrad.trace.operand import FUNCTIONS, Function, Operand, settled
@@ -40,7 +41,7 @@ class Array(Operand):
             if scope.operations > MOST_OPERATIONS and not scope.eager:
                 advice = "a Python loop is traced step by step, so write it with jg.scan or on whole arrays"
                 raise error(TraceError, f"the trace has more than {MOST_OPERATIONS:,} operations: {advice}")
-            node.line = line = scope.blamed or user_line()
+            node.line = line = scope.blamed or (user_line() if scope.eager and not active.nans else origin())
             pending = [*node.inputs]
             for x in pending:  # one NumPy call may have made several nodes
                 if x.line is None:
@@ -156,7 +157,10 @@ def as_array(x: Any) -> Array:
 def settled_nest(nest: Any) -> Any:
     """The nest with plain values for its traced arrays."""
     leaves, structure = flatten(nest)
-    evaluate_all([x._read() for x in leaves if isinstance(x, Array)])
+    nodes = [x._read() for x in leaves if isinstance(x, Array)]
+    evaluate_all(nodes)
+    if active.nans:
+        active.nans.check(active.scope, nodes)
     taken: set[int] = set()
 
     def plain(x: Array) -> Any:

@@ -70,7 +70,7 @@ def traced(function: Callable[[], Nodes]) -> Traced:
     scope, start = current(), now()
     reads: Reads = {}
     inner = {"eager": False, "state": dict(scope.state), "writes": {}, "checks": [], "watchers": [reads]}
-    inner |= {"arrays": [], "captured": {} if scope.eager else scope.captured}
+    inner |= {"losses": [], "arrays": [], "captured": {} if scope.eager else scope.captured}
     outer = {name: getattr(scope, name) for name in inner}
     vars(scope).update(inner)
     try:

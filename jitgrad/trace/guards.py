@@ -180,6 +180,10 @@ class Reach:
         texts = self._texts if self._calls_getattr else ()
         return self._calls_getattr, *map(len, (self._names, self._our_names, self._prefixes, self._reflecting, texts))
 
+    def cell_names(self) -> dict[int, str]:
+        """The name of each closure cell, by its id."""
+        return self._labels
+
     def advanced(self) -> bool:
         """Whether an iterator has moved on since the walk."""
         return not all(

@@ -60,6 +60,9 @@ class Scope:
     created: list[Line] = field(default_factory=list)  # where Variables were made
     consulted: set[Any] = field(default_factory=set)  # the Variables whose `trainable` has shaped the recording
     operations: int = 0  # so far
+    losses: list[Node] = field(default_factory=list)  # what has been differentiated
+    search: Any = None  # what `debug_nans` has found out about an eager scope's nodes
+    undo: dict[Any, np.ndarray] = field(default_factory=dict)  # and the values that it would give back to Variables
     blamed: Line | None = None  # the forward line that backward nodes take as theirs
     rewrites: dict[Node, Rewrite] = field(default_factory=dict)  # by the node that stands for the formula
     as_written: bool = False  # whether formulas are left alone
@@ -73,6 +76,7 @@ class _Active(threading.local):
     # What `gradient_override_map` has put in force, called as `overrides(op, function, args, kwargs)` in place of
     # an op. Equal maps are one object, so a trace can guard it by identity.
     overrides: Any = None
+    nans: Any = None  # the `Watch` of `debug_nans`
     shadowed: tuple[Any, ...] = ()  # what was in force outside each block
 
 

@@ -111,6 +111,8 @@ class Variable(Operand):
             self._storage.write(value)
             return self
         node = Array(build.marker("stop_gradient", build.broadcast(lift(value, self.dtype), self.shape))).node
+        if active.nans:
+            active.nans.check(scope, [node], self)
         scope.state[self] = scope.writes[self] = node
         scope.values[node] = self
         if scope.eager:

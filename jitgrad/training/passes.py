@@ -68,7 +68,7 @@ class Pass:
             return None
         with contextlib.suppress(MemoryError):
             arrays = tuple(Variable(x, trainable=False) if isinstance(x, np.ndarray) else x for x in self._arrays)
-            self._on_rows.program(np.arange(min(self._size, self.count)), *arrays)  # this allocates, and runs nothing
+            self._on_rows.compile(np.arange(min(self._size, self.count)), *arrays)  # this allocates, and runs nothing
             return arrays
         return None
 

@@ -105,7 +105,7 @@ def test_only_needed_paths_are_computed(monkeypatch):
         return (np.sin(x) @ w).sum()
 
     args = normal(3, 4), normal(5, 3)
-    program = str(jg.jit(jg.grad(loss), "numpy").program(*args))
+    program = jg.jit(jg.grad(loss), "numpy").program(*args).details()
     assert "sin" in program
     assert "cos" not in program
     products = []

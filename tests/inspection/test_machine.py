@@ -21,7 +21,7 @@ def test_info_reports_the_machine_and_the_cache(folder, capsys):
     facts = {line[:14].strip(): line[14:] for line in capsys.readouterr().out.splitlines()}
     assert (facts["numpy"], facts["cache folder"]) == (np.__version__, str(folder))
     assert facts["threads"].startswith(str(jg.get_num_threads()))
-    assert facts["cache size"].startswith("2 KiB in 1 kernel,")
+    assert facts["cache size"].startswith("2.0 KiB in 1 kernel,")
     assert "vector registers" in facts["CPU target"]
     assert facts["GPU"]
 

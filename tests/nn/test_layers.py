@@ -123,7 +123,7 @@ def test_a_written_gradient_can_be_differentiated_again(function):
 
 def test_the_tanh_gelu_and_its_gradient_share_one_exponential():
     gradient = jg.jit(jg.value_and_grad(lambda x: nn.gelu(x, "tanh").sum()), backend="numpy")
-    text = str(gradient.program(normal(5)))
+    text = gradient.program(normal(5)).details()
     assert text.count("= exp ") == 1 and "= tanh " not in text
 
 

@@ -123,7 +123,7 @@ def test_the_weights_are_those_that_dropout_left(transform):
 def test_unused_weights_cost_nothing():
     layer = nn.MultiheadAttention(8, 2)
     function = jg.jit(lambda x, needed: layer(x, x, x, need_weights=needed)[0], "numpy")
-    assert str(function.program(X, True)) == str(function.program(X, False))
+    assert function.program(X, True).details() == function.program(X, False).details()
 
 
 def test_a_layer_with_dropout_trains_and_is_copied():

@@ -68,7 +68,7 @@ def test_variables_that_move_together_share_their_scalars():
     def scalars(count):
         variables = [jg.Variable(normal(3)) for _ in range(count)]
         step = optim.AdamW(variables).minimize(lambda: sum(v.sum() for v in variables), backend="numpy")
-        return sum(not buffer.shape for buffer in step.program().of_kind("variable")), str(step.program()).count(
+        return sum(not buffer.shape for buffer in step.program().of_kind("variable")), step.program().details().count(
             "= expm1"
         )
 

@@ -65,6 +65,8 @@ class Share(NamedTuple):
     private_count: int
     leaps: int  # the moves that take cursors to this band
     leap_count: int
+    clock: int  # as in a `Call`, for the one band that is timed; or else zero
+    start: int  # the number of the body's first row
 
 
 class Band(NamedTuple):
@@ -80,6 +82,8 @@ class Band(NamedTuple):
 
 
 POLL_CYCLES = 100_000_000  # between chances for signals to be handled
+
+SPENT, RUNS, IN_BAND, CLOCK_WORDS = range(4)  # what a profile records of a row; times are in nanoseconds
 
 
 class Product(NamedTuple):
@@ -176,6 +180,7 @@ class Call(NamedTuple):
     placings: int  # the moves that take the temporaries' slots from that one
     placing_count: int
     releases_gil: int
+    clock: int  # a word that is zero, or the address of `CLOCK_WORDS` for each row
     on_failure: int  # a Python function of the row's number, or of `REENTERED`, which raises
     declined: int  # NotImplemented
     array_type: int

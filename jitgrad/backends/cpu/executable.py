@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad import progress
 from jitgrad.backends import interface
 from jitgrad.backends.cpu import attention, blocks, loader, loops, pool, source, target, tasks, tuning
-from jitgrad.backends.cpu.form import form_of
+from jitgrad.backends.cpu.clock import Clock
+from jitgrad.backends.cpu.form import Form, form_of
 from jitgrad.backends.cpu.workspace import Workspace
 from jitgrad.backends.interface import Dynamic, Static
 from jitgrad.errors import error
@@ -52,6 +54,12 @@ def _wave(split: tasks.Split) -> int:
     return tuning.ceiling(len(split.boxes), waves * split.threads) * split.threads if waves > 1 else 0
 
 
+def epilogue_of(matmul: Matmul, width: int) -> tuple[Access, Form]:
+    """How the epilogue reads a tile of this width, and the form of its kernel."""
+    tile = Access(None, 0, (0,) * (len(matmul.a.strides) - 2) + (width, 1))
+    return tile, form_of(matmul.epilogue, target.current(), tile)
+
+
 class _Table:
     """The rows of a program, and the memory that they work in."""
 
@@ -61,7 +69,8 @@ class _Table:
         self._lent = blocks.Words()  # memory that belongs to others
         self.staged: list[tuple[np.ndarray, np.ndarray]] = []  # clean copies of awkward captured arrays
         self._splitter = tasks.Splitter(program, target.current(), pool.shared.limit)
-        counted = loops.Loops(program, kept, pool.shared.limit, self._kernel)
+        self.clock = Clock(program, kept)
+        counted = loops.Loops(program, kept, pool.shared.limit, self._kernel, self.clock.address)
         self.arena_slot, placings = counted.slot_count, []
         addresses = [0] * (self.arena_slot + 1)
         for buffer in program.buffers:
@@ -80,7 +89,7 @@ class _Table:
         self.cycles, polled, writing = 0.0, 0.0, False
         reached = []  # the cycles before each row
         kernels: dict[int, loops.Kernel] = {}
-        for instruction in program.instructions:
+        for instruction in progress.compiling(program.instructions):
             reached.append(self.cycles)
             self.cycles += _ROW_CYCLES
             if isinstance(instruction, Check | Jump):
@@ -142,8 +151,7 @@ class _Table:
     def _matmul(self, matmul: Matmul) -> tuple[int, Sequence[int], tasks.Split]:
         a, b, blocking = matmul.a, matmul.b, tuning.blocking(matmul, target.current())
         size, batch_rank = matmul.dtype.itemsize, len(a.strides) - 2
-        tile = Access(None, 0, (0,) * batch_rank + (blocking.column_block, 1))
-        form = form_of(matmul.epilogue, target.current(), tile)
+        tile, form = epilogue_of(matmul, blocking.column_block)
         sides = [word for x in (a, b) for word in (_slot(x), *(size * n for n in (x.offset, *x.strides[-2:])))]
         if matmul.gathered:
             sides[2:4] = (self.kept.data(size * fold.positions()) for fold in matmul.gathered)
@@ -212,6 +220,11 @@ class Executable(interface.Executable):
         self._prepare()
         return self._enter(*arguments)
 
+    def timed(self, *arguments: np.ndarray) -> np.ndarray:
+        with self._table.clock.running():
+            self.run(*arguments)
+        return self._table.clock.timings()
+
     def shortcut(
         self, parameters: Sequence[Dynamic | Static], guards: Sequence[Guard], single: bool
     ) -> Callable[..., Any]:
@@ -272,6 +285,7 @@ class Executable(interface.Executable):
             placings=table.placings,
             placing_count=table.placing_count,
             releases_gil=table.cycles + table.longest > _GIL_CYCLES,
+            clock=table.clock.address,
             on_failure=kept.object(functools.partial(_raise_failure, self.program, table.slots)),
             declined=id(NotImplemented),
             array_type=id(np.ndarray),

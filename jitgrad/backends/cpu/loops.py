@@ -34,7 +34,10 @@ _SHARE_BYTES = blocks.WORD * len(blocks.Share._fields)
 class Loops:
     """Writes the rows that open and close a program's counted loops."""
 
-    def __init__(self, program: Program, kept: blocks.Words, threads: int, kernel: Callable[[Fused], Kernel]) -> None:
+    def __init__(
+        self, program: Program, kept: blocks.Words, threads: int, kernel: Callable[[Fused], Kernel], clock: int
+    ) -> None:
+        self._clock = clock
         self._program, self._kept, self._threads, self._kernel = program, kept, threads, kernel
         ends = [i for i, x in enumerate(program.instructions) if isinstance(x, Jump) and x.counted and x.distance < 0]
         self._zero = len(program.buffers)  # a slot that stays zero; after it, each loop's has the steps still to take
@@ -124,7 +127,8 @@ class Loops:
         ]
         number = band.start * jump.bands // jump.rows
         leaps = [blocks.Move(x.row.number, x.row.number, number * x.leap * x.row.dtype.itemsize) for x in jump.cursors]
-        return blocks.Share(memory + slots, block(own), block(privates), len(privates), block(leaps), len(leaps))
+        listed = block(own), block(privates), len(privates), block(leaps), len(leaps)
+        return blocks.Share(memory + slots, *listed, self._clock * (band.start == 0), start)
 
     def _in_bands(self, start: int, jump: Jump, kernels: list[Kernel], band: blocks.Band, bands: int) -> blocks.Row:
         """The one row that stands for the whole body."""

@@ -23,6 +23,11 @@ class Borrowed(NamedTuple):
     owner: Any
     stream: int = STREAM  # on which its owner may change it
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        value = np.empty(self.shape, self.dtype)
+        device.shared().download(value, self.address)
+        return np.asarray(value, dtype)
+
 
 class Call(Protocol):
     ticket: int

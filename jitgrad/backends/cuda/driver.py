@@ -17,6 +17,7 @@ from cuda.bindings import driver
 from cuda.core.graph import GraphDefinition
 from cuda.core.utils import StridedMemoryView
 
+from jitgrad import progress
 from jitgrad.backends import cache
 from jitgrad.backends.cuda import cublas, cusolver
 from jitgrad.backends.cuda.launch import STREAM, SYMBOL, Kernel, Launch, LibraryFactoring, Task
@@ -144,7 +145,7 @@ class Driver:
         definition = GraphDefinition()
         nodes: list[Any] = []
         kept: list[Any] = []
-        for work, after in tasks:
+        for work, after in progress.compiling(tasks):
             if isinstance(work, Launch):
                 kept.append(self._load(work.kernel))
                 config = core.LaunchConfig(grid=work.blocks, block=work.threads)

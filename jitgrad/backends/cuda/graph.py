@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import functools
 import itertools
 import struct
 import sys
@@ -142,7 +143,26 @@ class Graph(interface.Executable):
         self._places = _Places((workspace or Workspace()).arena(program.arena_bytes), places)
         begin = fixed_launch("begin_call", table, pinned, ENTRIES, width)
         answer = fixed_launch("answer_call", table, pinned + answered_at, pinned + answers_at, ENTRIES, len(scalars))
-        self._launch = launcher(program, self._places, table, begin, answer)
+        self._launcher = functools.partial(launcher, program, self._places, table, begin, answer)
+        self._launch = self._launcher()
+
+    @functools.cached_property
+    def _timed_launch(self) -> tuple[Any, np.ndarray]:
+        record = np.zeros((len(self.program.instructions), 2))
+        return self._launcher(record), record
+
+    def timed(self, *arguments: Any) -> np.ndarray:
+        with self.gpu.lock:
+            self.gpu.driver.enter()
+            usual, (self._launch, record) = self._launch, self._timed_launch
+            record[...] = 0
+            try:
+                self.run(*arguments)
+            finally:
+                self._launch = usual
+            self.gpu.driver.synchronize()
+            self.gpu.raise_failure()
+            return record.copy()
 
     def __del__(self) -> None:
         """Kernels still in flight write to the pinned memory, which is not freed in stream order."""

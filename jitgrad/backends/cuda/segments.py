@@ -2,6 +2,7 @@
 
 import collections
 import itertools
+import time
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -46,17 +47,38 @@ def _check(check: Check, table: int, locate: Locate) -> Launch:
     return fixed_launch("check", table, gpu.halt.address, gpu.record.address, gpu.number_of(check.failure), *operands)
 
 
-def launcher(program: Program, locate: Locate, table: int, begin: Launch, answer: Launch) -> Callable[[], object]:
-    """A function that starts one call. `begin` and `answer` are its mailbox's kernels, and `table` its address."""
+def _timed(launch: Callable[[], object] | None, record: np.ndarray) -> Callable[[], None]:
+    synchronize = device.shared().driver.synchronize
+
+    def run() -> None:
+        synchronize()
+        start = time.perf_counter()
+        if launch:
+            launch()
+            synchronize()
+        record[:] += time.perf_counter() - start, 1
+
+    return run
+
+
+def launcher(
+    program: Program, locate: Locate, table: int, begin: Launch, answer: Launch, record: np.ndarray | None = None
+) -> Callable[[], object]:
+    """A function that starts one call. `begin` and `answer` are its mailbox's kernels, and `table` its address.
+
+    With a `record`, each instruction is a graph of its own, and adds its seconds and one run to its row of that.
+    """
     gpu, instructions = device.shared(), program.instructions
     planner = Planner(program, locate, gpu.halt.address, gpu.driver.largest_cluster, begin)
     jumps = {i: x for i, x in enumerate(instructions) if isinstance(x, Jump)}
     starts = sorted({0, *(i + 1 for i in jumps), *(i + x.distance for i, x in jumps.items())})
+    starts = starts if record is None else list(range(len(instructions) + 1))
+    single = not jumps and record is None
     # Nodes start in about the order that they are added, so the answer comes as early as it can.
     scalars = {buffer for buffer in program.of_kind("result") if not buffer.shape}
     awaited = (i + 1 for i, x in enumerate(instructions) if isinstance(x, Check) or scalars.intersection(x.written))
     early = max([starts[-1], *awaited])
-    segments = {_OPENING: _Segment(gpu.driver.graph(planner.take()), 0, None)} if jumps else {}
+    segments = {} if single else {_OPENING: _Segment(gpu.driver.graph(planner.take()), 0, None)}
     for start, stop in itertools.pairwise([*starts, len(instructions) + 1]):
         for i in range(start, stop):
             if i == early:
@@ -67,7 +89,10 @@ def launcher(program: Program, locate: Locate, table: int, begin: Launch, answer
                 elif not isinstance(instruction, Jump):
                     planner.compute(instruction)
         tasks = planner.take()
-        if not jumps:
+        if single:
             return gpu.driver.graph(tasks)
-        segments[start] = _Segment(gpu.driver.graph(tasks) if tasks else None, stop, jumps.get(stop - 1))
+        launch = gpu.driver.graph(tasks) if tasks else None
+        if record is not None and start < len(record):
+            launch = _timed(launch, record[start])
+        segments[start] = _Segment(launch, stop, jumps.get(stop - 1))
     return lambda: _walk(segments, locate)

@@ -14,7 +14,9 @@ import time
 from jitgrad.backends.cpu.blocks import (
     ASLEEP,
     BELL,
+    CLOCK_WORDS,
     COUNTED,
+    IN_BAND,
     LAST_STALL,
     NARROW_UNTIL,
     NEVER,
@@ -23,10 +25,12 @@ from jitgrad.backends.cpu.blocks import (
     POLL_CYCLES,
     RANGE,
     ROW,
+    RUNS,
     SCRATCH,
     SEAT_BYTES,
     SIZE,
     SLOTS,
+    SPENT,
     STOPPING,
     TAKEN,
     TEAM,
@@ -166,9 +170,27 @@ def move_slots(slots: int, moves: int, count: int) -> None:
         words(slots)[move.slot] = words(slots)[move.source] + move.by
 
 
+@native
+def charge(clock: int, row: int, column: int, since: int) -> int:
+    """Adds the time since then to a row's record, and returns the present."""
+    present = now()
+    words(clock)[CLOCK_WORDS * row + column] += present - since
+    return present
+
+
+@native
+def leave_row(clock: int, row: int, following: int, since: int) -> int:
+    """A long row is left and entered again between its waves, which is still one run."""
+    if row < 0:
+        return now()
+    words(clock)[CLOCK_WORDS * row + RUNS] += following != row
+    return charge(clock, row, SPENT, since)
+
+
 def band(block: int, slots: int, box: int, scratch: int) -> int:
     """The kernel that takes one band of rows through several steps of a loop."""
-    loop, (own, rows, privates, count, leaps, leap_count) = read_band(block, 0), read_share(box, 0)
+    loop, (own, rows, privates, count, leaps, leap_count, switch, start) = read_band(block, 0), read_share(box, 0)
+    clock = words(switch)[0] if switch else 0
     for i in range(loop.slot_count):
         words(own)[i] = words(slots)[i]
     move_slots(own, leaps, leap_count)
@@ -179,10 +201,13 @@ def band(block: int, slots: int, box: int, scratch: int) -> int:
     for i in range(loop.row_count, loop.row_count + loop.preparation_count):
         row = read_row(rows, i)
         invoke(row.kernel, row.words, own, row.boxes, scratch)
+    since = now() if clock else 0
     for _ in range(min(loop.steps, words(own)[loop.counter])):
         for i in range(loop.row_count):
             row = read_row(rows, i)
             invoke(row.kernel, row.words, own, row.boxes, scratch)
+            if clock:
+                since = charge(clock, start + i, IN_BAND, since)
         move_slots(own, loop.moves, loop.move_count)
     for i in range(count):
         part = read_private(privates, i)
@@ -199,7 +224,10 @@ def run_rows(block: int, number: int) -> int:
     width = width_now(call.pool) if 1 < call.threads <= state[SIZE] and not state[STOPPING] else 1
     shares = width > 1 and atomic_swap_if(call.pool + WORD * TAKEN, 0, 1)
     looped, stalled = 0, state[LAST_STALL]
+    clock, timed, since = words(call.clock)[0], -1, 0
     while 0 <= number < call.row_count:
+        if clock:
+            timed, since = number, leave_row(clock, timed, number, since)
         row = read_row(call.rows, number)
         if row.kernel == 0:
             test = read_test(row.words, 0)
@@ -233,6 +261,8 @@ def run_rows(block: int, number: int) -> int:
         number += 1
         if row.polls:
             break
+    if clock:
+        leave_row(clock, timed, number, since)
     if shares:
         atomic_swap(call.pool + WORD * TAKEN, 0)
     return number

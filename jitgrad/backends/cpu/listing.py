@@ -1,0 +1,21 @@
+"""The source of an instruction's kernel, for people to read."""
+
+from jitgrad.backends.cpu import source, target, tuning
+from jitgrad.backends.cpu.executable import epilogue_of
+from jitgrad.backends.cpu.form import form_of
+from jitgrad.graph.attention import OUTPUTS as ATTENTION
+from jitgrad.lower.program import Fused, Matmul, Program, Routine
+
+_NATIVE = "jitgrad.backends.cpu.native"
+
+
+def source_of(program: Program, instruction: Fused | Matmul | Routine) -> str:
+    if isinstance(instruction, Routine):
+        module = "attention" if instruction.name in ATTENTION else "routines"
+        return f"# Nothing is generated for {instruction.name}: its kernel is in {_NATIVE}.{module}.\n"
+    if isinstance(instruction, Fused):
+        return source.source_of(form_of(instruction, target.current()))
+    variant = tuning.variant(instruction, target.current())
+    note = f"# The {variant} {instruction.dtype} product of {_NATIVE}.matmul runs this on each strip of its result.\n"
+    width = tuning.blocking(instruction, target.current()).column_block
+    return note + source.source_of(epilogue_of(instruction, width)[1])

@@ -1,0 +1,151 @@
+"""Each instruction in the user's terms: what it computes, for which lines, from which arrays."""
+
+import os
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from jitgrad.errors import Line
+from jitgrad.graph.origin import BACKWARD, PHASES, UPDATE, Origin, origin_of
+from jitgrad.inspection.names import Members, Names
+from jitgrad.lower.program import STORES, Buffer, Check, Fused, Instruction, Jump, Matmul, Program, Routine
+from jitgrad.trace import stream
+
+_MOVES = ("copy", "place", "put", "barrier")
+_PLUMBING = ("reshape", "transpose", "swapaxes", "astype", "cast_like", "broadcast", "identity", "item")
+
+
+class Summary(NamedTuple):
+    number: int
+    title: str
+    work: dict[str, list[str]]  # the functions that it computes, by phase
+    lines: list[Line]
+    reads: list[Buffer]
+    writes: list[Buffer]
+    enclosing: tuple[int, ...]  # the blocks that it is in, by their place in the list of them
+
+    @property
+    def phase(self) -> str:
+        """The phase that places it. A weight's gradient with its update is part of the backward pass."""
+        return BACKWARD if BACKWARD in self.work else next(iter(self.work), "")
+
+    @property
+    def computes(self) -> str:
+        return "; ".join(f"{phase}: {shortened(ops)}" for phase, ops in self.work.items())
+
+
+class Block(NamedTuple):
+    """The instructions of a loop's body or of one branch."""
+
+    title: str
+    span: range
+    repeats: bool
+
+
+def shortened(items: list[str], most: int = 8) -> str:
+    return ", ".join(items if len(items) <= most else [*items[: most - 1], f"and {len(items) - most + 1} more"])
+
+
+def brief(line: Line) -> str:
+    """The line with its file's own name in place of the path."""
+    return os.path.basename(line.file) + str(line).removeprefix(line.file)
+
+
+def _blocks(program: Program) -> list[Block]:
+    instructions, found = program.instructions, []
+    for i, jump in enumerate(instructions):
+        if not isinstance(jump, Jump):
+            continue
+        if jump.distance < 0:
+            title = f"scan of {jump.trips:,} steps" if jump.trips else "while_loop"
+            found.append(Block(title, range(i + jump.distance, i + 1), True))
+        elif not jump.trips:
+            last = instructions[i + jump.distance - 1]
+            if not jump.condition:
+                found.append(Block("cond: if false", range(i + 1, i + jump.distance), False))
+            elif not (isinstance(last, Jump) and last.distance < 0):  # which would make this the way out of a loop
+                found.append(Block("cond: if true", range(i + 1, i + jump.distance - 1), False))
+    return sorted((x for x in found if x.span), key=lambda x: (x.span.start, -len(x.span)))
+
+
+def _title(instruction: Instruction) -> str:
+    if isinstance(instruction, Matmul):
+        kind = "gathered matmul" if instruction.gathered else "matmul"
+        return f"{kind} {list(instruction.epilogue.kept)} over {instruction.depth}"
+    return f"{instruction.name} {list(instruction.shapes[0])}" if isinstance(instruction, Routine) else str(instruction)
+
+
+def _origins(instruction: Instruction) -> list[tuple[str, Origin]]:
+    if isinstance(instruction, Fused | Matmul):
+        fused = instruction.epilogue if isinstance(instruction, Matmul) else instruction
+        known = [(op, origin_of(line)) for op, line in fused.members if line]
+        # A copy has the line of what it copies, which another kernel may have computed.
+        return [(op, x) for op, x in known if op not in _MOVES or x.phase == UPDATE] or known
+    op = instruction.name if isinstance(instruction, Routine) else ""
+    return [(op, origin_of(instruction.line))] if instruction.line else []
+
+
+def _label(primitive: str, origin: Origin, members: Members) -> str:
+    if origin.layer is None:
+        return origin.op if origin.op and origin.op not in _PLUMBING else primitive
+    return members.layer(origin.layer)
+
+
+def _reads(instruction: Instruction) -> Iterable[Buffer | None]:
+    if isinstance(instruction, Matmul):
+        return [instruction.a.buffer, instruction.b.buffer, *_reads(instruction.epilogue)]
+    if isinstance(instruction, Fused):
+        steps = (x for x in instruction.steps if x.operand >= 0 and x.op not in ("constant", *STORES))
+        return [instruction.operands[x.operand].buffer for x in steps]
+    if isinstance(instruction, Jump):
+        return [instruction.condition.buffer] if instruction.condition else []
+    return [x.buffer for x in (instruction.inputs if isinstance(instruction, Routine) else instruction.accesses)]
+
+
+class Outline:
+    """A program's summaries and blocks, and the names of its buffers."""
+
+    def __init__(self, program: Program, names: Names) -> None:
+        self.program, self.blocks = program, _blocks(program)
+        self._names, self._members = names, names.members
+        enclosing: list[tuple[int, ...]] = [()] * len(program.instructions)
+        for number, block in enumerate(self.blocks):
+            for i in block.span:
+                enclosing[i] += (number,)
+        self.summaries = list(map(self._summary, range(len(enclosing)), program.instructions, enclosing))
+        cursors = (x for jump in program.instructions if isinstance(jump, Jump) for x in jump.cursors)
+        self._arrays = {x.row: x.start.buffer for x in cursors if x.start.buffer}
+
+    def _summary(self, number: int, instruction: Instruction, enclosing: tuple[int, ...]) -> Summary:
+        origins = _origins(instruction)
+        work = {
+            phase: list(dict.fromkeys(_label(op, x, self._members) for op, x in origins if x.phase == phase))
+            for phase in PHASES
+        }
+        # An optimizer's work has the line of whichever call traced the step, which says nothing.
+        lines = [Line(*x) for _, x in origins if x.phase != UPDATE or x.layer is None]
+        return Summary(
+            number,
+            _title(instruction),
+            {} if isinstance(instruction, Check | Jump) else {phase: ops for phase, ops in work.items() if ops},
+            list(dict.fromkeys(lines)),
+            list(dict.fromkeys(filter(None, _reads(instruction)))),
+            list(dict.fromkeys(instruction.written)),
+            enclosing,
+        )
+
+    def array_of(self, buffer: Buffer) -> Buffer:
+        """The buffer that a loop's row lies in."""
+        while buffer in self._arrays:
+            buffer = self._arrays[buffer]
+        return buffer
+
+    def is_optimizers(self, buffer: Buffer) -> bool:
+        return buffer.kind == "variable" and buffer.origin in self._members.optimizer_state
+
+    def name(self, buffer: Buffer) -> str:
+        """What the user calls a buffer, if anything."""
+        if buffer.kind == "argument":
+            return self._names.arguments[buffer.number]
+        if buffer.origin is stream.KEY or buffer.origin is stream.COUNTER:
+            return "random key" if buffer.origin is stream.KEY else "random counter"
+        return self._members.of(buffer.origin)
