@@ -1,6 +1,6 @@
 """Automatic differentiation for NumPy code, compiled by Numba."""
 
-from jitgrad import linalg, nn, optim, random
+from jitgrad import distributed, linalg, nn, optim, random
 from jitgrad.autodiff.batching import vmap
 from jitgrad.autodiff.checking import check_grads
 from jitgrad.autodiff.checkpoint import checkpoint
@@ -30,6 +30,7 @@ __all__ = [
     "cond",
     "custom_gradient",
     "debug_nans",
+    "distributed",
     "fit",
     "get_num_threads",
     "grad",

@@ -5,13 +5,17 @@ outputs. No array is empty. A routine never raises: where it can fail it returns
 zero on success, and its other outputs for a failed matrix may hold anything.
 
 `lu` and `eigh` take and return transposed matrices, which is how LAPACK and cuSOLVER see C-ordered memory.
+
+`host` is the way back to Python in the middle of a program, and keeps none of these rules.
 """
 
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from jitgrad.graph.attention import attend, attend_backward
+from jitgrad.graph.node import Shape
 
 _SMALL = 32  # the side of a triangle that is not worth halving
 
@@ -109,6 +113,26 @@ def _lu(transposed: np.ndarray) -> list[np.ndarray]:
     return [a.reshape(shape).mT, order.reshape(shape[:-1]), sign.reshape(shape[:-2])]
 
 
+class HostFunction(NamedTuple):
+    """What a `host` routine calls. It runs only if an output is used, and what it raises ends the program."""
+
+    name: str
+    run: Callable[..., None]  # of the inputs after the first, and then the outputs to fill; it must keep none of them
+    outputs: tuple[tuple[Shape, np.dtype], ...]
+    urgent: bool = False  # whether it runs as soon as its inputs can be had
+
+    def __str__(self) -> str:
+        return self.name
+
+
+def _host(due: np.ndarray, *inputs: np.ndarray, function: HostFunction) -> list[np.ndarray]:
+    """Calls the function if the scalar `due` is true. Otherwise the outputs may hold anything."""
+    outputs = [np.empty(*output) for output in function.outputs]
+    if due:
+        function.run(*(np.asarray(x, order="C") for x in inputs), *outputs)
+    return outputs
+
+
 ROUTINES: dict[str, Callable[..., Sequence[np.ndarray]]] = {
     "cumulate": _cumulate,
     "argsort": _argsort,
@@ -116,6 +140,7 @@ ROUTINES: dict[str, Callable[..., Sequence[np.ndarray]]] = {
     "lu": _lu,
     "triangular_solve": _triangular_solve,
     "eigh": _eigh,
+    "host": _host,
     "attention": attend,
     "attention_gradient": attend_backward,
 }

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -259,6 +259,10 @@ class Jump:
 
 
 Instruction = Fused | Matmul | Check | Routine | Jump
+
+
+def is_host_call(instruction: Instruction) -> TypeGuard[Routine]:
+    return isinstance(instruction, Routine) and instruction.name == "host"
 
 
 def changes_state(instruction: Instruction) -> bool:

@@ -9,7 +9,7 @@ import itertools
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
-from jitgrad.graph.build import CONTROL
+from jitgrad.graph.build import CONTROL, SEVERAL
 from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.node import Node
 from jitgrad.lower.fuse import Group, Space, domain
@@ -41,14 +41,33 @@ def _overlaps_itself(work: Work, group: Group, write: Node) -> bool:
     )
 
 
+def _is_heavy(node: Node) -> bool:
+    return node.op == "matmul" or node.op in REDUCTIONS
+
+
+def _hurried(work: Work, groups: list[Group]) -> set[Group]:
+    """The urgent calls to the host, and the light work that leads up to them."""
+    calls = (x for x in work.reads if x.op == "routine" and x.attributes["name"] == "host")
+    pending = [x for x in calls if dict(x.attributes["options"])["function"].urgent]
+    group_of = {node: group for group in groups for node in group.members} if pending else {}
+    found = {group_of[x] for x in pending}
+    while pending:
+        for source, _ in work.reads[pending.pop()]:
+            group = group_of.get(source)
+            if group and group not in found and not any(_is_heavy(x) or x.op in SEVERAL for x in group.members):
+                found.add(group)
+                pending += group.members
+    return found
+
+
 def _by_urgency(work: Work, groups: list[Group]) -> list[Group]:
     """A gradient that is fused with its update runs where the gradient was written, so that its operands can go."""
-    place = {node: i for i, node in enumerate(work.reads)}
+    place, hurried = {node: i for i, node in enumerate(work.reads)}, _hurried(work, groups)
 
     def urgency(group: Group) -> int:
-        if group.space == Space(()):  # such as a step size, which the updates wait for
+        if group.space == Space(()) or group in hurried:  # such as a step size, which the updates wait for
             return -1
-        heavy = [node for node in group.members if node.op == "matmul" or node.op in REDUCTIONS]
+        heavy = list(filter(_is_heavy, group.members))
         return min(map(place.__getitem__, heavy)) if heavy else max(map(place.__getitem__, group.members))
 
     return sorted(groups, key=urgency)

@@ -8,6 +8,7 @@ from jitgrad.autodiff.rules import gradient_of
 from jitgrad.errors import error
 from jitgrad.trace.array import as_array
 from jitgrad.trace.reductions import floating
+from jitgrad.trace.scope import active
 from jitgrad.trace.stable import named, overridable
 from jitgrad.trace.variable import Variable
 
@@ -80,6 +81,8 @@ def batch_norm(
         if running_mean is not None:
             if not (isinstance(running_mean, Variable) and isinstance(running_var, Variable)):
                 raise error(TypeError, "in training, running_mean and running_var must be Variables")
+            if active.scope:
+                active.scope.statistics.update(dict.fromkeys([running_mean, running_var]))
             running_mean += momentum * (x.mean(axes) - running_mean)
             running_var += momentum * (x.var(axes) * (count / (count - 1)) - running_var)
     return _affine(y, _by_channel(scale, x), _by_channel(bias, x))

@@ -84,7 +84,7 @@ def restore(nest: Any, values: Any, source: str) -> None:
     """Gives the nest's objects their parts of `values`. If one refuses, all get back what they had."""
     _require_untraced()
     # An optimizer that was given no Variables knows them by their values, so those come first.
-    targets = sorted(_targets(nest, values, (), source), key=lambda x: isinstance(x[0], Optimizer))
+    targets = sorted(_targets(nest, values, (), source), key=lambda x: not isinstance(x[0], Variable | Module))
     if not targets:
         raise error(TypeError, "there is nothing to load into: give Variables or objects with load_state_dict()")
     earlier = []

@@ -1,12 +1,15 @@
 """The user's data, as arrays with one example a row."""
 
 import mmap
+import zlib
 from typing import Any
 
 import numpy as np
 
 from jitgrad.errors import error
 from jitgrad.trace.inputs import host_array, supported
+
+_SAMPLED_ROWS = 64
 
 
 def is_mapped(array: Any) -> bool:
@@ -36,6 +39,14 @@ def _array(value: Any, name: str, backend: str) -> Any:
     if array.flags.f_contiguous and not is_mapped(array):
         array = array.astype(supported(array.dtype), order="C", copy=False)
     return array.view(supported(array.dtype)) if array.dtype.isnative else array
+
+
+def fingerprints(arrays: tuple[Any, ...], name: str) -> list[str]:
+    """Claims that tell ranks whether they have the same data, by its shapes and a sample of the rows on the host."""
+    claims = [f"has {name} of shapes {[tuple(x.shape) for x in arrays]}"]
+    samples = (x[:: -(-len(x) // _SAMPLED_ROWS)] for x in arrays if isinstance(x, np.ndarray))
+    checksum = zlib.crc32(b"".join(np.ascontiguousarray(x, supported(x.dtype)).tobytes() for x in samples))
+    return [*claims, f"has {name} with checksum {checksum:08x} (give every rank all of it, and fit shares it out)"]
 
 
 def arrays_of(data: Any, name: str, backend: str) -> tuple[Any, ...]:

@@ -13,15 +13,18 @@ import numpy as np
 import optree
 
 from jitgrad import random, saving
+from jitgrad.distributed import state as shared
+from jitgrad.distributed.parallel import DataParallel, team_of
+from jitgrad.distributed.team import Team
 from jitgrad.errors import CheckpointError, error
 from jitgrad.nn.module import Module
 from jitgrad.optim.optimizer import Optimizer
 from jitgrad.saving.atomic import require_writable
 from jitgrad.trace.scope import current
 from jitgrad.trace.variable import Variable
-from jitgrad.training.examples import arrays_of
+from jitgrad.training.examples import arrays_of, fingerprints
 from jitgrad.training.history import VALIDATION, History
-from jitgrad.training.passes import Pass, with_metrics
+from jitgrad.training.passes import Pass, weighted
 
 
 def _require_count(name: str, value: Any, least: int) -> None:
@@ -29,13 +32,12 @@ def _require_count(name: str, value: Any, least: int) -> None:
         raise error(ValueError, f"{name} must be an integer, {least} or more, not {value!r}")
 
 
-def _parts(model: Any) -> tuple[list[Module], frozenset[Variable]]:
+def _parts(model: Any) -> tuple[list[Module], list[Variable]]:
     """The nest's own Modules, and all of its Variables."""
     leaves = optree.tree_leaves(model)
     if not leaves or not all(isinstance(x, Module | Variable) for x in leaves):
         raise error(TypeError, f"the model must be a Module, or a nest of them and of Variables, not {model!r:.60}")
-    held = ([*x.parameters(), *x.buffers()] if isinstance(x, Module) else [x] for x in leaves)
-    return [x for x in leaves if isinstance(x, Module)], frozenset(x for part in held for x in part)
+    return [x for x in leaves if isinstance(x, Module)], shared.variables_of(model)
 
 
 def _confined(step: Callable[..., Any], variables: frozenset[Variable], *batch: Any) -> Any:
@@ -63,9 +65,10 @@ def _mode(roots: list[Module], training: bool) -> Iterator[None]:
                 module.train(mode)
 
 
-def _shuffled(count: int) -> np.ndarray:
-    """NumPy shuffles in linear time, where `random.permutation` sorts."""
-    return np.random.default_rng(random.integers(1 << 62, size=2)).permutation(count)
+def _shuffled(count: int, team: Team) -> np.ndarray:
+    """Rank 0's order. NumPy shuffles in linear time, where `random.permutation` sorts."""
+    seed = team.from_first(lambda: random.integers(1 << 62, size=2), "is starting an epoch of fit")
+    return np.random.default_rng(seed).permutation(count)
 
 
 def _run(batches: Pass, order: np.ndarray | range, bar: Any) -> dict[str, float]:
@@ -97,13 +100,18 @@ def _track_best(best: dict[str, Any], history: History, model: Any, monitor: str
     return history.epochs - 1 - best["epoch"]
 
 
-def _resumed(path: Path, state: dict[str, Any]) -> tuple[History, dict[str, Any]]:
-    """Loads the checkpoint if there is one. A path that cannot take one fails now, not after an epoch."""
+def _has_checkpoint(path: Path) -> bool:
+    """A path that cannot take one fails now, not after an epoch."""
     path.parent.mkdir(parents=True, exist_ok=True)
     require_writable(path)
-    if not path.exists():
+    return path.exists()
+
+
+def _resumed(path: Path, state: dict[str, Any], team: Team) -> tuple[History, dict[str, Any]]:
+    """Loads the checkpoint if there is one."""
+    if not team.from_first(lambda: _has_checkpoint(path), "is looking for a checkpoint"):
         return History(), {}
-    saved = saving.load(path)
+    saved = shared.read(team, path)
     if not isinstance(saved, dict) or not {"history", "best"} <= saved.keys():
         raise error(CheckpointError, f"{path} was not written by fit, so it cannot be resumed: choose another path")
     saving.restore(state, saved, str(path))
@@ -113,7 +121,7 @@ def _resumed(path: Path, state: dict[str, Any]) -> tuple[History, dict[str, Any]
 def fit(
     model: Any,
     loss: Callable[..., Any],
-    optimizer: Optimizer,
+    optimizer: Optimizer | DataParallel,
     data: Any,
     *,
     epochs: int = 1,
@@ -140,9 +148,13 @@ def fit(
     A `checkpoint` file is written after each epoch, and if it exists the run goes on from it, up to `epochs` in all.
     `callback(history)` runs after each epoch, and stops training by returning True. `progress` shows or hides the
     bar, which by default appears on a terminal or in a notebook.
+
+    With a `DataParallel` optimizer under `mpiexec`, every rank passes all the data, and takes its share of each batch.
+    Rank 0 shows the bar and writes the checkpoint. All run the callback, and get the same History and the same model.
     """
     roots, variables = _parts(model)
-    if not callable(loss) or not isinstance(optimizer, Optimizer) or not (callback is None or callable(callback)):
+    functions = callable(loss) and (callback is None or callable(callback))
+    if not (functions and isinstance(optimizer, Optimizer | DataParallel)):
         raise error(TypeError, "fit takes (model, loss, optimizer, data), with functions for loss and any callback")
     _require_count("epochs", epochs, 0)
     _require_count("batch_size", batch_size, 1)
@@ -155,28 +167,39 @@ def fit(
     if mode not in ("min", "max"):
         raise error(ValueError, f'mode must be "min" or "max", to say whether a low or a high {monitor} is better')
 
-    measured = functools.partial(with_metrics, loss)
+    team = team_of(optimizer)
+    examples = {"data": data} | ({} if validation is None else {"validation": validation})
+    examples = {name: arrays_of(x, name, backend) for name, x in examples.items()}
+    if team.size > 1:
+        settings = {"batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last}
+        settings |= {"epochs": epochs, "patience": patience, "monitor": monitor, "mode": mode}
+        claims = [claim for name, arrays in examples.items() for claim in fingerprints(arrays, name)]
+        team.agree(["is starting fit", *(f"has {name}={x}" for name, x in settings.items()), *claims])
+        progress = progress if team.rank == 0 else False
+
+    measured = functools.partial(weighted, loss)
     step: Callable[..., Any] = optimizer.minimize(measured, has_aux=True, backend=backend)
     if patience or checkpoint is not None:
-        step = functools.partial(_confined, step, variables)
-    training = Pass(step, arrays_of(data, "data", backend), batch_size, backend)
-    held_out = None
-    if validation is not None:
-        held_out = Pass(measured, arrays_of(validation, "validation", backend), batch_size, backend)
+        step = functools.partial(_confined, step, frozenset(variables))
+    training = Pass(step, examples["data"], batch_size, backend, team)
+    held_out = None if validation is None else Pass(measured, examples["validation"], batch_size, backend, team)
     used = training.count - training.count % batch_size * bool(drop_last)
     if not used:
         raise error(ValueError, f"drop_last leaves no batch of {batch_size} from {training.count} examples")
     steps = math.ceil(used / batch_size) + (math.ceil(held_out.count / batch_size) if held_out else 0)
 
     state = {"model": model, "optimizer": optimizer, "random": random}
-    history, best = (History(), {}) if checkpoint is None else _resumed(Path(checkpoint), state)
+    history, best = (History(), {}) if checkpoint is None else _resumed(Path(checkpoint), state, team)
+    shared.level(team, variables)
+    shared.split_streams(team)
     best = best if patience and best.get("goal") == (monitor, mode) else {}
     waited = history.epochs - 1 - best["epoch"] if best else 0
     while history.epochs < epochs and not (patience and waited >= patience):
-        order = _shuffled(training.count)[:used] if shuffle else range(used)
+        order = _shuffled(training.count, team)[:used] if shuffle else range(used)
         with _bar(progress, f"epoch {history.epochs + 1}/{epochs}", steps) as bar:
             with _mode(roots, training=True):
                 figures = _run(training, order, bar)
+            shared.level(team, [x for x in variables if not x.trainable])
             if held_out:
                 with _mode(roots, training=False):
                     figures |= {VALIDATION + k: x for k, x in _run(held_out, range(held_out.count), bar).items()}
@@ -185,10 +208,11 @@ def fit(
         history.record(figures)
         if patience:
             waited = _track_best(best, history, model, monitor, mode)
-        stopped = callback and callback(history)
+        answer = callback and callback(history)
+        stopped = any(team.gather(isinstance(answer, bool | np.bool_) and answer, "has ended an epoch of fit"))
         if checkpoint is not None:
-            saving.save(checkpoint, {**state, "history": history, "best": best})
-        if isinstance(stopped, bool | np.bool_) and stopped:
+            shared.write(team, checkpoint, {**state, "history": history, "best": best})
+        if stopped:
             break
     if best.get("model") is not None:
         saving.restore(model, best["model"], "the best epoch")

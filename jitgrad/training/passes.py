@@ -2,7 +2,7 @@
 
 Where it can, the compiled step takes whole arrays and a batch's row numbers, and gathers the rows itself: each thread
 then fetches the rows that it goes on to use, and a GPU keeps the data. The step also sums the figures, so nothing
-waits for a device before the pass ends.
+waits for a device before the pass ends. With several ranks, each takes its share of every batch.
 """
 
 import contextlib
@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.compiled import jit
+from jitgrad.distributed.team import Team
 from jitgrad.errors import error
 from jitgrad.trace.array import as_array
 from jitgrad.trace.variable import Variable
@@ -35,25 +36,34 @@ def with_metrics(loss: Callable[..., Any], *batch: Any) -> tuple[Any, dict[str, 
     return output[0], dict(output[1])
 
 
-def _on_batch(function: Callable[..., Any], totals: Totals, *batch: Any) -> Any:
-    value, metrics = function(*batch)
+def weighted(loss: Callable[..., Any], weight: Any, *batch: Any) -> tuple[Any, tuple[Any, dict[str, Any]]]:
+    """What this rank minimizes, and what it reports. A process that trains alone has no weight."""
+    value, metrics = with_metrics(loss, *batch)
+    return value if weight is None else value * weight, (value, metrics)
+
+
+def _on_batch(function: Callable[..., Any], totals: Totals, weight: Any, *batch: Any) -> Any:
+    _, (value, metrics) = function(weight, *batch)
     for name, figure in {"loss": value, **metrics}.items():
         if name not in totals:
             totals[name] = Variable(np.zeros(2), trainable=False)  # the weighted sum, and the weight
-        totals[name] += np.stack([as_array(figure).astype(np.float64).mean(), 1.0]) * len(batch[0])
+        terms = np.stack([as_array(figure).astype(np.float64).mean(), 1.0]) * len(batch[0])
+        totals[name] += terms if weight is None else np.where(weight > 0, terms, 0)
     return totals["loss"][0] / totals["loss"][1]
 
 
-def _on_rows(function: Callable[..., Any], totals: Totals, rows: Any, *arrays: Any) -> Any:
-    return _on_batch(function, totals, *(x[rows] for x in arrays))
+def _on_rows(function: Callable[..., Any], totals: Totals, weight: Any, rows: Any, *arrays: Any) -> Any:
+    return _on_batch(function, totals, weight, *(x[rows] for x in arrays))
 
 
 class Pass:
-    """Runs `function`, which returns a loss and a dict of metrics, on batches of the arrays."""
+    """Runs `function`, which takes and returns what `weighted` does after its loss, on batches of the arrays."""
 
-    def __init__(self, function: Callable[..., Any], arrays: tuple[Any, ...], batch_size: int, backend: str) -> None:
+    def __init__(
+        self, function: Callable[..., Any], arrays: tuple[Any, ...], batch_size: int, backend: str, team: Team
+    ) -> None:
         self.count = arrays[0].shape[0]
-        self._arrays, self._size, self._backend = arrays, batch_size, backend
+        self._arrays, self._size, self._backend, self._team = arrays, batch_size, backend, team
         self._totals: Totals = {}
         self._on_batch = jit(functools.partial(_on_batch, function, self._totals), backend)
         self._on_rows = jit(functools.partial(_on_rows, function, self._totals), backend)
@@ -68,9 +78,17 @@ class Pass:
             return None
         with contextlib.suppress(MemoryError):
             arrays = tuple(Variable(x, trainable=False) if isinstance(x, np.ndarray) else x for x in self._arrays)
-            self._on_rows.compile(np.arange(min(self._size, self.count)), *arrays)  # this allocates, and runs nothing
+            rows, weight = self._share(range(min(self._size, self.count)))
+            self._on_rows.compile(weight, np.asarray(rows), *arrays)  # this allocates, and runs nothing
             return arrays
         return None
+
+    def _share(self, rows: Any) -> tuple[Any, float | None]:
+        """A short last batch goes to fewer ranks, rather than leave one with the single row that batch norm refuses."""
+        if self._team.size == 1:
+            return rows, None
+        own, weight = self._team.share(len(rows), least=2 if self._size >= 2 * self._team.size else 1)
+        return rows[own], weight
 
     def steps(self, order: np.ndarray | range) -> Iterator[Any]:
         """Takes the rows in this order, and yields the mean loss so far after each batch."""
@@ -79,13 +97,15 @@ class Pass:
         size, in_order = self._size, isinstance(order, range)
         resident = None if in_order and self._backend != "cuda" else self._resident
         for start in range(0, len(order), size):
-            rows = order[start : start + size]
+            rows, weight = self._share(order[start : start + size])
             if resident:
-                yield self._on_rows(np.asarray(rows), *resident)
+                yield self._on_rows(weight, np.asarray(rows), *resident)
             else:
                 key = slice(rows.start, rows.stop) if isinstance(rows, range) else rows
-                yield self._on_batch(*[x[key] for x in self._arrays])
+                yield self._on_batch(weight, *[x[key] for x in self._arrays])
 
     def figures(self) -> dict[str, float]:
         """The mean of the loss and of each metric over the last pass, in which every example weighs the same."""
-        return {name: float(np.divide(*total.numpy())) for name, total in self._totals.items()}
+        own = {name: total.numpy() for name, total in self._totals.items()}
+        ranks = self._team.gather(own, "has ended a pass of fit", f"has the figures {sorted(own)}")
+        return {name: float(np.divide(*np.sum([totals[name] for totals in ranks], 0))) for name in own}

@@ -181,7 +181,7 @@ class Call(NamedTuple):
     placing_count: int
     releases_gil: int
     clock: int  # a word that is zero, or the address of `CLOCK_WORDS` for each row
-    on_failure: int  # a Python function of the row's number, or of `REENTERED`, which raises
+    on_failure: int  # a Python function of the row's number, or of `REENTERED`, which raises unless it is a host call
     declined: int  # NotImplemented
     array_type: int
     new_array: int  # NumPy's PyArray_NewFromDescr

@@ -13,7 +13,7 @@ from jitgrad.backends.interface import Dynamic, Static
 from jitgrad.backends.passes import Writer
 from jitgrad.errors import error, user_line
 from jitgrad.graph.node import describe
-from jitgrad.lower.program import Check, Program
+from jitgrad.lower.program import Check, Program, is_host_call
 
 Path = Sequence[Any]  # of a leaf, within the positional arguments
 
@@ -58,6 +58,8 @@ def embedded(
     program: Program, parameters: Sequence[Dynamic | Static], paths: list[Path], count: int, assemble: Any
 ) -> Any:
     """`count` is the number of positional arguments, and `assemble` makes the output from the results."""
+    if any(map(is_host_call, program.instructions)):
+        raise error(ValueError, "a step of DataParallel returns to Python for MPI, so Numba code cannot call it")
     executable, direct = Executable(program), loader.load("direct")  # memory of its own: no Python caller can hold it
     block, results = executable.direct_call(), program.of_kind("result")
     _alive.append((executable, direct, block))

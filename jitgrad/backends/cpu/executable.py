@@ -10,14 +10,14 @@ import numpy as np
 
 from jitgrad import progress
 from jitgrad.backends import interface
-from jitgrad.backends.cpu import attention, blocks, loader, loops, pool, source, target, tasks, tuning
+from jitgrad.backends.cpu import attention, blocks, host, loader, loops, pool, source, target, tasks, tuning
 from jitgrad.backends.cpu.clock import Clock
 from jitgrad.backends.cpu.form import Form, form_of
 from jitgrad.backends.cpu.workspace import Workspace
 from jitgrad.backends.interface import Dynamic, Static
 from jitgrad.errors import error
 from jitgrad.graph.attention import OUTPUTS as ATTENTION
-from jitgrad.lower.program import Access, Check, Fused, Jump, Matmul, Program, Routine, changes_state
+from jitgrad.lower.program import Access, Check, Fused, Jump, Matmul, Program, Routine, changes_state, is_host_call
 from jitgrad.trace.guards import Guard
 
 _GIL_CYCLES = 200_000  # a shorter call keeps the GIL, since winning it back can take milliseconds
@@ -86,12 +86,17 @@ class _Table:
 
         self.longest = 0.0  # the cycles that loops may add
         rows: list[blocks.Row] = []
+        self.host_calls: dict[int, host.HostCall] = {}  # by row
         self.cycles, polled, writing = 0.0, 0.0, False
         reached = []  # the cycles before each row
         kernels: dict[int, loops.Kernel] = {}
         for instruction in progress.compiling(program.instructions):
             reached.append(self.cycles)
             self.cycles += _ROW_CYCLES
+            if is_host_call(instruction):
+                self.host_calls[len(rows)] = host.HostCall(instruction, self.slots)
+                rows.append(blocks.Row(0, kept.block(host.stop_for(instruction)), 0, 0, 0, 0, False))
+                continue
             if isinstance(instruction, Check | Jump):
                 test = self._test(instruction, reached)
                 if isinstance(instruction, Jump) and instruction.counted and instruction.distance < 0:
@@ -171,7 +176,10 @@ class _Table:
         return self._code("matmul", variant), [*product, *batch], split
 
 
-def _raise_failure(program: Program, slots: int, row: int) -> None:
+def _on_stop(program: Program, slots: int, host_calls: dict[int, host.HostCall], row: int) -> None:
+    """If this returns, the program goes on from the next row."""
+    if row in host_calls:
+        return host_calls[row]()
     if row == blocks.REENTERED:
         advice = "have the handler set a flag, and make the call between steps"
         raise error(RuntimeError, f"a signal handler called the compiled function that it interrupted: {advice}")
@@ -286,7 +294,7 @@ class Executable(interface.Executable):
             placing_count=table.placing_count,
             releases_gil=table.cycles + table.longest > _GIL_CYCLES,
             clock=table.clock.address,
-            on_failure=kept.object(functools.partial(_raise_failure, self.program, table.slots)),
+            on_failure=kept.object(functools.partial(_on_stop, self.program, table.slots, table.host_calls)),
             declined=id(NotImplemented),
             array_type=id(np.ndarray),
             new_array=_numpy_api[_NEW_FROM_DESCR],

@@ -1,7 +1,8 @@
-"""Cuts a Program at its jumps into CUDA graphs. With no jumps there is one graph, and a call is one launch."""
+"""Cuts a Program into CUDA graphs, at its jumps and its calls to the host. With none, a call is one launch."""
 
 import collections
 import itertools
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from jitgrad.backends.cuda import device
 from jitgrad.backends.cuda.launch import Launch
 from jitgrad.backends.cuda.source import Locate, address_of, fixed_launch
 from jitgrad.backends.cuda.tasks import Planner
-from jitgrad.lower.program import Check, Jump, Program
+from jitgrad.lower.program import Check, Jump, Program, Routine, copy_of, is_host_call, whole
 
 _OPENING = -1  # the segment that begins a call, which stands alone since a loop may start at the first instruction
 
@@ -21,6 +22,35 @@ class _Segment(NamedTuple):
     launch: Callable[[], object] | None  # None if it has no work
     stop: int
     jump: Jump | None  # its last instruction
+    call: Callable[[], None] | None = None  # or else this
+
+
+class _HostCall:
+    """Takes a routine's inputs to the host, and its outputs back."""
+
+    def __init__(self, routine: Routine, planner: Planner) -> None:
+        self._run = routine.options["function"].run
+        self._inputs, self._outputs = [], []
+        for access, shape in zip(routine.inputs, routine.shapes):
+            assert access.buffer
+            dtype = access.buffer.dtype
+            if planner.locate(access.buffer).base:  # only a kernel can find memory that moves between calls
+                fixed = planner.spare((routine, len(self._inputs)), shape, dtype)
+                planner.compute(copy_of(access._replace(strides=(1,)), fixed, (math.prod(shape),)))
+                access = whole(fixed)
+            self._inputs.append((np.empty(shape, dtype), address_of(access, planner.locate)))
+        for buffer in routine.written:
+            self._outputs.append((np.empty(buffer.shape, buffer.dtype), planner.locate(buffer).address))
+
+    def __call__(self) -> None:
+        gpu, (due, *inputs) = device.shared(), self._inputs
+        gpu.download(*due)
+        if due[0]:
+            for array, address in inputs:
+                gpu.download(array, address)
+            self._run(*(array for array, _ in (*inputs, *self._outputs)))
+            for array, address in self._outputs:
+                gpu.upload(address, array)
 
 
 def _walk(segments: dict[int, _Segment], locate: Locate) -> None:
@@ -28,9 +58,11 @@ def _walk(segments: dict[int, _Segment], locate: Locate) -> None:
     start, flag = _OPENING, np.empty((), bool)
     trips: collections.Counter[Jump] = collections.Counter()
     while start in segments:
-        launch, start, jump = segments[start]
+        launch, start, jump, call = segments[start]
         if launch:
             launch()
+        if call:
+            call()
         if jump is None:
             continue
         if jump.trips:
@@ -71,21 +103,25 @@ def launcher(
     gpu, instructions = device.shared(), program.instructions
     planner = Planner(program, locate, gpu.halt.address, gpu.driver.largest_cluster, begin)
     jumps = {i: x for i, x in enumerate(instructions) if isinstance(x, Jump)}
-    starts = sorted({0, *(i + 1 for i in jumps), *(i + x.distance for i, x in jumps.items())})
+    cuts = [*jumps, *(i for i, x in enumerate(instructions) if is_host_call(x))]
+    starts = sorted({0, *(i + 1 for i in cuts), *(i + x.distance for i, x in jumps.items())})
     starts = starts if record is None else list(range(len(instructions) + 1))
-    single = not jumps and record is None
+    single = not cuts and record is None
     # Nodes start in about the order that they are added, so the answer comes as early as it can.
     scalars = {buffer for buffer in program.of_kind("result") if not buffer.shape}
     awaited = (i + 1 for i, x in enumerate(instructions) if isinstance(x, Check) or scalars.intersection(x.written))
     early = max([starts[-1], *awaited])
     segments = {} if single else {_OPENING: _Segment(gpu.driver.graph(planner.take()), 0, None)}
     for start, stop in itertools.pairwise([*starts, len(instructions) + 1]):
+        call = None
         for i in range(start, stop):
             if i == early:
                 planner.answer(answer, scalars)
             for instruction in instructions[i : i + 1]:
                 if isinstance(instruction, Check):
                     planner.check(_check(instruction, table, locate), instruction)
+                elif is_host_call(instruction):
+                    call = _HostCall(instruction, planner)
                 elif not isinstance(instruction, Jump):
                     planner.compute(instruction)
         tasks = planner.take()
@@ -94,5 +130,5 @@ def launcher(
         launch = gpu.driver.graph(tasks) if tasks else None
         if record is not None and start < len(record):
             launch = _timed(launch, record[start])
-        segments[start] = _Segment(launch, stop, jumps.get(stop - 1))
+        segments[start] = _Segment(launch, stop, jumps.get(stop - 1), call)
     return lambda: _walk(segments, locate)

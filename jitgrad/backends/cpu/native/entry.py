@@ -95,11 +95,13 @@ def move_in(block: int) -> int:
 
 
 @native
-def fail(block: int, cause: int) -> bool:
+def call_back(block: int, cause: int) -> bool:
+    """Hands a row that stopped the program to Python. If it returns False, an exception is set."""
     number = new_int(cause)
-    call_with(read_call(block, 0).on_failure, number)
+    result = call_with(read_call(block, 0).on_failure, number)
     decref(number)
-    return False
+    decref(result)
+    return result != 0
 
 
 @native
@@ -127,8 +129,10 @@ def execute(block: int, arguments: int, items: int) -> bool:
         if number == call.row_count:
             break
         if number < 0:
-            return fail(block, ~number)
-        if check_signals():
+            if not call_back(block, ~number):
+                return False
+            number = ~number + 1
+        elif check_signals():
             return False
     for i in range(call.result_count):
         words(items)[i] = invoke(call.as_scalar, words(items)[i])
@@ -150,7 +154,7 @@ def take_turn(block: int) -> bool:
     while True:
         holder, generation = atomic_read(call.workspace + WORD * LOCK), words(call.pool)[GENERATION]
         if holder == generation and workspace[HOLDER] == this_thread():
-            return fail(block, REENTERED)
+            return call_back(block, REENTERED)
         if not defers and holder != generation and atomic_swap_if(call.workspace + WORD * LOCK, holder, generation):
             workspace[HOLDER] = this_thread()
             return True

@@ -1,0 +1,44 @@
+"""Routines that run in Python. The runner stops at one as it does at a failed check, and then goes on."""
+
+import ctypes
+import math
+
+import numpy as np
+
+from jitgrad.backends.cpu import blocks
+from jitgrad.graph.node import Shape
+from jitgrad.lower.program import Access, Routine
+
+
+def stop_for(routine: Routine) -> blocks.Test:
+    condition = routine.inputs[0]
+    assert condition.buffer
+    return blocks.Test(condition.buffer.number, condition.offset, False, 0, 0, 0)
+
+
+class HostCall:
+    """Calls the routine's function on views of the program's own memory. `slots` is the table of addresses."""
+
+    def __init__(self, routine: Routine, slots: int) -> None:
+        self._run = routine.options["function"].run
+        self._operands = list(zip(routine.accesses, [*routine.shapes, *(x.shape for x in routine.written)]))[1:]
+        numbers = [access.buffer.number for access, _ in self._operands if access.buffer]
+        self._slots = [ctypes.c_int64.from_address(slots + blocks.WORD * number) for number in numbers]
+        self._addresses: list[int] = []
+        self._views: list[np.ndarray] = []
+
+    def __call__(self) -> None:
+        addresses = [slot.value for slot in self._slots]
+        if addresses != self._addresses:
+            self._views = [_view(address, *operand) for address, operand in zip(addresses, self._operands)]
+            self._addresses = addresses
+        self._run(*self._views)
+
+
+def _view(address: int, access: Access, shape: Shape) -> np.ndarray:
+    assert access.buffer
+    dtype = access.buffer.dtype
+    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(
+        address + access.offset * dtype.itemsize
+    )
+    return np.ndarray(shape, dtype, memory)

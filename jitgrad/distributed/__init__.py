@@ -1,0 +1,11 @@
+"""Data-parallel training over MPI. The same script runs under `mpiexec -n N`, or alone.
+
+`team` finds the ranks, and `mpi` is all that knows mpi4py. `averaging` and `buckets` put the all-reduce in a step,
+`parallel` wraps the optimizer, and `state` makes values alike and saves them. MPI starts on first use.
+"""
+
+from jitgrad.distributed.parallel import DataParallel
+from jitgrad.distributed.state import broadcast, load, save
+from jitgrad.distributed.team import gather, rank, share, size
+
+__all__ = ["DataParallel", "broadcast", "gather", "load", "rank", "save", "share", "size"]

@@ -1,0 +1,90 @@
+"""The `reduce_gradients` of an optimizer that trains with other ranks."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from jitgrad.distributed import buckets, state
+from jitgrad.distributed.team import Team, current
+from jitgrad.errors import error
+from jitgrad.nn.parameter import Buffer, Parameter
+from jitgrad.optim.clipping import Pairs
+from jitgrad.optim.optimizer import Optimizer
+from jitgrad.optim.stored import storable
+from jitgrad.trace import scope
+from jitgrad.trace.array import as_array
+from jitgrad.trace.variable import Variable
+
+
+@contextlib.contextmanager
+def _unrecorded() -> Iterator[None]:
+    """In the block, Variables have the values that the step will start from."""
+    recording, scope.active.scope = scope.active.scope, None
+    try:
+        yield
+    finally:
+        scope.active.scope = recording
+
+
+class Averaging:
+    """Averages the gradients, and any running statistics of batch norm, and then applies the user's own hook."""
+
+    def __init__(self, optimizer: Optimizer, bucket_bytes: int, overlap: bool) -> None:
+        self.bucket_bytes, self.overlap = bucket_bytes, overlap
+        self.then: Callable[[Pairs], Pairs] | None = optimizer.reduce_gradients
+        self._optimizer = optimizer
+        self._met: set[Variable] = set()
+        self._updates = Variable(0.0, trainable=False)  # a rank whose step failed after the all-reduce falls behind
+
+    def __call__(self, pairs: Pairs) -> Pairs:
+        if current().size > 1:
+            pairs = self._averaged(current(), pairs)
+        return pairs if self.then is None else self.then(pairs)
+
+    def _meet(self, team: Team, trained: list[Variable]) -> None:
+        """Only a trace shows the whole model, so what it meets for the first time is broadcast now.
+
+        Ranks trace again at different times, as for a short batch, and then this sends nothing.
+        """
+        recording = scope.current()
+        layers = [x for x in recording.state if isinstance(x, Parameter | Buffer)]
+        new = [x for x in dict.fromkeys([*trained, *layers, *recording.statistics]) if x not in self._met]
+        if not new:
+            return
+        with _unrecorded():
+            if not recording.eager:
+                state.level(team, [x for x in new if id(x) not in state.resumed])
+            elif state.unlike(team, [x for x in trained if x not in self._met]):
+                advice = "call jitgrad.distributed.broadcast(model) before the first step"
+                raise error(RuntimeError, f"the ranks computed these gradients from different weights: {advice}")
+            if state.optimizers_differ(team, self._optimizer):
+                advice = "load it on all ranks, or call jitgrad.distributed.broadcast(optimizer)"
+                raise error(RuntimeError, f"the optimizer's state differs between the ranks: {advice}")
+            state.split_streams(team)
+        self._met.update(new)
+
+    def _averaged(self, team: Team, pairs: Pairs) -> Pairs:
+        optimizer = self._optimizer
+        self._meet(team, [variable for _, variable in pairs])
+        statistics = list(scope.current().statistics)
+        variables = [*(variable for _, variable in pairs), *statistics]
+        options = [(name, getattr(optimizer, name)) for name in ("accumulate", "clip_norm", "clip_value")]
+        options += [*storable(optimizer._options()).items(), ("bucket_bytes", self.bucket_bytes)]
+        claims = [*state.shapes_of(variables), *(f"has {name}={value!r}" for name, value in options)]
+
+        def opening(token: np.ndarray) -> None:
+            updates, *rates = token.tolist()
+            team.agree(["is taking a step", *claims, f"has made {updates:.0f} updates", f"has the rates {rates}"])
+
+        token = np.stack([as_array(self._updates), *(as_array(group.rate) for group in optimizer.groups)])
+        waits = optimizer.accumulate > 1
+        due = optimizer._state.pending >= optimizer.accumulate if waits else as_array(np.True_)
+        # The backward pass ends with the first layer, so its gradient goes last.
+        arrays = [*(gradient for gradient, _ in pairs), *map(as_array, statistics)][::-1]
+        totals = buckets.summed(team, arrays, due, token, opening, self.bucket_bytes, self.overlap)[::-1]
+        means = [(np.where(due, x, 0) if waits else x) * (1 / team.size) for x in totals]
+        for variable, mean in zip(statistics, means[len(pairs) :]):
+            variable.assign(mean)
+        self._updates += 1
+        return [(mean, variable) for mean, (_, variable) in zip(means, pairs)]

@@ -1,0 +1,101 @@
+"""Sums arrays over the ranks from inside a step, a contiguous bucket at a time.
+
+Each all-reduce is a `host` routine: the step comes back to Python, where mpi4py knows the ABI of whichever MPI is
+installed. Every call hands a token to the next, so all ranks make them in one order, however their programs differ.
+"""
+
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitgrad.distributed.team import Team
+from jitgrad.graph import build
+from jitgrad.graph.node import Node
+from jitgrad.graph.routines import HostFunction
+from jitgrad.trace.array import Array, lift
+
+Opening = Callable[[np.ndarray], None]  # the agreement that comes before the first bucket, given the first token
+
+
+def arranged(arrays: Sequence[Any], limit: int) -> list[list[int]]:
+    """The numbers of the arrays in each bucket, with the buckets in the order that they fill.
+
+    Packing is a copy, which pays only for arrays that are small beside the limit.
+    """
+    buckets: list[list[int]] = []
+    filling: dict[np.dtype, tuple[list[int], int]] = {}
+    for i, array in enumerate(arrays):
+        nbytes = array.size * array.dtype.itemsize
+        members, room = filling.get(array.dtype, ([], 0))
+        if nbytes > limit // 8:
+            buckets.append([i])
+        elif nbytes:
+            if nbytes > room:
+                buckets.append(members := [])
+                room = limit
+            members.append(i)
+            filling[array.dtype] = members, room - nbytes
+    return sorted(buckets, key=max)
+
+
+def _all_reduce(team: Team, opening: Opening | None, token: Any, bucket: Any, passed: Any, total: Any) -> None:
+    if opening:
+        opening(token)
+    team.add(bucket, total)
+    passed[...] = token
+
+
+class _InBackground:
+    """An all-reduce in two halves. It works on a copy, since a step that fails in between gives up its memory."""
+
+    def __init__(self, team: Team, opening: Opening | None, like: Node) -> None:
+        self._team, self._opening, self._total = team, opening, np.empty(like.shape, like.dtype)
+
+    def start(self, token: np.ndarray, bucket: np.ndarray, passed: np.ndarray) -> None:
+        if self._opening:
+            self._team.wait()
+        self._total[...], passed[...], own = bucket, token, token.copy()
+        self._team.later(functools.partial(_all_reduce, self._team, self._opening, own, self._total, own, self._total))
+
+    def finish(self, token: np.ndarray, passed: np.ndarray, total: np.ndarray) -> None:
+        self._team.wait()
+        passed[...], total[...] = token, self._total
+
+
+def summed(
+    team: Team, arrays: Sequence[Any], due: Any, token: Any, opening: Opening, limit: int, overlap: bool
+) -> list[Any]:
+    """The sum of each traced array over the ranks. Unless the scalar `due` is true, nothing is sent, and the results
+    may hold anything."""
+    buckets, condition, passed = arranged(arrays, limit), lift(due), lift(token)
+
+    def call(name: str, run: Callable[..., None], inputs: list[Node], like: list[Node]) -> list[Node]:
+        nonlocal passed
+        outputs = tuple((x.shape, x.dtype) for x in (passed, *like))
+        function = HostFunction(name, run, outputs, urgent=overlap and not like)
+        node = build.routine("host", [condition, passed, *inputs], outputs, function=function)
+        Array(node)  # this gives it the user's line
+        passed, *results = (Array(x).node for x in build.items(node))
+        return results
+
+    packed = [lift(np.concatenate([arrays[i].reshape(-1) for i in members])) for members in buckets]
+    openings = itertools.chain([opening], itertools.repeat(None))
+    totals: list[Node] = []
+    if overlap:
+        exchanges = [_InBackground(team, first, bucket) for bucket, first in zip(packed, openings)]
+        for exchange, bucket in zip(exchanges, packed):
+            call("start_all_reduce", exchange.start, [bucket], [])
+        for exchange, bucket in zip(exchanges, packed):
+            totals += call("finish_all_reduce", exchange.finish, [], [bucket])
+    else:
+        for bucket, first in zip(packed, openings):
+            totals += call("all_reduce", functools.partial(_all_reduce, team, first), [bucket], [bucket])
+    results = list(arrays)
+    for members, total in zip(buckets, totals):
+        edges = itertools.accumulate((arrays[i].size for i in members), initial=0)
+        for i, (start, stop) in zip(members, itertools.pairwise(edges)):
+            results[i] = Array(total)[start:stop].reshape(arrays[i].shape)
+    return results

@@ -1,0 +1,126 @@
+"""Makes the ranks' state alike, and takes it to and from one checkpoint."""
+
+import os
+import weakref
+import zlib
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import numpy as np
+import optree
+
+from jitgrad import random, saving
+from jitgrad.distributed.team import Team, current, require_untraced
+from jitgrad.graph.node import describe
+from jitgrad.graph.threefry import on_integers
+from jitgrad.nn.module import Module
+from jitgrad.optim.optimizer import Optimizer
+from jitgrad.trace.inputs import host_array, is_array
+from jitgrad.trace.variable import Variable
+
+OTHERS = "other_ranks"  # in a checkpoint: for each rank after the first, the values in which it differs
+
+# By id, the Variables that `load` gave each rank's own value, which the first step must not replace with rank 0's.
+resumed: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDictionary()
+
+_SPLIT = -(1 << 62)  # no draw or forked child has this number
+
+
+def checksum(value: Any) -> int:
+    if not is_array(value):
+        return zlib.crc32(repr(value).encode())
+    array = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else host_array(value)
+    return zlib.crc32(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, checksum(array.shape))
+
+
+def shapes_of(variables: Iterable[Variable]) -> list[str]:
+    """Claims, for `Team.agree`."""
+    return [f"has {describe(x.shape, x.dtype)} as Variable {i}" for i, x in enumerate(variables)]
+
+
+def unlike(team: Team, variables: Iterable[Variable]) -> list[Variable]:
+    """Those whose values are not the same on all ranks."""
+    variables = list(dict.fromkeys(variables))
+    found = team.gather([checksum(x.numpy()) for x in variables], "is comparing its model", *shapes_of(variables))
+    return [variable for variable, *checksums in zip(variables, *found) if len(set(checksums)) > 1]
+
+
+def level(team: Team, variables: Iterable[Variable]) -> None:
+    """Gives the Variables the values that they have on rank 0."""
+    for variable in unlike(team, variables) if team.size > 1 else ():
+        variable.assign(team.from_first(variable.numpy, "is broadcasting a Variable"))
+
+
+def optimizers_differ(team: Team, optimizer: Optimizer) -> bool:
+    """Each rank accumulates gradients of its own, so those do not count."""
+    state = optimizer.state_dict()
+    own = {key: checksum(x) for key, x in state.items() if not key.endswith(".accumulated_gradient")}
+    return any(other != own for other in team.gather(own, "is comparing its optimizer"))
+
+
+def split_streams(team: Team) -> None:
+    """Gives random streams of their own to ranks that have the same one, as after `seed(0)` on each."""
+    key, counter = map(int, random.state_dict().values())
+    if key in team.gather(key, "is comparing its random stream")[: team.rank]:
+        random.seed(on_integers(key, _SPLIT + counter) % (1 << 64), stream=team.rank)
+
+
+def variables_of(nest: Any) -> list[Variable]:
+    """All those in a nest and in its Modules, in an order that is the same on every rank."""
+    held = ([*x.parameters(), *x.buffers()] if isinstance(x, Module) else [x] for x in optree.tree_leaves(nest))
+    return list(dict.fromkeys(x for part in held for x in part if isinstance(x, Variable)))
+
+
+def broadcast(state: Any) -> None:
+    """Gives a Module, an optimizer, a Variable or a nest of them the values that it has on rank 0. All must call it."""
+    require_untraced("broadcast")
+    team = current()
+    if team.size > 1:
+        saving.restore(state, team.from_first(lambda: saving.snapshot(state), "is in broadcast"), "rank 0")
+
+
+def _by_path(values: Any) -> tuple[dict[str, Any], Any]:
+    paths, leaves, structure = optree.tree_flatten_with_path(values)
+    return dict(zip(map(repr, paths), leaves)), structure
+
+
+def write(team: Team, path: str | os.PathLike[str], state: Any) -> None:
+    if team.size > 1 and isinstance(state, Mapping):
+        state = saving.snapshot(state)
+        leaves = _by_path(state)[0]
+        checksums = {name: checksum(x) for name, x in leaves.items()}
+        first = team.from_first(lambda: checksums, "is saving", *(f"has a value at {name}" for name in leaves))
+        own = {name: x for name, x in leaves.items() if checksums[name] != first[name]}
+        state[OTHERS] = team.gather(own, "is saving")[1:]
+    team.from_first(lambda: saving.save(path, state), "is saving")
+
+
+def read(team: Team, path: str | os.PathLike[str]) -> Any:
+    """This rank's values. Those of rank 0 serve all, if another number of ranks wrote the file."""
+    values = team.from_first(lambda: saving.load(path), "is loading")
+    others = values.pop(OTHERS, []) if isinstance(values, dict) else []
+    if team.rank == 0 or len(others) != team.size - 1:
+        return values
+    leaves, structure = _by_path(values)
+    return structure.unflatten((leaves | others[team.rank - 1]).values())
+
+
+def save(path: str | os.PathLike[str], state: Any) -> None:
+    """As `jg.save`, but all ranks call it, and rank 0 writes the one file.
+
+    If `state` is a dict, the file also holds whatever the other ranks have differently, such as their random streams.
+    """
+    require_untraced("save")
+    write(current(), path, state)
+
+
+def load(path: str | os.PathLike[str], into: Any = None) -> Any:
+    """As `jg.load`, but all ranks call it, and only rank 0 needs the file. Each gets the values that it saved."""
+    require_untraced("load")
+    team = current()
+    values = read(team, path)
+    if into is not None:
+        saving.restore(into, values, str(path))
+        resumed.update({id(x): x for x in variables_of(into) if not x.trainable})
+        split_streams(team)
+    return values
