@@ -127,7 +127,7 @@ class HostFunction(NamedTuple):
 
 def _host(due: np.ndarray, *inputs: np.ndarray, function: HostFunction) -> list[np.ndarray]:
     """Calls the function if the scalar `due` is true. Otherwise the outputs may hold anything."""
-    outputs = [np.empty(*output) for output in function.outputs]
+    outputs = [np.zeros(*output) for output in function.outputs]
     if due:
         function.run(*(np.asarray(x, order="C") for x in inputs), *outputs)
     return outputs

@@ -14,7 +14,7 @@ from jitgrad.inspection.listing import Listing
 from jitgrad.inspection.state import saved
 from jitgrad.inspection.summaries import brief
 from jitgrad.inspection.units import duration, plural
-from jitgrad.lower.program import Routine
+from jitgrad.lower.program import is_host_call
 from jitgrad.trace import stream
 
 SECONDS = 0.3  # of calls, unless the fewest take longer
@@ -90,7 +90,7 @@ def _samples(executable: Executable, arguments: Sequence[Any]) -> list[np.ndarra
 
         call()  # it pays for pages, threads and graphs
         # A call to the host may wait for other processes, which have to make as many.
-        alone = not any(isinstance(x, Routine) and x.name == "host" for x in executable.program.instructions)
+        alone = not any(map(is_host_call, executable.program.instructions))
         samples: list[np.ndarray] = []
         end = time.perf_counter() + SECONDS * alone
         while len(samples) < FEWEST_CALLS or (len(samples) < MOST_CALLS and time.perf_counter() < end):

@@ -1,5 +1,6 @@
 """Each instruction in the user's terms: what it computes, for which lines, from which arrays."""
 
+import math
 import os
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -7,7 +8,18 @@ from typing import NamedTuple
 from jitgrad.errors import Line
 from jitgrad.graph.origin import BACKWARD, PHASES, UPDATE, Origin, origin_of
 from jitgrad.inspection.names import Members, Names
-from jitgrad.lower.program import STORES, Buffer, Check, Fused, Instruction, Jump, Matmul, Program, Routine
+from jitgrad.lower.program import (
+    STORES,
+    Buffer,
+    Check,
+    Fused,
+    Instruction,
+    Jump,
+    Matmul,
+    Program,
+    Routine,
+    is_host_call,
+)
 from jitgrad.trace import stream
 
 _MOVES = ("copy", "place", "put", "barrier")
@@ -71,6 +83,8 @@ def _title(instruction: Instruction) -> str:
     if isinstance(instruction, Matmul):
         kind = "gathered matmul" if instruction.gathered else "matmul"
         return f"{kind} {list(instruction.epilogue.kept)} over {instruction.depth}"
+    if is_host_call(instruction):
+        return f"{instruction.options['function']} {list(max((x.shape for x in instruction.written), key=math.prod))}"
     return f"{instruction.name} {list(instruction.shapes[0])}" if isinstance(instruction, Routine) else str(instruction)
 
 

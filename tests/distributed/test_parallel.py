@@ -97,7 +97,7 @@ def broadcast_the_start():
     for _ in range(1 + rank):
         optimizer.minimize(loss_of(model), backend="numpy")(*examples(6))
     first = distributed.gather(bits(model, optimizer))[0]
-    DataParallel(optimizer).minimize(lambda x, y: loss_of(model)(x + own, y), backend="numpy").program(*examples(6))
+    DataParallel(optimizer).minimize(lambda x, y: loss_of(model)(x + own, y), backend="numpy").compile(*examples(6))
     assert bits(model, optimizer) == first
     assert float(own) == rank
 
@@ -132,6 +132,18 @@ def start_buckets_during_the_backward_pass():
     assert any(text.startswith("matmul") for text in listing[started:])
 
 
+def inspect_a_step(backend):
+    """The tools run a step's all-reduce too, so all the ranks use them together."""
+    model, (x, y) = network(seed=0), examples(4, seed=distributed.rank())
+    step = DataParallel(optim.SGD(model, lr=0.1, momentum=0.9, clip_norm=0.05)).minimize(
+        loss_of(model), backend=backend
+    )
+    assert [row.seconds > 0 for row in step.profile(x, y) if "all_reduce" in row.instruction] == [True]
+    with jg.debug_nans():
+        step(x, y)
+    assert_alike(bits(model))
+
+
 def share_the_cores():
     cores = len(os.sched_getaffinity(0))
     assert 1 <= jg.get_num_threads() <= max(1, cores // distributed.size()) or "OMPI_COMM_WORLD_SIZE" in os.environ
@@ -147,6 +159,7 @@ def everything():
     average_statistics_and_split_streams()
     send_only_when_due()
     start_buckets_during_the_backward_pass()
+    inspect_a_step("numpy")
     share_the_cores()
 
 
@@ -155,6 +168,7 @@ def natively():
         match_one_process("cpu", name, steps=3)
     match_in_a_scan("cpu")
     average_any_gradients("cpu")
+    inspect_a_step("cpu")
     variable = jg.Variable(1.0)
     with pytest.raises(ValueError, match="returns to Python"):
         DataParallel(optim.SGD([variable], lr=0.1)).minimize(lambda x: variable * x).to_numba(1.0)

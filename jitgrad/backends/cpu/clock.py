@@ -24,6 +24,11 @@ class Clock:
         finally:
             self._switch[0] = 0
 
+    def charge(self, row: int, nanoseconds: int) -> None:
+        """Adds time that a row spent outside the runner."""
+        if self._switch[0]:
+            self._record[row, blocks.SPENT] += nanoseconds
+
     def timings(self) -> np.ndarray:
         """A loop in bands is one row to the runner. Its time is shared among the body as the first band's was."""
         record = self._record.astype(np.float64)

@@ -94,7 +94,8 @@ class _Table:
             reached.append(self.cycles)
             self.cycles += _ROW_CYCLES
             if is_host_call(instruction):
-                self.host_calls[len(rows)] = host.HostCall(instruction, self.slots)
+                charge = functools.partial(self.clock.charge, len(rows))
+                self.host_calls[len(rows)] = host.HostCall(instruction, self.slots, charge)
                 rows.append(blocks.Row(0, kept.block(host.stop_for(instruction)), 0, 0, 0, 0, False))
                 continue
             if isinstance(instruction, Check | Jump):

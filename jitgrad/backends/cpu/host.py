@@ -2,6 +2,8 @@
 
 import ctypes
 import math
+import time
+from collections.abc import Callable
 
 import numpy as np
 
@@ -19,8 +21,8 @@ def stop_for(routine: Routine) -> blocks.Test:
 class HostCall:
     """Calls the routine's function on views of the program's own memory. `slots` is the table of addresses."""
 
-    def __init__(self, routine: Routine, slots: int) -> None:
-        self._run = routine.options["function"].run
+    def __init__(self, routine: Routine, slots: int, charge: Callable[[int], None]) -> None:
+        self._run, self._charge = routine.options["function"].run, charge
         self._operands = list(zip(routine.accesses, [*routine.shapes, *(x.shape for x in routine.written)]))[1:]
         numbers = [access.buffer.number for access, _ in self._operands if access.buffer]
         self._slots = [ctypes.c_int64.from_address(slots + blocks.WORD * number) for number in numbers]
@@ -32,7 +34,9 @@ class HostCall:
         if addresses != self._addresses:
             self._views = [_view(address, *operand) for address, operand in zip(addresses, self._operands)]
             self._addresses = addresses
+        start = time.perf_counter_ns()
         self._run(*self._views)
+        self._charge(time.perf_counter_ns() - start)
 
 
 def _view(address: int, access: Access, shape: Shape) -> np.ndarray:
