@@ -56,21 +56,26 @@ class Listing(Program):
         """A picture of the kernels and the arrays between them, or of those numbered from `start` up to `stop`."""
         return Picture(self.outline, self.name, range(len(self.instructions))[start:stop])
 
-    def _mention(self, buffer: Buffer, shaped: bool) -> str:
+    def _mention(self, buffer: Buffer) -> str:
         array = self.outline.array_of(buffer)
-        name = (self.outline.name(array) or str(array)) + "[step]" * (array is not buffer)
-        return f"{name}: {describe(buffer.shape, buffer.dtype)}" if shaped and buffer.kind != "variable" else name
+        return (self.outline.name(array) or str(array)) + "[step]" * (array is not buffer)
 
     def _mentions(self, buffers: list[Buffer], shaped: bool) -> str:
-        state = sum(map(self.outline.is_optimizers, buffers))
-        shown = [self._mention(x, shaped) for x in buffers if not self.outline.is_optimizers(x)]
-        return ", ".join([shortened(shown, 12)] * bool(shown) + ["optimizer state"] * bool(state))
+        """Those of one shape are listed together. A Variable's shape is in the header."""
+        groups: dict[str, list[str]] = {}
+        for x in buffers:
+            if not self.outline.is_optimizers(x):
+                kind = f": {describe(x.shape, x.dtype)}" if shaped and x.kind != "variable" else ""
+                groups.setdefault(kind, []).append(self._mention(x))
+        if any(map(self.outline.is_optimizers, buffers)):
+            groups.setdefault("", []).append("optimizer state")
+        return "; ".join(shortened(names, 12) + kind for kind, names in groups.items())
 
     def _entry(self, summary: Summary) -> Iterator[str]:
         yield summary.title + (f"  {summary.computes}" if summary.work else "")
         if summary.writes:
-            reads = self._mentions(summary.reads, shaped=False) or "constants"
-            yield f"  {self._mentions(summary.writes, shaped=True)} <- {reads}"
+            reads = f" <- {self._mentions(summary.reads, shaped=False)}" if summary.reads else ""
+            yield f"  {self._mentions(summary.writes, shaped=True)}{reads}"
 
     def _header(self) -> Iterator[str]:
         count, arena = plural(len(self.instructions), "instruction"), self.arena_bytes

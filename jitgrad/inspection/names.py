@@ -70,15 +70,17 @@ class Members:
             name = name or type(root).__name__
             prefix = f"{name}." if len(roots) > 1 else ""
             self._add([(name, root)])
-            members = [*root.named_modules(), *root.named_parameters(), *root.named_buffers()]
-            self._add((prefix + key, x) for key, x in members)
+            self._add((f"{name}.{key}" if key[:1].isdigit() else prefix + key, x) for key, x in root.named_modules())
+            self._add((prefix + key, x) for key, x in (*root.named_parameters(), *root.named_buffers()))
 
     def of(self, value: Any, default: str = "") -> str:
         return self._names.get(id(value), default)
 
-    def layer(self, layer: Any) -> str:
-        """As in `encoder.0 (Linear)`."""
+    def layer(self, layer: Any, op: str = "") -> str:
+        """As in `encoder.0 (Linear)`. Of a layer that is made of others, the op says more than the class does."""
         name, kind = self.of(layer), type(layer).__name__
+        if op and isinstance(layer, Holder) and any(True for _ in layer.children()):  # type: ignore[attr-defined]
+            return f"{name or kind} ({op})"
         return f"{name} ({kind})" if name not in ("", kind) else kind
 
 

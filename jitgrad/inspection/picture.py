@@ -20,7 +20,7 @@ from jitgrad.lower.program import Buffer, Check, Jump
 
 MOST_KERNELS = 300  # in one picture; Graphviz's time grows much faster than their number
 _MOST_ARROWS = 4  # from one array, or into one kernel; the others are named in the boxes
-_WIDTH = 46  # characters
+_WIDTH = 44  # characters
 _COLOURS = {FORWARD: ("#1f5fa8", "#e3eefb"), BACKWARD: ("#b5541a", "#fdebdc"), UPDATE: ("#2a7a3b", "#e1f4e3")}
 _GREY = "#666666", "#f0f0f0"
 
@@ -48,22 +48,41 @@ class _Drawing:
         self._outline, self._span = outline, span
         instructions = outline.program.instructions
         everything = [x for x in outline.summaries if not isinstance(instructions[x.number], Jump)]
+        self._preparations: dict[int, list[int]] = collections.defaultdict(list)
+        everything = self._folded(everything)
         self._kernels = {x.number: x for x in everything if x.number in span}
         self._sides = self._placed(everything)
         self._notes: dict[int, list[str]] = collections.defaultdict(list)
         self._arrows = list(self._drawn(self._flows(everything)))
 
+    def _folded(self, kernels: list[Summary]) -> list[Summary]:
+        """The kernels, less those that only fill an array or copy one from outside: its first reader names them."""
+        computed: set[Buffer] = set()
+        prepared: dict[Buffer, list[Summary]] = collections.defaultdict(list)
+        kept = []
+        for x in kernels:
+            reads, writes = self._arrays(x.reads), self._arrays(x.writes)
+            earlier = [y for array in reads for y in prepared.pop(array, ())]
+            x = x._replace(reads=[*x.reads, *(z for y in earlier for z in y.reads if z.kind != "temporary")])
+            if x.moves and not x.enclosing and computed.isdisjoint(reads) and [y.kind for y in writes] == ["temporary"]:
+                prepared[writes[0]] += [*earlier, x]
+            else:
+                self._preparations[x.number] = sorted({y.number for y in earlier})
+                computed.update(y for y in writes if y.kind != "variable")
+                kept.append(x)
+        return sorted([*kept, *itertools.chain(*prepared.values())], key=lambda x: x.number)
+
     def _placed(self, kernels: list[Summary]) -> dict[int, bool]:
-        """Whether each kernel is on the right. A loop stays whole, and work with no phase follows what came before."""
-        blocks = {x.enclosing[0] for x in kernels if x.enclosing and x.phase == BACKWARD}
-        sides, right, made = {}, False, set()
+        """Whether each kernel is on the right. A loop stays whole, and a check goes with what it reads."""
+        sides: dict[int, bool] = {}
+        late: set[Buffer] = set()
         for x in kernels:
             if x.enclosing:
-                right = x.enclosing[0] in blocks
-            elif x.phase:
-                right = x.phase == BACKWARD or not made.isdisjoint(self._arrays(x.reads))
+                right = self._outline.blocks[x.enclosing[0]].origin.phase != FORWARD
+            else:
+                right = not x.early if x.phase else not late.isdisjoint(self._arrays(x.reads))
             sides[x.number] = right
-            made.update(y for y in self._arrays(x.writes) if right and y.kind != "variable")
+            late.update(self._arrays(x.writes) if right else ())
         return sides
 
     def _arrays(self, buffers: list[Buffer]) -> list[Buffer]:
@@ -97,11 +116,20 @@ class _Drawing:
             if writer not in self._kernels or (crowded and (scalars or abs(reader - writer) > _MOST_ARROWS)):
                 self._notes[reader].append(f"#{writer}")
                 continue
-            label = _escaped(shortened(list(dict.fromkeys(str(list(x.shape)) for x in carried)), 2))
+            label = _escaped(
+                shortened(
+                    list(
+                        dict.fromkeys(
+                            str([n for n in x.shape if n != 1]) for x in carried if x.nbytes > x.dtype.itemsize
+                        )
+                    ),
+                    2,
+                )
+            )
             if writer > reader:
-                yield f"k{writer} -> k{reader} [style=dotted constraint=false xlabel=<next step>]"
+                yield f"k{writer} -> k{reader} [style=dotted constraint=false]"
             elif self._sides[writer] != self._sides[reader]:
-                yield f'k{writer} -> k{reader} [style=dashed color="#999999" constraint=false]'
+                yield f'k{writer} -> k{reader} [style=dashed color="#999999" minlen=0 weight=2]'
             elif self._sides[writer]:
                 yield f"k{reader} -> k{writer} [dir=back label=< {label}>]"
             else:
@@ -115,13 +143,16 @@ class _Drawing:
         colour = _COLOURS.get(x.phase, _GREY)[0]
         check = isinstance(self._outline.program.instructions[x.number], Check)
         rows = [_row(f"#{x.number}  {'check' if check else x.title}", "#ffffff", colour, bold=True)]
-        rows += [_row(f"{phase}: {shortened(ops)}", *_COLOURS[phase]) for phase, ops in x.work.items()]
+        rows += [
+            _row(f"{phase}: {shortened(ops, 5)}", *_COLOURS[phase]) for phase, ops in x.work.items() if not x.moves
+        ]
         updated = [y for y in x.writes if y.kind == "variable"]
         results = [describe(y.shape, y.dtype) for y in self._arrays(x.writes) if y.kind == "result"]
         facts = {
             "takes": self._named(x.reads, ("argument",)),
             "reads": self._named([y for y in x.reads if y not in updated], ("variable", "captured")),
             "uses": self._notes[x.number],
+            "prepared by": [f"#{number}" for number in self._preparations[x.number]],
             "updates": self._named(updated, ("variable",)),
             "returns": results,
         }
@@ -130,7 +161,7 @@ class _Drawing:
             for verb, names in facts.items()
             if names
         ]
-        rows += [_row(brief(line), _GREY[0], size=9) for line in x.lines[:2]]
+        rows += [_row(brief(line), _GREY[0], size=9) for line in x.lines[: 0 if x.moves else 2]]
         return _box(f"k{x.number}", rows, colour)
 
     def _nested(self, kernels: list[Summary], depth: int) -> Iterator[str]:

@@ -24,9 +24,9 @@ class _Cause(NamedTuple):
 
 
 def _shown(parameter: Dynamic | Static) -> str:
-    return (
-        describe(parameter.shape, parameter.dtype) if isinstance(parameter, Dynamic) else reprlib.repr(parameter.value)
-    )
+    if isinstance(parameter, Static):
+        return reprlib.repr(parameter.value)
+    return "a Python float" if parameter.kind is float else describe(parameter.shape, parameter.dtype)
 
 
 def _advice(parameter: Dynamic | Static) -> str:
