@@ -23,8 +23,6 @@ for seed in range(options.start, options.stop):
     if failure := report(seed, options.backend, counts, options.tries):
         print(failure, flush=True)
     counts.update(programs=1, failures=int(bool(failure)))
-print(
-    f"# {counts['programs']} programs on {options.backend}, {counts['failures']} failed. Of {counts['elements']} elements,"
-    f" {counts['vague']} in {counts['vague_programs']} programs were too ill-conditioned to check to 1%."
-)
+print(f"# {counts['programs']} programs on {options.backend}, of which {counts['failures']} failed")
+print(f"# {counts['vague']} of {counts['elements']} elements, in {counts['vague_programs']} programs, passed 1% off")
 sys.exit(bool(counts["failures"]))

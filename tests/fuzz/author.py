@@ -130,6 +130,10 @@ class Author(random.Random):
             finite = np.isfinite(x)
             self.require(self.kind == "special" or finite.all())
             self.require(np.max(abs(x.astype(float)), initial=0, where=finite) <= LARGEST_VALUE)
+        # float32 sums are promised a wider total. Products are not.
+        if re.search(r"@|einsum|conv|prod" + r"|sum|mean|var" * (x.dtype == np.float64), expression):
+            operands = [self.values[y] for y in re.findall(r"\b[adv]\d+\b", expression)]
+            self.script.terms[name] = max(max((y.size // max(x.size, 1), *y.shape)) for y in operands)
         self.scope.pool += [name] * pooled
         return name
 

@@ -78,6 +78,6 @@ def plain(instructions):
 
 
 class Executable(numpy.Executable):
-    def __init__(self, program):
+    def __init__(self, program, workspace=None):
         super().__init__(replace(program, instructions=plain(program.instructions)))
         self._arena[...] = 0x7F  # a huge number of any dtype, for whatever reads before it writes

@@ -157,11 +157,11 @@ def namespace(transforms, float32, float64):
 
 def run(script, seed=0):
     """The outputs and then the Variables, after each call."""
-    generator = np.random.default_rng(seed)
+    generator, special = np.random.default_rng(seed), any(x.kind == "special" for x in script.inputs)
 
     @functools.cache  # the two sides of a difference must meet the same errors
     def errors(name, shape):
-        return generator.uniform(-NOISE, NOISE, (2, *shape))
+        return generator.uniform(-NOISE, NOISE, (2, *shape)) * max(1, script.terms.get(name, 1) / 16) ** 0.5
 
     def rounded(x, name):
         dtype = script.types[name][1]
@@ -169,7 +169,9 @@ def run(script, seed=0):
             return Slope(x.along(direction(x.shape)))
         if dtype.kind != "f":
             return x
-        x, limits = np.array(x, WIDE), np.finfo(dtype)
+        x, limits = np.asarray(x, WIDE), np.finfo(dtype)
+        if not seed and not special:  # only then is overflow likely
+            return x
         if seed:
             relative, absolute = errors(name, x.shape)
             # A derivative such as 1 - tanh(x)**2 has an error that does not shrink with it.

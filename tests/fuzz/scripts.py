@@ -72,6 +72,7 @@ class Script:
     lines: list = field(default_factory=list)
     outputs: list = field(default_factory=list)
     types: dict = field(default_factory=dict)  # the shape and dtype that NumPy gives each name
+    terms: dict = field(default_factory=dict)  # how many a name's running sum may have
     calls: int = 1
     large: bool = False
 
