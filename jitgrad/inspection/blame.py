@@ -75,7 +75,7 @@ def _inherited(node: Node, inputs: Sequence[Value], y: np.ndarray) -> Any:
     if op in ("maximum", "minimum", "max", "min"):
         blames = [_where((x.array == y) | np.isnan(x.array), x.blames) for x in inputs]
     if op == "where":
-        return np.where(inputs[0].array, *blames[1:])
+        return np.minimum(np.where(inputs[0].array, *blames[1:]), _where(np.isnan(y), blames[0]))
     if op in ELEMENTWISE:
         return _least(blames)
     if op in REDUCTIONS:
@@ -133,6 +133,8 @@ class Search:
         return Value(y, blame)
 
     def _judged(self, node: Node, inputs: Sequence[Value], y: np.ndarray) -> Value:
+        if node.op == "not_equal" and inputs[0].blame is not None:  # `where(x != x, nan, y)` only passes a NaN on
+            return Value(y, _where(np.isnan(inputs[0].array), inputs[0].blame))
         if y.dtype.kind != "f":
             return Value(y)
         bad, blamed = ~np.isfinite(y), any(x.blame is not None for x in inputs)
@@ -239,7 +241,7 @@ class Search:
 
     def fault(self, value: Value, variable: Any = None) -> int:
         """The blame that makes a result, or a new value of `variable`, worth reporting; or else CLEAN."""
-        if value.blame is None:
+        if value.blame is None or value.array.dtype.kind != "f":
             return CLEAN
         blame = value.blame
         own = (x for x in self._causes if variable is not None and x.node.attributes.get("variable") is variable)

@@ -53,7 +53,7 @@ def scanned(x):
 
 def steep_scan(x):
     def step(total, value):
-        return total + np.sqrt(value * value), None
+        return total + np.sqrt(value + 1), None
 
     return jg.scan(step, 0.0, x)[0]
 
@@ -84,12 +84,13 @@ FAULTS = {
     "an overflow that a division hides": (swallowed, "multiply made an infinity", "squares = "),
     "only the element that matters": (lambda x: np.log(x)[2], "log(-1.0) = nan at [2]", "np.log(x)[2]"),
     "through copies and products": (moved, "arccosh made NaN", "y[0], y[1] ="),
+    "through a sort": (lambda x: np.median(np.sqrt(x)), "sqrt made NaN", "np.median"),
     "a gradient": (jg.grad(steep), "the gradient of sqrt made an infinity in the backward pass", "root = np.sqrt"),
     "a loss with a finite gradient": (jg.grad(lambda x: np.log(x - 5).sum()), "log made NaN in the forward", "x - 5"),
     "a checkpoint": (jg.grad(jg.checkpoint(steep)), "gradient of sqrt", "root = np.sqrt"),
     "a custom gradient": (jg.grad(lambda x: clumsy(x).sum()), "in the backward pass: divide(1.0, 0.0)", "test_nans"),
     "a scan": (scanned, "in step 1 of the scan", "total = total + 1 / value"),
-    "a scan's gradient": (jg.grad(steep_scan), "gradient of sqrt made an infinity in the backward", "value * value"),
+    "a scan's gradient": (jg.grad(steep_scan), "gradient of sqrt made an infinity in the backward", "value + 1"),
     "a while_loop": (squaring, "in step 8 of the while_loop", "c[1] * c[1]"),
     "a cond": (lambda x: jg.cond(x[0] > 0, np.log, np.sqrt, x), "log made an infinity", "jg.cond"),
     "vmap": (lambda x: jg.vmap(lambda y: np.arcsin(y))(x), "arcsin(4.0) = nan", "np.arcsin(y)"),
@@ -138,7 +139,7 @@ HARMLESS = [
 def test_what_is_harmless_by_design_passes_with_unchanged_results(transform):
     def everything(x):
         masks = x + MASK, np.where(x > 0, x, INF), nn.log_softmax(x + MASK), nn.logsumexp((x + MASK)[None], axis=0)
-        clamped = np.maximum(np.log(abs(x)), -100), np.nan_to_num(x / x)
+        clamped = np.maximum(np.log(abs(x)), -100), np.nan_to_num(x / x), np.isnan(x / x)
         return *(y for f in HARMLESS for y in jg.value_and_grad(f)(x)), *masks, *clamped
 
     function = transform(everything)
