@@ -4,9 +4,8 @@ One line such as `model(x)` may stand for a whole network, so the frames between
 function and the layer that made the node. Nodes hand their lines on through every rewrite, and these with them.
 """
 
-import functools
 import sys
-from types import CodeType, FrameType
+from types import FrameType
 from typing import Any
 
 from jitgrad.errors import PACKAGE, Line, user_line
@@ -36,33 +35,54 @@ def in_phase(phase: str, line: Line | None, op: str = "") -> Origin | None:
     return result
 
 
-@functools.lru_cache(maxsize=4096)
-def _role(file: str, name: str) -> str:
-    if file.startswith(_FUNCTION_FILES):
-        return "layer" if name.endswith(".forward") else "function" if name.isidentifier() and name[0] != "_" else ""
-    return {"dispatch": "numpy", "Optimizer.apply_gradients": "optimizer"}.get(name, "")
+class _Roles(dict[str, str]):
+    """What each function of one file is to a node that is made under it, by its qualified name."""
+
+    def __init__(self, file: str) -> None:
+        self._for_users = file.startswith(_FUNCTION_FILES)
+
+    def __missing__(self, name: str) -> str:
+        if self._for_users:
+            role = "layer" if name.endswith(".forward") else "function" * (name.isidentifier() and name[0] != "_")
+        else:
+            role = {"dispatch": "numpy", "Optimizer.apply_gradients": "optimizer"}.get(name, "")
+        return self.setdefault(name, role)
 
 
-def origin() -> Origin:
-    """The user's line, with the outermost function and the innermost layer that are running under it."""
-    result = origin_of(user_line())
+class _Files(dict[str, _Roles]):
+    def __missing__(self, file: str) -> _Roles:
+        return self.setdefault(file, _Roles(file))
+
+
+_roles = _Files()  # every traced op walks a dozen frames, so each costs only two look-ups
+
+
+def origin(known: dict[Any, Origin]) -> Origin:
+    """The user's line, with the outermost function and the innermost layer that are running under it.
+
+    Nodes of one origin share one object, which `known` keeps.
+    """
+    line, op, phase = user_line(), "", FORWARD
     frame: FrameType | None = sys._getframe(1)
-    dispatching = None
-    while frame and frame.f_code.co_filename != result.file:
-        code: CodeType = frame.f_code
-        role = _role(code.co_filename, code.co_qualname)
-        if role == "numpy":
-            dispatching = frame
-        elif role == "function":
-            dispatching, result.op = None, code.co_name
-        elif role == "optimizer":
-            result.layer, result.phase = frame.f_locals.get("self"), UPDATE
-        elif role and result.layer is None:
-            result.layer = frame.f_locals.get("self")
+    dispatching = owning = None
+    users = line.file
+    while frame and (file := (code := frame.f_code).co_filename) != users:
+        if role := _roles[file][code.co_qualname]:
+            if role == "numpy":
+                dispatching = frame
+            elif role == "function":
+                dispatching, op = None, code.co_name
+            elif role == "optimizer":
+                owning, phase = frame, UPDATE
+            else:
+                owning = owning or frame
         frame = frame.f_back
-    if dispatching:
-        result.op = dispatching.f_locals["original"].__name__
-    return result
+    op = dispatching.f_locals["original"].__name__ if dispatching else op
+    layer = owning and owning.f_locals.get("self")
+    if (key := (line, op, id(layer), phase)) not in known:
+        known[key] = found = tuple.__new__(Origin, line)
+        found.op, found.layer, found.phase = op, layer, phase
+    return known[key]
 
 
 def mark_updates(graph: Graph) -> None:

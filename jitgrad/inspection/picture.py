@@ -18,7 +18,7 @@ from jitgrad.graph.origin import BACKWARD, FORWARD, UPDATE
 from jitgrad.inspection.summaries import Outline, Summary, brief, shortened
 from jitgrad.lower.program import Buffer, Check, Jump
 
-MOST_KERNELS = 300  # in one picture; Graphviz's time grows much faster than their number
+MOST_KERNELS = 1000  # in one picture; Graphviz's time grows much faster than their number
 _MOST_ARROWS = 4  # from one array, or into one kernel; the others are named in the boxes
 _WIDTH = 44  # characters
 _COLOURS = {FORWARD: ("#1f5fa8", "#e3eefb"), BACKWARD: ("#b5541a", "#fdebdc"), UPDATE: ("#2a7a3b", "#e1f4e3")}

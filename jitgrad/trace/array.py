@@ -41,7 +41,9 @@ class Array(Operand):
             if scope.operations > MOST_OPERATIONS and not scope.eager:
                 advice = "a Python loop is traced step by step, so write it with jg.scan or on whole arrays"
                 raise error(TraceError, f"the trace has more than {MOST_OPERATIONS:,} operations: {advice}")
-            node.line = line = scope.blamed or (user_line() if scope.eager and not active.nans else origin())
+            node.line = line = scope.blamed or (
+                user_line() if scope.eager and not active.nans else origin(scope.origins)
+            )
             pending = [*node.inputs]
             for x in pending:  # one NumPy call may have made several nodes
                 if x.line is None:

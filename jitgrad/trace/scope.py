@@ -61,6 +61,7 @@ class Scope:
     consulted: set[Any] = field(default_factory=set)  # the Variables whose `trainable` has shaped the recording
     statistics: dict[Any, None] = field(default_factory=dict)  # the running means that it moves, which ranks average
     operations: int = 0  # so far
+    origins: dict[Any, Any] = field(default_factory=dict)
     losses: list[Node] = field(default_factory=list)  # what has been differentiated
     search: Any = None  # what `debug_nans` has found out about an eager scope's nodes
     undo: dict[Any, np.ndarray] = field(default_factory=dict)  # and the values that it would give back to Variables
