@@ -18,6 +18,7 @@ MIDDLING = (24, 31, 32, 33, 48, 63, 64, 65, 70, 128, 130)
 # Around the lengths at which rows stop being short, products are blocked and sums are split.
 LONG = (96, 255, 256, 257, 300, 512, 513, 600, 1024, 1030, 2100, 4100, 9000, 66000, 140000)
 LARGEST_VALUE, LARGEST_RANK = 30_000, 5
+MOST_PRODUCTS = 200  # multiplications in one step, for each element that a value may have
 
 
 class Unsuitable(Exception):
@@ -46,14 +47,15 @@ class Scope:
 class Author(random.Random):
     def __init__(self, seed):
         super().__init__(seed)
-        self.script, self.scope, self._numbers = Script(large=self.chance(0.08)), Scope([]), itertools.count()
+        self.script, self.scope, self._numbers = Script(), Scope([]), itertools.count()
+        self.large = self.chance(0.08)
         self.values = reference.namespace(_Shapes(), np.float32, np.float64)
         self.kind = self.choice(("whole", "special", "real", "real", "real"))
         self.floats = self.choice((["float32"], ["float32"], ["float64"], ["float32", "float64"]))
         self.lengths = [*self.choices(SHORT, k=self.randint(1, 3)), *self.choices(MIDDLING, k=self.chance(0.5))]
-        self.lengths += [0] * self.chance(0.05) + [1] * self.chance(0.15)
-        self.largest = 300_000 if self.script.large else 5000
-        if self.script.large:
+        self.lengths += [0] * self.chance(0.08) + [1] * self.chance(0.15)
+        self.largest = 300_000 if self.large else 5000
+        if self.large:
             self.lengths += [*self.choices(LONG, k=2), self.choice(MIDDLING)]
 
     def chance(self, probability):
@@ -74,7 +76,7 @@ class Author(random.Random):
         ranks = [rank] if rank is not None else (0, 1, 1, 2, 2, 2, 2, 2, 3, 3, 4)
         shapes = [tuple(self.choices(self.lengths, k=self.choice(ranks))) for _ in range(8)]
         shapes = [x for x in shapes if math.prod(x) <= self.room] or [(2,) * (rank or 0)]
-        return max(shapes, key=math.prod) if self.script.large else shapes[0]
+        return max(shapes, key=math.prod) if self.large else shapes[0]
 
     def dtype(self):
         return self.choice(INTEGERS if self.chance(0.15) else self.floats)
@@ -182,6 +184,7 @@ class Author(random.Random):
         if x.size == math.prod(shape) and x.shape != shape:
             name = self.view(f"{name}.reshape({shape})")
         elif x.ndim and shape and x.shape[:-1] == shape[:-1] and x.shape != shape:
+            self.require(x.size * shape[-1] <= MOST_PRODUCTS * self.room)
             name = self.let(f"{name} @ {self.new((x.shape[-1], shape[-1]), weight=True)}")
         elif not broadcasts(x.shape, shape):
             extra = max(0, x.ndim - len(shape))

@@ -3,12 +3,13 @@
 from dataclasses import replace
 
 import numpy as np
+from lower import checker
 
 from jitgrad.backends import numpy
 from jitgrad.graph.elementwise import neutral
 from jitgrad.lower.bands import kernel_of
 from jitgrad.lower.control import _rebound
-from jitgrad.lower.program import Fused, Jump, Step
+from jitgrad.lower.program import Fused, Jump, Matmul, Step
 
 
 def _cut(fused, axis, start, stop):
@@ -45,14 +46,15 @@ def _band(instruction, start, stop, rows):
 
 
 def _unrolled(opening, body):
-    """The later band runs first, and through every step."""
-    rows = opening.rows
-    bands = (
-        [[_band(x, *span, rows) for x in body] for span in ((rows // 2, rows), (0, rows // 2))] if rows > 1 else [body]
-    )
-    for band in bands:
+    """Later bands run first, each through every step."""
+    rows, count = opening.rows, opening.bands if opening.bands > 1 else min(opening.rows, 2)
+    for number in reversed(range(count)):
+        band = [_band(x, rows * number // count, rows * (number + 1) // count, rows) if count > 1 else x for x in body]
         for step in range(opening.trips):
-            places = {x.row: x.start._replace(offset=x.start.offset + step * x.step) for x in opening.cursors}
+            places = {
+                row: start._replace(offset=start.offset + step * each + number * gap)
+                for row, start, each, gap in opening.cursors
+            }
             yield from (_rebound(x, places) for x in band)
 
 
@@ -77,7 +79,19 @@ def plain(instructions):
     return found
 
 
+def _check(program, unrolled):
+    """The checker follows straight lines only, and every element."""
+    if not any(isinstance(x, Jump) for x in program.instructions):
+        checker.check_arena(program)
+        checker.check_state(program)
+    kernels = [kernel_of(x) for x in unrolled.instructions if isinstance(x, Fused | Matmul)]
+    if not any(isinstance(x, Jump) for x in unrolled.instructions) and sum(x.size + 500 for x in kernels) < 50_000:
+        checker.check_memory(unrolled)
+
+
 class Executable(numpy.Executable):
     def __init__(self, program, workspace=None):
-        super().__init__(replace(program, instructions=plain(program.instructions)))
+        unrolled = replace(program, instructions=plain(program.instructions))
+        _check(program, unrolled)
+        super().__init__(unrolled)
         self._arena[...] = 0x7F  # a huge number of any dtype, for whatever reads before it writes

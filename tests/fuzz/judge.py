@@ -3,19 +3,16 @@
 import contextlib
 import traceback
 import warnings
-from dataclasses import replace
 from unittest import mock
 
 import numpy as np
 from fuzz import interpreter, reference
 from fuzz.scripts import HEADER, execute
-from lower import checker
 
 import jitgrad as jg
 from jitgrad import backends
-from jitgrad.backends.cpu import tasks, tuning
+from jitgrad.backends.cpu import tuning
 from jitgrad.backends.cuda import tuning as cuda_tuning
-from jitgrad.lower.program import Jump
 
 ROUNDINGS = 8  # that a result may be off by itself
 SPREAD = 3  # times the furthest that a disturbed run strays
@@ -32,29 +29,25 @@ TUNINGS = {
         held_back=0,
     ),
 }
+_LOWERED_LIMITS = {
+    "lower.arrange": {"_WORTH_COPYING": 1},
+    "lower.updates": {"_SMALLEST": 1},
+    "backends.cpu.tasks": {"CYCLES_PER_THREAD": 0.01, "CYCLES_PER_MOVED_BYTE": 0},
+    "backends.cpu.loops": {"CYCLES_PER_THREAD": 0.01, "_FEWEST_CYCLES": 1, "_FEWEST_ROWS": 1},
+}
 
 
 @contextlib.contextmanager
 def tuned(backend, name):
-    """With "split", threads also share out whatever they can."""
+    """With "split", small programs also get the threads and the rewrites that are meant for large ones."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(backends.load(backend), "TUNING", TUNINGS[name]))
         if backend == "numpy":
             stack.enter_context(mock.patch.object(backends.load(backend), "Executable", interpreter.Executable))
         if name == "split":
-            stack.enter_context(mock.patch.multiple(tasks, CYCLES_PER_THREAD=0.01, CYCLES_PER_MOVED_BYTE=0))
-            stack.enter_context(mock.patch("jitgrad.lower.arrange._WORTH_COPYING", 1))
+            for module, limits in _LOWERED_LIMITS.items():
+                stack.enter_context(mock.patch.multiple(f"jitgrad.{module}", **limits))
         yield
-
-
-def _check(program):
-    """The checker follows straight lines only."""
-    unrolled = replace(program, instructions=interpreter.plain(program.instructions))
-    if len(unrolled.instructions) < 60 and not any(isinstance(x, Jump) for x in unrolled.instructions):
-        checker.check_memory(unrolled)
-    if not any(isinstance(x, Jump) for x in program.instructions):
-        checker.check_arena(program)
-        checker.check_state(program)
 
 
 def run(script, backend):
@@ -67,8 +60,6 @@ def run(script, backend):
         values += [names[x.name].numpy() for x in script.named("s")]
         for x, now in [*given.items(), *((x, names[x.name]) for x in script.named("c"))]:
             assert now.tobytes() == x.value(call * (x in given)).tobytes(), f"the input {x.name} changed"
-    if backend == "numpy" and not script.large:
-        _check(compiled.program(np.zeros(1), *given.values()))
     return list(map(np.asarray, values))
 
 

@@ -49,6 +49,10 @@ def _following(a, carries, ends):
     found = []
     for carry in carries:
         shape, dtype = a.script.types[carry]
+        if shape and a.chance(0.2):
+            a.scope.pool.append(a.let(f"{a.pick()[0]}.sum()", pooled=False))
+            found.append(steps.patched(a, carry))
+            continue
         end = a.fitted(ends.pop() if ends else a.pick()[0], shape, dtype)
         forms = ["{0} + {1}", "{1}"] if dtype.kind != "f" else ["np.tanh({1})", "np.tanh({0} + {1})", "{0} / 2 + {1}"]
         found.append(_like(a, a.let(a.choice(forms).format(carry, end)), carry) if a.chance(0.9) else carry)
@@ -101,6 +105,45 @@ def scan(a):
     f = f"jg.checkpoint({f})" if a.scope.pure and a.chance(0.15) else f
     first = _listed(counters + carries + totals)
     _results(a, f"jg.scan({f}, {first}, {_listed(xs)}, {length}, {a.chance(0.3)})", following, ys)
+
+
+def recurrent(a):
+    """A scan over a batch whose rows seldom mix, with weights: the kind that most of the loop passes are for."""
+    rows = a.choice((1, 3, 8, 8, 10, 12, 16, 32, 34, 48, *(64, 128, 130) * 2 * a.large))
+    width, features, length = a.choice((2, 3, 4, 8, 17, 32, a.length())), a.length(), a.randint(2, 6)
+    dtype, gates, count = a.choice(a.floats), a.choice((1, 1, 2, 3)), a.view("np.full((), 0, like=like)", False)
+    a.require(rows * max(width * gates, features) * length <= 2 * a.room)
+    carries = [a.let(f"{a.shaped((rows, width), dtype)} * 1", pooled=False) for _ in range(a.randint(1, 2))]
+    xs = a.shaped((length, rows, features), dtype)
+    if a.chance(0.3):
+        xs = a.let(f"np.tanh({xs})", pooled=False)
+    a.bind(x := a.name(), a.values[xs][0])
+
+    def weights(*shape):
+        return a.new(shape, dtype, weight=True)
+
+    with a.function(length) as close:
+        _unpack(a, [count, *carries], "carry")
+        _unpack(a, [x], "row")
+        if a.chance(0.3):
+            total = a.let(f"np.concatenate([{carries[0]}, {x}], 1) @ {weights(width + features, width * gates)}")
+        else:
+            sides = (carries[0], width), (x, features)
+            total = a.let(" + ".join(a.let(f"{side} @ {weights(n, width * gates)}") for side, n in sides))
+        if a.chance(0.5):
+            total = a.let(f"{total} + {weights(width * gates)}")
+        parts = [a.let(f"np.tanh({total}[:, {i * width}:{(i + 1) * width}])") for i in range(gates)]
+        end = a.let(" * ".join([*parts[:2], *a.choices(carries, k=a.chance(0.5))]) + f" + {parts[-1]} / 2")
+        if a.chance(0.2):
+            end = a.view(f"np.where({count} < {a.new((rows, 1), 'int64')} + 2, {end}, {carries[0]})")
+        if a.chance(0.3):
+            end = _like(a, _body(a, 2)[-1], end)
+        following = [end, a.choice((parts[-1], carries[0]))][: len(carries)]
+        ys = a.sample([end, end, total, a.let(f"{end} @ {weights(width, a.length())}", pooled=False)], a.randint(0, 2))
+        f = close(["carry", "row"], f"{_listed([f'{count} + 1', *following])}, {_listed(ys)}")
+    f = f"jg.checkpoint({f})" if a.scope.pure and a.chance(0.1) else f
+    first = [count, *carries]
+    _results(a, f"jg.scan({f}, {_listed(first)}, [{xs}], {length}, {a.chance(0.3)})", first, ys)
 
 
 def while_loop(a):
@@ -192,12 +235,15 @@ def jvp(a):
     a.scope.pool += names
 
 
-NESTED = [scan, scan, scan, scan, while_loop, cond, vmap, vmap, checkpoint, grad, grad, jvp]
+NESTED = [scan, scan, scan, recurrent, recurrent, while_loop, cond, vmap, vmap, checkpoint, grad, grad, jvp]
 
 
 def random_script(seed):
     a = Author(seed)
-    a.theme, a.nesting = a.choice(steps.THEMES), a.choice((0, 0, 0.15, 0.4))
+    a.theme, a.nesting = (
+        a.choice([*steps.THEMES, [recurrent, *a.sample(steps.GENERAL, 3)]]),
+        a.choice((0, 0, 0.15, 0.4)),
+    )
     with warnings.catch_warnings(action="ignore"):
         a.scope.pool += [a.input("a", a.shape(), dtype) for dtype in (a.dtype(), a.choice(a.floats))]
         differentiates = a.kind == "real" and a.chance(0.7)

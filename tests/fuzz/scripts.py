@@ -74,7 +74,6 @@ class Script:
     types: dict = field(default_factory=dict)  # the shape and dtype that NumPy gives each name
     terms: dict = field(default_factory=dict)  # how many a name's running sum may have
     calls: int = 1
-    large: bool = False
 
     def named(self, letter):
         return [x for x in self.inputs if x.name[0] == letter]

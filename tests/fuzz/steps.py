@@ -2,13 +2,14 @@
 
 import math
 
+from fuzz.author import MOST_PRODUCTS
+
 EXACT = ("-{}", "abs({})", "nn.relu({})", "nn.relu({})", "{} > 0", "np.copy({})", "np.clip({}, -1, 2)", "np.sign({})")
 EXACT += ("np.isnan({})", "np.logical_not({})", "np.floor({})", "np.isfinite({})")
 ROUNDING = ("{} * 1", "2 - {}", "{} * 0.5", "{} + 1", "({} * 1) ** 2", "{} % 3", "{} // 2", "{} / 3", "np.sin({})")
 SMOOTH = ("np.tanh({})", "np.tanh({})", "np.exp(-abs({}))", "1 / (1 + np.exp(-{}))", "np.sqrt(1 + {0} * {0})")
 SMOOTH += ("np.log1p({0} * {0})", "{0} * np.tanh({0})")
 PARTIAL = ("np.log({})", "np.sqrt({})", "1 / ({} + 0.0)", "np.exp({})", "np.where(np.isfinite({0}), {0}, 1)")
-MOST_PRODUCTS = 200  # multiplications in one step, for each element that a value may have
 
 
 def leaf(a):
@@ -34,7 +35,8 @@ def unary(a):
 
 def binary(a):
     name, x = a.pick()
-    names = a.sample([name, a.partner(x.shape) if a.chance(0.8) else a.pick()[0]], 2)
+    other = a.partner(x.shape) if a.chance(0.8) else a.pick(lambda y: x.size * y.size <= 100 * a.room)[0]
+    names = a.sample([name, other], 2)
     if a.chance(0.25):
         a.view(a.choice(("np.maximum({}, {})", "np.minimum({}, {})", "{} < {}", "{} == {}")).format(*names))
     else:
@@ -48,6 +50,7 @@ def outer(a):
     """Every row against every other, which is cheaper to compute again than to store."""
     name, x = a.pick(lambda x: x.ndim)
     other = a.shaped((a.length(), x.shape[-1]))
+    a.require(x.size * len(a.values[other]) <= a.room)
     a.let(f"{name}[..., None, :] {a.choice('-+*')} {other}")
 
 
@@ -156,7 +159,10 @@ def _multiply(a, name):
 
 def product(a):
     name = _multiply(a, a.pick(lambda x: x.ndim > a.chance(0.8))[0])
-    if a.chance(0.4):
+    if a.chance(0.1):
+        a.scope.pool.remove(name)
+        a.view(f"{name}[{_key(a, a.values[name].shape)}]")
+    elif a.chance(0.4):
         name = a.let(f"{name} + {a.new(a.values[name].shape[-1:], a.values[name].dtype)}")
         a.let(a.choice(("np.tanh({})", "nn.relu({})", "{0} * np.tanh({0})")).format(name))
 
@@ -177,8 +183,8 @@ def contraction(a):
 def _image(a):
     if a.chance(0.7) and any(a.values[x].ndim in (3, 4) for x in a.scope.pool):
         return a.real(lambda x: x.ndim in (3, 4) and x.size)
-    sides = a.choices((4, 5, 6, 7, 8, 9, 12, 17, *(28, 33) * 4 * a.script.large), k=a.choice((1, 2, 2)))
-    name = a.new((a.choice((1, 2, 3, *(16,) * 3 * a.script.large)), a.choice((1, 2, 3, 4, 8, 16, 17)), *sides))
+    sides = a.choices((4, 5, 6, 7, 8, 9, 12, 17, *(28, 33) * 4 * a.large), k=a.choice((1, 2, 2)))
+    name = a.new((a.choice((1, 2, 3, *(16,) * 3 * a.large)), a.choice((1, 2, 3, 4, 8, 16, 17)), *sides))
     a.require(a.values[name].size <= a.room)
     return name, a.values[name]
 
@@ -279,6 +285,35 @@ def filling(a):
     a.let(f"{target}.copy()")
 
 
+def recurrence(a):
+    """A chain of writes, each from what the earlier ones left."""
+    name, x = a.real(lambda x: x.ndim and len(x) > 1)
+    target, length = a.view(f"{name}.copy()", False), len(x)
+    for _ in range(a.randint(4, 7)):
+        width, step = a.randint(1, (length + 1) // 2), a.choice((1, 1, 2, -1))
+        starts = a.choices(range(length - (width - 1) * abs(step)), k=2)
+        read, written = (f"{target}[{i}:{i + (width - 1) * abs(step) + 1}][::{step}]" for i in starts)
+        a.do(f"{written} {a.choice(('=', '=', '+='))} {a.let(f'np.tanh({read})', pooled=a.chance(0.2))}")
+    a.let(f"{target} * 1")
+
+
+def patched(a, name):
+    """A copy with a few small changes."""
+    x, target = a.values[name], a.view(f"{name}.copy()", False)
+    for _ in range(a.randint(1, 3)):
+        axis = a.choice((0, a.randrange(x.ndim)))
+        a.require(x.size)
+        index = a.view(f"{a.cast(a.pick(lambda y: not y.ndim)[0], 'int64')} % {x.shape[axis]}", False)
+        key = f"{':, ' * axis}{a.choice((index, index, f'{index} - 1', a.randrange(x.shape[axis])))}"
+        if a.chance(0.2):
+            shape = (*x.shape[:axis], *x.shape[axis + 1 :])
+            a.do(f"np.add.at({target}, np.s_[{key}], {a.fitted(a.pick()[0], shape, x.dtype)})")
+        else:
+            a.view(f"np.copy({a.choice((name, target))}[{key}])")
+            _update(a, target, key, ("=", "=", "+="))
+    return target
+
+
 def writing(a):
     """Changes a copy through its views. Only then may others see it, as NumPy's reshapes share memory or not."""
     name, x = a.pick(lambda x: x.ndim)
@@ -336,7 +371,20 @@ def assigning(a):
 VIEWS = [window, transposition, transposition, reshaping, reshaping, broadcasting, sliding]
 MAPS = [unary, unary, binary, binary, binary, choice]
 GENERAL = [*VIEWS, *MAPS * 2, *(reduction, product) * 4, normalising, normalising, leaf, outer, running, contraction]
-GENERAL += [indexing, indexing, joining, joining, gating, filling, writing, writing, reading, assigning, assigning]
+GENERAL += [
+    indexing,
+    indexing,
+    joining,
+    joining,
+    gating,
+    filling,
+    recurrence,
+    writing,
+    writing,
+    reading,
+    assigning,
+    assigning,
+]
 # A script keeps to one of these, so that the steps which a pass looks for often meet.
 THEMES = [
     *[GENERAL] * 4,
@@ -344,5 +392,5 @@ THEMES = [
     [*MAPS, *(product,) * 6, gating, gating, joining, reduction, transposition, window, normalising],
     [*MAPS, *(convolution,) * 4, pooling, pooling, normalising, reshaping, joining, reduction, window, product],
     [*MAPS * 2, outer, outer, reduction, reduction, normalising, normalising, broadcasting, transposition],
-    [*MAPS, *VIEWS, *(assigning,) * 6, reading, reading, writing, filling, product, reduction, indexing],
+    [*MAPS, *VIEWS, *(assigning,) * 6, reading, reading, writing, filling, recurrence, product, reduction, indexing],
 ]

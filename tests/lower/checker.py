@@ -55,7 +55,7 @@ def check_memory(program):
         touched = touches(instruction)
         stores = [(access, at) for op, access, at in touched if op == "store"]
         for op, access, at in touched:
-            where = f"{op} {access} in instruction {number} of {program}"
+            where = op, access, number, program
             assert at.min() >= 0 and at.max() < ready[access.buffer].size, f"outside its buffer: {where}"
             assert op == "store" or ready[access.buffer][at].all(), f"read before it is written: {where}"
             for store, written in stores:
