@@ -16,15 +16,15 @@ _LARGEST_WHOLE_FACTOR = 256  # the gradient of a larger Cholesky factor is worke
 
 @gradient_of("cumulate")
 def _cumulate(dys: Any, ys: Any, x: Any, wanted: Any, op: str) -> tuple[Any]:
-    (total,), (y,) = dys, ys
     if op == "add":
-        return (np.cumsum(total[..., ::-1], -1)[..., ::-1],)
+        return (np.cumsum(dys[0][..., ::-1, :], -2)[..., ::-1, :],)
+    total, y, x = dys[0].mT, ys[0].mT, x.mT
     # Nothing is divided by a zero: `total[i] += x[i + 1] * total[i + 1]`, from the back, in strides that double.
     factors, stride = x[..., 1:], 1
     while stride < x.shape[-1]:
         total = np.concatenate([total[..., :-stride] + factors * total[..., stride:], total[..., -stride:]], -1)
         factors, stride = factors[..., :-stride] * factors[..., stride:], 2 * stride
-    return (total * np.concatenate([np.ones_like(y[..., :1]), y[..., :-1]], -1),)
+    return ((total * np.concatenate([np.ones_like(y[..., :1]), y[..., :-1]], -1)).mT,)
 
 
 @gradient_of("triangular_solve")

@@ -21,13 +21,18 @@ _SMALL = 32  # the side of a triangle that is not worth halving
 
 
 def _cumulate(x: np.ndarray, op: str) -> list[np.ndarray]:
-    """Running sums or products of floats or int64, with `op` as `add` or `multiply`. Floats run in float64."""
-    return [getattr(np, op).accumulate(x, -1, np.float64 if x.dtype.kind == "f" else x.dtype).astype(x.dtype)]
+    """Running sums or products down columns of floats or int64; `op` is `add` or `multiply`. Floats run in float64."""
+    return [getattr(np, op).accumulate(x, -2, np.float64 if x.dtype.kind == "f" else x.dtype).astype(x.dtype)]
 
 
 def _argsort(x: np.ndarray) -> list[np.ndarray]:
     """The stable order of floats or int64, with NaN last."""
     return [np.argsort(x, stable=True)]
+
+
+def _sort(x: np.ndarray) -> list[np.ndarray]:
+    """The values in the order of `argsort`. Only zeros and NaNs can tie and yet differ."""
+    return [np.sort(x, stable=x.dtype.kind == "f" and not (abs(x) > 0).all())]
 
 
 def _attempt(function: Callable[[np.ndarray], np.ndarray | tuple], a: np.ndarray) -> tuple:
@@ -136,6 +141,7 @@ def _host(due: np.ndarray, *inputs: np.ndarray, function: HostFunction) -> list[
 ROUTINES: dict[str, Callable[..., Sequence[np.ndarray]]] = {
     "cumulate": _cumulate,
     "argsort": _argsort,
+    "sort": _sort,
     "cholesky": _cholesky,
     "lu": _lu,
     "triangular_solve": _triangular_solve,

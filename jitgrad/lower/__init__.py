@@ -17,14 +17,15 @@ from jitgrad.lower.schedule import schedule
 from jitgrad.lower.simplify import simplify
 
 
-def _instructions(graph: Graph, tuning: Tuning) -> Program:
+def _instructions(graph: Graph, tuning: Tuning, outermost: bool = False) -> Program:
     graph = move_out_of_loops(simplify(graph), batches_all=not tuning.counts_steps)
-    work = materialise(split_reductions(arrange(expand(forward_reads(graph), tuning)), tuning))
+    graph = split_reductions(arrange(expand(forward_reads(graph), tuning)), tuning)
+    work = materialise(graph, outermost and tuning.routines_fill_results)
     return emit(work, schedule(work, recompute(work, fuse(work))), Lowering(_instructions, tuning))
 
 
 def lower(graph: Graph, tuning: Tuning) -> Program:
-    program = _instructions(graph, tuning)
+    program = _instructions(graph, tuning, outermost=True)
     store_by_bands(program)
     plan_arena(program, tuning.smallest_reused, tuning.held_back)
     return program

@@ -35,6 +35,8 @@ class Tuning(NamedTuple):
     held_back: int = 0
     # Whether the backend counts a scan's steps and moves cursors along its arrays, in place of kernels that index them.
     counts_steps: bool = False
+    # Whether a routine can write to memory that moves from call to call, so that its results need no copy.
+    routines_fill_results: bool = False
 
 
 def _thin_product(node: Node) -> Node | None:

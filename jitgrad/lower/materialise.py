@@ -35,7 +35,7 @@ def _whole(node: Node) -> Read:
     return Read(node, contiguous(node.shape))
 
 
-def materialise(graph: Graph) -> Work:
+def materialise(graph: Graph, routines_fill_results: bool = False) -> Work:
     work = Work(graph.arguments, graph.checks)
     nodes = ancestors(graph.roots)
     uses = Counter([*graph.roots, *(x for node in nodes for x in node.inputs)])
@@ -104,9 +104,10 @@ def materialise(graph: Graph) -> Work:
     for result in graph.results:
         source = found[result].source
         inner = result.inputs[0] if result.op == "reshape" else result
+        pinned = inner.op == "item" and not (routines_fill_results and inner.inputs[0].op == "routine")
         if not result.size:
             source = Node("empty", (), result.shape, result.dtype)
-        elif source not in work.reads or source in work.results or inner.op in build.VIEWS or inner.op == "item":
+        elif source not in work.reads or source in work.results or inner.op in build.VIEWS or pinned:
             source = copied(result).source
         work.results[source] = result
     work.writes = {copied(value).source: variable for variable, value in graph.writes.items()}

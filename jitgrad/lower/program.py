@@ -188,7 +188,7 @@ class Routine:
     name: str
     inputs: list[Access]
     shapes: list[Shape]  # of the inputs
-    written: list[Buffer]  # its outputs, which are temporaries
+    written: list[Buffer]  # its outputs, which are temporaries unless `Tuning` lets them be results
     options: dict[str, Any]
     line: Line | None = None
 

@@ -91,6 +91,19 @@ def _accumulate(node: Node) -> Node | None:
     return None
 
 
+def _sorted(node: Node) -> Node | None:
+    """Values sort several times faster than their places do."""
+    x, order = node.inputs
+    routine = order.inputs[0] if order.op == "item" else order
+    if routine.op != "routine" or routine.attributes["name"] != "argsort" or node.attributes["axis"] < len(x.shape) - 1:
+        return None
+    (keys,) = routine.inputs
+    widened = keys.op == "copy" and keys.inputs[0] is x and np.can_cast(x.dtype, keys.dtype) and keys.dtype.kind == "i"
+    if keys is not x and not widened:
+        return None
+    return build.cast(build.items(build.routine("sort", [keys], [(keys.shape, keys.dtype)]))[0], x.dtype)
+
+
 def _unbundled(node: Node) -> Node | None:
     return node.inputs[0].inputs[node.attributes["index"]] if node.inputs[0].op == "bundle" else None
 
@@ -116,6 +129,7 @@ _RULES = table(
     (("multiply", "divide"), _by_one),
     (("negative", "invert"), _twice),
     (("bitwise_and", "bitwise_or"), lambda node: node.inputs[0] if node.inputs[0] is node.inputs[1] else None),
+    (("gather",), _sorted),
     (("where",), _settled_choice),
     (("add",), _accumulate),
     (REDUCTIONS, trivial_reduction),

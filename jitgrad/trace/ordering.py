@@ -1,5 +1,6 @@
 """Sorting, and cumulative sums and products."""
 
+import math
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -15,24 +16,26 @@ from jitgrad.trace.operand import FUNCTIONS, implements
 from jitgrad.trace.shapes import axis_of, moveaxis
 
 
-def _along(axis: int | None, x: Array, on_rows: Callable[[Node], Node]) -> Array:
-    """Applies a function of the last axis to any axis, or with None to the flattened array."""
+def _with_axis(x: Array, axis: int | None) -> tuple[Array, int]:
+    """None stands for the one axis of the flattened array."""
     x = x.reshape(x.size) if axis is None or not x.ndim else x
-    along = axis_of(0 if axis is None else axis, x.ndim)
-    return Array(moveaxis(Array(on_rows(moveaxis(x, along, -1).node)), -1, along).node)
+    return x, axis_of(0 if axis is None else axis, x.ndim)
 
 
-def _cumulated(op: str, rows: Node) -> Node:
-    if not rows.size or rows.shape[-1] == 1:
-        return rows
-    wide = rows if rows.dtype.kind == "f" else build.cast(rows, build.INDEX)  # every integer type wraps alike
-    return build.cast(build.items(build.routine("cumulate", [wide], [(wide.shape, wide.dtype)], op=op))[0], rows.dtype)
+def _cumulated(op: str, x: Node, axis: int) -> Node:
+    if not x.size or x.shape[axis] == 1:
+        return x
+    columns = build.reshape(x, (*x.shape[: axis + 1], math.prod(x.shape[axis + 1 :])))
+    wide = columns if x.dtype.kind == "f" else build.cast(columns, build.INDEX)  # every integer type wraps alike
+    (totals,) = build.items(build.routine("cumulate", [wide], [(wide.shape, wide.dtype)], op=op))
+    return build.reshape(build.cast(totals, x.dtype), x.shape)
 
 
 def _cumulate(op: str, a: Any, axis: int | None = None, dtype: Any = None) -> Array:
     x = lift(a)
     usual = {"b": np.int64, "i": np.int64, "u": np.uint64}.get(x.dtype.kind, x.dtype)
-    return _along(axis, Array(build.cast(x, supported(usual if dtype is None else dtype))), partial(_cumulated, op))
+    terms, along = _with_axis(Array(build.cast(x, supported(usual if dtype is None else dtype))), axis)
+    return Array(_cumulated(op, terms.node, along))
 
 
 def _cumulative(op: str, x: Any, *, axis: int | None = None, dtype: Any = None, include_initial: bool = False) -> Array:
@@ -78,7 +81,8 @@ def _sort(
         raise error(TraceError, "sorting by `order` needs a structured array, which is not supported: use np.argsort")
     if kind not in (None, "quicksort", "mergesort", "heapsort", "stable"):
         raise error(ValueError, f"{kind!r} is not a kind of sort")
-    return _along(axis, as_array(a), on_rows)
+    x, along = _with_axis(as_array(a), axis)
+    return Array(moveaxis(Array(on_rows(moveaxis(x, along, -1).node)), -1, along).node)
 
 
 FUNCTIONS[np.argsort] = partial(_sort, _order)

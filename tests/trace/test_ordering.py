@@ -26,10 +26,24 @@ def test_sorts_are_stable_with_nan_last(transform, dtype):
     assert_matches_numpy(transform, sorts, [awkward(shape, dtype) for shape in SHAPES])
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_sort_keeps_the_bits_of_zeros_and_nans_in_their_order(transform, dtype):
+    x = awkward((3, 300), dtype)
+    assert np.asarray(transform(np.sort)(x)).tobytes() == np.sort(x, stable=True).tobytes()
+
+
+@pytest.mark.parametrize("dtype", ["float64", "int64"])
+def test_keys_that_differ_only_in_their_last_bits_are_told_apart(transform, dtype):
+    random = np.random.default_rng(0)
+    rows = [random.integers(-3, 3, (2, n)) * (1 << 61) + random.integers(n, size=(2, n)) for n in (2, 17, 64, 65, 3000)]
+    arrays = [x.view(dtype) for x in rows]
+    assert_matches_numpy(transform, lambda arrays: [np.argsort(x, stable=True) for x in arrays], arrays)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
 def test_scans_of_short_and_long_rows_match_numpy(transform, dtype):
     def scans(arrays):
-        return [(np.cumsum(x, -1), np.cumprod(x, -1)) for x in arrays]
+        return [(np.cumsum(x, -1), np.cumprod(x, -1), np.cumsum(x, 0)) for x in arrays]
 
     arrays = [np.where(normal(*shape) < 0, -1, 1).astype(dtype) for shape in [*SHAPES, (1_100_000,)]]
     for x in arrays:
@@ -39,7 +53,7 @@ def test_scans_of_short_and_long_rows_match_numpy(transform, dtype):
 
 def test_other_dtypes_follow_numpy(transform):
     def routines(arrays):
-        return [(np.cumsum(x), np.cumprod(x, dtype=x.dtype), np.argsort(x, stable=True)) for x in arrays]
+        return [(np.cumsum(x), np.cumprod(x, dtype=x.dtype), np.argsort(x, stable=True), np.sort(x)) for x in arrays]
 
     assert_matches_numpy(transform, routines, [awkward((40,), dtype) for dtype in ("bool", "int8", "uint64")])
 

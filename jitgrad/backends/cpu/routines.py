@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jitgrad.backends.cpu import blocks, lapack, loader, pool, tasks
+from jitgrad.backends.cpu.tuning import ceiling
 from jitgrad.lower.program import Routine, whole
 from jitgrad.trace.variable import aligned_empty
 
@@ -14,6 +15,7 @@ _LARGEST_OWN_SIDE = 12  # plain loops are quicker than a call to LAPACK, which a
 _LAPACK_CYCLES_PER_THREAD = 250_000  # its threads wait for each other many times a call
 _MOST_CALLERS = 64  # OpenBLAS has buffers for no more
 ARGUMENT_BYTES = 64  # at the start of the work memory, for the integers that LAPACK takes by address
+_SORTED_BLOCK = 128  # keys: a whole number of the blocks of any target
 _LARGEST_INTEGER = 2**31 - 1
 
 
@@ -32,16 +34,19 @@ class Job(NamedTuple):
     unit: int
     right: int
     vectors: int
-    work_length: int  # in floats
+    work_length: int  # in the first input's elements
 
 
-def _needs(routine: Routine, side: int) -> tuple[str, int, int, float]:
-    """For one row or matrix: LAPACK's function, the floats and then other bytes of work memory, and rough cycles."""
+def _needs(routine: Routine, side: int, itemsize: int) -> tuple[str, int, int, float]:
+    """For one row or matrix: LAPACK's function, the elements and then other bytes of work memory, and rough cycles."""
     match routine.name:
         case "cumulate":
-            return "", 0, 0, 4 * side
-        case "argsort":
-            return "", 0, 3 * blocks.WORD * side, 10 * side * math.log2(side + 1)
+            return "", 0, blocks.WORD * side, 2 * math.prod(routine.shapes[0][-2:])
+        case "argsort" if side > _LARGEST_INTEGER:  # a place and the rest of its key would not fit one word
+            raise ValueError(f"a row of {side:,} is too long for argsort: the limit is {_LARGEST_INTEGER:,}")
+        case "sort" | "argsort":
+            length = 2 * ceiling(side, _SORTED_BLOCK) * _SORTED_BLOCK * routine.written[0].dtype.itemsize // itemsize
+            return "", length, 0, 100 + side * math.log2(side + 1)
         case "cholesky":
             return "potrf_", 0, 0, 10 * side**2 + side**3 / 32
         case "lu":
@@ -59,8 +64,8 @@ def plan(routine: Routine, kept: blocks.Words) -> tuple[int, list[int], tasks.Sp
     first, shape, options = routine.inputs[0].buffer, routine.shapes[0], routine.options
     assert first
     dtype, side = first.dtype, shape[-1]
-    name, floats, other_bytes, cycles = _needs(routine, side)
-    batch = math.prod(shape[: -2 if name else -1])
+    name, floats, other_bytes, cycles = _needs(routine, side, dtype.itemsize)
+    batch = math.prod(shape[: -1 if routine.name in ("sort", "argsort") else -2])
     rows, columns = (1, *routine.shapes[-1])[-2:]
     if name and max(rows, columns) > _LARGEST_INTEGER:
         raise ValueError(f"a matrix of shape {rows, columns} is too large for LAPACK")

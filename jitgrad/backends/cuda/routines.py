@@ -41,9 +41,9 @@ def _moving(planner: Planner, access: Access) -> tuple[int, int]:
     return planner.locate(access.buffer).base, address_of(access, planner.locate)
 
 
-def _scan(planner: Planner, source: Access, target: Buffer, op: str) -> None:
+def _scan(planner: Planner, source: Access, target: Buffer, length: int, op: str) -> None:
     """A long row takes three steps: the total of each part, a scan of those, and the parts again."""
-    rows, length = math.prod(target.shape[:-1]), target.shape[-1]
+    rows = math.prod(target.shape) // length
     wide = np.dtype(np.float64) if target.dtype.kind == "f" else INDEX
     part = length if rows >= _ROWS_THAT_FILL else min(length, LONGEST_WALK)
     team, parts = min(WARP, 1 << (ceiling(part, SCAN_UNROLL) - 1).bit_length()), ceiling(length, part)
@@ -57,7 +57,7 @@ def _scan(planner: Planner, source: Access, target: Buffer, op: str) -> None:
     if parts > 1:
         totals, carries = (planner.spare((role, rows, parts, wide), (rows, parts), wide) for role in "tc")
         walk(None, None, totals)
-        _scan(planner, whole(totals), carries, op)
+        _scan(planner, whole(totals), carries, parts, op)
     walk(target, carries, None)
 
 
@@ -100,6 +100,19 @@ def _factorise(
 
 def _swapped(access: Access) -> Access:
     return access._replace(strides=(*access.strides[:-2], access.strides[-1], access.strides[-2]))
+
+
+def _cumulate(planner: Planner, source: Access, target: Buffer, op: str) -> None:
+    """Scans run along rows, so several columns are transposed on the way in and out."""
+    *batch, length, width = target.shape
+    shape, dtype = (*batch, width, length), target.dtype
+    if width == 1:
+        _scan(planner, source, target, length, op)
+        return
+    rows, totals = (planner.spare((role, shape, dtype), shape, dtype) for role in ("rows", "totals"))
+    planner.compute(copy_of(_swapped(source), rows))
+    _scan(planner, whole(rows), totals, length, op)
+    planner.compute(copy_of(_swapped(whole(totals)), target))
 
 
 def _cholesky(planner: Planner, source: Access, factor: Buffer, status: Buffer) -> None:
@@ -157,7 +170,10 @@ def plan(routine: Routine, planner: Planner) -> None:
         case "attention" | "attention_gradient":
             attention.plan(routine, planner)
         case "cumulate":
-            _scan(planner, source, outputs[0], routine.options["op"])
+            _cumulate(planner, source, outputs[0], routine.options["op"])
+        case "sort":
+            shape = routine.shapes[0]
+            argsort(planner, source, planner.spare(("order", shape), shape, INDEX), *outputs)
         case "argsort":
             argsort(planner, source, *outputs)
         case "cholesky":

@@ -45,7 +45,7 @@ def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
     if kind == "routine":
         from jitgrad.backends.cpu.native.routines import routine_kernel  # importing it compiles its helpers
 
-        return routine_kernel(*detail.split())
+        return routine_kernel(target, *detail.split())
     from jitgrad.backends.cpu.native import entry, runner  # importing these compiles their helpers
 
     return getattr(runner if kind in ("worker", "band") else entry, kind)

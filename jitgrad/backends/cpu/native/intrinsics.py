@@ -4,12 +4,13 @@ from collections.abc import Callable
 from typing import Any
 
 import numba
+import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from jitgrad.backends.cpu.native.vector import I32, I64, INDEX, Pointer, Value, builder, call, emitting
+from jitgrad.backends.cpu.native.vector import I32, I64, INDEX, Pointer, Value, builder, call, emitting, llvm_type
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 
@@ -35,6 +36,11 @@ def staged(emit: Callable[..., Any], result: Any = types.void) -> Any:
 
 def _pointer(address: Value, kind: ir.Type = I64) -> ir.Value:
     return builder().inttoptr(address.ir, kind.as_pointer())
+
+
+def elements_of(dtype: np.dtype) -> Any:
+    """An intrinsic that turns an address into something to index."""
+    return staged(lambda address: _pointer(address, llvm_type(dtype)), types.CPointer(numba.from_dtype(dtype)))
 
 
 def reader(block: Any) -> Any:

@@ -8,99 +8,68 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-import numba
 import numpy as np
 from llvmlite import ir
-from numba import types
-from numba.extending import intrinsic
 
 from jitgrad.backends.cpu.blocks import WORD
-from jitgrad.backends.cpu.native.intrinsics import c_function, ints, invoke, native, octets, reader, staged, words
-from jitgrad.backends.cpu.native.vector import I64, Value, builder, llvm_type
+from jitgrad.backends.cpu.native.intrinsics import (
+    c_function,
+    elements_of,
+    ints,
+    invoke,
+    native,
+    octets,
+    reader,
+    staged,
+    words,
+)
+from jitgrad.backends.cpu.native.sorting import argsorter, sorter
+from jitgrad.backends.cpu.native.vector import Value, builder, llvm_type
 from jitgrad.backends.cpu.routines import ARGUMENT_BYTES, Job
+from jitgrad.backends.cpu.target import Target
 
 Item = Callable[[int, int, int, int, int, int], None]  # of the job, the work memory, and four operands
 
 JOB_BYTES = WORD * len(Job._fields)
 LETTER_L, LETTER_N, LETTER_U, LETTER_V = b"LNUV"
 ROW_MAJOR, PLAIN, UPPER, NOT_UNIT, LEFT = 101, 111, 121, 131, 141  # in CBLAS; each one's opposite comes next
-RUN = 8  # elements that are sorted by counting, before merges begin
-LAST_KEY = np.iinfo(np.int64).max
 
 read_job, memcpy, memset = reader(Job), c_function("memcpy"), c_function("memset")
 
 
-def _elements(dtype: np.dtype) -> Any:
-    """An intrinsic that turns an address into something to index."""
-    kind = types.CPointer(numba.from_dtype(dtype))
-    return staged(lambda address: builder().inttoptr(address.ir, llvm_type(dtype).as_pointer()), kind)
-
-
-@intrinsic
-def _bits(context: Any, x: Any) -> Any:
-    return types.int64(types.float64), lambda context, into, signature, args: into.bitcast(args[0], I64)
-
-
 def _cumulate(dtype: np.dtype, multiplies: bool) -> Item:
-    elements, wide = _elements(dtype), np.float64 if dtype.kind == "f" else np.int64
+    wide = np.float64 if dtype.kind == "f" else np.int64
+    elements, wide_elements = elements_of(dtype), elements_of(np.dtype(wide))
 
-    def cumulate(block: int, work: int, source: int, target: int, _: int, __: int) -> None:
-        x, y = elements(source), elements(target)
-        y[0] = total = wide(x[0])
-        for i in range(1, read_job(block, 0).side):
-            y[i] = total = total * x[i] if multiplies else total + x[i]
+    def cumulate(block: int, work: int, source: int, result: int, _: int, __: int) -> None:
+        job = read_job(block, 0)
+        x, y, totals, width = elements(source), elements(result), wide_elements(work + ARGUMENT_BYTES), job.columns
+        if width == 1:  # the total then stays in a register
+            y[0] = total = wide(x[0])
+            for i in range(1, job.rows):
+                y[i] = total = total * x[i] if multiplies else total + x[i]
+            return
+        for j in range(width):
+            y[j] = totals[j] = x[j]
+        for i in range(width, job.rows * width, width):
+            for j in range(width):
+                y[i + j] = totals[j] = totals[j] * x[i + j] if multiplies else totals[j] + x[i + j]
 
     return cumulate
 
 
-def _merge(keys: int, places: int, new_keys: int, new_places: int, start: int, middle: int, stop: int) -> None:
-    """Merges two runs, with no branch on the keys. A tie goes to the first."""
-    key, place, new_key, new_place = words(keys), words(places), words(new_keys), words(new_places)
-    i, j, k = start, middle, start
-    while i < middle and j < stop:
-        second = int(key[j] < key[i])
-        chosen = i + (j - i & -second)
-        new_key[k], new_place[k] = key[chosen], place[chosen]
-        i, j, k = i + 1 - second, j + second, k + 1
-    shift = i - k if i < middle else 0
-    for rest in range(k, stop):
-        new_key[rest], new_place[rest] = key[rest + shift], place[rest + shift]
+def _sort(make: Callable[[Target, np.dtype], Any], target: Target, dtype: np.dtype) -> Item:
+    run, size = native(make(target, dtype)), dtype.itemsize
 
+    def sort(block: int, work: int, source: int, result: int, _: int, __: int) -> None:
+        job, keys = read_job(block, 0), work + ARGUMENT_BYTES
+        run(job.side, keys, keys + size * job.work_length // 2, source, result)
 
-def _argsort(dtype: np.dtype) -> Item:
-    """A merge sort, of integer keys that have the order of the values."""
-    elements, floating, merge = _elements(dtype), dtype.kind == "f", native(_merge)
-
-    def argsort(block: int, work: int, source: int, target: int, _: int, __: int) -> None:
-        length, x = read_job(block, 0).side, elements(source)
-        keys, places = work + ARGUMENT_BYTES, target
-        new_keys, new_places = keys + WORD * length, keys + 2 * WORD * length
-        key = words(new_keys)
-        for i in range(length):
-            if floating:
-                size = _bits(abs(np.float64(x[i])))
-                key[i] = LAST_KEY if x[i] != x[i] else -size if x[i] < 0 else size
-            else:
-                key[i] = x[i]
-        for i in range(length):
-            rank = start = i & -RUN
-            for j in range(start, min(start + RUN, length)):
-                rank += (key[j] < key[i]) | ((key[j] == key[i]) & (j < i))
-            words(keys)[rank], words(places)[rank] = key[i], i
-        width = RUN
-        while width < length:
-            for start in range(0, length, 2 * width):
-                middle, stop = min(start + width, length), min(start + 2 * width, length)
-                merge(keys, places, new_keys, new_places, start, middle, stop)
-            keys, places, new_keys, new_places, width = new_keys, new_places, keys, places, 2 * width
-        if places != target:
-            memcpy(target, places, WORD * length)
-
-    return argsort
+    return sort
 
 
 def _cholesky(dtype: np.dtype) -> Item:
-    elements, size = _elements(dtype), dtype.itemsize
+    elements, size = elements_of(dtype), dtype.itemsize
 
     def cholesky(block: int, work: int, source: int, target: int, status: int, _: int) -> None:
         job = read_job(block, 0)
@@ -128,7 +97,7 @@ def _cholesky(dtype: np.dtype) -> Item:
 
 
 def _lu(dtype: np.dtype) -> Item:
-    elements, size = _elements(dtype), dtype.itemsize
+    elements, size = elements_of(dtype), dtype.itemsize
 
     def lu(block: int, work: int, source: int, target: int, rows: int, sign: int) -> None:
         job = read_job(block, 0)
@@ -163,7 +132,7 @@ def _lu(dtype: np.dtype) -> Item:
 
 
 def _triangular_solve(dtype: np.dtype) -> Item:
-    elements, size = _elements(dtype), dtype.itemsize
+    elements, size = elements_of(dtype), dtype.itemsize
 
     def emit(function: Value, *args: Value) -> None:
         """Calls `trsm`, whose scale of one is the only argument here that is not an integer."""
@@ -222,7 +191,6 @@ def _eigh(dtype: np.dtype) -> Item:
 _ITEMS: dict[str, Callable[[np.dtype], Item]] = {
     "add": partial(_cumulate, multiplies=False),
     "multiply": partial(_cumulate, multiplies=True),
-    "argsort": _argsort,
     "cholesky": _cholesky,
     "lu": _lu,
     "triangular_solve": _triangular_solve,
@@ -236,8 +204,9 @@ def operand(block: int, slots: int, number: int, item: int) -> int:
     return words(slots)[place[0]] + place[1] + item * place[2]
 
 
-def routine_kernel(name: str, dtype_name: str) -> Callable[[int, int, int, int], int]:
-    run = native(_ITEMS[name](np.dtype(dtype_name)))
+def routine_kernel(target: Target, name: str, dtype_name: str) -> Callable[[int, int, int, int], int]:
+    sorts = {"sort": partial(_sort, sorter, target), "argsort": partial(_sort, argsorter, target)}
+    run = native((_ITEMS | sorts)[name](np.dtype(dtype_name)))
 
     def routine(block: int, slots: int, box: int, scratch: int) -> int:
         job = read_job(block, 0)
