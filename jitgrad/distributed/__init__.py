@@ -1,7 +1,8 @@
 """Data-parallel training over MPI. The same script runs under `mpiexec -n N`, or alone.
 
-`team` finds the ranks, and `mpi` is all that knows mpi4py. `averaging` and `buckets` put the all-reduce in a step,
-`parallel` wraps the optimizer, and `state` makes values alike and saves them. MPI starts on first use.
+`team` has the ranks, `launcher` tells whether there are any, and `mpi` is all that knows mpi4py. `averaging` and
+`buckets` put the all-reduce in a step, `parallel` wraps the optimizer, and `state` makes values alike and saves them.
+MPI starts on first use.
 """
 
 from jitgrad.distributed.parallel import DataParallel

@@ -7,17 +7,14 @@ exits makes one too, so nobody is left waiting for it.
 
 import atexit
 import collections
-import contextlib
 import itertools
 import os
 import pickle
-import sys
 import threading
 import time
 import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -25,6 +22,7 @@ from mpi4py.util import pkl5
 
 from jitgrad import settings
 from jitgrad.backends.cpu import pool
+from jitgrad.distributed import launcher
 from jitgrad.distributed.team import ALONE, Team, Value
 from jitgrad.errors import BackendError, error
 from jitgrad.limits import core_quota
@@ -32,7 +30,6 @@ from jitgrad.limits import core_quota
 _THREAD = "jitgrad-mpi"
 _LONGEST_MESSAGE = 1 << 28  # elements; MPI before version 4 counts in 32 bits
 _SPIN_SECONDS, _NAP_SECONDS = 0.02, 0.0005  # a rank that waits for long, as for a compile, gives up its core
-_LAST_WORDS_SECONDS = 0.2  # for the launcher to pass on a message before it ends the job
 
 
 class Ranks(Team):
@@ -42,8 +39,8 @@ class Ranks(Team):
         self._claimed, self._largest = np.zeros(2, np.int64), np.zeros(2, np.int64)
         self._background = ThreadPoolExecutor(1, _THREAD)
         self._last: Future[None] | None = None  # of the work in the background
-        self._process, self._earlier_hook = os.getpid(), sys.excepthook
-        sys.excepthook = self._on_exception
+        self._process = os.getpid()
+        launcher.end_job_on_exception(self._on_exception)
         atexit.register(self._on_exit)
         self._share_cores()
 
@@ -58,30 +55,15 @@ class Ranks(Team):
         if settings.get_num_threads() == pool.thread_count() and not os.environ.get("JITGRAD_NUM_THREADS"):
             settings.set_num_threads(max(1, int(own + 1e-9)))
 
-    def _abort(self, reason: str) -> None:
-        with contextlib.suppress(OSError, ValueError, AttributeError):  # a stream may be closed, or None
-            sys.stderr.write(f"jitgrad: ending the job, as {reason}\n")
-            sys.stderr.flush()
-            sys.stdout.flush()
-        time.sleep(_LAST_WORDS_SECONDS)
-        MPI.COMM_WORLD.Abort(1)
-
-    def _is_live(self) -> bool:
-        return os.getpid() == self._process and not MPI.Is_finalized()
-
-    def _on_exception(self, kind: type[BaseException], failure: BaseException, traceback: Any) -> None:
-        try:
-            self._earlier_hook(kind, failure, traceback)
-        finally:
-            if self._is_live():
-                self._abort(f"rank {self.rank} of {self.size} raised {kind.__name__}: {failure}")
+    def _on_exception(self, failure: str) -> None:
+        _abort(f"rank {self.rank} of {self.size} raised {failure}")
 
     def _on_exit(self) -> None:
-        if self._is_live():
+        if os.getpid() == self._process and not MPI.Is_finalized():
             try:
                 self.agree(["has exited"])
             except BaseException as failure:
-                self._abort(str(failure).partition("\n")[0] or repr(failure))
+                _abort(str(failure).partition("\n")[0] or repr(failure))
 
     def agree(self, claims: Sequence[str]) -> None:
         if self._last and not threading.current_thread().name.startswith(_THREAD):
@@ -143,6 +125,12 @@ class Ranks(Team):
             last.result()
 
 
+def _abort(reason: str) -> None:
+    if not MPI.Is_finalized():
+        launcher.announce_end(reason)
+        MPI.COMM_WORLD.Abort(1)
+
+
 def _portable(failure: Exception) -> Exception:
     try:
         return pickle.loads(pickle.dumps(failure))
@@ -150,8 +138,8 @@ def _portable(failure: Exception) -> Exception:
         return RuntimeError(f"rank 0 raised {failure!r}")
 
 
-def joined(launched: int | None) -> Team:
-    """`launched` is the number of ranks that the launcher says it started."""
+def joined() -> Team:
+    launched = launcher.started()
     if not MPI.Is_initialized():
         raise error(BackendError, "mpi4py was told not to start MPI: call MPI.Init_thread() first")
     if MPI.COMM_WORLD.size == 1 and (launched or 1) > 1:

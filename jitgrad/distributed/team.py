@@ -1,22 +1,18 @@
 """The processes that train together, and what each can ask of the others."""
 
 import functools
-import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
 
+from jitgrad.distributed import launcher
 from jitgrad.errors import BackendError, TraceError, error
 from jitgrad.optim.ranges import require_count
 from jitgrad.trace.scope import active
 
 Value = TypeVar("Value")
-
-# Where launchers put the number of ranks. Slurm's comes last, as mpiexec may itself run in one of its steps.
-_SIZES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
-_OTHER_SIGNS = "PMIX_RANK", "PMI_RANK", "PMI_PORT"
 
 
 class Team:
@@ -57,19 +53,27 @@ class Team:
 ALONE = Team()
 
 
-@functools.cache
-def current() -> Team:
-    """The ranks that the launcher started. With none, MPI is not loaded."""
-    launched = next((int(os.environ[name]) for name in _SIZES if name in os.environ), None)
-    unknown = launched is None and any(name in os.environ for name in _OTHER_SIGNS)
-    if (launched or 1) == 1 and not unknown and "mpi4py.MPI" not in sys.modules:
-        return ALONE
+def _wait_for_all_ranks_to_start() -> Team:
+    """Its name is what the traceback of a timeout shows."""
     try:
         from jitgrad.distributed import mpi
     except (ImportError, RuntimeError) as failure:  # mpi4py raises the second if it finds no MPI library
         advice = "install jitgrad's `mpi` extra, and `mpich` if the system has no MPI"
         raise error(BackendError, f"this is one rank of an MPI job, but mpi4py fails ({failure}): {advice}") from None
-    return mpi.joined(launched)
+    return mpi.joined()
+
+
+@functools.cache
+def current() -> Team:
+    """The ranks that the launcher started. With none, MPI is not loaded."""
+    if launcher.started() == 1 and "mpi4py.MPI" not in sys.modules:
+        return ALONE
+    with launcher.start_limit():
+        return _wait_for_all_ranks_to_start()
+
+
+if launcher.started() != 1:  # a rank may well fail before it first needs the others, as in reading its data
+    launcher.end_job_on_exception()
 
 
 def require_untraced(name: str) -> None:

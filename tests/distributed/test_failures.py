@@ -50,6 +50,21 @@ def test_a_fault_on_one_rank_ends_the_job(fault, message):
     assert status != 0 and message in output and "finished" not in output, output
 
 
+def fail_early(fault):
+    if "1" in (os.environ.get("PMI_RANK"), os.environ.get("PMIX_RANK")):
+        raise FileNotFoundError("no data") if fault == "raise" else SystemExit(3)
+    distributed.size()
+
+
+def test_a_rank_that_raises_before_mpi_starts_ends_the_job():
+    status, output = attempt(2, fail_early, "raise")
+    assert status != 0 and "a rank raised FileNotFoundError: no data" in output, output
+
+
+def test_a_rank_that_never_starts_mpi_is_not_awaited_for_ever():
+    assert attempt(2, fail_early, "exit", JITGRAD_MPI_START_SECONDS="1.5")[0] != 0
+
+
 def differing(message):
     return pytest.raises(RuntimeError, match=message)
 
