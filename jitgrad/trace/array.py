@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad import limits
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate, evaluate_all
 from jitgrad.graph.node import Failure, Node, Shape, ancestors, describe
 from jitgrad.graph.origin import origin
-from jitgrad.limits import MOST_OPERATIONS
 from jitgrad.trace.inputs import flatten, host_array, supported
 from jitgrad.trace.operand import FUNCTIONS, Function, Operand, settled
 from jitgrad.trace.scope import ENDED, LARGEST_WATCHED_BYTES, Capture, Scope, active, current, opened
@@ -37,10 +37,10 @@ class Array(Operand):
         if scope.arrays is not None:
             scope.arrays.append(weakref.ref(self))
         if node.line is None:
-            scope.operations += 1
-            if scope.operations > MOST_OPERATIONS and not scope.eager:
+            scope.operations += scope.blamed is None
+            if scope.operations > limits.MOST_OPERATIONS and not scope.eager:
                 advice = "a Python loop is traced step by step, so write it with jg.scan or on whole arrays"
-                raise error(TraceError, f"the trace has more than {MOST_OPERATIONS:,} operations: {advice}")
+                raise error(TraceError, f"the trace has more than {limits.MOST_OPERATIONS:,} operations: {advice}")
             node.line = line = scope.blamed or (
                 user_line() if scope.eager and not active.nans else origin(scope.origins)
             )

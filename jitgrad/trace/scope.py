@@ -60,7 +60,7 @@ class Scope:
     created: list[Line] = field(default_factory=list)  # where Variables were made
     consulted: set[Any] = field(default_factory=set)  # the Variables whose `trainable` has shaped the recording
     statistics: dict[Any, None] = field(default_factory=dict)  # the running means that it moves, which ranks average
-    operations: int = 0  # so far
+    operations: int = 0  # so far, apart from those that transforms derive
     origins: dict[Any, Any] = field(default_factory=dict)
     losses: list[Node] = field(default_factory=list)  # what has been differentiated
     search: Any = None  # what `debug_nans` has found out about an eager scope's nodes

@@ -1,6 +1,7 @@
 """Writes the source of a fused kernel from its form, and the block of words that it reads."""
 
 import functools
+import itertools
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -10,6 +11,8 @@ from jitgrad.backends.cpu.form import SAVED_VECTORS, Form
 from jitgrad.backends.passes import Pass, Writer, expression, plan_passes
 from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.lower.program import STORES, Access, Fused
+
+_MOST_NESTED = 4  # more plain loops than these are written as one, since Python allows only 20 nested blocks
 
 
 def words_of(fused: Fused, tile: Access | None = None) -> list[int]:
@@ -41,7 +44,12 @@ class _Kernel:
                 return f"vectors(axis{axis}, lanes={form.lanes}, extent={form.extent!r}, together={form.together})"
             return f"unrolled({form.unrolled[axis]})" if axis in form.unrolled else f"each(axis{axis})"
 
-        return [f"for i{axis} in {walk(axis)}" for axis in axes]
+        axes = list(axes)
+        plain = list(itertools.takewhile(lambda axis: walk(axis).startswith("each"), axes))
+        if len(plain) <= _MOST_NESTED:
+            return [f"for i{axis} in {walk(axis)}" for axis in axes]
+        indices, bounds = (", ".join(f"{name}{axis}" for axis in plain) for name in ("i", "axis"))
+        return [f"for {indices} in nested({bounds})", *self.loops(axes[len(plain) :])]
 
     def blocks(self, name: str, axis: int) -> str:
         return f"for {name} in blocks(axis{axis}, lanes={self.form.lanes})"

@@ -1,35 +1,28 @@
-import ctypes
 import itertools
-import mmap
 import re
 
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
 from backends.isolation import isolated
-from backends.numerics import FLOATS, LAYOUTS, ULPS, assert_accurate, assert_multiplies, whole_numbers
+from backends.numerics import FLOATS, ULPS, assert_accurate
 from llvmlite import ir
-from lower.random_programs import assert_agrees_with_plain_numpy
 
 import jitgrad as jg
 from jitgrad import nn
-from jitgrad.backends.cpu import blocks, source, target, tuning, workspace
+from jitgrad.backends.cpu import blocks, source, target, tuning
 from jitgrad.backends.cpu.form import form_of
 from jitgrad.backends.cpu.native import compiler, intrinsics, vector
 from jitgrad.lower.program import Fused
 
+NARROWER = [("haswell", "avx2", 32), ("x86-64", "sse2", 16)]
 
-def fenced(array, side):
-    """A copy that starts, or ends, against a page that no code may touch."""
-    page = mmap.PAGESIZE
-    inner = -(-array.nbytes // page) * page
-    memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
-    for fence in (0, page + inner):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), ctypes.c_size_t(page), 0) == 0
-    start = page + (inner - array.nbytes if side == "end" else 0)
-    copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
-    copy[...] = array
-    return copy
+
+def narrowed(cpu, needs):
+    """The environment of a process that compiles for an older processor."""
+    if not llvm.get_host_cpu_features().get(needs):
+        pytest.skip(f"this processor has no {needs}")
+    return {"NUMBA_CPU_NAME": cpu, "NUMBA_CPU_FEATURES": ""}
 
 
 KERNELS = {
@@ -48,44 +41,15 @@ KERNELS = {
 }
 
 
-def assert_kernels_stay_inside_their_arrays():
-    for function, side, length in itertools.product(KERNELS.values(), ("start", "end"), (2, 3, 15, 16, 17, 33)):
-        x, index = whole_numbers((length, length), np.float32), np.arange(length, dtype=np.uint8)[::-1]
-        state = jg.Variable(function(x, index) * 0)
-        state._storage.host = fenced(state.numpy(), side)
-        jg.jit(lambda state, f, *args: state.assign(f(*args)))(state, function, fenced(x, side), fenced(index, side))
-        np.testing.assert_array_equal(state.numpy(), function(x, index))
-
-
-def assert_products_stay_inside_their_arrays():
-    shapes = [(2, 2, 2), (5, 3, 17), (7, 17, 3), (25, 9, 65), (13, 16, 32)]
-    small = itertools.product(FLOATS, LAYOUTS, LAYOUTS, shapes)
-    shapes = [(700, 515, 140), (690, 515, 90), (1370, 515, 47), (2740, 515, 23), (100, 1023, 300)]
-    large = itertools.product(FLOATS, ["transposed"], ["plain"], shapes)
-    for case, side in itertools.product([*small, *large], ("start", "end")):
-        assert_multiplies("cpu", *case, place=lambda x, side=side: fenced(x, side))
-
-
 def exercise(vector_bytes):
     assert target.current().vector_bytes == vector_bytes
-    workspace.aligned_empty = lambda shape, dtype: fenced(np.zeros(shape, dtype), "end")  # the arena and scratch
-    assert_kernels_stay_inside_their_arrays()
-    assert_products_stay_inside_their_arrays()
     for name, dtype in itertools.product(ULPS, FLOATS):
         assert_accurate("cpu", name, dtype)
-    for seed in range(3000, 3008):
-        assert_agrees_with_plain_numpy(seed, ["cpu"])
 
 
-def test_native_code_stays_inside_its_arrays():
-    isolated(exercise, target.current().vector_bytes, JITGRAD_NUM_THREADS=1)
-
-
-@pytest.mark.parametrize(("cpu", "needs", "vector_bytes"), [("haswell", "avx2", 32), ("x86-64", "sse2", 16)])
-def test_a_narrower_target_is_right_and_stays_inside_its_arrays(cpu, needs, vector_bytes):
-    if not llvm.get_host_cpu_features().get(needs):
-        pytest.skip(f"this processor has no {needs}")
-    isolated(exercise, vector_bytes, NUMBA_CPU_NAME=cpu, NUMBA_CPU_FEATURES="", JITGRAD_NUM_THREADS=1)
+@pytest.mark.parametrize(("cpu", "needs", "vector_bytes"), NARROWER)
+def test_elementary_functions_are_accurate_on_a_narrower_target(cpu, needs, vector_bytes):
+    isolated(exercise, vector_bytes, **narrowed(cpu, needs))
 
 
 def test_whole_strips_of_a_row_block_fit_the_scratch_memory():

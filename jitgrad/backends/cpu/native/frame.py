@@ -41,6 +41,12 @@ def each(bounds: Bounds) -> Iterator[Index]:
         yield Index(position)
 
 
+def nested(first: Bounds, *others: Bounds) -> Iterator[tuple[Index, ...]]:
+    for index in each(first):
+        for inner in nested(*others) if others else [()]:
+            yield index, *inner
+
+
 def unrolled(length: int) -> Iterator[Index]:
     return (Index(constant(position, INDEX)) for position in range(length))
 
