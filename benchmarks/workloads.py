@@ -1,5 +1,6 @@
 """The workloads that train: each as data, with the start weights and batches that every framework receives."""
 
+import operator
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, fields, replace
 from itertools import pairwise
@@ -31,6 +32,11 @@ def norm(width: int) -> Layer:
 def scores(random: np.random.Generator, x: np.ndarray, outputs: int) -> np.ndarray:
     """Targets follow from the inputs, so the loss falls within a few steps and a wrong update shows in it."""
     return x @ random.standard_normal((x.shape[-1], outputs)) / np.sqrt(x.shape[-1])
+
+
+def training_flops(multiplications: list[int]) -> int:
+    """From the forward multiplications of each layer."""
+    return 2 * (3 * sum(multiplications) - multiplications[0])
 
 
 def with_changes(workload, changes: dict):
@@ -66,6 +72,11 @@ class Workload(ABC):
     def draw_batches(self, random: np.random.Generator) -> Batch:
         """Inputs and targets, with the batches stacked on a first axis."""
 
+    @property
+    @abstractmethod
+    def flops(self) -> float:
+        """The arithmetic of a step's matrix products. The first layer's input needs no gradient."""
+
     def _cast(self, array: np.ndarray) -> np.ndarray:
         return np.ascontiguousarray(array, self.dtype if array.dtype.kind == "f" else None)
 
@@ -100,6 +111,10 @@ class Dense(Workload):
     def __post_init__(self):
         if len(self.sizes) < 2:
             raise ValueError("takes at least the input and output sizes, as in 300,13")
+
+    @property
+    def flops(self):
+        return training_flops([self.batch * inputs * outputs for inputs, outputs in pairwise(self.sizes)])
 
     def draw_layers(self, random):
         layers = [uniform(random, inputs, (inputs, outputs), outputs) for inputs, outputs in pairwise(self.sizes)]
@@ -137,6 +152,12 @@ class Convolutional(Workload):
         shrinkage = self.pool ** len(self.channels)
         return self.channels[-1] * (self.height // shrinkage) * (self.width // shrinkage)
 
+    @property
+    def flops(self):
+        pixels = [(self.height // self.pool**i) * (self.width // self.pool**i) for i in range(len(self.channels))]
+        weights = [inputs * outputs * self.kernel**2 for inputs, outputs in pairwise((self.colours, *self.channels))]
+        return self.batch * training_flops([*map(operator.mul, pixels, weights), self.features * self.classes])
+
     def draw_layers(self, random):
         convolutions = [
             uniform(random, inputs * self.kernel**2, (outputs, inputs, self.kernel, self.kernel), outputs)
@@ -168,6 +189,11 @@ class Transformer(Workload):
         if self.width % self.heads:
             raise ValueError(f"cannot share a width of {self.width} among {self.heads} heads")
 
+    @property
+    def flops(self):
+        block = (4 + 2 * self.expansion) * self.width + self.tokens  # causal attention needs half of its scores
+        return self.batch * self.tokens * self.width * training_flops([0, self.blocks * block, self.vocabulary])
+
     def draw_layers(self, random):
         width, hidden = self.width, self.expansion * self.width
         layers = [[random.standard_normal((rows, width)) for rows in (self.vocabulary, self.tokens)]]
@@ -196,6 +222,11 @@ class Recurrent(Workload):
 
     # torch.compile raises on PyTorch's own LSTM.
     frameworks: ClassVar = tuple(name for name in Workload.frameworks if name != "torch-compile")
+
+    @property
+    def flops(self):
+        gates = 4 * self.hidden * self.steps
+        return self.batch * training_flops([gates * self.inputs, gates * self.hidden, self.hidden * self.classes])
 
     def draw_layers(self, random):
         gates = 4 * self.hidden
