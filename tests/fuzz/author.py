@@ -136,6 +136,7 @@ class Author(random.Random):
         if re.search(r"@|einsum|conv|prod" + r"|sum|mean|var" * (x.dtype == np.float64), expression):
             operands = [self.values[y] for y in re.findall(r"\b[adv]\d+\b", expression)]
             self.script.terms[name] = max(max((y.size // max(x.size, 1), *y.shape)) for y in operands)
+            self.script.terms[name] **= 1 + ("prod" in expression)  # equal factors all round one way
         self.scope.pool += [name] * pooled
         return name
 

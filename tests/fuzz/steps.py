@@ -336,6 +336,8 @@ def writing(a):
             reached = (*a.values[index].shape, *shape[1:])
             a.require(math.prod(reached) <= a.room)
             value = a.fitted(a.partner(reached), reached, x.dtype)
+            if len(shape) == 1 and len(reached) > 1:  # NumPy's own `add.at` then reads past the end of fewer values
+                value = f"np.broadcast_to({value}, {reached}).copy()"
             a.do(a.choice(("np.add.at({}, {}, {})", "{}[{}] = {}")).format(target, index, value))
         else:
             _update(a, target, _key(a, shape))

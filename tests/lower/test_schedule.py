@@ -1,12 +1,20 @@
 import numpy as np
 import pytest
 from lower.checker import checked
-from lower.random_programs import assign
 
 import jitgrad as jg
 from jitgrad import nn, optim
 
 START = np.arange(37.0 * 37).reshape(37, 37) % 5
+
+
+def assign(variable, value):
+    """For a Variable or a plain array."""
+    value = np.broadcast_to(value.astype(variable.dtype), variable.shape)
+    if isinstance(variable, jg.Variable):
+        variable.assign(value)
+    else:
+        variable[...] = value.copy()
 
 
 def swap(a, b):

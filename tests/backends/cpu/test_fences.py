@@ -10,7 +10,7 @@ from backends.cpu.test_loops import CELLS, arguments, stacked
 from backends.cpu.test_targets import KERNELS, NARROWER, narrowed
 from backends.isolation import isolated
 from backends.numerics import FLOATS, LAYOUTS, assert_multiplies, whole_numbers
-from lower.random_programs import assert_agrees_with_plain_numpy
+from fuzz.search import assert_right
 from oracles import assert_same, normal
 
 import jitgrad as jg
@@ -46,7 +46,7 @@ def fused_kernels():
             lambda x: (x.sum(), x.sum(0), x.argmax(1), nn.softmax(x), random.uniform(size=x.shape)), x
         )
     for seed in range(3000, 3008):
-        assert_agrees_with_plain_numpy(seed, ["cpu"])
+        assert_right([seed], "cpu")
 
 
 def products():

@@ -1,0 +1,53 @@
+"""A seeded sample of the random programs. `python -m fuzz`, from tests/, runs any range of them."""
+
+import sys
+
+import numpy as np
+import pytest
+from backends.isolation import isolated
+from fuzz.nesting import random_script
+from fuzz.scripts import execute
+from fuzz.search import assert_right, report
+
+from jitgrad.graph.elementwise import ELEMENTWISE
+
+pytestmark = pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason="the reference needs a wider long double")
+
+
+@pytest.mark.parametrize("first", range(0, 500, 100))
+def test_lowering_keeps_the_meaning_of_random_programs(first):
+    assert_right(range(first, first + 100), "numpy")
+
+
+@pytest.mark.parametrize("first", range(0, 40, 4))
+def test_random_programs_run_right(backend, first):
+    assert_right(range(1000 + first, 1004 + first), backend)
+
+
+def test_a_seed_always_gives_one_program():
+    assert random_script(7).source("cpu", "cpu") == isolated(print_script, 7, PYTHONHASHSEED=1) + "\n"
+
+
+def print_script(seed):
+    print(random_script(seed).source("cpu", "cpu"))
+
+
+def overlapping_tiles(monkeypatch):
+    monkeypatch.setattr(sys.modules["jitgrad.lower.expand"], "_apart", lambda first, second: True)
+
+
+def inexact_tanh(monkeypatch):
+    def tanh(x):
+        return np.tanh(x) * (1 + 100 * np.finfo(x.dtype).eps)
+
+    monkeypatch.setitem(ELEMENTWISE, "tanh", ELEMENTWISE["tanh"]._replace(function=tanh))
+
+
+@pytest.mark.parametrize("spoil", [overlapping_tiles, inexact_tanh])
+def test_a_planted_fault_is_found_and_shown_as_a_short_script(monkeypatch, spoil):
+    spoil(monkeypatch)
+    script = next(filter(None, (report(seed, "numpy", tries=40) for seed in range(500))))
+    monkeypatch.undo()
+    body = script[script.index("def main") : script.index("compiled =")]
+    assert body.count("\n") < 20, script
+    execute(script, {})
