@@ -1,6 +1,6 @@
 """Automatic differentiation for NumPy code, compiled by Numba."""
 
-from jitgrad import distributed, linalg, nn, optim, random
+from jitgrad import distributed, habits, linalg, nn, optim, random  # noqa: F401
 from jitgrad.autodiff.batching import vmap
 from jitgrad.autodiff.checking import check_grads
 from jitgrad.autodiff.checkpoint import checkpoint

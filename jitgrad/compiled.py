@@ -4,9 +4,7 @@ import collections
 import contextlib
 import functools
 import os
-import pickle
 import pkgutil
-import random
 import threading
 import types
 import warnings
@@ -14,10 +12,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-import optree
-
 from jitgrad import backends, progress
+from jitgrad.autodiff.wrapping import require_function
 from jitgrad.backends.interface import Dynamic, Executable, Static, decline
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.graph.node import Graph, Node
@@ -27,13 +23,16 @@ from jitgrad.inspection.retracing import Retracing
 from jitgrad.lower import lower
 from jitgrad.lower.program import Program
 from jitgrad.shortcuts import shortcuts
-from jitgrad.trace import stream
+from jitgrad.signatures import exactly, flatten_call, flatten_to_objects, is_dynamic, key_of
+from jitgrad.trace import effects, stream
 from jitgrad.trace.array import Array, as_array
+from jitgrad.trace.draws import Draws
 from jitgrad.trace.guards import Guard, Reach
-from jitgrad.trace.inputs import flatten, is_array, is_number_list
+from jitgrad.trace.inputs import flatten
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active, opened
 from jitgrad.trace.variable import Variable
+from jitgrad.tracebacks import trim
 
 if TYPE_CHECKING:
     from jitgrad.inspection.listing import Listing
@@ -45,31 +44,6 @@ MOST_BYTES, FEWEST_SIGNATURES = 256 << 20, 4  # or beyond so much memory of the 
 MOST_VARIANTS = 4  # of one signature, which differ in what their guards expect
 
 Parameters = Sequence[Dynamic | Static]
-
-_BY_VALUE = (int, str, bytes, np.dtype, range, frozenset, types.MethodType)
-
-# A function can see the order of a dict, so calls are flattened in a namespace where optree does not sort the keys.
-_ORDERED = "jitgrad.compiled"
-_ordering = contextlib.ExitStack()
-_ordering.enter_context(optree.dict_insertion_ordered(True, namespace=_ORDERED))
-_flatten_call: Any = functools.partial(optree.tree_flatten, is_leaf=is_number_list, namespace=_ORDERED)
-
-
-def _is_dynamic(leaf: Any) -> bool:
-    if isinstance(leaf, Variable | str | bytes):
-        return False
-    return isinstance(leaf, float | complex) or is_array(leaf) or is_number_list(leaf)
-
-
-def _key(parameter: Dynamic | Static) -> tuple[Any, ...]:
-    if isinstance(parameter, Dynamic):
-        return parameter.kind is float, parameter.shape, parameter.dtype
-    value = parameter.value
-    return type(value), value if isinstance(value, _BY_VALUE) else id(value)
-
-
-def _random_state(generators: list[Any]) -> bytes:
-    return pickle.dumps([random.getstate(), np.random.get_state(legacy=False), generators])
 
 
 @dataclass
@@ -98,22 +72,8 @@ class _Trace:
         self.run, self.shortcut, self.era = run, shortcut if self.single else _assembling(shortcut, self.assemble), era
 
 
-def _keeps_traced(before: list[Guard], after: list[Guard]) -> bool:
-    """Whether the function left a traced array in place of an outside value, as `self.state = self.state + x` does.
-
-    If it reads the array on a second trace, that is an error, where the program would restart from the first value.
-    """
-    same = {(id(x.owner), x.key): x.holds() for x in before if x.kind in ("attribute", "item")}
-    return any(
-        isinstance(leaf, Array)
-        for guard in after
-        if not same.get((id(guard.owner), guard.key), guard.kind != "attribute")  # a new item is only a log
-        for leaf in optree.tree_leaves(guard.expected)
-    )
-
-
 def _record(
-    function: Callable[..., Any], structure: Any, parameters: Parameters
+    function: Callable[..., Any], structure: Any, parameters: Parameters, flatten_arguments: Callable[[Any], Any]
 ) -> tuple[Graph, list[Any], Any, Any, set[Variable]]:
     """The graph, the output's leaves and structure, the first line that made a Variable, and `scope.consulted`."""
     with opened(eager=False) as scope:
@@ -125,8 +85,11 @@ def _record(
         ]
         arguments = [leaf.node for leaf in leaves if isinstance(leaf, Array)]
         args, kwargs = structure.unflatten(leaves)
-        outputs, shape = flatten(function(*args, **kwargs))
-        outputs = [Array(as_array(x)._read()) if isinstance(x, Operand) or _is_dynamic(x) else x for x in outputs]
+        given = effects.Arguments(args, kwargs, flatten_arguments)
+        output = function(*args, **kwargs)
+        given.verify(output)
+        outputs, shape = flatten(output)
+        outputs = [Array(as_array(x)._read()) if isinstance(x, Operand) or is_dynamic(x) else x for x in outputs]
         results = [x.node for x in outputs if isinstance(x, Array)]
         graph = Graph(arguments, results, scope.writes, scope.checks, scope.losses)
         mark_updates(graph)
@@ -159,10 +122,12 @@ class Compiled:
     """A function compiled by `jit`."""
 
     def __init__(self, function: Callable[..., Any], backend: str) -> None:
+        require_function(function, "jit")
         backends.require_known(backend)
         functools.update_wrapper(self, function, updated=())
         self.function, self.backend = function, backend
         self._traces: collections.OrderedDict[Hashable, list[_Trace]] = collections.OrderedDict()
+        self._flatten = flatten_call
         self._workspace: Any = None
         self._retracing = Retracing()
         self._locks: dict[int, Any] = collections.defaultdict(threading.RLock)  # by process: a fork may copy one held
@@ -170,24 +135,31 @@ class Compiled:
         self._direct: Callable[..., Any] = decline
         self._recent: tuple[Any, Callable[..., Any]] = None, decline
         self._warned: dict[Any, Any] = {}
-        self._counter: str | None = None  # the outside number or flag that the last trace both read and changed
+        self._counter: str | None = None  # the outside data that the last trace both read and changed
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        if active.scope:
-            return self.function(*args, **kwargs)
-        if not kwargs:
-            output = self._direct(*args)
-            if output is not NotImplemented:
-                return output
-        leaves, structure = _flatten_call((args, kwargs))
+        try:
+            if active.scope:
+                return self.function(*args, **kwargs)
+            if not kwargs:
+                output = self._direct(*args)
+                if output is not NotImplemented:
+                    return output
+            return self._call(args, kwargs)
+        except Exception as failure:
+            trim(failure)
+            raise
+
+    def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        leaves, structure = self._flatten((args, kwargs))
         recent, shortcut = self._recent
-        if structure == recent and (output := shortcut(*leaves)) is not NotImplemented:
+        if recent == structure and (output := shortcut(*leaves)) is not NotImplemented:
             return output
-        trace, arguments = self._find(leaves, structure, bound=True)
+        trace, arguments, leaves, structure = self._find_for(args, kwargs, bound=True)
         if active.nans:
             return trace.assemble(active.nans.run(trace.graph, trace.names, trace.run, arguments))
         flat = not kwargs and len(leaves) == len(args) and all(leaf is arg for leaf, arg in zip(leaves, args))
-        shortcuts.open(self, trace.era, trace.shortcut if flat else decline, (structure, trace.shortcut))
+        shortcuts.open(self, trace.era, trace.shortcut if flat else decline, (exactly(structure), trace.shortcut))
         return trace.assemble(trace.run(*arguments))
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -202,7 +174,7 @@ class Compiled:
 
     def program(self, *args: Any, **kwargs: Any) -> "Listing":
         """The instruction list for these arguments. Print it to read it. No kernel is compiled or run."""
-        return self._listing(self._find(*_flatten_call((args, kwargs)))[0])
+        return self._listing(self._find_for(args, kwargs)[0])
 
     def _listing(self, trace: _Trace) -> "Listing":
         from jitgrad.inspection.listing import Listing
@@ -218,15 +190,13 @@ class Compiled:
         """The time, GFLOP/s and GB/s of each instruction, over several calls that leave every Variable as it was."""
         from jitgrad.inspection.profiling import profile
 
-        leaves, structure = _flatten_call((args, kwargs))
-        trace, arguments = self._find(leaves, structure, bound=True)
+        trace, arguments, *_ = self._find_for(args, kwargs, bound=True)
         assert trace.executable
         return profile(self._listing(trace), trace.executable, arguments)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Traces, compiles and allocates for these arguments, as a first call does, and runs nothing."""
-        leaves, structure = _flatten_call((args, kwargs))
-        self._find(leaves, structure, bound=True)
+        self._find_for(args, kwargs, bound=True)
 
     def to_numba(self, *args: Any) -> Any:
         """A function that `@numba.njit` code can call, for arguments with the shapes and dtypes of these examples.
@@ -238,9 +208,25 @@ class Compiled:
 
         if self.backend != "cpu":
             raise error(ValueError, f'to_numba needs backend="cpu", not {self.backend!r}')
-        leaves, structure = _flatten_call((args, {}))
+        leaves, structure = flatten_to_objects((args, {}))
         trace, paths = self._find(leaves, structure)[0], [path[1:] for path in structure.paths()]
         return embedded(trace.program, trace.parameters, paths, len(args), trace.assemble)
+
+    def _find_for(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], bound: bool = False
+    ) -> tuple[_Trace, list[Any], list[Any], Any]:
+        """`_find`, and the leaves and structure. A function that needs a dataclass's values gets the object itself."""
+        leaves, structure = self._flatten((args, kwargs))
+        try:
+            return *self._find(leaves, structure, bound), leaves, structure
+        except TraceError:
+            objects, plain = flatten_to_objects((args, kwargs))
+            if plain != structure:
+                self._flatten = flatten_to_objects
+                with contextlib.suppress(TraceError):
+                    return *self._find(objects, plain, bound), objects, plain
+                self._flatten = flatten_call
+            raise
 
     def _find(self, leaves: list[Any], structure: Any, bound: bool = False) -> tuple[_Trace, list[Any]]:
         """The trace that suits the leaves, and its arguments. A `bound` one is ready to run."""
@@ -248,12 +234,12 @@ class Compiled:
         parameters: list[Dynamic | Static] = []
         arguments = []
         for leaf in leaves:
-            if _is_dynamic(leaf):
+            if is_dynamic(leaf):
                 arguments.append(backend.as_argument(leaf))
                 parameters.append(Dynamic(type(leaf), arguments[-1].shape, arguments[-1].dtype))
             else:
                 parameters.append(Static(leaf))
-        key = structure, *map(_key, parameters)
+        key = exactly(structure), *map(key_of, parameters)
         with self._locks[os.getpid()]:
             variants = self._traces.get(key, [])
             trace = next((x for x in variants if all(guard.holds() for guard in x.guards)), None)
@@ -283,17 +269,18 @@ class Compiled:
         roots = [self.function, *(x.value for x in parameters if isinstance(x, Static))]
         roots += active.overrides.rules.values() if active.overrides else ()
         reach = Reach(roots)
+        record = functools.partial(_record, self.function, structure, parameters, self._flatten)
         for _ in range(2):  # state may be made once, on first use
-            start, before = reach, _random_state(reach.generators)
-            graph, outputs, shape, created, variables = _record(self.function, structure, parameters)
+            start = reach
+            with Draws(start.generators) as draws:
+                graph, outputs, shape, created, variables = record()
             reach = Reach(roots)
-            if not created and not _keeps_traced(start.guards, reach.guards):
+            if not created and not effects.keeps_traced(start.guards, reach.guards):
                 break
         if created:
             raise error(TraceError, "this Variable is made anew on every call: make it outside the function", created)
-        if _random_state(start.generators) != before:
-            advice = "use jg.random, or pass them in"
-            raise error(TraceError, f"the function drew random numbers, which would repeat on every call: {advice}")
+        draws.verify("on every call", again=record)
+        effects.require_no_hidden_arrays(outputs, start)
         if start.advanced():
             raise error(TraceError, "the function advanced an iterator, so every call would get one item: pass it in")
         guards = [Guard("attribute", active, "overrides", active.overrides)]
@@ -304,13 +291,12 @@ class Compiled:
         ]
         unreached = variables.difference(guard.owner for guard in guards if isinstance(guard.owner, Variable))
         guards += [Guard("attribute", variable, "trainable", variable.trainable) for variable in unreached]
-        earlier, self._counter = self._counter, start.counter() or start.flag()
+        earlier, self._counter = self._counter, effects.changed_data(start)
         if self._counter:  # the next call has to run the Python again, so it gets a guard that never holds
             guards.append(Guard("length", (), None, 1))
             if self._counter == earlier:
-                flag = "so each call that does is traced again: set it outside"
-                result = "so every call is traced again: keep it in a Variable" if start.counter() else flag
-                message = f"the function changes `{earlier}`, {result}"
+                advice = "change it outside, or keep it in a Variable"
+                message = f"the function changes `{earlier}`, so each call that does is traced again: {advice}"
                 warnings.warn_explicit(message, RuntimeWarning, *user_line(), registry=self._warned)
         assemble, single = _assembler(outputs, shape), shape.is_leaf() and len(graph.results) == 1
         names = Names(self.function, structure, parameters, guards, reach.cell_names())
@@ -321,8 +307,8 @@ class Compiled:
 def jit(function: Callable[..., Any] | None = None, backend: str = "cpu") -> Any:
     """Compiles `function` for a backend: "cpu", "cuda", or the plain reference "numpy". Also a decorator.
 
-    Arguments and results may be nested dicts, lists and tuples. Arrays, lists of numbers, Python floats and NumPy
-    scalars are run-time values. Ints, bools, strings, None and other objects select a trace, as do shapes and dtypes.
-    Called while another function is traced or differentiated, it is inlined.
+    Arguments and results may be nested dicts, lists, tuples and dataclasses. Arrays, lists of numbers, Python floats
+    and NumPy scalars are run-time values. Ints, bools, strings, None and other objects select a trace, as do shapes
+    and dtypes. Called while another function is traced or differentiated, it is inlined.
     """
     return functools.partial(jit, backend=backend) if function is None else Compiled(function, backend)

@@ -3,8 +3,9 @@
 import linecache
 import os
 import sys
-from types import FrameType
-from typing import NamedTuple, TypeVar
+from collections.abc import Mapping
+from types import FrameType, ModuleType
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 Failure = TypeVar("Failure", bound=BaseException)
 
@@ -43,6 +44,10 @@ class _InLibrary(dict[str | None, bool]):
 _in_library = _InLibrary()
 
 
+def in_library(frame: FrameType) -> bool:
+    return _in_library[frame.f_globals.get("__name__")]
+
+
 def user_line() -> Line:
     """The innermost line being run that belongs to neither jitgrad nor a library that hands it arrays."""
     frame: FrameType = sys._getframe(1)
@@ -54,3 +59,26 @@ def user_line() -> Line:
 def error(kind: type[Failure], message: str, line: Line | None = None) -> Failure:
     """An exception whose message ends with the user's line."""
     return kind(f"{message}\n  at {line or user_line()}")
+
+
+class _Absent:
+    def __init__(self, name: str, advice: str) -> None:
+        self._name, self._advice = name, advice
+
+    def __get__(self, instance: Any, owner: type) -> NoReturn:
+        raise error(AttributeError, f"{owner.__name__} has no `{self._name}`: {self._advice}")
+
+
+def explain_absence(owner: type | ModuleType, advice: Mapping[str, str]) -> None:
+    """Has a class or module that lacks these attributes, which other libraries have, say what to write instead."""
+
+    def refuse(name: str) -> NoReturn:
+        if name in advice:
+            raise error(AttributeError, f"{owner.__name__} has no `{name}`: {advice[name]}")
+        raise AttributeError(f"module {owner.__name__!r} has no attribute {name!r}", name=name, obj=owner)
+
+    if isinstance(owner, ModuleType):
+        vars(owner)["__getattr__"] = refuse
+    else:
+        for name, text in advice.items():
+            setattr(owner, name, _Absent(name, text))

@@ -8,11 +8,13 @@ import numpy as np
 import optree
 
 from jitgrad.autodiff.batch_rules import Value, mapped, moved
+from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import error
 from jitgrad.graph import build
 from jitgrad.trace import stream
 from jitgrad.trace.array import Array, lift, recorded
 from jitgrad.trace.bodies import Nodes
+from jitgrad.trace.draws import refusing_draws
 from jitgrad.trace.inputs import flatten
 
 
@@ -34,6 +36,7 @@ def _position(axis: int, rank: int, name: str) -> int:
     return axis % rank
 
 
+@transform
 def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> Callable[..., Any]:
     """Returns a function that applies `function` to each example along an axis, and stacks the results.
 
@@ -63,7 +66,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             for i, x in zip(given, examples):
                 leaves[i] = Array(x, shared=True)
             args, kwargs = structure.unflatten(leaves)
-            with stream.in_lane(examples[-1]):
+            with stream.in_lane(examples[-1]), refusing_draws("for every example", function):
                 output = function(*args, **kwargs)
             return [lift(y) for y in flatten(output)[0]]
 

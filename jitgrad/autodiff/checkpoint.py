@@ -6,6 +6,7 @@ from typing import Any
 
 from jitgrad.autodiff.backward import backward_from
 from jitgrad.autodiff.bundles import closed_since, with_rule
+from jitgrad.autodiff.wrapping import transform
 from jitgrad.graph import build
 from jitgrad.graph.body import Body
 from jitgrad.graph.evaluate import evaluate_all
@@ -46,6 +47,7 @@ def _recompute(body: Body, dys: Any, ys: Any, *operands: Array, wanted: Sequence
     return tuple(None if part is None else Array(part) for part in map(found.get, inputs))
 
 
+@transform
 def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
     """The same function, but its gradient computes its intermediate values again in place of keeping them.
 

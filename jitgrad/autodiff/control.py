@@ -13,6 +13,7 @@ from jitgrad.graph.node import Node, describe
 from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, as_array, check, lift, recorded
 from jitgrad.trace.bodies import Nodes
+from jitgrad.trace.draws import refusing_draws
 from jitgrad.trace.inputs import flatten, is_number_list
 from jitgrad.trace.mutation import fresh
 from jitgrad.trace.operand import is_weak
@@ -124,7 +125,8 @@ def scan(
         ys, stacked = flatten(output[1])
         return [*carry.following(output[0]), *map(lift, ys)]
 
-    outputs = carry.settle(lambda first: bodies.scan(step, first, arrays, steps, bool(reverse)))
+    with refusing_draws("at every step", function):
+        outputs = carry.settle(lambda first: bodies.scan(step, first, arrays, steps, bool(reverse)))
     count = len(carry.leaves)
     return carry.nest(outputs[:count]), stacked.unflatten(map(Array, outputs[count:]))
 
@@ -180,7 +182,8 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
         return result
 
     def step(carries: Nodes) -> Nodes:
-        return carry.following(body(carry.nest(carries)))
+        with refusing_draws("at every step", body):
+            return carry.following(body(carry.nest(carries)))
 
     if max_steps is None:
         return carry.nest(carry.settle(lambda first: bodies.while_loop(holds, step, first)))

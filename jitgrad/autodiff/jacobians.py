@@ -9,6 +9,7 @@ from jitgrad.autodiff.batch_rules import Value, mapped, moved
 from jitgrad.autodiff.linear import Parts, WrongMode, filled, pullback, pushforward
 from jitgrad.autodiff.masks import masked
 from jitgrad.autodiff.transforms import _watching, grad, with_sources
+from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.body import parameter
@@ -164,6 +165,7 @@ def _cheaper_blocks(call: _Linearised) -> list[list[Node]]:
         return _blocks(call, second)
 
 
+@transform
 def jacobian(
     function: Function, argnums: int | tuple[int, ...] = 0, has_aux: bool = False, mode: str | None = None
 ) -> Function:
@@ -195,11 +197,13 @@ def jacobian(
     return differentiated
 
 
+@transform
 def hessian(function: Function, argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> Function:
     """The `jacobian` of the `jacobian`: a block has the shape `output.shape + argument.shape + argument.shape`."""
     return jacobian(jacobian(function, argnums, has_aux), argnums, has_aux)
 
 
+@transform
 def hvp(function: Function) -> Function:
     """Returns `product(x, v, *args)`: the Hessian of the scalar `function(x, *args)` times `v`, a nest like `x`.
 

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from jitgrad.autodiff.backward import Seeds, backward_from
+from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe
@@ -15,6 +16,7 @@ from jitgrad.trace.inputs import flatten, is_array
 from jitgrad.trace.operand import Operand, is_weak
 from jitgrad.trace.scope import Reads, active, current
 from jitgrad.trace.variable import Variable
+from jitgrad.tracebacks import trim
 
 
 @recorded
@@ -56,7 +58,8 @@ def scalar_loss(loss: Array) -> Array:
 
 def require_floating(x: Operand, name: str) -> None:
     if x.dtype.kind != "f":
-        raise error(TypeError, f"{name} has dtype {x.dtype}, but only floating-point values have gradients")
+        advice = "write 3.0 for 3, or cast it with .astype(float)"
+        raise error(TypeError, f"{name} has dtype {x.dtype}, but only floating-point values have gradients: {advice}")
 
 
 def source_gradients(
@@ -108,6 +111,7 @@ def with_sources(args: Sequence[Any], positions: Sequence[int]) -> list[Any]:
     return arguments
 
 
+@transform
 def value_and_grad(
     function: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False
 ) -> Callable[..., Any]:
@@ -120,6 +124,7 @@ def value_and_grad(
     return _differentiated(function, argnums, has_aux, with_value=True)
 
 
+@transform
 def grad(function: Callable[..., Any], argnums: int | tuple[int, ...] = 0, has_aux: bool = False) -> Callable[..., Any]:
     """As `value_and_grad`, without the value. With `has_aux` the result is `(gradient, aux)`."""
     return _differentiated(function, argnums, has_aux, with_value=False)
@@ -145,7 +150,11 @@ def _differentiated(
 
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        return run(active.scope is None, args, kwargs)
+        try:
+            return run(active.scope is None, args, kwargs)
+        except Exception as failure:
+            trim(failure)
+            raise
 
     return differentiated
 

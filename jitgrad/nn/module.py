@@ -17,6 +17,7 @@ from jitgrad.nn.parameter import Buffer, floating_dtype
 from jitgrad.trace.holder import Holder
 from jitgrad.trace.inputs import is_array
 from jitgrad.trace.variable import Storage, Variable
+from jitgrad.tracebacks import trim
 
 _MOST_KEYS_SHOWN = 8
 
@@ -116,7 +117,11 @@ class Module(Holder):
         raise error(NotImplementedError, f"{type(self).__name__} has no `forward` method")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(*args, **kwargs)
+        try:
+            return self.forward(*args, **kwargs)
+        except Exception as failure:
+            trim(failure)
+            raise
 
     def __setattr__(self, name: str, value: Any) -> None:
         if is_array(value) and not isinstance(value, Variable):

@@ -16,6 +16,7 @@ from jitgrad.graph.origin import origin
 from jitgrad.trace.inputs import flatten, host_array, supported
 from jitgrad.trace.operand import FUNCTIONS, Function, Operand, settled
 from jitgrad.trace.scope import ENDED, LARGEST_WATCHED_BYTES, Capture, Scope, active, current, opened
+from jitgrad.tracebacks import trim
 
 _LARGEST_COPIED_PARAMETER = 256 << 10  # bytes
 _FLOATS = {dtype: dtype for dtype in map(np.dtype, (np.float32, np.float64))}
@@ -180,10 +181,14 @@ def recorded(function: Function) -> Function:
 
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if active.scope:
-            return function(*args, **kwargs)
-        with opened(eager=True):
-            return settled_nest(function(*args, **kwargs))
+        try:
+            if active.scope:
+                return function(*args, **kwargs)
+            with opened(eager=True):
+                return settled_nest(function(*args, **kwargs))
+        except Exception as failure:
+            trim(failure)
+            raise
 
     return run  # type: ignore[return-value]
 

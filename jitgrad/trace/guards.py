@@ -34,14 +34,15 @@ WHOLE_CONTAINER_ITEMS = 1024
 
 _STANDARD_FOLDER = os.path.dirname(inspect.__file__)
 _LIBRARIES = {"numpy", "scipy", "pandas", "numba", "torch", "jax", "cupy", "optree", "tqdm"}
-_VALUES = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, range)
+VALUES = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, range)
 _MISSING = object()
 # The methods that syntax calls without naming them. An array has nearly all.
 _OPERATORS = {name for name in dir(np.ndarray) if name.startswith("__")} - set(dir(object))
 _PROTOCOLS = {"__call__", "__getattr__", "__enter__", "__exit__", "__next__"}
-_MODES = ("training", "trainable")  # jitgrad reads these on the user's behalf
 _REFLECTION = {"vars", "__dict__", "asdict", "astuple"}  # these read attributes without naming them
 _DICT_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
+# The way from a table to its arrays. Its public attributes would copy them.
+_PANDAS_PARTS = {"NDFrame": ["_mgr"], "BaseBlockManager": ["blocks", "axes"], "Block": ["values"]}
 _WRAPPERS = (collections.UserDict, collections.UserList, collections.ChainMap)  # their items are in an attribute
 
 
@@ -62,7 +63,7 @@ class Guard(NamedTuple):
             return False
         if found is self.expected:
             return True
-        return type(found) is type(self.expected) and isinstance(found, _VALUES) and repr(found) == repr(self.expected)
+        return type(found) is type(self.expected) and isinstance(found, VALUES) and repr(found) == repr(self.expected)
 
 
 def _contents(array: np.ndarray) -> Guard:
@@ -133,7 +134,10 @@ def _position(iterator: Any, depth: int = 4) -> Iterator[Any]:
 
 
 def _adds_to(name: str, following: list[dis.Instruction]) -> bool:
-    """Whether the instructions after a load of `name` make it `name.append(...)` or `name += 1`."""
+    """Whether the instructions after a load of `name` make it `name.append(...)`, `name += 1` or `name[0] += 1`."""
+    if [step.opname for step in following[1:3]] == ["COPY", "COPY"]:
+        rest = [step.opname for step in following[4:] if step.opname != "SWAP"]
+        return rest[:1] in (["LOAD_CONST"], ["LOAD_SMALL_INT"]) and rest[1:3] == ["BINARY_OP", "STORE_SUBSCR"]
     steps = [step for step in following if step.opname != "SWAP"]
     if steps[0].opname in ("LOAD_METHOD", "LOAD_ATTR"):
         return steps[0].argval == "append"
@@ -198,26 +202,35 @@ class Reach:
             return self._used.get(("DEREF", self._labels[id(guard.owner)]))
         return self._used.get(("ATTR" if guard.kind == "attribute" else "GLOBAL", guard.key))
 
-    def _changed_numbers(self) -> Iterator[Guard]:
-        return (x for x in self.guards if x.kind != "length" and type(x.expected) in (int, float) and not x.holds())
+    def reaches(self, value: Any) -> bool:
+        return id(value) in self._seen
 
-    def counter(self) -> str | None:
-        """The name of a number that has changed since the walk, and that the code uses."""
-        return next((self._labels.get(id(x.owner), x.key) for x in self._changed_numbers() if self._is_used(x)), None)
+    def names(self, attribute: str) -> bool:
+        return attribute in self._names
 
-    def flag(self) -> str | None:
-        """The name of a bool that has changed since the walk, and that the code uses, such as a Module's mode."""
-        changed = (x for x in self.guards if type(x.expected) is bool and x.kind != "length" and not x.holds())
-        used = (x for x in changed if self._is_used(x) or (x.kind == "attribute" and x.key in _MODES))
-        return next((self._labels.get(id(x.owner), x.key) for x in used), None)
+    def is_attributes(self, items: Any) -> bool:
+        """Whether a guarded dict is that of an object, and no container that the code names."""
+        return not self.reaches(items)
+
+    def label(self, guard: Guard) -> str:
+        """What the code calls a guard's value, or the container or array that the guard is of."""
+        if guard.kind in ("attribute", "item") and self._is_used(guard) is not None:
+            return self._labels.get(id(guard.owner), guard.key)
+        whole = guard.owner.base.owner if guard.kind == "bytes" else guard.owner
+        holder = next((x for x in self.guards if x.expected is whole and x.owner is not whole), None)
+        name = self._labels.get(id(holder.owner), holder.key) if holder else type(whole).__name__
+        return f"{name}[{guard.key!r}]" if guard.kind == "item" else str(guard.key or name)
 
     def without_logs(self, guards: list[Guard]) -> list[Guard]:
-        """Leaves out the numbers and lists that the code has only added to, which would spoil its earlier traces."""
-        numbers = {(id(x.owner), x.key) for x in self._changed_numbers() if self._is_used(x) is False}
-        lists = {id(x.owner) for x in self.guards if x.kind == "length" and type(x.owner) is list and not x.holds()}
-        holders = [x for x in self.guards if id(x.expected) in lists]
-        lists = {id(x.expected) for x in holders} - {id(x.expected) for x in holders if self._is_used(x) is not False}
-        return [x for x in guards if id(x.owner) not in lists and (id(x.owner), x.key) not in numbers]
+        """Leaves out the numbers and containers that the code has only added to, which would spoil earlier traces."""
+        changed = [x for x in self.guards if x.kind != "bytes" and not x.holds()]
+        numbers = {
+            (id(x.owner), x.key) for x in changed if type(x.expected) in (int, float) and self._is_used(x) is False
+        }
+        logs = {id(x.owner) for x in changed if isinstance(x.owner, list | dict | collections.deque)}
+        holders = [x for x in self.guards if id(x.expected) in logs]
+        logs = {id(x.expected) for x in holders} - {id(x.expected) for x in holders if self._is_used(x) is not False}
+        return [x for x in guards if id(x.owner) not in logs and (id(x.owner), x.key) not in numbers]
 
     def _guard(self, kind: str, owner: Any, key: Any, value: Any) -> None:
         if (id(owner), key) not in self._read:
@@ -229,7 +242,7 @@ class Reach:
     def _visit(self, value: Any) -> None:
         if isinstance(value, str):
             self._texts.add(value)
-        if (isinstance(value, (*_VALUES, Operand)) and not hasattr(value, "trainable")) or id(value) in self._seen:
+        if (isinstance(value, (*VALUES, Operand)) and not hasattr(value, "trainable")) or id(value) in self._seen:
             return
         self._seen[id(value)] = value
         if isinstance(value, np.ndarray):
@@ -255,6 +268,13 @@ class Reach:
             self._positions.append((value, list(_position(value))))
         elif _package(type(value).__module__) in ("numpy", "random") and hasattr(value, "shuffle"):
             self.generators.append(value)
+        elif _package(type(value).__module__) == "pandas":
+            for name in (name for base in type(value).__mro__ for name in _PANDAS_PARTS.get(base.__name__, ())):
+                if hasattr(value, name):
+                    self._guard("attribute", value, name, getattr(value, name))
+        elif _package(type(value).__module__) == "torch" and hasattr(value, "__dlpack__"):
+            with contextlib.suppress(BufferError, RuntimeError, TypeError):  # it may be on a device, or of bfloat16
+                self._pending.append(np.from_dlpack(value.detach()))
         elif not _is_library_module(value):
             self._items(value)
             if type(value).__module__ != "builtins" or isinstance(value, type | types.ModuleType):
@@ -303,7 +323,7 @@ class Reach:
             op, name = instruction.opname, instruction.argval
             action, _, place = op.partition("_")
             if action == "LOAD" and place in ("ATTR", "GLOBAL", "DEREF"):
-                adds = _adds_to(name, instructions[i + 1 : i + 5])
+                adds = _adds_to(name, instructions[i + 1 : i + 10])
                 self._used[place, name] = self._used.get((place, name)) or not adds
             if op in ("LOAD_GLOBAL", "LOAD_NAME") and name in space:
                 self._guard("item", space, name, space[name])

@@ -7,6 +7,7 @@ import numpy as np
 import optree
 
 from jitgrad.errors import error
+from jitgrad.trace.records import NESTS, contents, is_record
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 
@@ -53,6 +54,13 @@ def is_number_list(value: Any) -> bool:
     return all(isinstance(item, _NUMBERS) for item in value)
 
 
+def _is_leaf(value: Any) -> bool:
+    if not is_record(value):
+        return is_number_list(value)
+    leaves = contents(value)
+    return not (any(map(is_array, leaves)) or (leaves and all(isinstance(x, float) for x in leaves)))
+
+
 def flatten(nest: Any) -> tuple[list[Any], optree.PyTreeSpec]:
-    """The leaves of nested dicts, lists and tuples, and the structure that rebuilds the nest."""
-    return optree.tree_flatten(nest, is_leaf=is_number_list)
+    """The leaves of nested dicts, lists, tuples and dataclasses, and the structure that rebuilds the nest."""
+    return optree.tree_flatten(nest, is_leaf=_is_leaf, namespace=NESTS)

@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jitgrad.errors import TraceError, error
+from jitgrad.errors import TraceError, error, explain_absence
 from jitgrad.graph.node import Node, Shape
 from jitgrad.trace.inputs import flatten
-from jitgrad.trace.rewrites import PLAIN_TARGET, mismatched, unsupported
+from jitgrad.trace.rewrites import HABITS, PLAIN_TARGET, mismatched, unsupported
 from jitgrad.trace.scope import active
+from jitgrad.tracebacks import trim
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -42,9 +43,11 @@ def dispatch(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
         if active.overrides is not None:
             return active.overrides(original, function, args, kwargs)
         return function(*args, **kwargs)
-    except TypeError:
-        if refusal := mismatched(original, function, args, kwargs):
+    except Exception as failure:
+        if isinstance(failure, TypeError) and (refusal := mismatched(original, function, args, kwargs)):
             raise refusal from None
+        if active.scope and active.scope.arrays is not None:  # in a tape's block, no call of ours encloses this one
+            trim(failure)
         raise
 
 
@@ -234,7 +237,14 @@ class Operand:
         _change(operator.setitem, self, key, value)
 
     def __bool__(self) -> bool:
-        return bool(self._concrete("Python's `if`, `while`, `and` or `or`", "choose with np.where", exact=False))
+        advice = (
+            "choose with np.where(test, a, b) or jg.cond, loop with jg.while_loop, write np.maximum for max and & for "
+            "`and`; or run it outside jit, where jg.grad and jg.GradientTape have values"
+        )
+        value = self._concrete("Python's `if`, `while`, `and` or `or`", advice, exact=False)
+        if value.size != 1:
+            raise error(ValueError, f"the truth of an array of shape {value.shape} is ambiguous: use .any() or .all()")
+        return bool(value)
 
     def __int__(self) -> int:
         return int(self._concrete("int()", "use .astype(int)", exact=False))
@@ -271,6 +281,9 @@ class Operand:
         if function in _CHANGING and args:
             return _change(function, *args, **kwargs)
         return dispatch(function, args, kwargs)
+
+
+explain_absence(Operand, HABITS)
 
 
 def is_weak(x: Any) -> bool:

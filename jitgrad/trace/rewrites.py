@@ -45,6 +45,33 @@ _BY_METHOD = {
 _BY_KEYWORD = {
     "out": "assign the result, as in y[...] = f(x)",
     "where": "choose the values first, with np.where",
+    "dim": "write axis=",
+    "keepdim": "write keepdims=",
+}
+# What PyTorch's and JAX's arrays have and NumPy's lack.
+HABITS = {
+    **dict.fromkeys(("backward", "grad"), "get gradients from jg.grad(f), or train with optimizer.minimize(loss)"),
+    **dict.fromkeys(("to", "cpu", "cuda"), 'choose a device with backend="cuda" when compiling, a dtype with .astype'),
+    **dict.fromkeys(("float", "double", "long"), "write x.astype(np.float32), or another dtype"),
+    **dict.fromkeys(("view", "contiguous"), "write x.reshape(shape), which takes any layout"),
+    **dict.fromkeys(("copy_", "zero_", "fill_", "add_", "sub_", "mul_"), "change a Variable with .assign(x), += or -="),
+    **{name: f"write np.{name}(x)" for name in ("exp", "log", "sqrt", "abs", "tanh", "square")},
+    **{name: f"write nn.{name}(x)" for name in ("relu", "sigmoid", "softmax", "log_softmax")},
+    "detach": "write jg.stop_gradient(x)",
+    "data": "read a Variable with .numpy() and change it with .assign(x); cut a gradient with jg.stop_gradient(x)",
+    "clone": "write x.copy()",
+    "permute": "write x.transpose(axes)",
+    "t": "write x.T",
+    "unsqueeze": "write np.expand_dims(x, axis), or x[:, None]",
+    "expand": "write np.broadcast_to(x, shape)",
+    "dim": "write x.ndim",
+    "numel": "write x.size",
+    "pow": "write x ** y",
+    "clamp": "write x.clip(low, high)",
+    "norm": "write np.linalg.norm(x)",
+    "gather": "write np.take_along_axis(x, index, axis)",
+    "masked_fill": "write np.where(mask, value, x)",
+    "at": "write y = x.copy(), and then y[i] = value, or np.add.at(y, i, value)",
 }
 
 

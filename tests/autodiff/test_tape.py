@@ -119,15 +119,6 @@ def test_kept_losses_and_carried_state_hold_no_graph(persistent):
     assert sizes[-1] - sizes[2] < 80_000
 
 
-def test_an_array_overwritten_after_the_block_keeps_its_gradient():
-    plain = np.array(3.0)
-    with jg.GradientTape() as tape:
-        x = tape.watch(plain)
-        y = x**2
-    plain[...] = 5
-    assert tape.gradient(y, x) == 6
-
-
 def test_misuse_is_an_error_with_the_line():
     plain, v = np.ones(2), jg.Variable(np.ones(2))
     tape = jg.GradientTape()

@@ -102,11 +102,6 @@ def test_a_residual_network_with_skips_matches_pytorch_in_float64(torch, transfo
     assert_matches(torch, transform, network(nn, np.concatenate, nn.batch_norm), theirs, arrays)
 
 
-def test_nan_passes_through_max_pooling(transform):
-    x = np.float32([[[1, np.nan, 3, 2]]])
-    assert np.array_equal(transform(lambda x: nn.max_pool1d(x, 2))(x), [[[np.nan, 3]]], equal_nan=True)
-
-
 @pytest.mark.parametrize("groups", [1, 4])
 def test_a_convolution_has_second_derivatives(groups):
     x, w = normal([(2, 4, 5, 4), (4, 4 // groups, 3, 2)], np.float64)

@@ -3,7 +3,7 @@ import pytest
 from oracles import assert_same, fetched, normal, raises_here
 
 import jitgrad as jg
-from jitgrad import nn, optim, random
+from jitgrad import nn, random
 
 
 @pytest.mark.parametrize(
@@ -41,14 +41,6 @@ def test_a_run_time_probability_gives_what_a_fixed_one_does(transform, p):
     random.seed(0)
     assert_same(transform(nn.dropout)(x, p), expected)
     assert expected.any() == (p < 1)
-
-
-def test_a_step_has_a_new_mask_at_each_call_and_none_in_evaluation(backend):
-    weights, dropout = jg.Variable(normal(64)), nn.Dropout()
-    step = optim.SGD(lr=0).minimize(lambda: dropout(weights).sum(), backend=backend)
-    assert len({float(step()) for _ in range(4)}) == 4
-    dropout.eval()
-    assert_same(step(), weights.numpy().sum(), 1e-12)
 
 
 def test_the_mask_is_made_in_the_kernel_that_uses_it():

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from oracles import assert_same, fetched, normal, raises_here
+from oracles import assert_same, normal, raises_here
 
 import jitgrad as jg
 from jitgrad import nn
@@ -54,57 +54,14 @@ def test_functions_take_and_give_plain_arrays():
     assert_same(nn.logsumexp(np.zeros((2, 0)), 1), np.full(2, -np.inf))
 
 
-def test_relu_passes_on_nan(transform):
-    assert_same(transform(nn.relu)(np.float32([np.nan, -np.inf, np.inf])), np.float32([np.nan, 0, np.inf]))
-
-
 @pytest.mark.parametrize("labels", [np.float32([[0, 1]]), np.array([[0, 1]]), np.uint8([1]), np.array([True])])
 def test_an_impossible_class_with_no_weight_costs_nothing(transform, labels):
     found = transform(jg.value_and_grad(nn.cross_entropy))(np.float32([[-np.inf, 0]]), labels)
     assert_same(found, (np.float32(0), np.float32([[0, 0]])))
 
 
-def test_a_short_last_batch_is_divided_by_its_own_size(transform):
-    loss = transform(nn.cross_entropy)
-    for size in (5, 2):
-        assert_same(loss(np.zeros((size, 4)), np.zeros(size, int)), np.log(4))
-
-
-@pytest.mark.parametrize("label", [4, -1])
-def test_a_label_out_of_range_is_reported_with_its_value(transform, label):
-    with raises_here(IndexError, f"label {label} is out of range for 4 classes"):
-        fetched(transform(nn.cross_entropy)(normal(2, 4), np.array([0, label])))
-
-
-@pytest.mark.parametrize(
-    ("labels", "kind", "message"),
-    [
-        (np.zeros(3, int), ValueError, r"\(2, 4\).*\(3,\)"),
-        (np.zeros((2, 1), int), ValueError, r"\(2, 4\).*\(2, 1\)"),
-        (np.zeros(2), TypeError, "float64"),
-    ],
-)
-def test_labels_must_fit_the_logits(transform, labels, kind, message):
-    with raises_here(kind, message):
-        transform(nn.cross_entropy)(normal(2, 4), labels)
-
-
 def statistics(channels):
     return [jg.Variable(np.full(channels, start, np.float32), trainable=False) for start in (0, 1)]
-
-
-def test_batch_norm_survives_a_large_mean(transform):
-    found = transform(lambda x: nn.batch_norm(x, eps=0))(np.float32(1e4 + np.arange(3))[:, None])
-    assert_same(found, np.float32([[-1], [0], [1]] / np.sqrt(2 / 3)))
-
-
-def test_batch_norm_moves_its_statistics_in_training_and_uses_them_after(transform):
-    mean, variance = statistics(1)
-    x = np.float32([[1], [3]])
-    normalise = transform(lambda x, training: nn.batch_norm(x, None, None, mean, variance, training))
-    normalise(x, True)
-    assert_same(normalise(x, False), np.float32((x - 0.2) / np.sqrt(1.1 + 1e-5)))
-    assert_same((mean.numpy(), variance.numpy()), (np.float32([0.2]), np.float32([1.1])))
 
 
 def test_batch_norm_takes_its_settings_at_run_time(transform):

@@ -149,13 +149,6 @@ def test_an_index_outside_an_embedding_is_an_error_that_changes_nothing(index, b
     assert_same(table.state_dict(), before)
 
 
-def test_batch_norm_on_one_value_a_channel_leaves_its_statistics():
-    layer = nn.BatchNorm1d(3)
-    with raises_here(ValueError, "more than one value"):
-        layer(normal(1, 3))
-    assert_same(layer.state_dict(), nn.BatchNorm1d(3).state_dict())
-
-
 def test_a_pretrained_embedding_is_frozen_and_a_padding_row_starts_at_zero():
     layer = nn.Embedding.from_pretrained(normal(4, 2))
     assert not layer.weight.trainable

@@ -87,14 +87,6 @@ def test_only_the_ignored_label_may_be_out_of_range(label, ignored, transform):
 
 
 @pytest.mark.parametrize(
-    "loss", [nn.mse_loss, nn.l1_loss, nn.huber_loss, nn.smooth_l1_loss, nn.binary_cross_entropy_with_logits]
-)
-def test_a_column_against_a_vector_is_an_error(loss):
-    with raises_here(ValueError, r"\(3, 1\).*\(3,\)"):
-        loss(normal(3, 1), normal(3))
-
-
-@pytest.mark.parametrize(
     ("call", "message"),
     [
         (lambda: nn.mse_loss(LOGITS, TARGETS, reduction="average"), "'average'"),

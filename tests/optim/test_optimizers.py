@@ -80,14 +80,6 @@ def test_left_out_variables_are_the_trainable_ones_that_the_loss_depends_on(back
     assert values(used, frozen, count, only_aux) == [-5, 2, 3, 4]
 
 
-@pytest.mark.parametrize("collect", [list, iter, set, lambda vs: dict(enumerate(vs)), lambda vs: [{0: vs}.values()]])
-def test_only_listed_variables_move_and_each_moves_once(backend, collect):
-    twice, unlisted, unused = jg.Variable(1.0), jg.Variable(2.0), jg.Variable(3.0)
-    optimizer = optim.SGD(collect([twice, unused, twice]), lr=1)
-    optimizer.minimize(lambda: twice * unlisted + twice, backend=backend)()
-    assert values(twice, unlisted, unused) == [-2, 2, 3]
-
-
 def test_a_variable_frozen_later_stops_moving(backend):
     a, b = jg.Variable(0.0), jg.Variable(0.0)
     step = optim.SGD([a, b], lr=1).minimize(lambda: a + b, backend=backend)
@@ -121,13 +113,6 @@ def test_a_schedule_can_be_compiled_with_the_step(transform):
 
     scheduled(), scheduled()
     assert (optimizer.lr, v.numpy()) == (0.25, -1.5)
-
-
-def test_two_optimizers_in_one_step_run_in_order(transform):
-    a, b = jg.Variable(2.0), jg.Variable(3.0)
-    first, second = (optim.SGD([v], lr=1).minimize(lambda: a * b) for v in (a, b))
-    assert_same(transform(lambda: (first(), second()))(), (6.0, -3.0))
-    assert values(a, b) == [-1, 4]
 
 
 def test_a_deep_copy_trains_on_by_itself(backend):

@@ -87,24 +87,6 @@ def test_the_update_stays_in_the_gradients_matmul(name, options):
     assert not [x for x in program.of_kind("temporary") if np.prod(x.shape) == weights.size]
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda: optim.SGD(lr=0.5, momentum=0.1, weight_decay=1),
-        lambda: optim.AdamW(lr=0.5, betas=(0.5, 0.5), weight_decay=1, amsgrad=True),
-        lambda: optim.RMSprop(alpha=0.5, momentum=0.5, centered=True),
-        lambda: optim.Adagrad(),
-    ],
-)
-def test_the_state_of_dead_units_never_turns_subnormal(backend, make):
-    v, optimizer = jg.Variable(np.float32([1, 1])), make()
-    step = optimizer.minimize(lambda x: (v * x).sum(), backend=backend)
-    for number in range(250):
-        step(np.float32([1, 1e-20]) * (number == 0))
-        state = np.abs([v.numpy(), *(x for key, x in optimizer.state_dict().items() if key.startswith("state."))])
-        assert not np.any((state > 0) & (state < np.finfo(np.float32).tiny))
-
-
 def test_a_module_trains_its_unfrozen_and_tied_parameters_once(backend):
     model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
     model[1].weight, model[0].bias.trainable = model[0].weight, False

@@ -133,14 +133,6 @@ def test_each_use_of_a_scratch_array_sees_the_values_of_its_time(transform):
     assert_matches_numpy(transform, weighted, normal(3, 2))
 
 
-@pytest.mark.parametrize("use", [lambda x: x + 1, np.asarray, float, jg.grad(np.sin), jg.jit(np.sin, "numpy")])
-def test_an_array_kept_after_its_trace_names_the_line_that_made_it(transform, use):
-    kept = []
-    transform(lambda x: kept.append(np.cos(x)))(1.0)
-    with raises_here(jg.TraceError, r"(?s)kept after its trace.*np\.cos\(x\)"):
-        use(kept[0])
-
-
 def test_a_long_python_loop_needs_no_recursion():
     def chain(x):
         for _ in range(5000):

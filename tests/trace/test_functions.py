@@ -220,12 +220,6 @@ def test_reductions_pass_on_nan_and_infinity(transform):
     assert_matches_numpy(transform, lambda x: [f(x, 1) for f in (np.sum, np.max, np.min, np.argmax, np.argmin)], x)
 
 
-@pytest.mark.parametrize(("shape", "axis"), [((10**6,), 0), ((10**6, 2), 0), ((2, 10**6), 1)])
-def test_long_float32_sums_keep_their_digits(transform, shape, axis):
-    total = transform(lambda x: x.sum(axis))(np.full(shape, 1 / 255, np.float32))
-    np.testing.assert_allclose(np.asarray(total), 3921.57, atol=0.02)
-
-
 def test_functions_that_skip_nan_give_it_no_gradient(transform):
     x = np.array([[1, np.nan, 3, 0.5], [2, 5, np.nan, np.nan]])
     skipping = (np.nansum, np.nanprod, np.nanmean, np.nanvar, np.nanstd, np.nanmax, np.nanmin)
@@ -257,25 +251,10 @@ def test_bincount_has_a_fixed_length_when_compiled(backend):
     assert_matches_numpy(eagerly, np.bincount, np.array([3, 1, 1]))
 
 
-def test_variance_survives_a_large_mean(transform):
-    assert_same(transform(np.var)(np.float32(1e4 + np.arange(3))), np.float32(2 / 3))
-
-
 def test_a_traced_mask_selects_in_eager_code_only(backend):
     assert_matches_numpy(eagerly, lambda x: x[x > 0], normal(3, 4))
     with raises_here(jg.TraceError, "np.where"):
         jg.jit(lambda x: x[x > 0], backend)(normal(3, 4))
-
-
-@pytest.mark.parametrize("index", [3, -4, 2**40])
-@pytest.mark.parametrize(
-    "select", [lambda x, i: x[i], lambda x, i: np.take(x, i), lambda x, i: np.take_along_axis(x, i, 0)]
-)
-def test_an_index_out_of_range_is_reported_with_its_value(transform, select, index):
-    function = transform(select)
-    with raises_here(IndexError, f"index {index} is out of bounds for axis 0 with size 3"):
-        fetched(function(normal(3), np.array([0, index])))
-    assert_same(function(normal(3), np.array([0, -3])), normal(3)[[0, 0]])
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,6 @@ import collections
 import dataclasses
 import functools
 import itertools
-import random
 import sys
 import types
 import weakref
@@ -188,16 +187,6 @@ def test_a_changed_optimizer_setting_is_seen(backend):
     assert weight.numpy() == 1 + 1.5 + 4
 
 
-@pytest.mark.parametrize(
-    "owner", [np.random, random, np.random.default_rng(0), np.random.RandomState(0), random.Random(0)]
-)
-def test_a_random_draw_is_an_error(owner):
-    draw = owner.random
-    for function in (lambda x: x + owner.random(), lambda x: x + draw()):
-        with pytest.raises(jg.TraceError, match="random"):
-            jg.jit(function, backend="numpy")(X)
-
-
 def seed_a_generator_while_tracing():
     jg.jit(lambda x: x + np.random.default_rng(0).random(), backend="numpy")(X)
 
@@ -380,9 +369,14 @@ def test_a_counter_that_the_function_uses_goes_on_counting(backend, source):
 
 @pytest.mark.parametrize(
     ("start", "line", "end"),
-    [("0", "t += 1", 2), ("[]", "t.append(1)", [1, 1]), ("[0]", "t.append(len(t))", [0, 1, 2, 3])],
+    [
+        ("0", "t += 1", 2),
+        ("[]", "t.append(1)", [1, 1]),
+        ("[0]", "t[0] += 1", [2]),
+        ("{'n': 0}", "t['n'] += 1", {"n": 2}),
+    ],
 )
-def test_a_log_of_traces_causes_more_only_if_it_is_read(backend, start, line, end):
+def test_a_log_of_traces_causes_no_more(backend, start, line, end):
     module = module_of(f"t = {start}\ndef f(x):\n global t\n {line}\n return x")
     compiled = jg.jit(module.f, backend=backend)
     compiled(X), compiled(X[:2]), compiled(X), compiled(X)

@@ -1,0 +1,26 @@
+"""What to write in place of the names that PyTorch and JAX have."""
+
+import sys
+
+from jitgrad import nn, optim, random
+from jitgrad.errors import explain_absence
+
+_TRAIN = "write step = optimizer.minimize(loss), and then step(x, y) takes the gradients and applies them"
+_DEVICE = 'Variables follow the backend that uses them: pass backend="cuda" when compiling'
+
+explain_absence(optim.Optimizer, dict.fromkeys(("step", "zero_grad"), _TRAIN))
+explain_absence(nn.Module, {"zero_grad": _TRAIN, "cuda": _DEVICE, "cpu": _DEVICE})
+explain_absence(nn, {"functional": "the functions are in jitgrad.nn itself, as nn.relu is"})
+explain_absence(random, dict.fromkeys(("PRNGKey", "key", "split"), "draws take no key: call jg.random.seed(n)"))
+explain_absence(
+    sys.modules["jitgrad"],
+    {
+        **dict.fromkeys(("numpy", "tensor", "Tensor", "array", "zeros", "ones"), "use NumPy, or jg.Variable"),
+        **dict.fromkeys(("jacfwd", "jacrev"), "use jg.jacobian"),
+        **dict.fromkeys(("custom_vjp", "custom_jvp"), "use jg.custom_gradient"),
+        "no_grad": "nothing is recorded outside jg.grad and a tape; inside them, use jg.stop_gradient",
+        "lax": "use jg.scan, jg.cond, jg.while_loop and jg.stop_gradient",
+        "compile": "use jg.jit",
+        "manual_seed": "use jg.random.seed",
+    },
+)

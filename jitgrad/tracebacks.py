@@ -1,0 +1,65 @@
+"""Tracebacks that show the user's frames, without those of jitgrad and its compiler."""
+
+import linecache
+import os
+from types import TracebackType
+
+from jitgrad.errors import in_library
+
+FULL = "JITGRAD_FULL_TRACEBACK"
+_HIDDEN = frozenset({"jitgrad", "numba", "llvmlite", "optree", "contextlib"})
+
+# Errors that Python or a library words: a part of the message, a part of the line, and what to do.
+_HINTS = (
+    ("'int' object is not callable", ".size(", "As in NumPy, write x.shape for x.size()."),
+    ("keyword argument 'dim'", "", "As in NumPy, write axis= for dim=."),
+    ("keyword argument 'keepdim'", "", "As in NumPy, write keepdims= for keepdim=."),
+    ("setting an array element with a sequence", "", "To hold traced values, make it with np.zeros(n, like=x)."),
+    ("Traced(", "", "A traced array has no value yet: pass sizes as Python ints, and loop with jg.scan."),
+    ("must be Tensor", "", "Only NumPy's functions, and those of jitgrad.nn, take traced arrays."),
+    *((part, "", "") for part in ("positional argument", "keyword argument", "keyword-only argument")),
+)
+
+
+def _is_hidden(entry: TracebackType) -> bool:
+    return str(entry.tb_frame.f_globals.get("__name__")).partition(".")[0] in _HIDDEN
+
+
+def _entries(failure: BaseException) -> list[TracebackType]:
+    entries, entry = [], failure.__traceback__
+    while entry:
+        entries.append(entry)
+        entry = entry.tb_next
+    return entries
+
+
+def _explain(failure: BaseException, entries: list[TracebackType]) -> None:
+    """An error that jitgrad did not word may be its own fault, so it keeps the means to report it."""
+    last = next((x for x in reversed(entries) if _is_hidden(x) or not in_library(x.tb_frame)), entries[-1])
+    file, text = last.tb_frame.f_code.co_filename, str(failure)
+    if "\n  at " in text:
+        return
+    line = linecache.getline(file, last.tb_lineno)
+    hint = next((hint for part, code, hint in _HINTS if part in text and code in line), None)
+    if hint:
+        failure.add_note(hint)
+    elif hint is None and _is_hidden(last):
+        advice = f"If the call is right, this is a fault in jitgrad: report it, as run with {FULL}=1"
+        failure.add_note(f"Raised in {last.tb_frame.f_code.co_name} ({file}:{last.tb_lineno}). {advice}.")
+
+
+def trim(failure: BaseException) -> None:
+    """Call it in an `except` block. A bare `raise` then adds no frame."""
+    entries = _entries(failure)
+    if os.environ.get(FULL, "0") not in ("", "0") or not entries:
+        return
+    if not vars(failure).get("_jitgrad_trimmed"):
+        vars(failure)["_jitgrad_trimmed"] = True
+        _explain(failure, entries)
+        if failure.__cause__:
+            trim(failure.__cause__)
+    kept = None
+    for entry in reversed(entries):
+        if not _is_hidden(entry):
+            kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+    failure.__traceback__ = kept

@@ -1,0 +1,92 @@
+import traceback
+
+import numpy as np
+import pytest
+from oracles import fetched, raises_here
+
+import jitgrad as jg
+from jitgrad import nn, optim
+from jitgrad.errors import PACKAGE
+from jitgrad.tracebacks import FULL
+
+X = np.ones((4, 3), np.float32)
+
+
+def frames(caught):
+    """The functions in the traceback, below the test."""
+    return [(x.name, x.filename.startswith(PACKAGE)) for x in traceback.extract_tb(caught.tb)][1:]
+
+
+def inner(x):
+    return x.reshape(5)
+
+
+def own(x):
+    raise KeyError("mine")
+
+
+@pytest.mark.parametrize(
+    "wrap", [lambda f: jg.jit(f, "numpy"), jg.grad, jg.vmap, lambda f: optim.SGD(lr=1).minimize(f, backend="numpy")]
+)
+@pytest.mark.parametrize(("function", "kind"), [(inner, ValueError), (own, KeyError)])
+def test_a_traceback_has_the_users_frames_alone(wrap, function, kind):
+    with pytest.raises(kind) as caught:
+        wrap(lambda x: function(x))(X)
+    assert frames(caught) == [("<lambda>", False), (function.__name__, False)]
+    assert not hasattr(caught.value, "__notes__")
+
+
+def test_an_error_at_run_time_has_no_frames_of_the_backend(backend):
+    with raises_here(IndexError, "index 7") as caught:
+        fetched(jg.jit(lambda x, i: x[i], backend)(X, np.array(7)))
+    assert backend == "cuda" or not any(ours for _, ours in frames(caught))
+
+
+def test_a_fault_in_the_compiler_says_how_to_report_it(monkeypatch):
+    monkeypatch.setattr("jitgrad.compiled.lower", divmod)
+    with pytest.raises(TypeError) as caught:
+        jg.jit(np.sin, "numpy")(X)
+    assert frames(caught) == []
+    assert f"{FULL}=1" in caught.value.__notes__[0] and "compiled.py" in caught.value.__notes__[0]
+    monkeypatch.setenv(FULL, "1")
+    with pytest.raises(TypeError) as caught:
+        jg.jit(np.sin, "numpy")(X)
+    assert ("_trace", True) in frames(caught)
+
+
+def stored(x):
+    plain = np.zeros(4)
+    plain[0] = x.sum()
+
+
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda x: x if x.sum() > 0 else -x, r"np\.where.*jg\.cond.*GradientTape"),
+        (lambda x: x.sum().backward(), r"jg\.grad"),
+        (lambda x: x.detach(), "stop_gradient"),
+        (lambda x: x.view(-1), "reshape"),
+        (lambda x: x.at[0].set(1), r"x\.copy\(\)"),
+        (lambda x: x.size(0), r"x\.shape"),
+        (lambda x: x.sum(dim=1), "axis="),
+        (lambda x: nn.softmax(x, dim=1), "axis="),
+        (lambda x: np.zeros(x.argmax()), "Python ints"),
+        (stored, "like=x"),
+        (lambda x: jg.grad(x.sum()), r"jg\.grad\(f\)\(x\)"),
+        (lambda x: optim.SGD(lr=1).zero_grad(), "minimize"),
+        (lambda x: nn.ReLU().cuda(), 'backend="cuda"'),
+        (lambda x: nn.functional.relu(x), r"nn\.relu"),
+        (lambda x: jg.random.PRNGKey(0), r"jg\.random\.seed"),
+        (lambda x: jg.no_grad(), "stop_gradient"),
+    ],
+)
+def test_a_habit_from_pytorch_or_jax_gets_advice(mistake, advice):
+    with pytest.raises((TypeError, ValueError, AttributeError), match=advice):
+        jg.jit(mistake, "numpy")(X)
+
+
+def test_the_names_that_get_advice_are_free_for_the_user():
+    model, optimizer = nn.ReLU(), optim.SGD(lr=1)
+    assert not hasattr(model, "cuda") and not hasattr(jg, "anything")
+    model.cuda = optimizer.step = True
+    assert model.cuda and optimizer.step
