@@ -1,8 +1,8 @@
 """Data-parallel training over MPI. The same script runs under `mpiexec -n N`, or alone.
 
 `team` has the ranks, `launcher` tells whether there are any, and `mpi` is all that knows mpi4py. `averaging` and
-`buckets` put the all-reduce in a step, `parallel` wraps the optimizer, and `state` makes values alike and saves them.
-MPI starts on first use.
+`buckets` put the all-reduce in a step, `parallel` wraps the optimizer, `state` makes values alike and saves them,
+and `streams` deals out random numbers. MPI starts on first use.
 """
 
 from jitgrad.distributed.parallel import DataParallel

@@ -2,10 +2,11 @@
 
 import contextlib
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import numpy as np
 
-from jitgrad.distributed import buckets, state
+from jitgrad.distributed import buckets, state, streams
 from jitgrad.distributed.team import Team, current
 from jitgrad.errors import error
 from jitgrad.nn.parameter import Buffer, Parameter
@@ -42,6 +43,17 @@ class Averaging:
             pairs = self._averaged(current(), pairs)
         return pairs if self.then is None else self.then(pairs)
 
+    def around_update(self) -> contextlib.AbstractContextManager[None]:
+        """What the optimizer accumulates, reduces and updates in."""
+        if current().size == 1:
+            return contextlib.nullcontext()
+        return streams.joined(current(), self._due(arriving=1))
+
+    def _due(self, arriving: int) -> Any:
+        """Whether this step updates, if so many of its batches have yet to be counted."""
+        batches = self._optimizer.accumulate
+        return self._optimizer._state.pending + arriving >= batches if batches > 1 else as_array(np.True_)
+
     def _meet(self, team: Team, trained: list[Variable]) -> None:
         """Only a trace shows the whole model, so what it meets for the first time is broadcast now.
 
@@ -61,7 +73,8 @@ class Averaging:
             if state.optimizers_differ(team, self._optimizer):
                 advice = "load it on all ranks, or call jitgrad.distributed.broadcast(optimizer)"
                 raise error(RuntimeError, f"the optimizer's state differs between the ranks: {advice}")
-            state.split_streams(team)
+            if not recording.eager:  # eagerly, all are on rank 0's stream just now
+                streams.split(team)
         self._met.update(new)
 
     def _averaged(self, team: Team, pairs: Pairs) -> Pairs:
@@ -78,8 +91,7 @@ class Averaging:
             team.agree(["is taking a step", *claims, f"has made {updates:.0f} updates", f"has the rates {rates}"])
 
         token = np.stack([as_array(self._updates), *(as_array(group.rate) for group in optimizer.groups)])
-        waits = optimizer.accumulate > 1
-        due = optimizer._state.pending >= optimizer.accumulate if waits else as_array(np.True_)
+        waits, due = optimizer.accumulate > 1, self._due(arriving=0)
         # The backward pass ends with the first layer, so its gradient goes last.
         arrays = [*(gradient for gradient, _ in pairs), *map(as_array, statistics)][::-1]
         totals = buckets.summed(team, arrays, due, token, opening, self.bucket_bytes, self.overlap)[::-1]

@@ -20,7 +20,16 @@ from jitgrad.trace.array import Array, lift
 Opening = Callable[[np.ndarray], None]  # the agreement that comes before the first bucket, given the first token
 
 
-def arranged(arrays: Sequence[Any], limit: int) -> list[list[int]]:
+def host_call(
+    name: str, run: Callable[..., None], due: Node, inputs: list[Node], like: list[Node], urgent: bool = False
+) -> list[Node]:
+    """The outputs that `run` fills, which have the shapes and dtypes of `like`."""
+    outputs = tuple((x.shape, x.dtype) for x in like)
+    node = build.routine("host", [due, *inputs], outputs, function=HostFunction(name, run, outputs, urgent))
+    return [Array(x).node for x in build.items(node)]  # an Array gives its nodes the user's line
+
+
+def _arranged(arrays: Sequence[Any], limit: int) -> list[list[int]]:
     """The numbers of the arrays in each bucket, with the buckets in the order that they fill.
 
     Packing is a copy, which pays only for arrays that are small beside the limit.
@@ -70,15 +79,11 @@ def summed(
 ) -> list[Any]:
     """The sum of each traced array over the ranks. Unless the scalar `due` is true, nothing is sent, and the results
     may hold anything."""
-    buckets, condition, passed = arranged(arrays, limit), lift(due), lift(token)
+    buckets, condition, passed = _arranged(arrays, limit), lift(due), lift(token)
 
     def call(name: str, run: Callable[..., None], inputs: list[Node], like: list[Node]) -> list[Node]:
         nonlocal passed
-        outputs = tuple((x.shape, x.dtype) for x in (passed, *like))
-        function = HostFunction(name, run, outputs, urgent=overlap and not like)
-        node = build.routine("host", [condition, passed, *inputs], outputs, function=function)
-        Array(node)  # this gives it the user's line
-        passed, *results = (Array(x).node for x in build.items(node))
+        passed, *results = host_call(name, run, condition, [passed, *inputs], [passed, *like], overlap and not like)
         return results
 
     packed = [lift(np.concatenate([arrays[i].reshape(-1) for i in members])) for members in buckets]

@@ -98,7 +98,7 @@ class Ranks(Team):
         value, copy = self._world.bcast((value, failure and _portable(failure)))
         if copy is not None:
             raise failure or copy
-        return value  # type: ignore[return-value]
+        return value
 
     def add(self, array: np.ndarray, total: np.ndarray) -> None:
         for start in range(0, len(total), _LONGEST_MESSAGE):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.distributed import state
+from jitgrad.distributed import state, streams
 from jitgrad.distributed.averaging import Averaging
 from jitgrad.distributed.team import ALONE, Team, current, require_untraced
 from jitgrad.errors import error
@@ -39,7 +39,7 @@ class DataParallel:
             state.level(team, optimizer.variables or ())
             if state.optimizers_differ(team, optimizer):
                 state.broadcast(optimizer)
-            state.split_streams(team)
+            streams.split(team)
         optimizer.reduce_gradients = averaging
         vars(self)["optimizer"] = optimizer
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 import optree
 
-from jitgrad import random, saving
+from jitgrad import saving
+from jitgrad.distributed import streams
 from jitgrad.distributed.team import Team, current, require_untraced
 from jitgrad.graph.node import describe
-from jitgrad.graph.threefry import on_integers
 from jitgrad.nn.module import Module
 from jitgrad.optim.optimizer import Optimizer
 from jitgrad.trace.inputs import host_array, is_array
@@ -22,8 +22,6 @@ OTHERS = "other_ranks"  # in a checkpoint: for each rank after the first, the va
 
 # By id, the Variables that `load` gave each rank's own value, which the first step must not replace with rank 0's.
 resumed: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDictionary()
-
-_SPLIT = -(1 << 62)  # no draw or forked child has this number
 
 
 def checksum(value: Any) -> int:
@@ -45,10 +43,12 @@ def unlike(team: Team, variables: Iterable[Variable]) -> list[Variable]:
     return [variable for variable, *checksums in zip(variables, *found) if len(set(checksums)) > 1]
 
 
-def level(team: Team, variables: Iterable[Variable]) -> None:
-    """Gives the Variables the values that they have on rank 0."""
-    for variable in unlike(team, variables) if team.size > 1 else ():
+def level(team: Team, variables: Iterable[Variable]) -> list[Variable]:
+    """Gives the Variables the values that they have on rank 0, and returns those that differed."""
+    differing = unlike(team, variables) if team.size > 1 else []
+    for variable in differing:
         variable.assign(team.from_first(variable.numpy, "is broadcasting a Variable"))
+    return differing
 
 
 def optimizers_differ(team: Team, optimizer: Optimizer) -> bool:
@@ -56,13 +56,6 @@ def optimizers_differ(team: Team, optimizer: Optimizer) -> bool:
     state = optimizer.state_dict()
     own = {key: checksum(x) for key, x in state.items() if not key.endswith(".accumulated_gradient")}
     return any(other != own for other in team.gather(own, "is comparing its optimizer"))
-
-
-def split_streams(team: Team) -> None:
-    """Gives random streams of their own to ranks that have the same one, as after `seed(0)` on each."""
-    key, counter = map(int, random.state_dict().values())
-    if key in team.gather(key, "is comparing its random stream")[: team.rank]:
-        random.seed(on_integers(key, _SPLIT + counter) % (1 << 64), stream=team.rank)
 
 
 def variables_of(nest: Any) -> list[Variable]:
@@ -91,7 +84,8 @@ def write(team: Team, path: str | os.PathLike[str], state: Any) -> None:
         checksums = {name: checksum(x) for name, x in leaves.items()}
         first = team.from_first(lambda: checksums, "is saving", *(f"has a value at {name}" for name in leaves))
         own = {name: x for name, x in leaves.items() if checksums[name] != first[name]}
-        state[OTHERS] = team.gather(own, "is saving")[1:]
+        if any(others := team.gather(own, "is saving")[1:]):
+            state[OTHERS] = others
     team.from_first(lambda: saving.save(path, state), "is saving")
 
 
@@ -122,5 +116,5 @@ def load(path: str | os.PathLike[str], into: Any = None) -> Any:
     if into is not None:
         saving.restore(into, values, str(path))
         resumed.update({id(x): x for x in variables_of(into) if not x.trainable})
-        split_streams(team)
+        streams.split(team)
     return values

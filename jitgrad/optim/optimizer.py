@@ -225,11 +225,13 @@ class Optimizer:
             raise error(ValueError, "a gradient is for a Variable that is in none of the parameter groups")
         self._state.meet(variable for _, variable in pairs)
         update = functools.partial(self._update_groups, places)
-        if self.accumulate > 1:
-            accumulation.accumulate(self._state, self.accumulate, pairs, self._prepared, update, self._advance)
-        else:
-            update(self._prepared(pairs))
-            self._advance()
+        # A hook that averages over processes also has them all draw the same random numbers.
+        with getattr(self.reduce_gradients, "around_update", contextlib.nullcontext)():
+            if self.accumulate > 1:
+                accumulation.accumulate(self._state, self.accumulate, pairs, self._prepared, update, self._advance)
+            else:
+                update(self._prepared(pairs))
+                self._advance()
 
     def _prepared(self, pairs: Pairs) -> Pairs:
         if self.reduce_gradients is not None:

@@ -5,6 +5,7 @@ import functools
 import math
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import optree
 
 from jitgrad import random, saving
 from jitgrad.distributed import state as shared
+from jitgrad.distributed import streams
 from jitgrad.distributed.parallel import DataParallel, team_of
 from jitgrad.distributed.team import Team
 from jitgrad.errors import CheckpointError, error
@@ -69,6 +71,13 @@ def _shuffled(count: int, team: Team) -> np.ndarray:
     """Rank 0's order. NumPy shuffles in linear time, where `random.permutation` sorts."""
     seed = team.from_first(lambda: random.integers(1 << 62, size=2), "is starting an epoch of fit")
     return np.random.default_rng(seed).permutation(count)
+
+
+def _make_alike(team: Team, variables: list[Variable]) -> None:
+    """Buffers may follow each rank's own rows, but one model is validated and saved."""
+    if any(x.trainable for x in shared.level(team, variables)) and team.rank == 0:
+        causes = "unlike processors, or code that changes them outside the optimizer"
+        warnings.warn(f"the ranks' weights had drifted apart, and are now rank 0's: look for {causes}", stacklevel=3)
 
 
 def _run(batches: Pass, order: np.ndarray | range, bar: Any) -> dict[str, float]:
@@ -171,7 +180,7 @@ def fit(
     examples = {"data": data} | ({} if validation is None else {"validation": validation})
     examples = {name: arrays_of(x, name, backend) for name, x in examples.items()}
     if team.size > 1:
-        settings = {"batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last}
+        settings: dict[str, Any] = {"batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last}
         settings |= {"epochs": epochs, "patience": patience, "monitor": monitor, "mode": mode}
         claims = [claim for name, arrays in examples.items() for claim in fingerprints(arrays, name)]
         team.agree(["is starting fit", *(f"has {name}={x}" for name, x in settings.items()), *claims])
@@ -191,7 +200,7 @@ def fit(
     state = {"model": model, "optimizer": optimizer, "random": random}
     history, best = (History(), {}) if checkpoint is None else _resumed(Path(checkpoint), state, team)
     shared.level(team, variables)
-    shared.split_streams(team)
+    streams.split(team)
     best = best if patience and best.get("goal") == (monitor, mode) else {}
     waited = history.epochs - 1 - best["epoch"] if best else 0
     while history.epochs < epochs and not (patience and waited >= patience):
@@ -199,7 +208,7 @@ def fit(
         with _bar(progress, f"epoch {history.epochs + 1}/{epochs}", steps) as bar:
             with _mode(roots, training=True):
                 figures = _run(training, order, bar)
-            shared.level(team, [x for x in variables if not x.trainable])
+            _make_alike(team, variables)
             if held_out:
                 with _mode(roots, training=False):
                     figures |= {VALIDATION + k: x for k, x in _run(held_out, range(held_out.count), bar).items()}

@@ -2,6 +2,7 @@
 
 import os
 import signal
+import warnings
 
 import numpy as np
 import pytest
@@ -40,6 +41,13 @@ def match_one_process(folder):
         np.testing.assert_allclose(list(history.values()), list(wanted.values()), rtol=1e-9)
         assert history.best_epoch == wanted.best_epoch and history.epochs < 40
         assert_alike((bits(model), dict(history)))
+
+    variable = jg.Variable(np.ones(4))
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        optimizer, drift = DataParallel(optim.SGD([variable])), lambda _: variable.assign(rank)
+        options = {"epochs": 2, "callback": drift, "backend": "numpy"}
+        jg.fit(variable, lambda x: (x @ variable).mean(), optimizer, examples(8)[0], **options)
+    assert ["drifted apart" in str(x.message) for x in caught] == [True] * (rank == 0)
 
     path = f"{folder}/{rank}.safetensors"
     history = fitted(DataParallel, 0, 8, callback=lambda history: rank == 1, checkpoint=path, progress=True)[1]

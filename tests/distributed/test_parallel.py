@@ -1,6 +1,8 @@
 """Steps on real ranks. The oracle is one process that takes the joined batch, which each rank also runs."""
 
 import copy
+import functools
+import itertools
 import os
 import sys
 
@@ -20,6 +22,11 @@ class Lion(optim.Optimizer):
         moment = self.slot(variable, "moment")
         variable -= lr * np.tanh(0.9 * moment + 0.1 * gradient)
         moment.assign(0.99 * moment + 0.01 * gradient)
+
+
+class Langevin(optim.Optimizer):
+    def update(self, variable, gradient, lr):
+        variable -= lr * (gradient + jg.random.normal(size=variable.shape))
 
 
 def squaring(model):
@@ -113,6 +120,23 @@ def average_statistics_and_split_streams():
     assert len(set(distributed.gather(float(jg.random.uniform())))) == distributed.size()
 
 
+def add_the_same_noise():
+    """Each rank's stream goes on by as many draws, and rank 0's gives the noise."""
+    for accumulate, run in itertools.product([1, 2], [lambda f: f, jg.jit(backend="numpy")]):
+        results = []
+        for wrap in (DataParallel, lambda optimizer: optimizer):
+            jg.random.seed(0)
+            variable = jg.Variable(np.zeros(3))
+            optimizer = wrap(Langevin([variable], lr=1.0, accumulate=accumulate))
+            step = run(functools.partial(optimizer.apply_gradients, [(np.zeros(3), variable)]))
+            for _ in range(4):
+                step()
+            results.append((variable.numpy().tolist(), int(jg.random.state_dict()["counter"])))
+            keys = distributed.gather(int(jg.random.state_dict()["key"]))
+            assert len(set(keys)) == (distributed.size() if wrap is DataParallel else 1)
+        assert results[0] == results[1] and all(results[0][0])
+
+
 def send_only_when_due():
     model, team, sent = network(seed=0), distributed.team.current(), []
     step = DataParallel(optim.SGD(model, lr=0.1, accumulate=3)).minimize(loss_of(model), backend="numpy")
@@ -157,6 +181,7 @@ def everything():
     average_any_gradients("numpy")
     broadcast_the_start()
     average_statistics_and_split_streams()
+    add_the_same_noise()
     send_only_when_due()
     start_buckets_during_the_backward_pass()
     inspect_a_step("numpy")

@@ -45,4 +45,4 @@ def _view(address: int, access: Access, shape: Shape) -> np.ndarray:
     memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(
         address + access.offset * dtype.itemsize
     )
-    return np.ndarray(shape, dtype, memory)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)

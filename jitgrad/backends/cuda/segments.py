@@ -30,7 +30,8 @@ class _HostCall:
 
     def __init__(self, routine: Routine, planner: Planner) -> None:
         self._run = routine.options["function"].run
-        self._inputs, self._outputs = [], []
+        self._inputs: list[tuple[np.ndarray, int]] = []  # each array, and its address on the GPU
+        self._outputs: list[tuple[np.ndarray, int]] = []
         for access, shape in zip(routine.inputs, routine.shapes):
             assert access.buffer
             dtype = access.buffer.dtype
