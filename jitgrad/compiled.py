@@ -46,7 +46,7 @@ MOST_VARIANTS = 4  # of one signature, which differ in what their guards expect
 Parameters = Sequence[Dynamic | Static]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Trace:
     parameters: Parameters  # keeps static objects alive, so that no other takes the id in a key
     graph: Graph
@@ -247,14 +247,14 @@ class Compiled:
                 self._traces.move_to_end(key)
             if trace is None or (bound and trace.era is not shortcuts.era):
                 with progress.shown(function_name(self.function)):
-                    found, trace = trace, trace or self._trace(backend, structure, parameters)
-                    if not found:
+                    if trace is None:
+                        trace = self._trace(backend, structure, parameters)
                         self._traces[key] = [trace, *variants][:MOST_VARIANTS]
                     if len(self._traces) > MOST_SIGNATURES:
                         self._traces.popitem(last=False)
                     if bound:
                         self._bind(trace, backend)
-                if not found and not self._counter:  # which has a warning of its own
+                if trace not in variants and not self._counter:  # which has a warning of its own
                     self._retracing.note(key, trace.names, variants[0].names if variants else None)
         return trace, arguments
 

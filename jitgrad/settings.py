@@ -4,7 +4,7 @@ import contextlib
 import operator
 from collections.abc import Iterator
 
-from jitgrad.errors import error
+from jitgrad.errors import TraceError, error
 from jitgrad.shortcuts import shortcuts
 from jitgrad.trace.scope import active
 
@@ -20,10 +20,16 @@ def debug_nans(enabled: bool = True) -> Iterator[None]:
 
     if not isinstance(enabled, bool):
         raise error(TypeError, f"debug_nans takes True or False, not {type(enabled).__name__}")
-    outer, active.nans = active.nans, Watch() if enabled else None
+    scope, watch = active.scope, Watch()
+    taping = scope is not None and scope.eager and scope.arrays is not None
+    if scope and not taping and enabled != bool(active.nans):
+        raise error(TraceError, "debug_nans cannot be switched inside a traced function: put it around the call")
+    outer, active.nans = active.nans, watch if enabled else None
     try:
         with shortcuts.held() if enabled else contextlib.nullcontext():
             yield
+        if enabled and not outer and scope and taping:  # the tape's block ends after this one
+            watch.check_tape(scope, [x.node for ref in scope.arrays or () if (x := ref()) is not None])
     finally:
         active.nans = outer
 

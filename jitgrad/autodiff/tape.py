@@ -142,7 +142,7 @@ class GradientTape:
         block.__exit__(None, None, None)
         self._release()
         if active.nans and active.scope is None and not any(failure):
-            active.nans.check_tape(scope)
+            active.nans.check_tape(scope, [node for _, node, *_ in scope.suspended])
 
     def _joined(self) -> AbstractContextManager[None]:
         if self._spent:

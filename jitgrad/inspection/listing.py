@@ -12,7 +12,7 @@ from jitgrad.inspection.picture import Picture
 from jitgrad.inspection.summaries import Outline, Summary, brief, shortened
 from jitgrad.inspection.units import plural
 from jitgrad.limits import readable
-from jitgrad.lower.program import Buffer, Check, Jump, Program
+from jitgrad.lower.program import Buffer, Check, Jump, Program, is_host_call
 
 
 class Listing(Program):
@@ -48,7 +48,7 @@ class Listing(Program):
     def source(self, number: int) -> str:
         """The Python source that this backend has Numba compile for one instruction. It needs no GPU."""
         instruction = self.instructions[self._checked(number)]
-        if self.backend == "numpy" or isinstance(instruction, Check | Jump):
+        if self.backend == "numpy" or isinstance(instruction, Check | Jump) or is_host_call(instruction):
             return "".join(f"# {line}\n" for line in self.steps(number).splitlines())
         return backends.load(f"{self.backend}.listing").source_of(self, instruction)
 

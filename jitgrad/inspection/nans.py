@@ -83,9 +83,8 @@ class Watch:
         if variable is not None and variable not in scope.undo:
             scope.undo[variable] = variable._storage.read()
 
-    def check_tape(self, scope: Scope) -> None:
+    def check_tape(self, scope: Scope, alive: Sequence[Node]) -> None:
         """At the end of a tape's block: the arrays that are still alive, and that no other was computed from."""
-        alive = [node for _, node, *_ in scope.suspended]
         used = {*ancestors(x for node in alive for x in node.inputs)}
         self.check(scope, [x for x in alive if x not in used and x.op != "identity" and x.inputs])
         scope.undo.clear()

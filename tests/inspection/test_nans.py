@@ -227,6 +227,18 @@ def test_a_tape_reports_at_the_end_of_its_block_or_in_its_gradient():
     assert "the gradient of sqrt made an infinity in the backward pass" in report(tape.gradient, y, x)
 
 
+def test_the_block_may_lie_inside_a_tape_but_not_inside_a_traced_function(transform):
+    with pytest.raises(FloatingPointError, match="sqrt made NaN"), jg.GradientTape() as tape, jg.debug_nans():
+        _ = np.sqrt(tape.watch(X))
+
+    def careful(x):
+        with jg.debug_nans():
+            return np.log(x)
+
+    with pytest.raises(jg.TraceError, match="around the call"):
+        transform(careful)(X)
+
+
 def test_the_block_nests_and_covers_only_its_own_thread(backend):
     logarithm, results = jg.jit(lambda x: np.log(x), backend=backend), []
     logarithm(X)
