@@ -141,7 +141,10 @@ STATIC, SCALAR, ARRAY = range(3)
 
 
 class Watch(NamedTuple):
-    """A guard. One of `SAME_BYTES` compares `key` bytes at `owner` and `expected`."""
+    """A guard. `SAME_BYTES` compares `key` bytes at `owner` and `expected`, and `SAME_WORD` the word at `owner`.
+
+    `SKIP` passes over `key` watches if the word at `owner` is as expected. `NOTE`, the last of those, renews that.
+    """
 
     form: int
     owner: int
@@ -149,7 +152,7 @@ class Watch(NamedTuple):
     expected: int
 
 
-SAME_ATTRIBUTE, SAME_ITEM, SAME_LENGTH, SAME_BYTES = range(4)
+SAME_ATTRIBUTE, SAME_ITEM, SAME_LENGTH, SAME_BYTES, SAME_ELEMENT, SAME_WORD, SKIP, NOTE = range(8)
 
 
 class Result(NamedTuple):

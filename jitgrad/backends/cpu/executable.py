@@ -13,6 +13,7 @@ from jitgrad.backends import interface
 from jitgrad.backends.cpu import attention, blocks, host, loader, loops, pool, source, target, tasks, tuning
 from jitgrad.backends.cpu.clock import Clock
 from jitgrad.backends.cpu.form import Form, form_of
+from jitgrad.backends.cpu.watches import watches_of
 from jitgrad.backends.cpu.workspace import Workspace
 from jitgrad.backends.interface import Dynamic, Static
 from jitgrad.errors import error
@@ -190,18 +191,6 @@ def _on_stop(program: Program, slots: int, host_calls: dict[int, host.HostCall],
     raise check.failure.exception(ctypes.c_int64.from_address(address).value)
 
 
-def _watch(kept: blocks.Words, guard: Guard) -> list[blocks.Watch]:
-    if guard.kind == "bytes":
-        start, (pieces, length) = kept.data(guard.owner), guard.owner.shape
-        copy = kept.data(guard.expected)
-        step = guard.owner.strides[0]
-        return [blocks.Watch(blocks.SAME_BYTES, start + i * step, length, copy + i * length) for i in range(pieces)]
-    if guard.kind == "length":
-        return [blocks.Watch(blocks.SAME_LENGTH, kept.object(guard.owner), 0, guard.expected)]
-    form = blocks.SAME_ATTRIBUTE if guard.kind == "attribute" else blocks.SAME_ITEM
-    return [blocks.Watch(form, *map(kept.object, (guard.owner, guard.key, guard.expected)))]
-
-
 class Executable(interface.Executable):
     def __init__(self, program: Program, workspace: Workspace | None = None) -> None:
         super().__init__(program)
@@ -273,7 +262,7 @@ class Executable(interface.Executable):
                 kind = kept.object(parameter.kind if form == blocks.SCALAR else np.ndarray)
                 expected.append(blocks.Parameter(form, kind, slot, *array(parameter.shape, parameter.dtype)))
                 slot += 1
-        watches = [watch for guard in guards for watch in _watch(kept, guard)]
+        watches = watches_of(kept, guards)
         results = [blocks.Result(x.number, *array(x.shape, x.dtype)) for x in self.program.of_kind("result")]
         call = blocks.Call(
             parameters=kept.block(expected),

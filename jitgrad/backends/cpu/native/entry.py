@@ -7,11 +7,15 @@ from jitgrad.backends.cpu.blocks import (
     HOLDER,
     LOCK,
     NEXT_TASK,
+    NOTE,
     REENTERED,
     SAME_ATTRIBUTE,
     SAME_BYTES,
+    SAME_ELEMENT,
     SAME_LENGTH,
+    SAME_WORD,
     SIZE,
+    SKIP,
     STATIC,
     WAITING,
     WORD,
@@ -37,6 +41,7 @@ from jitgrad.backends.cpu.native.vector import I32
 HEADER, TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__
 DATA, RANK, SHAPE, DESCRIPTOR, FLAGS = 0, 1, 2, 5, 6
 CONTIGUOUS_AND_ALIGNED = 0x101
+WATCH_WORDS = len(Watch._fields)
 
 read_parameter, read_watch, read_result = reader(Parameter), reader(Watch), reader(Result)
 incref, decref = c_function("Py_IncRef"), c_function("Py_DecRef")
@@ -66,9 +71,23 @@ def accepts(block: int, arguments: int, count: int) -> bool:
             for axis in range(rank):
                 if words(fields[SHAPE])[axis] != words(parameter.shape)[axis]:
                     return False
-    for i in range(call.watch_count):
+    i = 0
+    while i < call.watch_count:
         form, owner, key, expected = read_watch(call.watches, i)
-        if form == SAME_BYTES:
+        i += 1
+        if form == SKIP:
+            if words(owner)[0] == expected:
+                i += key
+            continue
+        if form == SAME_WORD:
+            found = words(owner)[0]
+        elif form == SAME_ELEMENT:
+            length, items = words(owner + HEADER)[0], words(owner + HEADER)[1]
+            found = words(items)[key] if key < length else 0
+        elif form == NOTE:
+            words(call.watches)[WATCH_WORDS * (i - key) - 1] = words(owner)[0]  # the last word of its `SKIP`
+            continue
+        elif form == SAME_BYTES:
             found = expected + memcmp(owner, expected, key)
         elif form == SAME_LENGTH:
             found = get_length(owner)

@@ -1,0 +1,103 @@
+"""Guards as the rows that the native entry checks on every call.
+
+A call into CPython costs about ten times what reading a word does, so a guard reads the object's own memory where it
+can. Up to Python 3.12 a dict has a version that every change advances, and one word then stands for all its guards.
+"""
+
+import collections
+import ctypes
+import gc
+import inspect
+import sys
+import types
+from collections.abc import Sequence
+from typing import Any
+
+from jitgrad.backends.cpu import blocks
+from jitgrad.backends.cpu.blocks import WORD, Watch
+from jitgrad.trace.guards import Guard
+
+_FIELDS = object.__basicsize__  # where a cell's contents, a list's length and a dict's length are
+_VERSION = _FIELDS + WORD
+_MISSING = object()
+
+
+def _word(address: int) -> int:
+    return ctypes.c_int64.from_address(address).value
+
+
+def _dicts_have_versions() -> bool:
+    if sys.version_info >= (3, 13):  # attributes may be stored without a word to the dict
+        return False
+    probe = {0: 0}
+    before = _word(id(probe) + _VERSION)
+    probe[0] = 1
+    return _word(id(probe) + _VERSION) > before
+
+
+_VERSIONED = _dicts_have_versions()
+
+
+def _dict_of(guard: Guard) -> tuple[dict[Any, Any], int] | None:
+    """The plain dict that alone decides a guard, and the address of its owner's pointer to it if that can change."""
+    owner, name = guard.owner, guard.key
+    if guard.kind in ("item", "length"):
+        return (owner, 0) if type(owner) is dict else None
+    if guard.kind != "attribute" or not hasattr(owner, "__dict__"):
+        return None
+    if isinstance(owner, type):
+        own, pointer = gc.get_referents(vars(owner))[0], 0
+        if hasattr(type(owner), name) and name != "__call__":
+            return None
+    elif type(owner).__getattribute__ in (object.__getattribute__, types.ModuleType.__getattribute__):
+        find = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(("_PyObject_GetDictPtr", ctypes.pythonapi))
+        own, pointer = vars(owner), find(owner)
+        if not pointer or _word(pointer) != id(own) or inspect.getattr_static(owner, name, None) is not guard.expected:
+            return None
+    else:
+        return None
+    return (own, pointer) if type(own) is dict and own.get(name, _MISSING) is guard.expected else None
+
+
+def _alone(kept: blocks.Words, guard: Guard) -> list[Watch]:
+    if guard.kind == "bytes":
+        start, (pieces, length) = kept.data(guard.owner), guard.owner.shape
+        if (pieces, length, start % WORD) == (1, WORD, 0):
+            return [Watch(blocks.SAME_WORD, start, 0, _word(guard.expected.ctypes.data))]
+        copy, step = kept.data(guard.expected), guard.owner.strides[0]
+        return [Watch(blocks.SAME_BYTES, start + i * step, length, copy + i * length) for i in range(pieces)]
+    owner, is_list = kept.object(guard.owner), type(guard.owner) is list
+    if guard.kind == "length":
+        form, place = (blocks.SAME_WORD, owner + _FIELDS) if is_list else (blocks.SAME_LENGTH, owner)
+        return [Watch(form, place, 0, guard.expected)]
+    expected = kept.object(guard.expected)
+    if isinstance(guard.owner, types.CellType):
+        return [Watch(blocks.SAME_WORD, owner + _FIELDS, 0, expected)]
+    if is_list:
+        return [Watch(blocks.SAME_ELEMENT, owner, guard.key, expected)]
+    form = blocks.SAME_ATTRIBUTE if guard.kind == "attribute" else blocks.SAME_ITEM
+    return [Watch(form, owner, kept.object(guard.key), expected)]
+
+
+def watches_of(kept: blocks.Words, guards: Sequence[Guard]) -> list[Watch]:
+    watches: list[Watch] = []
+    groups: dict[int, list[Watch]] = collections.defaultdict(list)
+    pointers: dict[int, int] = {}
+    for guard in guards:
+        if _VERSIONED and (found := _dict_of(guard)):
+            own, pointer = found
+            kept.object(guard.owner)
+            kind = "length" if guard.kind == "length" else "item"
+            groups[id(own)] += _alone(kept, guard._replace(kind=kind, owner=own))
+            pointers.update({pointer: id(own)} if pointer else {})
+        else:
+            watches += _alone(kept, guard)
+    watches += [Watch(blocks.SAME_WORD, pointer, 0, own) for pointer, own in pointers.items()]
+    for own, group in groups.items():
+        version = own + _VERSION
+        watches += [
+            Watch(blocks.SKIP, version, len(group) + 1, -1),
+            *group,
+            Watch(blocks.NOTE, version, len(group) + 1, 0),
+        ]
+    return watches
