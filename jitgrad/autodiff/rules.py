@@ -84,6 +84,12 @@ def _slide(dy: Any, y: Any, x: Any, axis: int, count: int, size: int, stride: in
     return (Array(total),)
 
 
+@gradient_of("correlation")
+def _correlation(dy: Any, y: Any, a: Any, v: Any) -> tuple[Any, Any]:
+    """The rule of `slide` would write out a step for each tap."""
+    return np.convolve(dy, v), np.correlate(a, dy)
+
+
 def _survivors(cleared: Node) -> Node:
     """False in each window that a run of overwrites has cleared of its gradient."""
     mask = build.constant(True, build.BOOL, cleared.shape)

@@ -22,6 +22,7 @@ from jitgrad.lower.materialise import GENERATED, Read
 _FEEDING = frozenset({*ELEMENTWISE, "matmul", "gather"})  # kernels that elementwise work can join in their own shape
 _FOLLOWING = frozenset({*REDUCTIONS, "place", "join"})  # these work as well with their axes in any order
 _ORDERED = frozenset({"scatter", "put", *build.SEVERAL})  # these need C order
+_SHORT_WINDOW = 7
 _WORTH_COPYING = 1 << 14  # reads
 
 
@@ -97,7 +98,9 @@ class _Arranger:
         for (source, layout), shape in {self.read(x): x.shape for x in leaves}.items():
             long = [axis for axis, length in enumerate(shape) if length > 1]
             if source.op not in GENERATED and source not in self._indifferent and all(layout.strides[i] for i in long):
-                moved = dict(zip(long, sorted(long, key=lambda axis: -abs(layout.strides[axis]))))
+                # Sliding windows tie with their places, and a short one makes a poor row.
+                keys = {axis: (-abs(layout.strides[axis]), shape[axis] > _SHORT_WINDOW) for axis in long}
+                moved = dict(zip(long, sorted(long, key=keys.__getitem__)))
                 votes[tuple(moved.get(axis, axis) for axis in range(len(shape)))] += 1
         return votes
 

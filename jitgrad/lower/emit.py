@@ -189,7 +189,8 @@ def _fused(kernel: _Kernel) -> Fused:
     reduced = _arranged([axes[i] for i in space.reduced], weights)
     chunk, chunked_axis = 0, -1
     if space.parts > 1:
-        length, chunked_axis = max((length, i) for i, (length, _) in enumerate(reduced))
+        length = max(_lengths(reduced))
+        chunked_axis = _lengths(reduced).index(length)  # of equals, the outermost
         grain = 64 if length >= 512 * space.parts else 1  # long parts start on whole vectors
         chunk = -(-length // (space.parts * grain)) * grain
         partial = [i in stored and not stored[i].inner for i in range(len(operands))]

@@ -3,6 +3,7 @@
 Every choice here depends on shapes alone, so a result never depends on the number of threads.
 """
 
+import functools
 import itertools
 import math
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from jitgrad.lower.layout import squeezed
 from jitgrad.lower.rewrite import rewrite, table
 from jitgrad.lower.simplify import trivial_reduction
 
+_TINY_SIDE = 4
 _MOST_TILES = 64  # bounds the walk down a chain of updates
 
 
@@ -47,6 +49,16 @@ def _thin_product(node: Node) -> Node | None:
     rank = len(a.shape)
     terms = build.elementwise("multiply", build.reshape(a, (*a.shape, 1)), _with_axis(b, rank - 2))
     return build.reshape(build.reduce("sum", terms, (rank - 1,)), node.shape)
+
+
+def _tiny_products(node: Node) -> Node | None:
+    """Stacks of tiny matrices fill no register tile. Written out term by term, several fit one vector."""
+    a, b = node.inputs
+    rank, depth = len(node.shape), a.shape[-1]
+    if "folds" in node.attributes or rank < 3 or max(depth, *node.shape[-2:]) > _TINY_SIDE:
+        return None
+    sides = ((_span(a, rank - 1, range(k, k + 1)), _span(b, rank - 2, range(k, k + 1))) for k in range(depth))
+    return functools.reduce(partial(build.elementwise, "add"), (build.elementwise("multiply", *x) for x in sides))
 
 
 def _with_axis(x: Node, axis: int) -> Node:
@@ -185,6 +197,7 @@ def _split_reduction(tuning: Tuning, node: Node) -> Node | None:
 
 def expand(graph: Graph, tuning: Tuning) -> Graph:
     rules = table(
+        (("matmul",), _tiny_products),
         (("matmul",), _thin_product),
         (("matmul",), _gathered_product),
         (("matmul",), partial(_split_product, tuning)),

@@ -14,6 +14,7 @@ from jitgrad.trace.indexing import along
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
 from jitgrad.trace.reductions import floating
 from jitgrad.trace.shapes import array, asarray, axes_of, axis_of, broadcast_to, concatenate, moveaxis
+from jitgrad.trace.stable import named
 from jitgrad.trace.ufuncs import common_dtype, where
 
 _MOST_COMPARED = 32  # a table up to this long is searched by comparing with all of it
@@ -128,6 +129,12 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Arr
     return where(x < xp[0], fp[0] if left is None else left, inside)
 
 
+@named
+def correlation(a: Any, v: Any) -> Any:
+    """The product of each whole window of `a` with `v`."""
+    return Array(build.slide(a.node, 0, a.size - v.size + 1, v.size)) @ v
+
+
 def _correlation(a: Array, v: Array, mode: str) -> Array:
     """For a signal `a` that is no shorter than the filter `v`."""
     taps = v.size
@@ -137,7 +144,7 @@ def _correlation(a: Array, v: Array, mode: str) -> Array:
     a = pad(a, widths[mode])
     length = a.size - taps + 1
     if taps > _MOST_TAPS:
-        return _picked(a, positions(length)[:, None] + positions(taps)) @ v
+        return correlation(a, v)
     first, *others = (a[i : i + length] * v[i] for i in range(taps))
     return sum(others, first)
 

@@ -19,9 +19,12 @@ SHORT_ROW_VECTORS = 16
 WINDOW_SIDE, WINDOW_VECTORS, WINDOW_CYCLES = 5, 4, 400  # what is unrolled; the last bounds the size of the code
 SAVED_VECTORS, MOST_SAVED = 256, 4  # the stack's room for each value that passes share, and for how many
 MOST_CROSSED = 4
+NARROW_SHARE, PACKED_SHARE = 0.7, 0.85  # of a vector's lanes: what a narrow row leaves in use, and what a pack should
 TRIP_CYCLES = 200  # a longer trip has work enough to overlap, and is slow to compile
 
-STRIDES = {"repeated": 0, "adjacent": 1, "reversed": -1, "alternate": 2}  # those that need no hardware gather
+# Those that need no hardware gather.
+STRIDES = {"repeated": 0, "adjacent": 1, "reversed": -1, "alternate": 2, "every third": 3, "every fourth": 4}
+Spacing = str | tuple[int, ...]
 _SPACINGS = {stride: name for name, stride in STRIDES.items()}
 
 _CYCLES_PER_VECTOR = {
@@ -47,13 +50,14 @@ class Form(NamedTuple):
     vector_axis: int
     lanes: int
     # Each operand along its vectors: one of `STRIDES`, or `spread`, or `crossed`: spread, but adjacent along the
-    # axis before, so that a square of it can be transposed.
-    spacings: tuple[str, ...]
+    # axis before, so that a square of it can be transposed. Along a pack, it is `repeated` or its strides.
+    spacings: tuple[Spacing, ...]
     blocked: bool = False  # short rows go in blocks, and what is one value for a row is a vector for the block
     window: tuple[int, ...] = ()  # the lengths of the innermost loops that are unrolled, vectors aside
     extent: str = "any"  # of the vector axis: or `part` of a vector, `one`, or `whole` vectors
     together: int = 1  # the vectors in each trip, whose chains of arithmetic overlap
     saved: tuple[int, ...] = ()  # the steps that later passes read back instead of computing
+    packed: bool = False  # the window's axes lie within a vector, at several positions of the vector axis
 
     @property
     def unrolled(self) -> dict[int, int]:
@@ -74,7 +78,9 @@ def _vector_axis(fused: Fused) -> int:
     if fused.kept[-1] == 1:
         return last_kept + len(fused.reduced)
     moving = [fused.operands[step.operand] for step in fused.steps if step.inner and step.operand >= 0]
-    axes = (last_kept + len(fused.reduced), last_kept)
+    last = last_kept + len(fused.reduced)
+    window = fused.reduced[-1] <= WINDOW_SIDE and not _may_be_batch(fused, last)  # too short to win a tie
+    axes = (last_kept, last) if window else (last, last_kept)
     return min(axes, key=lambda axis: sum(x.strides[axis] not in (0, 1) for x in moving))
 
 
@@ -86,7 +92,7 @@ def _may_be_batch(fused: Fused, axis: int) -> bool:
     return strides is None or abs(strides[axis]) == max(map(abs, strides))
 
 
-def _spacing(operand: Access, axis: int) -> str:
+def _spacing(operand: Access, axis: int) -> Spacing:
     return _SPACINGS.get(operand.strides[axis], "spread")
 
 
@@ -139,9 +145,37 @@ def _run_form(fused: Fused, form: Form, target: Target) -> Form:
     return form._replace(together=_together(form, target))
 
 
+def _narrow_form(fused: Fused, form: Form, target: Target, operands: list[Access], count: int) -> Form | None:
+    """If the last few axes would leave most lanes idle, vectors run along the axis before them."""
+    axis, row = form.vector_axis - count, fused.kept[-count:]
+    size, used = math.prod(row), row[-1] / (-(-row[-1] // form.lanes) * form.lanes)
+    if axis < 0 or used > NARROW_SHARE or any(step.op in ("put", "gather") for step in fused.steps):
+        return None
+    if not all(_is_fixed(fused, i) for i in range(axis + 1, form.rank)):
+        return None
+    rows = fused.kept[axis] if _is_fixed(fused, axis) else math.inf
+    form = form._replace(vector_axis=axis, window=row)
+    most = target.tile_vectors if 4 * sum(map(_cycles, fused.steps)) <= TRIP_CYCLES else 2
+    widths = [form.lanes * n for n in (1, 2, 4) if _together(form._replace(spacings=()), target) <= n <= most]
+    lanes = next((n for n in widths if n - n % size >= PACKED_SHARE * n), 0)
+    near = all(
+        min(x.strides[axis:]) >= 0 and np.dot(x.strides[axis:], [lanes // size - 1, *np.subtract(row, 1)]) < 2 * lanes
+        for x in operands
+    )
+    if lanes and near and rows >= lanes // size:
+        spacings = tuple(x.strides[axis:] if any(x.strides[axis:]) else "repeated" for x in operands)
+        return form._replace(lanes=lanes, spacings=spacings, packed=True)
+    spacings = tuple(_spacing(x, axis) for x in operands)
+    unrolls = count == 1 and size <= WINDOW_VECTORS and size * sum(map(_cycles, fused.steps)) <= WINDOW_CYCLES
+    return form._replace(spacings=spacings) if unrolls and rows >= form.lanes and "spread" not in spacings else None
+
+
 def _map_form(fused: Fused, form: Form, target: Target) -> Form:
     if any(step.op == "put" for step in fused.steps):
         return form  # of two writes to one place, the later must stay later
+    for count in (2, 1):
+        if narrow := _narrow_form(fused, form, target, fused.operands, count):
+            return narrow
     crossed = [
         step.operand
         for step in fused.steps

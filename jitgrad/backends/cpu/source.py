@@ -30,7 +30,7 @@ class _Kernel:
 
     def __init__(self, form: Form) -> None:
         self.form, self.steps, self.write = form, form.steps, Writer()
-        self.indices = [f"i{axis}" for axis in range(form.rank)]
+        self.indices = [f"i{axis}" for axis in range(form.vector_axis + 1 if form.packed else form.rank)]
         self.computed: set[int] = set()
         self.crossed = [
             i for i, x in enumerate(form.steps) if x.op in ("load", "store") and form.spacings[x.operand] == "crossed"
@@ -40,11 +40,13 @@ class _Kernel:
         form = self.form
 
         def walk(axis: int) -> str:
+            if axis == form.vector_axis and form.packed:
+                return f"packs(axis{axis}, lanes={form.lanes}, row={form.window})"
             if axis == form.vector_axis and form.lanes > 1:
                 return f"vectors(axis{axis}, lanes={form.lanes}, extent={form.extent!r}, together={form.together})"
             return f"unrolled({form.unrolled[axis]})" if axis in form.unrolled else f"each(axis{axis})"
 
-        axes = list(axes)
+        axes = [axis for axis in axes if axis < len(self.indices)]
         plain = list(itertools.takewhile(lambda axis: walk(axis).startswith("each"), axes))
         if len(plain) <= _MOST_NESTED:
             return [f"for i{axis} in {walk(axis)}" for axis in axes]
@@ -88,7 +90,8 @@ class _Kernel:
             if step.operand >= 0 and step.op != "constant":
                 kind = "positions" if step.op == "iota" else "operand"
                 write(f"x{step.operand} = frame.{kind}({step.dtype!r}, {form.rank}, {form.spacings[step.operand]!r})")
-        write(*(f"tile = frame.tile({step.dtype!r}, {form.rank})" for step in self.steps if step.op == "product"))
+        for dtype in (step.dtype for step in self.steps if step.op == "product"):
+            write(f"tile = frame.tile({dtype!r}, {form.rank}, {form.spacings[-1]!r})")
         write(*(f"v{i} = frame.constant({x.dtype!r})" for i, x in enumerate(self.steps) if x.op == "constant"))
         for axis in range(form.rank):
             write(f"axis{axis} = frame.kept({axis})" if axis < form.kept_rank else f"axis{axis} = frame.reduced()")

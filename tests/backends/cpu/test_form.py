@@ -78,6 +78,31 @@ def test_transposed_operands_are_read_and_written_up_to_their_edges(dtype):
         assert_as_numpy(function, whole_numbers(shape, dtype), whole_numbers(shape, dtype, seed=1))
 
 
+@pytest.mark.parametrize(("dtype", "width"), [("float32", 3), ("float32", 10), ("float64", 5), ("uint8", 6)])
+def test_narrow_rows_share_vectors_and_leave_their_neighbours_alone(dtype, width):
+    def function(x, wider, bias):
+        y = wider.copy()
+        y[:, 1:] = x * bias + wider[:, :1] + np.arange(width, dtype=dtype, like=x)
+        return y, x > bias
+
+    assert any(
+        form.packed for form in forms(function, *(np.ones(x, dtype) for x in [(9, width), (9, width + 1), width]))
+    )
+    for rows in (2, 15, 64, 40_001):
+        shapes = (rows, width), (rows, width + 1), (width,)
+        assert_as_numpy(function, *(whole_numbers(shape, dtype, seed=i) for i, shape in enumerate(shapes)))
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("side", [2, 3, 4])
+def test_stacks_of_tiny_matrices_multiply_and_move_their_axes(side, dtype):
+    def function(a, b):
+        return a @ b.mT, np.moveaxis(a[:, 0], 0, 1) + 1, np.moveaxis(b.reshape(side, -1), 0, 1) + 1
+
+    for count in (2, 333):
+        assert_as_numpy(function, *(whole_numbers((count, side, side), dtype, seed=seed) for seed in (0, 1)))
+
+
 def test_a_row_does_not_depend_on_its_place_in_a_block():
     x, softmax = np.random.default_rng(0).normal(size=(40, 65)).astype(np.float32), jg.jit(nn.softmax, backend="cpu")
     np.testing.assert_array_equal(softmax(x[3:]), softmax(x)[3:])
@@ -92,6 +117,7 @@ def test_a_row_does_not_depend_on_its_place_in_a_block():
         (lambda x: np.tanh(x.T), (20,)),
         (lambda x: x.max((1, 3)), (2, 3, 2, 16)),
         (lambda x: x.sum((0, 2)), (8, 4)),
+        (lambda x: np.tanh(x + x[0]), (3,)),
     ],
 )
 def test_the_batch_size_does_not_change_a_form(function, shape):

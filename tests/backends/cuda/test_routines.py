@@ -19,7 +19,8 @@ def simulate():
     routines.LONGEST_WALK = 8  # so that a short row has parts, and parts of parts
 
     def function(x, counts):
-        return np.cumsum(x[:1]), np.cumprod(counts, 1), np.argsort(x, stable=True), np.argsort(counts, stable=True)
+        scans = np.cumsum(x[:1]), np.cumprod(counts, 1), np.cumsum(counts, 0)
+        return *scans, np.argsort(x, stable=True), np.argsort(counts, stable=True), np.sort(x)
 
     x = np.round(normal(2, 70, dtype=np.float32) * 2)
     x[1, ::9] = np.nan

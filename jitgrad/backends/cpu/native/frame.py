@@ -1,11 +1,14 @@
 """What the source of a fused kernel is written in: its operands, loops and running totals."""
 
+import functools
+import math
+import operator
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgrad.backends.cpu.form import STRIDES
+from jitgrad.backends.cpu.form import STRIDES, Spacing
 from jitgrad.backends.cpu.native.functions import FUNCTIONS
 from jitgrad.backends.cpu.native.vector import (
     INDEX,
@@ -14,6 +17,7 @@ from jitgrad.backends.cpu.native.vector import (
     Value,
     cast,
     constant,
+    constants,
     first_lanes,
     lane_numbers,
     loop,
@@ -22,6 +26,7 @@ from jitgrad.backends.cpu.native.vector import (
 )
 from jitgrad.backends.passes import expression
 from jitgrad.graph.elementwise import neutral
+from jitgrad.lower.program import Fold
 
 Bounds = tuple[Value, Value]
 
@@ -34,6 +39,7 @@ class Index(NamedTuple):
     mask: Value | None = None
     count: Any = None  # of a block, its number of positions
     place: Any = None  # of a block's member, its number in the block
+    shape: tuple[int, ...] = ()  # of a pack, its rows and the axes that each row has
 
 
 def each(bounds: Bounds) -> Iterator[Index]:
@@ -70,6 +76,18 @@ def vectors(bounds: Bounds, lanes: int, extent: str = "any", together: int = 1) 
             yield Index(end, lanes, first_lanes(stop - end, lanes))
 
 
+def packs(bounds: Bounds, lanes: int, row: tuple[int, ...]) -> Iterator[Index]:
+    """As `vectors`, for rows of this shape, which are so narrow that a vector holds several."""
+    (start, stop), size = bounds, math.prod(row)
+    shape = (lanes // size, *row)
+    end = Cell(start)
+    for position in loop(start, stop - (shape[0] - 1), shape[0]):
+        yield Index(position, lanes, shape=shape)
+        end.set(position + shape[0])
+    with when(end.get() < stop):
+        yield Index(end.get(), lanes, first_lanes((stop - end.get()) * size, lanes), shape=shape)
+
+
 def blocks(bounds: Bounds, lanes: int) -> Iterator[Index]:
     """Runs of positions that are always masked, so the body is emitted once."""
     start, stop = bounds
@@ -91,35 +109,41 @@ def part(bounds: Bounds, number: Index, chunk: Value) -> Bounds:
 class Operand:
     """A strided array. A step outside the inner loops gives only the kept indices."""
 
-    def __init__(self, start: Pointer, offset: Value, strides: list[Value], spacing: str) -> None:
+    def __init__(self, start: Pointer, offset: Value, strides: list[Value], spacing: Spacing) -> None:
         self._start, self._offset, self._strides, self._spacing = start, offset, strides, spacing
+        self._known = (STRIDES[spacing],) if spacing in STRIDES else () if isinstance(spacing, str) else spacing
+
+    def _places(self, run: Index) -> list[int]:
+        """How far each lane's element is from the first's. The spare lanes of a pack repeat its last."""
+        places = Fold(run.shape or (run.lanes,), self._known).positions().tolist()
+        return places + places[-1:] * (run.lanes - len(places))
 
     def _locate(self, indices: tuple[Index, ...], every_lane: bool = False) -> tuple[Value, Index]:
         """The position of the first lane, or where need be of each; and the index that has the lanes."""
         position, run = self._offset, Index(self._offset)
         for index, stride in zip(indices, self._strides):
             if index.lanes > 1:
-                run = index
-                stride = constant(STRIDES[self._spacing], INDEX) if self._spacing in STRIDES else stride
-                across = lane_numbers(index.lanes) * stride
+                run, stride = index, constant(self._known[0], INDEX) if self._known else stride
+                across = constants(self._places(run)) if self._known else lane_numbers(run.lanes) * stride
             position = position + index.first * stride
         if run.lanes > 1 and (self._spacing == "spread" or (every_lane and self._spacing != "repeated")):
             position = position + across
         return position, run
 
     def _span(self, start: Pointer, run: Index) -> tuple[Pointer, list[int], list[int], Value | None]:
-        """For a reversed or alternate run: the lowest address, each lane's place from there, each place's lane, and
+        """For a run that takes a shuffle: the lowest address, each lane's place from there, each place's lane, and
         the places that may be touched."""
-        last = run.lanes - 1
-        if self._spacing == "reversed":
-            order = list(range(last, -1, -1))
-            return start + -last, order, order, run.mask.shuffled(order) if run.mask else None
-        lanes = [place // 2 for place in range(2 * run.lanes)]
-        even = (lane_numbers(len(lanes)) & 1) == 0
-        return start, list(range(0, len(lanes), 2)), lanes, even & run.mask.shuffled(lanes) if run.mask else even
+        places = self._places(run)
+        lowest = min(places)
+        places = [place - lowest for place in places]
+        spanned = range(1 << max(places).bit_length())
+        lanes = [places.index(place) if place in places else 0 for place in spanned]
+        masks = [run.mask.shuffled(lanes)] if run.mask else []
+        masks += [constants([place in places for place in spanned], bool)] * (len(set(places)) < len(spanned))
+        return start + lowest, places, lanes, functools.reduce(operator.and_, masks) if masks else None
 
     def _is_shuffled(self, position: Value, run: Index) -> bool:
-        return self._spacing in ("reversed", "alternate") and position.lanes < run.lanes
+        return self._spacing not in ("repeated", "adjacent") and position.lanes < run.lanes
 
     def _read(self, position: Value, run: Index) -> Value:
         if not self._is_shuffled(position, run):
@@ -174,17 +198,17 @@ class Frame:
     def word(self) -> Value:
         return self.constant(INDEX)
 
-    def _strided(self, start: Pointer, rank: int, spacing: str) -> Operand:
+    def _strided(self, start: Pointer, rank: int, spacing: Spacing) -> Operand:
         return Operand(start, self.word(), [self.word() for _ in range(rank)], spacing)
 
-    def operand(self, dtype: str, rank: int, spacing: str) -> Operand:
+    def operand(self, dtype: str, rank: int, spacing: Spacing) -> Operand:
         return self._strided(Pointer((self._slots + self.word()).load(), dtype), rank, spacing)
 
-    def positions(self, dtype: str, rank: int, spacing: str) -> Operand:
+    def positions(self, dtype: str, rank: int, spacing: Spacing) -> Operand:
         return self._strided(Pointer(self.word(), dtype), rank, spacing)
 
-    def tile(self, dtype: str, rank: int) -> Operand:
-        return self._strided(Pointer(self._scratch + self.word(), dtype), rank, "adjacent")
+    def tile(self, dtype: str, rank: int, spacing: Spacing) -> Operand:
+        return self._strided(Pointer(self._scratch + self.word(), dtype), rank, spacing)
 
     def kept(self, axis: int) -> Bounds:
         return (self._box + 2 * axis).load(), (self._box + (2 * axis + 1)).load()

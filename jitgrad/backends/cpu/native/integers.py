@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jitgrad.backends.cpu.native.floats import absolute
+from jitgrad.backends.cpu.native.floats import absolute, rarely
 from jitgrad.backends.cpu.native.vector import Cell, Value, alike, any_lane, builder, cast, where
 from jitgrad.graph.threefry import rounds
 
@@ -18,19 +18,32 @@ def _instruction(signed: str, unsigned: str, a: Value, b: Value | int) -> Value:
     return Value(getattr(builder(), signed if a.dtype.kind == "i" else unsigned)(a.ir, b.ir), a.dtype)
 
 
-def _divided(signed: str, unsigned: str, a: Value, b: Value) -> Value:
+def _divided(a: Value, b: Value) -> Value:
+    """Processors divide vectors only of floats. A float64 quotient of 32-bit integers never rounds to a whole one."""
+    if max(a.lanes, b.lanes) == 1:
+        return _instruction("sdiv", "udiv", a, b)
+    narrow = [cast(x, np.int32) for x in (a, b)]
+    ratio = cast(narrow[0], np.float64) / cast(narrow[1], np.float64)
+    result = cast(cast(ratio, np.int32), a.dtype)
+    if np.can_cast(a.dtype, np.int32):
+        return result
+    least = np.iinfo(np.int32).min if a.dtype.kind == "i" else 0
+    large = (a < least) | (a > 2**31 - 1) | (b < least) | (b > 2**31 - 1)
+    return rarely(large, lambda: _instruction("sdiv", "udiv", a, b), result)
+
+
+def _safe(divisor: Value) -> Value:
     """The processor traps on a zero divisor and on the overflow of dividing by -1; both become division by one."""
-    traps = (b == 0) | (b == -1) if a.dtype.kind == "i" else b == 0
-    return _instruction(signed, unsigned, a, where(traps, 1, b))
+    return where((divisor == 0) | (divisor == -1) if divisor.dtype.kind == "i" else divisor == 0, 1, divisor)
 
 
 def quotient(a: Value, b: Value) -> Value:
-    result = where(b == 0, 0, _divided("sdiv", "udiv", a, b))
+    result = where(b == 0, 0, _divided(a, _safe(b)))
     return where(b == -1, -a, result) if a.dtype.kind == "i" else result
 
 
 def fmod(a: Value, b: Value) -> Value:
-    return _divided("srem", "urem", a, b)
+    return a - _divided(a, _safe(b)) * _safe(b)
 
 
 def left_shift(a: Value, b: Value) -> Value:

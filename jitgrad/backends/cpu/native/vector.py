@@ -6,7 +6,7 @@ emit LLVM instructions. A value is a scalar or a vector, and a scalar that meets
 flag is set, and only `fma` fuses, so arithmetic rounds as NumPy's does.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -114,8 +114,13 @@ def constant(number: Any, dtype: Any) -> Value:
     return Value(llvm_type(dtype)(float(dtype.type(number)) if dtype.kind == "f" else int(number)), dtype)
 
 
+def constants(numbers: Sequence[int], dtype: Any = INDEX) -> Value:
+    """A vector of integers or bools."""
+    return Value(llvm_type(np.dtype(dtype), len(numbers))(list(map(int, numbers))), dtype)
+
+
 def lane_numbers(lanes: int, dtype: np.dtype = INDEX) -> Value:
-    return Value(llvm_type(dtype, lanes)(list(range(lanes))), dtype)
+    return constants(range(lanes), dtype)
 
 
 def alike(*operands: Any, lanes: int = 1) -> list[Value]:
