@@ -1,9 +1,11 @@
 """Runs a range of random programs, and prints each that fails as a script. From tests/: `python -m fuzz 0 1000`."""
 
 import argparse
+import os
 import sys
 from collections import Counter
 
+from fuzz.nesting import random_script
 from fuzz.search import report
 
 from jitgrad import backends
@@ -12,12 +14,17 @@ parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
 parser.add_argument("start", type=int, help="the first seed")
 parser.add_argument("stop", type=int, help="one past the last seed")
 parser.add_argument("--backend", choices=backends.NAMES, default="numpy")
+parser.add_argument("--largest", type=int, help="skip programs that hold more elements in all, as a simulator must")
 parser.add_argument("--tries", type=int, default=150, help="how many smaller scripts to try for each failure")
 parser.add_argument("--verbose", action="store_true", help="print each seed first, to find one that crashes")
 options = parser.parse_args()
 
+if os.environ.get("NUMBA_ENABLE_CUDASIM"):
+    sys.setswitchinterval(1e-4)  # the simulator polls its threads while holding the GIL
 counts = Counter()
 for seed in range(options.start, options.stop):
+    if options.largest and random_script(seed).size > options.largest:
+        continue
     if options.verbose:
         print(f"seed {seed}", file=sys.stderr, flush=True)
     if failure := report(seed, options.backend, counts, options.tries):

@@ -75,6 +75,10 @@ class Script:
     terms: dict = field(default_factory=dict)  # how many a name's running sum may have
     calls: int = 1
 
+    @property
+    def size(self):
+        return sum(math.prod(shape) for shape, _ in self.types.values())
+
     def named(self, letter):
         return [x for x in self.inputs if x.name[0] == letter]
 

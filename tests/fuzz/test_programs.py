@@ -32,8 +32,8 @@ def print_script(seed):
     print(random_script(seed).source("cpu", "cpu"))
 
 
-def overlapping_tiles(monkeypatch):
-    monkeypatch.setattr(sys.modules["jitgrad.lower.expand"], "_apart", lambda first, second: True)
+def wrong_transposes(monkeypatch):
+    monkeypatch.setattr(sys.modules["jitgrad.lower.arrange"], "_inverse", lambda order: order)
 
 
 def inexact_tanh(monkeypatch):
@@ -43,7 +43,7 @@ def inexact_tanh(monkeypatch):
     monkeypatch.setitem(ELEMENTWISE, "tanh", ELEMENTWISE["tanh"]._replace(function=tanh))
 
 
-@pytest.mark.parametrize("spoil", [overlapping_tiles, inexact_tanh])
+@pytest.mark.parametrize("spoil", [wrong_transposes, inexact_tanh])
 def test_a_planted_fault_is_found_and_shown_as_a_short_script(monkeypatch, spoil):
     spoil(monkeypatch)
     script = next(filter(None, (report(seed, "numpy", tries=40) for seed in range(500))))

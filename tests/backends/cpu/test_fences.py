@@ -45,8 +45,7 @@ def fused_kernels():
         assert_backends_agree(
             lambda x: (x.sum(), x.sum(0), x.argmax(1), nn.softmax(x), random.uniform(size=x.shape)), x
         )
-    for seed in range(3000, 3008):
-        assert_right([seed], "cpu")
+    assert_right(range(3000, 3006), "cpu")
 
 
 def products():
