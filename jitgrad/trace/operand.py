@@ -261,7 +261,7 @@ class Operand:
         advice = (
             "write np.stack([a, b]) for np.array([a, b]), A @ x for A.dot(x), "
             "np.asarray(A, like=i)[i] for A[i], np.asarray(x, like=x) for np.asarray(x), "
-            "and A = np.zeros(n, like=x) before A[i] = x"
+            "A = np.zeros(n, like=x) before A[i] = x, and nn.softmax or nn.logsumexp for SciPy's"
         )
         return np.asarray(self._concrete("A plain NumPy array", advice), dtype)
 

@@ -167,6 +167,7 @@ def test_a_distance_of_zero_has_no_gradient_however_it_is_written(transform):
     [
         (lambda x: np.sqrt(x @ x), 0),
         (lambda x: np.sqrt(np.var(x)), 0),
+        (lambda x: np.sqrt(np.sum(x**2 / np.array([1, 2]))), 0),
         (lambda x: x[0] / np.maximum(np.linalg.norm(x), 0.5), [2, 0]),
         (lambda x: x[0] / (np.sqrt((x**2).sum()) + 0.5), [2, 0]),
         (lambda x: np.where(np.linalg.norm(x) > 0, x / np.linalg.norm(x), 0).sum(), 0),
@@ -254,6 +255,12 @@ FORMULAS = [
     "log(np.expm1(abs(z)))",
     "log(exp(abs(z)) - 1)",
     "exp(z) / exp(z + 1)",
+    "exp(z) * (1 / exp(z).sum(1, keepdims=True)) + exp(z) * (1 + exp(z)) ** -1",
+    "log(exp(z) @ np.float32([0.2, 0.3, 0.5])) + log(exp(z) @ exp(z[:, ::-1].T / 20))",
+    "log(np.concatenate([exp(z), 2 * exp(-z)]).sum(0))",
+    "log(np.where(z > 0, 1 / (1 + exp(-z)), exp(z) / (1 + exp(z))))",
+    "np.sinh(z) / np.cosh(z) + log(np.sqrt(exp(z)))",
+    "log(1 - np.tanh(z) ** 2)",
     "np.log2(2.0**z + np.exp2(-z))",
 ]
 FAR = np.array([[-120, 0.5, 110], [-130, -125, -126.5]])
@@ -267,6 +274,7 @@ def exactly(source):
     """The formula and its gradient, in plain NumPy with the range of float64 and no cancelling in `1 - sigmoid`."""
     source = source.replace("1 - 1 / (1 + exp(-z))", "sigmoid(-z)").replace("1 - exp(z) / (1 + exp(z))", "sigmoid(-z)")
     source = source.replace("1 - sigmoid(z)", "sigmoid(-z)").replace("np.log1p(-sigmoid(z))", "log(sigmoid(-z))")
+    source = source.replace("1 - np.tanh(z) ** 2", "np.cosh(z) ** -2")
     function = formula(
         source, sigmoid=lambda z: 1 / (1 + np.exp(-z)), softmax=lambda z: np.exp(z) / np.exp(z).sum(1, keepdims=True)
     )
@@ -299,7 +307,8 @@ def test_a_softmax_that_is_already_shifted_is_left_alone():
         e = np.exp(z - z.max(1, keepdims=True))
         return e / e.sum(1, keepdims=True)
 
-    assert str(jg.jit(loss, backend="numpy").program(normal(2, 3))).count("= exp") == 1
+    program = jg.jit(loss, backend="numpy").program(normal(2, 3))
+    assert [step.op for x in program.instructions for step in x.steps].count("exp") == 1
 
 
 def test_a_rewrite_does_not_hide_an_argument_from_its_gradient(transform):

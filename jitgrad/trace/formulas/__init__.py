@@ -18,7 +18,7 @@ REWRITES: dict[str, Callable[..., Recipe | None]] = {
     "log1p": exponentials.logarithm_of_one_plus,
     "divide": exponentials.ratio,
     "sqrt": squares.square_root,
-    "multiply": squares.product,
+    "multiply": lambda around, a, b: squares.product(around, a, b) or exponentials.product(around, a, b),
 }
 
 

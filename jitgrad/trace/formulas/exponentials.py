@@ -4,7 +4,10 @@ Such a value is rebuilt as `factor * exp(exponent)`. A product adds exponents, a
 factor stays in range. The identity holds for any shift, so the shift is a constant to derivatives of every order.
 """
 
+import functools
 import math
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,6 +17,7 @@ from jitgrad.graph.node import Node
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array
 from jitgrad.trace.formulas.matching import Recipe, is_call, is_move, moved, same, unmoved
+from jitgrad.trace.scope import current
 
 # What is known of a node: it has an exponential in it, which may be large, and may have been added to others.
 _FOUND, _LARGE, _ADDED = 1, 2, 4
@@ -64,6 +68,18 @@ def _log_of_complement(p: Node, around: set[Node]) -> Recipe | None:
     return (lambda: move(stable.log_sigmoid(-Array(base.inputs[1])))) if is_call(base, "sigmoid") else None
 
 
+def _log_of_one_minus(x: Node, around: set[Node]) -> Recipe | None:
+    """If the node is one minus a sigmoid, or minus the square of a tanh."""
+    if x.op != "subtract" or not build.is_constant(x.inputs[0], 1):
+        return None
+    p = x.inputs[1]
+    if p.op != "multiply" or p.inputs[0].op != "tanh" or not same(p.inputs[0], p.inputs[1], around):
+        return _log_of_complement(p, around)
+    around.update((p, *p.inputs))
+    argument = Array(p.inputs[0].inputs[0])
+    return lambda: math.log(4) + stable.log_sigmoid(2 * argument) + stable.log_sigmoid(-2 * argument)
+
+
 def _times(a: Any, b: Any) -> Any:
     return b if a is None else a if b is None else a * b
 
@@ -90,6 +106,19 @@ def _over(x: _Scaled, shift: Any) -> Any:
     return x.factor * np.exp(np.where((x.factor == 0) & (exponent > limit), limit, exponent))
 
 
+def _filled(value: float, like: Node) -> Array:
+    return Array(build.constant(value, like.dtype, like.shape))
+
+
+def _in_range(x: _Scaled, axis: int) -> tuple[Any, Any]:
+    """A side of a matmul, and its shift. The other side may have zeros, so a large one is not lowered all the way."""
+    if x.exponent is None:
+        return x.factor, 0
+    top = _size(x).max(axis, keepdims=True)
+    shift = _as_shift(top - top.clip(0, 0.4 * math.log(np.finfo(top.dtype).max)))
+    return _over(x, shift), shift
+
+
 class _Formula:
     """The exponentials under some nodes."""
 
@@ -108,13 +137,18 @@ class _Formula:
 
     def _search(self, x: Node) -> int:
         op, first, last = x.op, x.inputs[0], x.inputs[-1]
-        if is_move(x) or op in ("negative", "prod"):
+        if is_move(x) or op in ("negative", "prod", "sqrt"):
             return self.kind(first)
         if op in ("multiply", "divide"):
             return self.kind(first) | self.kind(last)
         if op == "sum":
             return 0 if _is_stable_sum(x) else self.kind(first) and self.kind(first) | _ADDED
-        if op == "subtract" and build.is_constant(first, 1) and _log_of_complement(last, self._around):
+        if op == "matmul":
+            kind = self.kind(first) | self.kind(last)
+            return kind | _ADDED if kind & _LARGE else 0
+        if op == "concatenate":
+            return functools.reduce(operator.or_, map(self.kind, x.inputs)) if all(map(self.kind, x.inputs)) else 0
+        if _log_of_one_minus(x, self._around):
             return _FOUND
         if op in ("add", "subtract"):
             if build.viewed(first).size == 1 and self.kind(last) & _LARGE:
@@ -123,11 +157,12 @@ class _Formula:
             joins = a and (self.kind(last) or (a & _LARGE and build.viewed(last).size == 1))
             return a | self.kind(last) | _ADDED if joins else 0
         if op == "where":
-            return sum(self.kind(a) for a, b in (x.inputs[1:], x.inputs[:0:-1]) if build.is_constant(b, 0))
+            suited = all(self.kind(branch) or build.is_constant(branch, 0) for branch in x.inputs[1:])
+            return self.kind(x.inputs[1]) | self.kind(last) if suited else 0
         if op == "exp":
             small = _shift_of(first) or (first.op == "negative" and first.inputs[0].op == "absolute")
             return _FOUND if small else _FOUND | _LARGE
-        if op in ("cosh", "expm1"):
+        if op in ("cosh", "sinh", "expm1"):
             return _FOUND | _LARGE | _ADDED
         if op == "call":
             return _FOUND * (x.attributes["name"] in _LOGARITHMS)
@@ -140,22 +175,30 @@ class _Formula:
             self._built[x] = self._from_parts(x) or self._exponential(x)
         return self._built[x]
 
+    def product(self, a: Node, b: Node) -> Any:
+        factor, exponent = self.scaled(b)
+        return _times(factor, _over(self.scaled(a), -exponent))
+
     def _from_parts(self, x: Node) -> _Scaled | None:
         op, first, last = x.op, x.inputs[0], x.inputs[-1]
-        if op == "subtract" and build.is_constant(first, 1) and (complement := _log_of_complement(last, set())):
+        if complement := _log_of_one_minus(x, set()):
             return _Scaled(None, complement())
         if is_move(x):
             return _Scaled(*(None if part is None else moved(x, part) for part in self.scaled(first)))
         if op == "where":
-            on_true = bool(self._kinds.get(x.inputs[1]))
-            chosen, a = Array(first) if on_true else ~Array(first), self.scaled(x.inputs[1] if on_true else last)
-            factor = None if a.factor is None else np.where(chosen, a.factor, 1)
-            return _Scaled(factor, np.where(chosen, a.exponent, -np.inf))
-        if op not in ("negative", "sum", "prod", "multiply", "divide", "add", "subtract"):
+            return self._joined(x.inputs[1:], lambda parts: np.where(Array(first), *parts))
+        if op == "concatenate":
+            return self._joined(x.inputs, lambda parts: np.concatenate(parts, x.attributes["axis"]))
+        if op not in ("negative", "sum", "prod", "sqrt", "multiply", "divide", "add", "subtract", "matmul"):
             return None
         a, b = self.scaled(first), self.scaled(last)
+        if op == "sqrt":
+            return _Scaled(None if a.factor is None else np.sqrt(a.factor), 0.5 * a.exponent)
+        if op == "matmul":
+            (left, row), (right, column) = _in_range(a, -1), _in_range(b, -2)
+            return _Scaled(left @ right, row + column)
         if op in ("negative", "subtract"):
-            b = _Scaled(Array(build.constant(-1, x.dtype, x.shape)) if b.factor is None else -b.factor, b.exponent)
+            b = _Scaled(_filled(-1, x) if b.factor is None else -b.factor, b.exponent)
         if op in ("add", "subtract"):
             shift = _as_shift(np.maximum(_size(a), _size(b)))
             return _Scaled(_over(a, shift) + _over(b, shift), shift)
@@ -172,14 +215,22 @@ class _Formula:
         exponents = [part for part in (a.exponent, b.exponent) if part is not None]
         return _Scaled(_times(a.factor, b.factor), sum(exponents[1:], exponents[0]))
 
+    def _joined(self, nodes: Sequence[Node], join: Callable[[list[Any]], Any]) -> _Scaled:
+        """Those of the nodes that have no exponential are zero."""
+        parts = [self.scaled(x) if self._kinds.get(x) else _Scaled(None, _filled(-np.inf, x)) for x in nodes]
+        factors = [_filled(1, x) if part.factor is None else part.factor for x, part in zip(nodes, parts)]
+        exponents = [np.broadcast_to(part.exponent, x.shape) for x, part in zip(nodes, parts)]
+        return _Scaled(join(factors) if any(part.factor is not None for part in parts) else None, join(exponents))
+
     @staticmethod
     def _exponential(x: Node) -> _Scaled:
         argument: Any = Array(x.inputs[-1])
         if x.op == "call":
             return _Scaled(None, _LOGARITHMS[x.attributes["name"]](argument, **x.attributes["options"]))
-        if x.op == "cosh":
+        if x.op in ("cosh", "sinh"):
             shift = _as_shift(abs(argument))
-            return _Scaled(0.5 * (np.exp(argument - shift) + np.exp(-argument - shift)), shift)
+            rising, falling = np.expm1(argument - shift), np.expm1(-argument - shift)
+            return _Scaled(0.5 * (rising + falling) + 1 if x.op == "cosh" else 0.5 * (rising - falling), shift)
         if x.op == "expm1":
             shift = _as_shift(np.maximum(argument, 0))
             return _Scaled(np.expm1(argument - shift) - np.expm1(-shift), shift)
@@ -206,12 +257,11 @@ def logarithm_of_one_plus(around: set[Node], x: Node) -> Recipe | None:
 
 
 def logarithm(around: set[Node], x: Node) -> Recipe | None:
-    formula = _Formula(around)
-    if not formula.kind(x):
-        return None
-    other = _beside_one(x)
+    formula, other = _Formula(around), _beside_one(x)
     if exact := _log_of_exponentials(x, around) or (other and logarithm_of_one_plus(around, other)):
         return exact
+    if not formula.kind(x):
+        return None
 
     def recipe() -> Any:
         factor, exponent = formula.scaled(x)
@@ -243,3 +293,15 @@ def ratio(around: set[Node], a: Node, b: Node) -> Recipe | None:
         return value if factor is None else value / factor
 
     return recipe
+
+
+def product(around: set[Node], a: Node, b: Node) -> Recipe | None:
+    """A ratio that is written as `a * (1 / b)`."""
+    rewrites = current().rewrites
+    for x, reciprocal in ((a, b), (b, a)) if rewrites else ():
+        rewrite = rewrites.get(build.viewed(reciprocal))
+        if rewrite and rewrite.written.op == "divide" and build.is_constant(rewrite.written.inputs[0], 1):
+            formula = _Formula(around)
+            if formula.kind(x) & _LARGE and formula.kind(reciprocal):
+                return functools.partial(formula.product, x, reciprocal)
+    return None

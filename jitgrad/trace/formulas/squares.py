@@ -16,6 +16,15 @@ _MOST_TERMS = 64
 _MOST_FACTORS = 3
 
 
+def _is_square(x: Node, factors: int = _MOST_FACTORS) -> bool:
+    """Perhaps with a weight."""
+    if x.op not in ("multiply", "divide") or not factors:
+        return False
+    if x.op == "multiply" and (same(x.inputs[0], x.inputs[1], set()) or _is_square(x.inputs[1], factors - 1)):
+        return True
+    return _is_square(x.inputs[0], factors - 1)
+
+
 def _is_sum_of_squares(x: Node) -> bool:
     """Or else `maximum(y, 0)`, which is how a squared distance is kept from rounding below zero."""
     pending = [x]
@@ -36,7 +45,7 @@ def _is_sum_of_squares(x: Node) -> bool:
             a, b = (y.inputs[0] if y.op == "reshape" else y for y in node.inputs)
             if node.size > 1 or not same(a, b, set()):
                 return False
-        elif op != "multiply" or not same(first, last, set()):
+        elif not _is_square(node):
             return False
     return True
 
