@@ -1,15 +1,9 @@
 import collections
 import copy
-import os
 import pickle
-import signal
-import threading
-import warnings
-from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from backends.isolation import isolated
 
 import jitgrad as jg
 from jitgrad import compiled as compiled_module
@@ -249,45 +243,3 @@ def test_only_the_most_recently_used_traces_are_kept(monkeypatch):
     first, second = add.program(X, 1), add.program(X, 2)
     add(X, 1), add(X, 3)
     assert add.program(X, 1) is first and add.program(X, 2) is not second
-
-
-def test_one_function_can_be_called_from_eight_threads(backend):
-    count = jg.Variable(0)
-
-    @jg.jit(backend=backend)
-    def function(x):
-        count.assign(count + 1)
-        return (x @ x).sum()
-
-    def work(number):
-        x = np.full((150 + number % 2,) * 2, float(number))
-        return all(float(function(x)) == number**2 * len(x) ** 3 for _ in range(20))
-
-    with ThreadPoolExecutor(8) as threads:
-        assert all(threads.map(work, range(8)))
-    assert count.numpy() == 160
-
-
-def fork_during_a_trace():
-    tracing, forked = threading.Event(), threading.Event()
-
-    @jg.jit(backend="numpy")
-    def function(x):
-        if threading.current_thread() is not threading.main_thread():
-            tracing.set()
-            forked.wait()
-        return x + 1
-
-    threading.Thread(target=function, args=(X,)).start()
-    tracing.wait()
-    with warnings.catch_warnings(action="ignore"):
-        child = os.fork()
-    if not child:
-        signal.alarm(20)
-        os._exit(int(function(1.0) != 2))
-    forked.set()
-    assert os.waitpid(child, 0)[1] == 0
-
-
-def test_a_child_forked_while_another_thread_traces_can_use_the_function():
-    isolated(fork_during_a_trace)

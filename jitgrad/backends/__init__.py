@@ -1,12 +1,20 @@
 """Backends run a Program. Each is a module with a `TUNING`, an `as_argument` function, an `Executable` class, and a
 `Workspace` class for what the executables of one function share."""
 
+import functools
 import importlib
+import os
+import threading
 from typing import Any
 
+from jitgrad.backends.interrupts import interrupt_deferred
 from jitgrad.errors import error
 
 NAMES = ("cpu", "cuda", "numpy")
+
+# Held while code is imported or compiled. A fork waits for it, or the child would inherit Python's and Numba's locks.
+preparing = threading.RLock()
+os.register_at_fork(before=preparing.acquire, after_in_parent=preparing.release, after_in_child=preparing.release)
 
 
 def require_known(name: str) -> None:
@@ -14,6 +22,8 @@ def require_known(name: str) -> None:
         raise error(ValueError, f"unknown backend {name!r}: choose from {', '.join(NAMES)}")
 
 
+@functools.cache
 def load(name: str) -> Any:
     """Imports a backend on first use, as each brings libraries that the others do not need."""
-    return importlib.import_module(f"jitgrad.backends.{name}")
+    with preparing, interrupt_deferred():
+        return importlib.import_module(f"jitgrad.backends.{name}")

@@ -6,7 +6,6 @@ everything is compiled afresh.
 """
 
 import contextlib
-import functools
 import hashlib
 import itertools
 import os
@@ -27,6 +26,8 @@ _WRITES_BETWEEN_TRIMS = 1000
 _DRAFT = "jitgrad-draft-"
 _OURS = re.compile(f"[0-9a-f]{{64}}|{_DRAFT}.*")
 _writes = itertools.count()
+_digests: dict[tuple[str, ...], str] = {}
+_changed: list[tuple[str, ...]] = []
 
 
 def folder() -> Path:
@@ -44,11 +45,23 @@ def _private_folder() -> Path | None:
     return path if status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) else None
 
 
-@functools.cache
-def source_digest(*patterns: str) -> str:
-    """A hash of the package's own files that match the patterns."""
+def _digest(patterns: tuple[str, ...]) -> str:
     files = sorted(path for pattern in patterns for path in Path(PACKAGE).glob(pattern))
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+
+
+def source_digest(*patterns: str) -> str:
+    """A hash of the package's own files that match the patterns, as they were when first asked for."""
+    if patterns not in _digests:
+        _digests[patterns] = _digest(patterns)
+    return _digests[patterns]
+
+
+def _edited() -> bool:
+    """Whether those files have changed under this process, which may then have compiled either version."""
+    if not _changed:
+        _changed.extend(patterns for patterns, digest in list(_digests.items()) if _digest(patterns) != digest)
+    return bool(_changed)
 
 
 def _checksum(name: str, code: bytes) -> bytes:
@@ -111,5 +124,6 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
             return stored[_CHECKSUM_BYTES:]
     code = _whole(build)
     with contextlib.suppress(OSError):
-        _store(path / name, _checksum(name, code) + code)
+        if not _edited():
+            _store(path / name, _checksum(name, code) + code)
     return code

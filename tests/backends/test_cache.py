@@ -1,12 +1,8 @@
 import os
 import stat
-import sys
 
-import numpy as np
 import pytest
-from backends.isolation import finish, isolated, start
 
-import jitgrad as jg
 from jitgrad.backends import cache
 
 
@@ -68,28 +64,3 @@ def test_the_oldest_entries_go_when_the_cache_is_full(folder, monkeypatch):
     assert sum(entry.stat().st_size for entry in folder.iterdir()) < 12_000
     assert cache.cached("29", bytes) == bytes(1000)
     assert cache.cached("0", bytes) == b""
-
-
-def fill_the_cache():
-    for number in range(200):
-        code = bytes([number]) * 20_000
-        assert cache.cached(str(number), lambda code=code: code) == code
-
-
-def test_several_processes_can_fill_one_cache(folder):
-    for process in [start(fill_the_cache) for _ in range(4)]:
-        finish(process)
-    assert len(list(folder.iterdir())) == 200
-
-
-def run_a_kernel():
-    assert jg.jit(lambda x: x * x)(np.float64(3)) == 9
-    print("numba" in sys.modules)
-
-
-def test_a_warm_start_does_not_import_numba_and_a_truncated_kernel_is_compiled_again(folder):
-    assert isolated(run_a_kernel) == "True"
-    assert isolated(run_a_kernel) == "False"
-    entry = min(folder.iterdir(), key=lambda entry: entry.stat().st_size)
-    entry.write_bytes(entry.read_bytes()[:200])
-    assert isolated(run_a_kernel) == "True"

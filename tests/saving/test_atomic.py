@@ -1,13 +1,9 @@
-import errno
 import os
-import resource
-import signal
 import stat
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from backends.isolation import start
 
 import jitgrad as jg
 
@@ -16,28 +12,6 @@ import jitgrad as jg
 def path(tmp_path):
     jg.save(tmp_path / "state", "earlier")
     return tmp_path / "state"
-
-
-def save_beyond_the_limit(path, killed):
-    """The limit stands in for a full disk. Its signal, unless ignored, kills the process in the middle of a write."""
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    jg.load(path)
-    signal.signal(signal.SIGXFSZ, signal.SIG_DFL if killed else signal.SIG_IGN)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
-    with pytest.raises(OSError, match=path) as caught:
-        jg.save(path, np.ones(10_000))
-    assert caught.value.errno == errno.EFBIG
-
-
-@pytest.mark.parametrize("killed", [False, True])
-def test_a_failed_or_killed_save_leaves_the_earlier_file_and_the_next_tidies_up(path, killed):
-    process = start(save_beyond_the_limit, str(path), killed)
-    errors = process.communicate(timeout=120)[1]
-    assert process.returncode == (-signal.SIGXFSZ if killed else 0), errors
-    assert jg.load(path) == "earlier"
-    if killed:
-        jg.save(path, "later")
-    assert os.listdir(path.parent) == [path.name]
 
 
 def test_an_interrupt_leaves_the_earlier_file_alone(path, monkeypatch):

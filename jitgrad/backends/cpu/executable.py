@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad import progress
-from jitgrad.backends import interface
+from jitgrad.backends import interface, preparing
 from jitgrad.backends.cpu import attention, blocks, host, loader, loops, pool, source, target, tasks, tuning
 from jitgrad.backends.cpu.clock import Clock
 from jitgrad.backends.cpu.form import Form, form_of
@@ -196,7 +196,7 @@ class Executable(interface.Executable):
         super().__init__(program)
         workspace = workspace or Workspace()
         reused = workspace.filled
-        with interface.memory_for(program, 0, reused):
+        with interface.memory_for(program, 0, reused), preparing:
             self._table = _Table(program, workspace)
         self.nbytes = self._table.kept.nbytes
         with interface.memory_for(program, self.nbytes, reused):  # only now is the kernels' own memory known

@@ -8,15 +8,13 @@ import ctypes
 import functools
 import importlib.util
 import os
-import threading
 from pathlib import Path
 
 import numpy as np
 
+from jitgrad.backends import preparing
 from jitgrad.backends.cpu import pool
 from jitgrad.errors import BackendError
-
-_lock = threading.Lock()
 
 
 @functools.cache
@@ -27,7 +25,7 @@ def _library() -> ctypes.CDLL:
         raise BackendError("linear algebra on the CPU needs LAPACK: pip install scipy-openblas32")
     # OpenBLAS reads these as it loads. Left alone, its idle threads spin for 2**26 cycles on the cores that ours need.
     settings = {"OPENBLAS_NUM_THREADS": str(pool.shared.limit), "OPENBLAS_THREAD_TIMEOUT": "18"}
-    with _lock:
+    with preparing:
         before = {name: os.environ[name] for name in settings if name in os.environ}
         os.environ.update(settings)
         try:

@@ -3,21 +3,17 @@
 import functools
 import importlib.metadata
 import itertools
-import os
 import sys
-import threading
 import weakref
 from typing import Any
 
 import llvmlite.binding as llvm
 
-from jitgrad.backends import cache
+from jitgrad.backends import cache, preparing
 from jitgrad.backends.cpu import target
 
 SYMBOL = "jitgrad_kernel"
 
-_lock = threading.RLock()
-os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 _loaded: "weakref.WeakValueDictionary[tuple[str, ...], Code]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
 
@@ -54,7 +50,7 @@ def _compile(recipe: tuple[str, ...]) -> bytes:
 
 def load(*recipe: str) -> Code:
     """The function that a recipe names: `entry`, `worker`, `band`, `matmul` and a dtype, or `fused` and its source."""
-    with _lock:
+    with preparing:
         code = _loaded.get(recipe)
         if code is None:
             code = _loaded[recipe] = Code(cache.cached(_toolchain() + repr(recipe), lambda: _compile(recipe)))

@@ -94,13 +94,6 @@ def test_a_dropped_model_that_holds_its_own_step_is_freed():
     assert reference() is None
 
 
-def test_an_array_of_more_than_two_billion_elements_is_indexed_rightly():
-    x = np.zeros(2**31 + 100, np.uint8)  # untouched pages take no memory
-    x[-3] = 7
-    found = jg.jit(lambda x, i: (x[i], x[-50:].sum(), x[97 :: 2**26].max()))(x, np.array([0, x.size - 3]))
-    np.testing.assert_equal(found, ([0, 7], 7, 7))
-
-
 def load_between_distant_holes():
     """Leaves free pages gigabytes apart, as large arrays and a GPU's driver do, and has a kernel loaded into them."""
     jg.jit(np.negative)(np.ones(3))

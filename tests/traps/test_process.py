@@ -1,0 +1,393 @@
+"""Faults of the process around a program: its cache, threads, forks, interrupts and disks."""
+
+import ast
+import atexit
+import errno
+import importlib.metadata
+import itertools
+import multiprocessing
+import os
+import resource
+import shutil
+import signal
+import sys
+import threading
+import time
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pytest
+from backends.isolation import finish, isolated, start
+from backends.numerics import whole_numbers
+
+import jitgrad as jg
+from jitgrad.backends import cache
+from jitgrad.backends.cpu import blocks, loader, pool, target, tasks
+
+X = whole_numbers((300, 300), np.float32)
+
+
+def parallel_square():
+    square = jg.jit(lambda x: x @ x)
+    np.testing.assert_array_equal(square(X), X @ X)
+    assert threading.active_count() > 1
+    return square
+
+
+def fork():
+    with warnings.catch_warnings(action="ignore"):
+        child = os.fork()
+    if not child:
+        signal.alarm(100)
+    return child
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("JITGRAD_CACHE_DIR", str(tmp_path))
+    return cache.folder()
+
+
+@pytest.fixture
+def package(tmp_path, monkeypatch):
+    """A copy of the source, which the cache takes for the package's."""
+    copy = shutil.copytree(cache.PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("data", "__pycache__"))
+    for name, value in {"PACKAGE": copy, "_digests": {}, "_changed": []}.items():
+        monkeypatch.setattr(cache, name, value)
+    return copy
+
+
+def key():
+    cache._digests.clear()
+    return loader._toolchain.__wrapped__()
+
+
+def test_editing_any_file_that_native_code_imports_changes_the_key(package):
+    native = list(package.glob("backends/cpu/native/*.py"))
+    nodes = [node for file in native for node in ast.walk(ast.parse(file.read_text()))]
+    names = {x.module for x in nodes if isinstance(x, ast.ImportFrom) and x.module.startswith("jitgrad.")}
+    imported = (package.joinpath(*name.split(".")[1:]).with_suffix(".py") for name in names)
+    for file in {*native, *filter(Path.exists, imported)}:
+        before = key()
+        file.write_text(file.read_text() + "\n")
+        assert key() != before, file
+
+
+def test_another_compiler_or_processor_changes_the_key(package, monkeypatch):
+    keys, host = {key()}, target.current()
+    for changed in ("numba", "llvmlite"):
+        monkeypatch.setattr(importlib.metadata, "version", lambda name, changed=changed: str(name == changed))
+        keys.add(key())
+    for field in ("triple", "cpu", "features"):
+        monkeypatch.setattr(target, "current", lambda field=field: host._replace(**{field: "other"}))
+        keys.add(key())
+    assert len(keys) == 6
+
+
+def test_nothing_is_stored_once_the_source_has_changed_under_the_process(folder, package):
+    helper, name = package / "backends/cpu/native/vector.py", key()
+    original = helper.read_text()
+    for text in (original + "\n", original):
+        helper.write_text(text)
+        assert cache.cached(name, lambda: b"code") == b"code" and not cache.entries()
+
+
+def fill_the_cache():
+    for number in range(200):
+        code = bytes([number]) * 20_000
+        assert cache.cached(str(number), lambda code=code: code) == code
+
+
+def test_eight_processes_can_fill_one_cache(folder):
+    for process in [start(fill_the_cache) for _ in range(8)]:
+        finish(process)
+    assert len(list(folder.iterdir())) == 200
+
+
+def run_a_kernel():
+    assert jg.jit(lambda x: x * x)(np.float64(3)) == 9
+    print("numba" in sys.modules)
+
+
+def test_a_warm_start_does_not_import_numba_and_a_truncated_kernel_is_compiled_again(folder):
+    assert isolated(run_a_kernel) == "True"
+    assert isolated(run_a_kernel) == "False"
+    entry = min(folder.iterdir(), key=lambda entry: entry.stat().st_size)
+    entry.write_bytes(entry.read_bytes()[:200])
+    assert isolated(run_a_kernel) == "True"
+
+
+def test_a_run_needs_no_writable_folder(folder):
+    folder.touch()
+    assert isolated(run_a_kernel) == "True"
+
+
+def test_one_function_can_be_called_from_eight_threads(backend):
+    count = jg.Variable(0)
+
+    @jg.jit(backend=backend)
+    def function(x):
+        count.assign(count + 1)
+        return (x @ x).sum()
+
+    def work(number):
+        x = np.full((150 + number % 2,) * 2, float(number))
+        return all(float(function(x)) == number**2 * len(x) ** 3 for _ in range(20))
+
+    with ThreadPoolExecutor(8) as threads:
+        assert all(threads.map(work, range(8)))
+    assert count.numpy() == 160
+
+
+def call_from_eight_threads():
+    shared, barrier = jg.jit(lambda x: x @ x), threading.Barrier(8)
+
+    def work(number):
+        own, x = jg.jit(lambda x: x @ x), X + number
+        expected = x @ x
+        barrier.wait()
+        return all(np.array_equal(square(x), expected) for square in (own, shared) * 20)
+
+    with ThreadPoolExecutor(8) as threads:
+        assert all(threads.map(work, range(8)))
+
+
+def test_eight_threads_can_make_their_first_calls_at_once():
+    isolated(call_from_eight_threads, JITGRAD_NUM_THREADS=4)
+
+
+def fork_while_another_thread_steps():
+    square, done, expected = parallel_square(), threading.Event(), X @ X
+    thread = threading.Thread(target=lambda: [square(X) for _ in iter(done.is_set, True)])
+    thread.start()
+    try:
+        for _ in range(5):
+            if not (child := fork()):
+                right = all(np.array_equal(square(X), expected) for _ in range(3))
+                os._exit(0 if right and threading.active_count() > 1 else 1)
+            assert os.waitpid(child, 0)[1] == 0
+    finally:
+        done.set()
+        thread.join()
+    np.testing.assert_array_equal(square(X), expected)
+
+
+def test_a_forked_child_gets_workers_of_its_own():
+    isolated(fork_while_another_thread_steps, JITGRAD_NUM_THREADS=2)
+
+
+def exit_in_the_middle():
+    atexit.register(lambda: print(np.array_equal(square(X), X @ X)))
+    square = parallel_square()
+    threading.Thread(target=lambda: [square(X).size for _ in itertools.count()], daemon=True).start()
+    square(X)
+
+
+def test_a_process_exits_cleanly_even_with_steps_still_running():
+    assert isolated(exit_in_the_middle, JITGRAD_NUM_THREADS=2) == "True"
+
+
+def fork_during_a_trace():
+    tracing, forked = threading.Event(), threading.Event()
+
+    @jg.jit(backend="numpy")
+    def function(x):
+        if threading.current_thread() is not threading.main_thread():
+            tracing.set()
+            forked.wait()
+        return x + 1
+
+    threading.Thread(target=function, args=(X,)).start()
+    tracing.wait()
+    if not (child := fork()):
+        os._exit(int(function(1.0) != 2))
+    forked.set()
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def test_a_child_forked_while_another_thread_traces_can_use_the_function():
+    isolated(fork_during_a_trace)
+
+
+def fork_during_a_compile():
+    compiling, original = threading.Event(), loader._compile
+
+    def compile_slowly(recipe):
+        compiling.set()
+        time.sleep(0.05)
+        return original(recipe)
+
+    loader._compile, cache.cached, function = compile_slowly, uncached_if_fused, jg.jit(lambda x: np.cumsum(x + 1))
+    threading.Thread(target=function, args=(X,)).start()
+    compiling.wait()
+    if not (child := fork()):
+        os._exit(int(function(np.ones(2))[-1] != 4))
+    assert os.waitpid(child, 0)[1] == 0
+
+
+def uncached_if_fused(key, build, cached=cache.cached):
+    return cache._whole(build) if "'fused'" in key else cached(key, build)
+
+
+def test_a_child_forked_while_another_thread_compiles_can_compile():
+    isolated(fork_during_a_compile)
+
+
+def map_in_processes(method):
+    square = jg.jit(np.linalg.matrix_power)
+    expected = square(X, 2)
+    with warnings.catch_warnings(action="ignore"), multiprocessing.get_context(method).Pool(2) as processes:
+        assert all(np.array_equal(x, expected) for x in processes.starmap(square, [(X, 2)] * 4))
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_a_compiled_function_can_be_sent_to_other_processes(method):
+    isolated(map_in_processes, method, JITGRAD_NUM_THREADS=2)
+
+
+def wait_for_sleep():
+    square = parallel_square()
+    threads, seats = zip(*pool.shared._threads)
+    clocks = [time.pthread_getcpuclockid(thread.ident) for thread in threads]
+    for _ in range(3):
+        before = None
+        while before != (before := list(map(time.clock_gettime_ns, clocks))) or not all(
+            x[blocks.ASLEEP] for x in seats
+        ):
+            time.sleep(0.05)
+        np.testing.assert_array_equal(square(X), X @ X)
+
+
+def test_idle_workers_use_no_processor_time_and_wake_again():
+    isolated(wait_for_sleep, JITGRAD_NUM_THREADS=5)
+
+
+def crowd_one_core():
+    """Workers then lose the core in mid-task, as they do to another busy process or to a container's quota."""
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    square, state, expected = parallel_square(), pool.shared._state, X @ X
+    while not state[blocks.NARROW_UNTIL]:
+        found = [square(X) for _ in range(50)]
+        assert np.array_equal(found[-1], expected)
+        state[blocks.LAST_STALL] = time.monotonic_ns()
+    assert state[blocks.WIDTH] < 4
+
+
+def test_threads_that_lose_their_cores_are_left_out():
+    isolated(crowd_one_core, JITGRAD_NUM_THREADS=4)
+
+
+def interrupt_steps():
+    x = np.zeros((600, 600), np.float32)
+    first, second = jg.Variable(x), jg.Variable(np.zeros(3))
+
+    @jg.jit
+    def step(x, products):
+        for _ in range(products):
+            x = np.tanh(x @ x)
+        first.assign(first + (x @ x < np.inf))
+        second.assign(second + (first.sum() > 0))
+
+    def steps_done_when_interrupted(products, delay):
+        step.program(x, products)
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, delay)
+            while True:
+                step(x, products)
+        (count,) = np.unique(np.append(first.numpy(), second.numpy()))
+        return count
+
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    step(x, 1)
+    assert steps_done_when_interrupted(2000, 0.1) == 1
+    for delay in np.linspace(0.001, 0.03, 20):
+        count = steps_done_when_interrupted(1, delay)
+    step(x, 1)
+    assert second.numpy()[0] == count + 1
+
+
+def test_an_interrupt_cuts_a_long_step_short_and_leaves_no_half_applied_update():
+    isolated(interrupt_steps, JITGRAD_NUM_THREADS=2)
+
+
+def interrupt_one_instruction():
+    total = jg.Variable(np.zeros(20_000))
+    step = jg.jit(lambda x: total.assign(total + np.sort(np.sin(x[:, None, None] * x[:, None] + x).sum((1, 2)))))
+    step.compile(np.ones(20_000))
+    signal.signal(signal.SIGALRM, signal.default_int_handler)
+    with pytest.raises(KeyboardInterrupt):
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        step(np.ones(20_000))
+    assert not total.numpy().any()
+
+
+def test_an_interrupt_cuts_one_long_instruction_short():
+    isolated(interrupt_one_instruction, JITGRAD_NUM_THREADS=2)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_an_instruction_that_pauses_for_signals_goes_on_where_it_stopped(monkeypatch, threads):
+    monkeypatch.setattr(tasks, "LONGEST_TASK_CYCLES", 10_000)
+    monkeypatch.setattr(blocks, "POLL_CYCLES", 10_000)
+    monkeypatch.setattr(pool.shared, "limit", threads)
+    function = jg.jit(lambda x: (x @ x + 1)[::-1].T @ abs(x))
+    for _ in range(2):
+        np.testing.assert_array_equal(function(X), function.function(X))
+
+
+def test_an_interrupt_while_compiling_changes_nothing_and_the_next_call_works(monkeypatch):
+    def compile_interrupted(recipe, original=loader._compile):
+        signal.raise_signal(signal.SIGINT)
+        compiled.append(original(recipe))
+        return compiled[-1]
+
+    total, compiled = jg.Variable(np.zeros(3, np.int16)), []
+    step = jg.jit(lambda x: total.assign(total + (x << 3 | 1)))
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(cache, "cached", uncached_if_fused)
+        patch.setattr(loader, "_compile", compile_interrupted)
+        step(np.ones(3, np.int16))
+    signal.signal(signal.SIGINT, previous)
+    assert len(compiled) == 1 and not total.numpy().any()
+    assert step(np.ones(3, np.int16)).tolist() == [9] * 3
+
+
+def call_from_a_handler():
+    count = jg.jit(lambda x, end: jg.while_loop(lambda x: x < end, lambda x: x + 1, x))
+    count(0.0, 1.0)
+    signal.signal(signal.SIGALRM, lambda *_: count(0.0, 1.0))
+    with pytest.raises(RuntimeError, match="signal handler"):
+        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        count(0.0, np.inf)
+    assert count(0.0, 3.0) == 3
+
+
+def test_a_signal_handler_that_calls_the_interrupted_function_gets_an_error_and_no_hang():
+    isolated(call_from_a_handler)
+
+
+def save_beyond_the_limit(path, killed):
+    """The limit stands in for a full disk. Its signal, unless ignored, kills the process in the middle of a write."""
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    jg.load(path)
+    signal.signal(signal.SIGXFSZ, signal.SIG_DFL if killed else signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (4096, 4096))
+    with pytest.raises(OSError, match=path) as caught:
+        jg.save(path, np.ones(10_000))
+    assert caught.value.errno == errno.EFBIG
+
+
+@pytest.mark.parametrize("killed", [False, True])
+def test_a_failed_or_killed_save_leaves_the_earlier_file_and_the_next_tidies_up(tmp_path, killed):
+    path = tmp_path / "state"
+    jg.save(path, "earlier")
+    process = start(save_beyond_the_limit, str(path), killed)
+    errors = process.communicate(timeout=120)[1]
+    assert process.returncode == (-signal.SIGXFSZ if killed else 0), errors
+    assert jg.load(path) == "earlier"
+    if killed:
+        jg.save(path, "later")
+    assert os.listdir(path.parent) == [path.name]
