@@ -8,7 +8,7 @@ from pathlib import Path
 
 from jitgrad.errors import error
 
-MOST_OPERATIONS = 250_000  # in one trace, not counting those of its gradients
+MOST_OPERATIONS = 500_000  # in one trace, not counting those of its gradients
 UNCHECKED_BYTES = 16 << 20  # a smaller need is not worth reading the system's files for
 ROOT = Path("/")
 

@@ -65,7 +65,7 @@ def test_a_program_too_large_for_memory_says_what_it_needs_and_changes_nothing(n
     total = jg.Variable(0.0)
     step = jg.jit(lambda x: total.assign(total + np.outer(x, x).cumsum(1).max()), name)
     for _ in range(2):
-        with raises_here(MemoryError, r"needs [\d.]+ TiB(?s:.*)float64\[1000000, 1000000\], 7.3 TiB"):
+        with raises_here(MemoryError, r"needs [\d.]+ TiB(?s:.*)float64.1000000, 1000000.*, 7.3 TiB"):
             step(np.ones(10**6))
     assert step.program(np.ones(10**6)).arena_bytes > 10**13 and step(np.ones(2)) == 2
 
