@@ -10,7 +10,7 @@ import optree
 
 from jitgrad.backends.interface import Dynamic, Static
 from jitgrad.trace.holder import Holder
-from jitgrad.trace.inputs import is_array, is_number_list
+from jitgrad.trace.inputs import PLAIN, is_array, is_number_list
 from jitgrad.trace.records import CALLS, contents, is_record
 from jitgrad.trace.variable import Variable
 
@@ -24,6 +24,8 @@ _ordering.enter_context(optree.dict_insertion_ordered(True, namespace=CALLS))
 
 def _is_leaf(value: Any) -> bool:
     """A dataclass of arrays is data. One of settings alone, or with state in it, is an object with an identity."""
+    if type(value) in PLAIN:
+        return False
     if not is_record(value):
         return is_number_list(value)
     leaves = contents(value)

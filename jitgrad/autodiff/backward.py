@@ -21,6 +21,7 @@ Seeds = Sequence[tuple[Node, Node]]  # results, each with its gradient
 _REARRANGING = build.VIEWS | {"concatenate", "sum", "item"}  # their rules are views of the gradient
 _NAMED = ("call", "routine")
 _ALONG_ROWS = ("softmax", "log_softmax", "logsumexp", "prod")
+_NORMS = ("standardise", "unit_mean_square")  # too common beside a `where` to pay for a search of each row
 
 
 def _operands(node: Node) -> tuple[Node, ...]:
@@ -176,6 +177,8 @@ def _step(node: Node, moved: set[Node], totals: _Totals, picked: dict[Node, dict
         masks = [np.any(Array(mask), options.get("axis", options.get("axes")), keepdims=True).node]  # type: ignore[call-overload]
         if not lines_of(mask, -1):  # as after dropout, which seldom drops a whole row
             totals.chosen.difference_update(operands)
+    elif mask is not None and chosen and _name(node) in _NORMS and options["axes"] == (len(node.shape) - 1,):
+        masks = [lines_of(mask, -1)]
     parts = rule(Array(dy), Array(node), *map(Array, inputs), **options)
     for x, part, kept in zip(operands, parts, masks, strict=True):
         if x in moved and part is not None:

@@ -81,7 +81,7 @@ def gate_of(node: Node, moved: Container[Node]) -> Node | None:
     """The bools in `x * bools`, if `x` is risky."""
     if node.op == "multiply":
         for x, factor in (node.inputs, node.inputs[::-1]):
-            cast = build.viewed(factor)
+            cast = factor if factor in moved else build.viewed(factor)
             if cast.op == "copy" and cast.inputs[0].dtype == build.BOOL and is_risky(x, moved):
                 return build.cast(factor, build.BOOL)
     return None

@@ -10,6 +10,7 @@ from jitgrad.errors import error
 from jitgrad.trace.records import NESTS, contents, is_record
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
+PLAIN = frozenset({np.ndarray, tuple, dict, float, int})  # a quick answer, as nests are flattened on every call
 
 
 def supported(dtype: Any) -> np.dtype:
@@ -55,6 +56,8 @@ def is_number_list(value: Any) -> bool:
 
 
 def _is_leaf(value: Any) -> bool:
+    if type(value) in PLAIN:
+        return False
     if not is_record(value):
         return is_number_list(value)
     leaves = contents(value)

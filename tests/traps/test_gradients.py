@@ -87,7 +87,7 @@ def test_other_zeros_do_not_hide_an_infinite_derivative(transform, function):
 
 def test_rows_of_missing_data_do_not_reach_the_weights(transform):
     def loss(weights, x, valid):
-        hidden = np.tanh(x @ weights[0])
+        hidden = np.tanh(nn.layer_norm(x @ weights[0]))
         return np.where(valid, (nn.log_softmax(hidden @ weights[1]) @ weights[2]) ** 2, 0).sum()
 
     weights, x, valid = [normal(3, 4), normal(4, 2), normal(2)], normal(5, 3), np.arange(5) != 2

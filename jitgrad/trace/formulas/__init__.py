@@ -10,7 +10,7 @@ from jitgrad.graph.node import Node
 from jitgrad.trace.array import Array
 from jitgrad.trace.formulas import exponentials, squares
 from jitgrad.trace.formulas.matching import Recipe
-from jitgrad.trace.scope import Rewrite, as_written, current
+from jitgrad.trace.scope import Rewrite, as_written
 
 # Each takes a set, to which it adds the nodes that it looks through, and the node's inputs.
 REWRITES: dict[str, Callable[..., Recipe | None]] = {
@@ -24,7 +24,7 @@ REWRITES: dict[str, Callable[..., Recipe | None]] = {
 
 def stabilised(written: Array) -> Array:
     """A stable form of an array whose node has just been made, or else that array."""
-    node, scope = written.node, current()
+    node, scope = written.node, written.scope
     if node.op not in REWRITES or node.dtype.kind != "f" or scope.blamed or scope.as_written:
         return written
     around: set[Node] = set()

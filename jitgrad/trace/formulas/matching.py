@@ -21,7 +21,7 @@ def is_move(x: Node) -> bool:
     """Whether each element is one of the first input's, so that an elementwise function can go before or after."""
     if x.op == "copy":
         return x.inputs[0].dtype.kind == "f"
-    return x.op in _MOVES or (is_call(x, "identity") and x.inputs[0] is x.inputs[1])
+    return x.op in _MOVES or (x.op == "call" and x.attributes["name"] == "identity" and x.inputs[0] is x.inputs[1])
 
 
 def moved(move: Node, x: Any) -> Any:

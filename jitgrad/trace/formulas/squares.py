@@ -10,7 +10,7 @@ from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array
-from jitgrad.trace.formulas.matching import Recipe, is_call, is_move, moved, same
+from jitgrad.trace.formulas.matching import Recipe, is_move, moved, same
 
 _MOST_TERMS = 64
 _MOST_FACTORS = 3
@@ -62,7 +62,7 @@ def _has_length(x: Node, around: set[Node], factors: int = _MOST_FACTORS) -> boo
         parts = x.inputs[:1] if x.op == "divide" else x.inputs
         found = factors > 0 and any(_has_length(part, around, factors - 1) for part in parts)
     else:
-        found = x.op in ("absolute", "hypot") or is_call(x, "root")
+        found = x.op in ("absolute", "hypot") or (x.op == "call" and x.attributes["name"] == "root")
     if found:
         around.add(x)
     return found
