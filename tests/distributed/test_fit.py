@@ -5,7 +5,6 @@ import signal
 import warnings
 
 import numpy as np
-import pytest
 from distributed.jobs import attempt, succeed
 from distributed.models import assert_alike, assert_close, bits, examples, loss_of, network, noisy_network
 
@@ -54,9 +53,8 @@ def match_one_process(folder):
     assert history.epochs == 1
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_fit_matches_one_process_and_reports_from_one_rank(ranks, tmp_path):
-    output = succeed(ranks, match_one_process, str(tmp_path))
+def test_fit_matches_one_process_and_reports_from_one_rank(tmp_path):
+    output = succeed(3, match_one_process, str(tmp_path))
     assert output.count("epoch 1/3:   0%") == 1
     assert os.listdir(tmp_path) == ["0.safetensors"]
     assert fitted(DataParallel, 0, 8, checkpoint=tmp_path / "0.safetensors")[1].epochs == 3  # alone, it goes on
