@@ -172,7 +172,7 @@ FEATURES = {
         "*vmap(lambda x: grad(lambda w: xp.tanh(x @ w).sum(), (0,))(w))(x)", x=(256, 50), w=(50, 40)
     ),
     "inference_batch_1": plain(NETWORK, x=(1, 784), a=(784, 256), b=(256, 128), c=(128, 10)),
-    "fit_epoch": eager("fit(x, y, 100)", "torch", x=(10_000, 100), y=integers(10, 10_000)),
+    "fit_epoch": eager("fit(x, y, 100)", "torch", x=(60_000, 100), y=integers(10, 60_000)),
     "tape_network": eager(
         f"*grad(lambda a, b, c: ({NETWORK}).sum(), (0, 1, 2))(a, b, c)",
         "torch autograd",

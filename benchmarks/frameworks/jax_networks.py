@@ -47,7 +47,7 @@ def convolutional(workload: Convolutional, layers, x):
 def transformer(workload: Transformer, layers, tokens):
     (embedding, positions), *blocks, last_norm, head = layers
     # With batch and time as one axis, the weight gradients need no transposed copies.
-    x = (embedding[tokens] + positions).reshape(-1, workload.width)
+    x = (embedding[tokens] + positions[: tokens.shape[1]]).reshape(-1, workload.width)
     for block in blocks:
         first_norm, joint, projection, second_norm, up, down = zip(block[::2], block[1::2])
         parts = jnp.split(linear(norm(x, *first_norm), *joint), 3, axis=-1)

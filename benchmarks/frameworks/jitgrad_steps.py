@@ -45,7 +45,7 @@ def convolutional(workload: Convolutional, layers, x):
 
 def transformer(workload: Transformer, layers, tokens):
     (embedding, positions), *blocks, last_norm, head = layers
-    x = embedding[tokens] + positions
+    x = embedding[tokens] + positions[: tokens.shape[1]]
     for block in blocks:
         first_norm, joint, projection, second_norm, up, down = zip(block[::2], block[1::2])
         parts = np.split(linear(nn.layer_norm(x, *first_norm), *joint), 3, axis=-1)

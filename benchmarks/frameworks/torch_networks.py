@@ -47,7 +47,7 @@ def layer_norm(x, scale, bias):
 
 def transformer(workload: Transformer, layers, tokens):
     (embedding, positions), *blocks, last_norm, head = layers
-    x = functional.embedding(tokens, embedding) + positions
+    x = functional.embedding(tokens, embedding) + positions[: tokens.shape[1]]
     for block in blocks:
         first_norm, joint, projection, second_norm, up, down = zip(block[::2], block[1::2])
         parts = functional.linear(layer_norm(x, *first_norm), *joint).chunk(3, dim=-1)
