@@ -6,6 +6,7 @@ and moves each finite difference a little. How far such runs stray is how much e
 
 import functools
 import itertools
+from collections import Counter
 from types import SimpleNamespace
 from typing import NamedTuple
 
@@ -102,7 +103,7 @@ class Transforms:
     """Stands for the module `jitgrad`."""
 
     def __init__(self, seed=0):
-        self._seed = seed
+        self._seed, self.visits = seed, Counter()  # how often each name has been disturbed
 
     def scan(self, f, carry, xs, length, reverse):
         rows = [None] * length
@@ -132,8 +133,11 @@ class Transforms:
         """Off centre in a disturbed run, which so meets both sides of a kink."""
         scale, centre = np.random.default_rng(self._seed).uniform((0.5, -3), (1, 3)) if self._seed else (1, 0)
         step = WIDE(STEP * scale) / max(1, *(np.abs(d).max(initial=0) for d in directions))
-        above, below = (f(*(x + d * (step * (centre + side)) for x, d in zip(xs, directions))) for side in (1, -1))
-        return (above - below) / (2 * step)
+        visits, sides = self.visits, []
+        for side in (1, -1):
+            self.visits = visits.copy()  # both sides must meet the same errors
+            sides.append(f(*(x + d * (step * (centre + side)) for x, d in zip(xs, directions))))
+        return (sides[0] - sides[1]) / (2 * step)
 
     def jvp(self, f, xs, directions):
         return f(*xs), self._difference(f, xs, directions)
@@ -159,9 +163,17 @@ def run(script, seed=0):
     """The outputs and then the Variables, after each call."""
     generator, special = np.random.default_rng(seed), any(x.kind == "special" for x in script.inputs)
 
-    @functools.cache  # the two sides of a difference must meet the same errors
+    transforms = Transforms(seed)
+
+    @functools.cache
+    def phases(name, shape):
+        return generator.random((2, *shape))
+
     def errors(name, shape):
-        return generator.uniform(-NOISE, NOISE, (2, *shape)) * max(1, script.terms.get(name, 1) / 16) ** 0.5
+        """They differ from one step of a loop to the next."""
+        transforms.visits[name] += 1
+        fractions = (phases(name, shape) + transforms.visits[name] * 0.618034) % 1
+        return (2 * fractions - 1) * NOISE * max(1, script.terms.get(name, 1) / 16) ** 0.5
 
     def rounded(x, name):
         dtype = script.types[name][1]
@@ -182,7 +194,7 @@ def run(script, seed=0):
         narrow = x.astype(dtype)
         return np.where(np.isinf(narrow) | (narrow == 0), narrow, x)
 
-    names = namespace(Transforms(seed), WIDE, WIDE) | {"rounded": rounded}
+    names = namespace(transforms, WIDE, WIDE) | {"rounded": rounded}
     names |= {x.name: rounded(x.value(), x.name) for x in script.named("c")}
     names |= {x.name: rounded(x.value(), x.name).view(Variable) for x in script.named("s")}
     main, values = execute(script.function(rounding=True), names)["main"], []
