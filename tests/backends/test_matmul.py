@@ -32,7 +32,15 @@ def test_an_axis_may_have_length_one_or_zero(backend, dtype):
 @pytest.mark.parametrize(("left", "right"), TRANSPOSES)
 @pytest.mark.parametrize(
     "shape",
-    [(30, 1024, 70), (30, 2051, 70), (131, 513, 259), (700, 515, 180), (2100, 513, 33), (49, 300, 1030), (530, 1100, 600)],
+    [
+        (30, 1024, 70),
+        (30, 2051, 70),
+        (131, 513, 259),
+        (700, 515, 180),
+        (2100, 513, 33),
+        (49, 300, 1030),
+        (530, 1100, 600),
+    ],
     ids=str,
 )
 def test_a_product_larger_than_a_block_is_right(backend, dtype, left, right, shape):
