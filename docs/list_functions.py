@@ -8,7 +8,7 @@ import numpy as np
 
 import jitgrad  # noqa: F401
 from jitgrad.trace.operand import FUNCTIONS, SPECIAL_UFUNCS, Operand
-from jitgrad.trace.rewrites import DATA_DEPENDENT, name_of
+from jitgrad.trace.rewrites import DATA_DEPENDENT, HABITS, name_of
 
 PAGE = Path(__file__).with_name("numpy.md")
 MARKER = "<!-- What follows is written by docs/list_functions.py. -->\n"
@@ -30,7 +30,9 @@ def page() -> str:
         "np.linalg": [name.removeprefix("linalg.") for name in names if name.startswith("linalg.")],
         "np.lib": [name.removeprefix("lib.") for name in names if name.startswith("lib.")],
         "scipy.special": list(SPECIAL_UFUNCS),
-        "Methods and attributes of arrays": [x for x in dir(Operand) if x[0] != "_" and x not in DATA_DEPENDENT],
+        "Methods and attributes of arrays": [
+            x for x in dir(Operand) if x[0] != "_" and x not in {*DATA_DEPENDENT, *HABITS}
+        ],
     }
     return PAGE.read_text().partition(MARKER)[0] + MARKER + "".join(_paragraph(*group) for group in groups.items())
 

@@ -174,7 +174,7 @@ def _step(node: Node, moved: set[Node], totals: _Totals, picked: dict[Node, dict
         masks = [lines_of(mask, -1), lines_of(mask, -2)]  # a dropped row of the left side, or column of the right
         inputs = tuple(x if lines is None or _is_state(x) else masked(lines, x) for x, lines in zip(operands, masks))
     elif mask is not None and chosen and _name(node) in _ALONG_ROWS and mask.size:
-        masks = [np.any(Array(mask), options.get("axis", options.get("axes")), keepdims=True).node]  # type: ignore[call-overload]
+        masks = [np.any(Array(mask), options.get("axis", options.get("axes")), keepdims=True).node]
         if not lines_of(mask, -1):  # as after dropout, which seldom drops a whole row
             totals.chosen.difference_update(operands)
     elif mask is not None and chosen and _name(node) in _NORMS and options["axes"] == (len(node.shape) - 1,):

@@ -91,7 +91,7 @@ class Draws:
         lines, before, tracer = [user_line()], self._state(), sys.gettrace()
 
         def follow(frame: FrameType, event: str, argument: Any) -> Any:
-            if in_library(frame) or frame.f_globals.get("__name__") in sys.stdlib_module_names - {"__main__"}:
+            if in_library(frame) or frame.f_globals.get("__name__", "random") in ("random", "secrets"):
                 return None
             if self._state() != before:
                 raise StopIteration

@@ -39,7 +39,7 @@ def _matters(guard: Guard, reach: Reach) -> bool:
     if guard.kind == "length":
         items = list(owner.items() if isinstance(owner, dict) else enumerate(owner))[guard.expected :]
         if reach.is_attributes(owner):
-            items = [(name, x) for name, x in items if reach.names(name)]
+            items = [(name, x) for name, x in items if reach.names(str(name))]
         return len(owner) < guard.expected or any(_as_data(x) for _, x in items)
     if guard.kind == "attribute" and type(owner).__module__.startswith("jitgrad.") and guard.key not in _MODES:
         return False
@@ -109,7 +109,8 @@ class Arguments:
 def require_no_hidden_arrays(outputs: list[Any], start: Reach) -> None:
     """An object that the function made is returned as it is, so a traced array in it would never get a value."""
     for output in outputs:
-        pending, seen = collections.deque([] if isinstance(output, Array) else [output]), set()
+        pending = collections.deque([] if isinstance(output, Array) else [output])
+        seen: set[int] = set()
         while pending and len(seen) < _MOST_SEARCHED:
             value = pending.popleft()
             if isinstance(value, Array) and not value.scope.eager:

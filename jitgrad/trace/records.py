@@ -39,7 +39,7 @@ def _rebuilt(kind: Any, names: tuple[str, ...], values: Any) -> Any:
 def _register(kind: type) -> None:
     for namespace in (NESTS, CALLS):
         try:
-            optree.register_pytree_node(kind, _parts, functools.partial(_rebuilt, kind), namespace=namespace)  # type: ignore[arg-type]
+            optree.register_pytree_node(kind, _parts, functools.partial(_rebuilt, kind), namespace=namespace)
         except ValueError:  # another thread came first
             continue
 
@@ -47,7 +47,8 @@ def _register(kind: type) -> None:
 def _leaves(record: Any, within: tuple[int, ...]) -> Iterator[Any]:
     if id(record) in within:
         raise RecursionError
-    for leaf in optree.tree_leaves(list(_fields(record).values())):
+    values: Any = list(_fields(record).values())
+    for leaf in optree.tree_leaves(values):
         yield from _leaves(leaf, (*within, id(record))) if is_record(leaf) else [leaf]
 
 
@@ -55,7 +56,8 @@ def contents(record: Any) -> list[Any]:
     """The leaves that a record has as a nest. One that is an array or a Module itself, or holds itself, has none."""
     if hasattr(record, "__array__") or hasattr(record, "named_parameters"):
         return []
-    _register(type(record))
+    kind: Any = type(record)
+    _register(kind)
     try:
         return list(_leaves(record, ()))
     except RecursionError:

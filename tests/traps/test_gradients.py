@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from oracles import assert_same, fetched, finite_differences, normal, raises_here
+from oracles import assert_same, eagerly, fetched, finite_differences, normal, raises_here
 
 import jitgrad as jg
 from jitgrad import nn
@@ -285,11 +285,21 @@ def weighted(y):
     return np.sum(y * np.arange(1, y.size + 1, dtype=y.dtype).reshape(y.shape))
 
 
-@pytest.mark.parametrize("source", FORMULAS)
-def test_a_formula_that_overflows_in_float32_has_its_value_and_gradient(transform, source):
+def assert_stable(transform, source):
     function = formula(source, sigmoid=nn.sigmoid, softmax=nn.softmax)
     found = transform(lambda z: (function(z), jg.grad(lambda z: weighted(function(z)))(z)))(np.float32(FAR))
     assert_same(found, tuple(map(np.float32, exactly(source))), 2e-4)
+
+
+@pytest.mark.parametrize("source", FORMULAS)
+def test_a_formula_that_overflows_in_float32_has_its_value_and_gradient(source):
+    assert_stable(eagerly, source)
+    assert_stable(lambda function: jg.jit(function, "numpy"), source)
+
+
+@pytest.mark.parametrize("source", FORMULAS[1::5])
+def test_a_rewritten_formula_runs_on_every_backend(backend, source):
+    assert_stable(lambda function: jg.jit(function, backend), source)
 
 
 @pytest.mark.parametrize("source", FORMULAS)

@@ -93,8 +93,8 @@ def watches_of(kept: blocks.Words, guards: Sequence[Guard]) -> list[Watch]:
         else:
             watches += _alone(kept, guard)
     watches += [Watch(blocks.SAME_WORD, pointer, 0, own) for pointer, own in pointers.items()]
-    for own, group in groups.items():
-        version = own + _VERSION
+    for address, group in groups.items():
+        version = address + _VERSION
         watches += [
             Watch(blocks.SKIP, version, len(group) + 1, -1),
             *group,

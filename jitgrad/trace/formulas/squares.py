@@ -96,4 +96,4 @@ def product(around: set[Node], a: Node, b: Node) -> Recipe | None:
         return lambda: _squared(b, lengths)
     pairs = (a.inputs, a.inputs[::-1]) if a.op == "multiply" else ()
     scale = next((scale for scale, length in pairs if same(length, b, around)), None)
-    return scale and (lambda: Array(scale) * _squared(b, lengths))
+    return (lambda: Array(scale) * _squared(b, lengths)) if scale else None
