@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from jitgrad.graph.attention import OUTPUTS
 from jitgrad.graph.node import Shape
-from jitgrad.lower.program import Access, Routine, whole
+from jitgrad.lower.program import Access, Routine
 
 
 class Sizes(NamedTuple):
@@ -23,7 +23,7 @@ def sizes_of(routine: Routine) -> tuple[Shape, Sizes]:
 def matrices_of(routine: Routine) -> dict[str, Access]:
     """The inputs and then the outputs by name, with strides for the batch, the rows and the columns."""
     found = dict(zip(routine.options["operands"], routine.inputs))
-    for name, access in zip(OUTPUTS[routine.name], map(whole, routine.written)):
+    for name, access in zip(OUTPUTS[routine.name], routine.outputs):
         if routine.options["interleaved"] and name != "statistics":
             *outer, row, head, column = access.strides
             access = access._replace(strides=(*outer, head, row, column))

@@ -76,7 +76,7 @@ class Executable(interface.Executable):
             if isinstance(instruction, Check):
                 self._call(_check, instruction, self._view(instruction.failed, ()), self._view(instruction.value, ()))
             elif isinstance(instruction, Routine):
-                outputs = [self._memory[buffer.number] for buffer in instruction.written]
+                outputs = list(map(self._view, instruction.outputs, instruction.made))
                 self._call(
                     _routine, instruction, list(map(self._view, instruction.inputs, instruction.shapes)), outputs
                 )

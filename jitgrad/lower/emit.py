@@ -252,9 +252,10 @@ def _several(work: Work, group: Group, buffers: _Buffers, lower: Lowering) -> li
     outputs = {item.attributes["index"]: buffers.of(item) for item in items}
     if node.op != "routine":
         return Control(lower, node, inputs, outputs).instructions()
-    written = [outputs.get(i) or buffers.of(item) for i, item in enumerate(build.items(node))]
+    items = build.items(node)
+    written = [outputs.get(i) or buffers.of(item) for i, item in enumerate(items)]
     shapes, options = [x.shape for x in node.inputs], dict(node.attributes["options"])
-    return [Routine(node.attributes["name"], inputs, shapes, written, options, node.line)]
+    return [Routine(node.attributes["name"], inputs, shapes, written, [x.shape for x in items], options, node.line)]
 
 
 def _copy(source: Buffer, target: Buffer) -> Fused:

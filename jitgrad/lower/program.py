@@ -189,12 +189,17 @@ class Routine:
     inputs: list[Access]
     shapes: list[Shape]  # of the inputs
     written: list[Buffer]  # its outputs, which are temporaries unless `Tuning` lets them be results
+    made: list[Shape]  # of the outputs; a result's buffer may have another shape of the same size
     options: dict[str, Any]
     line: Line | None = None
 
     @property
+    def outputs(self) -> list[Access]:
+        return [Access(buffer, *contiguous(shape)) for buffer, shape in zip(self.written, self.made, strict=True)]
+
+    @property
     def accesses(self) -> list[Access]:
-        return [*self.inputs, *map(whole, self.written)]
+        return [*self.inputs, *self.outputs]
 
     def listing(self) -> list[str]:
         return []

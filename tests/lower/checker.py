@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from jitgrad.lower.program import Check, Matmul, Routine, whole
+from jitgrad.lower.program import Check, Matmul, Routine
 
 
 def positions(access, shape):
@@ -28,7 +28,7 @@ def touches(instruction):
         return [("load", access, np.array(access.offset)) for access in instruction.accesses]
     if isinstance(instruction, Routine):
         reads = [("factor", x, positions(x, shape)) for x, shape in zip(instruction.inputs, instruction.shapes)]
-        writes = [("store", whole(x), positions(whole(x), x.shape)) for x in instruction.written]
+        writes = [("store", x, positions(x, shape)) for x, shape in zip(instruction.outputs, instruction.made)]
         return [touch for touch in reads + writes if touch[2].size]
     if isinstance(instruction, Matmul):
         *batch, rows, columns = instruction.epilogue.kept

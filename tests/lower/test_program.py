@@ -2,9 +2,11 @@ import sys
 
 import numpy as np
 import pytest
+from oracles import assert_same, normal
 
 import jitgrad as jg
 from jitgrad import nn
+from jitgrad.backends import numpy
 
 
 def test_a_program_prints_its_buffers_its_instructions_and_the_lines_they_came_from():
@@ -78,3 +80,14 @@ def test_the_gradient_of_many_single_reads_touches_each_element_a_few_times():
     compiled = jg.jit(jg.grad(reads), backend="numpy")
     assert sum(kernel.size for kernel in compiled.program(x, 1500).instructions) < 10 * x.size
     np.testing.assert_array_equal(compiled(x, 1500), np.r_[x[1:], 0] + np.r_[0, x[:-1]])
+
+
+@pytest.mark.parametrize("shape", [(2, 3, 20), (3, 2, 4, 5), (120,)])
+def test_a_routine_keeps_its_own_shape_when_it_fills_a_reshaped_result(backend, shape, monkeypatch):
+    def function(x):
+        return [y.reshape(shape) for y in (nn.attention(x, x, x), np.cumsum(x, 1), np.sort(x))]
+
+    if backend == "numpy":
+        monkeypatch.setattr(numpy, "TUNING", numpy.TUNING._replace(routines_fill_results=True))
+    x = normal(2, 3, 4, 5)
+    assert_same(jg.jit(function, backend)(x), function(x))

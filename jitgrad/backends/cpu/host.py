@@ -23,7 +23,7 @@ class HostCall:
 
     def __init__(self, routine: Routine, slots: int, charge: Callable[[int], None]) -> None:
         self._run, self._charge = routine.options["function"].run, charge
-        self._operands = list(zip(routine.accesses, [*routine.shapes, *(x.shape for x in routine.written)]))[1:]
+        self._operands = list(zip(routine.accesses, [*routine.shapes, *routine.made]))[1:]
         numbers = [access.buffer.number for access, _ in self._operands if access.buffer]
         self._slots = [ctypes.c_int64.from_address(slots + blocks.WORD * number) for number in numbers]
         self._addresses: list[int] = []

@@ -8,7 +8,7 @@ import numpy as np
 
 from jitgrad.backends.cpu import blocks, lapack, loader, pool, tasks
 from jitgrad.backends.cpu.tuning import ceiling
-from jitgrad.lower.program import Routine, whole
+from jitgrad.lower.program import Routine
 from jitgrad.trace.variable import aligned_empty
 
 _LARGEST_OWN_SIDE = 12  # plain loops are quicker than a call to LAPACK, which also takes a lock
@@ -81,8 +81,8 @@ def plan(routine: Routine, kept: blocks.Words) -> tuple[int, list[int], tasks.Sp
     threads, within = (threads, 1) if threads >= within else (1, within)
     flags = [options.get(flag, False) for flag in ("lower", "transposed", "unit", "right", "vectors")]
     words = [*Job._make([side, rows, columns, *functions, within, *flags, floats])]
-    shapes = [*routine.shapes, *(buffer.shape for buffer in routine.written)]
-    for access, extent in zip([*routine.inputs, *map(whole, routine.written)], shapes):
+    shapes = [*routine.shapes, *routine.made]
+    for access, extent in zip(routine.accesses, shapes):
         assert access.buffer
         size = access.buffer.dtype.itemsize
         words += [access.buffer.number, size * access.offset, size * math.prod(extent) // batch]
