@@ -2,6 +2,7 @@
 
 import linecache
 import math
+import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -86,6 +87,9 @@ class Script:
         """The source of `main`. Its first argument is an array to give to `like=`."""
         lines = []
         for line in self.lines:
+            if rounding and line.rounded and line.rounded[0] in self.terms:
+                # Terms that are equal, or cancel exactly, still round on their way into a sum.
+                line = line._replace(text=re.sub(r"\b[av]\d+\b(?! = )", r"rounded(\g<0>, '\g<0>')", line.text))
             lines.append(line)
             lines += [Line(line.depth, f"{x} = rounded({x}, {x!r})") for x in line.rounded if rounding]
         parameters = ", ".join(["like", *(x.name for x in self.named("a"))])
