@@ -46,6 +46,25 @@ def flipping(x, count):
     return x.sum()
 
 
+def formulas(x, count):
+    total = 0
+    for _ in range(count):
+        x = x[::-1]
+        total = total + x * x + np.log(x) + np.exp(x) / x
+    return total.sum()
+
+
+def stacking(x, count):
+    return np.square(np.stack([x[:2] * (i + 2) for i in range(count)])).sum()
+
+
+def gathering(x, count):
+    x, order = x[:4], np.argsort(x[:4])
+    for _ in range(count):
+        x = x[order]
+    return (x * x).sum()
+
+
 def calls_made(function, *args):
     """A measure of work that, unlike time, is the same on every run."""
     count = 0
@@ -62,7 +81,7 @@ def calls_made(function, *args):
     return count
 
 
-@pytest.mark.parametrize("function", [arithmetic, reads, shrinking, flipping])
+@pytest.mark.parametrize("function", [arithmetic, reads, shrinking, flipping, formulas, stacking, gathering])
 def test_the_work_of_lowering_a_loop_and_its_gradient_is_linear(function):
     compiled = jg.jit(jg.value_and_grad(function), backend="numpy")
     short, long = (calls_made(compiled.program, np.ones(count + 2), count) for count in (100, 400))

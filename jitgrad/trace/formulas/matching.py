@@ -11,6 +11,7 @@ Recipe = Callable[[], Any]  # makes the nodes of a rewrite, once all of its form
 
 _MOVES = build.VIEWS | {"gather"}
 _DEEPEST_COMPARISON = 8
+MOST_MOVES = 32  # that a formula is followed through, as a loop may make a chain of any length
 
 
 def is_call(x: Node, name: str) -> bool:
@@ -33,7 +34,7 @@ def moved(move: Node, x: Any) -> Any:
 def unmoved(x: Node, around: set[Node]) -> tuple[Node, Callable[[Any], Any]]:
     """The node under any moves, and a function that makes the same moves of another array."""
     moves = []
-    while is_move(x):
+    while is_move(x) and len(moves) < MOST_MOVES:
         moves.append(x)
         x = x.inputs[0]
     around.update((x, *moves))

@@ -10,7 +10,7 @@ from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array
-from jitgrad.trace.formulas.matching import Recipe, is_move, moved, same
+from jitgrad.trace.formulas.matching import MOST_MOVES, Recipe, is_move, moved, same
 
 _MOST_TERMS = 64
 _MOST_FACTORS = 3
@@ -54,10 +54,10 @@ def square_root(around: set[Node], x: Node) -> Recipe | None:
     return (lambda: stable.root(Array(x))) if _is_sum_of_squares(x) else None
 
 
-def _has_length(x: Node, around: set[Node], factors: int = _MOST_FACTORS) -> bool:
+def _has_length(x: Node, around: set[Node], factors: int = _MOST_FACTORS, moves: int = MOST_MOVES) -> bool:
     """Whether `x` is a length, perhaps scaled."""
     if is_move(x):
-        found = _has_length(x.inputs[0], around, factors)
+        found = moves > 0 and _has_length(x.inputs[0], around, factors, moves - 1)
     elif x.op in ("multiply", "divide", "negative"):
         parts = x.inputs[:1] if x.op == "divide" else x.inputs
         found = factors > 0 and any(_has_length(part, around, factors - 1) for part in parts)
