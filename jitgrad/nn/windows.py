@@ -62,7 +62,8 @@ def channels_last(name: str, x: Array, rank: int) -> Array:
     """From PyTorch's layout, in which the batch axis is optional."""
     if x.ndim not in (rank + 1, rank + 2):
         raise error(ValueError, f"{name} needs a batch axis, a channel axis and {rank} of space, not shape {x.shape}")
-    return np.moveaxis(x if x.ndim == rank + 2 else x[None], 1, -1)  # type: ignore[return-value]
+    batch: Any = x if x.ndim == rank + 2 else x[None]
+    return np.moveaxis(batch, 1, -1)
 
 
 def channels_first(y: Any, like: Array) -> Any:

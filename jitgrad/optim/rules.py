@@ -8,6 +8,7 @@ import numpy as np
 from jitgrad.errors import error
 from jitgrad.optim.optimizer import Optimizer
 from jitgrad.optim.ranges import require_within
+from jitgrad.trace.scope import as_written
 from jitgrad.trace.variable import Variable
 
 _NUMBERS = {"momentum", "dampening", "weight_decay", "eps", "alpha", "lr_decay", "initial_accumulator_value"}
@@ -132,8 +133,9 @@ class Adam(_Standard):
             largest = self.slot(variable, "max_exp_avg_sq")
             square = largest.assign(np.maximum(largest, square))
         # Both bias corrections go into two scalars, which leaves one division an element.
-        correction = np.sqrt(_filled(second, count))
-        size = (lr * correction / _filled(first, count)).astype(variable.dtype)
+        with as_written():  # these exponentials cannot overflow
+            correction = np.sqrt(_filled(second, count))
+            size = (lr * correction / _filled(first, count)).astype(variable.dtype)
         eps = (self.eps * correction).astype(variable.dtype)
         start = variable
         if self.weight_decay and self.decoupled_weight_decay:

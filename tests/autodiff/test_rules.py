@@ -36,6 +36,7 @@ OTHERS = [
     "a @ b.T + a[0] @ b[1] + b @ a[0]",
     "(a[:, None] * b) @ a.T + b @ (a[:, None] * b).mT",
     "np.dot(a, (a[:, None] * b).mT) + np.outer(a[:, 0], b[:, 1])",
+    "np.convolve(a.ravel(), b[1])",
     "nn.relu(a - b) * nn.sigmoid(a) + nn.log_sigmoid(b)",
     "nn.softmax(a) * nn.log_softmax(b, 0) + nn.logsumexp(a * b, 1, keepdims=True)",
     "nn.cross_entropy(a, INDEX[:, 0]) * nn.cross_entropy(a, b)",
@@ -91,14 +92,15 @@ def noting_calls(table, monkeypatch):
 
 
 def test_the_cases_reach_every_rule_and_primitive(monkeypatch):
-    elsewhere = {name for name, rule in RULES.items() if rule.__module__ == "jitgrad.autodiff.linalg"}
-    elsewhere |= SEVERAL | {"item", "barrier"}  # these have test files of their own
+    here = ("jitgrad.autodiff.rules", "jitgrad.graph.elementwise")
+    elsewhere = {name for name, rule in RULES.items() if rule.__module__ not in here}
+    elsewhere |= SEVERAL | {"item", "barrier", "slide"}  # these have test files of their own
     rules, primitives = noting_calls(RULES, monkeypatch), noting_calls(PRIMITIVES, monkeypatch)
     for source in UFUNCS + OTHERS:
         jg.value_and_grad(loss_of(source))(A, B)
         derivatives(loss_of(source))[1](A, B)
     jg.value_and_grad(lambda a: (a * B).sum() + (a.astype(int) // 2).sum())(A.astype(np.float32))
     primitives -= elsewhere
-    assert not rules - elsewhere
+    assert rules - elsewhere == set()
     # The tests of ufuncs take every one from the registry, and so reach those that have no gradient.
     assert all(getattr(np, name, None) in FUNCTIONS and name not in RULES for name in primitives), primitives
