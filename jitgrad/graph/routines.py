@@ -26,7 +26,7 @@ def _cumulate(x: np.ndarray, op: str) -> list[np.ndarray]:
 
 
 def _argsort(x: np.ndarray) -> list[np.ndarray]:
-    """The stable order of floats or int64, with NaN last."""
+    """The stable order of floats, int32 or int64, with NaN last."""
     return [np.argsort(x, stable=True)]
 
 

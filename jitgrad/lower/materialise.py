@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from jitgrad.graph import build
 from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.graph.routines import STRIDED
-from jitgrad.lower.layout import Layout, contiguous, squeezed, through_view
+from jitgrad.lower.layout import Layout, contiguous, is_ordered, squeezed, through_view
 
 GENERATED = frozenset({"constant", "iota"})  # leaves that kernels compute, with no memory behind them
 UPDATES = frozenset({"place", "put", "scatter", "join"})  # these change their first input's memory
@@ -33,6 +33,10 @@ class Work:
 
 def _whole(node: Node) -> Read:
     return Read(node, contiguous(node.shape))
+
+
+def _is_all(source: Node, layout: Layout, view: Node) -> bool:
+    return source.size == view.size and is_ordered(layout, view.shape)
 
 
 def materialise(graph: Graph, routines_fill_results: bool = False) -> Work:
@@ -102,12 +106,11 @@ def materialise(graph: Graph, routines_fill_results: bool = False) -> Work:
             found[node] = compute(node, [first(node.inputs[0]), *(found[x] for x in node.inputs[1:])])
 
     for result in graph.results:
-        source = found[result].source
-        inner = result.inputs[0] if result.op == "reshape" else result
-        pinned = inner.op == "item" and not (routines_fill_results and inner.inputs[0].op == "routine")
+        source, layout = found[result]
+        pinned = source.op == "item" and not (routines_fill_results and source.inputs[0].op == "routine")
         if not result.size:
             source = Node("empty", (), result.shape, result.dtype)
-        elif source not in work.reads or source in work.results or inner.op in build.VIEWS or pinned:
+        elif source not in work.reads or source in work.results or pinned or not _is_all(source, layout, result):
             source = copied(result).source
         work.results[source] = result
     work.writes = {copied(value).source: variable for variable, value in graph.writes.items()}

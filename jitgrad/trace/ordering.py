@@ -15,6 +15,8 @@ from jitgrad.trace.inputs import supported
 from jitgrad.trace.operand import FUNCTIONS, implements
 from jitgrad.trace.shapes import axis_of, moveaxis
 
+_INT32 = np.dtype(np.int32)
+
 
 def _with_axis(x: Array, axis: int | None) -> tuple[Array, int]:
     """None stands for the one axis of the flattened array."""
@@ -59,7 +61,7 @@ def _order(rows: Node) -> Node:
         return build.constant(0, build.INDEX, rows.shape)
     if rows.dtype == np.uint64:
         rows = build.elementwise("bitwise_xor", rows, build.constant(1 << 63, rows.dtype))
-    keys = rows if rows.dtype.kind == "f" else build.cast(rows, build.INDEX)
+    keys = rows if rows.dtype.kind == "f" else build.cast(rows, _INT32 if np.can_cast(rows.dtype, _INT32) else build.INDEX)
     return build.items(build.routine("argsort", [keys], [(rows.shape, build.INDEX)]))[0]
 
 

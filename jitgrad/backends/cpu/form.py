@@ -79,9 +79,11 @@ def _vector_axis(fused: Fused) -> int:
         return last_kept + len(fused.reduced)
     moving = [fused.operands[step.operand] for step in fused.steps if step.inner and step.operand >= 0]
     last = last_kept + len(fused.reduced)
-    window = fused.reduced[-1] <= WINDOW_SIDE and not _may_be_batch(fused, last)  # too short to win a tie
-    axes = (last_kept, last) if window else (last, last_kept)
-    return min(axes, key=lambda axis: sum(x.strides[axis] not in (0, 1) for x in moving))
+    narrow = fused.reduced[-1] <= WINDOW_SIDE and not _may_be_batch(fused, last)
+    longer = _may_be_batch(fused, last_kept) or fused.kept[-1] > fused.reduced[-1]
+    if narrow and longer and all(x.strides[last_kept] in _SPACINGS for x in moving):
+        return last_kept  # shuffles cost less than idle lanes
+    return min((last, last_kept), key=lambda axis: sum(x.strides[axis] not in (0, 1) for x in moving))
 
 
 def _may_be_batch(fused: Fused, axis: int) -> bool:
@@ -170,6 +172,13 @@ def _narrow_form(fused: Fused, form: Form, target: Target, operands: list[Access
     return form._replace(spacings=spacings) if unrolls and rows >= form.lanes and "spread" not in spacings else None
 
 
+def _epilogue_form(fused: Fused, form: Form, target: Target, tile: Access) -> Form:
+    """Threads may cut rows of more than a vector, and the matmul itself joins rows that follow each other."""
+    columns = fused.kept[-1]
+    apart = columns < form.lanes and any(x.strides[-2] != columns * x.strides[-1] for x in fused.operands)
+    return (apart and _narrow_form(fused, form, target, [*fused.operands, tile], 1)) or _run_form(fused, form, target)
+
+
 def _map_form(fused: Fused, form: Form, target: Target) -> Form:
     if any(step.op == "put" for step in fused.steps):
         return form  # of two writes to one place, the later must stay later
@@ -226,7 +235,9 @@ def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
     form = Form(fused.steps, len(fused.kept), len(shape), chunked_axis, axis, lanes, spacings)
     if lanes == 1:
         return form
-    return (_run_form if tile else _reduction_form if fused.reduced else _map_form)(fused, form, target)
+    if tile:
+        return _epilogue_form(fused, form, target, tile)
+    return (_reduction_form if fused.reduced else _map_form)(fused, form, target)
 
 
 def grains_of(form: Form) -> tuple[int, ...]:

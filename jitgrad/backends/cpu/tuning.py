@@ -89,5 +89,6 @@ def blocking(matmul: Matmul, target: Target) -> Blocking:
     strips = blocks.C_BYTES // (strip_rows * column_block * itemsize)  # whole, as a tile stores spare rows too
     row_block = strips * strip_rows if depth_block < matmul.depth else rows
     packs_b = b_column != 1 or (rows > 2 * blocks.STRIP_ROWS and depth_block * abs(b_step) * itemsize > 64 << 10)
-    flat = is_flat(matmul, target)  # each row of a tile then overwrites the padding of the last
-    return Blocking(depth_block, row_block, columns if flat else column_block, strip_rows, packs_a, packs_b, flat)
+    flat = is_flat(matmul, target)
+    dense = flat or (columns < lanes and depth_block == matmul.depth)  # each row overwrites the padding of the last
+    return Blocking(depth_block, row_block, columns if dense else column_block, strip_rows, packs_a, packs_b, flat)

@@ -25,7 +25,7 @@ def along_rows(x, labels):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("length", [2, 7, 16, 37, 128, 256, 257])
+@pytest.mark.parametrize("length", [2, 3, 7, 16, 37, 128, 256, 257])
 def test_rows_of_any_length_reduce_in_blocks_of_any_height(length, dtype):
     for rows in (2, 16, 37):
         x = whole_numbers((rows, length), dtype)
@@ -67,6 +67,15 @@ def test_an_epilogue_of_a_wider_dtype_covers_rows_of_one_vector(columns):
         return ((a @ b).astype(np.float64) + 1,)
 
     assert_as_numpy(function, whole_numbers((50, 9), np.float32), whole_numbers((9, columns), np.float32))
+
+
+@pytest.mark.parametrize(("dtype", "columns"), [("float32", 3), ("float32", 10), ("float64", 5)])
+def test_an_epilogue_with_a_bias_covers_narrow_rows(dtype, columns):
+    def function(a, b, bias):
+        return (np.maximum(a @ b + bias, a[:, :1] * 2),)
+
+    for rows, depth in [(2, 9), (50, 9), (20_001, 9), (31, 2000)]:
+        assert_as_numpy(function, *(whole_numbers(x, dtype) for x in [(rows, depth), (depth, columns), (columns,)]))
 
 
 @pytest.mark.parametrize("dtype", [*FLOATS, np.int32, np.uint8])

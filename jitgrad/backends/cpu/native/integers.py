@@ -19,17 +19,14 @@ def _instruction(signed: str, unsigned: str, a: Value, b: Value | int) -> Value:
 
 
 def _divided(a: Value, b: Value) -> Value:
-    """Processors divide vectors only of floats. A float64 quotient of 32-bit integers never rounds to a whole one."""
+    """Processors divide vectors only of floats. Below 2**53, a float64 quotient never rounds up to a whole number."""
     if max(a.lanes, b.lanes) == 1:
         return _instruction("sdiv", "udiv", a, b)
-    narrow = [cast(x, np.int32) for x in (a, b)]
-    ratio = cast(narrow[0], np.float64) / cast(narrow[1], np.float64)
-    result = cast(cast(ratio, np.int32), a.dtype)
-    if np.can_cast(a.dtype, np.int32):
+    top, bottom = (cast(x, np.float64) for x in (a, b))
+    result = cast(top / bottom, a.dtype)
+    if a.dtype.itemsize < 8:
         return result
-    least = np.iinfo(np.int32).min if a.dtype.kind == "i" else 0
-    large = (a < least) | (a > 2**31 - 1) | (b < least) | (b > 2**31 - 1)
-    return rarely(large, lambda: _instruction("sdiv", "udiv", a, b), result)
+    return rarely(absolute(top) >= 2.0**53, lambda: _instruction("sdiv", "udiv", a, b), result)
 
 
 def _safe(divisor: Value) -> Value:
