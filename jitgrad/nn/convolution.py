@@ -33,7 +33,8 @@ from jitgrad.trace.stable import named, overridable
 def _patches(x: Any, geometry: Geometry) -> Any:
     """(batch, *windows, *places, group, channel)."""
     rank = len(geometry)
-    return np.moveaxis(windows(x, geometry), places(geometry), range(rank + 1, 2 * rank + 1))
+    spread: Any = windows(x, geometry)
+    return np.moveaxis(spread, places(geometry), range(rank + 1, 2 * rank + 1))
 
 
 def _by_group(x: Any, axis: int, leading: int) -> Any:

@@ -85,7 +85,7 @@ def _avg_pool(
 def _adaptive(name: str, rank: int, x: Any, output: Output) -> Any:
     """Window `i` of `n` runs from `floor(i * length / n)` to `ceil((i + 1) * length / n)`."""
     x = floating(x)
-    y = channels_last(name, x, rank)
+    y: Any = channels_last(name, x, rank)
     lengths = y.shape[1:-1]
     if isinstance(output, tuple | list) and len(output) == rank:
         output = tuple(length if count is None else count for length, count in zip(lengths, output))

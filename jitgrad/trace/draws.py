@@ -67,9 +67,9 @@ class Draws:
         self._before = self._state()
         self.unseeded: Line | None = None
 
-    def _state(self) -> bytes:
+    def _state(self) -> tuple[Any, ...]:
         stateful = [x for x in self._generators if not isinstance(x, random.SystemRandom)]
-        return pickle.dumps([random.getstate(), np.random.get_state(legacy=False), stateful])
+        return random.getstate(), pickle.dumps([np.random.get_state(legacy=False), stateful])
 
     def __enter__(self) -> "Draws":
         _watches[self] = threading.get_ident()

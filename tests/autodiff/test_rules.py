@@ -36,7 +36,7 @@ OTHERS = [
     "a @ b.T + a[0] @ b[1] + b @ a[0]",
     "(a[:, None] * b) @ a.T + b @ (a[:, None] * b).mT",
     "np.dot(a, (a[:, None] * b).mT) + np.outer(a[:, 0], b[:, 1])",
-    "np.convolve(a.ravel(), b[1])",
+    "np.convolve(np.tile(a.ravel(), 14), np.tile(b.ravel(), 12), 'valid') / 20",
     "nn.relu(a - b) * nn.sigmoid(a) + nn.log_sigmoid(b)",
     "nn.softmax(a) * nn.log_softmax(b, 0) + nn.logsumexp(a * b, 1, keepdims=True)",
     "nn.cross_entropy(a, INDEX[:, 0]) * nn.cross_entropy(a, b)",
