@@ -107,23 +107,22 @@ def _store(entry: Path, contents: bytes) -> None:
         _trim()
 
 
-def _whole(build: Callable[[], bytes]) -> bytes:
-    """Numba swallows an interrupt in some places, and in others is left unable to compile again."""
-    with interrupt_deferred():
-        return build()
+def _stored(path: Path, name: str) -> bytes | None:
+    with contextlib.suppress(OSError):
+        stored = (path / name).read_bytes()
+        if stored[:_CHECKSUM_BYTES] == _checksum(name, stored[_CHECKSUM_BYTES:]):
+            return stored[_CHECKSUM_BYTES:]
+    return None
 
 
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """The code stored under `key`, built and stored first if need be."""
     path, name = _private_folder(), hashlib.sha256(key.encode()).hexdigest()
-    if path is None:
-        return _whole(build)
-    with contextlib.suppress(OSError):
-        stored = (path / name).read_bytes()
-        if stored[:_CHECKSUM_BYTES] == _checksum(name, stored[_CHECKSUM_BYTES:]):
-            return stored[_CHECKSUM_BYTES:]
-    code = _whole(build)
-    with contextlib.suppress(OSError):
-        if not _edited():
-            _store(path / name, _checksum(name, code) + code)
+    if path and (code := _stored(path, name)) is not None:
+        return code
+    with interrupt_deferred():  # Numba would swallow it in some places, and in others be left half imported
+        code = build()
+        with contextlib.suppress(OSError):
+            if path and not _edited():
+                _store(path / name, _checksum(name, code) + code)
     return code

@@ -2,6 +2,7 @@
 
 import ast
 import atexit
+import contextlib
 import errno
 import importlib.metadata
 import itertools
@@ -16,6 +17,7 @@ import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -228,7 +230,8 @@ def fork_during_a_compile():
 
 
 def uncached_if_fused(key, build, cached=cache.cached):
-    return cache._whole(build) if "'fused'" in key else cached(key, build)
+    with mock.patch.object(cache, "_private_folder", lambda: None) if "'fused'" in key else contextlib.nullcontext():
+        return cached(key, build)
 
 
 def test_a_child_forked_while_another_thread_compiles_can_compile():

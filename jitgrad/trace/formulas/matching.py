@@ -33,7 +33,7 @@ def moved(move: Node, x: Any) -> Any:
 
 def unmoved(x: Node, around: set[Node]) -> tuple[Node, Callable[[Any], Any]]:
     """The node under any moves, and a function that makes the same moves of another array."""
-    moves = []
+    moves: list[Node] = []
     while is_move(x) and len(moves) < MOST_MOVES:
         moves.append(x)
         x = x.inputs[0]
