@@ -94,7 +94,7 @@ def noting_calls(table, monkeypatch):
 def test_the_cases_reach_every_rule_and_primitive(monkeypatch):
     here = ("jitgrad.autodiff.rules", "jitgrad.graph.elementwise")
     elsewhere = {name for name, rule in RULES.items() if rule.__module__ not in here}
-    elsewhere |= SEVERAL | {"item", "barrier", "slide"}  # these have test files of their own
+    elsewhere |= SEVERAL | {"item", "barrier", "slide", "threefry"}  # these have test files of their own
     rules, primitives = noting_calls(RULES, monkeypatch), noting_calls(PRIMITIVES, monkeypatch)
     for source in UFUNCS + OTHERS:
         jg.value_and_grad(loss_of(source))(A, B)
