@@ -12,7 +12,7 @@ import numpy as np
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.passes import plan_passes
 from jitgrad.graph.elementwise import REDUCTIONS
-from jitgrad.lower.program import Access, Fused, Step
+from jitgrad.lower.program import STORES, Access, Fused, Step
 
 COLUMN_VECTORS = 2  # walked down wide columns together, which hides the latency of their totals
 SHORT_ROW_VECTORS = 16
@@ -30,6 +30,7 @@ _SPACINGS = {stride: name for name, stride in STRIDES.items()}
 _CYCLES_PER_VECTOR = {
     **dict.fromkeys(("exp", "exp2", "expm1", "log", "log1p", "tanh", "sinh", "cosh", "gather", "scatter"), 12.0),
     **dict.fromkeys(("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "cbrt", "hypot", "fmod"), 12.0),
+    "quotient": 12.0,
     **dict.fromkeys(("power", "arcsinh", "arccosh", "arctanh", "erf", "erfc", "threefry"), 30.0),
     **dict.fromkeys(("gammaln", "digamma"), 50.0),
     **dict.fromkeys(("zeta", "gcd"), 200.0),
@@ -58,11 +59,12 @@ class Form(NamedTuple):
     together: int = 1  # the vectors in each trip, whose chains of arithmetic overlap
     saved: tuple[int, ...] = ()  # the steps that later passes read back instead of computing
     packed: bool = False  # the window's axes lie within a vector, at several positions of the vector axis
+    shared: tuple[int, ...] = ()  # if the window is of kept axes, the operands that stay put along it
 
     @property
     def unrolled(self) -> dict[int, int]:
         """The length of each unrolled axis."""
-        axes = [axis for axis in range(self.rank) if axis != self.vector_axis]
+        axes = [axis for axis in range(self.kept_rank if self.shared else self.rank) if axis != self.vector_axis]
         return dict(zip(reversed(axes), reversed(self.window)))
 
 
@@ -73,8 +75,8 @@ def _cycles(step: Step) -> float:
 def _vector_axis(fused: Fused) -> int:
     """The last kept axis or the last reduced one, whichever has more operands adjacent along it."""
     last_kept = len(fused.kept) - 1
-    if not fused.reduced or any(step.op == "scatter" for step in fused.steps):
-        return last_kept  # a scatter's lanes must not collide
+    if not fused.reduced:
+        return last_kept
     if fused.kept[-1] == 1:
         return last_kept + len(fused.reduced)
     moving = [fused.operands[step.operand] for step in fused.steps if step.inner and step.operand >= 0]
@@ -161,7 +163,7 @@ def _narrow_form(fused: Fused, form: Form, target: Target, operands: list[Access
     widths = [form.lanes * n for n in (1, 2, 4) if _together(form._replace(spacings=()), target) <= n <= most]
     lanes = next((n for n in widths if n - n % size >= PACKED_SHARE * n), 0)
     near = all(
-        min(x.strides[axis:]) >= 0 and np.dot(x.strides[axis:], [lanes // size - 1, *np.subtract(row, 1)]) < 2 * lanes
+        min(x.strides[axis:]) >= 0 and np.dot(x.strides[axis:], [lanes // size - 1, *np.subtract(row, 1)]) < 4 * lanes
         for x in operands
     )
     if lanes and near and rows >= lanes // size:
@@ -204,12 +206,36 @@ def _map_form(fused: Fused, form: Form, target: Target) -> Form:
     return _run_form(fused, form, target)
 
 
+def _tiled(fused: Fused, form: Form, target: Target, count: int) -> Form | None:
+    """The last few kept axes go inside the reduction, if they are short and some operand is the same all along them.
+
+    So the gradient of a small filter walks its data once, and not once for each tap.
+    """
+    axes = [axis for axis in range(form.kept_rank) if axis != form.vector_axis][-count:]
+    window, passes = tuple(fused.kept[axis] for axis in axes), plan_passes(fused.steps)
+    if len(axes) < count or not all(_is_fixed(fused, axis) for axis in axes) or "spread" in form.spacings:
+        return None
+    loop = [fused.steps[i] for i in passes[0].loop]
+    loads = [fused.operands[step.operand] for step in loop if step.op == "load"]
+    shared = tuple(i for i, x in enumerate(fused.operands) if x in loads and not any(x.strides[axis] for axis in axes))
+    totals, work = math.prod(window) * len(passes[0].reductions), math.prod(window) * sum(map(_cycles, fused.steps))
+    simple = len(passes) == 2 and not any(step.op in STORES for step in loop)
+    fits = totals <= target.registers // 3 and work <= WINDOW_CYCLES
+    return form._replace(window=window, shared=shared) if shared and simple and fits else None
+
+
 def _reduction_form(fused: Fused, form: Form, target: Target) -> Form:
     along_rows, length = form.vector_axis >= form.kept_rank, (fused.kept + fused.reduced)[form.vector_axis]
+    if along_rows and fused.steps[-1].op == "scatter":
+        return form
     bounded = not fused.chunk and not any(_may_be_batch(fused, axis) for axis in range(form.kept_rank, form.rank))
     trips = math.prod(fused.reduced[:-1]) * -(-fused.reduced[-1] // (form.lanes if along_rows else 1))
     if bounded and trips <= SAVED_VECTORS:
         form = form._replace(saved=_saved(fused.steps))
+    if trips > SHORT_ROW_VECTORS or not bounded:
+        for count in (2, 1):
+            if tiled := _tiled(fused, form, target, count):
+                return tiled
     if along_rows:
         if not bounded or trips > SHORT_ROW_VECTORS or fused.kept[-1] == 1:
             return form._replace(together=_together(form, target))
@@ -252,6 +278,7 @@ def cycles_of(fused: Fused, form: Form) -> float:
     vectors = fused.size / length * -(-length // min(form.lanes, 16))
     each = sum(_cycles(step) for step in fused.steps if step.inner or not fused.reduced)
     each += form.lanes * form.spacings.count("spread") * (not fused.reduced)
+    each += form.lanes * (fused.steps[-1].op == "scatter" and form.vector_axis >= form.kept_rank)
     each += _CYCLES_CROSSED * form.spacings.count("crossed")
     reductions = sum(step.op in REDUCTIONS for step in fused.steps)
     rows = math.prod(fused.kept) if form.vector_axis >= form.kept_rank else 0

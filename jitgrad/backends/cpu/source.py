@@ -31,6 +31,7 @@ class _Kernel:
     def __init__(self, form: Form) -> None:
         self.form, self.steps, self.write = form, form.steps, Writer()
         self.indices = [f"i{axis}" for axis in range(form.vector_axis + 1 if form.packed else form.rank)]
+        self.finish = "across_lanes" if form.vector_axis >= form.kept_rank else "by_lane"
         self.computed: set[int] = set()
         self.crossed = [
             i for i, x in enumerate(form.steps) if x.op in ("load", "store") and form.spacings[x.operand] == "crossed"
@@ -65,7 +66,10 @@ class _Kernel:
     def statement(self, i: int) -> str:
         step, kept = self.steps[i], self.indices[: self.form.kept_rank]
         args = [self.inner_name(arg) if step.inner else f"v{arg}" for arg in step.args]
-        at = ", ".join(self.indices if step.inner else [*kept[:-1], "rows"] if self.form.blocked else kept)
+        indices = self.indices if step.inner else [*kept[:-1], "rows"] if self.form.blocked else kept
+        if step.operand in self.form.shared:  # which lets the compiler see that one load serves
+            indices = ["first()" if axis in self.form.unrolled else x for axis, x in enumerate(indices)]
+        at = ", ".join(indices)
         if step.op == "product":
             return f"v{i} = tile.load({at})"
         if step.operand < 0:
@@ -73,6 +77,8 @@ class _Kernel:
             return f"v{i} = cast({value}, {step.dtype!r})" if step.op == "copy" else f"v{i} = {value}"
         if i in self.crossed:
             return f"s{i}.set({args[0]}, {kept[-2]})" if args else f"v{i} = s{i}.get({kept[-2]})"
+        if step.op == "scatter" and self.form.vector_axis >= self.form.kept_rank:
+            return f"scatter_in_turn(x{step.operand}, {', '.join([*args, at])})"
         call = f"x{step.operand}.{step.op}({', '.join([*args, at])})"
         return call if step.op in STORES else f"v{i} = {call}"
 
@@ -109,8 +115,7 @@ class _Kernel:
         form, write, row = self.form, self.write, self.indices[self.form.kept_rank - 1]
         if not form.blocked:
             yield
-            finish = "across_lanes" if form.vector_axis >= form.kept_rank else "by_lane"
-            write(*(f"v{i} = r{i}.{finish}()" for i in current.reductions))
+            write(*(f"v{i} = r{i}.{self.finish}()" for i in current.reductions))
             return
         read = sorted(
             {arg for i in current.loop + current.reductions for arg in self.steps[i].args if self.by_row(arg)}
@@ -122,12 +127,15 @@ class _Kernel:
             write(*(f"s{i}.set(r{i}.by_lane(), {row})" for i in current.reductions))
         write(*(f"v{i} = s{i}.totals({self.steps[i].op!r})" for i in current.reductions))
 
+    def chunk(self) -> None:
+        if self.form.chunked_axis >= 0:
+            self.write(f"axis{self.form.chunked_axis} = part(whole, i0, chunk)")
+
     def passes(self) -> None:
         form, steps, write = self.form, self.steps, self.write
         options = ", few=True" if form.blocked or form.window else ""
         with write.block(*self.loops(range(form.kept_rank - form.blocked))):
-            if form.chunked_axis >= 0:
-                write(f"axis{form.chunked_axis} = part(whole, i0, chunk)")
+            self.chunk()
             with write.block(*[self.blocks("rows", form.kept_rank - 1)] * form.blocked):
                 for current in plan_passes(steps, form.saved):
                     before, loop, reductions = current
@@ -142,6 +150,23 @@ class _Kernel:
                             self.statements(loop)
                             for i in reductions:
                                 write(f"r{i}.include({self.inner_name(steps[i].args[0])}, {self.indices[-1]})")
+
+    def tiles(self) -> None:
+        """One reduction for each place in a window of kept axes, all in one walk."""
+        form, steps, write = self.form, self.steps, self.write
+        (before, loop, reductions), (after, _, _) = plan_passes(steps)
+        window = sorted(form.unrolled)
+        place = ", ".join(f"i{axis}.place" for axis in window)
+        with write.block(*self.loops(axis for axis in range(form.kept_rank) if axis not in window)):
+            self.chunk()
+            for i in reductions:
+                write(f"r{i} = totals({form.window}, {steps[i].op!r}, {steps[i].dtype!r}, {form.lanes})")
+            with write.block(*self.loops(range(form.kept_rank, form.rank)), *self.loops(window)):
+                self.statements(before + loop)
+                write(*(f"r{i}[{place}].include(v{steps[i].args[0]}, {self.indices[-1]})" for i in reductions))
+            with write.block(*self.loops(window)):
+                write(*(f"v{i} = r{i}[{place}].{self.finish}()" for i in reductions))
+                self.statements(before + after)
 
     def squares(self) -> None:
         """A map over squares of the last two axes, in which the crossed operands are transposed."""
@@ -164,12 +189,14 @@ class _Kernel:
 
 @functools.lru_cache(maxsize=4096)
 def source_of(form: Form) -> str:
-    kernel = _Kernel(form)
+    kernel, across_rows = _Kernel(form), form.lanes > 1 and form.vector_axis < form.kept_rank
     with kernel.write.block("def kernel(frame)"):
         kernel.declarations()
         if kernel.crossed:
             kernel.squares()
-        elif form.steps[-1].op == "scatter" and form.lanes > 1 and "spread" not in form.spacings:
+        elif form.shared:
+            kernel.tiles()
+        elif form.steps[-1].op == "scatter" and across_rows and "spread" not in form.spacings:
             kernel.scatter()
         else:
             kernel.passes()

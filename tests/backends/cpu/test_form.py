@@ -112,6 +112,30 @@ def test_stacks_of_tiny_matrices_multiply_and_move_their_axes(side, dtype):
         assert_as_numpy(function, *(whole_numbers((count, side, side), dtype, seed=seed) for seed in (0, 1)))
 
 
+@pytest.mark.parametrize("dtype", [*FLOATS, np.int32])
+def test_a_scatter_adds_terms_that_share_a_vector_in_order(dtype):
+    def function(x, places, terms):
+        y, z = x[0].copy(), x.copy()
+        np.add.at(y, places[0], terms[0] * 3)
+        np.add.at(z, (np.arange(3)[:, None], places), terms)
+        return y, z
+
+    random = np.random.default_rng(0)
+    for count in (2, 16, 1001):
+        terms = (random.normal(size=(3, count)) * 100).astype(dtype)
+        assert_as_numpy(function, whole_numbers((3, 5), dtype), random.integers(-5, 5, (3, count)), terms)
+
+
+@pytest.mark.parametrize("axes", [(0, 1, 2, 3, 4), (0, 4, 2, 3, 1)], ids=["channels last", "channels first"])
+def test_sums_that_share_an_operand_across_a_small_window_are_right(axes):
+    def function(x, y, scale):
+        return ((x * y * scale).sum((0, axes.index(1))) + scale.max(),)
+
+    for batch, length in [(2, 300), (40, 301)]:
+        shapes = (batch, length, 2, 3, 21), (batch, length, 1, 1, 21), (1, 1, 2, 3, 1)
+        assert_as_numpy(function, *(whole_numbers(x, np.float32).transpose(axes).copy() for x in shapes))
+
+
 def test_a_row_does_not_depend_on_its_place_in_a_block():
     x, softmax = np.random.default_rng(0).normal(size=(40, 65)).astype(np.float32), jg.jit(nn.softmax, backend="cpu")
     np.testing.assert_array_equal(softmax(x[3:]), softmax(x)[3:])

@@ -38,7 +38,7 @@ class Index(NamedTuple):
     lanes: int = 1
     mask: Value | None = None
     count: Any = None  # of a block, its number of positions
-    place: Any = None  # of a block's member, its number in the block
+    place: Any = None  # of a block's member or an unrolled position, its number there
     shape: tuple[int, ...] = ()  # of a pack, its rows and the axes that each row has
 
 
@@ -54,7 +54,11 @@ def nested(first: Bounds, *others: Bounds) -> Iterator[tuple[Index, ...]]:
 
 
 def unrolled(length: int) -> Iterator[Index]:
-    return (Index(constant(position, INDEX)) for position in range(length))
+    return (Index(constant(position, INDEX), place=position) for position in range(length))
+
+
+def first() -> Index:
+    return Index(constant(0, INDEX))
 
 
 def vectors(bounds: Bounds, lanes: int, extent: str = "any", together: int = 1) -> Iterator[Index]:
@@ -162,6 +166,10 @@ class Operand:
         """The first element of a square, and the stride along the last axis."""
         return self._start + self._locate(tuple(Index(index.first) for index in indices))[0], self._strides[-1]
 
+    def addresses(self, shift: Value, *indices: Index) -> Pointer:
+        """Of each lane's element."""
+        return self._start + (self._locate(indices, every_lane=True)[0] + shift)
+
     def iota(self, *indices: Index) -> Value:
         return self._locate(indices, every_lane=True)[0]
 
@@ -252,3 +260,7 @@ class Total:
 
     def across_lanes(self) -> Value:
         return cast(self._folded(self._cell.get(), 1), self._dtype)
+
+
+def totals(shape: tuple[int, ...], op: str, dtype: str, lanes: int) -> np.ndarray:
+    return np.array([Total(op, dtype, lanes) for _ in range(math.prod(shape))]).reshape(shape)

@@ -60,6 +60,17 @@ class Lanes:
         return self._value if self._value.lanes == 1 else (self._start + row.place).load()
 
 
+def scatter_in_turn(operand: Operand, value: Value, shift: Value, *indices: Index) -> None:
+    """Adds lanes that may meet in one element, in order. Those past the edge add a zero that changes nothing."""
+    run, target = indices[-1], operand.addresses(shift, *indices)
+    value = value if run.mask is None else where(run.mask, value, -0.0)
+    values, addresses = Lanes(value), Lanes(target.address)
+    for place in loop(_index(0), _index(run.lanes), unroll=max(run.lanes // 2, 1)):
+        lane = Index(place, place=place)
+        element = Pointer(addresses.get(lane), target.dtype)
+        element.store(element.load() + values.get(lane))
+
+
 class Square:
     """A vector for each row of a block. Rows past the block's end hold zeros or earlier rows, and are never stored."""
 
