@@ -61,9 +61,17 @@ def is_flat(matmul: Matmul, target: Target) -> bool:
 
 
 def variant(matmul: Matmul, target: Target) -> str:
-    if matmul.gathered:
-        return "gathered"
+    """Which form of the kernel suits a product. Besides the plain `strided` one:
+
+    - `gathered` serves convolutions, and finds the rows and the depth of `a` through two tables of offsets.
+    - `paired` does so for few channels, and fills its vectors with two neighbouring steps of the depth.
+    - `streamed`, for operands that outgrow the caches, fetches what comes next while it multiplies.
+    """
     rows, columns = matmul.epilogue.kept[-2:]
+    if matmul.gathered:
+        lengths, strides = matmul.gathered[1]
+        pairs = strides[-1] == 1 and lengths[-1] % 2 == 0
+        return "paired" if pairs and columns <= target.lanes(matmul.dtype.itemsize) else "gathered"
     spanning = sum(all(x.strides[-2:]) for x in set(matmul.epilogue.operands))
     touched = (matmul.depth * (rows + columns) + spanning * rows * columns) * matmul.dtype.itemsize
     wide = columns >= target.lanes(matmul.dtype.itemsize) * target.tile_vectors
@@ -77,6 +85,7 @@ def blocking(matmul: Matmul, target: Target) -> Blocking:
     lanes = target.lanes(itemsize)
     panel = lanes * target.tile_vectors
     depth_block = ceiling(matmul.depth, ceiling(matmul.depth, DEPTH_BLOCK * (1 + (rows <= 128))))
+    depth_block += depth_block % 2 * (depth_block < matmul.depth)  # pairs stay whole
     panels = min(
         blocks.B_BYTES // (ceiling(depth_block, lanes) * lanes * itemsize * panel),
         BLOCK_ROW_BYTES // (itemsize * panel),

@@ -2,8 +2,7 @@
 
 One kernel for each float width serves every shape and transpose. `a` is read where it lies, through its strides,
 unless it runs down columns of a large array. `b` is copied into panels one tile wide, unless it already suits.
-A second form serves convolutions: it finds the rows and the depth of `a` through two tables of offsets.
-A third, for operands that outgrow the caches, fetches what comes next while it multiplies.
+`tuning.variant` names its few other forms.
 """
 
 from collections.abc import Callable
@@ -13,21 +12,20 @@ import numpy as np
 from jitgrad.backends.cpu.blocks import A_BYTES, B_BYTES, BOX_BYTES, C_BYTES, WORD, Product
 from jitgrad.backends.cpu.native.intrinsics import invoke, reader, staged, words
 from jitgrad.backends.cpu.native.streams import lister
-from jitgrad.backends.cpu.native.tiles import packer, panel_product
+from jitgrad.backends.cpu.native.tiles import GATHERED, packer, panel_product
 from jitgrad.backends.cpu.target import Target
 
 read_product = reader(Product)
 PRODUCT_BYTES = WORD * len(Product._fields)
 
 
-def matmul_kernel(target: Target, dtype_name: str, form: str) -> Callable[[int, int, int, int], int]:
-    dtype, gathered = np.dtype(dtype_name), form == "gathered"
-    streamed = form == "streamed"
+def matmul_kernel(target: Target, dtype_name: str, variant: str) -> Callable[[int, int, int, int], int]:
+    dtype, gathered = np.dtype(dtype_name), variant in GATHERED
     size, lanes = dtype.itemsize, target.lanes(dtype.itemsize)
     panel = lanes * target.tile_vectors
-    look_ahead = lister(lanes, panel) if streamed else staged(lambda *words: None)
+    look_ahead = lister(lanes, panel) if variant == "streamed" else staged(lambda *words: None)
     pack = staged(packer(dtype, lanes))
-    multiply = staged(panel_product(dtype, lanes, target.tile_vectors, gathered, streamed))
+    multiply = staged(panel_product(dtype, lanes, target.tile_vectors, variant))
 
     def matmul(block: int, slots: int, box: int, scratch: int) -> int:
         p = read_product(block, 0)
