@@ -74,7 +74,7 @@ def softmax(x, axis):
 
 
 _LAYERS = itertools.product((conv, conv_transpose, max_pool, avg_pool), (1, 2))
-NN = SimpleNamespace(relu=lambda x: np.maximum(x, 0), softmax=softmax, **{f"{f.__name__}{n}d": f for f, n in _LAYERS})
+NN = {"softmax": softmax} | {f"{f.__name__}{n}d": f for f, n in _LAYERS}
 
 
 def direction(shape):
@@ -104,6 +104,12 @@ class Transforms:
 
     def __init__(self, seed=0):
         self._seed, self.visits = seed, Counter()  # how often each name has been disturbed
+        self._differences = 0  # that are being taken
+
+    def relu(self, x):
+        """Its slope at zero is zero, which no difference gives. So in some runs it is flat a little further."""
+        flat = self._differences and self._seed % 8 == 7 and x.dtype.kind == "f"
+        return np.where(x < 100 * STEP, 0, x) if flat else np.maximum(x, 0)
 
     def scan(self, f, carry, xs, length, reverse):
         rows = [None] * length
@@ -134,9 +140,11 @@ class Transforms:
         scale, centre = np.random.default_rng(self._seed).uniform((0.5, -3), (1, 3)) if self._seed else (1, 0)
         step = WIDE(STEP * scale) / max(1, *(np.abs(d).max(initial=0) for d in directions))
         visits, sides = self.visits, []
+        self._differences += 1
         for side in (1, -1):
             self.visits = visits.copy()  # both sides must meet the same errors
             sides.append(f(*(x + d * (step * (centre + side)) for x, d in zip(xs, directions))))
+        self._differences -= 1
         return (sides[0] - sides[1]) / (2 * step)
 
     def jvp(self, f, xs, directions):
@@ -155,8 +163,9 @@ class Transforms:
 
 
 def namespace(transforms, float32, float64):
-    names = {"np": np, "nn": NN, "sliding_window_view": sliding_window_view, "like": np.zeros(1)}
-    return names | {"jg": transforms, "float32": float32, "float64": float64}
+    names = {"np": np, "sliding_window_view": sliding_window_view, "like": np.zeros(1)}
+    nn = SimpleNamespace(relu=transforms.relu, **NN)
+    return names | {"jg": transforms, "nn": nn, "float32": float32, "float64": float64}
 
 
 def run(script, seed=0):
@@ -186,8 +195,12 @@ def run(script, seed=0):
             return x
         if seed:
             relative, absolute = errors(name, x.shape)
-            # A derivative such as 1 - tanh(x)**2 has an error that does not shrink with it.
-            floor = limits.eps * np.abs(x).max(initial=1) if name[0] == "d" else limits.tiny * (x != 0)
+            # A sum that cancels, or a derivative such as 1 - tanh(x)**2, has an error that does not shrink with it.
+            floor = limits.tiny * (x != 0)
+            if name[0] == "d":
+                floor = limits.eps * np.abs(x).max(initial=1)
+            elif name in script.terms:
+                floor = limits.eps * np.abs(x).max(initial=0, where=np.isfinite(x)) / NOISE * (x != 0)
             plain = x.astype(float)
             exact = (np.rint(plain * 16) / 16 == x) & (abs(plain) < 2048) & (name[0] != "d")
             x = np.where(exact | np.isinf(x), x, x + x * (relative * limits.eps) + absolute * floor)
