@@ -10,7 +10,7 @@ import types
 import warnings
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, overload
 
 from jitgrad import backends, progress
 from jitgrad.autodiff.wrapping import require_function
@@ -304,6 +304,10 @@ class Compiled:
         return _Trace(parameters, graph, lower(graph, backend.TUNING), guards, assemble, single, names)
 
 
+@overload
+def jit(function: Callable[..., Any], backend: str = "cpu") -> Compiled: ...
+@overload
+def jit(function: None = None, backend: str = "cpu") -> Callable[[Callable[..., Any]], Compiled]: ...
 def jit(function: Callable[..., Any] | None = None, backend: str = "cpu") -> Any:
     """Compiles `function` for a backend: "cpu", "cuda", or the plain reference "numpy". Also a decorator.
 

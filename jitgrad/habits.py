@@ -1,4 +1,4 @@
-"""What to write in place of the names that PyTorch and JAX have."""
+"""What to write in place of the names that PyTorch, TensorFlow and JAX have."""
 
 import sys
 
@@ -10,7 +10,21 @@ _DEVICE = 'Variables follow the backend that uses them: pass backend="cuda" when
 
 explain_absence(optim.Optimizer, dict.fromkeys(("step", "zero_grad"), _TRAIN))
 explain_absence(nn.Module, {"zero_grad": _TRAIN, "cuda": _DEVICE, "cpu": _DEVICE})
-explain_absence(nn, {"functional": "the functions are in jitgrad.nn itself, as nn.relu is"})
+explain_absence(
+    nn,
+    {
+        "functional": "the functions are in jitgrad.nn itself, as nn.relu is",
+        "utils": "to clip gradients, give the optimizer clip_norm= or clip_value=",
+        **dict.fromkeys(("ParameterList", "ParameterDict"), "a Module finds the Parameters in a plain list or dict"),
+    },
+)
+explain_absence(
+    optim,
+    {
+        "lr_scheduler": "the schedules are in jitgrad.optim itself, as in optim.Adam(schedule=optim.StepLR(1000))",
+        "ReduceLROnPlateau": "lower optimizer.lr from your loop, or from the callback of jg.fit",
+    },
+)
 explain_absence(random, dict.fromkeys(("PRNGKey", "key", "split"), "draws take no key: call jg.random.seed(n)"))
 explain_absence(
     sys.modules["jitgrad"],
@@ -20,7 +34,7 @@ explain_absence(
         **dict.fromkeys(("custom_vjp", "custom_jvp"), "use jg.custom_gradient"),
         "no_grad": "nothing is recorded outside jg.grad and a tape; inside them, use jg.stop_gradient",
         "lax": "use jg.scan, jg.cond, jg.while_loop and jg.stop_gradient",
-        "compile": "use jg.jit",
+        **dict.fromkeys(("compile", "function"), "use jg.jit"),
         "manual_seed": "use jg.random.seed",
     },
 )

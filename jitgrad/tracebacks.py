@@ -14,6 +14,7 @@ _HINTS = (
     ("'int' object is not callable", ".size(", "As in NumPy, write x.shape for x.size()."),
     ("keyword argument 'dim'", "", "As in NumPy, write axis= for dim=."),
     ("keyword argument 'keepdim'", "", "As in NumPy, write keepdims= for keepdim=."),
+    ("keyword argument 'learning_rate'", "", "As in PyTorch, write lr= for learning_rate=."),
     ("setting an array element with a sequence", "", "To hold traced values, make it with np.zeros(n, like=x)."),
     ("Traced(", "", "A traced array has no value yet: pass sizes as Python ints, and loop with jg.scan."),
     ("must be Tensor", "", "Only NumPy's functions, and those of jitgrad.nn, take traced arrays."),

@@ -1,7 +1,10 @@
 """SciPy's solvers take compiled functions as they are."""
 
+import pkgutil
+
 import numpy as np
 import pytest
+from oracles import assert_same, normal, raises_here
 
 import jitgrad as jg
 
@@ -64,3 +67,18 @@ def test_solve_ivp_takes_a_jacobian_of_a_stiff_system(method):
     result = integrate.solve_ivp(jg.jit(robertson), (0, 40), [1, 0, 0], method, jac=jacobian, rtol=1e-6, atol=1e-10)
     assert result.njev > 0
     np.testing.assert_allclose(result.y[:, -1], [0.715827, 9.18553e-6, 0.284164], rtol=1e-4)
+
+
+@pytest.mark.parametrize("lower", [False, True])
+@pytest.mark.parametrize("shape", [(3,), (3, 2)])
+def test_a_cholesky_solve_matches_scipys(transform, lower, shape):
+    linalg = pytest.importorskip("scipy.linalg")
+    a, b = normal(3, 3) + 5 * np.eye(3), normal(*shape)
+    found = transform(lambda a, b: jg.linalg.cho_solve(jg.linalg.cho_factor(a, lower), b))(a, b)
+    assert_same(found, linalg.cho_solve(linalg.cho_factor(a, lower), b))
+
+
+@pytest.mark.parametrize("name", ["linalg:expm", "special:logsumexp", "stats:norm.logpdf"])
+def test_a_function_of_scipys_that_cannot_be_traced_says_what_can(name):
+    with raises_here(jg.TraceError, "function of SciPy's.*jg.linalg"):
+        jg.grad(lambda x: pkgutil.resolve_name(f"scipy.{name}")(x).sum())(np.eye(2))

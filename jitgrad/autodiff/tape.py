@@ -24,6 +24,7 @@ from jitgrad.trace.loans import Loans
 from jitgrad.trace.operand import is_weak
 from jitgrad.trace.scope import ENDED, Reads, Scope, active, current, now
 from jitgrad.trace.variable import Variable
+from jitgrad.tracebacks import trim
 
 
 @contextmanager
@@ -62,6 +63,11 @@ def _seed(target: Array, given: Any) -> Node:
     if seed.shape != target.shape:
         raise error(ValueError, f"output_gradients has shape {seed.shape}, but the target has {target.shape}")
     return seed
+
+
+def _listed(sources: Any) -> Any:
+    """An iterator, such as `model.parameters()`, stands for a list."""
+    return list(sources) if isinstance(sources, Iterator) else sources
 
 
 def _nodes(sources: Any, node_of: Callable[[Any, str], Node]) -> dict[Any, Node | None]:
@@ -194,6 +200,13 @@ class GradientTape:
         A source is a Variable, a Module, a watched array or an array computed in the block. With `output_gradients`,
         the target may have any shape, and the result is the gradient of `sum(target * output_gradients)`.
         """
+        try:
+            return self._gradient(target, _listed(sources), output_gradients)
+        except Exception as failure:
+            trim(failure)
+            raise
+
+    def _gradient(self, target: Any, sources: Any, output_gradients: Any) -> Any:
         outermost = active.scope is None
         with self._joined():
             nodes = _nodes(sources, self._node_of)
@@ -223,6 +236,7 @@ def gradients(y: Any, xs: Any, output_gradients: Any = None) -> Any:
             raise error(ValueError, f"{name} ({_described(x)}) is not traced: {advice}")
         return lift(x)
 
+    xs = _listed(xs)
     target = Array(lift(y))
     reads = {(variable, node): node for node, variable in current().values.items()}
     seeds = [(target.node, _seed(target, output_gradients))]

@@ -55,6 +55,7 @@ from jitgrad.nn.loss_layers import (
     BCEWithLogitsLoss,
     CrossEntropyLoss,
     HuberLoss,
+    KLDivLoss,
     L1Loss,
     MSELoss,
     NLLLoss,
@@ -65,6 +66,7 @@ from jitgrad.nn.losses import (
     binary_cross_entropy_with_logits,
     cross_entropy,
     huber_loss,
+    kl_div,
     l1_loss,
     mse_loss,
     nll_loss,
@@ -73,7 +75,15 @@ from jitgrad.nn.losses import (
 from jitgrad.nn.module import Module
 from jitgrad.nn.multihead import MultiheadAttention
 from jitgrad.nn.normalisation import batch_norm, cosine_similarity, group_norm, layer_norm, normalize, rms_norm
-from jitgrad.nn.normalisation_layers import BatchNorm1d, BatchNorm2d, GroupNorm, LayerNorm, RMSNorm
+from jitgrad.nn.normalisation_layers import (
+    BatchNorm1d,
+    BatchNorm2d,
+    GroupNorm,
+    InstanceNorm1d,
+    InstanceNorm2d,
+    LayerNorm,
+    RMSNorm,
+)
 from jitgrad.nn.parameter import Buffer, Parameter
 from jitgrad.nn.pooling import (
     AdaptiveAvgPool1d,
@@ -90,6 +100,7 @@ from jitgrad.nn.pooling import (
     max_pool2d,
 )
 from jitgrad.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
+from jitgrad.nn.resizing import ReflectionPad2d, ReplicationPad2d, Upsample, ZeroPad2d, interpolate, pad
 from jitgrad.nn.shapes import Flatten, Unflatten, flatten, unflatten
 from jitgrad.nn.transformer import (
     Transformer,
@@ -134,6 +145,9 @@ __all__ = [
     "Hardtanh",
     "HuberLoss",
     "Identity",
+    "InstanceNorm1d",
+    "InstanceNorm2d",
+    "KLDivLoss",
     "L1Loss",
     "LSTMCell",
     "LayerNorm",
@@ -156,6 +170,8 @@ __all__ = [
     "RNNCell",
     "ReLU",
     "ReLU6",
+    "ReflectionPad2d",
+    "ReplicationPad2d",
     "Sequential",
     "SiLU",
     "Sigmoid",
@@ -169,6 +185,8 @@ __all__ = [
     "TransformerEncoder",
     "TransformerEncoderLayer",
     "Unflatten",
+    "Upsample",
+    "ZeroPad2d",
     "adaptive_avg_pool1d",
     "adaptive_avg_pool2d",
     "attention",
@@ -198,6 +216,8 @@ __all__ = [
     "hardtanh",
     "huber_loss",
     "init",
+    "interpolate",
+    "kl_div",
     "l1_loss",
     "layer_norm",
     "leaky_relu",
@@ -212,6 +232,7 @@ __all__ = [
     "nll_loss",
     "normalize",
     "one_hot",
+    "pad",
     "prelu",
     "relu",
     "relu6",

@@ -11,9 +11,10 @@ from jitgrad.errors import error
 from jitgrad.nn import convolution
 from jitgrad.nn.module import Module
 from jitgrad.nn.parameter import Parameter, cast_like, floating_dtype, require_size
+from jitgrad.nn.resizing import PAD_MODES
 from jitgrad.nn.windows import Sizes, each_axis
 
-_BORDERS: dict[str, Any] = {"zeros": None, "reflect": "reflect", "replicate": "edge", "circular": "wrap"}
+_BORDERS: dict[str, Any] = {"zeros": None, **PAD_MODES}
 
 
 class _Convolution(Module):

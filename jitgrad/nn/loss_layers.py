@@ -122,3 +122,13 @@ class SmoothL1Loss(Module):
 
     def forward(self, x: Any, target: Any) -> Any:
         return losses.smooth_l1_loss(x, target, reduction=self.reduction, beta=self.beta)
+
+
+class KLDivLoss(Module):
+    """`nn.kl_div` as a Module."""
+
+    def __init__(self, *, reduction: str = "mean", log_target: bool = False) -> None:
+        self.reduction, self.log_target = reduction, log_target
+
+    def forward(self, x: Any, target: Any) -> Any:
+        return losses.kl_div(x, target, reduction=self.reduction, log_target=self.log_target)

@@ -230,3 +230,14 @@ def smooth_l1_loss(x: Any, target: Any, *, reduction: str = "mean", beta: float 
     if not beta:
         return l1_loss(x, target, reduction=reduction)
     return _reduced(_huber(x, target, float(beta)) / float(beta), reduction)
+
+
+@stable.overridable
+def kl_div(x: Any, target: Any, *, reduction: str = "mean", log_target: bool = False) -> Any:
+    """`target * (log(target) - x)` for log-probabilities `x`. The divergence itself is `reduction="batchmean"`."""
+    x, target = _paired(x, target)
+    p = np.exp(target) if log_target else target
+    absent = p == 0
+    losses = p * ((np.where(absent, 0, target) if log_target else np.log(np.where(absent, 1, p))) - x)
+    losses = np.where(absent & (x == -np.inf), 0, losses)
+    return losses.sum() / (x.shape or (1,))[0] if reduction == "batchmean" else _reduced(losses, reduction)

@@ -133,3 +133,30 @@ class GroupNorm(Module):
     def forward(self, x: Any) -> Any:
         _require_channels(self, x, self.num_channels)
         return group_norm(cast_like(x, self.weight), self.num_groups, self.weight, self.bias, self.eps)
+
+
+class _InstanceNorm(Module):
+    rank: int
+
+    def __init__(self, num_features: int, eps: float = 1e-5, *, affine: bool = False, dtype: Any = None) -> None:
+        self.num_features, self.eps, self.affine = require_size("num_features", num_features, 1), eps, affine
+        self.weight = filled(self.num_features, 1, dtype) if affine else None
+        self.bias = filled(self.num_features, 0, dtype) if affine else None
+
+    def forward(self, x: Any) -> Any:
+        if np.ndim(x) != self.rank:
+            raise error(ValueError, f"{type(self).__name__} needs {self.rank} axes, not shape {np.shape(x)}")
+        _require_channels(self, x, self.num_features)
+        return group_norm(cast_like(x, self.weight), self.num_features, self.weight, self.bias, self.eps)
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Normalises each channel of each example of (N, C, L) inputs. It keeps no running statistics."""
+
+    rank = 3
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """Normalises each channel of each example of (N, C, H, W) inputs. It keeps no running statistics."""
+
+    rank = 4

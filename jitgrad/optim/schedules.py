@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import error
-from jitgrad.optim.ranges import require_count, require_within
+from jitgrad.optim.ranges import require_count, require_positive, require_within
 
 
 class Schedule:
@@ -122,7 +122,7 @@ class PolynomialLR(Schedule):
         return lr * np.maximum(1 - step / self.total_iters, 0) ** self.power
 
 
-def _cosine(done: Any, start: Any, end: float) -> Any:
+def _cosine(done: Any, start: Any, end: Any) -> Any:
     return end + (start - end) * (1 + np.cos(math.pi * done)) / 2
 
 
@@ -134,6 +134,60 @@ class CosineAnnealingLR(Schedule):
 
     def __call__(self, step: Any, lr: Any = 1.0) -> Any:
         return _cosine(step / self.T_max, lr, self.eta_min)
+
+
+class CosineAnnealingWarmRestarts(Schedule):
+    """Falls to `eta_min` along half a cosine in `T_0` updates, and starts again, each time `T_mult` times as long."""
+
+    def __init__(self, T_0: int, T_mult: int = 1, eta_min: float = 0.0) -> None:
+        self.T_0, self.T_mult = require_count("T_0", T_0), require_count("T_mult", T_mult)
+        self.eta_min = require_within("eta_min", eta_min)
+
+    def __call__(self, step: Any, lr: Any = 1.0) -> Any:
+        if self.T_mult == 1:
+            return _cosine(step % self.T_0 / self.T_0, lr, self.eta_min)
+        starts = [0]
+        while (following := self.T_0 + starts[-1] * self.T_mult) < 2**53:
+            starts.append(following)
+        start = np.where(np.expand_dims(step, -1) >= np.array(starts), np.array(starts, float), 0).max(-1)
+        return _cosine((step - start) / (self.T_0 + start * (self.T_mult - 1)), lr, self.eta_min)
+
+
+class OneCycleLR(Schedule):
+    """Rises from `max_lr / div_factor` to `max_lr`, falls to its start over `final_div_factor`, and stays there.
+
+    The base rate is not used. A schedule sets the rate alone, so `cycle_momentum=False` must be given.
+    """
+
+    def __init__(
+        self,
+        max_lr: float,
+        total_steps: int,
+        *,
+        pct_start: float = 0.3,
+        anneal_strategy: str = "cos",
+        cycle_momentum: bool = True,
+        div_factor: float = 25.0,
+        final_div_factor: float = 1e4,
+    ) -> None:
+        if cycle_momentum:
+            raise error(ValueError, "a schedule sets the rate and not the momentum: pass cycle_momentum=False")
+        if anneal_strategy not in ("cos", "linear"):
+            raise error(ValueError, f'anneal_strategy must be "cos" or "linear", not {anneal_strategy!r}')
+        self.max_lr, self.total_steps = require_within("max_lr", max_lr), require_count("total_steps", total_steps)
+        self.pct_start, self.anneal_strategy = require_within("pct_start", pct_start, 1), anneal_strategy
+        self.div_factor = require_positive("div_factor", div_factor)
+        self.final_div_factor = require_positive("final_div_factor", final_div_factor)
+
+    def __call__(self, step: Any, lr: Any = 1.0) -> Any:
+        first, peak = self.max_lr / self.div_factor, self.pct_start * self.total_steps - 1
+        # Both phases are the one curve, walked away from the peak.
+        rising = step < peak
+        done = np.minimum(abs(step - peak) / np.where(rising, peak, self.total_steps - 1 - peak), 1)
+        end = np.where(rising, first, first / self.final_div_factor)
+        if self.anneal_strategy == "cos":
+            return _cosine(done, self.max_lr, end)
+        return self.max_lr + (end - self.max_lr) * done
 
 
 class WarmupCosineLR(WarmupLR):

@@ -10,7 +10,7 @@ import numpy as np
 from jitgrad.errors import TraceError, error, explain_absence
 from jitgrad.graph.node import Node, Shape
 from jitgrad.trace.inputs import flatten
-from jitgrad.trace.rewrites import HABITS, PLAIN_TARGET, mismatched, unsupported
+from jitgrad.trace.rewrites import HABITS, PLAIN_TARGET, conversion, mismatched, unsupported
 from jitgrad.trace.scope import active
 from jitgrad.tracebacks import trim
 
@@ -258,12 +258,7 @@ class Operand:
         return float(self._concrete("float(), a `math` function or a store in a plain NumPy array", advice))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        advice = (
-            "write np.stack([a, b]) for np.array([a, b]), A @ x for A.dot(x), "
-            "np.asarray(A, like=i)[i] for A[i], np.asarray(x, like=x) for np.asarray(x), "
-            "A = np.zeros(n, like=x) before A[i] = x, and nn.softmax or nn.logsumexp for SciPy's"
-        )
-        return np.asarray(self._concrete("A plain NumPy array", advice), dtype)
+        return np.asarray(self._concrete(*conversion()), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method == "at":

@@ -1,17 +1,28 @@
 """The errors for what a graph cannot express, each with the way to write it instead."""
 
 import inspect
+import sys
 from collections.abc import Callable
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import TraceError, error
+from jitgrad.errors import TraceError, error, in_library
 
 PLAIN_TARGET = (
     "a plain NumPy array cannot hold a traced value: make it with np.zeros(n, like=x), or write a = a + b for a += b"
 )
 
+_FOR_NUMPY = (
+    "write np.array([a, b], like=a) or np.stack([a, b]) for np.array([a, b]), A @ x for A.dot(x), "
+    "np.asarray(A, like=i)[i] for A[i], np.asarray(x, like=x) for np.asarray(x), np.hstack for np.r_, "
+    "and A = np.zeros(n, like=x) before A[i] = x"
+)
+_FOR_SCIPY = (
+    "use np.linalg or jg.linalg for scipy.linalg, nn.logsumexp, nn.softmax or nn.log_softmax for SciPy's, "
+    "and for scipy.stats write the formula, with the ufuncs of scipy.special"
+)
 _KEEP_THE_SHAPE = "keep the shape with np.where(mask, x, 0), or count with mask.sum()"
 _PREPARE = "work it out before the call and pass it in; np.bincount(i, minlength=n) counts known classes"
 
@@ -35,6 +46,9 @@ REWRITES = {
     "linalg.svd": "use np.linalg.eigh(A.T @ A), whose eigenvalues are the squared singular values",
     "linalg.eig": "use np.linalg.eigh for a symmetric matrix",
     "linalg.eigvals": "use np.linalg.eigvalsh for a symmetric matrix",
+    "gamma": "write np.exp(gammaln(x)) for a positive x",
+    "loggamma": "write gammaln(x) for a positive x",
+    "betaln": "write gammaln(a) + gammaln(b) - gammaln(a + b)",
     "maximum.at": "write np.maximum(x, np.max(np.where(i == np.arange(len(x))[:, None], v, -np.inf), axis=1))",
 }
 _BY_METHOD = {
@@ -66,6 +80,8 @@ HABITS = {
     "expand": "write np.broadcast_to(x, shape)",
     "dim": "write x.ndim",
     "numel": "write x.size",
+    "chunk": "write np.split(x, count, axis)",
+    **dict.fromkeys(("assign_add", "assign_sub"), "change a Variable with += or -="),
     "pow": "write x ** y",
     "clamp": "write x.clip(low, high)",
     "norm": "write np.linalg.norm(x)",
@@ -82,6 +98,16 @@ def name_of(function: Callable[..., Any]) -> str:
         return f"{owner.__name__}.{function.__name__}"
     module = getattr(function, "__module__", None) or ""
     return f"{module[len('numpy.') :]}.{function.__name__}" if module.startswith("numpy.") else function.__name__
+
+
+def conversion() -> tuple[str, str]:
+    """What is turning a traced array into a plain one, and what to write instead."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame and in_library(frame):
+        if frame.f_globals["__name__"].startswith("scipy."):
+            return "This function of SciPy's", _FOR_SCIPY
+        frame = frame.f_back
+    return "A plain NumPy array", _FOR_NUMPY
 
 
 def unsupported(function: Callable[..., Any]) -> TraceError:

@@ -29,6 +29,22 @@ def _logit(p: Any) -> Any:
     return np.where(p < 0.25, np.log(p) - np.log1p(-p), 2 * np.arctanh(2 * p - 1))
 
 
+def _ndtr(x: Any) -> Any:
+    return 0.5 * ON_ARRAYS["erfc"](x * -math.sqrt(0.5))
+
+
+def _log_ndtr(x: Any) -> Any:
+    """Before the lower tail underflows, its asymptotic series takes over."""
+    edge = -6 if x.dtype == np.float32 else -20
+    far, near = np.where(x < edge, x, edge), np.where(x < edge, edge, x)
+    inverse, series = 1 / (far * far), 1
+    for odd in range(19, 0, -2):
+        series = 1 - odd * inverse * series
+    tail = -0.5 * far * far - np.log(far / series * -math.sqrt(2 * math.pi))
+    smaller = _ndtr(np.where(x > 0, -near, near))
+    return np.where(x < edge, tail, np.where(x > 0, np.log1p(-smaller), np.log(smaller)))
+
+
 def _times_logarithm(logarithm: Callable[..., Any], pole: int, x: Any, y: Any) -> Any:
     """Zero where x is. Only a y with no finite logarithm is replaced, so the derivatives stay the product's."""
     return x * logarithm(np.where((x == 0) & ((y <= pole) | (y == np.inf)), pole + 1, y))
@@ -40,7 +56,8 @@ for _name, _function in ON_ARRAYS.items():
 _DEFINITIONS: dict[str, Callable[..., Any]] = {
     **{name: ON_ARRAYS[name] for name in ("erf", "erfc", "gammaln")},
     "psi": ON_ARRAYS["digamma"],  # the name of the ufunc `digamma`
-    "ndtr": lambda x: 0.5 * ON_ARRAYS["erfc"](x * -math.sqrt(0.5)),
+    "ndtr": _ndtr,
+    "log_ndtr": _log_ndtr,
     "expit": stable.sigmoid,
     "log_expit": stable.log_sigmoid,
     "logit": _logit,

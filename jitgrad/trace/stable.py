@@ -11,12 +11,13 @@ import numpy as np
 
 from jitgrad.graph import build
 from jitgrad.trace.array import Array, as_array, recorded
+from jitgrad.trace.operand import Function
 from jitgrad.trace.scope import active, as_written
 
 NAMED: set[str] = set()
 
 
-def overridable(function: Callable[..., Any]) -> Callable[..., Any]:
+def overridable(function: Function) -> Function:
     """Makes `function` an op that `gradient_override_map` knows by its name."""
     NAMED.add(function.__name__)
 
@@ -27,7 +28,7 @@ def overridable(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **options)
         return active.overrides(call, function, args, options)
 
-    return call
+    return call  # type: ignore[return-value]
 
 
 def named(body: Callable[..., Any]) -> Callable[..., Any]:

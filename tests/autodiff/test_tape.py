@@ -182,3 +182,14 @@ def test_gradients_refuse_what_is_not_in_the_graph(transform):
         transform(lambda x: jg.gradients(x, np.ones(2)))(1.0)
     with raises_here(jg.TraceError, "inside a traced function"):
         jg.gradients(1.0, 1.0)
+
+
+def test_the_parameters_of_a_module_can_be_the_sources(transform):
+    layer = nn.Linear(2, 1)
+
+    def gradients(x):
+        with jg.GradientTape() as tape:
+            y = layer(x).sum()
+        return tape.gradient(y, layer.parameters())
+
+    assert_same(transform(gradients)(np.float32([3, 4])), [np.float32([[3, 4]]), np.float32([1])])

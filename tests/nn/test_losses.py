@@ -30,6 +30,8 @@ LOSSES = {
     "logits": ("BCEWithLogitsLoss", {}, LOGITS * [0, 1, 1, 100, -100], SHARES),
     "weighted logits": ("BCEWithLogitsLoss", {"weight": SHARES[:, :1], "pos_weight": WEIGHT}, LOGITS, SHARES),
     "chances": ("BCELoss", {"weight": WEIGHT}, CHANCES, SHARES),
+    "divergence": ("KLDivLoss", {}, LOGITS, SHARES),
+    "divergence of logarithms": ("KLDivLoss", {"log_target": True}, LOGITS, TARGETS),
     "squared": ("MSELoss", {}, LOGITS, TARGETS),
     "absolute": ("L1Loss", {}, LOGITS, TARGETS),
     "huber": ("HuberLoss", {"delta": 2.0}, LOGITS, TARGETS),
@@ -62,6 +64,12 @@ def assert_loss_matches(name, reduction, transform):
 @pytest.mark.parametrize("name", LOSSES)
 def test_a_loss_matches_pytorch_in_value_and_gradients(name, reduction):
     assert_loss_matches(name, reduction, lambda f: f)
+
+
+def test_the_divergence_of_a_batch_ignores_impossible_classes():
+    assert_loss_matches("divergence", "batchmean", lambda f: f)
+    found = jg.value_and_grad(nn.kl_div)(np.array([[-np.inf, -1]]), np.array([[0.0, 1]]), reduction="batchmean")
+    assert_same(found, (1.0, np.array([[0.0, -1]])))
 
 
 @pytest.mark.parametrize("name", ["every option", "only padding", "weighted nll", "weighted logits", "huber"])

@@ -15,6 +15,10 @@ SCHEDULES = [
     lambda make: make("ConstantLR"),
     lambda make: make("PolynomialLR", 8, 2.0),
     lambda make: make("CosineAnnealingLR", 8, 0.01),
+    lambda make: make("CosineAnnealingWarmRestarts", 5),
+    lambda make: make("CosineAnnealingWarmRestarts", 1, 2, 0.01),
+    lambda make: make("OneCycleLR", 0.7, 12, cycle_momentum=False),
+    lambda make: make("OneCycleLR", 0.7, 12, pct_start=0.5, anneal_strategy="linear", cycle_momentum=False),
     lambda make: make("LambdaLR", lambda step: (step + 1) ** -0.5),
     lambda make: make("SequentialLR", [make("LinearLR", 0.1, 1.0, 3), make("CosineAnnealingLR", 9)], [3]),
     lambda make: make("ChainedScheduler", [make("ConstantLR"), make("ExponentialLR", 0.8)]),
@@ -40,16 +44,16 @@ def test_schedules_match_pytorch(transform):
     def expected(build):
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)
 
-        def make(name, *args):
+        def make(name, *args, **options):
             first = () if name == "ChainedScheduler" else (optimizer,)
-            return getattr(torch.optim.lr_scheduler, name)(*first, *args)
+            return getattr(torch.optim.lr_scheduler, name)(*first, *args, **options)
 
         scheduler = build(make)
         for _ in range(12):
             yield optimizer.param_groups[0]["lr"]
             optimizer.step(), scheduler.step()
 
-    ours = [build(lambda name, *args: getattr(optim, name)(*args)) for build in SCHEDULES]
+    ours = [build(lambda name, *args, **options: getattr(optim, name)(*args, **options)) for build in SCHEDULES]
     assert_same(rates_of(ours, transform), np.array([list(expected(build)) for build in SCHEDULES]), 1e-12)
 
 
@@ -102,3 +106,8 @@ def test_a_schedule_needs_one_trace_and_follows_changes(backend):
 def test_a_bad_schedule_is_an_error(misuse, kind, message):
     with raises_here(kind, message):
         misuse()
+
+
+def test_one_cycle_refuses_to_cycle_the_momentum():
+    with raises_here(ValueError, "cycle_momentum=False"):
+        optim.OneCycleLR(0.1, 100)

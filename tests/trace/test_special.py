@@ -11,7 +11,7 @@ import jitgrad as jg
 
 special = pytest.importorskip("scipy.special")
 
-UNARY = ["expit", "log_expit", "logit", "erf", "erfc", "ndtr", "gammaln", "digamma"]
+UNARY = ["expit", "log_expit", "logit", "erf", "erfc", "ndtr", "log_ndtr", "gammaln", "digamma"]
 EDGES = np.array([0, -0.0, 0.25, 0.5, 1, 2, 8, -0.5, -1, -2, -2.5, np.inf, -np.inf, np.nan])
 
 
@@ -109,3 +109,11 @@ def test_another_special_function_is_an_error_that_names_it(transform):
 
 def test_jitgrad_does_not_import_scipy():
     subprocess.run([sys.executable, "-c", "import sys, jitgrad; assert 'scipy' not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_log_ndtr_and_its_slope_hold_far_into_the_tail(transform, dtype):
+    x = np.array([-1e6, -300, -38, -20.5, -20, -14, -6.25, -6, -1, 0, 3, 9])
+    slope = np.sqrt(2 / np.pi) / special.erfcx(-x / np.sqrt(2))
+    found = transform(lambda x: (special.log_ndtr(x), jg.grad(lambda x: special.log_ndtr(x).sum())(x)))(x.astype(dtype))
+    np.testing.assert_allclose(fetched(found), (special.log_ndtr(x), slope), 500 * np.finfo(dtype).eps)
