@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 import jitgrad  # noqa: F401
+from jitgrad.trace.advice import DATA_DEPENDENT, HABITS, name_of
 from jitgrad.trace.operand import FUNCTIONS, SPECIAL_UFUNCS, Operand
-from jitgrad.trace.rewrites import DATA_DEPENDENT, HABITS, name_of
 
 PAGE = Path(__file__).with_name("numpy.md")
 MARKER = "<!-- What follows is written by docs/list_functions.py. -->\n"

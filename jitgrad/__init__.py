@@ -11,9 +11,9 @@ from jitgrad.autodiff.overrides import gradient_override_map, register_gradient
 from jitgrad.autodiff.tape import GradientTape, gradients
 from jitgrad.autodiff.transforms import grad, stop_gradient, value_and_grad
 from jitgrad.compiled import jit
+from jitgrad.compiled.settings import debug_nans, get_num_threads, set_num_threads
 from jitgrad.errors import BackendError, CheckpointError, TraceError
 from jitgrad.saving import load, save
-from jitgrad.settings import debug_nans, get_num_threads, set_num_threads
 from jitgrad.trace.flat import ravel
 from jitgrad.trace.variable import Variable
 from jitgrad.training import History, fit

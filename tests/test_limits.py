@@ -11,8 +11,9 @@ from backends.isolation import isolated
 from oracles import raises_here
 
 import jitgrad as jg
-from jitgrad import compiled, limits, nn, optim
+from jitgrad import limits, nn, optim
 from jitgrad.backends.cpu import pool
+from jitgrad.compiled import function as compiled
 
 GIB = 1 << 30
 MEMINFO = {"proc/meminfo": f"MemAvailable: {8 << 20} kB\nSwapFree: 0 kB\nHugePages_Total: 0"}

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from jitgrad.autodiff.rules import gradient_of
-from jitgrad.trace import linalg
-from jitgrad.trace.linalg import offsets, substitute
+from jitgrad.trace.functions import linalg
+from jitgrad.trace.functions.linalg import offsets, substitute
 
 _LARGEST_WHOLE_FACTOR = 256  # the gradient of a larger Cholesky factor is worked out by halves
 

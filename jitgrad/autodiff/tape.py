@@ -14,6 +14,7 @@ import numpy as np
 
 from jitgrad.autodiff.transforms import require_floating, scalar_loss, source_gradients, zeros_for
 from jitgrad.errors import TraceError, error
+from jitgrad.errors.tracebacks import trim
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate_all
 from jitgrad.graph.node import Node, ancestors, describe
@@ -24,7 +25,6 @@ from jitgrad.trace.loans import Loans
 from jitgrad.trace.operand import is_weak
 from jitgrad.trace.scope import ENDED, Reads, Scope, active, current, now
 from jitgrad.trace.variable import Variable
-from jitgrad.tracebacks import trim
 
 
 @contextmanager

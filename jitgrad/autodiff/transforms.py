@@ -8,6 +8,7 @@ from typing import Any
 from jitgrad.autodiff.backward import Seeds, backward_from
 from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import error
+from jitgrad.errors.tracebacks import trim
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe
 from jitgrad.trace.array import Array, as_array, lift, lift_parameter, recorded
@@ -16,7 +17,6 @@ from jitgrad.trace.inputs import flatten, is_array
 from jitgrad.trace.operand import Operand, is_weak
 from jitgrad.trace.scope import Reads, active, current
 from jitgrad.trace.variable import Variable
-from jitgrad.tracebacks import trim
 
 
 @recorded

@@ -20,8 +20,8 @@ import numpy as np
 from mpi4py import MPI
 from mpi4py.util import pkl5
 
-from jitgrad import settings
 from jitgrad.backends.cpu import pool
+from jitgrad.compiled import settings
 from jitgrad.distributed import launcher
 from jitgrad.distributed.team import ALONE, Team, Value
 from jitgrad.errors import BackendError, error

@@ -5,12 +5,11 @@ import os
 import platform
 
 from jitgrad.backends import cache
-from jitgrad.backends.cpu import target
+from jitgrad.backends.cpu import pool, target
 from jitgrad.backends.cuda import device
 from jitgrad.errors import BackendError
 from jitgrad.inspection.units import plural
 from jitgrad.limits import readable
-from jitgrad.settings import get_num_threads
 
 _PACKAGES = ("jitgrad", "numpy", "numba", "llvmlite", "numba-cuda", "graphviz")
 
@@ -47,7 +46,7 @@ def report(clear_cache: bool) -> None:
     facts = {name: _version(name) for name in _PACKAGES} | {
         "Python": f"{platform.python_version()} on {platform.platform()}",
         "CPU target": _processor(),
-        "threads": f"{get_num_threads()}{setting}",
+        "threads": f"{pool.shared.limit}{setting}",
         "GPU": _gpu(),
         "cache folder": str(cache.folder()),
         "cache size": f"{_usage(sizes)}, of at most {readable(cache.LIMIT_BYTES)}",

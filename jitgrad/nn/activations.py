@@ -10,7 +10,7 @@ from jitgrad.errors import error
 from jitgrad.graph.special import ON_ARRAYS
 from jitgrad.trace import stable
 from jitgrad.trace.array import as_array, recorded
-from jitgrad.trace.reductions import floating
+from jitgrad.trace.functions.reductions import floating
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 # The tanh form of GELU is x * sigmoid(_LINEAR * x + _CUBIC * x ** 3), which takes one exponential.

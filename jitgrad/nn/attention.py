@@ -11,8 +11,8 @@ from jitgrad.errors import error
 from jitgrad.graph import attention as formulas
 from jitgrad.graph.attention import Operands
 from jitgrad.trace.array import as_array, check
+from jitgrad.trace.functions.reductions import floating
 from jitgrad.trace.operand import Operand
-from jitgrad.trace.reductions import floating
 from jitgrad.trace.stable import overridable
 
 

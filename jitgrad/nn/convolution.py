@@ -26,7 +26,7 @@ from jitgrad.nn.windows import (
     windows,
 )
 from jitgrad.trace.array import Array, as_array
-from jitgrad.trace.reductions import floating
+from jitgrad.trace.functions.reductions import floating
 from jitgrad.trace.stable import named, overridable
 
 

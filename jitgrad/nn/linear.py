@@ -12,7 +12,7 @@ from jitgrad.nn import init
 from jitgrad.nn.module import Module
 from jitgrad.nn.parameter import Parameter, cast_like, filled, require_size
 from jitgrad.trace.array import Array, as_array, recorded
-from jitgrad.trace.indexing import check_range, spread
+from jitgrad.trace.functions.indexing import check_range, spread
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.stable import overridable
 

@@ -9,8 +9,8 @@ from jitgrad.errors import error
 from jitgrad.nn.activations import log_softmax
 from jitgrad.trace import stable
 from jitgrad.trace.array import as_array, check
-from jitgrad.trace.indexing import check_range
-from jitgrad.trace.reductions import floating
+from jitgrad.trace.functions.indexing import check_range
+from jitgrad.trace.functions.reductions import floating
 
 
 def _is_label(logits: Any, labels: Any) -> Any:

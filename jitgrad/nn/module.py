@@ -13,11 +13,11 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from jitgrad.errors import error
+from jitgrad.errors.tracebacks import trim
 from jitgrad.nn.parameter import Buffer, floating_dtype
 from jitgrad.trace.holder import Holder
 from jitgrad.trace.inputs import is_array
 from jitgrad.trace.variable import Storage, Variable
-from jitgrad.tracebacks import trim
 
 _MOST_KEYS_SHOWN = 8
 

@@ -11,7 +11,7 @@ from jitgrad.nn.linear import Linear, linear
 from jitgrad.nn.module import Module
 from jitgrad.nn.parameter import cast_like, filled, require_size
 from jitgrad.trace.array import as_array, recorded
-from jitgrad.trace.creation import offsets
+from jitgrad.trace.functions.creation import offsets
 
 
 def _mask(name: str, mask: Any, shapes: dict[Any, Any]) -> Any:

@@ -20,7 +20,7 @@ from jitgrad.nn.windows import (
     places,
     windows,
 )
-from jitgrad.trace.reductions import floating
+from jitgrad.trace.functions.reductions import floating
 from jitgrad.trace.stable import named, overridable
 
 Output = int | None | tuple[int | None, ...]  # None keeps an axis as it is

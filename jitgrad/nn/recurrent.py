@@ -14,7 +14,7 @@ from jitgrad.nn.dropout import dropout
 from jitgrad.nn.module import Module
 from jitgrad.nn.parameter import Parameter, cast_like, floating_dtype, require_size
 from jitgrad.trace.array import as_array, recorded
-from jitgrad.trace.indexing import check_range
+from jitgrad.trace.functions.indexing import check_range
 
 State = tuple[Any, ...]  # `h`, and for an LSTM also `c`
 

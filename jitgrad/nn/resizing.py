@@ -10,7 +10,7 @@ from jitgrad.errors import error
 from jitgrad.nn.module import Module
 from jitgrad.nn.windows import Sizes, each_axis
 from jitgrad.trace.array import as_array, recorded
-from jitgrad.trace.reductions import floating
+from jitgrad.trace.functions.reductions import floating
 from jitgrad.trace.stable import overridable
 
 Factors = float | Sequence[float]

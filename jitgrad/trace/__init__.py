@@ -1,20 +1,7 @@
-"""Tracing: arrays that record what NumPy code does to them, as graph nodes."""
+"""Tracing: arrays that record what NumPy code does to them, as graph nodes.
 
-# Importing these fills the registry of NumPy functions.
-from jitgrad.trace import (  # noqa: F401
-    arrangement,
-    assignment,
-    creation,
-    einsum,
-    indexing,
-    linalg,
-    numerics,
-    ordering,
-    products,
-    reductions,
-    shapes,
-    shortcuts,
-    special,
-    statistics,
-    ufuncs,
-)
+Read `scope`, `operand`, `array` and `variable` first. `functions` has NumPy's functions, and `formulas` the rewrites
+that keep them stable. `guards` notes what a trace read from outside.
+"""
+
+from jitgrad.trace import functions  # noqa: F401

@@ -9,6 +9,7 @@ import numpy as np
 
 from jitgrad import limits
 from jitgrad.errors import TraceError, error, user_line
+from jitgrad.errors.tracebacks import trim
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate, evaluate_all
 from jitgrad.graph.node import Failure, Node, Shape, ancestors, describe
@@ -16,7 +17,6 @@ from jitgrad.graph.origin import origin
 from jitgrad.trace.inputs import flatten, host_array, supported
 from jitgrad.trace.operand import FUNCTIONS, Function, Operand, settled
 from jitgrad.trace.scope import ENDED, LARGEST_WATCHED_BYTES, Capture, Scope, active, current, opened
-from jitgrad.tracebacks import trim
 
 _LARGEST_COPIED_PARAMETER = 256 << 10  # bytes
 _FLOATS = {dtype: dtype for dtype in map(np.dtype, (np.float32, np.float64))}

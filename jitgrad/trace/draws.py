@@ -32,7 +32,7 @@ def _note_entropy() -> None:
     package = str(frame.f_globals.get("__name__")).partition(".")[0] if frame else "jitgrad"
     if package == "jitgrad" or package in ("tempfile", "uuid", "multiprocessing"):
         return
-    while frame and frame.f_globals.get("__name__") != "jitgrad.compiled":
+    while frame and frame.f_globals.get("__name__") != "jitgrad.compiled.function":
         if frame.f_code.co_name == "_find_and_load":
             return
         frame = frame.f_back

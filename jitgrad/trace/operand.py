@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jitgrad.errors import TraceError, error, explain_absence
+from jitgrad.errors.tracebacks import trim
 from jitgrad.graph.node import Node, Shape
+from jitgrad.trace.advice import HABITS, PLAIN_TARGET, conversion, mismatched, unsupported
 from jitgrad.trace.inputs import flatten
-from jitgrad.trace.rewrites import HABITS, PLAIN_TARGET, conversion, mismatched, unsupported
 from jitgrad.trace.scope import active
-from jitgrad.tracebacks import trim
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

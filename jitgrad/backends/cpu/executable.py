@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad import progress
-from jitgrad.backends import interface, preparing
+from jitgrad.backends import interface, preparing, progress
 from jitgrad.backends.cpu import attention, blocks, host, loader, loops, pool, source, target, tasks, tuning
 from jitgrad.backends.cpu.clock import Clock
 from jitgrad.backends.cpu.form import Form, form_of

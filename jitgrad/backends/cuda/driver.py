@@ -17,8 +17,7 @@ from cuda.bindings import driver
 from cuda.core.graph import GraphDefinition
 from cuda.core.utils import StridedMemoryView
 
-from jitgrad import progress
-from jitgrad.backends import cache
+from jitgrad.backends import cache, progress
 from jitgrad.backends.cuda import cublas, cusolver
 from jitgrad.backends.cuda.launch import STREAM, SYMBOL, Kernel, Launch, LibraryFactoring, Task
 from jitgrad.backends.cuda.tuning import LARGEST_CLUSTER

@@ -7,7 +7,7 @@ from oracles import fetched, raises_here
 import jitgrad as jg
 from jitgrad import nn, optim
 from jitgrad.errors import PACKAGE
-from jitgrad.tracebacks import FULL
+from jitgrad.errors.tracebacks import FULL
 
 X = np.ones((4, 3), np.float32)
 
@@ -43,11 +43,11 @@ def test_an_error_at_run_time_has_no_frames_of_the_backend(backend):
 
 
 def test_a_fault_in_the_compiler_says_how_to_report_it(monkeypatch):
-    monkeypatch.setattr("jitgrad.compiled.lower", divmod)
+    monkeypatch.setattr("jitgrad.compiled.function.lower", divmod)
     with pytest.raises(TypeError) as caught:
         jg.jit(np.sin, "numpy")(X)
     assert frames(caught) == []
-    assert f"{FULL}=1" in caught.value.__notes__[0] and "compiled.py" in caught.value.__notes__[0]
+    assert f"{FULL}=1" in caught.value.__notes__[0] and "function.py" in caught.value.__notes__[0]
     monkeypatch.setenv(FULL, "1")
     with pytest.raises(TypeError) as caught:
         jg.jit(np.sin, "numpy")(X)

@@ -9,9 +9,9 @@ import numpy as np
 from jitgrad.errors import error
 from jitgrad.graph import build
 from jitgrad.trace.array import Array, as_array
+from jitgrad.trace.functions.shapes import array, broadcast_arrays, broadcast_to, concatenate, integers, moveaxis, ravel
+from jitgrad.trace.functions.ufuncs import common_dtype
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
-from jitgrad.trace.shapes import array, broadcast_arrays, broadcast_to, concatenate, integers, moveaxis, ravel
-from jitgrad.trace.ufuncs import common_dtype
 
 
 @implements(np.full)

@@ -10,11 +10,11 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, Shape
 from jitgrad.trace.array import Array, as_array, check, lift
+from jitgrad.trace.functions.shapes import array, axis_of, broadcast_to, moveaxis, ravel
+from jitgrad.trace.functions.ufuncs import broadcast_shape, where
 from jitgrad.trace.inputs import flatten, host_array
 from jitgrad.trace.mutation import view, viewable
 from jitgrad.trace.operand import Operand, implements
-from jitgrad.trace.shapes import array, axis_of, broadcast_to, moveaxis, ravel
-from jitgrad.trace.ufuncs import broadcast_shape, where
 
 MASK_ADVICE = "keep the shape, as in np.where(mask, x, 0) for x[mask] and x = np.where(mask, x + 1, x) for x[mask] += 1"
 

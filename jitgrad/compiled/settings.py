@@ -4,8 +4,8 @@ import contextlib
 import operator
 from collections.abc import Iterator
 
+from jitgrad.compiled.shortcuts import shortcuts
 from jitgrad.errors import TraceError, error
-from jitgrad.shortcuts import shortcuts
 from jitgrad.trace.scope import active
 
 

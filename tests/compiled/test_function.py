@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jitgrad as jg
-from jitgrad import compiled as compiled_module
+from jitgrad.compiled import function as compiled_module
 
 X = np.arange(6.0).reshape(2, 3)
 

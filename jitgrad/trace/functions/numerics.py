@@ -7,15 +7,15 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
-from jitgrad.trace.arrangement import pad
 from jitgrad.trace.array import Array, as_array
-from jitgrad.trace.creation import full, positions
-from jitgrad.trace.indexing import along
+from jitgrad.trace.functions.arrangement import pad
+from jitgrad.trace.functions.creation import full, positions
+from jitgrad.trace.functions.indexing import along
+from jitgrad.trace.functions.reductions import floating
+from jitgrad.trace.functions.shapes import array, asarray, axes_of, axis_of, broadcast_to, concatenate, moveaxis
+from jitgrad.trace.functions.ufuncs import common_dtype, where
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
-from jitgrad.trace.reductions import floating
-from jitgrad.trace.shapes import array, asarray, axes_of, axis_of, broadcast_to, concatenate, moveaxis
 from jitgrad.trace.stable import named
-from jitgrad.trace.ufuncs import common_dtype, where
 
 _MOST_COMPARED = 32  # a table up to this long is searched by comparing with all of it
 _MOST_TAPS = 16  # a filter up to this long is a sum of shifted slices, which fuses into one kernel

@@ -12,19 +12,22 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, overload
 
-from jitgrad import backends, progress
+from jitgrad import backends
 from jitgrad.autodiff.wrapping import require_function
+from jitgrad.backends import progress
 from jitgrad.backends.interface import Dynamic, Executable, Static, decline
+from jitgrad.compiled import effects
+from jitgrad.compiled.shortcuts import shortcuts
+from jitgrad.compiled.signatures import exactly, flatten_call, flatten_to_objects, is_dynamic, key_of
 from jitgrad.errors import TraceError, error, user_line
+from jitgrad.errors.tracebacks import trim
 from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.origin import mark_updates
 from jitgrad.inspection.names import Names, function_name
 from jitgrad.inspection.retracing import Retracing
 from jitgrad.lower import lower
 from jitgrad.lower.program import Program
-from jitgrad.shortcuts import shortcuts
-from jitgrad.signatures import exactly, flatten_call, flatten_to_objects, is_dynamic, key_of
-from jitgrad.trace import effects, stream
+from jitgrad.trace import stream
 from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.draws import Draws
 from jitgrad.trace.guards import Guard, Reach
@@ -32,7 +35,6 @@ from jitgrad.trace.inputs import flatten
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active, opened
 from jitgrad.trace.variable import Variable
-from jitgrad.tracebacks import trim
 
 if TYPE_CHECKING:
     from jitgrad.inspection.listing import Listing

@@ -12,10 +12,10 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Shape
 from jitgrad.trace.array import Array, as_array, lift
+from jitgrad.trace.functions.ufuncs import broadcast_shape, common_dtype
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.mutation import fresh, has_gaps, laid_out, view, viewable
 from jitgrad.trace.operand import FUNCTIONS, implements
-from jitgrad.trace.ufuncs import broadcast_shape, common_dtype
 
 
 def integers(value: Any) -> Shape:

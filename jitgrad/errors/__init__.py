@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 Failure = TypeVar("Failure", bound=BaseException)
 
-PACKAGE = os.path.dirname(__file__) + os.sep
+PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = frozenset({"jitgrad", "numpy", "scipy", "pandas", "copy", "contextlib", "collections"})
 
 

@@ -12,11 +12,11 @@ from jitgrad.errors import error, user_line
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.trace.array import Array, as_array
-from jitgrad.trace.creation import eye
+from jitgrad.trace.functions.creation import eye
+from jitgrad.trace.functions.shapes import array, axes_of, broadcast_to, moveaxis, ravel, stack
+from jitgrad.trace.functions.ufuncs import broadcast_shape, promoted
 from jitgrad.trace.mutation import viewable
 from jitgrad.trace.operand import FUNCTIONS, implements
-from jitgrad.trace.shapes import array, axes_of, broadcast_to, moveaxis, ravel, stack
-from jitgrad.trace.ufuncs import broadcast_shape, promoted
 
 
 def _is_widened_parameter(x: Node) -> bool:

@@ -11,8 +11,8 @@ from oracles import assert_matches_numpy, assert_same, eagerly, fetched, normal,
 
 import jitgrad as jg
 from jitgrad.graph.node import ancestors
+from jitgrad.trace.advice import name_of
 from jitgrad.trace.operand import FUNCTIONS
-from jitgrad.trace.rewrites import name_of
 
 REDUCTIONS = [
     *(f"np.{name}(x)" for name in ("amax", "amin", "linalg.norm")),

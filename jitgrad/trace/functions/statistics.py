@@ -8,10 +8,10 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.trace.array import Array, as_array, check
+from jitgrad.trace.functions.reductions import floating, mean, std, var
+from jitgrad.trace.functions.shapes import array, axes_of, broadcast_to, concatenate, expand_dims, moveaxis
+from jitgrad.trace.functions.ufuncs import common_dtype, where
 from jitgrad.trace.operand import FUNCTIONS, implements
-from jitgrad.trace.reductions import floating, mean, std, var
-from jitgrad.trace.shapes import array, axes_of, broadcast_to, concatenate, expand_dims, moveaxis
-from jitgrad.trace.ufuncs import common_dtype, where
 
 
 @implements(np.ptp)

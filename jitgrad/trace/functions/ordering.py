@@ -11,9 +11,9 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.trace.array import Array, as_array, lift
+from jitgrad.trace.functions.shapes import axis_of, moveaxis
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.operand import FUNCTIONS, implements
-from jitgrad.trace.shapes import axis_of, moveaxis
 
 _INT32 = np.dtype(np.int32)
 

@@ -12,9 +12,9 @@ from jitgrad.graph.elementwise import neutral
 from jitgrad.graph.node import Node, Shape
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array, as_array, lift
+from jitgrad.trace.functions.shapes import array, axes_of, axis_of, broadcast_to, ravel
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.operand import FUNCTIONS, implements
-from jitgrad.trace.shapes import array, axes_of, axis_of, broadcast_to, ravel
 
 _COMBINING: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 

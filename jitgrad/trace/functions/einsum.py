@@ -9,13 +9,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitgrad.errors import error
-from jitgrad.trace.arrangement import diagonal
 from jitgrad.trace.array import Array
+from jitgrad.trace.functions.arrangement import diagonal
+from jitgrad.trace.functions.products import matmul
+from jitgrad.trace.functions.shapes import array
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.mutation import viewable
 from jitgrad.trace.operand import implements
-from jitgrad.trace.products import matmul
-from jitgrad.trace.shapes import array
 
 Labels = list[int]  # one an axis; those that an ellipsis stands for are negative, counted from its end
 

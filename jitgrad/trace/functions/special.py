@@ -10,8 +10,8 @@ import numpy as np
 from jitgrad.graph.special import ON_ARRAYS
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array, as_array, lift
+from jitgrad.trace.functions.ufuncs import apply
 from jitgrad.trace.operand import FUNCTIONS, SPECIAL_UFUNCS, is_weak
-from jitgrad.trace.ufuncs import apply
 
 
 def _on_floats(definition: Callable[..., Any], *operands: Any) -> Any:

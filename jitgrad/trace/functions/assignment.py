@@ -9,14 +9,14 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Shape
 from jitgrad.trace.array import Array, as_array, lift
-from jitgrad.trace.creation import full, offsets, positions
-from jitgrad.trace.indexing import Selection, check_range, key_along_axis, selection, spread, take
+from jitgrad.trace.functions.creation import full, offsets, positions
+from jitgrad.trace.functions.indexing import Selection, check_range, key_along_axis, selection, spread, take
+from jitgrad.trace.functions.shapes import array, moveaxis, ravel
+from jitgrad.trace.functions.ufuncs import common_dtype, where
 from jitgrad.trace.inputs import is_array
 from jitgrad.trace.mutation import holds, require_castable, viewable, write
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
 from jitgrad.trace.scope import current
-from jitgrad.trace.shapes import array, moveaxis, ravel
-from jitgrad.trace.ufuncs import common_dtype, where
 
 _MOST_COMPARED = 128  # up to this many indices, comparing all pairs finds the repeats sooner than sorting does
 

@@ -15,10 +15,10 @@ from jitgrad.errors import error
 from jitgrad.graph import build
 from jitgrad.graph.node import Shape
 from jitgrad.trace.array import Array, as_array, check, lift
+from jitgrad.trace.functions.shapes import broadcast_to, moveaxis
+from jitgrad.trace.functions.ufuncs import broadcast_shape, where
 from jitgrad.trace.operand import implements
-from jitgrad.trace.shapes import broadcast_to, moveaxis
 from jitgrad.trace.stable import named
-from jitgrad.trace.ufuncs import broadcast_shape, where
 
 _STATUS = np.dtype(np.int32)
 # NumPy's named tuples, which it does not export.

@@ -13,9 +13,9 @@ import numpy as np
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Node, Shape
-from jitgrad.trace import indexing, products, reductions, ufuncs  # noqa: F401
 from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.formulas import REWRITES, stabilised
+from jitgrad.trace.functions import indexing, products, reductions, ufuncs  # noqa: F401
 from jitgrad.trace.operand import FUNCTIONS
 from jitgrad.trace.scope import active
 

@@ -10,12 +10,12 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.trace.array import Array, as_array, lift
-from jitgrad.trace.creation import full, offsets
-from jitgrad.trace.indexing import along
+from jitgrad.trace.functions.creation import full, offsets
+from jitgrad.trace.functions.indexing import along
+from jitgrad.trace.functions.shapes import array, axes_of, axis_of, broadcast_to, concatenate, integers, moveaxis, ravel
+from jitgrad.trace.functions.ufuncs import broadcast_shape, where
 from jitgrad.trace.mutation import view, viewable
 from jitgrad.trace.operand import FUNCTIONS, Operand, implements
-from jitgrad.trace.shapes import array, axes_of, axis_of, broadcast_to, concatenate, integers, moveaxis, ravel
-from jitgrad.trace.ufuncs import broadcast_shape, where
 
 
 def _known(value: Any, name: str) -> np.ndarray:

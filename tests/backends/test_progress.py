@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jitgrad as jg
-from jitgrad import progress
+from jitgrad.backends import progress
 
 
 class Terminal(io.StringIO):

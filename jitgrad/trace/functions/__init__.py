@@ -1,0 +1,20 @@
+"""NumPy's functions on traced arrays, each written in primitives or in others of them."""
+
+# Importing these fills the registry of NumPy functions.
+from jitgrad.trace.functions import (  # noqa: F401
+    arrangement,
+    assignment,
+    creation,
+    einsum,
+    indexing,
+    linalg,
+    numerics,
+    ordering,
+    products,
+    reductions,
+    shapes,
+    shortcuts,
+    special,
+    statistics,
+    ufuncs,
+)
