@@ -1,0 +1,116 @@
+"""Rewrites the API page, and the list of functions in numpy.md, from the package. Run `python docs/generate.py`."""
+
+import inspect
+import re
+import textwrap
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+
+import jitgrad as jg
+from jitgrad.compiled import Compiled
+from jitgrad.inspection.listing import Listing
+from jitgrad.inspection.picture import Picture
+from jitgrad.inspection.profiling import Profile
+from jitgrad.trace.advice import DATA_DEPENDENT, HABITS, name_of
+from jitgrad.trace.operand import FUNCTIONS, SPECIAL_UFUNCS, Operand
+
+MARKER = "<!-- What follows is written by docs/generate.py. -->\n"
+MODULES = jg, jg.nn, jg.nn.init, jg.optim, jg.random, jg.linalg, jg.distributed
+RETURNED = Compiled, Listing, Picture, Profile
+
+
+def _paragraph(title: str, names: Iterable[str]) -> str:
+    listed = ", ".join(f"`{name}`" for name in sorted(set(names), key=lambda name: (name.lower(), name)))
+    return f"\n### {title}\n\n{textwrap.fill(listed, 120)}\n"
+
+
+def _numpy_functions() -> str:
+    names = {name_of(f): f for f in FUNCTIONS}
+    names = {name: f for name, f in names.items() if hasattr(np, name.partition(".")[0])}
+    groups = {
+        "Ufuncs": [name for name, f in names.items() if isinstance(f, np.ufunc)],
+        "Methods of ufuncs": [name for name in names if "." in name and not name.startswith(("linalg.", "lib."))],
+        "Functions": [name for name, f in names.items() if "." not in name and not isinstance(f, np.ufunc)],
+        "np.linalg": [name.removeprefix("linalg.") for name in names if name.startswith("linalg.")],
+        "np.lib": [name.removeprefix("lib.") for name in names if name.startswith("lib.")],
+        "scipy.special": list(SPECIAL_UFUNCS),
+        "Methods and attributes of arrays": [
+            x for x in dir(Operand) if x[0] != "_" and x not in {*DATA_DEPENDENT, *HABITS}
+        ],
+    }
+    return "".join(_paragraph(*group) for group in groups.items())
+
+
+def _public_names(module: ModuleType) -> list[str]:
+    defined = [name for name, x in vars(module).items() if getattr(x, "__module__", None) == module.__name__]
+    names = getattr(module, "__all__", [name for name in defined if not name.startswith("_")])
+    return sorted((name for name in names if not inspect.ismodule(getattr(module, name))), key=str.lower)
+
+
+def _members(kind: type, listed: set[Any]) -> Iterator[tuple[str, Any]]:
+    """A class's methods and properties, less those that are listed under a base or are the same as a NumPy array's."""
+    bases = [base for base in kind.__mro__[1:] if base in listed]
+    if kind is jg.Variable:
+        bases.append(np.ndarray)
+    for name in dir(kind):
+        if name.startswith("_") or any(hasattr(base, name) for base in bases):
+            continue
+        member = inspect.getattr_static(kind, name)
+        function = member.fget if isinstance(member, property) else getattr(member, "__func__", member)
+        if inspect.isfunction(function) and function.__module__.split(".")[:2] == kind.__module__.split(".")[:2]:
+            yield name, getattr(kind, name)
+
+
+def sections() -> dict[str, list[tuple[str, Any]]]:
+    """Each public name with its object, by section."""
+    found = {module.__name__: [(name, getattr(module, name)) for name in _public_names(module)] for module in MODULES}
+    found["Returned objects"] = [(kind.__name__, kind) for kind in RETURNED]
+    listed = {x for entries in found.values() for _, x in entries}
+
+    def with_members(name: str, x: Any) -> list[tuple[str, Any]]:
+        members = _members(x, listed) if inspect.isclass(x) else ()
+        return [(name, x), *((f"{name}.{key}", member) for key, member in members)]
+
+    return {title: [row for entry in entries for row in with_members(*entry)] for title, entries in found.items()}
+
+
+def docstring(x: Any) -> str:
+    """A class needs its own, while a method may have that of the one that it overrides."""
+    return inspect.cleandoc(x.__doc__ or "") if inspect.isclass(x) else inspect.getdoc(x) or ""
+
+
+def _signature(x: Any) -> str:
+    """The parameters and their defaults. The annotations, mostly `Any` for an array, would only hide them."""
+    function = x.__init__ if inspect.isclass(x) else x
+    if not inspect.isfunction(function) and not inspect.ismethod(function):
+        return ""
+    parameters = [p.replace(annotation=p.empty) for p in inspect.signature(function).parameters.values()]
+    text = str(inspect.Signature([p for p in parameters if p.name != "self"]))
+    return re.sub(r"<class '([\w.]+)'>|<function (\w+) at \w+>", r"\1\2", text).replace("numpy.", "np.")
+
+
+def _api() -> str:
+    lines = []
+    for title, entries in sections().items():
+        lines += ["", f"## {title}", "", "| Name | Summary |", "|---|---|"]
+        for name, x in entries:
+            summary = " ".join(docstring(x).partition("\n\n")[0].split()).replace("|", "\\|")
+            call = "" if x in RETURNED else _signature(x)
+            lines.append(f"| `{name}{call}` | {summary} |")
+    return "\n".join(lines) + "\n"
+
+
+def page(name: str) -> str:
+    """The page as it should be."""
+    return Path(__file__).with_name(name).read_text().partition(MARKER)[0] + MARKER + PAGES[name]()
+
+
+PAGES = {"api.md": _api, "numpy.md": _numpy_functions}
+
+if __name__ == "__main__":
+    for name in PAGES:
+        Path(__file__).with_name(name).write_text(page(name))
