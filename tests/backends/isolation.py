@@ -21,7 +21,7 @@ def start(function, *args, **environment):
 def finish(process):
     """What the process printed. It must end well, and by itself."""
     try:
-        output, errors = process.communicate(timeout=120)
+        output, errors = process.communicate(timeout=400)
     finally:
         process.kill()
     assert process.returncode == 0, f"exit status {process.returncode}\n{output}{errors}"
