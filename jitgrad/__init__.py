@@ -1,6 +1,9 @@
 """Automatic differentiation for NumPy code, compiled by Numba."""
 
-from jitgrad import distributed, habits, linalg, nn, optim, random  # noqa: F401
+import importlib as _importlib
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
+from jitgrad import habits, linalg, nn, optim, random  # noqa: F401
 from jitgrad.autodiff.batching import vmap
 from jitgrad.autodiff.checking import check_grads
 from jitgrad.autodiff.checkpoint import checkpoint
@@ -17,6 +20,16 @@ from jitgrad.saving import load, save
 from jitgrad.trace.flat import ravel
 from jitgrad.trace.variable import Variable
 from jitgrad.training import History, fit
+
+if _TYPE_CHECKING:
+    from jitgrad import distributed
+else:
+    _absent = vars()["__getattr__"]  # from `habits`
+
+    def __getattr__(name: str) -> object:
+        # Under a launcher it makes an exception end every rank, which independent tasks do not want.
+        return _importlib.import_module("jitgrad.distributed") if name == "distributed" else _absent(name)
+
 
 __all__ = [
     "BackendError",

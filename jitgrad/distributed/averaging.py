@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.distributed import buckets, state, streams
-from jitgrad.distributed.team import Team, current
+from jitgrad.distributed.team import current
 from jitgrad.errors import error
 from jitgrad.nn.parameter import Buffer, Parameter
 from jitgrad.optim.clipping import Pairs
@@ -16,6 +16,7 @@ from jitgrad.optim.stored import storable
 from jitgrad.trace import scope
 from jitgrad.trace.array import as_array
 from jitgrad.trace.variable import Variable
+from jitgrad.training.team import Team
 
 
 @contextlib.contextmanager
@@ -38,16 +39,21 @@ class Averaging:
         self._met: set[Variable] = set()
         self._updates = Variable(0.0, trainable=False)  # a rank whose step failed after the all-reduce falls behind
 
+    @property
+    def team(self) -> Team:
+        """The ranks that the optimizer trains with."""
+        return current()
+
     def __call__(self, pairs: Pairs) -> Pairs:
-        if current().size > 1:
-            pairs = self._averaged(current(), pairs)
+        if self.team.size > 1:
+            pairs = self._averaged(self.team, pairs)
         return pairs if self.then is None else self.then(pairs)
 
     def around_update(self) -> contextlib.AbstractContextManager[None]:
         """What the optimizer accumulates, reduces and updates in."""
-        if current().size == 1:
+        if self.team.size == 1:
             return contextlib.nullcontext()
-        return streams.joined(current(), self._due(arriving=1))
+        return streams.joined(self.team, self._due(arriving=1))
 
     def _due(self, arriving: int) -> Any:
         """Whether this step updates, if so many of its batches have yet to be counted."""
@@ -66,7 +72,7 @@ class Averaging:
             return
         with _unrecorded():
             if not recording.eager:
-                state.level(team, [x for x in new if id(x) not in state.resumed])
+                team.level([x for x in new if id(x) not in state.resumed])
             elif state.unlike(team, [x for x in trained if x not in self._met]):
                 advice = "call jitgrad.distributed.broadcast(model) before the first step"
                 raise error(RuntimeError, f"the ranks computed these gradients from different weights: {advice}")
@@ -74,7 +80,7 @@ class Averaging:
                 advice = "load it on all ranks, or call jitgrad.distributed.broadcast(optimizer)"
                 raise error(RuntimeError, f"the optimizer's state differs between the ranks: {advice}")
             if not recording.eager:  # eagerly, all are on rank 0's stream just now
-                streams.split(team)
+                team.split_streams()
         self._met.update(new)
 
     def _averaged(self, team: Team, pairs: Pairs) -> Pairs:

@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.distributed.team import Team
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.graph.routines import HostFunction
 from jitgrad.trace.array import Array, lift
+from jitgrad.training.team import Team
 
 Opening = Callable[[np.ndarray], None]  # the agreement that comes before the first bucket, given the first token
 

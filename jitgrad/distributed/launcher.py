@@ -22,10 +22,13 @@ _LAST_WORDS_SECONDS = 0.2  # for the launcher to pass on a message before it end
 def started() -> int | None:
     """The number of ranks that a launcher started, or None if it does not say."""
     sizes = [int(os.environ[name]) for name in _SIZES if os.environ.get(name, "").isdecimal()]
-    return sizes[0] if sizes else None if any(name in os.environ for name in _OTHER_SIGNS) else 1
+    if sizes:
+        return sizes[0]
+    return None if any(name in os.environ for name in _OTHER_SIGNS) else 1
 
 
 def announce_end(reason: str) -> None:
+    """Tells the user why the job is about to end."""
     with contextlib.suppress(OSError, ValueError, AttributeError):  # a stream may be closed, or None
         sys.stderr.write(f"jitgrad: ending the job, as {reason}\n")
         sys.stderr.flush()
@@ -57,6 +60,7 @@ class _Hook:
 
 
 def end_job_on_exception(end: Callable[[str], None] = _die) -> None:
+    """From now on, an uncaught exception is printed and then given to `end`."""
     sys.excepthook = _Hook.newest = _Hook(end)
 
 

@@ -13,8 +13,9 @@ import pickle
 import threading
 import time
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -22,10 +23,11 @@ from mpi4py.util import pkl5
 
 from jitgrad.backends.cpu import pool
 from jitgrad.compiled import settings
-from jitgrad.distributed import launcher
-from jitgrad.distributed.team import ALONE, Team, Value
+from jitgrad.distributed import launcher, state, streams
 from jitgrad.errors import BackendError, error
 from jitgrad.limits import core_quota
+from jitgrad.trace.variable import Variable
+from jitgrad.training.team import ALONE, Team, Value
 
 _THREAD = "jitgrad-mpi"
 _LONGEST_MESSAGE = 1 << 28  # elements; MPI before version 4 counts in 32 bits
@@ -33,6 +35,8 @@ _SPIN_SECONDS, _NAP_SECONDS = 0.02, 0.0005  # a rank that waits for long, as for
 
 
 class Ranks(Team):
+    """All the processes of the job."""
+
     def __init__(self) -> None:
         self._world = pkl5.Intracomm(MPI.COMM_WORLD.Dup())  # the user's own messages never meet ours
         self.rank, self.size = self._world.rank, self._world.size
@@ -124,6 +128,18 @@ class Ranks(Team):
             self._last = None
             last.result()
 
+    def level(self, variables: Iterable[Variable]) -> list[Variable]:
+        return state.level(self, variables)
+
+    def split_streams(self) -> None:
+        streams.split(self)
+
+    def save(self, path: str | os.PathLike[str], values: Any) -> None:
+        state.write(self, path, values)
+
+    def load(self, path: str | os.PathLike[str]) -> Any:
+        return state.read(self, path)
+
 
 def _abort(reason: str) -> None:
     if not MPI.Is_finalized():
@@ -139,6 +155,7 @@ def _portable(failure: Exception) -> Exception:
 
 
 def joined() -> Team:
+    """The team of this job, once MPI has started."""
     launched = launcher.started()
     if not MPI.Is_initialized():
         raise error(BackendError, "mpi4py was told not to start MPI: call MPI.Init_thread() first")

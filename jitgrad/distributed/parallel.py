@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.distributed import state, streams
+from jitgrad.distributed import state
 from jitgrad.distributed.averaging import Averaging
-from jitgrad.distributed.team import ALONE, Team, current, require_untraced
+from jitgrad.distributed.team import current, require_untraced
 from jitgrad.errors import error
 from jitgrad.optim.optimizer import Optimizer
 from jitgrad.optim.ranges import require_count
@@ -36,10 +36,10 @@ class DataParallel:
         averaging = Averaging(optimizer, require_count("bucket_bytes", bucket_bytes), bool(overlap))
         team = current()
         if team.size > 1:
-            state.level(team, optimizer.variables or ())
+            team.level(optimizer.variables or ())
             if state.optimizers_differ(team, optimizer):
                 state.broadcast(optimizer)
-            streams.split(team)
+            team.split_streams()
         optimizer.reduce_gradients = averaging
         vars(self)["optimizer"] = optimizer
 
@@ -65,8 +65,3 @@ class DataParallel:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Loads the optimizer's state on this rank. Call it on all."""
         self.optimizer.load_state_dict(state_dict)
-
-
-def team_of(optimizer: Optimizer | DataParallel) -> Team:
-    """The ranks that an optimizer trains with."""
-    return current() if isinstance(optimizer.reduce_gradients, Averaging) else ALONE

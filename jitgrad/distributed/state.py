@@ -10,13 +10,13 @@ import numpy as np
 import optree
 
 from jitgrad import saving
-from jitgrad.distributed import streams
-from jitgrad.distributed.team import Team, current, require_untraced
+from jitgrad.distributed.team import current, require_untraced
 from jitgrad.graph.node import describe
-from jitgrad.nn.module import Module
 from jitgrad.optim.optimizer import Optimizer
 from jitgrad.trace.inputs import host_array, is_array
 from jitgrad.trace.variable import Variable
+from jitgrad.training.model import variables_of
+from jitgrad.training.team import Team
 
 OTHERS = "other_ranks"  # in a checkpoint: for each rank after the first, the values in which it differs
 
@@ -25,6 +25,7 @@ resumed: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDiction
 
 
 def checksum(value: Any) -> int:
+    """Of one leaf of a nest, by which ranks compare it."""
     if not is_array(value):
         return zlib.crc32(repr(value).encode())
     array = np.asarray(value) if isinstance(value, np.ndarray | np.generic) else host_array(value)
@@ -44,8 +45,8 @@ def unlike(team: Team, variables: Iterable[Variable]) -> list[Variable]:
 
 
 def level(team: Team, variables: Iterable[Variable]) -> list[Variable]:
-    """Gives the Variables the values that they have on rank 0, and returns those that differed."""
-    differing = unlike(team, variables) if team.size > 1 else []
+    """`Team.level` for several ranks."""
+    differing = unlike(team, variables)
     for variable in differing:
         variable.assign(team.from_first(variable.numpy, "is broadcasting a Variable"))
     return differing
@@ -56,12 +57,6 @@ def optimizers_differ(team: Team, optimizer: Optimizer) -> bool:
     state = optimizer.state_dict()
     own = {key: checksum(x) for key, x in state.items() if not key.endswith(".accumulated_gradient")}
     return any(other != own for other in team.gather(own, "is comparing its optimizer"))
-
-
-def variables_of(nest: Any) -> list[Variable]:
-    """All those in a nest and in its Modules, in an order that is the same on every rank."""
-    held = ([*x.parameters(), *x.buffers()] if isinstance(x, Module) else [x] for x in optree.tree_leaves(nest))
-    return list(dict.fromkeys(x for part in held for x in part if isinstance(x, Variable)))
 
 
 def broadcast(state: Any) -> None:
@@ -78,7 +73,8 @@ def _by_path(values: Any) -> tuple[dict[str, Any], Any]:
 
 
 def write(team: Team, path: str | os.PathLike[str], state: Any) -> None:
-    if team.size > 1 and isinstance(state, Mapping):
+    """`Team.save` for several ranks."""
+    if isinstance(state, Mapping):
         state = saving.snapshot(state)
         leaves = _by_path(state)[0]
         checksums = {name: checksum(x) for name, x in leaves.items()}
@@ -105,7 +101,7 @@ def save(path: str | os.PathLike[str], state: Any) -> None:
     If `state` is a dict, the file also holds whatever the other ranks have differently, such as their random streams.
     """
     require_untraced("save")
-    write(current(), path, state)
+    current().save(path, state)
 
 
 def load(path: str | os.PathLike[str], into: Any = None) -> Any:
@@ -116,5 +112,5 @@ def load(path: str | os.PathLike[str], into: Any = None) -> Any:
     if into is not None:
         saving.restore(into, values, str(path))
         resumed.update({id(x): x for x in variables_of(into) if not x.trainable})
-        streams.split(team)
+        team.split_streams()
     return values

@@ -8,11 +8,11 @@ import numpy as np
 
 from jitgrad import random
 from jitgrad.distributed.buckets import host_call
-from jitgrad.distributed.team import Team
 from jitgrad.graph.threefry import on_integers
 from jitgrad.trace import stream
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.scope import current
+from jitgrad.training.team import Team
 
 _SPLIT = -(1 << 62)  # no draw or forked child has this number
 _DRAWING = "is drawing random numbers for an update"

@@ -1,56 +1,14 @@
-"""The processes that train together, and what each can ask of the others."""
+"""Finds the ranks that a launcher started, and what a user can ask of them."""
 
 import functools
 import sys
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
-
-import numpy as np
+from typing import Any
 
 from jitgrad.distributed import launcher
 from jitgrad.errors import BackendError, TraceError, error
 from jitgrad.optim.ranges import require_count
 from jitgrad.trace.scope import active
-
-Value = TypeVar("Value")
-
-
-class Team:
-    """A team of one. In a larger one, every rank must make the same calls in the same order."""
-
-    rank, size = 0, 1
-
-    def agree(self, claims: Sequence[str]) -> None:
-        """Waits for all the ranks, and raises on each unless they make the same claims, such as "is saving"."""
-
-    def gather(self, value: Value, *claims: str) -> list[Value]:
-        """Each rank's value, once they agree."""
-        return [value]
-
-    def from_first(self, function: Callable[[], Value], *claims: str) -> Value:
-        """Once the ranks agree, calls `function` on rank 0. All get its result, or its exception."""
-        return function()
-
-    def add(self, array: np.ndarray, total: np.ndarray) -> None:
-        """Fills the vector `total`, which may be `array`, with the sum over the ranks. It follows an agreement."""
-        total[...] = array
-
-    def later(self, work: Callable[[], None]) -> None:
-        """Runs `work`, which may call `agree` and `add`, in the background and in turn."""
-        work()
-
-    def wait(self) -> None:
-        """Returns when all that was left for later is done, or raises what it raised."""
-
-    def share(self, count: int, least: int = 1) -> tuple[slice, float]:
-        """As the function `share`."""
-        busy = max(1, min(self.size, count // least))
-        place = self.rank if self.rank < busy else 0
-        start, stop = count * place // busy, count * (place + 1) // busy
-        return slice(start, stop), (stop - start) * self.size / count if self.rank < busy else 0.0
-
-
-ALONE = Team()
+from jitgrad.training.team import ALONE, Team
 
 
 def _wait_for_all_ranks_to_start() -> Team:

@@ -13,17 +13,17 @@ from typing import Any
 import numpy as np
 
 from jitgrad.compiled import jit
-from jitgrad.distributed.team import Team
 from jitgrad.errors import error
 from jitgrad.trace.array import as_array
 from jitgrad.trace.variable import Variable
 from jitgrad.training.examples import is_clean, is_mapped
 from jitgrad.training.history import VALIDATION
+from jitgrad.training.team import Team
 
 Totals = dict[str, Variable]
 
 
-def with_metrics(loss: Callable[..., Any], *batch: Any) -> tuple[Any, dict[str, Any]]:
+def _with_metrics(loss: Callable[..., Any], *batch: Any) -> tuple[Any, dict[str, Any]]:
     """The loss and its dict of metrics, which is empty if `loss` returns none."""
     output = loss(*batch)
     if not isinstance(output, tuple):
@@ -38,7 +38,7 @@ def with_metrics(loss: Callable[..., Any], *batch: Any) -> tuple[Any, dict[str, 
 
 def weighted(loss: Callable[..., Any], weight: Any, *batch: Any) -> tuple[Any, tuple[Any, dict[str, Any]]]:
     """What this rank minimizes, and what it reports. A process that trains alone has no weight."""
-    value, metrics = with_metrics(loss, *batch)
+    value, metrics = _with_metrics(loss, *batch)
     return value if weight is None else value * weight, (value, metrics)
 
 
@@ -62,8 +62,8 @@ class Pass:
     def __init__(
         self, function: Callable[..., Any], arrays: tuple[Any, ...], batch_size: int, backend: str, team: Team
     ) -> None:
-        self.count = arrays[0].shape[0]
-        self._arrays, self._size, self._backend, self._team = arrays, batch_size, backend, team
+        self.count, self.batch_size, self.team = arrays[0].shape[0], batch_size, team
+        self._arrays, self._backend = arrays, backend
         self._totals: Totals = {}
         self._on_batch = jit(functools.partial(_on_batch, function, self._totals), backend)
         self._on_rows = jit(functools.partial(_on_rows, function, self._totals), backend)
@@ -78,23 +78,23 @@ class Pass:
             return None
         with contextlib.suppress(MemoryError):
             arrays = tuple(Variable(x, trainable=False) if isinstance(x, np.ndarray) else x for x in self._arrays)
-            rows, weight = self._share(range(min(self._size, self.count)))
+            rows, weight = self._share(range(min(self.batch_size, self.count)))
             self._on_rows.compile(weight, np.asarray(rows), *arrays)  # this allocates, and runs nothing
             return arrays
         return None
 
     def _share(self, rows: Any) -> tuple[Any, float | None]:
         """A short last batch goes to fewer ranks, rather than leave one with the single row that batch norm refuses."""
-        if self._team.size == 1:
+        if self.team.size == 1:
             return rows, None
-        own, weight = self._team.share(len(rows), least=2 if self._size >= 2 * self._team.size else 1)
+        own, weight = self.team.share(len(rows), least=2 if self.batch_size >= 2 * self.team.size else 1)
         return rows[own], weight
 
     def steps(self, order: np.ndarray | range) -> Iterator[Any]:
         """Takes the rows in this order, and yields the mean loss so far after each batch."""
         for total in self._totals.values():
             total.assign(0)
-        size, in_order = self._size, isinstance(order, range)
+        size, in_order = self.batch_size, isinstance(order, range)
         resident = None if in_order and self._backend != "cuda" else self._resident
         for start in range(0, len(order), size):
             rows, weight = self._share(order[start : start + size])
@@ -107,5 +107,5 @@ class Pass:
     def figures(self) -> dict[str, float]:
         """The mean of the loss and of each metric over the last pass, in which every example weighs the same."""
         own = {name: total.numpy() for name, total in self._totals.items()}
-        ranks = self._team.gather(own, "has ended a pass of fit", f"has the figures {sorted(own)}")
+        ranks = self.team.gather(own, "has ended a pass of fit", f"has the figures {sorted(own)}")
         return {name: float(np.divide(*np.sum([totals[name] for totals in ranks], 0))) for name in own}

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import signal
+import subprocess
 import sys
 
 import numpy as np
@@ -147,3 +148,9 @@ def ask_size():
 def test_the_launcher_of_another_mpi_is_an_error():
     pytest.importorskip("mpi4py")
     assert "2 ranks were started, but MPI sees only this one" in isolated(ask_size, SLURM_STEP_NUM_TASKS=2)
+
+
+def test_tasks_that_never_ask_for_ranks_keep_pythons_own_exception_hook():
+    code = "import sys, jitgrad as jg; hook = sys.excepthook; jg.distributed; "
+    code += "assert hook is sys.__excepthook__ is not sys.excepthook"
+    subprocess.run([sys.executable, "-c", code], env=os.environ | {"SLURM_STEP_NUM_TASKS": "2"}, check=True)
