@@ -115,9 +115,19 @@ def _stored(path: Path, name: str) -> bytes | None:
     return None
 
 
+def _name(key: str) -> str:
+    return hashlib.sha256(key.encode()).hexdigest()
+
+
+def awaits(key: str) -> bool:
+    """Whether the cache lacks this code, and would take it."""
+    path = _private_folder()
+    return path is not None and os.access(path, os.W_OK) and _stored(path, _name(key)) is None
+
+
 def cached(key: str, build: Callable[[], bytes]) -> bytes:
     """The code stored under `key`, built and stored first if need be."""
-    path, name = _private_folder(), hashlib.sha256(key.encode()).hexdigest()
+    path, name = _private_folder(), _name(key)
     if path and (code := _stored(path, name)) is not None:
         return code
     with interrupt_deferred():  # Numba would swallow it in some places, and in others be left half imported

@@ -1,8 +1,11 @@
 """Loads kernels from the disk cache into a private LLVM engine, and has Numba compile those that are missing."""
 
+import contextlib
 import functools
 import importlib.metadata
 import itertools
+import os
+import subprocess
 import sys
 import weakref
 from typing import Any
@@ -13,6 +16,7 @@ from jitgrad.backends import cache, preparing
 from jitgrad.backends.cpu import target
 
 SYMBOL = "jitgrad_kernel"
+_RUNNER = ("entry",), ("worker",)  # the recipes that every program needs
 
 _loaded: "weakref.WeakValueDictionary[tuple[str, ...], Code]" = weakref.WeakValueDictionary()
 _numbers = itertools.count()
@@ -41,6 +45,28 @@ def _toolchain() -> str:
     return repr((versions, helpers, sys.implementation.cache_tag, sys.abiflags, target.current()))
 
 
+def _key(recipe: tuple[str, ...]) -> str:
+    return _toolchain() + repr(recipe)
+
+
+@functools.cache
+def _assistant() -> "subprocess.Popen[bytes] | None":
+    """The runner takes as long to compile as a small model's kernels, so a second process caches it meanwhile."""
+    is_python = os.path.basename(sys.executable or "").startswith("python")  # not a frozen or embedding program
+    if not (is_python and (os.cpu_count() or 1) > 1 and cache.awaits(_key(_RUNNER[0]))):
+        return None
+    code = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as loader; loader.cache_runner()"
+    silent: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
+    with contextlib.suppress(OSError):
+        return subprocess.Popen([sys.executable, "-c", code, *map(str, sys.path)], **silent)
+    return None
+
+
+def cache_runner() -> None:
+    for recipe in _RUNNER:
+        cache.cached(_key(recipe), functools.partial(_compile, recipe))
+
+
 def _compile(recipe: tuple[str, ...]) -> bytes:
     from jitgrad.backends.cpu.native import compiler
 
@@ -53,5 +79,7 @@ def load(*recipe: str) -> Code:
     with preparing:
         code = _loaded.get(recipe)
         if code is None:
-            code = _loaded[recipe] = Code(cache.cached(_toolchain() + repr(recipe), lambda: _compile(recipe)))
+            if (assistant := _assistant()) and recipe in _RUNNER:
+                assistant.wait()  # if it failed, this process compiles what is missing
+            code = _loaded[recipe] = Code(cache.cached(_key(recipe), lambda: _compile(recipe)))
         return code
