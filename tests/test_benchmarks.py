@@ -1,3 +1,4 @@
+import sys
 from importlib import import_module
 from pathlib import Path
 
@@ -40,3 +41,10 @@ def test_a_network_of_odd_sizes_follows_the_losses_of_pytorch(workloads, name):
 def test_sizes_that_do_not_suit_a_network_are_refused(workloads, name, changes, message):
     with pytest.raises(ValueError, match=message):
         workloads[name].changed(**changes)
+
+
+def test_the_small_features_agree_with_numpy_and_are_ranked(workloads, monkeypatch, capsys):
+    options = ["--only", "jitgrad", "numpy", "--seconds", "0.001"]
+    monkeypatch.setattr(sys, "argv", ["features", "sum_small", "scatter_s", *options])
+    assert import_module("benchmarks.features").main() == 0
+    assert "scatter_small" in capsys.readouterr().out.partition("worst")[2]

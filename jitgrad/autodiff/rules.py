@@ -64,7 +64,7 @@ def _transpose(dy: Any, y: Any, x: Any, axes: Shape) -> tuple[Any]:
         # For `x @ W.T`: a product in the weights' own layout can have their update fused into it.
         a, b = (Array(node) for node in dy.node.inputs)
         return (Array(build.matmul(b.mT.node, a.mT.node)),)
-    return (dy.transpose(np.argsort(axes)),)
+    return (Array(build.transpose(dy.node, tuple(map(axes.index, range(y.ndim))))),)
 
 
 @gradient_of("slice")
@@ -114,7 +114,8 @@ def _place(dy: Any, y: Any, base: Any, piece: Any, window: Window, add: bool) ->
 @gradient_of("concatenate")
 def _concatenate(dy: Any, y: Any, *pieces: Any, axis: int) -> tuple[Any, ...]:
     edges = itertools.accumulate((x.shape[axis] for x in pieces), initial=0)
-    return tuple(dy[(slice(None),) * axis + (slice(*span),)] for span in itertools.pairwise(edges))
+    windows = (build.along(y.shape, axis, range(*span)) for span in itertools.pairwise(edges))
+    return tuple(Array(build.slice_of(dy.node, window)) for window in windows)
 
 
 @gradient_of("gather")

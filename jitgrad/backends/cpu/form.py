@@ -19,7 +19,9 @@ SHORT_ROW_VECTORS = 16
 WINDOW_SIDE, WINDOW_VECTORS, WINDOW_CYCLES = 5, 4, 400  # what is unrolled; the last bounds the size of the code
 SAVED_VECTORS, MOST_SAVED = 256, 4  # the stack's room for each value that passes share, and for how many
 MOST_CROSSED = 4
-NARROW_SHARE, PACKED_SHARE = 0.7, 0.85  # of a vector's lanes: what a narrow row leaves in use, and what a pack should
+NARROW_SHARE = 0.7  # a row that fills no more of its vectors is narrow
+PACKED_SHARE = 0.85  # a pack of such rows fills at least so much
+PACKED_REACH = 4  # and lies within so many times its width
 TRIP_CYCLES = 200  # a longer trip has work enough to overlap, and is slow to compile
 
 # Those that need no hardware gather.
@@ -149,29 +151,31 @@ def _run_form(fused: Fused, form: Form, target: Target) -> Form:
     return form._replace(together=_together(form, target))
 
 
+def _packed(form: Form, target: Target, operands: list[Access], rows: float) -> Form | None:
+    """Several rows in each vector, if every operand has their elements close together."""
+    axis, size = form.vector_axis, math.prod(form.window)
+    most = target.tile_vectors if 4 * sum(map(_cycles, form.steps)) <= TRIP_CYCLES else 2
+    widths = [form.lanes * n for n in (1, 2, 4) if _together(form._replace(spacings=()), target) <= n <= most]
+    lanes = next((n for n in widths if n - n % size >= PACKED_SHARE * n), 0)
+    corner, strides = np.subtract((lanes // size, *form.window), 1), [x.strides[axis:] for x in operands]
+    if not lanes or rows < lanes // size or np.min(strides) < 0 or max(strides @ corner) >= PACKED_REACH * lanes:
+        return None
+    return form._replace(lanes=lanes, spacings=tuple(x if any(x) else "repeated" for x in strides), packed=True)
+
+
 def _narrow_form(fused: Fused, form: Form, target: Target, operands: list[Access], count: int) -> Form | None:
     """If the last few axes would leave most lanes idle, vectors run along the axis before them."""
     axis, row = form.vector_axis - count, fused.kept[-count:]
-    size, used = math.prod(row), row[-1] / (-(-row[-1] // form.lanes) * form.lanes)
+    used = row[-1] / (-(-row[-1] // form.lanes) * form.lanes)
     if axis < 0 or used > NARROW_SHARE or any(step.op in ("put", "gather") for step in fused.steps):
         return None
     if not all(_is_fixed(fused, i) for i in range(axis + 1, form.rank)):
         return None
     rows = fused.kept[axis] if _is_fixed(fused, axis) else math.inf
-    form = form._replace(vector_axis=axis, window=row)
-    most = target.tile_vectors if 4 * sum(map(_cycles, fused.steps)) <= TRIP_CYCLES else 2
-    widths = [form.lanes * n for n in (1, 2, 4) if _together(form._replace(spacings=()), target) <= n <= most]
-    lanes = next((n for n in widths if n - n % size >= PACKED_SHARE * n), 0)
-    near = all(
-        min(x.strides[axis:]) >= 0 and np.dot(x.strides[axis:], [lanes // size - 1, *np.subtract(row, 1)]) < 4 * lanes
-        for x in operands
-    )
-    if lanes and near and rows >= lanes // size:
-        spacings = tuple(x.strides[axis:] if any(x.strides[axis:]) else "repeated" for x in operands)
-        return form._replace(lanes=lanes, spacings=spacings, packed=True)
-    spacings = tuple(_spacing(x, axis) for x in operands)
-    unrolls = count == 1 and size <= WINDOW_VECTORS and size * sum(map(_cycles, fused.steps)) <= WINDOW_CYCLES
-    return form._replace(spacings=spacings) if unrolls and rows >= form.lanes and "spread" not in spacings else None
+    form = form._replace(vector_axis=axis, window=row, spacings=tuple(_spacing(x, axis) for x in operands))
+    small = count == 1 and row[0] <= WINDOW_VECTORS and row[0] * sum(map(_cycles, fused.steps)) <= WINDOW_CYCLES
+    unrolls = small and rows >= form.lanes and "spread" not in form.spacings
+    return _packed(form, target, operands, rows) or (form if unrolls else None)
 
 
 def _epilogue_form(fused: Fused, form: Form, target: Target, tile: Access) -> Form:

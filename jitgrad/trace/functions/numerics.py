@@ -9,7 +9,7 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.functions.arrangement import pad
-from jitgrad.trace.functions.creation import full, positions
+from jitgrad.trace.functions.creation import full
 from jitgrad.trace.functions.indexing import along
 from jitgrad.trace.functions.reductions import floating
 from jitgrad.trace.functions.shapes import array, asarray, axes_of, axis_of, broadcast_to, concatenate, moveaxis

@@ -15,8 +15,6 @@ from jitgrad.trace.functions.shapes import axis_of, moveaxis
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.operand import FUNCTIONS, implements
 
-_INT32 = np.dtype(np.int32)
-
 
 def _with_axis(x: Array, axis: int | None) -> tuple[Array, int]:
     """None stands for the one axis of the flattened array."""
@@ -61,7 +59,8 @@ def _order(rows: Node) -> Node:
         return build.constant(0, build.INDEX, rows.shape)
     if rows.dtype == np.uint64:
         rows = build.elementwise("bitwise_xor", rows, build.constant(1 << 63, rows.dtype))
-    keys = rows if rows.dtype.kind == "f" else build.cast(rows, _INT32 if np.can_cast(rows.dtype, _INT32) else build.INDEX)
+    integers = np.dtype(np.int32 if np.can_cast(rows.dtype, np.int32) else np.int64)
+    keys = rows if rows.dtype.kind == "f" else build.cast(rows, integers)
     return build.items(build.routine("argsort", [keys], [(rows.shape, build.INDEX)]))[0]
 
 

@@ -37,6 +37,9 @@ KERNELS = {
     "rows": lambda x, i: x - x.max(1, keepdims=True),
     "columns": lambda x, i: x - x.sum(0),
     "gather": lambda x, i: x[i] + x[:, 0][i, None],
+    "packs": lambda x, i: (y := x.reshape(-1)[x.size % 3 :].reshape(-1, 3)) * y[0] + y[:, 2:],
+    "thirds": lambda x, i: (y := x.reshape(-1)[x.size % 3 :].reshape(-1, 3)) - y.max(1, keepdims=True),
+    "scatter in turn": jg.grad(lambda x, i: (x[-1][i] * x[0]).sum()),
     "scatter": jg.grad(lambda x, i: (x[i] * x).sum()),
 }
 
@@ -50,6 +53,20 @@ def exercise(vector_bytes):
 @pytest.mark.parametrize(("cpu", "needs", "vector_bytes"), NARROWER)
 def test_elementary_functions_are_accurate_on_a_narrower_target(cpu, needs, vector_bytes):
     isolated(exercise, vector_bytes, **narrowed(cpu, needs))
+
+
+def sort_everything():
+    random = np.random.default_rng(0)
+    arrays = [random.normal(size=(2, length)).astype(np.float32) for length in (3, 17, 700)]
+    found = jg.jit(lambda arrays: [(np.sort(x), np.argsort(x)) for x in arrays])(arrays)
+    for x, (values, order) in zip(arrays, found):
+        np.testing.assert_array_equal(values, np.sort(x))
+        np.testing.assert_array_equal(order, np.argsort(x, stable=True))
+
+
+@pytest.mark.parametrize(("cpu", "needs", "vector_bytes"), NARROWER)
+def test_sorts_are_right_on_a_narrower_target(cpu, needs, vector_bytes):
+    isolated(sort_everything, **narrowed(cpu, needs))
 
 
 def test_whole_strips_of_a_row_block_fit_the_scratch_memory():
@@ -99,6 +116,7 @@ def test_every_kind_of_kernel_compiles_for_arm():
     functions = [*KERNELS.values(), lambda x, i: np.sin(np.log(x)) ** np.tanh(x), lambda x, i: x.argmax(0) // i]
     for text in set().union(*(kernel_sources(NEON, function) for function in functions)):
         assert "kernel:" in assembly(NEON, "fused", text)
+    assert re.search(r"smin\s+v\d+\.4s", assembly(NEON, "routine", "sort float32"))
     assert re.search(r"fmla\s+v\d+\.2d", assembly(NEON, "matmul", "float64 strided"))
 
 

@@ -53,6 +53,7 @@ COMPOSITES = [
     "np.interp(x, [1], [2]), np.searchsorted([0, 1, 1], x), np.searchsorted(np.arange(-20, 20) // 2, x, 'right')",
     "[f(x[0, 0], x[1, 1, :n], m) for f in (np.convolve, np.correlate) for n in (3, 4) for m in MODES]",
     "[f(x[0, 0, :2], x[1].ravel(), m) for f in (np.convolve, np.correlate) for m in MODES], np.convolve(x.ravel(), F)",
+    "[f(x.ravel(), x.ravel()[3:21] * 2, m) for f in (np.convolve, np.correlate) for m in MODES]",
     "np.bincount(i.ravel() + 1, minlength=5), np.bincount([0, 2, 2, 1], x[0, 0], 3)",
     "np.empty(0, like=x), np.empty_like(x[:0]), np.eye(3, like=x), np.eye(2, 4, 1, int, like=x), np.tri(3, like=x)",
     "np.identity(2, like=x), np.array(x, ndmin=4, like=x), np.asanyarray(x, like=x), np.ascontiguousarray(x, like=x)",
