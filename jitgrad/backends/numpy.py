@@ -20,8 +20,8 @@ from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
 from jitgrad.graph.evaluate import reduce
 from jitgrad.graph.node import Shape
 from jitgrad.graph.routines import ROUTINES
-from jitgrad.lower.expand import Tuning
 from jitgrad.lower.program import Access, Buffer, Check, Fused, Jump, Matmul, Program, Routine, changes_state
+from jitgrad.lower.tuning import Tuning
 from jitgrad.trace.inputs import clean_array
 
 TUNING = Tuning()

@@ -2,22 +2,24 @@
 
 from jitgrad.graph.node import Graph
 from jitgrad.lower.arrange import arrange
-from jitgrad.lower.bands import store_by_bands
-from jitgrad.lower.control import Lowering
 from jitgrad.lower.emit import emit
-from jitgrad.lower.expand import Tuning, expand, split_reductions
+from jitgrad.lower.expand import expand, split_reductions
 from jitgrad.lower.forward import forward_reads
 from jitgrad.lower.fuse import fuse
-from jitgrad.lower.loops import move_out_of_loops
+from jitgrad.lower.loops.bands import store_by_bands
+from jitgrad.lower.loops.control import Lowering
+from jitgrad.lower.loops.motion import move_out_of_loops
 from jitgrad.lower.materialise import materialise
 from jitgrad.lower.memory import plan_arena
 from jitgrad.lower.program import Program
 from jitgrad.lower.recompute import recompute
 from jitgrad.lower.schedule import schedule
 from jitgrad.lower.simplify import simplify
+from jitgrad.lower.tuning import Tuning
 
 
 def _instructions(graph: Graph, tuning: Tuning, outermost: bool = False) -> Program:
+    """The passes that a whole program and the body of a loop or a branch both go through."""
     graph = move_out_of_loops(simplify(graph), batches_all=not tuning.counts_steps)
     graph = split_reductions(arrange(expand(forward_reads(graph), tuning)), tuning)
     work = materialise(graph, outermost and tuning.routines_fill_results)
@@ -25,6 +27,7 @@ def _instructions(graph: Graph, tuning: Tuning, outermost: bool = False) -> Prog
 
 
 def lower(graph: Graph, tuning: Tuning) -> Program:
+    """The graph as instructions, with every buffer numbered and every temporary placed."""
     program = _instructions(graph, tuning, outermost=True)
     store_by_bands(program)
     plan_arena(program, tuning.smallest_reused, tuning.held_back)

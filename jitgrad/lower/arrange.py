@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from jitgrad.graph import build
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
 from jitgrad.graph.node import Graph, Node, Shape, ancestors
-from jitgrad.lower.fuse import LARGEST_TREE
+from jitgrad.lower.groups import LARGEST_TREE
 from jitgrad.lower.layout import contiguous, is_ordered, squeezed, through_view
 from jitgrad.lower.materialise import GENERATED, Read
 
@@ -111,7 +111,13 @@ class _Arranger:
         return None if best == usual else best
 
     def _in_feeding_shape(self, tree: _Tree) -> _Tree:
-        last = max(tree.leaves, key=lambda x: self.read(x).source.number * bool(self.read(x).source.inputs))
+        """The tree in the shape of the kernel that makes the latest of its leaves, if that is free."""
+
+        def made_at(leaf: Node) -> int:
+            source = self.read(leaf).source
+            return source.number if source.inputs else 0
+
+        last = max(tree.leaves, key=made_at)
         source, layout = self.read(last)
         if source.op not in _FEEDING or source.size != last.size or not is_ordered(layout, last.shape):
             return tree
@@ -123,13 +129,11 @@ class _Arranger:
         """A transposed array that is read several times over is transposed once, by a copy."""
         source, layout = self.read(leaf)
         strides = [abs(stride) for stride in squeezed(layout.strides, leaf.shape)]
-        if 0 not in strides or 1 not in strides or strides[-1] <= 1 or source.op in GENERATED:
+        repeated_and_transposed = 0 in strides and 1 in strides and strides[-1] > 1
+        if not repeated_and_transposed or source.op in GENERATED or leaf.size < _WORTH_COPYING:
             return leaf
-        once = self.view(
-            build.slice_of(leaf, tuple(range(n if step else 1) for n, step in zip(leaf.shape, layout.strides)))
-        )
-        if leaf.size < _WORTH_COPYING:
-            return leaf
+        window = tuple(range(length if stride else 1) for length, stride in zip(leaf.shape, layout.strides))
+        once = self.view(build.slice_of(leaf, window))
         return self.view(build.broadcast(Node("copy", (once,), once.shape, once.dtype, line=leaf.line), leaf.shape))
 
     def _built(self, tree: _Tree) -> Node:
@@ -160,6 +164,7 @@ class _Arranger:
 
 
 def arrange(graph: Graph) -> Graph:
+    """The roots keep their shape and order."""
     nodes, roots = ancestors(graph.roots), set(graph.roots)
     uses = Counter(x for node in nodes for x in node.inputs)
     arranger = _Arranger()
@@ -167,12 +172,14 @@ def arrange(graph: Graph) -> Graph:
     done: dict[Node, Node] = {}
     for node in nodes:
         trees = [waiting.pop(x, None) or _Tree([None], [done[x]]) for x in node.inputs]
-        free, tree = node not in roots, None
+        free = node not in roots
+        tree: _Tree | None = None
         if node.op in ELEMENTWISE:
             tree = _Tree([*(step for x in trees for step in x.steps), node], [leaf for x in trees for leaf in x.leaves])
-        elif node.op in ("transpose", "reshape") and len(trees[0].steps) > 1:
-            moved = arranger.tree_transposed if node.op == "transpose" else arranger.tree_reshaped
-            tree = moved(trees[0], node.attributes.get("axes", node.shape))
+        elif node.op == "transpose" and len(trees[0].steps) > 1:
+            tree = arranger.tree_transposed(trees[0], node.attributes["axes"])
+        elif node.op == "reshape" and len(trees[0].steps) > 1:
+            tree = arranger.tree_reshaped(trees[0], node.shape)
 
         if tree and free and uses[node] == 1 and len(tree.steps) < 2 * LARGEST_TREE:
             waiting[node] = tree

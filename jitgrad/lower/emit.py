@@ -8,9 +8,9 @@ import numpy as np
 from jitgrad.graph import build
 from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.node import Node, Shape
-from jitgrad.lower.control import Control, Lowering
-from jitgrad.lower.fuse import Group, domain
-from jitgrad.lower.layout import Layout, contiguous, squeezed, windowed
+from jitgrad.lower.groups import Group, domain, in_space
+from jitgrad.lower.layout import Layout, ceiling, contiguous, squeezed, windowed
+from jitgrad.lower.loops.control import Control, Lowering
 from jitgrad.lower.materialise import UPDATES, Read, Work
 from jitgrad.lower.program import (
     STORES,
@@ -25,8 +25,9 @@ from jitgrad.lower.program import (
     Routine,
     Step,
     copy_of,
+    kernel_of,
 )
-from jitgrad.lower.schedule import Schedule, in_space
+from jitgrad.lower.schedule import Schedule
 
 Axis = tuple[int, tuple[int, ...]]  # a length, and each operand's stride
 
@@ -192,13 +193,11 @@ def _fused(kernel: _Kernel) -> Fused:
         length = max(_lengths(reduced))
         chunked_axis = _lengths(reduced).index(length)  # of equals, the outermost
         grain = 64 if length >= 512 * space.parts else 1  # long parts start on whole vectors
-        chunk = -(-length // (space.parts * grain)) * grain
-        partial = [i in stored and not stored[i].inner for i in range(len(operands))]
-        kept.insert(0, (space.parts, tuple(math.prod(space.kept) * flag for flag in partial)))
-    operands = _over(operands, kept + reduced)
-    return Fused(
-        tuple(kernel.steps), operands, kernel.constants, _lengths(kept), _lengths(reduced), chunk, chunked_axis
-    )
+        chunk = ceiling(length, space.parts * grain) * grain
+        totals = {i for i, step in stored.items() if not step.inner}  # each part stores its own
+        kept.insert(0, (space.parts, tuple(math.prod(space.kept) if i in totals else 0 for i in range(len(operands)))))
+    steps, operands = tuple(kernel.steps), _over(operands, kept + reduced)
+    return Fused(steps, operands, kernel.constants, _lengths(kept), _lengths(reduced), chunk, chunked_axis)
 
 
 def _fold(lengths: Shape, strides: tuple[int, ...]) -> Fold:
@@ -240,8 +239,7 @@ def _instruction(work: Work, group: Group, buffers: _Buffers, stored: set[Node])
         for node in filter(stored.__contains__, group.members):
             kernel.store(node)
         instruction = _matmul(kernel, lead) if lead else _fused(kernel)
-        fused = instruction.epilogue if isinstance(instruction, Matmul) else instruction
-        fused.members = [(node.op, node.line) for node in group.members]
+        kernel_of(instruction).members = [(node.op, node.line) for node in group.members]
     instruction.line = next(filter(None, (node.line for node in ([lead] if lead else group.members))), None)
     return instruction
 
@@ -269,7 +267,7 @@ def emit(work: Work, schedule: Schedule, lower: Lowering) -> Program:
     for node, reads in work.reads.items():
         stored.update(source for source, _ in reads if group_of.get(source) is not group_of[node])
     buffers = _Buffers(work, schedule.postponed)
-    instructions = []
+    instructions: list[Instruction] = []
     for group in schedule.groups:
         if group.space.kind in build.SEVERAL:
             instructions += _several(work, group, buffers, lower)

@@ -6,9 +6,7 @@ Every choice here depends on shapes alone, so a result never depends on the numb
 import functools
 import itertools
 import math
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 from jitgrad.graph import build
 from jitgrad.graph.build import Window
@@ -17,28 +15,10 @@ from jitgrad.graph.node import Graph, Node, Shape, ancestors
 from jitgrad.lower.layout import squeezed
 from jitgrad.lower.rewrite import rewrite, table
 from jitgrad.lower.simplify import trivial_reduction
+from jitgrad.lower.tuning import Tuning
 
 _TINY_SIDE = 4
 _MOST_TILES = 64  # bounds the walk down a chain of updates
-
-
-class Tuning(NamedTuple):
-    """What a backend asks of the lowering."""
-
-    # Into how many parts to split a reduction, given its number of results, the number of values in each, and
-    # whether it runs along the last axis.
-    reduction_parts: Callable[[int, int, bool], int] = lambda results, length, along_rows: 1
-    # Into how many parts to split a product's inner axis, given its batch, rows, columns and inner length, and
-    # whether either side is transposed or gathered.
-    matmul_parts: Callable[[int, int, int, int, bool], int] = lambda batch, rows, columns, depth, transposed: 1
-    # Smaller temporaries keep memory of their own, which lets independent instructions overlap.
-    smallest_reused: int = 0
-    # So many bytes of freed memory are kept for temporaries of the very same size.
-    held_back: int = 0
-    # Whether the backend counts a scan's steps and moves cursors along its arrays, in place of kernels that index them.
-    counts_steps: bool = False
-    # Whether a routine can write to memory that moves from call to call, so that its results need no copy.
-    routines_fill_results: bool = False
 
 
 def _thin_product(node: Node) -> Node | None:
@@ -154,11 +134,9 @@ def _concatenation(node: Node) -> Node:
 
 
 def _apart(first: range, second: range) -> bool:
-    if (first[0] - second[0]) % math.gcd(first.step, second.step):
-        return True
-    return max(first[0], first[-1]) < min(second[0], second[-1]) or max(second[0], second[-1]) < min(
-        first[0], first[-1]
-    )
+    """Whether two ranges certainly share no position: they interleave, or one ends before the other starts."""
+    lower, upper = sorted(sorted((x[0], x[-1])) for x in (first, second))
+    return (first[0] - second[0]) % math.gcd(first.step, second.step) != 0 or lower[1] < upper[0]
 
 
 def _tiling(node: Node) -> Node | None:
@@ -196,6 +174,7 @@ def _split_reduction(tuning: Tuning, node: Node) -> Node | None:
 
 
 def expand(graph: Graph, tuning: Tuning) -> Graph:
+    """Gives each product the form that suits its shape, and turns what fills an array piece by piece into a join."""
     rules = table(
         (("matmul",), _tiny_products),
         (("matmul",), _thin_product),

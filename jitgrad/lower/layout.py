@@ -3,16 +3,32 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from jitgrad.graph.build import Window
 from jitgrad.graph.node import Node, Shape
 
 
 class Layout(NamedTuple):
+    """Where the elements of a view lie in its array."""
+
     offset: int
     strides: tuple[int, ...]
 
 
+def ceiling(a: int, b: int) -> int:
+    """The quotient, rounded up."""
+    return -(-a // b)
+
+
+def positions(shape: Shape, strides: Sequence[int], offset: int = 0) -> np.ndarray:
+    """The position of each element. Strides beyond the shape's axes are ignored."""
+    steps = (index * stride for index, stride in zip(np.indices(shape, sparse=True), strides))
+    return np.asarray(sum(steps, offset))
+
+
 def contiguous(shape: Shape) -> Layout:
+    """The layout of a whole array."""
     strides, size = [], 1
     for length in reversed(shape):
         strides.append(size)
@@ -31,8 +47,9 @@ def is_ordered(layout: Layout, shape: Shape) -> bool:
 
 
 def windowed(layout: Layout, window: Window) -> Layout:
-    offset = layout.offset + sum(stride * positions.start for stride, positions in zip(layout.strides, window))
-    return Layout(offset, tuple(stride * positions.step for stride, positions in zip(layout.strides, window)))
+    """The layout of a slice."""
+    offset = layout.offset + sum(stride * taken.start for stride, taken in zip(layout.strides, window))
+    return Layout(offset, tuple(stride * taken.step for stride, taken in zip(layout.strides, window)))
 
 
 def reshaped(layout: Layout, old: Shape, new: Shape) -> Layout | None:

@@ -3,13 +3,15 @@
 import bisect
 from collections import OrderedDict, defaultdict
 
+from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import Buffer, Jump, Program
 
 ALIGNMENT = 256  # suits cache lines and a GPU's memory transactions
 
 
 def padded(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    """The room that a buffer of this size takes."""
+    return ceiling(nbytes, ALIGNMENT) * ALIGNMENT
 
 
 class _Arena:
@@ -66,10 +68,8 @@ class _Recycler:
                 self._arena.release(each, each + length)
 
 
-def plan_arena(program: Program, smallest_reused: int, held_back: int) -> None:
-    """Also numbers the buffers."""
-    for number, each in enumerate(program.buffers):
-        each.number = number
+def _lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:
+    """The first and the last instruction at which each temporary must keep its memory."""
     first: dict[Buffer, int] = {}
     last: dict[Buffer, int] = {}
     for i, instruction in enumerate(program.instructions):
@@ -85,10 +85,17 @@ def plan_arena(program: Program, smallest_reused: int, held_back: int) -> None:
             for buffer in first.keys() & inside:
                 if first[buffer] < start or last[buffer] > end:
                     first[buffer], last[buffer] = min(first[buffer], start), max(last[buffer], end)
+    return {buffer: (first[buffer], last[buffer]) for buffer in first}
+
+
+def plan_arena(program: Program, smallest_reused: int, held_back: int) -> None:
+    """Numbers the buffers, and sets the offsets of the temporaries and the size of the arena."""
+    for number, buffer in enumerate(program.buffers):
+        buffer.number = number
     born, ending = defaultdict(list), defaultdict(list)
-    for buffer in first:
-        born[first[buffer]].append(buffer)
-        ending[last[buffer]].append(buffer)
+    for buffer, (first, last) in _lifetimes(program).items():
+        born[first].append(buffer)
+        ending[last].append(buffer)
     arena = _Arena()
     recycler = _Recycler(arena, held_back)
     for i in range(len(program.instructions)):

@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
 from jitgrad.errors import Line
 from jitgrad.graph.node import Failure, Shape, describe
-from jitgrad.lower.layout import contiguous
+from jitgrad.lower.layout import contiguous, positions
 
 STORES = ("store", "put", "scatter")
 
@@ -40,12 +40,23 @@ class Access(NamedTuple):
     offset: int
     strides: tuple[int, ...]
 
+    @property
+    def memory(self) -> Buffer:
+        """The buffer of an access that is known to have one."""
+        assert self.buffer
+        return self.buffer
+
+    @property
+    def itemsize(self) -> int:
+        return self.memory.dtype.itemsize
+
     def __str__(self) -> str:
         start = f"{self.offset}; " if self.offset else ""
         return f"{self.buffer or 'iota'}[{start}{', '.join(map(str, self.strides))}]"
 
 
 def whole(buffer: Buffer) -> Access:
+    """All of a buffer, in its own shape."""
     return Access(buffer, *contiguous(buffer.shape))
 
 
@@ -62,6 +73,11 @@ class Step(NamedTuple):
     args: tuple[int, ...] = ()  # earlier steps
     operand: int = -1  # into the instruction's constants or operands
     inner: bool = False  # whether it varies along the reduced axes
+
+    @property
+    def is_access(self) -> bool:
+        """Whether `operand` numbers one of the instruction's operands."""
+        return self.operand >= 0 and self.op != "constant"
 
 
 @dataclass(eq=False)
@@ -113,7 +129,7 @@ class Fold(NamedTuple):
     strides: tuple[int, ...]
 
     def positions(self) -> np.ndarray:
-        return sum(i * stride for i, stride in zip(np.indices(self.lengths, sparse=True), self.strides)).ravel()  # type: ignore[union-attr]
+        return positions(self.lengths, self.strides).ravel()
 
     def __str__(self) -> str:
         return f"({', '.join(f'{length} by {stride}' for length, stride in zip(*self))})"
@@ -136,8 +152,7 @@ class Matmul:
 
     @property
     def dtype(self) -> np.dtype:
-        assert self.a.buffer
-        return self.a.buffer.dtype
+        return self.a.memory.dtype
 
     @property
     def accesses(self) -> list[Access]:
@@ -244,6 +259,10 @@ class Jump:
         return self.trips > 0 and not self.condition
 
     @property
+    def closes_counted(self) -> bool:
+        return self.counted and self.distance < 0
+
+    @property
     def accesses(self) -> list[Access]:
         moving = [access for x in self.cursors for access in (whole(x.row), x.start)]
         return [self.condition] if self.condition else moving
@@ -266,11 +285,37 @@ class Jump:
 Instruction = Fused | Matmul | Check | Routine | Jump
 
 
+def kernel_of(instruction: Fused | Matmul) -> Fused:
+    """The part of an instruction that has steps."""
+    return instruction.epilogue if isinstance(instruction, Matmul) else instruction
+
+
+def rebound(instruction: Instruction, places: dict[Buffer | None, Access]) -> Instruction:
+    """The instruction with some of its buffers moved to the start of other accesses."""
+
+    def moved(access: Access) -> Access:
+        place = places.get(access.buffer)
+        return Access(place.buffer, place.offset + access.offset, access.strides) if place else access
+
+    if isinstance(instruction, Matmul):
+        epilogue = replace(instruction.epilogue, operands=list(map(moved, instruction.epilogue.operands)))
+        return replace(instruction, a=moved(instruction.a), b=moved(instruction.b), epilogue=epilogue)
+    if isinstance(instruction, Routine):
+        return replace(instruction, inputs=list(map(moved, instruction.inputs)))
+    if isinstance(instruction, Jump):
+        return replace(instruction, cursors=[x._replace(start=moved(x.start)) for x in instruction.cursors])
+    if isinstance(instruction, Check):  # like a jump's condition, what it reads is the body's own
+        return instruction
+    return replace(instruction, operands=list(map(moved, instruction.operands)))
+
+
 def is_host_call(instruction: Instruction) -> TypeGuard[Routine]:
+    """Whether it is a routine that runs in Python on every backend."""
     return isinstance(instruction, Routine) and instruction.name == "host"
 
 
 def changes_state(instruction: Instruction) -> bool:
+    """Whether it writes to a Variable."""
     return any(buffer.kind == "variable" for buffer in instruction.written)
 
 
@@ -283,6 +328,8 @@ def copy_of(source: Access, target: Buffer, shape: Shape | None = None) -> Fused
 
 @dataclass(eq=False, repr=False)
 class Program:
+    """All that a backend is given. Its temporaries lie in one arena."""
+
     buffers: list[Buffer]  # the arguments in order, then the results in order, then the rest
     instructions: list[Instruction]
     arena_bytes: int = 0

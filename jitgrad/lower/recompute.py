@@ -7,16 +7,16 @@ centred, scaled and rectified values all follow from its input, which its gradie
 from collections import defaultdict
 from typing import NamedTuple
 
+from jitgrad.graph.elementwise import COMPARISONS
 from jitgrad.graph.node import Node, Shape
-from jitgrad.lower.fuse import LARGEST_GROUP, Group, domain, repeats
+from jitgrad.lower.groups import LARGEST_GROUP, Group, domain, repeats
 from jitgrad.lower.layout import contiguous, is_ordered, reshaped, squeezed
 from jitgrad.lower.materialise import GENERATED, Read, Work
 
-MOST_STEPS = 8
-STORE_COST = 2  # in loads, since a line is read before it is written
+_MOST_STEPS = 8
+_STORE_COST = 2  # in loads, since a line is read before it is written
 
-_COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
-_CHEAP = frozenset({"add", "subtract", "multiply", "negative", "absolute", "where", *_COMPARISONS})
+_CHEAP = frozenset({"add", "subtract", "multiply", "negative", "absolute", "where", *COMPARISONS})
 
 
 class _Recipe(NamedTuple):
@@ -53,7 +53,7 @@ class _Recomputer:
         recipe, pending = _Recipe([], set()), [value]
         while pending:
             node = pending.pop()
-            if node.op not in _CHEAP or len(recipe.steps) == MOST_STEPS:
+            if node.op not in _CHEAP or len(recipe.steps) == _MOST_STEPS:
                 return None
             recipe.steps.append(node)
             for source in (read.source for read in self.work.reads[node] if _spans(node, read)):
@@ -104,7 +104,7 @@ class _Recomputer:
             return
         groups = {self.group_of[reader] for reader in readers}
         added = sum(x.dtype.itemsize for group in groups for x in recipe.loads - self.loads[group])
-        if added >= (len(groups) + STORE_COST) * value.dtype.itemsize:
+        if added >= (len(groups) + _STORE_COST) * value.dtype.itemsize:
             return
         for reader in readers:
             copy = self._copy(recipe, value, reader)

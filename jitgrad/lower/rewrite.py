@@ -1,5 +1,6 @@
 """Applies a table of rewrite rules to a graph, sharing common subexpressions and dropping dead code as it goes."""
 
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 from jitgrad.graph.node import Graph, Node, ancestors
@@ -26,7 +27,13 @@ def signature(node: Node) -> Hashable:
     return node.op, node.inputs, node.dtype, *node.attributes.values()
 
 
+def count_uses(roots: Iterable[Node], nodes: Iterable[Node]) -> Counter[Node]:
+    """How often each node is a root, or an input of one of the nodes."""
+    return Counter([*roots, *(x for node in nodes for x in node.inputs)])
+
+
 def rewrite(graph: Graph, rules: Rules) -> Graph:
+    """Each node takes the first of its op's rules that applies, and what that makes is rewritten in turn."""
     done: dict[Node, Node] = {}
     known: dict[Hashable, Node] = {}
 

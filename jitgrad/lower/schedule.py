@@ -12,23 +12,18 @@ from typing import Any, NamedTuple
 from jitgrad.graph.build import CONTROL, SEVERAL
 from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.node import Node
-from jitgrad.lower.fuse import Group, Space, domain
-from jitgrad.lower.layout import Layout, contiguous, squeezed
+from jitgrad.lower.groups import Group, Space, in_space
+from jitgrad.lower.layout import contiguous
 from jitgrad.lower.materialise import Work
+
+Edges = dict[int, set[int]]  # for each group, by number, those that wait for it
 
 
 class Schedule(NamedTuple):
+    """The groups in the order that they run."""
+
     groups: list[Group]
     postponed: list[Node]  # writes that go through a temporary
-
-
-def in_space(group: Group, node: Node, layout: Layout) -> Layout:
-    """A layout over a member's own indices, as one over its group's."""
-    space, strides = group.space, list(squeezed(layout.strides, domain(node)))
-    if len(strides) < len(space.shape):
-        for axis in space.reduced:
-            strides.insert(axis, 0)
-    return Layout(layout.offset, tuple(strides))
 
 
 def _overlaps_itself(work: Work, group: Group, write: Node) -> bool:
@@ -73,10 +68,9 @@ def _by_urgency(work: Work, groups: list[Group]) -> list[Group]:
     return sorted(groups, key=urgency)
 
 
-def schedule(work: Work, groups: list[Group]) -> Schedule:
-    groups = _by_urgency(work, groups)
-    number = {node: i for i, group in enumerate(groups) for node in group.members}
-    consumers: dict[int, set[int]] = defaultdict(set)
+def _edges(work: Work, groups: list[Group], number: dict[Node, int], in_place: list[Node]) -> tuple[Edges, Edges]:
+    """The groups that cannot run before each group, and those that cannot overwrite a Variable before it."""
+    consumers: Edges = defaultdict(set)
     readers: dict[Any, set[int]] = defaultdict(set)
     for node, reads in work.reads.items():
         for source, _ in reads:
@@ -84,19 +78,25 @@ def schedule(work: Work, groups: list[Group]) -> Schedule:
                 readers[source.attributes["variable"]].add(number[node])
             elif source in number and number[source] != number[node]:
                 consumers[number[source]].add(number[node])
-
-    postponed = {write: None for write in work.writes if _overlaps_itself(work, groups[number[write]], write)}
     checks = [number[node] for node in work.checks]
     for earlier, later in itertools.pairwise(checks):  # of two failures, eager code raises the first
         consumers[earlier].add(later)
+
     # An interrupt may end a loop, so loops also come before any write.
     first = {*checks[-1:], *(i for i, group in enumerate(groups) if group.space.kind in CONTROL)}
-    writers: dict[int, set[int]] = defaultdict(set)  # the groups that must not overwrite state before each group
-    for write, variable in work.writes.items():
-        if write not in postponed:
-            for i in (readers[variable] | first) - {number[write]}:
-                writers[i].add(number[write])
+    writers: Edges = defaultdict(set)
+    for write in in_place:
+        for i in (readers[work.writes[write]] | first) - {number[write]}:
+            writers[i].add(number[write])
+    return consumers, writers
 
+
+def schedule(work: Work, groups: list[Group]) -> Schedule:
+    """Takes the most urgent group that is ready. If all are held by their writes, one has its writes postponed."""
+    groups = _by_urgency(work, groups)
+    number = {node: i for i, group in enumerate(groups) for node in group.members}
+    postponed = {write: None for write in work.writes if _overlaps_itself(work, groups[number[write]], write)}
+    consumers, writers = _edges(work, groups, number, [write for write in work.writes if write not in postponed])
     missing = Counter(i for later in consumers.values() for i in later)
     held = Counter(i for later in writers.values() for i in later)
     ready = [i for i in range(len(groups)) if not missing[i] and not held[i]]

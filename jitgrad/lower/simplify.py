@@ -114,6 +114,7 @@ def _escaped(node: Node) -> None:
 
 
 def trivial_reduction(node: Node) -> Node | None:
+    """The rule for a reduction whose axes all have length one."""
     return node.inputs[0] if node.inputs[0].shape == node.shape else None
 
 
@@ -138,6 +139,7 @@ _RULES = table(
 
 
 def simplify(graph: Graph) -> Graph:
+    """Also drops the checks that cannot fail, and the writes that change nothing."""
     graph = rewrite(graph, _RULES)
     graph.checks = [x for x in dict.fromkeys(graph.checks) if x.op != "check" or not _is_constant(x.inputs[0], False)]
     graph.writes = {

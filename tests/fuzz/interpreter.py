@@ -7,9 +7,7 @@ from lower import checker
 
 from jitgrad.backends import numpy
 from jitgrad.graph.elementwise import neutral
-from jitgrad.lower.bands import kernel_of
-from jitgrad.lower.control import _rebound
-from jitgrad.lower.program import Fused, Jump, Matmul, Step
+from jitgrad.lower.program import Fused, Jump, Matmul, Step, kernel_of, rebound
 
 
 def _cut(fused, axis, start, stop):
@@ -55,7 +53,7 @@ def _unrolled(opening, body):
                 row: start._replace(offset=start.offset + step * each + number * gap)
                 for row, start, each, gap in opening.cursors
             }
-            yield from (_rebound(x, places) for x in band)
+            yield from (rebound(x, places) for x in band)
 
 
 def plain(instructions):

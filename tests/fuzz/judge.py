@@ -31,7 +31,7 @@ TUNINGS = {
 }
 _LOWERED_LIMITS = {
     "lower.arrange": {"_WORTH_COPYING": 1},
-    "lower.updates": {"_SMALLEST": 1},
+    "lower.loops.updates": {"_SMALLEST": 1},
     "backends.cpu.tasks": {"CYCLES_PER_THREAD": 0.01, "CYCLES_PER_MOVED_BYTE": 0},
     "backends.cpu.loops": {"CYCLES_PER_THREAD": 0.01, "_FEWEST_CYCLES": 1, "_FEWEST_ROWS": 1},
 }

@@ -4,7 +4,7 @@ from lower.checker import checked
 
 import jitgrad as jg
 from jitgrad import nn, optim
-from jitgrad.lower.fuse import LARGEST_GROUP
+from jitgrad.lower.groups import LARGEST_GROUP
 from jitgrad.lower.program import Fused, Matmul
 
 X = np.random.default_rng(0).normal(size=(24, 10)).astype(np.float32)

@@ -14,9 +14,8 @@ from jitgrad.backends.cpu import blocks, loader, target
 from jitgrad.backends.cpu.tasks import CYCLES_PER_THREAD, TASKS_PER_THREAD, Split
 from jitgrad.backends.cpu.tuning import ceiling
 from jitgrad.graph.node import Shape
-from jitgrad.lower.bands import kernel_of
 from jitgrad.lower.memory import padded
-from jitgrad.lower.program import Access, Buffer, Fused, Jump, Matmul, Program, copy_of
+from jitgrad.lower.program import Access, Buffer, Fused, Jump, Matmul, Program, copy_of, kernel_of
 from jitgrad.trace.variable import aligned_empty
 
 Kernel = tuple[int, Sequence[int], Split]  # its code, its words and its tasks

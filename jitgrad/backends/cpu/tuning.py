@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from jitgrad.backends.cpu import blocks
 from jitgrad.backends.cpu.target import Target
-from jitgrad.lower.expand import Tuning
 from jitgrad.lower.program import Matmul
+from jitgrad.lower.tuning import Tuning
 
 DEPTH_BLOCK = 512
 BLOCK_ROW_BYTES = 1024  # the width of a block of `b`

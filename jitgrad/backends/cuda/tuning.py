@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitgrad.lower.expand import Tuning
 from jitgrad.lower.program import Fused, Matmul
+from jitgrad.lower.tuning import Tuning
 
 WARP, BLOCK, LARGEST_BLOCK = 32, 256, 1024
 FULL_GRID = 128  # blocks that keep a large card busy

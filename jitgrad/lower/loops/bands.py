@@ -11,7 +11,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from jitgrad.graph.node import Shape
-from jitgrad.lower.program import Access, Buffer, Cursor, Fold, Fused, Instruction, Jump, Matmul, Program
+from jitgrad.lower.program import Access, Buffer, Cursor, Fold, Fused, Instruction, Jump, Matmul, Program, kernel_of
 
 _LARGEST = 64 << 20  # bytes that a step may write, since threads hold their own copies, which share no memory
 _MOST_BANDS, _BAND_ROWS = 8, 16
@@ -24,16 +24,12 @@ def band_count(rows: int) -> int:
     return next((count for count in range(most // 2 * 2, 1, -2) if rows % count == 0), 1)
 
 
-def kernel_of(instruction: Fused | Matmul) -> Fused:
-    return instruction.epilogue if isinstance(instruction, Matmul) else instruction
-
-
 def _touched(instruction: Instruction) -> Iterator[tuple[Access, Shape | None]]:
     """Each access and the axes that it walks, or None where data decide its positions."""
     assert isinstance(instruction, Fused | Matmul)
     kernel = kernel_of(instruction)
     for step in kernel.steps:
-        if step.operand >= 0 and step.op != "constant":
+        if step.is_access:
             yield kernel.operands[step.operand], kernel.kept + kernel.reduced if step.op in ("load", "store") else None
     if isinstance(instruction, Matmul):
         (*batch, rows, columns), depth = kernel.kept, instruction.depth
@@ -129,34 +125,44 @@ class _ByBands:
         """`bands` is the number that suits the instruction, if it opens or closes a loop."""
         if isinstance(instruction, Jump):
             return self._jump(instruction, bands)
-        if isinstance(instruction, Fused | Matmul):
-            return self._fused(instruction) if isinstance(instruction, Fused) else self._matmul(instruction)
+        if isinstance(instruction, Fused):
+            return self._fused(instruction)
+        if isinstance(instruction, Matmul):
+            return self._matmul(instruction)
         raise _Unfit
+
+
+def _bands_of(jump: Jump, body: Sequence[Instruction]) -> int:
+    """The number of bands in which a loop's stacked arrays are best stored."""
+    count = band_count(jump.rows)
+    weights = [x.depth * x.epilogue.kept[-1] * x.dtype.itemsize for x in body if isinstance(x, Matmul)]
+    return count if weights and (sum(weights) <= _CACHED_WEIGHTS or count == 2) else 1
 
 
 def store_by_bands(program: Program) -> None:
     """Reorders each temporary that loops fill row by row, if all that use it can follow. No result changes."""
     instructions = program.instructions
     bands: dict[int, int] = {}  # by the place of each jump
-    filled: dict[Buffer | None, tuple[int, int]] = {}  # the size of a row, and its bands
-    shared: set[Buffer | None] = set()  # those of which a band reads another's rows
+    filled: dict[Buffer, tuple[int, int]] = {}  # the size of a row, and its bands
+    shared: set[Buffer] = set()  # those of which a band reads another's rows
     for end, jump in enumerate(instructions):
-        if isinstance(jump, Jump) and jump.distance < 0 and band_count(jump.rows) > 1:
-            body = instructions[end + jump.distance : end]
-            weights = [x.depth * x.epilogue.kept[-1] * x.dtype.itemsize for x in body if isinstance(x, Matmul)]
-            if weights and (sum(weights) <= _CACHED_WEIGHTS or band_count(jump.rows) == 2):
-                bands[end] = bands[end + jump.distance - 1] = band_count(jump.rows)
-                written = {buffer for x in body for buffer in x.written}
-                filled |= {x.start.buffer: (abs(x.step), bands[end]) for x in jump.cursors if x.row in written}
-                mixed = set(_mixed(body, jump.rows))
-                shared.update(x.start.buffer for x in jump.cursors if x.row in mixed)
+        if not isinstance(jump, Jump) or not jump.closes_counted:
+            continue
+        body = instructions[end + jump.distance : end]
+        if (count := _bands_of(jump, body)) > 1:
+            bands[end] = bands[end + jump.distance - 1] = count
+            written, mixed = {buffer for x in body for buffer in x.written}, set(_mixed(body, jump.rows))
+            filled |= {x.start.memory: (abs(x.step), count) for x in jump.cursors if x.row in written}
+            shared.update(x.start.memory for x in jump.cursors if x.row in mixed)
+    if not filled:
+        return
     users: dict[Buffer | None, set[int]] = defaultdict(set)
-    for i, instruction in enumerate(instructions if bands else ()):
+    for i, instruction in enumerate(instructions):
         for access in instruction.accesses:
             users[access.buffer].add(i)
     for buffer, (row, count) in filled.items():
-        if buffer and buffer.kind == "temporary" and buffer not in shared and math.prod(buffer.shape) % row == 0:
+        if buffer.kind == "temporary" and buffer not in shared and math.prod(buffer.shape) % row == 0:
             moved = _ByBands(buffer, row, count)
-            with contextlib.suppress(_Unfit):
+            with contextlib.suppress(_Unfit):  # which is raised before any instruction is replaced
                 for i, instruction in [(i, moved(instructions[i], bands.get(i, 1))) for i in users[buffer]]:
                     instructions[i] = instruction

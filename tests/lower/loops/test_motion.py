@@ -5,7 +5,7 @@ import pytest
 from oracles import assert_same, normal
 
 import jitgrad as jg
-from jitgrad.lower import scans
+from jitgrad.lower.loops import scans
 from jitgrad.lower.program import Jump, Matmul
 
 STEPS, BATCH, INPUTS, WIDTH = 5, 8, 4, 6

@@ -1,12 +1,12 @@
 """Finds the carries of which a step changes only a small part, so that it need not write the rest."""
 
-from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from jitgrad.graph import build
 from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.lower.layout import Layout, contiguous, through_view
+from jitgrad.lower.rewrite import count_uses
 
 _SMALLEST = 512  # elements: a shorter carry is written whole sooner than a second kernel starts
 
@@ -53,19 +53,16 @@ def _update(node: Node) -> Update | None:
     def apply(memory: Node, old: Node, index: Node, row: Node) -> Node:
         """Kernels clip an index, so one that is out of range puts back what is there."""
         first, stop = build.constant(0, build.INDEX), build.constant(node.shape[axis], build.INDEX)
-        inside = build.elementwise("greater_equal", index, first), build.elementwise("less", index, stop)
-        places = build.broadcast(index, shape)
-        row = build.elementwise(
-            "where", build.elementwise("bitwise_and", *inside), row, build.gather(old, places, axis)
-        )
-        return put(memory, places, row, axis)
+        bounds = build.elementwise("greater_equal", index, first), build.elementwise("less", index, stop)
+        places, inside = build.broadcast(index, shape), build.elementwise("bitwise_and", *bounds)
+        return put(memory, places, build.elementwise("where", inside, row, build.gather(old, places, axis)), axis)
 
     return Update(node.inputs[2], (index, build.gather(node.inputs[1], build.broadcast(index, shape), axis)), apply)
 
 
 def partial_writes(graph: Graph) -> Iterator[tuple[Any, list[Update]]]:
     """Each write that is a run of small updates of its own variable, whose results nothing else uses."""
-    uses = Counter([*graph.roots, *(x for node in ancestors(graph.roots) for x in node.inputs)])
+    uses = count_uses(graph.roots, ancestors(graph.roots))
     for variable, node in graph.writes.items():
         updates: list[Update] = []
         while uses[node] == 1 and (update := _update(node)):

@@ -6,15 +6,13 @@ large product before or after the loop. These trade memory for time, so they sto
 `checkpoint` marks alone.
 """
 
-from collections import Counter
-
 from jitgrad.graph import build
 from jitgrad.graph.elementwise import COMPARISONS
 from jitgrad.graph.node import Graph, Node, ancestors
-from jitgrad.lower.rewrite import signature
-from jitgrad.lower.scans import BATCHABLE, Scan, copied, nbytes
+from jitgrad.lower.loops.scans import BATCHABLE, Scan, copied, nbytes
+from jitgrad.lower.loops.totals import sum_afterwards
+from jitgrad.lower.rewrite import count_uses, signature
 from jitgrad.lower.simplify import simplify
-from jitgrad.lower.totals import sum_afterwards
 
 _CHEAP = {"add", "subtract", "multiply", "negative", "where", "maximum", "minimum", "copy", "invert", "bitwise_and"}
 _CHEAP |= {"bitwise_or", *COMPARISONS, *build.VIEWS}
@@ -32,7 +30,8 @@ def _twins(scan: Scan, earlier: Scan) -> dict[Node, Node]:
     for x in scan.nodes:
         if x.op != "argument" and all(y in twins for y in x.inputs):
             key = signature(x.with_inputs(tuple(twins[y] for y in x.inputs)))
-            twins.update({x: known[key]} if key in known else {})
+            if key in known:
+                twins[x] = known[key]
     return twins
 
 
@@ -62,7 +61,7 @@ def _reuse(scan: Scan, earlier: Scan) -> None:
 def _narrow(scan: Scan) -> None:
     """Computes only the part of a product that is used."""
     nodes, changes = scan.nodes, {}
-    uses = Counter([*scan.roots, *(y for x in nodes for y in x.inputs)])
+    uses = count_uses(scan.roots, nodes)
     for x in nodes:
         if x.op == "slice" and x.inputs[0].op == "matmul" and uses[x.inputs[0]] == 1:
             (a, b), (*batch, rows, columns) = x.inputs[0].inputs, x.attributes["window"]
@@ -76,7 +75,7 @@ def _count_ahead(scan: Scan) -> None:
     """A carry that counts steps becomes a slice, so that threads need not share it."""
     for carry, y in list(scan.following.items()):
         if carry.dtype.kind in "iu" and not carry.shape and y.op == "add" and carry in y.inputs:
-            step = y.inputs[y.inputs[0] is carry]
+            step = y.inputs[1] if y.inputs[0] is carry else y.inputs[0]
             if step.op == "constant" and scan.room >= nbytes([carry]):
                 numbers = build.cast(build.iota(scan.length + 1), carry.dtype)
                 values = build.elementwise("add", scan.first[carry], build.elementwise("multiply", numbers, step))
@@ -154,7 +153,8 @@ def move_out_of_loops(graph: Graph, batches_all: bool) -> Graph:
             _improve(scan, scans, batches_all)
             loop, outputs = scan.closed()
             results = [outputs.get(i, build.constant(False, build.BOOL)) for i in range(max(outputs, default=0) + 1)]
-            replaced[node] = build.bundle(results, *[loop] * bool(scan.checks))
+            # A loop that can fail is a check, which must run even if no item is used.
+            replaced[node] = build.bundle(results, loop) if scan.checks else build.bundle(results)
             reached = ancestors([replaced[node]], lambda x: x.number > nodes[-1].number)
         for x in reached:
             live.update(x.inputs)

@@ -18,6 +18,7 @@ BATCHABLE = frozenset(
 
 
 def nbytes(nodes: Iterable[Node]) -> int:
+    """The size of these nodes in all."""
     return sum(x.size * x.dtype.itemsize for x in nodes)
 
 
@@ -46,7 +47,7 @@ def _batched(x: Node, inputs: list[Node]) -> Node:
     shifts: dict[str, Callable[[Any], Any]] = {
         "shape": lambda _: shape,
         "axis": lambda axis: axis + 1,
-        "axes": lambda axes: (0,) * (x.op == "transpose") + tuple(axis + 1 for axis in axes),
+        "axes": lambda axes: ((0,) if x.op == "transpose" else ()) + tuple(axis + 1 for axis in axes),
         "window": lambda window: (range(shape[0]), *window),
     }
     attributes |= {name: shift(attributes[name]) for name, shift in shifts.items() if name in attributes}
@@ -78,7 +79,7 @@ class Scan:
 
     def _leaf(self, outer: Node, sliced: bool) -> Node:
         if (outer, sliced) not in self._leaves:
-            leaf = self._leaves[outer, sliced] = _placeholder(outer.shape[sliced:], outer)
+            leaf = self._leaves[outer, sliced] = _placeholder(outer.shape[1:] if sliced else outer.shape, outer)
             (self.sliced if sliced else self.fixed)[leaf] = outer
         return self._leaves[outer, sliced]
 
@@ -180,8 +181,7 @@ class Scan:
 
         def is_free(x: Node) -> bool:
             """A slice of a value that would have to be stacked is smaller than that value."""
-            views = ("broadcast", "reshape", "transpose", "slice")
-            return x.op in views[:-1] or (x.op in views and build.viewed(x) in self.sliced)
+            return build.viewed(x) in self.sliced if x.op == "slice" else x.op in ("broadcast", "reshape", "transpose")
 
         found: dict[Node, Node] = {}
 

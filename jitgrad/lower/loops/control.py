@@ -11,11 +11,11 @@ from typing import NamedTuple
 from jitgrad.graph import build
 from jitgrad.graph.body import Body
 from jitgrad.graph.node import Graph, Node
-from jitgrad.lower.bands import independent_rows
-from jitgrad.lower.expand import Tuning
-from jitgrad.lower.program import Access, Buffer, Check, Cursor, Instruction, Jump, Matmul, Program, Routine, whole
+from jitgrad.lower.loops.bands import independent_rows
+from jitgrad.lower.loops.updates import partial_writes, put
+from jitgrad.lower.program import Access, Buffer, Cursor, Instruction, Jump, Program, rebound, whole
 from jitgrad.lower.simplify import simplify
-from jitgrad.lower.updates import partial_writes, put
+from jitgrad.lower.tuning import Tuning
 
 Outputs = dict[int, Buffer]  # the buffer of each item that is used, by its index
 
@@ -36,23 +36,6 @@ class Lowering(NamedTuple):
             return split(batch, rows, columns, depth, transposed) if depth >= _LONG_DEPTH else 1
 
         return self._replace(tuning=self.tuning._replace(matmul_parts=parts))
-
-
-def _rebound(instruction: Instruction, places: dict[Buffer | None, Access]) -> Instruction:
-    def moved(access: Access) -> Access:
-        place = places.get(access.buffer)
-        return Access(place.buffer, place.offset + access.offset, access.strides) if place else access
-
-    if isinstance(instruction, Matmul):
-        epilogue = replace(instruction.epilogue, operands=list(map(moved, instruction.epilogue.operands)))
-        return replace(instruction, a=moved(instruction.a), b=moved(instruction.b), epilogue=epilogue)
-    if isinstance(instruction, Routine):
-        return replace(instruction, inputs=list(map(moved, instruction.inputs)))
-    if isinstance(instruction, Jump):
-        return replace(instruction, cursors=[x._replace(start=moved(x.start)) for x in instruction.cursors])
-    if isinstance(instruction, Check):  # like a jump's condition, what it reads is the body's own
-        return instruction
-    return replace(instruction, operands=list(map(moved, instruction.operands)))
 
 
 def _state(buffer: Buffer) -> Node:
@@ -87,7 +70,7 @@ class Control:
         program = self._lower.instructions(graph, self._lower.tuning)
         places: dict[Buffer | None, Access] = dict(zip(program.buffers, [*self._inputs, *map(whole, results)]))
         places |= {buffer: whole(buffer.origin) for buffer in program.of_kind("variable")}
-        return [_rebound(instruction, places) for instruction in program.instructions]
+        return [rebound(instruction, places) for instruction in program.instructions]
 
     def _step(
         self, results: dict[Buffer, Node], writes: dict[Buffer, Node], checks: Sequence[Node]
@@ -113,7 +96,7 @@ class Control:
     def _scan(self, body: Body, carries: int, slices: int, length: int, reverse: bool) -> list[Instruction]:
         if length and self._lower.tuning.counts_steps:
             return self._counted(body, carries, slices, length, reverse)
-        carried, first = self._carries(carries), build.constant((length - 1) * reverse, build.INDEX)
+        carried, first = self._carries(carries), build.constant(length - 1 if reverse else 0, build.INDEX)
         counter, goes_on = _temporary(first), Buffer(-1, "temporary", (), build.BOOL)
         start = self._block(carried | {counter: first})
         if not length:
@@ -131,22 +114,21 @@ class Control:
             for i, y in enumerate(values[carries:], carries)
             if (buffer := self._outputs.get(i))
         }
-        following = build.elementwise("add", step, build.constant(-1 if reverse else 1, build.INDEX))
-        results[goes_on] = build.elementwise(
-            "not_equal", following, build.constant(-1 if reverse else length, build.INDEX)
-        )
+        stride, end = (build.constant(n, build.INDEX) for n in ((-1, -1) if reverse else (1, length)))
+        following = build.elementwise("add", step, stride)
+        results[goes_on] = build.elementwise("not_equal", following, end)
         loop = self._step(results, dict(zip(carried, values)) | {counter: following}, checks)
         return [*start, *loop, self._jump(-len(loop), whole(goes_on), trips=length)]
 
     def _counted(self, body: Body, carries: int, slices: int, length: int, reverse: bool) -> list[Instruction]:
+        """A scan whose backend counts the steps, and moves a cursor along each sliced or stacked array."""
         carried, cursors = self._carries(carries), []
         start = self._block(carried)
 
         def row(array: Access, like: Node) -> Buffer:
-            first = array._replace(offset=array.offset + like.size * (length - 1) * reverse)
-            cursors.append(
-                Cursor(Buffer(-1, "slice", like.shape, like.dtype), first, -like.size if reverse else like.size)
-            )
+            first, step = (like.size * (length - 1), -like.size) if reverse else (0, like.size)
+            buffer = Buffer(-1, "slice", like.shape, like.dtype)
+            cursors.append(Cursor(buffer, array._replace(offset=array.offset + first), step))
             return cursors[-1].row
 
         for i, x in enumerate(body.parameters[carries : carries + slices], carries):

@@ -6,8 +6,8 @@ A sum of products is then one product after the loop, and no step has to add up 
 from jitgrad.errors import Line
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, ancestors
-from jitgrad.lower.bands import band_count
-from jitgrad.lower.scans import Scan, nbytes
+from jitgrad.lower.loops.bands import band_count
+from jitgrad.lower.loops.scans import Scan, nbytes
 
 _SMALL_STEP = 1 << 20  # bytes of a step's values that stay in cache
 

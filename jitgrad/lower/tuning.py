@@ -1,0 +1,23 @@
+"""What a backend asks of the lowering."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Tuning(NamedTuple):
+    """The defaults split nothing, and suit a backend with one thread."""
+
+    # Into how many parts to split a reduction, given its number of results, the number of values in each, and
+    # whether it runs along the last axis.
+    reduction_parts: Callable[[int, int, bool], int] = lambda results, length, along_rows: 1
+    # Into how many parts to split a product's inner axis, given its batch, rows, columns and inner length, and
+    # whether either side is transposed or gathered.
+    matmul_parts: Callable[[int, int, int, int, bool], int] = lambda batch, rows, columns, depth, transposed: 1
+    # Smaller temporaries keep memory of their own, which lets independent instructions overlap.
+    smallest_reused: int = 0
+    # So many bytes of freed memory are kept for temporaries of the very same size.
+    held_back: int = 0
+    # Whether the backend counts a scan's steps and moves cursors along its arrays, in place of kernels that index them.
+    counts_steps: bool = False
+    # Whether a routine can write to memory that moves from call to call, so that its results need no copy.
+    routines_fill_results: bool = False
