@@ -92,6 +92,8 @@ class Script:
                 line = line._replace(text=re.sub(r"\b[av]\d+\b(?! = )", r"rounded(\g<0>, '\g<0>')", line.text))
             lines.append(line)
             lines += [Line(line.depth, f"{x} = rounded({x}, {x!r})") for x in line.rounded if rounding]
+            if rounding and (target := re.match(r"v\d+(?=\[.*\] [+*]= )|np\.add\.at\((v\d+)", line.text)):
+                lines.append(Line(line.depth, "{0}[...] = rounded({0}, '{0}')".format(target[1] or target[0])))
         parameters = ", ".join(["like", *(x.name for x in self.named("a"))])
         return f"def main({parameters}):\n{indented(lines, 1)}    return [{', '.join(self.outputs)}]\n"
 

@@ -24,8 +24,13 @@ def _selected(x: Node, where: Any, otherwise: Any) -> Node:
     return build.elementwise("where", mask, x, build.constant(otherwise, x.dtype))
 
 
+def _lenient(axis: Any, shape: Shape) -> Any:
+    """NumPy's ufunc reductions take a 0-d array to have one axis."""
+    return None if not shape and isinstance(axis, int | np.integer) and axis in (0, -1) else axis
+
+
 def _reduce(op: str, x: Node, axis: Any, keepdims: bool, initial: Any = None, where: Any = True) -> Array:
-    axes = tuple(sorted(axes_of(axis, len(x.shape))))
+    axes = tuple(sorted(axes_of(_lenient(axis, x.shape), len(x.shape))))
     result = build.reduce(op, x if where is True else _selected(x, where, neutral(op, x.dtype)), axes)
     kept = tuple(length for i, length in enumerate(x.shape) if i not in axes)
     total = Array(result if keepdims else build.reshape(result, kept))
@@ -55,7 +60,7 @@ def _extreme(
     x = lift(a)
     if initial is None and where is not True:
         raise error(ValueError, f"{op} with where= needs initial=, as it may select nothing")
-    if initial is None and not _count(x.shape, axis):
+    if initial is None and not _count(x.shape, _lenient(axis, x.shape)):
         raise error(ValueError, f"an empty axis of shape {x.shape} has no {op}")
     return _reduce(op, x, axis, keepdims, initial, where)
 
@@ -77,6 +82,7 @@ def all_of(a: Any, axis: Any = None, *, keepdims: bool = False, where: Any = Tru
 
 def _position(op: str, a: Any, axis: int | None = None, *, keepdims: bool = False) -> Array:
     """The first place of the extreme value, or of a NaN."""
+    axis = _lenient(axis, a.shape)
     x, along = (ravel(a), 0) if axis is None else (as_array(a), axis_of(axis, a.ndim))
     length = x.shape[along]
     places = Array(build.reshape(build.iota(length), (length,) + (1,) * (x.ndim - along - 1)))

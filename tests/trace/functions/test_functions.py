@@ -21,6 +21,7 @@ REDUCTIONS = [
         for name in ("sum", "prod", "max", "min", "any", "all", "mean", "var", "std", "argmax", "argmin")
     ),
     "x.sum((0, 2)), x.max((-1, 1)), x.mean(()), x[0, 0, 0].sum(), x[0, 0, 0].argmax()",
+    "x[0, 0, 0].sum(0), x[0, 0, 0].max(-1, keepdims=True), x[0, 0, 0].argmin(-1), x[0, 0, 0].any(0)",
     "x.sum(dtype=np.float64), x.sum(1, np.int32), x.mean(0, np.dtype('float32')), (x > 0).sum(0, bool)",
     "x.var(ddof=1), x.std((0, 1), ddof=1)",
     "np.linalg.norm(x, axis=1), np.linalg.norm(x[0], 'fro'), np.linalg.norm(x, 2, -1, True)",
