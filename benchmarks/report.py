@@ -12,11 +12,13 @@ from pathlib import Path
 
 import numpy as np
 
+from benchmarks import peak
 from benchmarks.frameworks import FRAMEWORKS
 from benchmarks.measure import AnyWorkload, Measurement
 
 # A spinning thread pool that shares its cores with other work can run a hundred times slower.
 BUSY_LOAD = 0.2
+PEAK = "peak GFLOP/s"
 # A ratio is the shortest time among the first names over the time of the last.
 RATIOS = {
     "fastest peer / jitgrad": ([name for name, framework in FRAMEWORKS.items() if framework.is_peer], "jitgrad"),
@@ -122,6 +124,8 @@ def machine(names: list[str], device: str) -> dict[str, str | int]:
         "cpu": model[1] if model else platform.processor() or platform.machine(),
         "cores": len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count(),
     }
+    if device == "cpu":
+        facts[PEAK] = peak.gigaflops(facts["cores"])
     if device == "cuda" and shutil.which("nvidia-smi"):
         query = ["nvidia-smi", "--query-gpu=name", "--format=csv,noheader"]
         facts["gpu"] = subprocess.run(query, capture_output=True, text=True).stdout.partition("\n")[0]
