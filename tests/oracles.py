@@ -69,6 +69,16 @@ def finite_differences(function, *args, step=1e-6):
     return gradients
 
 
+def torch_vjp(function, *arrays, seed=None):
+    """PyTorch's result, a seed of its shape (random unless given), and the gradients that the seed pulls back."""
+    torch = pytest.importorskip("torch")
+    tensors = [torch.tensor(x, requires_grad=True) for x in arrays]
+    result = function(*tensors)
+    value = result.detach().numpy()
+    seed = normal(*value.shape, dtype=value.dtype, seed=1) if seed is None else seed
+    return value, seed, *(x.numpy() for x in torch.autograd.grad(result, tensors, torch.tensor(seed)))
+
+
 @contextlib.contextmanager
 def raises_here(kind, match):
     """As `pytest.raises`, and the message must also name a line of the calling test file, or of `eagerly`."""

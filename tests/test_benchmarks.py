@@ -18,8 +18,7 @@ def workloads(monkeypatch):
 
 
 @pytest.mark.parametrize("name", ODD_SIZES)
-def test_a_network_of_odd_sizes_follows_the_losses_of_pytorch(workloads, name):
-    torch = pytest.importorskip("torch")
+def test_a_network_of_odd_sizes_follows_the_losses_of_pytorch(torch, workloads, name):
     # The module that times PyTorch sets the processor's flush mode, which must not reach other tests.
     peer = import_module("benchmarks.frameworks.torch_networks")
     workload = workloads[name].changed(**ODD_SIZES[name], lr=0.01)

@@ -7,7 +7,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from backends.isolation import isolated
+from isolation import isolated
 from oracles import raises_here
 
 import jitgrad as jg
@@ -172,7 +172,10 @@ def test_a_function_may_take_and_return_thousands_of_arrays(name):
 
 
 def test_arrays_of_more_than_two_billion_elements_are_indexed_rightly():
-    x = np.zeros(2**31 + 2**20, np.float32)  # untouched pages take no memory
+    try:
+        x = np.zeros(2**31 + 2**20, np.float32)  # untouched pages take no memory
+    except MemoryError:
+        pytest.skip("the system grants no 8 GiB of addresses")
     x[-3] = 7
 
     def reach(x, i):

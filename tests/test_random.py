@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from backends.isolation import isolated
+from isolation import isolated
 from oracles import assert_same, fetched, raises_here
 
 import jitgrad as jg

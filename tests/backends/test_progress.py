@@ -4,6 +4,7 @@ import threading
 
 import numpy as np
 import pytest
+from isolation import TIMEOUT
 
 import jitgrad as jg
 from jitgrad.backends import progress
@@ -24,7 +25,7 @@ class Terminal(io.StringIO):
 
     def await_text(self, text):
         with self.changed:
-            assert self.changed.wait_for(lambda: text in self.getvalue(), 30)
+            assert self.changed.wait_for(lambda: text in self.getvalue(), TIMEOUT)
 
 
 def test_a_long_compile_shows_its_stages_and_then_erases_them(monkeypatch):

@@ -9,12 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
-
-import jitgrad
-
-TIMEOUT = 120  # only a hang takes this long
-
-_FOLDERS = Path(__file__).parents[1], Path(jitgrad.__file__).parents[1]
+from isolation import TIMEOUT, calling, settings
 
 
 def launch(ranks, *arguments, **environment):
@@ -23,12 +18,11 @@ def launch(ranks, *arguments, **environment):
     mpiexec = shutil.which("mpiexec", path=f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")
     if mpiexec is None:
         pytest.skip("no mpiexec: pip install mpich")
-    settings = {name: value for name, value in os.environ.items() if name != "JITGRAD_NUM_THREADS"}
-    settings |= {"PYTHONPATH": os.pathsep.join(map(str, _FOLDERS)), "OPENBLAS_NUM_THREADS": "1"}
-    settings |= {"PRTE_MCA_rmaps_default_mapping_policy": ":oversubscribe", **environment}  # for Open MPI
+    variables = settings(PRTE_MCA_rmaps_default_mapping_policy=":oversubscribe", **environment)  # for Open MPI
+    variables.pop("JITGRAD_NUM_THREADS", None)
     command = [mpiexec, "-n", str(ranks), sys.executable, *arguments]
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
-    with subprocess.Popen(command, env=settings, text=True, **streams) as job:
+    with subprocess.Popen(command, env=variables, text=True, **streams) as job:
         try:
             output = job.communicate(timeout=TIMEOUT)[0]
         except subprocess.TimeoutExpired:
@@ -41,8 +35,7 @@ def launch(ranks, *arguments, **environment):
 
 
 def attempt(ranks, function, *args, **environment):
-    call = f"import runpy; runpy.run_path({function.__code__.co_filename!r})[{function.__name__!r}](*{args!r})"
-    return launch(ranks, "-c", call, **environment)
+    return launch(ranks, *calling(function, *args), **environment)
 
 
 def succeed(ranks, function, *args, **environment):

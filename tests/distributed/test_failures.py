@@ -8,9 +8,9 @@ import sys
 
 import numpy as np
 import pytest
-from backends.isolation import isolated
 from distributed.jobs import attempt, succeed
 from distributed.models import assert_alike, bits, examples, loss_of, network
+from isolation import isolated
 
 import jitgrad as jg
 from jitgrad import distributed, nn, optim

@@ -8,9 +8,9 @@ import sys
 
 import numpy as np
 import pytest
-from backends.isolation import isolated
 from distributed.jobs import succeed
 from distributed.models import assert_alike, assert_close, bits, examples, loss_of, network, noisy_network
+from isolation import isolated
 
 import jitgrad as jg
 from jitgrad import distributed, nn, optim
@@ -200,7 +200,6 @@ def natively():
 
 
 def through_the_host():
-    sys.setswitchinterval(1e-4)  # the simulator polls its threads while holding the GIL
     average_any_gradients("cuda")
     variable = jg.Variable(np.zeros(3))
     optimizer = DataParallel(optim.SGD([variable], lr=1.0, accumulate=2), overlap=True)

@@ -1,9 +1,4 @@
-import runpy
-from pathlib import Path
-
 import pytest
-
-example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "character_transformer.py"))
 
 # What follows a space or an "a" depends on the characters before it, so the model has to use its attention.
 VERSE = "a café, a cat, a naïve yak\n"
@@ -16,24 +11,24 @@ def text(tmp_path):
     return str(tmp_path / "text")
 
 
-def test_the_model_learns_a_verse_and_recites_it(text, backend, capsys):
-    history = example["main"]([text, *SMALL, "--prompt=a caf", "--characters=22", f"--backend={backend}"])
+def test_the_model_learns_a_verse_and_recites_it(example, text, backend, capsys):
+    history = example.main([text, *SMALL, "--prompt=a caf", "--characters=22", f"--backend={backend}"])
     assert history["val_loss"][-1] < 0.3
     assert capsys.readouterr().out.endswith(f"\n{VERSE}\n")
 
 
-def test_sampling_is_traced_once(capsys):
-    class Announcing(example["CharacterTransformer"]):
+def test_sampling_is_traced_once(example, capsys):
+    class Announcing(example.CharacterTransformer):
         def forward(self, text):
             print("traced")
             return super().forward(text)
 
-    assert len(example["sample"](Announcing(5, 4, 8, 1, 2), [1], 9, backend="numpy")) == 9
+    assert len(example.sample(Announcing(5, 4, 8, 1, 2), [1], 9, backend="numpy")) == 9
     assert capsys.readouterr().out == "traced\n"
 
 
 @pytest.mark.parametrize(("option", "message"), [("--prompt=z", "the prompt has 'z'"), ("--context=400", "needs 4010")])
-def test_a_text_that_does_not_suit_the_options_is_refused(text, capsys, option, message):
+def test_a_text_that_does_not_suit_the_options_is_refused(example, text, capsys, option, message):
     with pytest.raises(SystemExit):
-        example["main"]([text, option])
+        example.main([text, option])
     assert message in capsys.readouterr().err

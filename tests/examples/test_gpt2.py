@@ -1,4 +1,5 @@
 import json
+import os
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
@@ -75,8 +76,7 @@ def logits_and_gradients(model, text, backend):
     return fetched(jg.jit(both, backend)(text[:, :-1], text[:, 1:]))
 
 
-def test_logits_and_gradients_match_pytorch(folder, weights, backend):
-    torch = pytest.importorskip("torch")
+def test_logits_and_gradients_match_pytorch(torch, folder, weights, backend):
     parameters = {key: torch.tensor(x, requires_grad=True) for key, x in weights.items()}
     logits = torch_logits(parameters, TEXT[:, :-1])
     expected = logits.detach().numpy(), torch_gradients(logits, TEXT[:, 1:], parameters)
@@ -113,14 +113,12 @@ def test_a_variant_that_the_example_lacks_is_refused(folder):
         gpt2.load_model(folder)
 
 
+@pytest.mark.skipif(not os.environ.get("JITGRAD_TEST_DOWNLOADS"), reason="set JITGRAD_TEST_DOWNLOADS=1 to fetch 350 MB")
 def test_distilgpt2_matches_transformers():
     torch, transformers = pytest.importorskip("torch"), pytest.importorskip("transformers")
     name = "distilbert/distilgpt2"
-    try:
-        # PyTorch's own float32 gradients are off by up to 1e-3 on these weights.
-        peer = transformers.GPT2LMHeadModel.from_pretrained(name).double().eval()
-    except OSError as failure:
-        pytest.skip(f"{name} cannot be downloaded: {failure}")
+    # PyTorch's own float32 gradients are off by up to 1e-3 on these weights.
+    peer = transformers.GPT2LMHeadModel.from_pretrained(name).double().eval()
     tokenizer = pytest.importorskip("tokenizers").Tokenizer.from_file(str(gpt2.fetch(name, "tokenizer.json")))
     sentence = "The gradient of a sum is the sum of the gradients, so a tied weight hears from both of its uses."
     text = np.array([tokenizer.encode(sentence).ids])

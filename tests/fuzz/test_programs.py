@@ -4,10 +4,10 @@ import sys
 
 import numpy as np
 import pytest
-from backends.isolation import isolated
 from fuzz.nesting import random_script
 from fuzz.scripts import execute
 from fuzz.search import assert_right, report
+from isolation import isolated
 
 from jitgrad.graph.elementwise import ELEMENTWISE
 

@@ -1,9 +1,8 @@
 import re
-import sys
 
 import numpy as np
 import pytest
-from backends.isolation import isolated
+from isolation import simulated
 from oracles import normal
 
 import jitgrad as jg
@@ -70,7 +69,6 @@ def test_each_instruction_counts_as_often_as_loops_and_branches_run_it(backend):
 
 
 def simulate():
-    sys.setswitchinterval(1e-4)
     profiling.SECONDS, profiling.FEWEST_CALLS = 0, 1
     count_loops("cuda")
     state = jg.Variable(np.ones(2))
@@ -85,8 +83,7 @@ def simulate():
 
 
 def test_profiles_and_the_search_for_nan_run_under_the_cuda_simulator():
-    pytest.importorskip("numba_cuda")
-    isolated(simulate, NUMBA_ENABLE_CUDASIM=1)
+    simulated(simulate)
 
 
 @pytest.mark.parametrize(("rows", "steps"), [(64, 20), (2, 5000)])

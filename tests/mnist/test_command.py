@@ -1,19 +1,16 @@
 import os
 import re
-import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
+from isolation import outcome, python
 
 import jitgrad as jg
 from jitgrad.__main__ import main
 from jitgrad.mnist import idx, training
 
-ROOT = Path(__file__).resolve().parents[2]
-FULL_SET = Path(os.environ.get("JITGRAD_MNIST") or ROOT.parent / "shared" / "data" / "mnist")
-needs_full_set = pytest.mark.skipif(not FULL_SET.is_dir(), reason="set JITGRAD_MNIST to a folder with all of MNIST")
+FULL_SET = os.environ.get("JITGRAD_MNIST")
+needs_full_set = pytest.mark.skipif(not FULL_SET, reason="set JITGRAD_MNIST to a folder with all of MNIST")
 
 
 @pytest.fixture
@@ -70,10 +67,9 @@ def test_batches_follow_file_order_and_wrap_round(write_digits):
 
 
 def test_the_module_reports_its_data_compilation_progress_and_results():
-    command = [sys.executable, "-m", "jitgrad", "mnist", "--backend", "numpy"]
-    result = subprocess.run(command, cwd=ROOT, capture_output=True, check=True)
-    assert re.search(rb"(?s)packaged subset.*compiling.*first step.*test accuracy.*steps a second: \d", result.stdout)
-    assert b"1000/1000" in result.stderr
+    status, output, errors = outcome(python("-m", "jitgrad", "mnist", "--backend", "numpy"))
+    assert status == 0 and "1000/1000" in errors
+    assert re.search(r"(?s)packaged subset.*compiling.*first step.*test accuracy.*steps a second: \d", output)
 
 
 def test_a_bad_file_gets_one_line_before_any_training(capsys, tmp_path, write_digits):

@@ -5,7 +5,7 @@ import tracemalloc
 import numpy as np
 import pytest
 from derivatives import assert_two_orders_match
-from oracles import assert_same, fetched, normal, raises_here
+from oracles import assert_same, fetched, normal, raises_here, torch_vjp
 
 import jitgrad as jg
 from jitgrad import nn, random
@@ -241,15 +241,13 @@ def test_eager_memory_is_linear_in_the_sequence():
 
 
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"attn_mask": normal(7, 9) > -1, "scale": 0.2}])
-def test_it_matches_pytorch(options):
-    torch = pytest.importorskip("torch")
+def test_it_matches_pytorch(torch, options):
     q, k, v, dout = arrays((2, 3), 7, 9, 4, 5)
-    inputs = [torch.tensor(x, requires_grad=True) for x in (q, k, v)]
     theirs = {name: torch.tensor(x) if name == "attn_mask" else x for name, x in options.items()}
-    out = torch.nn.functional.scaled_dot_product_attention(*inputs, **theirs)
-    expected = tuple(x.detach().numpy() for x in (out, *torch.autograd.grad(out, inputs, torch.tensor(dout))))
+    attend = torch.nn.functional.scaled_dot_product_attention
+    out, _, *gradients = torch_vjp(lambda *x: attend(*x, **theirs), q, k, v, seed=dout)
     ours = with_gradients(causal="is_causal" in options, scale=options.get("scale"))
-    assert_same(ours(q, k, v, dout, options.get("attn_mask")), expected)
+    assert_same(ours(q, k, v, dout, options.get("attn_mask")), (out, *gradients))
 
 
 @pytest.mark.parametrize(

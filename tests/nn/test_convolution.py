@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from lower.checker import checked
+from oracles import torch_vjp
 
 import jitgrad as jg
 from jitgrad import nn
@@ -46,28 +47,20 @@ POOLS = [
 ]
 
 
-@pytest.fixture
-def torch():
-    return pytest.importorskip("torch")
-
-
 def normal(shapes, dtype=np.float32):
     rng = np.random.default_rng(0)
     return [rng.standard_normal(shape).astype(dtype) for shape in shapes]
 
 
-def assert_matches(torch, transform, ours, theirs, arrays):
-    tensors = [torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in arrays]
-    expected = theirs(*tensors)
-    (seed,) = normal([expected.shape], arrays[0].dtype)
-    wanted = [expected, *torch.autograd.grad(expected, tensors, torch.tensor(seed))]
+def assert_matches(transform, ours, theirs, arrays):
+    expected, seed, *gradients = torch_vjp(theirs, *(x.astype(np.float64) for x in arrays))
+    seed = seed.astype(arrays[0].dtype)
 
     def both(seed, *xs):
         y, pullback = jg.vjp(ours, *xs)
         return y, *pullback(seed)
 
-    for found, right in zip(transform(both)(seed, *arrays), wanted, strict=True):
-        right = right.detach().numpy()
+    for found, right in zip(transform(both)(seed, *arrays), [expected, *gradients], strict=True):
         assert (found.shape, found.dtype) == (right.shape, seed.dtype)
         scale = np.abs(right[np.isfinite(right)]).max(initial=1)
         np.testing.assert_allclose(np.asarray(found), right, atol=30 * np.finfo(seed.dtype).eps * scale, rtol=0)
@@ -77,16 +70,14 @@ def assert_matches(torch, transform, ours, theirs, arrays):
 @pytest.mark.parametrize(("name", "shapes", "options"), CONVOLUTIONS)
 def test_a_convolution_matches_pytorch(torch, transform, name, shapes, options):
     ours, theirs = getattr(nn, name), getattr(torch.nn.functional, name)
-    assert_matches(
-        torch, transform, lambda *xs: ours(*xs, **options), lambda *xs: theirs(*xs, **options), normal(shapes)
-    )
+    assert_matches(transform, lambda *xs: ours(*xs, **options), lambda *xs: theirs(*xs, **options), normal(shapes))
 
 
 @pytest.mark.parametrize(("name", "shapes", "options"), POOLS)
 def test_a_pool_matches_pytorch_also_on_ties(torch, transform, name, shapes, options):
     ours, theirs = getattr(nn, name), getattr(torch.nn.functional, name)
     arrays = [x.round() for x in normal(shapes)]
-    assert_matches(torch, transform, lambda x: ours(x, *options), lambda x: theirs(x, *options), arrays)
+    assert_matches(transform, lambda x: ours(x, *options), lambda x: theirs(x, *options), arrays)
 
 
 def test_a_residual_network_with_skips_matches_pytorch_in_float64(torch, transform):
@@ -101,7 +92,7 @@ def test_a_residual_network_with_skips_matches_pytorch_in_float64(torch, transfo
     functional = torch.nn.functional
     theirs = network(functional, torch.cat, lambda x: functional.batch_norm(x, None, None, training=True))
     arrays = normal([(3, 2, 8, 6), (5, 2, 3, 3), (5, 5, 3, 3), (4, 8, 2, 2)], np.float64)
-    assert_matches(torch, transform, network(nn, np.concatenate, nn.batch_norm), theirs, arrays)
+    assert_matches(transform, network(nn, np.concatenate, nn.batch_norm), theirs, arrays)
 
 
 @pytest.mark.parametrize("groups", [1, 4])

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from oracles import assert_same, normal, raises_here
+from oracles import assert_same, normal, raises_here, torch_vjp
 
 import jitgrad as jg
 from jitgrad import nn
@@ -34,16 +34,12 @@ CASES = {
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("float64", 1e-12)])
-def test_values_and_gradients_match_pytorch(transform, name, dtype, tolerance):
-    torch = pytest.importorskip("torch")
+def test_values_and_gradients_match_pytorch(torch, transform, name, dtype, tolerance):
     ours, theirs = CASES[name]
     x = 3 * normal(2, 3, 5, dtype=dtype)
-    tensor = torch.tensor(x, requires_grad=True)
-    expected = theirs(torch.nn.functional, tensor)
-    weights = normal(*expected.shape, dtype=dtype, seed=1)
-    expected.backward(torch.tensor(weights))
+    expected, weights, gradient = torch_vjp(lambda x: theirs(torch.nn.functional, x), x)
     found = transform(lambda x: (ours(x), jg.grad(lambda x: (ours(x) * weights).sum())(x)))(x)
-    assert_same(found, (expected.detach().numpy(), tensor.grad.numpy()), tolerance)
+    assert_same(found, (expected, gradient), tolerance)
 
 
 def test_functions_take_and_give_plain_arrays():

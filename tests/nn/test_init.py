@@ -24,12 +24,9 @@ def assert_same_distribution(ours, theirs):
     assert np.abs(np.searchsorted(theirs, ours) - np.arange(ours.size)).max() < 3.8 * ours.size**0.5
 
 
-@pytest.fixture
-def torch():
-    torch = pytest.importorskip("torch")
-    torch.manual_seed(0)
+@pytest.fixture(autouse=True)
+def seeded():
     random.seed(0)
-    return torch
 
 
 @pytest.mark.parametrize(("name", "options"), DRAWS)

@@ -3,7 +3,7 @@ from functools import partial
 import numpy as np
 import pytest
 from derivatives import assert_two_orders_match
-from oracles import assert_same, fetched, normal, raises_here
+from oracles import assert_same, fetched, normal, raises_here, torch_vjp
 
 import jitgrad as jg
 from jitgrad import nn
@@ -118,15 +118,11 @@ def test_a_compiled_layer_matches_pytorch_in_float32(name, backend):
 
 
 @pytest.mark.parametrize("name", FUNCTIONS)
-def test_a_function_matches_pytorch(name):
-    torch = pytest.importorskip("torch")
+def test_a_function_matches_pytorch(torch, name):
     (ours, theirs), x = FUNCTIONS[name], normal(2, 3, 5)
-    leaf = torch.tensor(x, requires_grad=True)
-    expected = theirs(torch.nn.functional, leaf)
-    weights = normal(*expected.shape, seed=1)
-    expected.backward(torch.tensor(weights))
+    expected, weights, gradient = torch_vjp(lambda x: theirs(torch.nn.functional, x), x)
     y, pull = jg.vjp(ours, x)
-    assert_same((y, *pull(weights)), (expected.detach(), leaf.grad), 1e-12)
+    assert_same((y, *pull(weights)), (expected, gradient), 1e-12)
 
 
 @pytest.mark.parametrize("function", [nn.gelu, partial(nn.gelu, approximate="tanh"), nn.rms_norm, nn.layer_norm])

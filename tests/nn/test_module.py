@@ -55,8 +55,7 @@ def test_variables_are_found_in_attributes_and_containers():
     assert len(list(model.parameters(recurse=False))) == 2
 
 
-def test_names_and_their_order_are_pytorchs():
-    torch = pytest.importorskip("torch")
+def test_names_and_their_order_are_pytorchs(torch):
 
     def names(nn):
         shared = nn.Linear(2, 2)

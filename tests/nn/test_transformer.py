@@ -95,9 +95,7 @@ def test_an_encoder_matches_pytorch_on_every_backend(transform):
 
 
 @pytest.mark.parametrize("options", [{}, {"kdim": 40, "add_bias_kv": True}])
-def test_initial_values_are_spread_as_pytorchs(options):
-    torch = pytest.importorskip("torch")
-    torch.manual_seed(0)
+def test_initial_values_are_spread_as_pytorchs(torch, options):
     random.seed(0)
     theirs = torch.nn.MultiheadAttention(256, 2, **options).state_dict()
     for name, value in nn.MultiheadAttention(256, 2, **options).state_dict().items():

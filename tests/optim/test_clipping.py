@@ -7,8 +7,7 @@ from jitgrad import optim
 
 
 @pytest.mark.parametrize("order", [2, 1, np.inf])
-def test_clipping_by_norm_matches_pytorch(transform, order):
-    torch = pytest.importorskip("torch")
+def test_clipping_by_norm_matches_pytorch(torch, transform, order):
     a, b = jg.Variable(normal(3, 4, dtype="float32")), jg.Variable(normal(5, dtype="float32"))
 
     @transform
@@ -24,8 +23,7 @@ def test_clipping_by_norm_matches_pytorch(transform, order):
 
 
 @pytest.mark.parametrize("accumulate", [1, 3])
-def test_a_step_accumulates_clips_and_follows_its_schedule_as_pytorch_does(transform, accumulate):
-    torch = pytest.importorskip("torch")
+def test_a_step_accumulates_clips_and_follows_its_schedule_as_pytorch_does(torch, transform, accumulate):
     ours = [jg.Variable(normal(4, 3)), jg.Variable(normal(3))]
     theirs = [torch.tensor(v.numpy(), requires_grad=True) for v in ours]
     common = {"clip_value": 2.0, "clip_norm": 3.0, "accumulate": accumulate, "schedule": optim.StepLR(2, 0.5)}

@@ -8,8 +8,7 @@ import jitgrad as jg
 from jitgrad import optim
 
 
-def test_groups_and_changes_to_them_match_pytorch(backend):
-    torch = pytest.importorskip("torch")
+def test_groups_and_changes_to_them_match_pytorch(torch, backend):
     ours = [jg.Variable(normal(3, seed=i)) for i in range(3)]
     theirs = [torch.tensor(v.numpy(), requires_grad=True) for v in ours]
     optimizer, reference = (

@@ -23,8 +23,7 @@ def values(*variables):
 
 @pytest.mark.parametrize(("name", "settings"), SETTINGS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-12)])
-def test_training_matches_pytorch(backend, name, settings, dtype, tolerance):
-    torch = pytest.importorskip("torch")
+def test_training_matches_pytorch(torch, backend, name, settings, dtype, tolerance):
     starts = [normal(*shape, dtype=dtype) for shape in [(5, 7), (7,), (7, 3)]]
     ours, theirs = [jg.Variable(x) for x in starts], [torch.tensor(x, requires_grad=True) for x in starts]
     optimizer, reference = getattr(optim, name)(ours, **settings), getattr(torch.optim, name)(theirs, **settings)

@@ -24,8 +24,7 @@ SETTINGS = {
 
 @pytest.mark.parametrize("name", SETTINGS)
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 1e-5), ("float64", 1e-12)])
-def test_every_option_matches_pytorch(transform, name, dtype, tolerance):
-    torch = pytest.importorskip("torch")
+def test_every_option_matches_pytorch(torch, transform, name, dtype, tolerance):
     start = normal(3, 5, dtype=dtype)
     ours = [jg.Variable(start) for _ in SETTINGS[name]]
     theirs = [torch.tensor(start, requires_grad=True) for _ in ours]
@@ -49,8 +48,7 @@ def test_every_option_matches_pytorch(transform, name, dtype, tolerance):
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
-def test_a_variable_counts_only_its_own_updates(backend, accumulate):
-    torch = pytest.importorskip("torch")
+def test_a_variable_counts_only_its_own_updates(torch, backend, accumulate):
     ours = [jg.Variable(normal(3, seed=i)) for i in range(3)]
     theirs = [torch.tensor(v.numpy(), requires_grad=True) for v in ours]
     optimizer, reference = optim.AdamW(ours, lr=0.1, accumulate=accumulate), torch.optim.AdamW(theirs, lr=0.1)

@@ -38,8 +38,7 @@ def rates_of(schedules, transform, count=12):
     return np.transpose(rates)
 
 
-def test_schedules_match_pytorch(transform):
-    torch = pytest.importorskip("torch")
+def test_schedules_match_pytorch(torch, transform):
 
     def expected(build):
         optimizer = torch.optim.SGD([torch.zeros(1)], lr=0.5)

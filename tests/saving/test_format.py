@@ -34,10 +34,9 @@ def path(tmp_path):
 
 
 @pytest.fixture
-def torch():
-    module = pytest.importorskip("torch")
+def torch(torch):
     pytest.importorskip("safetensors.torch")
-    return module
+    return torch
 
 
 def test_arrays_of_any_layout_come_back_the_same_here_and_in_the_library(path):

@@ -3,7 +3,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from backends.isolation import isolated
+from isolation import isolated
 from oracles import assert_same, normal, raises_here
 
 import jitgrad as jg

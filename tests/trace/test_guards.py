@@ -9,7 +9,7 @@ import weakref
 
 import numpy as np
 import pytest
-from backends.isolation import isolated
+from isolation import isolated
 
 import jitgrad as jg
 from jitgrad import nn, optim

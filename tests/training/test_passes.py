@@ -1,10 +1,8 @@
 """Where the data lies on CUDA, under the simulator."""
 
-import sys
-
 import numpy as np
 import pytest
-from backends.isolation import isolated
+from isolation import simulated
 
 import jitgrad as jg
 from jitgrad import optim
@@ -22,7 +20,6 @@ def fitted(backend):
 def simulate(room):
     from jitgrad.backends.cuda import device
 
-    sys.setswitchinterval(1e-4)
     driver, asked = device.shared().driver, []
     allocate = driver.allocate
 
@@ -39,5 +36,4 @@ def simulate(room):
 
 @pytest.mark.parametrize("room", [True, False])
 def test_the_data_goes_to_the_gpu_once_or_else_batch_by_batch(room):
-    pytest.importorskip("numba_cuda")
-    isolated(simulate, room, NUMBA_ENABLE_CUDASIM=1)
+    simulated(simulate, room)

@@ -21,8 +21,8 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from backends.isolation import finish, isolated, start
 from backends.numerics import whole_numbers
+from isolation import TIMEOUT, finish, isolated, outcome, start
 
 import jitgrad as jg
 from jitgrad.backends import cache
@@ -42,14 +42,8 @@ def fork():
     with warnings.catch_warnings(action="ignore"):
         child = os.fork()
     if not child:
-        signal.alarm(100)
+        signal.alarm(TIMEOUT)
     return child
-
-
-@pytest.fixture
-def folder(tmp_path, monkeypatch):
-    monkeypatch.setenv("JITGRAD_CACHE_DIR", str(tmp_path))
-    return cache.folder()
 
 
 @pytest.fixture
@@ -88,7 +82,7 @@ def test_another_compiler_or_processor_changes_the_key(package, monkeypatch):
     assert len(keys) == 6
 
 
-def test_nothing_is_stored_once_the_source_has_changed_under_the_process(folder, package):
+def test_nothing_is_stored_once_the_source_has_changed_under_the_process(empty_cache, package):
     helper, name = package / "backends/cpu/native/vector.py", key()
     original = helper.read_text()
     for text in (original + "\n", original):
@@ -102,10 +96,10 @@ def fill_the_cache():
         assert cache.cached(str(number), lambda code=code: code) == code
 
 
-def test_eight_processes_can_fill_one_cache(folder):
+def test_eight_processes_can_fill_one_cache(empty_cache):
     for process in [start(fill_the_cache) for _ in range(8)]:
         finish(process)
-    assert len(list(folder.iterdir())) == 200
+    assert len(list(empty_cache.iterdir())) == 200
 
 
 def run_a_kernel():
@@ -113,16 +107,16 @@ def run_a_kernel():
     print("numba" in sys.modules)
 
 
-def test_a_warm_start_does_not_import_numba_and_a_truncated_kernel_is_compiled_again(folder):
+def test_a_warm_start_does_not_import_numba_and_a_truncated_kernel_is_compiled_again(empty_cache):
     assert isolated(run_a_kernel) == "True"
     assert isolated(run_a_kernel) == "False"
-    entry = min(folder.iterdir(), key=lambda entry: entry.stat().st_size)
+    entry = min(empty_cache.iterdir(), key=lambda entry: entry.stat().st_size)
     entry.write_bytes(entry.read_bytes()[:200])
     assert isolated(run_a_kernel) == "True"
 
 
-def test_a_run_needs_no_writable_folder(folder):
-    folder.touch()
+def test_a_run_needs_no_writable_folder(empty_cache):
+    empty_cache.touch()
     assert isolated(run_a_kernel) == "True"
 
 
@@ -294,7 +288,7 @@ def interrupt_steps():
         second.assign(second + (first.sum() > 0))
 
     def steps_done_when_interrupted(products, delay):
-        step.program(x, products)
+        step.compile(x, products)
         with pytest.raises(KeyboardInterrupt):
             signal.setitimer(signal.ITIMER_REAL, delay)
             while True:
@@ -361,9 +355,9 @@ def test_an_interrupt_while_compiling_changes_nothing_and_the_next_call_works(mo
 def call_from_a_handler():
     count = jg.jit(lambda x, end: jg.while_loop(lambda x: x < end, lambda x: x + 1, x))
     count(0.0, 1.0)
-    signal.signal(signal.SIGALRM, lambda *_: count(0.0, 1.0))
+    signal.signal(signal.SIGVTALRM, lambda *_: count(0.0, 1.0))
     with pytest.raises(RuntimeError, match="signal handler"):
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0.1)  # in processor time, so the call is under way by then
         count(0.0, np.inf)
     assert count(0.0, 3.0) == 3
 
@@ -387,9 +381,8 @@ def save_beyond_the_limit(path, killed):
 def test_a_failed_or_killed_save_leaves_the_earlier_file_and_the_next_tidies_up(tmp_path, killed):
     path = tmp_path / "state"
     jg.save(path, "earlier")
-    process = start(save_beyond_the_limit, str(path), killed)
-    errors = process.communicate(timeout=120)[1]
-    assert process.returncode == (-signal.SIGXFSZ if killed else 0), errors
+    status, _, errors = outcome(start(save_beyond_the_limit, str(path), killed))
+    assert status == (-signal.SIGXFSZ if killed else 0), errors
     assert jg.load(path) == "earlier"
     if killed:
         jg.save(path, "later")

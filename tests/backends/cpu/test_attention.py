@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pytest
 from backends.cpu.test_targets import NEON, VECTOR_FMA, assembly
-from backends.isolation import isolated
+from isolation import isolated
 from oracles import normal
 
 import jitgrad as jg

@@ -8,9 +8,9 @@ from backends.cpu.fences import SIDES, fence_everything
 from backends.cpu.test_attention import arrays, both_passes
 from backends.cpu.test_loops import CELLS, arguments, stacked
 from backends.cpu.test_targets import KERNELS, NARROWER, narrowed
-from backends.isolation import isolated
 from backends.numerics import FLOATS, LAYOUTS, assert_multiplies, whole_numbers
 from fuzz.search import assert_right
+from isolation import isolated
 from oracles import assert_same, normal
 
 import jitgrad as jg

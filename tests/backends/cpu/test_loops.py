@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from backends.isolation import isolated
+from isolation import isolated
 from oracles import assert_same, normal
 
 import jitgrad as jg
@@ -98,6 +98,7 @@ def test_a_long_loop_in_bands_can_be_interrupted_and_changes_nothing(outer, inne
         state.assign(jg.scan(many_steps, state + 0, length=outer)[0])
 
     assert loops_of(run)[0].rows == 64
+    run.compile()
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         signal.setitimer(signal.ITIMER_REAL, 0.2)

@@ -5,8 +5,8 @@ import time
 import numba
 import numpy as np
 import pytest
-from backends.isolation import isolated
 from backends.numerics import whole_numbers
+from isolation import isolated
 
 import jitgrad as jg
 from jitgrad import nn, optim

@@ -6,7 +6,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-from backends.isolation import isolated
+from isolation import TIMEOUT, isolated
 from oracles import assert_same, normal
 
 import jitgrad as jg
@@ -20,7 +20,7 @@ def invert_everywhere():
         assert_same(list(threads.map(invert, stacks * 3)), expected * 3, 1e-10)
     assert os.environ == before and not hasattr(ctypes.CDLL(None), "scipy_dgetrf_")
     child = os.fork()
-    signal.alarm(60)
+    signal.alarm(TIMEOUT)
     assert_same(list(map(invert, stacks)), expected, 1e-10)
     if not child:
         os._exit(0)

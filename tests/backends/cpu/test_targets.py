@@ -4,8 +4,8 @@ import re
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from backends.isolation import isolated
 from backends.numerics import FLOATS, ULPS, assert_accurate
+from isolation import isolated
 from llvmlite import ir
 
 import jitgrad as jg

@@ -1,10 +1,8 @@
 """The kernels of attention, with no GPU."""
 
-import sys
-
 import numpy as np
 import pytest
-from backends.isolation import isolated
+from isolation import simulated
 from oracles import assert_same, normal
 
 import jitgrad as jg
@@ -23,7 +21,6 @@ CASES = {
 def simulate(case):
     from jitgrad.backends.cuda import attention
 
-    sys.setswitchinterval(1e-4)
     attention.THREADS_ACROSS = {"float32": 4, "float64": 4}  # so that a short sequence has several tiles
     dtype, queries, keys, values, mask, options = CASES[case]
 
@@ -37,12 +34,11 @@ def simulate(case):
         random.seed(0)
         found.append(jg.jit(function, backend)(*args, mask))
     assert_same(*found, 100 * np.finfo(dtype).eps)
-    print("passed")
 
 
 @pytest.mark.parametrize("case", CASES)
 def test_both_passes_match_numpy_under_the_simulator(case):
-    assert isolated(simulate, case, NUMBA_ENABLE_CUDASIM=1) == "passed"
+    simulated(simulate, case)
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 from backends.cuda.scenarios import LABELS, SCENARIOS, X, classifier, values
-from backends.isolation import isolated
+from isolation import isolated
 from oracles import assert_same, normal
 
 import jitgrad as jg
@@ -186,8 +186,7 @@ def test_unusable_device_arrays_are_named():
         on_gpu(lambda x: x)(cupy.ones(2, "float16"))
 
 
-def test_torch_tensors_on_either_side_are_taken():
-    torch = pytest.importorskip("torch")
+def test_torch_tensors_on_either_side_are_taken(torch):
     function = on_gpu(lambda x: x.sum())
     assert [float(function(torch.ones(3, device=name))) for name in ("cpu", "cuda", "cpu", "cuda")] == [3] * 4
 

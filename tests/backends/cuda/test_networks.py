@@ -1,11 +1,10 @@
 """Convolution, pooling, embedding, dropout and an LSTM: under the simulator, compiled, and on a GPU if there is one."""
 
 import os
-import sys
 
 import numpy as np
 import pytest
-from backends.isolation import isolated
+from isolation import simulated
 from oracles import assert_same, normal
 
 import jitgrad as jg
@@ -53,24 +52,19 @@ SMALL = {
 
 
 def simulate(name):
-    sys.setswitchinterval(1e-4)
     assert_agrees(*SMALL[name]())
-    print("passed")
 
 
 def simulate_tile(side):
-    sys.setswitchinterval(1e-4)
     tuning.matmul_tile = lambda matmul: tuning.Tile(side, {64: 16, 32: 32, 16: 64}[side])
     # The depth passes one slab, and is adjacent in memory for the gradient but not for the value.
     both = jg.value_and_grad(lambda w, x: (nn.conv1d(x, w, None, dilation=2) ** 2).sum())
     assert_agrees(both, (normal(2, side // 2 + 1, 2), normal(1, side // 2 + 1, side + 5)), 1e-10)
-    print("passed")
 
 
 @pytest.mark.parametrize(("run", "case"), [*((simulate, x) for x in SMALL), *((simulate_tile, x) for x in (32, 64))])
 def test_under_the_simulator(run, case):
-    pytest.importorskip("numba_cuda")
-    assert isolated(run, case, NUMBA_ENABLE_CUDASIM=1) == "passed"
+    simulated(run, case)
 
 
 @on_a_gpu

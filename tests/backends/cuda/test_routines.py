@@ -1,10 +1,8 @@
 """The kernels of scans and sorts, with no GPU."""
 
-import sys
-
 import numpy as np
 import pytest
-from backends.isolation import isolated
+from isolation import simulated
 from oracles import assert_same, normal
 
 import jitgrad as jg
@@ -15,7 +13,6 @@ pytest.importorskip("numba_cuda")
 def simulate():
     from jitgrad.backends.cuda import routines
 
-    sys.setswitchinterval(1e-4)
     routines.LONGEST_WALK = 8  # so that a short row has parts, and parts of parts
 
     def function(x, counts):
@@ -26,11 +23,10 @@ def simulate():
     x[1, ::9] = np.nan
     args = x, np.arange(21).reshape(3, 7) % 4 + 1
     assert_same(jg.jit(function, "cuda")(*args), function(*args))
-    print("passed")
 
 
 def test_scans_and_sorts_match_numpy_under_the_simulator():
-    assert isolated(simulate, NUMBA_ENABLE_CUDASIM=1) == "passed"
+    simulated(simulate)
 
 
 @pytest.mark.parametrize(

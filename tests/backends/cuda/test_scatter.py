@@ -1,10 +1,8 @@
 """Additions at repeated indices, whose order is fixed."""
 
-import sys
-
 import numpy as np
 import pytest
-from backends.isolation import isolated
+from isolation import simulated
 from oracles import assert_same, normal
 
 import jitgrad as jg
@@ -19,7 +17,6 @@ def added(table, index, values):
 def simulate():
     from jitgrad.backends.cuda import scatter
 
-    sys.setswitchinterval(1e-4)
     scatter.FAN_IN = 4  # so that a short scatter has several levels
     generator = np.random.default_rng(0)
     for index in np.zeros(65, int), generator.permutation(17), generator.choice(3, 64, p=[0.2, 0.7, 0.1]):
@@ -28,12 +25,10 @@ def simulate():
             (np.ones((2, 17)), (slice(None), index), generator.integers(1000, size=(2, len(index))) / 1),
         ):
             assert_same(jg.jit(added, "cuda")(table, where, values), added(table, where, values))
-    print("passed")
 
 
 def test_every_level_of_the_sums_is_right_under_the_simulator():
-    pytest.importorskip("numba_cuda")
-    assert isolated(simulate, NUMBA_ENABLE_CUDASIM=1) == "passed"
+    simulated(simulate)
 
 
 @pytest.mark.parametrize(("shape", "count"), [((65, 64), 4096), ((5003, 96), 2049), ((3,), 300_001)])

@@ -5,21 +5,18 @@ import sys
 import numpy as np
 import pytest
 from backends.cuda.scenarios import SCENARIOS
-from backends.isolation import isolated
+from isolation import isolated, simulated
 
 import jitgrad as jg
 
 
 def simulate(number):
-    sys.setswitchinterval(1e-4)  # the simulator polls its threads while holding the GIL
     SCENARIOS[number]()
-    print("passed")
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
 def test_under_the_simulator(scenario):
-    pytest.importorskip("numba_cuda")
-    assert isolated(simulate, SCENARIOS.index(scenario), NUMBA_ENABLE_CUDASIM=1) == "passed"
+    simulated(simulate, SCENARIOS.index(scenario))
 
 
 def try_without(module):

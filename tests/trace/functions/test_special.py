@@ -1,10 +1,9 @@
 import math
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from backends.numerics import FLOATS, assert_within_ulps, hard_arguments
+from isolation import finish, python
 from oracles import assert_matches_numpy, assert_same, eagerly, fetched, raises_here
 
 import jitgrad as jg
@@ -108,7 +107,7 @@ def test_another_special_function_is_an_error_that_names_it(transform):
 
 
 def test_jitgrad_does_not_import_scipy():
-    subprocess.run([sys.executable, "-c", "import sys, jitgrad; assert 'scipy' not in sys.modules"], check=True)
+    finish(python("-c", "import sys, jitgrad; assert 'scipy' not in sys.modules"))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
