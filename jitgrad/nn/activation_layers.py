@@ -6,8 +6,9 @@ import numpy as np
 
 from jitgrad.errors import error
 from jitgrad.nn import activations
+from jitgrad.nn.arguments import cast_like, require_size
 from jitgrad.nn.module import Module
-from jitgrad.nn.parameter import cast_like, filled, require_size
+from jitgrad.nn.parameter import filled
 
 
 class _Plain(Module):
@@ -174,7 +175,11 @@ class PReLU(Module):
 
     def __init__(self, num_parameters: int = 1, init: float = 0.25, *, dtype: Any = None) -> None:
         self.num_parameters = require_size("num_parameters", num_parameters, 1)
-        self.weight = filled(self.num_parameters, init, dtype)
+        self.init, self.weight = init, filled(self.num_parameters, init, dtype)
+
+    def reset_parameters(self) -> None:
+        """Sets the slopes to `init`."""
+        self.weight.assign(self.init)
 
     def forward(self, x: Any) -> Any:
         return activations.prelu(cast_like(x, self.weight), self.weight)

@@ -8,6 +8,7 @@ import numpy as np
 from jitgrad.autodiff.rules import gradient_of
 from jitgrad.errors import error
 from jitgrad.graph.special import ON_ARRAYS
+from jitgrad.nn.arguments import option_like
 from jitgrad.trace import stable
 from jitgrad.trace.array import as_array, recorded
 from jitgrad.trace.functions.reductions import floating
@@ -68,7 +69,7 @@ def tanh(x: Any) -> Any:
 def leaky_relu(x: Any, negative_slope: float = 0.01) -> Any:
     """`x` where it is positive, and `negative_slope * x` elsewhere."""
     x = floating(x)
-    return np.where(x > 0, x, x * as_array(negative_slope).astype(x.dtype))
+    return np.where(x > 0, x, x * option_like(negative_slope, x))
 
 
 @stable.overridable
@@ -84,7 +85,7 @@ def prelu(x: Any, weight: Any) -> Any:
 def elu(x: Any, alpha: float = 1.0) -> Any:
     """`x` where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
     x = floating(x)
-    return np.where(x > 0, x, np.expm1(np.where(x > 0, 0, x)) * as_array(alpha).astype(x.dtype))
+    return np.where(x > 0, x, np.expm1(np.where(x > 0, 0, x)) * option_like(alpha, x))
 
 
 @stable.overridable
@@ -141,7 +142,7 @@ def silu(x: Any) -> Any:
 def softplus(x: Any, beta: float = 1.0, threshold: float = 20.0) -> Any:
     """`log(1 + exp(beta * x)) / beta`, and `x` itself where `beta * x` is above `threshold`."""
     x = floating(x)
-    scale = as_array(beta).astype(x.dtype)
+    scale = option_like(beta, x)
     return np.where(x * scale > threshold, x, stable.log_sigmoid(x * -scale) / -scale)
 
 

@@ -10,6 +10,7 @@ from jitgrad.autodiff.attention import blockwise
 from jitgrad.errors import error
 from jitgrad.graph import attention as formulas
 from jitgrad.graph.attention import Operands
+from jitgrad.nn.arguments import broadcasts_to, require_dropout
 from jitgrad.trace.array import as_array, check
 from jitgrad.trace.functions.reductions import floating
 from jitgrad.trace.operand import Operand
@@ -28,26 +29,27 @@ def _batch(q: Any, k: Any, v: Any, mask: Any) -> tuple[int, ...]:
     except ValueError:
         raise error(ValueError, f"the batch and head axes do not broadcast together for {shapes}") from None
     scores = (*batch, q.shape[-2], k.shape[-2])
-    if mask is not None and (
-        mask.ndim > len(scores) or any(n not in (1, full) for n, full in zip(mask.shape[::-1], scores[::-1]))
-    ):
+    if mask is not None and not broadcasts_to(mask.shape, scores):
         raise error(ValueError, f"a mask of shape {mask.shape} does not broadcast to the scores' shape {scores}")
     return batch
 
 
 def _with_dropout(x: Operands, p: Any) -> Operands:
-    rule = "the probability of dropout must be one number from 0 to 1"
-    if np.shape(p) or not (isinstance(p, Operand) or 0 <= p <= 1):
-        raise error(ValueError, f"{rule}, not {p!r}")
-    if not isinstance(p, Operand) and p == 0:
+    if not isinstance(require_dropout(p), Operand) and p == 0:
         return x
     rate = as_array(p)
     if isinstance(p, Operand):
-        check(~((rate >= 0) & (rate <= 1)), as_array(0), ValueError, rule)
+        check(~((rate >= 0) & (rate <= 1)), as_array(0), ValueError, "the probability of dropout must be from 0 to 1")
     *batch, queries, _ = x.q.shape
     bits = as_array(random.integers(1 << 32, size=(*batch, queries + x.k.shape[-2]), dtype=np.uint32))
     rate = rate.astype(x.q.dtype).reshape((1,) * x.q.ndim)
     return x._replace(query_bits=bits[..., :queries, None], key_bits=bits[..., None, queries:], rate=rate)
+
+
+def _without_padding(k: Any, v: Any, mask: Any) -> tuple[Any, Any]:
+    """With zeros for the keys that the mask hides from every query. A weight of zero would not hide a NaN in them."""
+    seen = (mask if mask.dtype == bool else mask != -np.inf).any(-2)[..., None]
+    return np.where(seen, k, 0), np.where(seen, v, 0)
 
 
 def _operands(q: Any, k: Any, v: Any, mask: Any, scale: Any, dropout_p: Any) -> tuple[Operands, float]:
@@ -58,6 +60,7 @@ def _operands(q: Any, k: Any, v: Any, mask: Any, scale: Any, dropout_p: Any) -> 
             raise error(TypeError, f"a mask must be bool, True to attend, or floats to add, not {mask.dtype}")
         mask = mask if mask.dtype == bool else mask.astype(dtype)
         mask = mask.reshape((1,) * (len(batch) + 2 - mask.ndim) + mask.shape)
+        k, v = _without_padding(k, v, mask)
     if scale is None:
         scale = 1 / math.sqrt(max(q.shape[-1], 1))
     elif np.shape(scale):

@@ -5,11 +5,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from jitgrad.errors import error
-from jitgrad.nn.module import Module
+from jitgrad.nn.module import Module, module_in
 
 
 def _require_module(value: Any) -> Module:
-    if not isinstance(value, Module):
+    if module_in(value) is None:
         advice = ": call the class to make one" if isinstance(value, type) else ""
         raise error(
             TypeError, f"a container holds Modules, not {getattr(value, '__name__', type(value).__name__)}{advice}"
@@ -19,13 +19,13 @@ def _require_module(value: Any) -> Module:
 
 class _Container(Module):
     def _named(self) -> dict[str, Any]:
-        return {name: x for name, x in vars(self).items() if isinstance(x, Module)}
+        return {name: x for name, x in vars(self).items() if module_in(x) is not None}
 
     def __len__(self) -> int:
         return len(self._named())
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if value is not None and isinstance(vars(self).get(name), Module):
+        if value is not None and module_in(vars(self).get(name)) is not None:
             _require_module(value)  # anything else would be passed over
         super().__setattr__(name, value)
 
@@ -122,7 +122,7 @@ class ModuleDict(_Container):
         return iter(self._named())
 
     def __contains__(self, key: str) -> bool:
-        return isinstance(vars(self).get(key), Module)
+        return module_in(vars(self).get(key)) is not None
 
     def __getitem__(self, key: str) -> Any:
         if key not in self:

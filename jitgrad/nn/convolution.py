@@ -102,11 +102,8 @@ def _toward_image(dy: Any, w: Any, geometry: Geometry) -> Any:
         )
         weights = Array(build.slice_of(w.node, (*taps, *map(range, w.shape[-3:])))).mT
         part = convolution(dy, weights, geometry=inside).node
-        dx = (
-            part
-            if part.shape == shape
-            else build.place(dx, part, (range(shape[0]), *elements, *map(range, shape[-2:])))
-        )
+        window = (range(shape[0]), *elements, *map(range, shape[-2:]))
+        dx = part if part.shape == shape else build.place(dx, part, window)
     return Array(dx)
 
 
@@ -149,7 +146,7 @@ def paddings(padding: Sizes | str, sizes: Sizes, stride: Sizes, dilation: Sizes,
     if padding == "same" and max(each_axis("stride", stride, rank)) > 1:
         raise error(ValueError, 'padding="same" needs a stride of 1')
     spread = zip(each_axis("kernel_size", sizes, rank), each_axis("dilation", dilation, rank))
-    totals = [(size - 1) * step * (padding == "same") for size, step in spread]
+    totals = [(size - 1) * step if padding == "same" else 0 for size, step in spread]
     return [(total // 2, total - total // 2) for total in totals]
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad import random
 from jitgrad.errors import error
 from jitgrad.nn import convolution
+from jitgrad.nn.arguments import cast_like, require_size
 from jitgrad.nn.module import Module
-from jitgrad.nn.parameter import Parameter, cast_like, floating_dtype, require_size
+from jitgrad.nn.parameter import draw_initial, filled
 from jitgrad.nn.resizing import PAD_MODES
 from jitgrad.nn.windows import Sizes, each_axis
 
@@ -34,10 +34,13 @@ class _Convolution(Module):
         self.dilation = each_axis("dilation", dilation, self._rank)
 
     def _initialise(self, first: int, second: int, bias: bool, dtype: Any) -> None:
-        shape, dtype = (first, second // self.groups, *self.kernel_size), floating_dtype(dtype)
-        bound = 1 / math.sqrt(math.prod(shape[1:]))
-        self.weight = Parameter(random.uniform(-bound, bound, shape, dtype))
-        self.bias = Parameter(random.uniform(-bound, bound, self.out_channels, dtype)) if bias else None
+        self.weight = filled((first, second // self.groups, *self.kernel_size), dtype=dtype)
+        self.bias = filled(self.out_channels, dtype=dtype) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        """Draws the initial values again."""
+        draw_initial([self.weight, self.bias], math.prod(self.weight.shape[1:]))
 
 
 class _Conv(_Convolution):

@@ -7,23 +7,14 @@ import numpy as np
 from jitgrad import random
 from jitgrad.errors import error
 from jitgrad.graph.node import Shape
+from jitgrad.nn.arguments import as_input, require_dropout
 from jitgrad.nn.module import Module
-from jitgrad.trace.array import as_array
-from jitgrad.trace.inputs import host_array
 from jitgrad.trace.operand import Operand
-from jitgrad.trace.scope import active
-
-
-def _checked(p: Any) -> Any:
-    """A traced probability is checked when it is drawn with."""
-    if np.ndim(p) or not (isinstance(p, Operand) or (isinstance(p, int | float | np.number) and 0 <= p <= 1)):
-        raise error(ValueError, f"the probability of dropout must be a number from 0 to 1, not {p!r}")
-    return p
 
 
 def _dropped(x: Any, p: Any, training: bool, shared_axes: int = 0, ranks: Shape = ()) -> Any:
     """The last `shared_axes` axes are kept or dropped together."""
-    x, p = as_array(x) if active.scope else host_array(x), _checked(p)
+    x, p = as_input(x), require_dropout(p)
     if ranks and x.ndim not in ranks:
         raise error(ValueError, f"dropout{shared_axes}d needs {ranks[0]} or {ranks[1]} axes, not shape {x.shape}")
     if not training or (not isinstance(p, Operand) and p == 0):
@@ -54,8 +45,7 @@ class Dropout(Module):
     """`dropout` while the module is in training mode."""
 
     def __init__(self, p: float = 0.5, inplace: bool = False) -> None:
-        super().__init__()
-        self.p, self.inplace = _checked(p), inplace
+        self.p, self.inplace = require_dropout(p), inplace
 
     def forward(self, x: Any) -> Any:
         return dropout(x, self.p, self.training)

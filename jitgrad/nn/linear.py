@@ -1,6 +1,5 @@
 """Dense layers and embeddings."""
 
-import math
 from typing import Any, Self
 
 import numpy as np
@@ -9,8 +8,9 @@ from jitgrad.autodiff.transforms import stop_gradient
 from jitgrad.errors import error
 from jitgrad.graph import build
 from jitgrad.nn import init
+from jitgrad.nn.arguments import cast_like, require_size
 from jitgrad.nn.module import Module
-from jitgrad.nn.parameter import Parameter, cast_like, filled, require_size
+from jitgrad.nn.parameter import Parameter, draw_initial, filled
 from jitgrad.trace.array import Array, as_array, recorded
 from jitgrad.trace.functions.indexing import check_range, spread
 from jitgrad.trace.inputs import supported
@@ -40,10 +40,7 @@ class Linear(Module):
 
     def reset_parameters(self) -> None:
         """Draws the initial values again."""
-        bound = 1 / math.sqrt(self.in_features) if self.in_features else 0
-        init.uniform_(self.weight, -bound, bound)
-        if self.bias is not None:
-            init.uniform_(self.bias, -bound, bound)
+        draw_initial([self.weight, self.bias], self.in_features)
 
     def forward(self, x: Any) -> Any:
         return linear(cast_like(x, self.weight), self.weight, self.bias)

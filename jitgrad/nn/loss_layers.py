@@ -25,12 +25,8 @@ class CrossEntropyLoss(Module):
         axis: int = -1,
     ) -> None:
         self.weight = _buffer(weight)
-        self.ignore_index, self.reduction, self.label_smoothing, self.axis = (
-            ignore_index,
-            reduction,
-            label_smoothing,
-            axis,
-        )
+        self.ignore_index, self.reduction = ignore_index, reduction
+        self.label_smoothing, self.axis = label_smoothing, axis
 
     def forward(self, x: Any, target: Any) -> Any:
         return losses.cross_entropy(

@@ -7,6 +7,7 @@ import numpy as np
 from jitgrad.autodiff.rules import RULES, gradient_of
 from jitgrad.errors import error
 from jitgrad.nn.activations import log_softmax
+from jitgrad.nn.arguments import broadcasts_to, option_like
 from jitgrad.trace import stable
 from jitgrad.trace.array import as_array, check
 from jitgrad.trace.functions.indexing import check_range
@@ -64,7 +65,7 @@ def _classes_last(scores: Any, labels: Any, axis: int, name: str, soft: bool) ->
 def _class_weights(weight: Any, scores: Any) -> Any:
     if weight is not None and np.shape(weight) != scores.shape[-1:]:
         raise error(ValueError, f"weight of shape {np.shape(weight)} does not fit {scores.shape[-1]} classes")
-    return None if weight is None else as_array(weight).astype(scores.dtype)
+    return None if weight is None else option_like(weight, scores)
 
 
 def _counted(scores: Any, labels: Any, weight: Any, ignore_index: int | None) -> tuple[Any, Any, Any]:
@@ -144,10 +145,10 @@ def _paired(x: Any, target: Any) -> tuple[Any, Any]:
 
 
 def _factor(name: str, given: Any, x: Any) -> Any:
-    given = as_array(given)
-    if given.ndim > x.ndim or any(a not in (1, b) for a, b in zip(given.shape[::-1], x.shape[::-1])):
+    given = option_like(given, x)
+    if not broadcasts_to(given.shape, x.shape):
         raise error(ValueError, f"{name} of shape {given.shape} does not broadcast to shape {x.shape}")
-    return given.astype(x.dtype)
+    return given
 
 
 @stable.named

@@ -35,14 +35,19 @@ def _entries(value: Any) -> Iterable[tuple[Any, Any]]:
     return enumerate(value) if isinstance(value, list | tuple) else ()
 
 
+def module_in(value: Any) -> "Module | None":
+    """The Module that `value` is, or that `jit` or `checkpoint` has wrapped in it."""
+    inner = inspect.unwrap(value) if callable(value) and not isinstance(value, Module) else value
+    return inner if isinstance(inner, Module) else None
+
+
 def _found(name: str, value: Any, within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
-    """The Variables and Modules in an attribute. A Module also counts when `jit` or `checkpoint` has wrapped it."""
-    if isinstance(value, Variable | Module):
+    """The Variables and Modules in an attribute."""
+    if isinstance(value, Variable):
         yield name, value
-    elif callable(value):
-        if isinstance(inner := inspect.unwrap(value), Module):
-            yield name, inner
-    elif id(value) not in within:
+    elif (module := module_in(value)) is not None:
+        yield name, module
+    elif not callable(value) and id(value) not in within:
         for key, item in _entries(value):
             if not isinstance(item, float | int | str):
                 yield from _found(f"{name}.{key}", item, (*within, id(value)))
@@ -138,7 +143,7 @@ class Module(Holder):
             self._buffers = {key: kept for key, kept in self._buffers.items() if key != name}
 
     def _add(self, name: str, value: Any, kind: type) -> None:
-        if not (value is None or isinstance(value, kind)):
+        if not (value is None or isinstance(value, kind) or isinstance(module_in(value), kind)):
             raise error(TypeError, f"{name!r} must be a {kind.__name__} or None, not {type(value).__name__}")
         if not isinstance(name, str) or not name or "." in name:
             raise error(ValueError, f"a name must be a non-empty string with no dot, not {name!r}")
@@ -268,7 +273,8 @@ class Module(Holder):
         for old in (*self.parameters(), *self.buffers()):
             if old.dtype.kind == "f" and old.dtype != dtype:
                 new[old] = object.__new__(type(old))
-                vars(new[old]).update(vars(old), _storage=Storage(old.numpy().astype(dtype)))
+                vars(new[old]).update(vars(old), _storage=Storage(old.numpy().astype(dtype)), superseded=False)
+                old.superseded = True
         for module in list(self.modules()):
             _substituted(vars(module), new)
         return self
@@ -327,7 +333,8 @@ class Module(Holder):
         children = [(name, x) for name, x in self._members() if isinstance(x, Module) and id(x) not in within]
         if not children:
             return f"{type(self).__name__}({settings})"
-        lines = [settings] * bool(settings) + [f"({name}): {x._described(within)}" for name, x in children]
+        lines = [settings] if settings else []
+        lines += [f"({name}): {x._described(within)}" for name, x in children]
         return "\n".join([f"{type(self).__name__}(", *(textwrap.indent(line, "  ") for line in lines), ")"])
 
     def __repr__(self) -> str:

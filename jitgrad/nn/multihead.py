@@ -6,10 +6,11 @@ import numpy as np
 
 from jitgrad.errors import error
 from jitgrad.nn import init
+from jitgrad.nn.arguments import cast_like, require_dropout, require_size
 from jitgrad.nn.attention import attention_and_weights
 from jitgrad.nn.linear import Linear, linear
 from jitgrad.nn.module import Module
-from jitgrad.nn.parameter import cast_like, filled, require_size
+from jitgrad.nn.parameter import filled
 from jitgrad.trace.array import as_array, recorded
 from jitgrad.trace.functions.creation import offsets
 
@@ -60,12 +61,10 @@ class MultiheadAttention(Module):
         self.num_heads = require_size("num_heads", num_heads, 1)
         if width % self.num_heads:
             raise error(ValueError, f"embed_dim is {width}, which {num_heads} heads cannot share equally")
-        if not 0 <= dropout <= 1:
-            raise error(ValueError, f"dropout must be a probability from 0 to 1, not {dropout!r}")
         self.head_dim = width // self.num_heads
         self.kdim = width if kdim is None else require_size("kdim", kdim, 1)
         self.vdim = width if vdim is None else require_size("vdim", vdim, 1)
-        self.dropout, self.add_zero_attn, self.batch_first = dropout, add_zero_attn, batch_first
+        self.dropout, self.add_zero_attn, self.batch_first = require_dropout(dropout), add_zero_attn, batch_first
 
         def projection(rows: int, columns: int, needed: bool) -> Any:
             return init.xavier_uniform_(filled((rows, columns), dtype=dtype)) if needed else None
@@ -110,9 +109,8 @@ class MultiheadAttention(Module):
         for x, count in runs:
             rows = slice(len(found) * width, (len(found) + count) * width)
             weight = self.in_proj_weight[rows] if joined else getattr(self, f"{'qkv'[len(found)]}_proj_weight")
-            found += np.split(
-                linear(x, weight, None if self.in_proj_bias is None else self.in_proj_bias[rows]), count, -1
-            )
+            bias = None if self.in_proj_bias is None else self.in_proj_bias[rows]
+            found += np.split(linear(x, weight, bias), count, -1)
         return found
 
     def _heads(self, x: Any) -> Any:
@@ -123,7 +121,8 @@ class MultiheadAttention(Module):
     def _extended(self, x: Any, learned: Any) -> Any:
         """Keys or values, followed by those of `add_bias_kv` and `add_zero_attn`."""
         extras = [] if learned is None else [self._heads(as_array(learned))]
-        extras += [np.zeros((), x.dtype, like=x)] * self.add_zero_attn
+        if self.add_zero_attn:
+            extras.append(np.zeros((), x.dtype, like=x))
         return np.concatenate([x, *(np.broadcast_to(y, (*x.shape[:2], 1, self.head_dim)) for y in extras)], 2)
 
     @recorded

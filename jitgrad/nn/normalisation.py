@@ -6,6 +6,8 @@ import numpy as np
 
 from jitgrad.autodiff.rules import gradient_of
 from jitgrad.errors import error
+from jitgrad.nn.arguments import option_like
+from jitgrad.nn.parameter import Buffer, Parameter
 from jitgrad.trace.array import as_array
 from jitgrad.trace.functions.reductions import floating
 from jitgrad.trace.scope import active
@@ -13,13 +15,8 @@ from jitgrad.trace.stable import named, overridable
 from jitgrad.trace.variable import Variable
 
 
-def _like(eps: Any, x: Any) -> Any:
-    """A NumPy float64 would widen the whole layer."""
-    return as_array(eps).astype(x.dtype)
-
-
 def _inverse_deviation(x: Any, axes: tuple[int, ...], eps: float) -> Any:
-    return 1 / np.sqrt(np.var(x, axes, keepdims=True) + _like(eps, x))
+    return 1 / np.sqrt(np.var(x, axes, keepdims=True) + option_like(eps, x))
 
 
 @named
@@ -66,17 +63,20 @@ def batch_norm(
     In training it uses the batch's own statistics, and moves the running ones toward them if they are given (the
     variance unbiased, as in PyTorch). Otherwise it uses the running ones.
     """
+    if isinstance(scale, Buffer) and isinstance(running_mean, Parameter):  # the update would go to the weights
+        raise error(TypeError, "unlike PyTorch's, batch_norm takes (x, scale, bias, running_mean, running_var)")
     x = floating(x)
     _require_channels("batch_norm", x, scale=scale, bias=bias, running_mean=running_mean, running_var=running_var)
     axes, channels = (0, *range(2, x.ndim)), x.shape[1]
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
         raise error(ValueError, "batch_norm needs both running_mean and running_var here")
     if not training:
-        y = (x - _by_channel(running_mean, x)) * (1 / np.sqrt(_by_channel(running_var, x) + _like(eps, x)))
+        y = (x - _by_channel(running_mean, x)) * (1 / np.sqrt(_by_channel(running_var, x) + option_like(eps, x)))
     else:
         count = x.size // max(channels, 1)
         if count < 2:
-            raise error(ValueError, f"batch_norm needs more than one value a channel in training, not shape {x.shape}")
+            needs = f"batch_norm needs more than one value a channel in training, not shape {x.shape}"
+            raise error(ValueError, f"{needs}: leave out a last batch of one, as fit's drop_last does")
         y = standardise(x, axes=axes, eps=eps)
         if running_mean is not None:
             if not (isinstance(running_mean, Variable) and isinstance(running_var, Variable)):
@@ -116,7 +116,7 @@ def layer_norm(x: Any, scale: Any = None, bias: Any = None, eps: float = 1e-5, n
 
 
 def _inverse_root(x: Any, axes: tuple[int, ...], eps: float) -> Any:
-    return 1 / np.sqrt(np.mean(x * x, axes, keepdims=True) + _like(eps, x))
+    return 1 / np.sqrt(np.mean(x * x, axes, keepdims=True) + option_like(eps, x))
 
 
 @named

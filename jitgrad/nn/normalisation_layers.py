@@ -5,9 +5,10 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import error
+from jitgrad.nn.arguments import cast_like, require_size
 from jitgrad.nn.module import Module
 from jitgrad.nn.normalisation import batch_norm, group_norm, layer_norm, rms_norm
-from jitgrad.nn.parameter import Buffer, cast_like, filled, floating_dtype, require_size
+from jitgrad.nn.parameter import Buffer, filled, floating_dtype
 
 
 def _shape(normalized_shape: Any) -> tuple[int, ...]:
@@ -20,7 +21,21 @@ def _require_channels(layer: Module, x: Any, channels: int) -> None:
         raise error(ValueError, f"{type(layer).__name__} needs {channels} channels on axis 1, not shape {np.shape(x)}")
 
 
-class _BatchNorm(Module):
+class _Affine(Module):
+    """A layer that ends by scaling and shifting, if it has the parameters for that."""
+
+    def _add_parameters(self, shape: int | tuple[int, ...], affine: bool, bias: bool, dtype: Any) -> None:
+        self.weight = filled(shape, 1, dtype) if affine else None
+        self.bias = filled(shape, 0, dtype) if affine and bias else None
+
+    def reset_parameters(self) -> None:
+        """Sets the scale to one and the shift to zero."""
+        for parameter, value in ((self.weight, 1), (self.bias, 0)):
+            if parameter is not None:
+                parameter.assign(value)
+
+
+class _BatchNorm(_Affine):
     ranks: tuple[int, ...]
 
     def __init__(
@@ -36,11 +51,15 @@ class _BatchNorm(Module):
     ) -> None:
         self.num_features = size = require_size("num_features", num_features)
         self.eps, self.momentum, self.affine, self.track_running_stats = eps, momentum, affine, track_running_stats
-        self.weight = filled(size, 1, dtype) if affine else None
-        self.bias = filled(size, 0, dtype) if affine and bias else None
+        self._add_parameters(size, affine, bias, dtype)
         self.running_mean = Buffer(np.zeros(size, floating_dtype(dtype))) if track_running_stats else None
         self.running_var = Buffer(np.ones(size, floating_dtype(dtype))) if track_running_stats else None
         self.num_batches_tracked: Any = Buffer(np.int64(0)) if track_running_stats else None
+
+    def reset_parameters(self) -> None:
+        """Starts again, with no running statistics."""
+        super().reset_parameters()
+        self.reset_running_stats()
 
     def reset_running_stats(self) -> None:
         """Forgets the batches seen so far."""
@@ -77,7 +96,7 @@ class BatchNorm2d(_BatchNorm):
     ranks = (4,)
 
 
-class LayerNorm(Module):
+class LayerNorm(_Affine):
     """`nn.layer_norm` over the last axes, which must have `normalized_shape`."""
 
     def __init__(
@@ -90,27 +109,26 @@ class LayerNorm(Module):
         dtype: Any = None,
     ) -> None:
         self.normalized_shape, self.eps, self.elementwise_affine = _shape(normalized_shape), eps, elementwise_affine
-        self.weight = filled(self.normalized_shape, 1, dtype) if elementwise_affine else None
-        self.bias = filled(self.normalized_shape, 0, dtype) if elementwise_affine and bias else None
+        self._add_parameters(self.normalized_shape, elementwise_affine, bias, dtype)
 
     def forward(self, x: Any) -> Any:
         return layer_norm(cast_like(x, self.weight), self.weight, self.bias, self.eps, self.normalized_shape)
 
 
-class RMSNorm(Module):
+class RMSNorm(_Affine):
     """`nn.rms_norm` over the last axes, which must have `normalized_shape`."""
 
     def __init__(
         self, normalized_shape: Any, eps: float | None = None, elementwise_affine: bool = True, *, dtype: Any = None
     ) -> None:
         self.normalized_shape, self.eps, self.elementwise_affine = _shape(normalized_shape), eps, elementwise_affine
-        self.weight = filled(self.normalized_shape, 1, dtype) if elementwise_affine else None
+        self._add_parameters(self.normalized_shape, elementwise_affine, False, dtype)
 
     def forward(self, x: Any) -> Any:
         return rms_norm(cast_like(x, self.weight), self.weight, self.eps, self.normalized_shape)
 
 
-class GroupNorm(Module):
+class GroupNorm(_Affine):
     """`nn.group_norm` of (N, C, ...) inputs."""
 
     def __init__(
@@ -127,21 +145,19 @@ class GroupNorm(Module):
         self.num_channels, self.eps, self.affine = require_size("num_channels", num_channels), eps, affine
         if num_channels % num_groups:
             raise error(ValueError, f"{num_channels} channels do not divide into {num_groups} groups")
-        self.weight = filled(self.num_channels, 1, dtype) if affine else None
-        self.bias = filled(self.num_channels, 0, dtype) if affine and bias else None
+        self._add_parameters(self.num_channels, affine, bias, dtype)
 
     def forward(self, x: Any) -> Any:
         _require_channels(self, x, self.num_channels)
         return group_norm(cast_like(x, self.weight), self.num_groups, self.weight, self.bias, self.eps)
 
 
-class _InstanceNorm(Module):
+class _InstanceNorm(_Affine):
     rank: int
 
     def __init__(self, num_features: int, eps: float = 1e-5, *, affine: bool = False, dtype: Any = None) -> None:
         self.num_features, self.eps, self.affine = require_size("num_features", num_features, 1), eps, affine
-        self.weight = filled(self.num_features, 1, dtype) if affine else None
-        self.bias = filled(self.num_features, 0, dtype) if affine else None
+        self._add_parameters(self.num_features, affine, True, dtype)
 
     def forward(self, x: Any) -> Any:
         if np.ndim(x) != self.rank:

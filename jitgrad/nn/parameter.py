@@ -1,14 +1,14 @@
-"""The two kinds of Variable that a Module holds, and how layers make and meet them."""
+"""The two kinds of Variable that a Module holds, and how layers make them."""
 
-import operator
+import math
+from collections.abc import Iterable
 from typing import Any, Self
 
 import numpy as np
 
 from jitgrad.errors import error
-from jitgrad.trace.array import as_array
-from jitgrad.trace.inputs import host_array, supported
-from jitgrad.trace.scope import active
+from jitgrad.nn import init
+from jitgrad.trace.inputs import supported
 from jitgrad.trace.variable import Variable
 
 
@@ -51,23 +51,14 @@ def floating_dtype(dtype: Any) -> np.dtype:
     return found
 
 
-def require_size(name: str, value: Any, least: int = 0) -> int:
-    """`value` as an int, for a layer's argument that counts something."""
-    if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        raise error(TypeError, f"{name} must be an integer, not {value!r}")
-    if value < least:
-        raise error(ValueError, f"{name} must be at least {least}, not {value}")
-    return operator.index(value)
-
-
 def filled(shape: int | tuple[int, ...], value: float = 0.0, dtype: Any = None) -> Parameter:
     """A new Parameter that holds one value throughout."""
     return Parameter(np.full(shape, value, floating_dtype(dtype)))
 
 
-def cast_like(x: Any, parameter: Any) -> Any:
-    """A layer's input in the dtype of its parameter, or as it is if that is None."""
-    if parameter is None:
-        return x
-    x = as_array(x) if active.scope else host_array(x)
-    return x if x.dtype == parameter.dtype else x.astype(parameter.dtype)
+def draw_initial(parameters: Iterable[Variable | None], fan_in: int) -> None:
+    """PyTorch's default for dense, convolutional and recurrent layers: uniform within `1 / sqrt(fan_in)` of zero."""
+    bound = 1 / math.sqrt(fan_in) if fan_in else 0
+    for parameter in parameters:
+        if parameter is not None:
+            init.uniform_(parameter, -bound, bound)

@@ -33,10 +33,9 @@ def _geometry(x: Any, size: Sizes, stride: Sizes | None, padding: Sizes, dilatio
     for length, width, step, spread, before in zip(x.shape[1:], *steps, each_axis("padding", padding, rank, 0)):
         if before > width // 2:
             raise error(ValueError, f"padding {padding} must be at most half of the window, {size}")
-        axis = fitted(length, width, step, spread, before, before + (step - 1) * ceil_mode)
-        geometry.append(
-            axis._replace(windows=min(axis.windows, (before + length - 1) // step + 1))
-        )  # none starts outside
+        axis = fitted(length, width, step, spread, before, before + step - 1 if ceil_mode else before)
+        starting_inside = (before + length - 1) // step + 1
+        geometry.append(axis._replace(windows=min(axis.windows, starting_inside)))
     return tuple(geometry)
 
 
@@ -64,7 +63,7 @@ def _max_pool(rank: int, x: Any, *options: Any) -> Any:
 
 def _counted(axis: Sliding, with_padding: bool) -> np.ndarray:
     """How many elements each window averages."""
-    starts, margin = np.arange(axis.windows) * axis.stride - axis.before, axis.before * with_padding
+    starts, margin = np.arange(axis.windows) * axis.stride - axis.before, axis.before if with_padding else 0
     return np.minimum(starts + axis.size, axis.length + margin) - np.maximum(starts, -margin)
 
 

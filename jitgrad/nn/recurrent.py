@@ -1,18 +1,17 @@
 """Recurrent layers and their cells. A layer is a `scan` of its cell, so its program does not grow with the steps."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jitgrad import random
 from jitgrad.autodiff.control import scan
 from jitgrad.errors import error
 from jitgrad.nn.activations import relu, sigmoid
+from jitgrad.nn.arguments import cast_like, require_dropout, require_size
 from jitgrad.nn.dropout import dropout
 from jitgrad.nn.module import Module
-from jitgrad.nn.parameter import Parameter, cast_like, floating_dtype, require_size
+from jitgrad.nn.parameter import draw_initial, filled
 from jitgrad.trace.array import as_array, recorded
 from jitgrad.trace.functions.indexing import check_range
 
@@ -33,12 +32,16 @@ class _Recurrent(Module):
         self.bias = bool(bias)
 
     def _add_parameters(self, suffix: str, inputs: int, dtype: Any) -> None:
-        rows, bound = self._gates * self.hidden_size, 1 / math.sqrt(self.hidden_size)
+        rows = self._gates * self.hidden_size
         shapes: dict[str, tuple[int, ...]] = {"weight_ih": (rows, inputs), "weight_hh": (rows, self._widths()[0])}
         shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)} if self.bias else {}
         shapes |= {"weight_hr": (self.proj_size, self.hidden_size)} if self.proj_size else {}
         for name, shape in shapes.items():
-            setattr(self, name + suffix, Parameter(random.uniform(-bound, bound, shape, dtype=floating_dtype(dtype))))
+            setattr(self, name + suffix, filled(shape, dtype=dtype))
+
+    def reset_parameters(self) -> None:
+        """Draws the initial values again."""
+        draw_initial(self.parameters(recurse=False), self.hidden_size)
 
     def _widths(self) -> tuple[int, ...]:
         """Of each part of the state."""
@@ -115,6 +118,7 @@ class _Cell(_Recurrent):
     def __init__(self, input_size: int, hidden_size: int, bias: bool = True, *, dtype: Any = None) -> None:
         super().__init__(input_size, hidden_size, bias)
         self._add_parameters("", self.input_size, dtype)
+        self.reset_parameters()
 
     @recorded
     def forward(self, input: Any, hx: Any = None) -> Any:
@@ -168,17 +172,19 @@ class _Layers(_Recurrent):
         dtype: Any = None,
     ) -> None:
         super().__init__(input_size, hidden_size, bias)
-        if isinstance(dropout, bool) or not isinstance(dropout, int | float | np.number) or not 0 <= dropout <= 1:
+        if isinstance(dropout, bool):  # most likely `bidirectional`, one place early
             raise error(ValueError, f"dropout must be a number from 0 to 1, not {dropout!r}")
         if require_size("proj_size", proj_size) and not isinstance(self, _LongShort):
             raise error(ValueError, f"only an LSTM takes proj_size, not {type(self).__name__}")
         if proj_size >= hidden_size:
             raise error(ValueError, f"proj_size must be less than hidden_size, {hidden_size}, not {proj_size}")
         self.num_layers, self.proj_size = require_size("num_layers", num_layers, 1), int(proj_size)
-        self.batch_first, self.dropout, self.bidirectional = bool(batch_first), float(dropout), bool(bidirectional)
+        self.dropout = float(require_dropout(dropout))
+        self.batch_first, self.bidirectional = bool(batch_first), bool(bidirectional)
         for layer in range(self.num_layers):
             for suffix in (suffixes := self._suffixes(layer)):
                 self._add_parameters(suffix, self._widths()[0] * len(suffixes) if layer else self.input_size, dtype)
+        self.reset_parameters()
 
     def _suffixes(self, layer: int) -> list[str]:
         return [f"_l{layer}", f"_l{layer}_reverse"][: 1 + self.bidirectional]

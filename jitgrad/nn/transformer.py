@@ -9,13 +9,14 @@ import numpy as np
 from jitgrad.errors import error
 from jitgrad.nn import init
 from jitgrad.nn.activations import gelu, relu
+from jitgrad.nn.arguments import cast_like, require_size
 from jitgrad.nn.containers import ModuleList
 from jitgrad.nn.dropout import Dropout
 from jitgrad.nn.linear import Linear
 from jitgrad.nn.module import Module
 from jitgrad.nn.multihead import MultiheadAttention
 from jitgrad.nn.normalisation_layers import LayerNorm
-from jitgrad.nn.parameter import cast_like, floating_dtype, require_size
+from jitgrad.nn.parameter import floating_dtype
 from jitgrad.trace.array import recorded
 
 Function = Callable[[Any], Any]

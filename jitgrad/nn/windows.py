@@ -25,6 +25,7 @@ class Sliding(NamedTuple):
 
     @property
     def span(self) -> int:
+        """From a window's first element to its last, both included."""
         return (self.size - 1) * self.dilation + 1
 
     @property
@@ -50,12 +51,10 @@ def each_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ..
 def fitted(length: int, size: int, stride: int, dilation: int, before: int, after: int) -> Sliding:
     """As many whole windows as the padded axis holds."""
     axis = Sliding(length, size, stride, dilation, before, 0)
-    if not 0 < axis.span <= before + length + after:
-        message = (
-            f"a window that spans {axis.span} does not fit an axis of {length}, padded to {before + length + after}"
-        )
-        raise error(ValueError, message)
-    return axis._replace(windows=(before + length + after - axis.span) // stride + 1)
+    total = before + length + after
+    if not 0 < axis.span <= total:
+        raise error(ValueError, f"a window that spans {axis.span} does not fit an axis of {length}, padded to {total}")
+    return axis._replace(windows=(total - axis.span) // stride + 1)
 
 
 def channels_last(name: str, x: Array, rank: int) -> Array:
@@ -73,6 +72,7 @@ def channels_first(y: Any, like: Array) -> Any:
 
 
 def padded(x: Array, widths: Sequence[tuple[int, int]], fill: Any = 0) -> Array:
+    """With `(before, after)` more elements on each axis of space."""
     if not any(map(any, widths)):
         return x
     widths = [(0, 0), *widths, *[(0, 0)] * (x.ndim - len(widths) - 1)]

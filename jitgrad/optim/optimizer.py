@@ -211,7 +211,15 @@ class Optimizer:
     @recorded
     def compute_gradients(self, loss: Callable[..., Any], *batch: Any) -> Pairs:
         """A `(gradient, variable)` pair for each trainable variable that `loss(*batch)` depends on."""
-        return variable_gradients(lambda: loss(*batch), self.variables, has_aux=False)[1]
+        return self._differentiated(lambda: loss(*batch), has_aux=False)[1]
+
+    def _differentiated(self, loss: Callable[[], Any], has_aux: bool) -> tuple[Any, Pairs]:
+        output, pairs = variable_gradients(loss, self.variables, has_aux)
+        used = {variable for _, variable in pairs}
+        if any(x.superseded and x.trainable and x not in used for x in self.variables or ()):
+            advice = "make the optimizer after astype, to, double or float"
+            raise error(ValueError, f"a Module has replaced some of this optimizer's Variables: {advice}")
+        return output, pairs
 
     @recorded
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:
@@ -366,7 +374,7 @@ class Optimizer:
 
     def _step(self, loss: Callable[..., Any], jac: Any, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:
         if not jac:
-            output, pairs = variable_gradients(lambda: loss(*args, **kwargs), self.variables, has_aux)
+            output, pairs = self._differentiated(lambda: loss(*args, **kwargs), has_aux)
         else:
             both = loss(*args, **kwargs) if jac is True else (loss(*args, **kwargs), jac(*args, **kwargs))
             if not (isinstance(both, tuple | list) and len(both) == 2):

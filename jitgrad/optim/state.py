@@ -1,13 +1,14 @@
 """What an optimizer remembers from one step to the next."""
 
 import collections
+import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgrad.errors import error
+from jitgrad.errors import error, user_line
 from jitgrad.graph.node import Shape, describe
 from jitgrad.trace.variable import Variable
 
@@ -138,6 +139,7 @@ class State:
             if not (entries or self._met or self._listed):
                 raise _unmatched()
             self._require_fit(entries)
+            _warn_if_doubtful(new, entries, waiting)
             self._install(entries)
             self._waiting = waiting
             new = [*entries, *new]
@@ -218,8 +220,26 @@ class State:
         self.arrivals.restore({variable: entry.arrivals for variable, entry in entries.items()})
 
 
+_ADVICE = "give the optimizer its variables when saving and loading"
+
+
+def _warn_if_doubtful(new: list[Variable], found: dict[Variable, Entry], left: list[Entry]) -> None:
+    """State may rightly be left over, for a layer that is frozen now or that another step trains."""
+    shapes, values = {x.shape for x in left}, {(x.shape, x.checksum) for x in left}
+    for x in new:
+        if x not in found and x.shape in shapes:
+            doubt = "is new or has changed since the save, so it starts with none"
+        elif x in found and (x.shape, found[x].checksum) in values:
+            doubt = "had the same value as another, so it may get the other's"
+        else:
+            continue
+        message = f"loaded state is matched by value, and a Variable of shape {x.shape} {doubt}: {_ADVICE}"
+        warnings.warn_explicit(message, RuntimeWarning, *user_line())
+        return
+
+
 def _unmatched() -> ValueError:
-    advice = "load the model's state first, or give the optimizer its variables when saving and loading"
+    advice = f"load the model's state first, or {_ADVICE}"
     return error(ValueError, f"the optimizer's state was saved for Variables of other values or shapes: {advice}")
 
 

@@ -63,6 +63,8 @@ class Variable(Operand):
     reads and writes them in Python's program order. The initial value is copied.
     """
 
+    superseded = False  # whether a Module has put one of another dtype in its place
+
     def __init__(self, value: Any, trainable: bool = True) -> None:
         self._storage = Storage(clean_array(value))
         self.trainable = trainable

@@ -268,3 +268,13 @@ def test_it_matches_pytorch(torch, options):
 def test_bad_input_is_named(changes, kind, message):
     with raises_here(kind, message):
         nn.attention(**{"q": normal(2, 3, 4), "k": normal(2, 5, 4), "v": normal(2, 5, 4)} | changes)
+
+
+@pytest.mark.parametrize("queries", [1, 5])
+@pytest.mark.parametrize("added", [False, True])
+def test_padding_may_hold_anything(transform, queries, added):
+    q, k, v, dout = arrays((2,), queries, 70, 3, 19)
+    seen = np.arange(70) < np.array([9, 66])[:, None, None]
+    mask, function = np.where(seen, 0, -np.inf) if added else seen, transform(with_gradients())
+    found = function(q, np.where(seen.mT, k, np.inf), np.where(seen.mT, v, np.nan), dout, mask)
+    assert_same(found, reference(q, k, v, dout, mask)[:4])

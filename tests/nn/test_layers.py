@@ -181,6 +181,11 @@ def test_one_hot_marks_each_label():
         (lambda: nn.one_hot([3], 3), IndexError, "label 3"),
         (lambda: nn.LayerNorm(1)(normal(3, 5)), ValueError, r"\(1,\).*\(3, 5\)"),
         (lambda: nn.layer_norm(normal(3, 5), (5,)), TypeError, "normalized_shape"),
+        (
+            lambda: nn.batch_norm(normal(4, 3), *[nn.Buffer(normal(3))] * 2, *nn.LayerNorm(3).parameters()),
+            TypeError,
+            "unlike",
+        ),
         (lambda: nn.BatchNorm2d(3)(normal(2, 3, 5)), ValueError, "4 axes"),
         (lambda: nn.BatchNorm1d(3)(normal(2, 5, 3)), ValueError, "3 channels"),
         (lambda: nn.InstanceNorm2d(3)(normal(3, 3, 5)), ValueError, "4 axes"),
@@ -203,3 +208,18 @@ def test_one_hot_marks_each_label():
 def test_bad_input_is_an_error_that_names_the_cause(call, kind, message):
     with raises_here(kind, message):
         call()
+
+
+def test_reset_parameters_gives_what_a_new_layer_has():
+    def layers():
+        jg.random.seed(0)
+        weighted = nn.Linear(2, 3), nn.Conv2d(4, 2, 3, groups=2), nn.ConvTranspose1d(2, 3, 2), nn.Embedding(3, 2, 0)
+        norms = nn.BatchNorm1d(2), nn.LayerNorm(2), nn.RMSNorm(2), nn.GroupNorm(1, 2), nn.InstanceNorm1d(2, affine=True)
+        return nn.ModuleList([*weighted, *norms, nn.LSTM(2, 3, 2, bidirectional=True), nn.GRUCell(2, 3), nn.PReLU()])
+
+    model, expected = layers(), layers().state_dict()
+    model.load_state_dict({key: x + 7 for key, x in expected.items()})
+    jg.random.seed(0)
+    for layer in model:
+        layer.reset_parameters()
+    assert_same(model.state_dict(), expected, 0)

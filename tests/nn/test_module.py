@@ -270,3 +270,20 @@ def test_freezing_after_a_step_was_compiled_takes_effect(backend):
 def test_misuse_is_an_error_that_names_the_cause(call, kind, message):
     with raises_here(kind, message):
         call()
+
+
+def test_containers_hold_modules_that_are_checkpointed():
+    plain = nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 2))
+    wrapped, x = nn.Sequential(*map(jg.checkpoint, plain)), normal(5, 3)
+    gradient = jg.grad(lambda model: model(x).sum())
+    assert_same(gradient(wrapped), gradient(plain))
+    assert not wrapped.eval()[1:][0].__wrapped__.training and len(wrapped) == 3
+
+
+def test_an_optimizer_from_before_a_cast_raises_rather_than_skip_the_layer():
+    model = nn.Sequential(nn.Linear(3, 4), nn.Linear(4, 2))
+    step = jg.optim.SGD(model).minimize(lambda x: model(x).sum(), backend="numpy")
+    step(normal(5, 3))
+    model[1].double()
+    with pytest.raises(ValueError, match="make the optimizer after astype"):
+        step(normal(5, 3))

@@ -159,3 +159,14 @@ def test_the_variables_of_a_subclass_are_stored():
     first.total.assign(3)
     second.load_state_dict(first.state_dict())
     assert second.total.item() == 3
+
+
+@pytest.mark.parametrize(("slope", "message"), [(1, "has changed since the save"), (0, "same value as another")])
+def test_a_doubtful_match_by_value_is_not_silent(slope, message):
+    a, b = jg.Variable(np.zeros(2)), jg.Variable(np.zeros(2))
+    first, second = optim.Adam(lr=slope), optim.Adam()
+    first.minimize(lambda: a.sum() - b.sum(), backend="numpy")()
+    second.load_state_dict(first.state_dict())
+    a.assign(0)
+    with pytest.warns(RuntimeWarning, match=message):
+        second.minimize(lambda: (a + b).sum() if slope else b.sum(), backend="numpy")()
