@@ -176,7 +176,7 @@ def run(script, seed=0):
 
     @functools.cache
     def phases(name, shape):
-        return generator.random((2, *shape))
+        return generator.random((2, *shape) if seed % 4 else 2)  # equal values may also round alike
 
     def errors(name, shape):
         """They differ from one step of a loop to the next."""
