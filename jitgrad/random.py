@@ -67,7 +67,7 @@ def load_state_dict(state: Mapping[str, Any]) -> None:
     values = {name: host_array(value) for name, value in state.items()}
     for name, value in values.items():
         if value.shape or value.dtype != np.int64 or (name == "counter" and value < 0):
-            expected = "an int64 scalar" + ", zero or more" * (name == "counter")
+            expected = "an int64 scalar, zero or more" if name == "counter" else "an int64 scalar"
             raise error(ValueError, f"{name!r} of a random state must be {expected}, not {value!r}")
     _stream.move_to(int(values["key"]), int(values["counter"]))
 
@@ -200,9 +200,8 @@ def integers(low: Any, high: Any = None, size: Any = None, dtype: Any = np.int64
     """From `low` up to but not including `high`; or, given one bound, from zero up to that."""
     low, high = (0, _parameter(low)) if high is None else (_parameter(low), _parameter(high))
     shape, dtype = _shape(size, low, high), np.dtype(dtype)
-    if dtype.kind not in "iu" or any(
-        not isinstance(x, int) and np.result_type(x).kind not in "iu" for x in (low, high)
-    ):
+    whole = all(isinstance(x, int) or np.result_type(x).kind in "iu" for x in (low, high))
+    if not whole or dtype.kind not in "iu":
         raise error(TypeError, "integers needs integer bounds and an integer dtype")
     _require(low < high, "integers needs low < high")
     for bound in (low, high - 1):

@@ -7,10 +7,11 @@ import numpy as np
 
 from jitgrad.distributed import state
 from jitgrad.distributed.averaging import Averaging
-from jitgrad.distributed.team import current, require_untraced
+from jitgrad.distributed.team import current
 from jitgrad.errors import error
 from jitgrad.optim.optimizer import Optimizer
 from jitgrad.optim.ranges import require_count
+from jitgrad.saving.state import require_untraced
 
 
 class DataParallel:
@@ -26,12 +27,12 @@ class DataParallel:
     optimizer: Optimizer
 
     def __init__(self, optimizer: Optimizer, *, bucket_bytes: int = 4 << 20, overlap: bool = False) -> None:
-        require_untraced("DataParallel")
+        require_untraced("DataParallel cannot be called")
         if isinstance(optimizer, DataParallel) or isinstance(getattr(optimizer, "reduce_gradients", None), Averaging):
             raise error(ValueError, "this optimizer is already wrapped in DataParallel")
         if not isinstance(optimizer, Optimizer):
             raise error(TypeError, f"DataParallel wraps an optimizer, not {type(optimizer).__name__}")
-        if not set(optimizer.variables or ()) <= optimizer._state._listed.keys():
+        if not optimizer._state.lists(optimizer.variables or ()):
             raise error(ValueError, "a set has another order on each rank: give the optimizer its variables in a list")
         averaging = Averaging(optimizer, require_count("bucket_bytes", bucket_bytes), bool(overlap))
         team = current()

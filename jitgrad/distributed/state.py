@@ -10,9 +10,10 @@ import numpy as np
 import optree
 
 from jitgrad import saving
-from jitgrad.distributed.team import current, require_untraced
+from jitgrad.distributed.team import current
 from jitgrad.graph.node import describe
 from jitgrad.optim.optimizer import Optimizer
+from jitgrad.saving.state import require_untraced
 from jitgrad.trace.inputs import host_array, is_array
 from jitgrad.trace.variable import Variable
 from jitgrad.training.model import variables_of
@@ -61,7 +62,7 @@ def optimizers_differ(team: Team, optimizer: Optimizer) -> bool:
 
 def broadcast(state: Any) -> None:
     """Gives a Module, an optimizer, a Variable or a nest of them the values that it has on rank 0. All must call it."""
-    require_untraced("broadcast")
+    require_untraced("broadcast cannot be called")
     team = current()
     if team.size > 1:
         saving.restore(state, team.from_first(lambda: saving.snapshot(state), "is in broadcast"), "rank 0")
@@ -100,13 +101,13 @@ def save(path: str | os.PathLike[str], state: Any) -> None:
 
     If `state` is a dict, the file also holds whatever the other ranks have differently, such as their random streams.
     """
-    require_untraced("save")
+    require_untraced("save cannot be called")
     current().save(path, state)
 
 
 def load(path: str | os.PathLike[str], into: Any = None) -> Any:
     """As `jg.load`, but all ranks call it, and only rank 0 needs the file. Each gets the values that it saved."""
-    require_untraced("load")
+    require_untraced("load cannot be called")
     team = current()
     values = read(team, path)
     if into is not None:

@@ -5,9 +5,9 @@ import sys
 from typing import Any
 
 from jitgrad.distributed import launcher
-from jitgrad.errors import BackendError, TraceError, error
+from jitgrad.errors import BackendError, error
 from jitgrad.optim.ranges import require_count
-from jitgrad.trace.scope import active
+from jitgrad.saving.state import require_untraced
 from jitgrad.training.team import ALONE, Team
 
 
@@ -34,11 +34,6 @@ if launcher.started() != 1:  # a rank may well fail before it first needs the ot
     launcher.end_job_on_exception()
 
 
-def require_untraced(name: str) -> None:
-    if active.scope:
-        raise error(TraceError, f"{name} cannot be called inside jit, grad or a tape: call it outside")
-
-
 def rank() -> int:
     """This process's number, from 0. The first call of anything in `jitgrad.distributed` waits for all the ranks."""
     return current().rank
@@ -51,7 +46,7 @@ def size() -> int:
 
 def gather(value: Any) -> list[Any]:
     """Every rank's `value`, in order of rank. All must call it. `np.mean(gather(loss))` is the same on each."""
-    require_untraced("gather")
+    require_untraced("gather cannot be called")
     return current().gather(value, "is in gather")
 
 

@@ -34,6 +34,8 @@ _PASSING = {*build.MARKERS, "barrier"}
 
 
 class Value(NamedTuple):
+    """An array, with the blame of each element if any has one."""
+
     array: np.ndarray
     blame: np.ndarray | None = None
 
@@ -103,6 +105,8 @@ def _swallows(node: Node) -> bool:
 
 
 class Search:
+    """One evaluation, and the causes that it has found."""
+
     def __init__(self) -> None:
         self.known: dict[Node, Any] = {}  # a Value, or a list of them
         self._causes: list[Cause] = []
@@ -124,6 +128,7 @@ class Search:
         return np.arange(cause.first, self._count)
 
     def leaf(self, node: Node, array: Any) -> Value:
+        """A value from outside, which is blamed for whatever in it is not finite."""
         y = np.asarray(array, node.dtype)
         if y.dtype.kind != "f" or not (bad := ~np.isfinite(y)).any():
             return Value(y)

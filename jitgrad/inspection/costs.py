@@ -30,7 +30,7 @@ def _routine_flops(routine: Routine) -> float:
     if name in _CUBES:
         cubes = _CUBES_WITH_VECTORS if routine.options.get("vectors") else _CUBES[name]
         return cubes * math.prod(shapes[0]) * shapes[0][-1]
-    return math.prod(shapes[0]) * (name == "cumulate")
+    return math.prod(shapes[0]) if name == "cumulate" else 0
 
 
 def flops(instruction: Instruction) -> int:
@@ -55,10 +55,10 @@ def _fused_bytes(fused: Fused) -> int:
     totals: dict[object, int] = {}  # several windows of one buffer together move no more than all of it
     for step in fused.steps:
         if step.operand >= 0 and step.op != "constant" and (buffer := (access := fused.operands[step.operand]).buffer):
-            indexed = step.op in ("gather", "put", "scatter")
-            size = (
-                _bytes(access, _indices(fused, step)) if indexed else _strided_bytes(access, fused.kept + fused.reduced)
-            )
+            if step.op in ("gather", "put", "scatter"):
+                size = _bytes(access, _indices(fused, step))
+            else:
+                size = _strided_bytes(access, fused.kept + fused.reduced)
             key = buffer, step.op in STORES
             totals[key] = min(totals.get(key, 0) + size, buffer.nbytes)
     return sum(totals.values())

@@ -14,6 +14,8 @@ from jitgrad.inspection.units import plural
 from jitgrad.limits import readable
 from jitgrad.lower.program import Buffer, Check, Jump, Program, is_host_call
 
+_MOST_LINES = 4  # of the user's, above one instruction
+
 
 class Listing(Program):
     """What `f.program(*args)` returns. Print it for an overview, and ask for one instruction by its number."""
@@ -58,7 +60,8 @@ class Listing(Program):
 
     def _mention(self, buffer: Buffer) -> str:
         array = self.outline.array_of(buffer)
-        return (self.outline.name(array) or str(array)) + "[step]" * (array is not buffer)
+        name = self.outline.name(array) or str(array)
+        return name if array is buffer else f"{name}[step]"
 
     def _mentions(self, buffers: list[Buffer], shaped: bool) -> str:
         """Those of one shape are listed together. A Variable's shape is in the header."""
@@ -94,8 +97,9 @@ class Listing(Program):
             margin = f"{'':{width}}  {indent}"
             if summary.lines and summary.lines != last:
                 last = summary.lines
-                text += [f"{margin}# {brief(line)}" for line in last[:4]]
-                text += [f"{margin}# and {plural(len(last) - 4, 'more line')}"] * (len(last) > 4)
+                text += [f"{margin}# {brief(line)}" for line in last[:_MOST_LINES]]
+                if len(last) > _MOST_LINES:
+                    text.append(f"{margin}# and {plural(len(last) - _MOST_LINES, 'more line')}")
             first, *others = self._entry(summary)
             text += [f"{summary.number:{width}}: {indent}{first}", *(margin + line for line in others)]
         return "\n".join(text)

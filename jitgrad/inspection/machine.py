@@ -38,6 +38,7 @@ def _usage(sizes: list[int]) -> str:
 
 
 def report(clear_cache: bool) -> None:
+    """Prints the versions, the hardware and the cache's size; or empties the cache."""
     if clear_cache:
         print(f"Removed {_usage(cache.clear())} from {cache.folder()}")
         return

@@ -24,6 +24,7 @@ def users_function(function: Callable[..., Any]) -> Any:
 
 
 def function_name(function: Callable[..., Any]) -> str:
+    """The name of the user's function, under any wrappers."""
     function = users_function(function)
     while isinstance(function, functools.partial):
         function = function.func
@@ -40,6 +41,10 @@ def argument_name(function: Callable[..., Any], path: Sequence[Any]) -> str:
         positional = [x.name for x in parameters if x.kind in (x.POSITIONAL_ONLY, x.POSITIONAL_OR_KEYWORD)]
     name = first if by_keyword else positional[first] if first < len(positional) else f"args[{first}]"
     return name + "".join(f"[{key!r}]" for key in keys)
+
+
+def _has_children(module: Any) -> bool:
+    return next(module.children(), None) is not None
 
 
 class Members:
@@ -74,12 +79,13 @@ class Members:
             self._add((prefix + key, x) for key, x in (*root.named_parameters(), *root.named_buffers()))
 
     def of(self, value: Any, default: str = "") -> str:
+        """The name of an object, or `default`."""
         return self._names.get(id(value), default)
 
     def layer(self, layer: Any, op: str = "") -> str:
         """As in `encoder.0 (Linear)`. Of a layer that is made of others, the op says more than the class does."""
         name, kind = self.of(layer), type(layer).__name__
-        if op and isinstance(layer, Holder) and any(True for _ in layer.children()):  # type: ignore[attr-defined]
+        if op and isinstance(layer, Holder) and _has_children(layer):
             return f"{name or kind} ({op})"
         return f"{name} ({kind})" if name not in ("", kind) else kind
 
@@ -99,6 +105,7 @@ class Names:
         self.guards, self._cells = guards, cells
 
     def leaf(self, number: int) -> str:
+        """The name of a leaf of the arguments."""
         return argument_name(self.function, self._paths[number])
 
     @functools.cached_property
@@ -141,6 +148,7 @@ class Names:
 
     @functools.cached_property
     def members(self) -> Members:
+        """The names of the Modules, Variables and arrays that the trace can reach."""
         kinds = Holder | Variable | np.ndarray
         held = [(self.guard(x), x.expected) for x in self.guards if isinstance(x.expected, kinds)]
         return Members([*self._static, *held, *(("", x.owner) for x in self.guards)])

@@ -43,6 +43,12 @@ def _box(name: str, rows: list[str], colour: str) -> str:
     return f"{name} [label=<{table}{''.join(rows)}</table>>]"
 
 
+def _sizes(arrays: list[Buffer]) -> str:
+    """The label of an arrow: the shapes that it carries, without scalars or axes of one."""
+    shapes = (str([n for n in x.shape if n != 1]) for x in arrays if x.nbytes > x.dtype.itemsize)
+    return _escaped(shortened(list(dict.fromkeys(shapes)), 2))
+
+
 class _Drawing:
     def __init__(self, outline: Outline, span: range) -> None:
         self._outline, self._span = outline, span
@@ -116,16 +122,7 @@ class _Drawing:
             if writer not in self._kernels or (crowded and (scalars or abs(reader - writer) > _MOST_ARROWS)):
                 self._notes[reader].append(f"#{writer}")
                 continue
-            label = _escaped(
-                shortened(
-                    list(
-                        dict.fromkeys(
-                            str([n for n in x.shape if n != 1]) for x in carried if x.nbytes > x.dtype.itemsize
-                        )
-                    ),
-                    2,
-                )
-            )
+            label = _sizes(carried)
             if writer > reader:
                 yield f"k{writer} -> k{reader} [style=dotted constraint=false]"
             elif self._sides[writer] != self._sides[reader]:
@@ -143,9 +140,8 @@ class _Drawing:
         colour = _COLOURS.get(x.phase, _GREY)[0]
         check = isinstance(self._outline.program.instructions[x.number], Check)
         rows = [_row(f"#{x.number}  {'check' if check else x.title}", "#ffffff", colour, bold=True)]
-        rows += [
-            _row(f"{phase}: {shortened(ops, 5)}", *_COLOURS[phase]) for phase, ops in x.work.items() if not x.moves
-        ]
+        if not x.moves:
+            rows += [_row(f"{phase}: {shortened(ops, 5)}", *_COLOURS[phase]) for phase, ops in x.work.items()]
         updated = [y for y in x.writes if y.kind == "variable"]
         results = [describe(y.shape, y.dtype) for y in self._arrays(x.writes) if y.kind == "result"]
         facts = {
@@ -191,9 +187,8 @@ class Picture:
         shown, count = span[:MOST_KERNELS], len(outline.summaries)
         title = name
         if len(shown) < count:
-            title += (
-                f": instructions {shown.start} up to {shown.stop} of {count}; program.draw(start, stop) shows others"
-            )
+            part = f"instructions {shown.start} up to {shown.stop} of {count}"
+            title = f"{name}: {part}; program.draw(start, stop) shows others"
         settings = [
             f"graph [fontname=Helvetica labelloc=t label=<<b>{_escaped(title)}</b>> fontsize=18]",
             "graph [ranksep=0.25 nodesep=0.3 newrank=true]",
@@ -209,9 +204,8 @@ class Picture:
             message = 'a picture needs the `graph` extra, as in pip install ".[graph]"; a .dot file is saved without it'
             raise error(ImportError, message) from None
         if form not in graphviz.FORMATS:
-            raise error(
-                ValueError, f"the file's name must end in a format such as .svg, .png, .pdf or .dot, not {form!r}"
-            )
+            formats = ".svg, .png, .pdf or .dot"
+            raise error(ValueError, f"the file's name must end in a format such as {formats}, not {form!r}")
         try:
             return graphviz.pipe("dot", form, self.dot.encode(), quiet=True)
         except graphviz.ExecutableNotFound:

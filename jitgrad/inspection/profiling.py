@@ -92,13 +92,14 @@ def _samples(executable: Executable, arguments: Sequence[Any]) -> list[np.ndarra
         # A call to the host may wait for other processes, which have to make as many.
         alone = not any(map(is_host_call, executable.program.instructions))
         samples: list[np.ndarray] = []
-        end = time.perf_counter() + SECONDS * alone
+        end = time.perf_counter() + (SECONDS if alone else 0)
         while len(samples) < FEWEST_CALLS or (len(samples) < MOST_CALLS and time.perf_counter() < end):
             samples.append(call())
     return samples
 
 
 def profile(listing: Listing, executable: Executable, arguments: Sequence[Any]) -> Profile:
+    """Times the program on these arguments, and leaves every Variable as it was."""
     samples, timings = _samples(executable, arguments), []
     for x, instruction, (seconds, runs) in zip(listing.outline.summaries, listing.instructions, np.median(samples, 0)):
         seconds, runs = float(seconds), int(runs)

@@ -28,6 +28,8 @@ _PLUMBING = ("reshape", "transpose", "swapaxes", "astype", "cast_like", "broadca
 
 
 class Summary(NamedTuple):
+    """One instruction."""
+
     number: int
     title: str
     work: dict[str, list[str]]  # the functions that it computes, by phase
@@ -62,6 +64,7 @@ class Block(NamedTuple):
 
 
 def shortened(items: list[str], most: int = 8) -> str:
+    """The items with commas between, and a count in place of too many."""
     return ", ".join(items if len(items) <= most else [*items[: most - 1], f"and {len(items) - most + 1} more"])
 
 
@@ -185,6 +188,7 @@ class Outline:
         return buffer
 
     def is_optimizers(self, buffer: Buffer) -> bool:
+        """Whether a buffer is part of an optimizer's state."""
         return buffer.kind == "variable" and buffer.origin in self._members.optimizer_state
 
     def name(self, buffer: Buffer) -> str:

@@ -2,6 +2,7 @@
 
 
 def duration(seconds: float) -> str:
+    """Three digits, in the unit that suits."""
     for unit, size in (("ns", 1e-9), ("us", 1e-6), ("ms", 1e-3), ("s", 1)):
         if seconds < 999.5 * size:
             return f"{seconds / size:.3g} {unit}"
@@ -9,4 +10,5 @@ def duration(seconds: float) -> str:
 
 
 def plural(count: int, noun: str) -> str:
+    """As in "1 kernel" and "2,000 kernels"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"

@@ -104,6 +104,7 @@ def _gate(x: Any) -> Any:
 
 @stable.named
 def exact_gelu(x: Any) -> Any:
+    """GELU under a name of its own, which its gradient rule goes by."""
     return x * _normal_cdf(x)
 
 
@@ -114,6 +115,7 @@ def _exact_gelu(dy: Any, y: Any, x: Any) -> tuple[Any]:
 
 @stable.named
 def tanh_gelu(x: Any) -> Any:
+    """The same for the tanh form."""
     return x * _gate(x)
 
 

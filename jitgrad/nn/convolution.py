@@ -60,11 +60,13 @@ def _product(x: Any, w: Any, geometry: Geometry) -> Any:
 
 @named
 def convolution(x: Any, w: Any, *, geometry: Geometry) -> Any:
+    """The image's windows times the weights."""
     return _product(x, w, geometry)
 
 
 @named
 def convolution_weights(x: Any, dy: Any, *, geometry: Geometry) -> Any:
+    """The gradient of `convolution` toward the weights."""
     patches, rank = _patches(x, geometry), len(geometry)
     (groups, inputs), outputs = x.shape[-2:], dy.shape[-1]
     if _is_thin(groups, inputs, outputs):

@@ -153,6 +153,7 @@ def _factor(name: str, given: Any, x: Any) -> Any:
 
 @stable.named
 def logit_loss(x: Any, target: Any) -> Any:
+    """The binary cross-entropy of each logit, without overflow."""
     return np.where(x < 0, -target, 1 - target) * x + np.log1p(np.exp(-abs(x)))
 
 
@@ -177,6 +178,7 @@ def _floored_logarithms(p: Any) -> tuple[Any, Any]:
 
 @stable.named
 def probability_loss(p: Any, target: Any) -> Any:
+    """The binary cross-entropy of each probability."""
     yes, no = _floored_logarithms(p)
     return (target - 1) * no - target * yes
 

@@ -21,6 +21,7 @@ def _inverse_deviation(x: Any, axes: tuple[int, ...], eps: float) -> Any:
 
 @named
 def standardise(x: Any, *, axes: tuple[int, ...], eps: float) -> Any:
+    """With a mean of zero and a variance of one along `axes`."""
     return (x - np.mean(x, axes, keepdims=True)) * _inverse_deviation(x, axes, eps)
 
 
@@ -121,6 +122,7 @@ def _inverse_root(x: Any, axes: tuple[int, ...], eps: float) -> Any:
 
 @named
 def unit_mean_square(x: Any, *, axes: tuple[int, ...], eps: float) -> Any:
+    """With a mean square of one along `axes`."""
     return x * _inverse_root(x, axes, eps)
 
 

@@ -41,6 +41,7 @@ def _geometry(x: Any, size: Sizes, stride: Sizes | None, padding: Sizes, dilatio
 
 @named
 def first_maximum(x: Any, *, axes: tuple[int, ...]) -> Any:
+    """`max`, whose gradient goes to one element where `np.max` shares it."""
     return x.max(axes, keepdims=True)
 
 

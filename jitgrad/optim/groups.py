@@ -14,6 +14,8 @@ from jitgrad.trace.variable import Variable
 
 
 class Group(NamedTuple):
+    """Variables that share a base rate and options."""
+
     variables: tuple[Variable, ...]
     rate: Variable
     options: dict[str, Any]  # those that differ from the optimizer's own attributes
@@ -47,10 +49,12 @@ def is_group(value: Any) -> bool:
 
 
 def read_rate(rate: Variable) -> Any:
+    """A float, or while recording a traced number that widens no dtype."""
     return Array(lift(rate), weak=True) if active.scope else float(rate)
 
 
 def checked_rate(value: Any) -> Any:
+    """A rate to assign. A traced one is taken as it is."""
     return value if isinstance(value, Operand) else require_within("lr", value)
 
 

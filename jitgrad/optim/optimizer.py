@@ -35,6 +35,10 @@ def _keyed_paths(nest: Any) -> list[tuple[Any, ...]] | None:
     return None if all(type(key) is int for path in paths for key in path) else paths
 
 
+def _described(array: Any) -> str:
+    return "absent" if array is None else describe(array.shape, array.dtype)
+
+
 class Optimizer:
     """The base of optimizers. A subclass defines `update`, and keeps its options as attributes.
 
@@ -85,8 +89,10 @@ class Optimizer:
             raise error(ValueError, "an optimizer needs at least one Variable")
 
     def __setattr__(self, name: str, value: Any) -> None:
+        # A changed option holds for every group. The first value is only a default: `__init__` makes groups before it.
+        groups = vars(self).get("groups", ()) if name in vars(self) else ()
         super().__setattr__(name, self._checked(name, value))
-        for group in vars(self).get("groups", ()):  # an option that is set on the optimizer holds for every group
+        for group in groups:
             group.options.pop(name, None)
 
     def _checked(self, name: str, value: Any) -> Any:
@@ -304,9 +310,7 @@ class Optimizer:
                 self._checked(name, value)
         held = self._own_variables()
         for name in sorted(held.keys() | saved.attributes.keys()):
-            found, wanted = (
-                describe(x[name].shape, x[name].dtype) if name in x else "absent" for x in (saved.attributes, held)
-            )
+            found, wanted = _described(saved.attributes.get(name)), _described(held.get(name))
             if found != wanted:
                 raise error(ValueError, f"'attributes.{name}' is {found} in the state, and {wanted} here")
 

@@ -41,7 +41,8 @@ class _Standard(Optimizer):
         return require_within(name, value) if name in _NUMBERS else super()._checked(name, value)
 
     def _configure(self, **options: Any) -> None:
-        vars(self).update({name: self._checked(name, value) for name, value in options.items()})
+        for name, value in options.items():
+            setattr(self, name, value)
         for group in self.groups if type(self).__module__ == __name__ else ():  # a subclass may yet add options
             self._require_options(group.options)
 

@@ -36,6 +36,7 @@ class Schedule:
 
 
 def as_schedule(schedule: Any) -> Schedule:
+    """A Schedule as it is, and a function of the step as a factor."""
     return schedule if isinstance(schedule, Schedule) else LambdaLR(schedule)
 
 

@@ -22,7 +22,7 @@ def _stored(variable: Variable) -> np.ndarray:
     return variable._storage.read()
 
 
-def checksum(variable: Variable) -> int:
+def _checksum(variable: Variable) -> int:
     return zlib.crc32(_stored(variable).reshape(-1).view(np.uint8).data)
 
 
@@ -40,9 +40,11 @@ class Counters:
         self._due: dict[Variable, None] = {}
 
     def get(self, variable: Variable) -> Variable | None:
+        """The variable's counter, if it has one."""
         return self._counters.get(variable)
 
     def value(self, variable: Variable) -> int:
+        """The count that the next step starts from."""
         return int(_stored(self._counters[variable])) if variable in self._counters else 0
 
     def _sharing(self, variables: Iterable[Variable]) -> dict[Variable | None, list[Variable]]:
@@ -68,6 +70,7 @@ class Counters:
         return counter
 
     def advance(self, variables: Iterable[Variable]) -> None:
+        """Adds one for these variables, which part from any others that shared their counter."""
         for counter, sharers in self._sharing(variables).items():
             own = self._exclusive(counter, sharers)
             own += 1
@@ -77,6 +80,7 @@ class Counters:
         self._due = dict.fromkeys(variables)
 
     def advanced(self, variable: Variable) -> Variable:
+        """The variable's counter, after any advance that is due."""
         if variable in self._due:
             self.advance(self._due)
             self._due = {}
@@ -85,6 +89,7 @@ class Counters:
         return self._counters[variable]
 
     def restore(self, counts: Mapping[Variable, int]) -> None:
+        """Sets the counts, keeping the sharing wherever they allow it."""
         for counter, sharers in self._sharing(counts).items():
             by_count = collections.defaultdict(list)
             for variable in sharers:
@@ -125,9 +130,15 @@ class State:
         self._waiting: list[Entry] = []  # loaded for variables that no step has met yet
 
     def variables(self) -> list[Variable]:
+        """All of them, in the order that numbers their entries."""
         return [*self._listed, *self._met]
 
+    def lists(self, variables: Iterable[Variable]) -> bool:
+        """Whether all of these are known by their place in a list."""
+        return set(variables) <= self._listed.keys()
+
     def enlist(self, variables: Iterable[Variable]) -> None:
+        """Adds variables that have the same place in every run."""
         self._listed.update(dict.fromkeys(variables))
         self._met = {x: None for x in self._met if x not in self._listed}
 
@@ -146,6 +157,7 @@ class State:
         self._met.update(dict.fromkeys(new))
 
     def slot(self, variable: Variable, name: str, like: Any, initial: Any) -> Variable:
+        """The variable's slot of this name, which is made on first use."""
         slots = self._slots[variable]
         if name not in slots:
             slots[name] = _kept(np.full(like.shape, initial, like.dtype))
@@ -153,18 +165,20 @@ class State:
         return slots[name]
 
     def named(self) -> Iterator[tuple[str, Variable, Variable | None]]:
+        """Each Variable of the state, after its role and before the variable that it serves."""
         yield from ((name, getattr(self, name), None) for name in ("position", "pending", "norm"))
         for x in self.variables():
             yield from ((name, slot, x) for name, slot in self._slots.get(x, {}).items())
             yield from (("count", y, None) for y in (self.updates.get(x), self.arrivals.get(x)) if y is not None)
 
     def entries(self) -> list[Entry]:
+        """Copies of the state of every variable, with any that is loaded and not yet handed out."""
         found = [
             Entry(
                 number,
                 x.shape,
                 x.dtype,
-                None if x in self._listed else checksum(x),
+                None if x in self._listed else _checksum(x),
                 {name: slot.numpy() for name, slot in self._slots[x].items()},
                 self.updates.value(x),
                 self.arrivals.value(x),
@@ -251,7 +265,7 @@ def _by_value(variables: list[Variable], saved: list[Entry]) -> tuple[dict[Varia
     """
     candidates: dict[Any, collections.deque[Variable]] = collections.defaultdict(collections.deque)
     for variable in variables if saved else ():
-        candidates[variable.shape, checksum(variable)].append(variable)
+        candidates[variable.shape, _checksum(variable)].append(variable)
     found, left = {}, []
     for entry in saved:
         if equal := candidates[entry.shape, entry.checksum]:

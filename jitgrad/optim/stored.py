@@ -19,12 +19,16 @@ VERSION = 1
 
 
 class SavedGroup(NamedTuple):
+    """A parameter group, with the number of its variables."""
+
     size: int
     rate: float
     options: dict[str, Any]
 
 
 class Saved(NamedTuple):
+    """All that a `state_dict` holds."""
+
     kind: str
     options: dict[str, Any]
     groups: list[SavedGroup]
@@ -50,6 +54,7 @@ def _form(array: Any) -> dict[str, Any]:
 
 
 def encoded(saved: Saved) -> dict[str, np.ndarray]:
+    """The flat dict of arrays."""
     layout = {
         "version": VERSION,
         "kind": saved.kind,

@@ -25,14 +25,15 @@ def _has(value: Any, method: str) -> bool:
     return callable(getattr(type(value), method, None) or getattr(value, "__dict__", {}).get(method))
 
 
-def _require_untraced() -> None:
+def require_untraced(action: str) -> None:
+    """Raises inside a recording, where Variables have no values to read or replace."""
     if active.scope:
-        raise error(TraceError, "state cannot be saved or loaded inside jit, grad or a tape: do it outside")
+        raise error(TraceError, f"{action} inside jit, grad or a tape: do it outside")
 
 
 def snapshot(nest: Any) -> Any:
     """The nest with each Variable as an array, and each object that has `state_dict()` as that."""
-    _require_untraced()
+    require_untraced("state cannot be saved")
     if isinstance(nest, Variable):
         return nest.numpy()
     if _has(nest, "state_dict"):
@@ -82,7 +83,7 @@ def _assign(target: Any, value: Any) -> None:
 
 def restore(nest: Any, values: Any, source: str) -> None:
     """Gives the nest's objects their parts of `values`. If one refuses, all get back what they had."""
-    _require_untraced()
+    require_untraced("state cannot be loaded")
     # An optimizer that was given no Variables knows them by their values, so those come first.
     targets = sorted(_targets(nest, values, (), source), key=lambda x: not isinstance(x[0], Variable | Module))
     if not targets:

@@ -38,8 +38,9 @@ class History(dict[str, list[float]]):
             panel = figure.add_subplot(rows, columns, number)
             for key, label, colour in (name, "training", "C0"), (VALIDATION + name, "validation", "C1"):
                 values = self.get(key, [])
-                marker = "o" if len(values) <= 40 else ""
-                panel.plot(range(1, len(values) + 1), values, colour + marker + "-", ms=3, label=label * bool(values))
+                if values:
+                    marker = "o" if len(values) <= 40 else ""
+                    panel.plot(range(1, len(values) + 1), values, colour + marker + "-", ms=3, label=label)
             if self.best_epoch is not None:
                 panel.axvline(self.best_epoch + 1, color="gray", linestyle=":", label="best epoch")
             panel.set_xlabel("epoch")

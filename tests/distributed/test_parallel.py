@@ -266,7 +266,7 @@ def test_a_copy_trains_its_own_variables():
         (lambda x: DataParallel(optim.SGD({x})), ValueError, "in a list"),
         (lambda x: DataParallel(optim.SGD([x]), bucket_bytes=0), ValueError, "bucket_bytes"),
         (lambda x: distributed.share(0), ValueError, "count"),
-        (lambda x: jg.jit(lambda: distributed.gather(x), "numpy")(), jg.TraceError, "call it outside"),
+        (lambda x: jg.jit(lambda: distributed.gather(x), "numpy")(), jg.TraceError, "do it outside"),
     ],
 )
 def test_misuse_is_named(make, kind, message):

@@ -117,3 +117,22 @@ def grouped():
 def test_misuse_of_groups_is_an_error(misuse, kind, message):
     with raises_here(kind, message):
         misuse()
+
+
+def test_groups_keep_their_options_when_a_subclass_sets_its_defaults():
+    class Shrink(optim.Optimizer):
+        def __init__(self, variables, factor=0.25):
+            super().__init__(variables)
+            self.factor = factor
+
+        def update(self, variable, gradient, lr):
+            variable *= self.factor
+
+    a, b = jg.Variable(1.0), jg.Variable(1.0)
+    optimizer = Shrink([{"params": [a]}, {"params": [b], "factor": 0.5}])
+    step = optimizer.minimize(lambda: a * b, backend="numpy")
+    step()
+    assert (a.numpy(), b.numpy()) == (0.25, 0.5)
+    optimizer.factor = 4
+    step()
+    assert (a.numpy(), b.numpy()) == (1, 2)
