@@ -67,6 +67,7 @@ class Scope:
     undo: dict[Any, np.ndarray] = field(default_factory=dict)  # and the values that it would give back to Variables
     blamed: Line | None = None  # the forward line that backward nodes take as theirs
     rewrites: dict[Node, Rewrite] = field(default_factory=dict)  # by the node that stands for the formula
+    dead_ends: dict[int, int] = field(default_factory=dict)  # by number: nodes that no rewrite need search again
     as_written: bool = False  # whether formulas are left alone
     arrays: list[weakref.ref[Any]] | None = None  # every traced array, where they are to outlive the scope
     loans: Loans | None = None  # where large arrays need no copy

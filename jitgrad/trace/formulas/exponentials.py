@@ -15,13 +15,16 @@ import numpy as np
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.trace import stable
-from jitgrad.trace.array import Array
+from jitgrad.trace.array import Array, lift
 from jitgrad.trace.formulas.matching import Recipe, is_call, is_move, moved, same, unmoved
 from jitgrad.trace.scope import current
 
 # What is known of a node: it has an exponential in it, which may be large, and may have been added to others.
 _FOUND, _LARGE, _ADDED = 1, 2, 4
+_POWER = 8  # it has one such as `2.0**k`, which may be exact as written and would not be as an exponential
+_RECURRENT = 16  # it is the state of a Python loop, whose whole history each step would rebuild
 _MOST_NODES = 128  # that one search looks at
+_DEEPEST = 32  # a longer chain of ops on exponentials counts as a loop's
 _LOGARITHMS = {"sigmoid": stable.log_sigmoid, "softmax": stable.log_softmax}
 
 
@@ -94,16 +97,32 @@ def _size(x: _Scaled) -> Any:
 
 def _as_shift(top: Any) -> Array:
     """An infinite shift would turn every term into NaN."""
-    return Array(build.marker("stop_gradient", np.where(np.isinf(top), 0, top).node, shift=True))  # type: ignore[attr-defined]
+    return Array(build.marker("stop_gradient", lift(np.where(np.isinf(top), 0, top)), shift=True))
+
+
+def _lowered(x: _Scaled, shift: Any) -> Any:
+    """The exponent less the shift, which took no account of it where the factor is zero."""
+    exponent = -shift if x.exponent is None else x.exponent - shift
+    if x.factor is None:
+        return exponent
+    limit = math.log(np.finfo(exponent.dtype).max) - 1
+    return np.where((x.factor == 0) & (exponent > limit), limit, exponent)
 
 
 def _over(x: _Scaled, shift: Any) -> Any:
-    """The value, divided by `exp(shift)`. Where the factor is zero, the shift took no account of the exponent."""
-    exponent = -shift if x.exponent is None else x.exponent - shift
+    """The value, divided by `exp(shift)`."""
+    return _times(x.factor, np.exp(_lowered(x, shift)))
+
+
+def _reduced(op: str, x: _Scaled, axes: tuple[int, ...]) -> _Scaled:
+    """A sum or a product. The factors of a product are brought near one first, or else they could overflow."""
+    if op == "sum":
+        shift = _as_shift(_size(x).max(axes, keepdims=True))
+        return _Scaled(_over(x, shift).sum(axes, keepdims=True), shift)
     if x.factor is None:
-        return np.exp(exponent)
-    limit = math.log(np.finfo(exponent.dtype).max) - 1
-    return x.factor * np.exp(np.where((x.factor == 0) & (exponent > limit), limit, exponent))
+        return _Scaled(None, x.exponent.sum(axes, keepdims=True))
+    shift = _as_shift(_size(x))
+    return _Scaled(_over(x, shift).prod(axes, keepdims=True), shift.sum(axes, keepdims=True))
 
 
 def _filled(value: float, like: Node) -> Array:
@@ -125,51 +144,64 @@ class _Formula:
     def __init__(self, around: set[Node]) -> None:
         self._around = around
         self._kinds: dict[Node, int] = {}
+        self._depths: dict[Node, int] = {}
         self._built: dict[Node, _Scaled] = {}
+        self._dead_ends = current().dead_ends
 
     def kind(self, x: Node) -> int:
-        if x not in self._kinds:
-            self._kinds[x] = 0
-            if x.inputs and x.size and len(self._kinds) <= _MOST_NODES and (kind := self._search(x)):
-                self._kinds[x] = kind
-                self._around.add(x)
-        return self._kinds[x]
+        """Zero for a node that is to be used as it is."""
+        kind = self._kind(x)
+        return 0 if kind & _RECURRENT else kind
+
+    def _kind(self, x: Node) -> int:
+        if x in self._kinds:
+            return self._kinds[x]
+        kind = self._kinds[x] = self._dead_ends.get(x.number, 0)
+        if x.number in self._dead_ends or not (x.inputs and x.size) or len(self._kinds) > _MOST_NODES:
+            return kind
+        if kind := self._search(x):
+            self._depths[x] = 1 + max(self._depths.get(y, 0) for y in x.inputs)
+            kind = self._kinds[x] = kind | _RECURRENT if self._depths[x] > _DEEPEST else kind
+            self._around.add(x)
+        if kind & _RECURRENT or not (kind or len(self._kinds) > _MOST_NODES):
+            self._dead_ends[x.number] = kind
+        return kind
 
     def _search(self, x: Node) -> int:
         op, first, last = x.op, x.inputs[0], x.inputs[-1]
         if is_move(x) or op in ("negative", "prod", "sqrt"):
-            return self.kind(first)
+            return self._kind(first)
         if op in ("multiply", "divide"):
-            return self.kind(first) | self.kind(last)
+            return self._kind(first) | self._kind(last)
         if op == "sum":
-            return 0 if _is_stable_sum(x) else self.kind(first) and self.kind(first) | _ADDED
+            return 0 if _is_stable_sum(x) else self._kind(first) and self._kind(first) | _ADDED
         if op == "matmul":
-            kind = self.kind(first) | self.kind(last)
+            kind = self._kind(first) | self._kind(last)
             return kind | _ADDED if kind & _LARGE else 0
         if op == "concatenate":
-            return functools.reduce(operator.or_, map(self.kind, x.inputs)) if all(map(self.kind, x.inputs)) else 0
+            return functools.reduce(operator.or_, map(self._kind, x.inputs)) if all(map(self._kind, x.inputs)) else 0
         if _log_of_one_minus(x, self._around):
             return _FOUND
         if op in ("add", "subtract"):
-            if build.viewed(first).size == 1 and self.kind(last) & _LARGE:
-                return self.kind(first) | self.kind(last) | _ADDED
-            a = self.kind(first)
-            joins = a and (self.kind(last) or (a & _LARGE and build.viewed(last).size == 1))
-            return a | self.kind(last) | _ADDED if joins else 0
+            if build.viewed(first).size == 1 and self._kind(last) & _LARGE:
+                return self._kind(first) | self._kind(last) | _ADDED
+            a = self._kind(first)
+            joins = a and (self._kind(last) or (a & _LARGE and build.viewed(last).size == 1))
+            return a | self._kind(last) | _ADDED if joins else 0
         if op == "where":
-            suited = all(self.kind(branch) or build.is_constant(branch, 0) for branch in x.inputs[1:])
-            return self.kind(x.inputs[1]) | self.kind(last) if suited else 0
+            suited = all(self._kind(branch) or build.is_constant(branch, 0) for branch in x.inputs[1:])
+            return self._kind(x.inputs[1]) | self._kind(last) if suited else 0
         if op == "exp":
             small = _shift_of(first) or (first.op == "negative" and first.inputs[0].op == "absolute")
             return _FOUND if small else _FOUND | _LARGE
         if op in ("cosh", "sinh", "expm1"):
             return _FOUND | _LARGE | _ADDED
         if op == "call":
-            return _FOUND * (x.attributes["name"] in _LOGARITHMS)
-        return _FOUND | _LARGE if _base(x) else 0
+            return _FOUND if x.attributes["name"] in _LOGARITHMS else 0
+        return _FOUND | _LARGE | _POWER if _base(x) else 0
 
     def scaled(self, x: Node) -> _Scaled:
-        if not self._kinds.get(x):
+        if not self.kind(x):
             return _Scaled(Array(x), None)
         if x not in self._built:
             self._built[x] = self._from_parts(x) or self._exponential(x)
@@ -203,11 +235,7 @@ class _Formula:
             shift = _as_shift(np.maximum(_size(a), _size(b)))
             return _Scaled(_over(a, shift) + _over(b, shift), shift)
         if op in ("sum", "prod"):
-            options = {"axis": x.attributes["axes"], "keepdims": True}
-            if op == "prod":
-                return _Scaled(None if a.factor is None else a.factor.prod(**options), a.exponent.sum(**options))
-            shift = _as_shift(_size(a).max(**options))
-            return _Scaled(_over(a, shift).sum(**options), shift)
+            return _reduced(op, a, x.attributes["axes"])
         if op == "negative":
             return b
         if op == "divide":
@@ -217,7 +245,7 @@ class _Formula:
 
     def _joined(self, nodes: Sequence[Node], join: Callable[[list[Any]], Any]) -> _Scaled:
         """Those of the nodes that have no exponential are zero."""
-        parts = [self.scaled(x) if self._kinds.get(x) else _Scaled(None, _filled(-np.inf, x)) for x in nodes]
+        parts = [self.scaled(x) if self.kind(x) else _Scaled(None, _filled(-np.inf, x)) for x in nodes]
         factors = [_filled(1, x) if part.factor is None else part.factor for x, part in zip(nodes, parts)]
         exponents = [np.broadcast_to(part.exponent, x.shape) for x, part in zip(nodes, parts)]
         return _Scaled(join(factors) if any(part.factor is not None for part in parts) else None, join(exponents))
@@ -260,7 +288,8 @@ def logarithm(around: set[Node], x: Node) -> Recipe | None:
     formula, other = _Formula(around), _beside_one(x)
     if exact := _log_of_exponentials(x, around) or (other and logarithm_of_one_plus(around, other)):
         return exact
-    if not formula.kind(x):
+    kind = formula.kind(x)
+    if not kind or (kind & _POWER and not kind & _ADDED):
         return None
 
     def recipe() -> Any:
@@ -284,13 +313,16 @@ def ratio(around: set[Node], a: Node, b: Node) -> Recipe | None:
             return lambda: stable.sigmoid(argument)
         if not above:
             return lambda: _times(None if build.is_constant(a, 1) else Array(a), stable.sigmoid(-argument))
-    if not ((below & _ADDED and (above or below & _LARGE)) or above & below & _LARGE):
+    if (above | below) & _POWER or not ((below & _ADDED and (above or below & _LARGE)) or above & below & _LARGE):
         return None
 
     def recipe() -> Any:
         factor, exponent = formula.scaled(b)
-        value = _over(formula.scaled(a), exponent)
-        return value if factor is None else value / factor
+        top = formula.scaled(a)
+        if below & _ADDED or (factor is None and top.factor is None):
+            return _over(top, exponent) if factor is None else _over(top, exponent) / factor
+        half = np.exp(0.5 * _lowered(top, exponent))  # the whole may be out of range until the factors have met it
+        return _times(top.factor, half) * (half if factor is None else half / factor)
 
     return recipe
 
@@ -302,6 +334,6 @@ def product(around: set[Node], a: Node, b: Node) -> Recipe | None:
         rewrite = rewrites.get(build.viewed(reciprocal))
         if rewrite and rewrite.written.op == "divide" and build.is_constant(rewrite.written.inputs[0], 1):
             formula = _Formula(around)
-            if formula.kind(x) & _LARGE and formula.kind(reciprocal):
+            if formula.kind(x) & (_LARGE | _POWER) == _LARGE and formula.kind(reciprocal):
                 return functools.partial(formula.product, x, reciprocal)
     return None

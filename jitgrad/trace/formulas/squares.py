@@ -4,13 +4,16 @@ The root of a sum of squares is a norm, whose gradient at zero is zero. The squa
 chain rule through the root would give it no curvature, so the two cancel.
 """
 
+import functools
+import itertools
+import operator
 from typing import Any
 
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array
-from jitgrad.trace.formulas.matching import MOST_MOVES, Recipe, is_move, moved, same
+from jitgrad.trace.formulas.matching import MOST_MOVES, Recipe, is_call, is_move, moved, same
 
 _MOST_TERMS = 64
 _MOST_FACTORS = 3
@@ -54,46 +57,51 @@ def square_root(around: set[Node], x: Node) -> Recipe | None:
     return (lambda: stable.root(Array(x))) if _is_sum_of_squares(x) else None
 
 
-def _has_length(x: Node, around: set[Node], factors: int = _MOST_FACTORS, moves: int = MOST_MOVES) -> bool:
-    """Whether `x` is a length, perhaps scaled."""
-    if is_move(x):
-        found = moves > 0 and _has_length(x.inputs[0], around, factors, moves - 1)
-    elif x.op in ("multiply", "divide", "negative"):
-        parts = x.inputs[:1] if x.op == "divide" else x.inputs
-        found = factors > 0 and any(_has_length(part, around, factors - 1) for part in parts)
-    else:
-        found = x.op in ("absolute", "hypot") or (x.op == "call" and x.attributes["name"] == "root")
-    if found:
-        around.add(x)
-    return found
+def _way_to_length(x: Node, factors: int = _MOST_FACTORS, moves: int = MOST_MOVES) -> list[Node]:
+    """If `x` is a length, perhaps moved and scaled: the nodes from that length up to `x`."""
+    if x.op in ("absolute", "hypot") or is_call(x, "root"):
+        return [x]
+    way: list[Node] = []
+    if is_move(x) and moves:
+        way = _way_to_length(x.inputs[0], factors, moves - 1)
+    elif x.op in ("multiply", "divide", "negative") and factors:
+        for part in x.inputs[:1] if x.op == "divide" else x.inputs:
+            way = way or _way_to_length(part, factors - 1)
+    return way and [*way, x]
 
 
-def _squared(x: Node, lengths: set[Node]) -> Any:
-    if x not in lengths:
-        return Array(x) * Array(x)
-    if is_move(x):
-        return moved(x, _squared(x.inputs[0], lengths))
-    if x.op == "call":
-        return Array(x.inputs[1])
-    a = _squared(x.inputs[0], lengths)
-    if x.op == "hypot":
-        return a + _squared(x.inputs[1], lengths)
-    if len(x.inputs) == 1:
-        return a
-    scale, other = Array(x.inputs[1]), Array(x.inputs[0])
-    if x.op == "divide":  # the square of a scale alone may overflow or vanish
-        return a / scale / scale
-    return a * scale * scale if x.inputs[0] in lengths else _squared(x.inputs[1], lengths) * other * other
+def _carried(y: Any, way: list[Node], times: int) -> Any:
+    """Moves `y` as the length was moved, and scales it so many times over."""
+    for earlier, step in itertools.pairwise(way):
+        if is_move(step):
+            y = moved(step, y)
+            continue
+        place = step.inputs.index(earlier)
+        for _ in range(times):
+            y = Array(step.with_inputs((*step.inputs[:place], y.node, *step.inputs[place + 1 :])))
+    return y
+
+
+def _squared(way: list[Node], weight: Node | None) -> Any:
+    """Scales come before squares, as they do in what was written: a square alone may overflow or vanish."""
+
+    def weighted(y: Any) -> Any:
+        return y if weight is None else Array(weight) * y
+
+    length = way[0]
+    if length.op == "call":
+        return weighted(_carried(Array(length.inputs[1]), way, times=2))
+    sides = [_carried(Array(side), way, times=1) for side in length.inputs]
+    return functools.reduce(operator.add, [weighted(side) * side for side in sides])
 
 
 def product(around: set[Node], a: Node, b: Node) -> Recipe | None:
     """`r * r` and `c * r * r`."""
-    lengths: set[Node] = set()
-    if (a is not b and b.op not in ("call", "absolute", "hypot")) or not _has_length(b, lengths):
+    if (a is not b and b.op not in ("call", "absolute", "hypot")) or not (way := _way_to_length(b)):
         return None
-    around.update(lengths, [a])
+    around.update(way, [a])
     if same(a, b, around):
-        return lambda: _squared(b, lengths)
+        return lambda: _squared(way, None)
     pairs = (a.inputs, a.inputs[::-1]) if a.op == "multiply" else ()
-    scale = next((scale for scale, length in pairs if same(length, b, around)), None)
-    return (lambda: Array(scale) * _squared(b, lengths)) if scale else None
+    weight = next((weight for weight, length in pairs if same(length, b, around)), None)
+    return (lambda: _squared(way, weight)) if weight else None
