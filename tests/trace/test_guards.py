@@ -389,3 +389,31 @@ def test_a_change_to_a_standard_library_array_is_seen():
     assert scaled(1.0) == 2
     weights[1] = 5
     assert scaled(1.0) == 5
+
+
+def test_a_change_is_seen_after_a_dict_has_moved_its_entries(backend):
+    scales = {"gone": 2.0, "kept": 2.0, "same": 2.0}
+
+    def shuffle():
+        scales["kept"] = scales.pop("kept") + 1
+        del scales["gone"]
+        scales.update(dict.fromkeys(range(100)))
+        for key in range(1, 100):
+            del scales[key]
+
+    assert_follows(lambda x: x * scales["kept"], shuffle, backend)
+
+
+def test_an_attribute_that_a_hot_loop_stores_is_seen(backend):
+    class Settings:
+        def __init__(self, scale):
+            self.scale = scale
+
+    def store(target, scale):
+        target.scale = scale
+
+    settings = Settings(2.0)
+    for _ in range(100):  # Python specialises the store, which then need not go through a dict
+        store(Settings(1.0), 1.0)
+    assert_follows(lambda x: x * settings.scale, lambda: store(settings, 3.0), backend)
+    assert_follows(lambda x: x * settings.scale, lambda: setattr(settings, "__dict__", {"scale": 4.0}), backend)

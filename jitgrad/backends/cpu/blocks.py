@@ -144,15 +144,18 @@ class Watch(NamedTuple):
     """A guard. `SAME_BYTES` compares `key` bytes at `owner` and `expected`, and `SAME_WORD` the word at `owner`.
 
     `SKIP` passes over `key` watches if the word at `owner` is as expected. `NOTE`, the last of those, renews that.
+    `SAME_ENTRY` is `SAME_ITEM` for a dict, which it first tries at `position`, with three words at `room` to work in.
     """
 
     form: int
     owner: int
     key: int
     expected: int
+    position: int = 0
+    room: int = 0
 
 
-SAME_ATTRIBUTE, SAME_ITEM, SAME_LENGTH, SAME_BYTES, SAME_ELEMENT, SAME_WORD, SKIP, NOTE = range(8)
+SAME_ATTRIBUTE, SAME_ITEM, SAME_LENGTH, SAME_BYTES, SAME_ELEMENT, SAME_ENTRY, SAME_WORD, SKIP, NOTE = range(9)
 
 
 class Result(NamedTuple):

@@ -2,9 +2,9 @@
 
 A call into CPython costs about ten times what reading a word does, so a guard reads the object's own memory where it
 can. Up to Python 3.12 a dict has a version that every change advances, and one word then stands for all its guards.
+Without one, each entry is looked for where it was, which saves hashing it and searching its owner's classes.
 """
 
-import collections
 import ctypes
 import gc
 import inspect
@@ -12,6 +12,8 @@ import sys
 import types
 from collections.abc import Sequence
 from typing import Any
+
+import numpy as np
 
 from jitgrad.backends.cpu import blocks
 from jitgrad.backends.cpu.blocks import WORD, Watch
@@ -79,25 +81,36 @@ def _alone(kept: blocks.Words, guard: Guard) -> list[Watch]:
     return [Watch(form, owner, kept.object(guard.key), expected)]
 
 
+def _in_dict(kept: blocks.Words, own: dict[Any, Any], guards: Sequence[Guard]) -> list[Watch]:
+    """The watches of guards that one dict decides."""
+    address, room = kept.object(own), kept.data(np.zeros(3, np.int64))
+    entries = {key: (position, key) for position, key in enumerate(own)}  # the dict's own key, not an equal one
+    watches = []
+    for guard in guards:
+        kept.object(guard.owner)
+        if guard.kind == "length":
+            watches.append(Watch(blocks.SAME_WORD, address + _FIELDS, 0, guard.expected))
+        else:
+            position, key = entries.get(guard.key, (0, guard.key))
+            key, expected = kept.object(key), kept.object(guard.expected)
+            watches.append(Watch(blocks.SAME_ENTRY, address, key, expected, position, room))
+    if not _VERSIONED:
+        return watches
+    version, span = address + _VERSION, len(watches) + 1
+    return [Watch(blocks.SKIP, version, span, -1), *watches, Watch(blocks.NOTE, version, span, 0)]
+
+
 def watches_of(kept: blocks.Words, guards: Sequence[Guard]) -> list[Watch]:
+    """Rows that pass only while all the guards hold. `kept` keeps alive what they point to."""
     watches: list[Watch] = []
-    groups: dict[int, list[Watch]] = collections.defaultdict(list)
+    groups: dict[int, tuple[dict[Any, Any], list[Guard]]] = {}
     pointers: dict[int, int] = {}
     for guard in guards:
-        if _VERSIONED and (found := _dict_of(guard)):
+        if found := _dict_of(guard):
             own, pointer = found
-            kept.object(guard.owner)
-            kind = "length" if guard.kind == "length" else "item"
-            groups[id(own)] += _alone(kept, guard._replace(kind=kind, owner=own))
-            pointers.update({pointer: id(own)} if pointer else {})
+            groups.setdefault(id(own), (own, []))[1].append(guard)
+            pointers[pointer] = id(own)
         else:
             watches += _alone(kept, guard)
-    watches += [Watch(blocks.SAME_WORD, pointer, 0, own) for pointer, own in pointers.items()]
-    for address, group in groups.items():
-        version = address + _VERSION
-        watches += [
-            Watch(blocks.SKIP, version, len(group) + 1, -1),
-            *group,
-            Watch(blocks.NOTE, version, len(group) + 1, 0),
-        ]
-    return watches
+    watches += [Watch(blocks.SAME_WORD, pointer, 0, own) for pointer, own in pointers.items() if pointer]
+    return watches + [watch for group in groups.values() for watch in _in_dict(kept, *group)]

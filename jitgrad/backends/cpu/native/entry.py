@@ -12,6 +12,7 @@ from jitgrad.backends.cpu.blocks import (
     SAME_ATTRIBUTE,
     SAME_BYTES,
     SAME_ELEMENT,
+    SAME_ENTRY,
     SAME_LENGTH,
     SAME_WORD,
     SIZE,
@@ -41,7 +42,7 @@ from jitgrad.backends.cpu.native.vector import I32
 HEADER, TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__
 DATA, RANK, SHAPE, DESCRIPTOR, FLAGS = 0, 1, 2, 5, 6
 CONTIGUOUS_AND_ALIGNED = 0x101
-WATCH_WORDS = len(Watch._fields)
+WATCH_WORDS, EXPECTED = len(Watch._fields), Watch._fields.index("expected")
 
 read_parameter, read_watch, read_result = reader(Parameter), reader(Watch), reader(Result)
 incref, decref = c_function("Py_IncRef"), c_function("Py_DecRef")
@@ -49,8 +50,47 @@ get_attribute, get_item, get_length = map(c_function, ("PyObject_GetAttr", "PyOb
 new_tuple, new_int, call_with = map(c_function, ("PyTuple_New", "PyLong_FromSsize_t", "PyObject_CallOneArg"))
 release_gil, take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
 clear_error, check_signals = c_function("PyErr_Clear"), c_function("PyErr_CheckSignals", I32)
+next_entry = c_function("PyDict_Next", I32)
 memcmp, usleep = c_function("memcmp", I32), c_function("usleep")
 this_thread = c_function("PyThread_get_thread_ident")
+
+
+@native
+def holds(block: int) -> bool:
+    """Whether every watch finds what it expects."""
+    call = read_call(block, 0)
+    i = 0
+    while i < call.watch_count:
+        form, owner, key, expected, position, room = read_watch(call.watches, i)
+        i += 1
+        if form == SAME_ENTRY:
+            words(room)[0] = position
+            there = next_entry(owner, room, room + WORD, room + 2 * WORD)
+            if there and words(room)[1] == key and words(room)[2] == expected:
+                continue
+        if form == SKIP:
+            if words(owner)[0] == expected:
+                i += key
+            continue
+        if form == SAME_WORD:
+            found = words(owner)[0]
+        elif form == SAME_ELEMENT:
+            length, items = words(owner + HEADER)[0], words(owner + HEADER)[1]
+            found = words(items)[key] if key < length else 0
+        elif form == NOTE:
+            words(call.watches)[WATCH_WORDS * (i - key - 1) + EXPECTED] = words(owner)[0]  # in its `SKIP`
+            continue
+        elif form == SAME_BYTES:
+            found = expected + memcmp(owner, expected, key)
+        elif form == SAME_LENGTH:
+            found = get_length(owner)
+        else:
+            found = get_attribute(owner, key) if form == SAME_ATTRIBUTE else get_item(owner, key)
+            decref(found)
+        if found != expected:
+            clear_error()
+            return False
+    return True
 
 
 @native
@@ -71,33 +111,7 @@ def accepts(block: int, arguments: int, count: int) -> bool:
             for axis in range(rank):
                 if words(fields[SHAPE])[axis] != words(parameter.shape)[axis]:
                     return False
-    i = 0
-    while i < call.watch_count:
-        form, owner, key, expected = read_watch(call.watches, i)
-        i += 1
-        if form == SKIP:
-            if words(owner)[0] == expected:
-                i += key
-            continue
-        if form == SAME_WORD:
-            found = words(owner)[0]
-        elif form == SAME_ELEMENT:
-            length, items = words(owner + HEADER)[0], words(owner + HEADER)[1]
-            found = words(items)[key] if key < length else 0
-        elif form == NOTE:
-            words(call.watches)[WATCH_WORDS * (i - key) - 1] = words(owner)[0]  # the last word of its `SKIP`
-            continue
-        elif form == SAME_BYTES:
-            found = expected + memcmp(owner, expected, key)
-        elif form == SAME_LENGTH:
-            found = get_length(owner)
-        else:
-            found = get_attribute(owner, key) if form == SAME_ATTRIBUTE else get_item(owner, key)
-            decref(found)
-        if found != expected:
-            clear_error()
-            return False
-    return True
+    return holds(block)
 
 
 @native
