@@ -15,7 +15,7 @@ from jitgrad.trace import stream
 from jitgrad.trace.array import Array, lift, recorded
 from jitgrad.trace.bodies import Nodes
 from jitgrad.trace.draws import refusing_draws
-from jitgrad.trace.inputs import flatten
+from jitgrad.trace.inputs import flatten, is_array
 
 
 def _axes(axes: Any, nest: Any, name: str) -> list[int | None]:
@@ -34,6 +34,21 @@ def _position(axis: int, rank: int, name: str) -> int:
     if not -rank <= axis < rank:
         raise error(ValueError, f"{name} names axis {axis} of an array with {rank} axes")
     return axis % rank
+
+
+def _shared(x: Any) -> Any:
+    """A table that the examples share is traced, so that they can index it. A mask has to stay plain."""
+    return Array(lift(x), shared=True) if isinstance(x, np.ndarray) and x.dtype.kind in "iuf" else x
+
+
+def _placed(y: Value, axis: int | None, size: int) -> Array:
+    """A result, with its batch axis where `out_axes` asks."""
+    if axis is not None:
+        node = y.spread(size)
+        return Array(moved(node, 0, _position(axis, len(node.shape), "out_axes")))
+    if y.batched:
+        raise error(ValueError, "out_axes is None for a result that differs between examples")
+    return Array(y.node)
 
 
 @transform
@@ -60,25 +75,18 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
 
         def one(examples: Nodes) -> Nodes:
             nonlocal output
-            for i, x in enumerate(leaves):  # so that an example can index a shared table; a mask has to stay plain
-                if i not in given and isinstance(x, np.ndarray) and x.dtype.kind in "iuf":
-                    leaves[i] = Array(lift(x), shared=True)
-            for i, x in zip(given, examples):
-                leaves[i] = Array(x, shared=True)
-            args, kwargs = structure.unflatten(leaves)
-            with stream.in_lane(examples[-1]), refusing_draws("for every example", function):
+            own = dict(zip(given, examples))
+            args, kwargs = structure.unflatten(
+                Array(own[i], shared=True) if i in own else _shared(x) for i, x in enumerate(leaves)
+            )
+            with stream.in_lane(examples[-1]):
                 output = function(*args, **kwargs)
             return [lift(y) for y in flatten(output)[0]]
 
-        results = []
+        roots = [function, *(x for x in leaves if not is_array(x))]
         inputs.append(build.iota(sizes[0]))  # each example's number, for its random draws
-        for y, axis in zip(mapped(one, list(map(Value, inputs)), sizes[0]), _axes(out_axes, output, "out_axes")):
-            if axis is None and y.batched:
-                raise error(ValueError, "out_axes is None for a result that differs between examples")
-            node = y.node if axis is None else y.spread(sizes[0])
-            results.append(
-                Array(node if axis is None else moved(node, 0, _position(axis, len(node.shape), "out_axes")))
-            )
-        return flatten(output)[1].unflatten(results)
+        results = mapped(refusing_draws(one, "for every example", roots), list(map(Value, inputs)), sizes[0])
+        places = _axes(out_axes, output, "out_axes")
+        return flatten(output)[1].unflatten([_placed(y, axis, sizes[0]) for y, axis in zip(results, places)])
 
     return batched

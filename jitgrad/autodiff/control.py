@@ -125,8 +125,8 @@ def scan(
         ys, stacked = flatten(output[1])
         return [*carry.following(output[0]), *map(lift, ys)]
 
-    with refusing_draws("at every step", function):
-        outputs = carry.settle(lambda first: bodies.scan(step, first, arrays, steps, bool(reverse)))
+    watched = refusing_draws(step, "at every step", [function])
+    outputs = carry.settle(lambda first: bodies.scan(watched, first, arrays, steps, bool(reverse)))
     count = len(carry.leaves)
     return carry.nest(outputs[:count]), stacked.unflatten(map(Array, outputs[count:]))
 
@@ -181,10 +181,7 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
             raise error(TraceError, message)
         return result
 
-    def step(carries: Nodes) -> Nodes:
-        with refusing_draws("at every step", body):
-            return carry.following(body(carry.nest(carries)))
-
+    step = refusing_draws(lambda carries: carry.following(body(carry.nest(carries))), "at every step", [body])
     if max_steps is None:
         return carry.nest(carry.settle(lambda first: bodies.while_loop(holds, step, first)))
 

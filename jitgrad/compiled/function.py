@@ -301,7 +301,7 @@ class Compiled:
                 message = f"the function changes `{earlier}`, so each call that does is traced again: {advice}"
                 warnings.warn_explicit(message, RuntimeWarning, *user_line(), registry=self._warned)
         assemble, single = _assembler(outputs, shape), shape.is_leaf() and len(graph.results) == 1
-        names = Names(self.function, structure, parameters, guards, reach.cell_names())
+        names = Names(self.function, structure, parameters, guards, reach.cell_names)
         progress.stage("planning")
         return _Trace(parameters, graph, lower(graph, backend.TUNING), guards, assemble, single, names)
 

@@ -44,7 +44,13 @@ class _InLibrary(dict[str | None, bool]):
 _in_library = _InLibrary()
 
 
+def package_of(frame: FrameType) -> str:
+    """The top-level package of the code that a frame runs."""
+    return str(frame.f_globals.get("__name__")).partition(".")[0]
+
+
 def in_library(frame: FrameType) -> bool:
+    """Whether a frame is of jitgrad, or of a library that hands it arrays."""
     return _in_library[frame.f_globals.get("__name__")]
 
 

@@ -4,7 +4,7 @@ import linecache
 import os
 from types import TracebackType
 
-from jitgrad.errors import in_library
+from jitgrad.errors import in_library, package_of
 
 FULL = "JITGRAD_FULL_TRACEBACK"
 _HIDDEN = frozenset({"jitgrad", "numba", "llvmlite", "optree", "contextlib"})
@@ -23,7 +23,7 @@ _HINTS = (
 
 
 def _is_hidden(entry: TracebackType) -> bool:
-    return str(entry.tb_frame.f_globals.get("__name__")).partition(".")[0] in _HIDDEN
+    return package_of(entry.tb_frame) in _HIDDEN
 
 
 def _entries(failure: BaseException) -> list[TracebackType]:

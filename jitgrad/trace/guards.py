@@ -9,7 +9,6 @@ import array
 import collections
 import contextlib
 import ctypes
-import dis
 import functools
 import gc
 import inspect
@@ -25,6 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
+from jitgrad.trace.bytecode import mentions, nested
 from jitgrad.trace.holder import Holder
 from jitgrad.trace.operand import Operand
 
@@ -39,14 +39,16 @@ _MISSING = object()
 # The methods that syntax calls without naming them. An array has nearly all.
 _OPERATORS = {name for name in dir(np.ndarray) if name.startswith("__")} - set(dir(object))
 _PROTOCOLS = {"__call__", "__getattr__", "__enter__", "__exit__", "__next__"}
-_REFLECTION = {"vars", "__dict__", "asdict", "astuple"}  # these read attributes without naming them
 _DICT_VIEWS: tuple[type, ...] = (types.MappingProxyType, type({}.keys()), type({}.values()), type({}.items()))
 # The way from a table to its arrays. Its public attributes would copy them.
 _PANDAS_PARTS = {"NDFrame": ["_mgr"], "BaseBlockManager": ["blocks", "axes"], "Block": ["values"]}
+_DEFINITIONS = (type, types.ModuleType, types.FunctionType)
 _WRAPPERS = (collections.UserDict, collections.UserList, collections.ChainMap)  # their items are in an attribute
 
 
 class Guard(NamedTuple):
+    """A value that a trace read, and where to look for it again."""
+
     kind: str  # attribute, item, length or bytes
     owner: Any  # for bytes, a 2-d view of the sampled memory
     key: Any
@@ -98,13 +100,6 @@ def _is_library_module(value: Any) -> bool:
     return isinstance(value, types.ModuleType) and _is_library(value)
 
 
-def _code_objects(code: types.CodeType) -> Iterator[types.CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType):
-            yield from _code_objects(constant)
-
-
 class _Members:
     """A set, as a mapping from any value to whether it is a member."""
 
@@ -133,18 +128,6 @@ def _position(iterator: Any, depth: int = 4) -> Iterator[Any]:
                 yield from _position(inner, depth - 1)
 
 
-def _adds_to(name: str, following: list[dis.Instruction]) -> bool:
-    """Whether the instructions after a load of `name` make it `name.append(...)`, `name += 1` or `name[0] += 1`."""
-    if [step.opname for step in following[1:3]] == ["COPY", "COPY"]:
-        rest = [step.opname for step in following[4:] if step.opname != "SWAP"]
-        return rest[:1] in (["LOAD_CONST"], ["LOAD_SMALL_INT"]) and rest[1:3] == ["BINARY_OP", "STORE_SUBSCR"]
-    steps = [step for step in following if step.opname != "SWAP"]
-    if steps[0].opname in ("LOAD_METHOD", "LOAD_ATTR"):
-        return steps[0].argval == "append"
-    constant = len(steps) > 2 and steps[0].opname in ("LOAD_CONST", "LOAD_SMALL_INT") and steps[1].opname == "BINARY_OP"
-    return constant and steps[2].opname.startswith("STORE") and steps[2].argval == name
-
-
 def _is_record(owner: Any) -> bool:
     return hasattr(type(owner), "__dataclass_fields__") or type(owner).__name__ in ("SimpleNamespace", "Namespace")
 
@@ -155,14 +138,15 @@ class Reach:
     def __init__(self, roots: Iterable[Any]) -> None:
         self.guards: list[Guard] = []
         self.generators: list[Any] = []  # of random numbers
+        self.cell_names: dict[int, str] = {}  # by the id of each closure cell
         self._names = set(_PROTOCOLS)  # of the attributes that the user's code reads
         self._our_names = {"trainable"}  # and that jitgrad's code may read, of its own classes
         self._texts: set[str] = set()  # the strings that it can reach, any of which `getattr` may be given
         self._prefixes: set[str] = set()  # the constants of functions that call `getattr`, as in f"layer{i}"
         self._reflecting: set[int] = set()  # the ids of functions that read attributes without naming them
         self._calls_getattr = False
-        self._used: dict[tuple[str, str], bool] = {}  # for each name that is loaded, whether other than to add to it
-        self._labels: dict[int, str] = {}  # the name of each closure cell, by its id
+        self._loaded: set[tuple[str, str]] = set()  # these two as in `Mentions`
+        self._used: set[tuple[str, str]] = set()
         self._positions: list[tuple[Any, list[Any]]] = []
         self._seen: dict[int, Any] = {}
         self._read: set[tuple[int, Any]] = set()
@@ -184,10 +168,6 @@ class Reach:
         texts = self._texts if self._calls_getattr else ()
         return self._calls_getattr, *map(len, (self._names, self._our_names, self._prefixes, self._reflecting, texts))
 
-    def cell_names(self) -> dict[int, str]:
-        """The name of each closure cell, by its id."""
-        return self._labels
-
     def advanced(self) -> bool:
         """Whether an iterator has moved on since the walk."""
         return not all(
@@ -199,13 +179,17 @@ class Reach:
     def _is_used(self, guard: Guard) -> bool | None:
         """Whether the code reads a guard's name other than to add to it; None if the code does not read it by name."""
         if isinstance(guard.owner, types.CellType):
-            return self._used.get(("DEREF", self._labels[id(guard.owner)]))
-        return self._used.get(("ATTR" if guard.kind == "attribute" else "GLOBAL", guard.key))
+            name = "DEREF", self.cell_names[id(guard.owner)]
+        else:
+            name = "ATTR" if guard.kind == "attribute" else "GLOBAL", guard.key
+        return name in self._used if name in self._loaded else None
 
     def reaches(self, value: Any) -> bool:
+        """Whether the walk came to this object."""
         return id(value) in self._seen
 
     def names(self, attribute: str) -> bool:
+        """Whether the user's code mentions an attribute of this name."""
         return attribute in self._names
 
     def is_attributes(self, items: Any) -> bool:
@@ -215,10 +199,10 @@ class Reach:
     def label(self, guard: Guard) -> str:
         """What the code calls a guard's value, or the container or array that the guard is of."""
         if guard.kind in ("attribute", "item") and self._is_used(guard) is not None:
-            return self._labels.get(id(guard.owner), guard.key)
+            return self.cell_names.get(id(guard.owner), guard.key)
         whole = guard.owner.base.owner if guard.kind == "bytes" else guard.owner
         holder = next((x for x in self.guards if x.expected is whole and x.owner is not whole), None)
-        name = self._labels.get(id(holder.owner), holder.key) if holder else type(whole).__name__
+        name = self.cell_names.get(id(holder.owner), holder.key) if holder else type(whole).__name__
         return f"{name}[{guard.key!r}]" if guard.kind == "item" else str(guard.key or name)
 
     def without_logs(self, guards: list[Guard]) -> list[Guard]:
@@ -296,42 +280,54 @@ class Reach:
         ours = _package(module) == "jitgrad" and not str(module).startswith("jitgrad.mnist")
         foreign = ours or _is_library(function)
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
-            self._labels[id(cell)] = name
+            self.cell_names[id(cell)] = name
             with contextlib.suppress(ValueError):  # an empty cell
                 if foreign:
                     self._pending.append(cell.cell_contents)
                 else:
                     self._guard("attribute", cell, "cell_contents", cell.cell_contents)
         if ours:
-            self._our_names.update(name for code in _code_objects(function.__code__) for name in code.co_names)
+            self._our_names.update(name for code in nested(function.__code__) for name in code.co_names)
         elif not foreign:
-            for code in _code_objects(function.__code__):
-                self._code(code, function.__globals__)
-                if _REFLECTION.intersection(code.co_names):
-                    self._reflecting.add(id(function))
-                if "getattr" in code.co_names:
-                    self._prefixes.update(text for text in code.co_consts if isinstance(text, str) and text)
-                    self._calls_getattr = True
+            self._code(function)
             self._pending += [function.__defaults__, *(function.__kwdefaults__ or {}).values()]
             self._objects.append(function)
 
-    def _code(self, code: types.CodeType, space: dict[str, Any]) -> None:
-        """Globals are told from attributes, since a script often rebinds `loss` while its function reads `x.loss`."""
-        self._names.update(text for text in code.co_consts if isinstance(text, str) and text.isidentifier())
-        instructions = list(dis.get_instructions(code))
-        for i, instruction in enumerate(instructions):
-            op, name = instruction.opname, instruction.argval
-            action, _, place = op.partition("_")
-            if action == "LOAD" and place in ("ATTR", "GLOBAL", "DEREF"):
-                adds = _adds_to(name, instructions[i + 1 : i + 10])
-                self._used[place, name] = self._used.get((place, name)) or not adds
-            if op in ("LOAD_GLOBAL", "LOAD_NAME") and name in space:
+    def _code(self, function: types.FunctionType) -> None:
+        found, space = mentions(function.__code__), function.__globals__
+        self._names |= found.attributes
+        self._loaded |= found.loaded
+        self._used |= found.used
+        self._prefixes |= found.prefixes
+        self._calls_getattr |= found.calls_getattr
+        if found.reflects:
+            self._reflecting.add(id(function))
+        for name in found.globals:
+            if name in space:
                 self._guard("item", space, name, space[name])
-            elif op in ("LOAD_ATTR", "LOAD_METHOD", "LOAD_SUPER_ATTR", "IMPORT_FROM"):
-                self._names.add(name)
-            elif op == "IMPORT_NAME":
-                modules = name, f"{space.get('__package__')}.{name}".rstrip(".")  # the import may be relative
-                self._pending += map(sys.modules.get, modules)
+        for name in found.imports:  # which may be relative
+            self._pending += map(sys.modules.get, (name, f"{space.get('__package__')}.{name}".rstrip(".")))
+
+    def _named(self, owner: Any, kind: type, own: Any, classes: list[type]) -> set[str]:
+        """The attributes that code may read, by name or by reflection. `classes` are those not of a library."""
+        ours = [_package(base.__module__) == "jitgrad" for base in classes]
+        present = {name for space in (own, *map(vars, classes)) for name in space}
+        named = present & self._names
+        if any(ours):
+            named |= present & self._our_names
+        if not all(ours):
+            named |= present & _OPERATORS
+        if owner is kind:
+            named |= present & {"__init__", "__post_init__"}
+        if isinstance(owner, _WRAPPERS) or any("__getattr__" in vars(base) for base in kind.__mro__):
+            named.update(own)
+        if isinstance(owner, Holder) or not (any(ours) or isinstance(owner, _DEFINITIONS)):
+            named |= self._unnamed(owner, own, classes)
+            if type(own) is dict and hasattr(owner, "__dict__") and (id(own), None) not in self._read:
+                self._read.add((id(own), None))  # a new attribute may hide a method, or turn a `hasattr`
+                if classes or _is_record(owner):
+                    self.guards.append(Guard("length", own, None, len(own)))
+        return named
 
     def _attributes(self, owner: Any) -> None:
         kind = owner if isinstance(owner, type) else type(owner)
@@ -339,24 +335,8 @@ class Reach:
             return
         own = getattr(owner, "__dict__", {})
         classes = [base for base in kind.__mro__ if not _is_library(base)]
-        ours = [_package(base.__module__) == "jitgrad" for base in classes]
-        present = {name for space in (own, *map(vars, classes)) for name in space}
-        named = present & self._names
-        named |= present & self._our_names if any(ours) else set()
-        named |= set() if all(ours) else present & _OPERATORS
-        forwards = any("__getattr__" in vars(base) for base in kind.__mro__)
-        named |= set(own) if forwards or isinstance(owner, _WRAPPERS) else set()
-        holder = isinstance(owner, Holder)
-        unnamed = set(owner._guarded()) if holder else set()
-        named |= unnamed
-        if holder or not (any(ours) or isinstance(owner, type | types.ModuleType | types.FunctionType)):
-            named |= self._unnamed(owner, own, classes)
-            if type(own) is dict and hasattr(owner, "__dict__") and (id(own), None) not in self._read:
-                self._read.add((id(own), None))  # a new attribute may hide a method, or turn a `hasattr`
-                if classes or _is_record(owner):
-                    self.guards.append(Guard("length", own, None, len(own)))
-        named |= present & {"__init__", "__post_init__"} if owner is kind else set()
-        for name in named:
+        unnamed = set(owner._guarded()) if isinstance(owner, Holder) else set()
+        for name in self._named(owner, kind, own, classes) | unnamed:
             if (id(owner), name) in self._read or name in ("__dict__", "__weakref__", "__doc__"):
                 continue
             found = inspect.getattr_static(owner, name, _MISSING)

@@ -1,10 +1,12 @@
 """State that compiled code is known to freeze, share or lose."""
 
 import collections
+import concurrent.futures
 import copy
 import dataclasses
 import functools
 import operator
+import os
 import pickle
 import random
 import types
@@ -377,6 +379,33 @@ def test_a_draw_that_would_repeat_is_an_error_that_points_to_jg_random(draw):
         with raises_here(jg.TraceError, r"jg\.random"):
             run()
     assert jg.grad(lambda x: x + draw())(1.0) == 1  # this runs every time
+
+
+def test_a_generator_that_vmap_is_given_is_watched_too():
+    with raises_here(jg.TraceError, r"jg\.random"):
+        jg.vmap(lambda x, rng: x + rng.random(), (0, None))(np.ones(2), np.random.default_rng(0))
+
+
+@pytest.mark.parametrize("transform", [lambda f: jg.jit(f, "numpy"), jg.vmap])
+def test_a_draw_on_another_thread_is_not_blamed_on_the_function(transform):
+    with concurrent.futures.ThreadPoolExecutor(1) as loader:
+        load = functools.cache(lambda: loader.submit(lambda: np.random.default_rng().random() + np.random.rand()))
+        assert transform(lambda x: (load().result(), x + 1)[1])(np.ones(1)) == 2
+        with raises_here(jg.TraceError, r"jg\.random"):
+            transform(lambda x: x + np.random.rand())(np.ones(1))
+
+
+def test_a_thread_that_goes_on_drawing_is_a_warning(monkeypatch):
+    with concurrent.futures.ThreadPoolExecutor(1) as loader:
+        monkeypatch.setattr("time.sleep", lambda seconds: loader.submit(np.random.rand).result())
+        with pytest.warns(RuntimeWarning, match="another thread"):
+            assert jg.jit(lambda x: (loader.submit(np.random.rand).result(), x + 1)[1], "numpy")(1.0) == 2
+
+
+def test_tracing_leaves_pythons_random_module_as_it_found_it(monkeypatch):
+    monkeypatch.setattr(random.Random, "seed", seed := lambda self, a=None: None)
+    jg.jit(np.negative, "numpy")(1.0)
+    assert random.Random.seed is seed and random._urandom is os.urandom
 
 
 def test_a_variable_may_be_drawn_on_first_use():
