@@ -13,7 +13,7 @@ from jitgrad.backends.cuda.array import Borrowed, DeviceArray
 from jitgrad.backends.cuda.launch import STREAM
 from jitgrad.errors import error
 from jitgrad.graph.node import Shape
-from jitgrad.lower.layout import contiguous, squeezed
+from jitgrad.lower.layout import Layout, is_ordered
 from jitgrad.lower.program import Access, Buffer, Program, copy_of
 from jitgrad.trace.inputs import clean_array, supported
 
@@ -37,7 +37,7 @@ def _usable(array: Borrowed, strides: Shape | None) -> Any:
 
 @functools.lru_cache(maxsize=1024)
 def _is_compact(shape: Shape, strides: Shape) -> bool:
-    return 0 in shape or squeezed(strides, shape) == squeezed(contiguous(shape).strides, shape)
+    return 0 in shape or is_ordered(Layout(0, strides), shape)
 
 
 _dtype = functools.cache(supported)
@@ -82,5 +82,6 @@ def _reader(leaf: Any) -> Callable[[Any], Any]:
 
 
 def as_argument(leaf: Any) -> Any:
+    """A `DeviceArray`, a `Borrowed` array or a NumPy array, in C order."""
     reader = _readers.get(type(leaf)) or _readers.setdefault(type(leaf), _reader(leaf))
     return reader(leaf)

@@ -12,6 +12,7 @@ from jitgrad.backends.cuda.launch import STREAM
 from jitgrad.graph.node import Shape
 
 _DLPACK_CUDA = 2
+_IN_PLACE = ("fill", "sort", "put", "resize", "partition")  # methods that would change only a copy
 
 
 class Borrowed(NamedTuple):
@@ -95,11 +96,7 @@ class DeviceArray(NDArrayOperatorsMixin):
 
     def __getattr__(self, name: str) -> Any:
         """NumPy's methods, such as `argmax`, work on a copy."""
-        if (
-            name.startswith("_")
-            or name in ("fill", "sort", "put", "resize", "partition")
-            or not hasattr(np.ndarray, name)
-        ):
+        if name.startswith("_") or name in _IN_PLACE or not hasattr(np.ndarray, name):
             raise AttributeError(f"'DeviceArray' object has no attribute {name!r}")
         return getattr(self.numpy(), name)
 
@@ -125,9 +122,8 @@ class DeviceArray(NDArrayOperatorsMixin):
         return format(self._value(), specification)
 
     def __repr__(self) -> str:
-        return (
-            f"DeviceArray({np.array2string(self.numpy(), separator=', ', prefix='DeviceArray(')}, dtype={self.dtype})"
-        )
+        values = np.array2string(self.numpy(), separator=", ", prefix="DeviceArray(")
+        return f"DeviceArray({values}, dtype={self.dtype})"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return np.array, (self.numpy(),)

@@ -6,9 +6,10 @@ import numpy as np
 
 from jitgrad.backends.attention import dtypes_of, matrices_of, sizes_of
 from jitgrad.backends.cuda.launch import Kernel, Launch
-from jitgrad.backends.cuda.source import address_of
+from jitgrad.backends.cuda.source import place_of
 from jitgrad.backends.cuda.tasks import Planner
-from jitgrad.backends.cuda.tuning import BLOCK, ceiling
+from jitgrad.backends.cuda.tuning import BLOCK, power_of_two
+from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import Routine, whole
 
 PATCH = 4  # a thread holds a square of this many scores a side
@@ -25,7 +26,7 @@ def kernel_of(role: str, dtypes: dict[str, str], features: int, rank: int) -> tu
     Its own source only finds the block's head, among `rank` batch axes, and that head's matrices.
     """
     dtype, across = dtypes["q"], THREADS_ACROSS[dtypes["q"]]
-    columns = min(_MOST_COLUMNS, 1 << (ceiling(features, across) - 1).bit_length())
+    columns = min(_MOST_COLUMNS, power_of_two(ceiling(features, across)))
     sizes = ["queries", "keys", "features", "values", "causal"]
     parameters = ["scale", *sizes, "tiles", "chunks", *(f"length{axis}" for axis in range(rank))]
     lines = ["rest, chunk = divided(block_number(), chunks)", "rest, tile = divided(rest, tiles)"]
@@ -67,9 +68,7 @@ def plan(routine: Routine, planner: Planner) -> None:
         tiles, chunks = ceiling(rows, across * PATCH), ceiling(features, width)
         words = [*sizes, routine.options["causal"], tiles, chunks, *batch]
         for access in used.values():
-            assert access.buffer
-            words += [planner.locate(access.buffer).base, address_of(access, planner.locate)]
-            words += [stride * access.buffer.dtype.itemsize for stride in access.strides]
+            words += [*place_of(access, planner.locate), *(stride * access.itemsize for stride in access.strides)]
         arguments = dtype.type(routine.options["scale"]), *map(np.int64, words)
         written = [used[name].buffer for name in ("result", *also_written)]
         read = [access.buffer for access in used.values() if access.buffer not in written]

@@ -10,13 +10,11 @@ from ctypes import c_int64, c_void_p
 import numpy as np
 from cuda import pathfinder
 
-from jitgrad.backends.cuda.launch import LibraryFactoring, LibraryProduct, LibrarySolve
+from jitgrad.backends.cuda.launch import LibraryFactoring, LibraryProduct, LibrarySolve, LibraryWork
 from jitgrad.errors import BackendError
 
 WORKSPACE_BYTES = 4 << 20
 LOWER = 0  # its own lower triangle, of a matrix ordered by columns
-
-Work = LibraryProduct | LibrarySolve | LibraryFactoring
 
 _lock = threading.Lock()
 
@@ -91,7 +89,7 @@ def provides(work: object) -> bool:
     return isinstance(work, LibraryProduct | LibrarySolve)
 
 
-def _start(work: Work) -> None:
+def _start(work: LibraryWork) -> None:
     if isinstance(work, LibraryProduct):
         _multiply(work)
     elif isinstance(work, LibrarySolve):
@@ -101,7 +99,7 @@ def _start(work: Work) -> None:
 
 
 @contextmanager
-def on_stream(stream: int, workspace: int) -> Iterator[Callable[[Work], None]]:
+def on_stream(stream: int, workspace: int) -> Iterator[Callable[[LibraryWork], None]]:
     with _lock:
         _call("cublasSetStream_v2", _handle(), c_void_p(stream))  # this resets the workspace, so it comes first
         _call("cublasSetWorkspace_v2", _handle(), c_void_p(workspace), ctypes.c_size_t(WORKSPACE_BYTES))

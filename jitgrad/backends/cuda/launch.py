@@ -18,6 +18,8 @@ class Kernel(NamedTuple):
 
 
 class Launch(NamedTuple):
+    """A kernel of ours, on a grid of one axis."""
+
     kernel: Kernel
     blocks: int
     threads: int
@@ -84,6 +86,12 @@ class LibraryFactoring(NamedTuple):
     extra: int  # the address of the pivots, or of the eigenvalues
 
 
+LibraryWork = LibraryProduct | LibrarySolve | LibraryFactoring
+Work = Launch | LibraryWork
+
+
 class Task(NamedTuple):
-    work: Launch | LibraryProduct | LibrarySolve | LibraryFactoring
+    """A node of a graph."""
+
+    work: Work
     after: tuple[int, ...]  # earlier tasks

@@ -1,6 +1,7 @@
 """The source of an instruction's kernels, for people to read. It needs no GPU."""
 
 from jitgrad.backends.cuda import device
+from jitgrad.backends.cuda.dispatch import plan
 from jitgrad.backends.cuda.launch import Launch
 from jitgrad.backends.cuda.mailbox import WORD
 from jitgrad.backends.cuda.source import Place, fixed_launch
@@ -22,8 +23,9 @@ def _largest_cluster() -> int:
 
 
 def source_of(program: Program, instruction: Fused | Matmul | Routine) -> str:
+    """Each kernel that the instruction launches, under its grid."""
     planner = Planner(program, _locate, WORD, _largest_cluster(), fixed_launch("begin_call", 0, 0, 0, 0))
-    planner.compute(instruction)
+    plan(instruction, planner)
     return "\n".join(
         f"# {work.blocks} blocks of {work.threads} threads\n{work.kernel.source}"
         if isinstance(work, Launch)

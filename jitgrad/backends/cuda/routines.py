@@ -1,4 +1,4 @@
-"""Turns routines into tasks: our own kernels for scans, sorts and attention; cuSOLVER or cuBLAS for the rest.
+"""Turns routines into tasks: our own kernels for scans and sorts; cuSOLVER or cuBLAS for the rest.
 
 The libraries work in place, so an input is first copied to the output, whose address does not move between calls.
 """
@@ -7,13 +7,12 @@ import math
 
 import numpy as np
 
-from jitgrad.backends.cuda import attention
 from jitgrad.backends.cuda.launch import Kernel, Launch, LibraryFactoring, LibrarySolve, Stack
-from jitgrad.backends.cuda.source import address_of
+from jitgrad.backends.cuda.source import address_of, place_of
 from jitgrad.backends.cuda.tasks import Planner
-from jitgrad.backends.cuda.tuning import BLOCK, WARP, ceiling
+from jitgrad.backends.cuda.tuning import BLOCK, WARP, power_of_two
 from jitgrad.graph.build import INDEX
-from jitgrad.lower.layout import contiguous
+from jitgrad.lower.layout import ceiling, contiguous
 from jitgrad.lower.program import Access, Buffer, Fused, Routine, Step, copy_of, whole
 
 SCAN_UNROLL = 4  # neighbours that a thread of a scan takes at once
@@ -26,6 +25,7 @@ _STATUS = np.dtype(np.int32)
 
 
 def launch(recipe: str, threads: int, *words: int, block: int = BLOCK) -> Launch:
+    """At least so many threads of the kernel that a call in `native.routines` makes."""
     source = f"from jitgrad.backends.cuda.native import routines\nkernel = routines.{recipe}\n"
     blocks, size = ceiling(threads, block), min(block, ceiling(threads, WARP) * WARP)
     return Launch(Kernel(source, ("int64",) * len(words), BLOCK), blocks, size, tuple(map(np.int64, words)))
@@ -35,23 +35,17 @@ def _address(planner: Planner, buffer: Buffer | None) -> int:
     return planner.locate(buffer).address if buffer else 0
 
 
-def _moving(planner: Planner, access: Access) -> tuple[int, int]:
-    """The two words through which a kernel finds any buffer."""
-    assert access.buffer
-    return planner.locate(access.buffer).base, address_of(access, planner.locate)
-
-
 def _scan(planner: Planner, source: Access, target: Buffer, length: int, op: str) -> None:
     """A long row takes three steps: the total of each part, a scan of those, and the parts again."""
     rows = math.prod(target.shape) // length
     wide = np.dtype(np.float64) if target.dtype.kind == "f" else INDEX
     part = length if rows >= _ROWS_THAT_FILL else min(length, LONGEST_WALK)
-    team, parts = min(WARP, 1 << (ceiling(part, SCAN_UNROLL) - 1).bit_length()), ceiling(length, part)
+    team, parts = min(WARP, power_of_two(ceiling(part, SCAN_UNROLL))), ceiling(length, part)
 
     def walk(target: Buffer | None, carries: Buffer | None, totals: Buffer | None) -> None:
-        addresses = (_address(planner, x) for x in (target, carries, totals))
-        work = launch(recipe, rows * parts * team, *_moving(planner, source), *addresses, rows, length, part, team)
-        planner.add(work, filter(None, [source.buffer, carries]), filter(None, [target, totals]))
+        addresses = *place_of(source, planner.locate), *(_address(planner, x) for x in (target, carries, totals))
+        work = launch(recipe, rows * parts * team, *addresses, rows, length, part, team)
+        planner.add(work, [source.buffer, carries], [target, totals])
 
     recipe, carries = f"scan({op!r}, {target.dtype.name!r}, {wide.name!r})", None
     if parts > 1:
@@ -63,15 +57,14 @@ def _scan(planner: Planner, source: Access, target: Buffer, length: int, op: str
 
 def argsort(planner: Planner, source: Access, order: Buffer, ordered: Buffer | None = None) -> None:
     """Passes go back and forth between two pairs of keys and places, and the last one ends in `order` and `ordered`."""
-    assert source.buffer
-    count, length, dtype = math.prod(order.shape), order.shape[-1], source.buffer.dtype
+    count, length, dtype = math.prod(order.shape), order.shape[-1], source.memory.dtype
     merges, places = (ceiling(length, SORTED_RUN) - 1).bit_length(), None
     for done, left in enumerate(range(merges, -1, -1)):
         keys = planner.spare(("keys", left % 2, count, dtype), (count,), dtype) if left else ordered
         moved = planner.spare(("places", count), (count,), INDEX) if left % 2 else order
-        words = *_moving(planner, source), *(_address(planner, x) for x in (places, keys, moved))
+        words = *place_of(source, planner.locate), *(_address(planner, x) for x in (places, keys, moved))
         work = launch(f"sort({dtype.name!r})", count, *words, count, length, SORTED_RUN << done >> 1)
-        planner.add(work, filter(None, [source.buffer, places]), filter(None, [keys, moved]))
+        planner.add(work, [source.buffer, places], [keys, moved])
         source, places = whole(keys or order), moved
 
 
@@ -81,11 +74,10 @@ def _is_batched(count: int, side: int) -> bool:
 
 def _stack(planner: Planner, access: Access, shape: tuple[int, ...], side: int) -> tuple[Stack, list[Buffer | None]]:
     """Matrices at a fixed address, and the buffers to wait for. Batched calls want a table of each one's address."""
-    assert access.buffer
-    count, stride = math.prod(shape[:-2]), math.prod(shape[-2:]) * access.buffer.dtype.itemsize
+    count, stride = math.prod(shape[:-2]), math.prod(shape[-2:]) * access.itemsize
     start = address_of(access, planner.locate)
     table = planner.positions(start, (count,), (stride,)) if _is_batched(count, side) else None
-    return Stack(start, stride, count, _address(planner, table)), [access.buffer, *filter(None, [table])]
+    return Stack(start, stride, count, _address(planner, table)), [access.buffer, table]
 
 
 def _factorise(
@@ -95,7 +87,7 @@ def _factorise(
     planner.compute(copy_of(source, matrices))
     stack, reads = _stack(planner, whole(matrices), matrices.shape, side)
     call = LibraryFactoring(name, stack, side, matrices.dtype, _address(planner, status), _address(planner, extra))
-    planner.add(call, reads, filter(None, [matrices, status, extra]))
+    planner.add(call, reads, [matrices, status, extra])
 
 
 def _swapped(access: Access) -> Access:
@@ -137,7 +129,7 @@ def _lu(planner: Planner, source: Access, factors: Buffer, order: Buffer, signs:
     pivots, status = (planner.spare((x.shape, _STATUS), x.shape, _STATUS) for x in (order, signs))
     _factorise(planner, "lu", source, factors, status, pivots)
     count, side, dtype = math.prod(signs.shape), order.shape[-1], signs.dtype.name
-    words, size = (*_moving(planner, source), _address(planner, factors)), math.prod(factors.shape)
+    words, size = (*place_of(source, planner.locate), _address(planner, factors)), math.prod(factors.shape)
     if _is_batched(count, side):
         block = min(BLOCK, ceiling(side, WARP) * WARP)
         work = launch(f"repair({dtype!r})", count * block, *words, _address(planner, pivots), side, block=block)
@@ -167,8 +159,6 @@ def plan(routine: Routine, planner: Planner) -> None:
     outputs = routine.written
     source = routine.inputs[-1]._replace(strides=contiguous(routine.shapes[-1]).strides)
     match routine.name:
-        case "attention" | "attention_gradient":
-            attention.plan(routine, planner)
         case "cumulate":
             _cumulate(planner, source, outputs[0], routine.options["op"])
         case "sort":
@@ -182,5 +172,7 @@ def plan(routine: Routine, planner: Planner) -> None:
             _lu(planner, source, *outputs)
         case "eigh":
             _eigh(planner, source, *outputs)
-        case _:
+        case "triangular_solve":
             _triangular_solve(planner, routine, source)
+        case name:
+            raise NotImplementedError(f"the CUDA backend has no routine named {name}")

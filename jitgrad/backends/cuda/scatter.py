@@ -27,7 +27,7 @@ def _needed(fused: Fused, last: int) -> list[int]:
 
 
 def _read(fused: Fused, numbers: Sequence[int]) -> list[int]:
-    return [x.operand for x in map(fused.steps.__getitem__, numbers) if x.operand >= 0 and x.op != "constant"]
+    return [x.operand for x in map(fused.steps.__getitem__, numbers) if x.is_access]
 
 
 def _storing(fused: Fused, last: int, target: Access, shape: Sequence[int]) -> Fused:
@@ -37,7 +37,7 @@ def _storing(fused: Fused, last: int, target: Access, shape: Sequence[int]) -> F
     steps = [
         step._replace(
             args=tuple(renumbered[arg] for arg in step.args),
-            operand=step.operand if step.op == "constant" or step.operand < 0 else read.index(step.operand),
+            operand=read.index(step.operand) if step.is_access else step.operand,
         )
         for step in map(fused.steps.__getitem__, numbers)
     ]

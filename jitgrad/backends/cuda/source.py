@@ -15,6 +15,7 @@ from jitgrad.backends.cuda.launch import Kernel, Launch
 from jitgrad.backends.cuda.mailbox import WORD
 from jitgrad.backends.passes import Writer, expression, plan_passes
 from jitgrad.graph.elementwise import REDUCTIONS, neutral
+from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import STORES, Access, Buffer, Fused, Matmul
 
 
@@ -29,9 +30,17 @@ class Place(NamedTuple):
 Locate = Callable[[Buffer], Place]
 
 
+def place_of(access: Access, locate: Locate) -> Place:
+    """Where an access starts."""
+    base, address = locate(access.memory)
+    return Place(base, address + access.offset * access.itemsize)
+
+
 def address_of(access: Access, locate: Locate) -> int:
-    assert access.buffer
-    return locate(access.buffer).address + access.offset * access.buffer.dtype.itemsize
+    """Where an access starts, in a buffer that does not move."""
+    base, address = place_of(access, locate)
+    assert not base
+    return address
 
 
 class _Source(Writer):
@@ -60,11 +69,11 @@ class _Source(Writer):
         if access.buffer is None:
             self.word(name, access.offset)
             return
-        base, address = self.locate(access.buffer).base, address_of(access, self.locate)
+        base, address = place_of(access, self.locate)
         self(f"{name} = word_at({self.word(f'{name}_base', base)}) + {self.word(f'{name}_start', address)}")
 
     def address(self, name: str, access: Access, rank: int) -> str:
-        size = access.buffer.dtype.itemsize if access.buffer else 1
+        size = access.itemsize if access.buffer else 1
         terms = [
             f" + i{axis} * {size if stride == 1 else self.word(f'{name}_stride{axis}', stride * size)}"
             for axis, stride in enumerate(access.strides[:rank])
@@ -153,40 +162,31 @@ def _map(write: _Source) -> Launch:
     return write.launch(grid.blocks, grid.threads)
 
 
-def _reduce(write: _Source, largest_cluster: int) -> Launch:
+class _Reduction:
     """A team of threads takes each row, and combines its totals by warp shuffles and shared memory."""
-    fused, steps, rank = write.fused, write.steps, len(write.fused.kept)
-    shape = [*fused.kept, *fused.reduced]
-    if fused.chunk:
-        shape[rank + fused.chunked_axis] = fused.chunk
-    length = math.prod(shape[rank:])
-    passes = plan_passes(steps)
-    grid = tuning.reduce_grid(fused, length, len(passes) - 1, largest_cluster)
-    bits = [str(n) if grid.specialised else write.word(name, n) for name, n in (("low", grid.low), ("high", grid.high))]
-    write(
-        f"member, team, row = team_place({', '.join(bits)}, {grid.cluster})",
-        f"row_live = row < {write.word('rows', math.prod(fused.kept))}",
-    )
-    write("leads, row = row_live & (member == 0), where(row_live, row, rows - 1)")  # spare teams repeat the last row
-    write(f"left = {write.word('length', length)} - member")
-    write.unravel("row", range(rank), shape)
-    start = "" if grid.cached else "start + "
 
-    def position() -> None:
-        write(f"flat, live = {start}member + u * team, (u < {grid.certain}) | (u * team < room)")
-        write.unravel("flat", range(rank, len(shape)), shape)
+    def __init__(self, write: _Source, largest_cluster: int) -> None:
+        self.write, fused = write, write.fused
+        self.shape, self.rank = [*fused.kept, *fused.reduced], len(fused.kept)
         if fused.chunk:
-            index, whole = f"i{rank + fused.chunked_axis}", write.word("whole", fused.reduced[fused.chunked_axis])
+            self.shape[self.rank + fused.chunked_axis] = fused.chunk
+        self.length, self.passes = math.prod(self.shape[self.rank :]), plan_passes(fused.steps)
+        self.grid = grid = tuning.reduce_grid(fused, self.length, len(self.passes) - 1, largest_cluster)
+        self.loads = write.loads(i for i, step in enumerate(fused.steps) if step.inner)
+        bits = {"low": grid.low, "high": grid.high}
+        self.bits = ", ".join(str(n) if grid.specialised else write.word(name, n) for name, n in bits.items())
+
+    def _position(self) -> None:
+        write, fused = self.write, self.write.fused
+        start = "" if self.grid.cached else "start + "
+        write(f"flat, live = {start}member + u * team, (u < {self.grid.certain}) | (u * team < room)")
+        write.unravel("flat", range(self.rank, len(self.shape)), self.shape)
+        if fused.chunk:
+            index, whole = f"i{self.rank + fused.chunked_axis}", write.word("whole", fused.reduced[fused.chunked_axis])
             write(f"{index} += i0 * {write.word('chunk', fused.chunk)}", f"live &= {index} < {whole}")
 
-    loads = write.loads(i for i, step in enumerate(steps) if step.inner)
-    write.reserve(loads, grid.unroll)
-    for dtype in sorted({step.dtype for step in steps if step.op in REDUCTIONS}):
-        write(f"shared_{dtype} = cuda.shared.array({max(grid.threads, tuning.BLOCK)}, {dtype})")
-    if grid.cached:
-        write("room = narrowed(left)")
-        write.preload(loads, grid.unroll, position)
-    for before, loop, reductions in passes:
+    def _pass(self, before: list[int], loop: list[int], reductions: list[int]) -> None:
+        write, grid, steps = self.write, self.grid, self.write.steps
         write.statements(before, "True", "leads")
         for i in reductions:
             write.parameters[f"neutral{i}"] = neutral(steps[i].op, np.dtype(steps[i].dtype))
@@ -194,33 +194,46 @@ def _reduce(write: _Source, largest_cluster: int) -> Launch:
             write.functions.append(f"@device_function\ndef combine{i}(a, b):\n    return {combined}\n\n")
             write(f"total{i} = neutral{i}")
         if not loop and not reductions:
-            continue
+            return
         with write.block(*([] if grid.cached else [f"for start in range(0, length, team * {grid.unroll})"])):
             if not grid.cached:
                 write("room = narrowed(left - start)")
-                write.preload(write.loads(loop), grid.unroll, position)
+                write.preload(write.loads(loop), grid.unroll, self._position)
             with write.block(f"for u in range({grid.unroll})"):
-                position()
-                write.statements(loop, "live", "live & row_live", loads)
-                write(
-                    *(
-                        f"total{i} = combine{i}(total{i}, where(live, v{steps[i].args[0]}, neutral{i}))"
-                        for i in reductions
-                    )
-                )
+                self._position()
+                write.statements(loop, "live", "live & row_live", self.loads)
+                for i in reductions:
+                    write(f"total{i} = combine{i}(total{i}, where(live, v{steps[i].args[0]}, neutral{i}))")
         for i in reductions:
-            write(f"v{i} = team_total(combine{i}, total{i}, neutral{i}, shared_{steps[i].dtype}, {', '.join(bits)})")
+            write(f"v{i} = team_total(combine{i}, total{i}, neutral{i}, shared_{steps[i].dtype}, {self.bits})")
             if grid.cluster > 1:
                 write(f"v{i} = cluster_total(combine{i}, v{i}, neutral{i}, {grid.cluster})")
-    if grid.cluster > 1:
-        write("leave_cluster()")
-    return write.launch(grid.blocks, grid.threads, grid.cluster, grid.resident)
+
+    def launch(self) -> Launch:
+        write, grid = self.write, self.grid
+        write(f"member, team, row = team_place({self.bits}, {grid.cluster})")
+        write(f"row_live = row < {write.word('rows', math.prod(write.fused.kept))}")
+        # Spare teams repeat the last row.
+        write("leads, row = row_live & (member == 0), where(row_live, row, rows - 1)")
+        write(f"left = {write.word('length', self.length)} - member")
+        write.unravel("row", range(self.rank), self.shape)
+        write.reserve(self.loads, grid.unroll)
+        for dtype in sorted({step.dtype for step in write.steps if step.op in REDUCTIONS}):
+            write(f"shared_{dtype} = cuda.shared.array({max(grid.threads, tuning.BLOCK)}, {dtype})")
+        if grid.cached:
+            write("room = narrowed(left)")
+            write.preload(self.loads, grid.unroll, self._position)
+        for each in self.passes:
+            self._pass(*each)
+        if grid.cluster > 1:
+            write("leave_cluster()")
+        return write.launch(grid.blocks, grid.threads, grid.cluster, grid.resident)
 
 
 def _matmul(write: _Source, matmul: Matmul, tables: Sequence[Buffer]) -> Launch:
     *batch, rows, columns = shape = matmul.epilogue.kept
     side, depth = tile = tuning.matmul_tile(matmul)
-    tiles, rank = [*batch, tuning.ceiling(rows, side), tuning.ceiling(columns, side)], len(shape)
+    tiles, rank = [*batch, ceiling(rows, side), ceiling(columns, side)], len(shape)
     size, dtype = matmul.dtype.itemsize, matmul.dtype.name
     # Threads read along whichever axis of each side is adjacent in memory.
     (a_row, a_step), (b_step, b_column) = matmul.a.strides[-2:], matmul.b.strides[-2:]
@@ -250,10 +263,9 @@ def _matmul(write: _Source, matmul: Matmul, tables: Sequence[Buffer]) -> Launch:
 
     first_row = f"a, a_row + top * {WORD}" if tables else "a + top * a_row, a_row"
     sides = f"{first_row}, a_step, rows - top, b + left * b_column, b_column, b_step, columns - left"
-    write.each(
-        side * side // tuning.BLOCK, position, f"multiply(shared, {sides}, depth)", "product = result(shared, cell)"
-    )
-    return write.launch(math.prod(tiles), tuning.BLOCK, resident=1 + (size == 4))
+    cells = side * side // tuning.BLOCK
+    write.each(cells, position, f"multiply(shared, {sides}, depth)", "product = result(shared, cell)")
+    return write.launch(math.prod(tiles), tuning.BLOCK, resident=2 if size == 4 else 1)
 
 
 def launch_of(
@@ -266,7 +278,8 @@ def launch_of(
     if isinstance(instruction, Matmul):
         return _matmul(_Source(instruction.epilogue, locate, halt), instruction, tables)
     write = _Source(instruction, locate, halt)
-    return _reduce(write, largest_cluster) if any(step.op in REDUCTIONS for step in write.steps) else _map(write)
+    reduces = any(step.op in REDUCTIONS for step in write.steps)
+    return _Reduction(write, largest_cluster).launch() if reduces else _map(write)
 
 
 def fixed_launch(name: str, *words: int) -> Launch:

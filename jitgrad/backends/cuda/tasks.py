@@ -5,12 +5,11 @@ import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
 from jitgrad.backends.cuda import tuning
-from jitgrad.backends.cuda.launch import Launch, LibraryProduct, Matrix, Task
+from jitgrad.backends.cuda.launch import Launch, LibraryProduct, Matrix, Task, Work
 from jitgrad.backends.cuda.source import Locate, address_of, launch_of
 from jitgrad.graph.build import INDEX
 from jitgrad.graph.node import Shape
@@ -21,7 +20,6 @@ from jitgrad.lower.program import (
     Fused,
     Matmul,
     Program,
-    Routine,
     Step,
     changes_state,
     copy_of,
@@ -47,11 +45,10 @@ class _Ordering:
         for thing in things:
             if isinstance(thing, Buffer) and thing.kind == "temporary":
                 yield from range(*(bisect.bisect_left(self._starts, thing.offset + n) for n in (0, thing.nbytes)))
-            else:
+            elif thing is not None:
                 yield thing
 
-    def add(self, work: Any, reads: Iterable[object], writes: Iterable[object]) -> None:
-        """`reads` and `writes` are buffers, or anything else that tasks must take turns with."""
+    def add(self, work: Work, reads: Iterable[object], writes: Iterable[object]) -> None:
         reads, writes, number = list(self._keys(reads)), list(self._keys(writes)), len(self.tasks)
         needed = {self._writer[key] for key in (_CALL, *reads, *writes) if key in self._writer}
         needed.update(reader for key in writes for reader in self._readers[key])
@@ -68,19 +65,21 @@ class _Ordering:
         self.tasks.append(Task(work, tuple(after)))
 
 
+def _has_pitch(access: Access, rows: int, columns: int) -> bool:
+    """Whether it is whole rows, or whole columns, that follow each other at some distance."""
+    down, across = access.strides[-2:]
+    return min(access.strides) >= 0 and ((across == 1 and down >= columns) or (down == 1 and across >= rows))
+
+
 def _suits_library(instruction: Matmul) -> bool:
     if instruction.gathered or len(instruction.epilogue.kept) > 3:
         return False
     *_, rows, columns = instruction.epilogue.kept
-    sides = (instruction.a, rows, instruction.depth), (instruction.b, instruction.depth, columns)
     return (
         instruction.epilogue.size * instruction.depth >= tuning.LIBRARY_PRODUCTS
         and min(rows, columns, instruction.depth) >= tuning.LIBRARY_SIDE
-        and all(
-            min(x.strides) >= 0
-            and any(x.strides[i] == 1 and x.strides[j] >= n for i, j, n in ((-1, -2, wide), (-2, -1, high)))
-            for x, high, wide in sides
-        )
+        and _has_pitch(instruction.a, rows, instruction.depth)
+        and _has_pitch(instruction.b, instruction.depth, columns)
     )
 
 
@@ -100,7 +99,8 @@ class Planner:
         self._order = _Ordering(self._starts)
         self.add(begin, [], [_CALL])
 
-    def add(self, work: Any, reads: Iterable[object], writes: Iterable[object]) -> None:
+    def add(self, work: Work, reads: Iterable[object], writes: Iterable[object]) -> None:
+        """`reads` and `writes` are buffers, or anything else that tasks must take turns with. None is passed over."""
         self._order.add(work, reads, writes)
 
     def take(self) -> list[Task]:
@@ -114,22 +114,14 @@ class Planner:
     def answer(self, launch: Launch, scalars: set[Buffer]) -> None:
         self.add(launch, [*scalars, _CHECKS], [])
 
-    def compute(self, instruction: Fused | Matmul | Routine) -> None:
-        if isinstance(instruction, Routine):
-            from jitgrad.backends.cuda import routines  # it builds on this module
-
-            return routines.plan(instruction, self)
-        if isinstance(instruction, Fused) and instruction.reduced and instruction.steps[-1].op == "scatter":
-            from jitgrad.backends.cuda import scatter  # and so does this
-
-            return scatter.plan(instruction, self)
+    def compute(self, instruction: Fused | Matmul) -> None:
+        """Adds a generated kernel. If it scatters, no two of its threads may have one place."""
         if isinstance(instruction, Matmul) and _suits_library(instruction):
             instruction = self._by_library(instruction)
-        guarded = changes_state(instruction)
-        reads = [access.buffer for access in instruction.accesses if access.buffer]
         tables = self._offsets(instruction) if isinstance(instruction, Matmul) else []
-        launch = launch_of(instruction, self.locate, self._halt * guarded, self._largest_cluster, tables)
-        self.add(launch, [*reads, *tables, *[_CHECKS] * guarded], instruction.written)
+        halt, checks = (self._halt, [_CHECKS]) if changes_state(instruction) else (0, [])
+        launch = launch_of(instruction, self.locate, halt, self._largest_cluster, tables)
+        self.add(launch, [*(access.buffer for access in instruction.accesses), *tables, *checks], instruction.written)
 
     def positions(self, start: int, lengths: Shape, strides: tuple[int, ...]) -> Buffer:
         """A table of evenly spaced numbers, which each graph fills once."""
@@ -146,12 +138,12 @@ class Planner:
         return [self.positions(0, x.lengths, tuple(size * n for n in x.strides)) for x in matmul.gathered or ()]
 
     def spare(self, key: object, shape: Shape, dtype: np.dtype) -> Buffer:
+        """Work memory at a fixed address. Tasks that ask by one key share it, and so take turns."""
         return self._spares.setdefault(key, Buffer(-1, "spare", shape, dtype))
 
     def fixed(self, access: Access) -> Access:
-        """cuBLAS cannot look an address up, so what moves from call to call is copied to where it does not."""
-        buffer = access.buffer
-        assert buffer
+        """Only our kernels can look an address up, so what moves from call to call is copied to where it does not."""
+        buffer = access.memory
         if not self.locate(buffer).base:
             return access
         if buffer not in self._copied:

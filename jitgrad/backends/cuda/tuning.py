@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import Fused, Matmul
 from jitgrad.lower.tuning import Tuning
 
@@ -19,11 +20,8 @@ CACHED_WORDS = 32
 LIBRARY_PRODUCTS, LIBRARY_SIDE = 1 << 29, 128
 
 
-def ceiling(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def _power_of_two(at_least: int) -> int:
+def power_of_two(at_least: int) -> int:
+    """The smallest that is no less than the number."""
     return 1 << max(at_least - 1, 0).bit_length()
 
 
@@ -61,7 +59,8 @@ class Grid(NamedTuple):
 
 
 def map_grid(size: int) -> Grid:
-    unroll, threads = 4 if size > 1 << 17 else 1, min(BLOCK, max(WARP, _power_of_two(size)))
+    """The grid of a kernel that reduces nothing."""
+    unroll, threads = 4 if size > 1 << 17 else 1, min(BLOCK, max(WARP, power_of_two(size)))
     return Grid(ceiling(size, threads * unroll), threads, unroll)
 
 
@@ -73,7 +72,7 @@ def _down_columns(fused: Fused) -> bool:
 
 def _team_grid(rows: int, side: int, team: int, unroll: int, length: int, threads: int, cluster: int = 1) -> Grid:
     """`side` neighbouring rows share each warp, and `team` threads of each block in a cluster share a row."""
-    threads = max(team * side, min(threads, max(WARP, _power_of_two(rows * team))))
+    threads = max(team * side, min(threads, max(WARP, power_of_two(rows * team))))
     low = side.bit_length() - 1
     blocks, cached = ceiling(rows, threads // team) * cluster, team * cluster * unroll >= length
     return Grid(blocks, threads, unroll, low, low + team.bit_length() - 1, cached, cluster)
@@ -82,7 +81,7 @@ def _team_grid(rows: int, side: int, team: int, unroll: int, length: int, thread
 def _large_grid(rows: int, length: int, side: int, words: int, passes: int, largest_cluster: int) -> Grid:
     """Keeps many loads in flight, and each row in registers if it is read again: across several blocks, if need be."""
     streamed = max(1, min(8, CACHED_WORDS // 2 // words))
-    team = max(_power_of_two(ceiling(length * words, CACHED_WORDS)), min(SHORTEST_TEAM, _power_of_two(length // 3)))
+    team = max(power_of_two(ceiling(length * words, CACHED_WORDS)), min(SHORTEST_TEAM, power_of_two(length // 3)))
     if team * side > BLOCK and passes == 1:
         return _team_grid(rows, side, BLOCK // side, streamed, length, BLOCK)
     clusters = side == 1 and largest_cluster > 1
@@ -92,23 +91,24 @@ def _large_grid(rows: int, length: int, side: int, words: int, passes: int, larg
     unroll = ceiling(length, team * cluster)
     if unroll * words * threads > CACHED_WORDS * LARGEST_BLOCK:
         return _team_grid(rows, side, LARGEST_BLOCK // side, streamed, length, BLOCK)
-    return _team_grid(rows, side, team, unroll + (unroll > 4) * (unroll % 2), length, BLOCK, cluster)
+    return _team_grid(rows, side, team, unroll + unroll % 2 if unroll > 4 else unroll, length, BLOCK, cluster)
 
 
 def reduce_grid(fused: Fused, length: int, passes: int, largest_cluster: int) -> Grid:
+    """The grid of a kernel that walks rows of this length, `passes` times."""
     rows = math.prod(fused.kept)
     loads = (step for step in fused.steps if step.inner and step.op == "load")
     words = max(1, sum(ceiling(np.dtype(step.dtype).itemsize, 4) for step in loads))
     large = rows * length > 1 << 18
-    side = min(WARP if large else 8, _power_of_two(fused.kept[-1])) if _down_columns(fused) else 1
+    side = min(WARP if large else 8, power_of_two(fused.kept[-1])) if _down_columns(fused) else 1
     if large:
         grid = _large_grid(rows, length, side, words, passes, largest_cluster)
         light = grid.unroll * words <= CACHED_WORDS and len(fused.steps) <= 40
         certain = length // (grid.cluster << grid.high - grid.low) if grid.cached else 0
         return grid._replace(certain=certain, resident=LARGEST_BLOCK // grid.threads if light else 1, specialised=True)
     # Small work is spread thin to end sooner.
-    team = min(_power_of_two(length), (BLOCK if length * side <= 4 * BLOCK else LARGEST_BLOCK) // side)
-    unroll = min(_power_of_two(ceiling(length, team)), _power_of_two(CACHED_WORDS // 2 // words + 1) // 2 or 1)
+    team = min(power_of_two(length), (BLOCK if length * side <= 4 * BLOCK else LARGEST_BLOCK) // side)
+    unroll = min(power_of_two(ceiling(length, team)), power_of_two(CACHED_WORDS // 2 // words + 1) // 2 or 1)
     return _team_grid(rows, side, team, unroll, length, BLOCK)
 
 
@@ -122,14 +122,8 @@ class Tile(NamedTuple):
 def matmul_tile(matmul: Matmul) -> Tile:
     """The largest tile that fills the card. A smaller one shares its inner axis among more of the block's threads."""
     *batch, rows, columns = matmul.epilogue.kept
-    side = next(
-        (
-            side
-            for side, blocks in ((64, 2 * FULL_GRID), (32, FULL_GRID))
-            if min(rows, columns) > side // 2
-            and math.prod(batch) * ceiling(rows, side) * ceiling(columns, side) >= blocks
-        ),
-        16,
-    )
-    deepest = {64: 128, 32: 256, 16: 1024 if matmul.depth > 128 else 512}[side] // matmul.dtype.itemsize
-    return Tile(side, deepest)
+    for side, fewest_blocks, depth_bytes in ((64, 2 * FULL_GRID, 128), (32, FULL_GRID, 256)):
+        blocks = math.prod(batch) * ceiling(rows, side) * ceiling(columns, side)
+        if min(rows, columns) > side // 2 and blocks >= fewest_blocks:
+            return Tile(side, depth_bytes // matmul.dtype.itemsize)
+    return Tile(16, (1024 if matmul.depth > 128 else 512) // matmul.dtype.itemsize)

@@ -126,6 +126,15 @@ def results_read_like_arrays_and_go_back_in():
     assert_same(jg.jit(lambda x: x + 1)(second), np.array([1.0, 7, 13]))
 
 
+def attention_sorts_and_scans_match_numpy():
+    def function(q, k, v):
+        gradients = jg.grad(lambda *x: (nn.attention(*x, causal=True) ** 2).sum(), (0, 1, 2))(q, k, v)
+        return gradients, np.sort(q.ravel()), np.argsort(k.ravel()), v.cumsum(1)
+
+    args = [normal(1, 35, 3, seed=seed) for seed in range(3)]
+    assert_same(jg.jit(function, "cuda")(*args), jg.jit(function, "numpy")(*args), tolerance=1e-10)
+
+
 SCENARIOS = [
     training_follows_the_reference,
     a_model_moves_between_the_gpu_and_the_cpu,
@@ -139,6 +148,9 @@ SCENARIOS = [
     results_read_like_arrays_and_go_back_in,
 ]
 
+# The simulator has quicker tests of the rest.
+ON_A_GPU = [*SCENARIOS, attention_sorts_and_scans_match_numpy]
+
 if __name__ == "__main__":  # for compute-sanitizer
-    for scenario in SCENARIOS:
+    for scenario in ON_A_GPU:
         scenario()

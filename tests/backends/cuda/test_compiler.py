@@ -9,6 +9,7 @@ import jitgrad as jg
 from jitgrad import nn, optim
 from jitgrad.backends import numpy as reference
 from jitgrad.backends.cuda import TUNING, source, tuning
+from jitgrad.backends.cuda.dispatch import plan
 from jitgrad.backends.cuda.launch import Launch
 from jitgrad.backends.cuda.tasks import Planner
 from jitgrad.graph import build
@@ -34,7 +35,7 @@ def kernels_of(program, cluster=1):
         if isinstance(instruction, Check):
             planner.check(check, instruction)
         elif not isinstance(instruction, Jump):
-            planner.compute(instruction)
+            plan(instruction, planner)
     return list(dict.fromkeys(task.work.kernel for task in planner.take()[1:] if isinstance(task.work, Launch)))
 
 

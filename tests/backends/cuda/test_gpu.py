@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-from backends.cuda.scenarios import LABELS, SCENARIOS, X, classifier, values
+from backends.cuda.scenarios import LABELS, ON_A_GPU, X, classifier, values
 from isolation import isolated
 from oracles import assert_same, normal
 
@@ -25,7 +25,7 @@ def assert_close(found, expected, tolerance):
     assert np.linalg.norm(np.asarray(found) - expected) <= tolerance * np.linalg.norm(expected)
 
 
-@pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.parametrize("scenario", ON_A_GPU)
 def test_on_a_gpu(scenario):
     scenario()
 
