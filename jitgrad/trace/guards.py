@@ -33,7 +33,7 @@ SAMPLES, SAMPLE_BYTES = 64, 64
 WHOLE_CONTAINER_ITEMS = 1024
 
 _STANDARD_FOLDER = os.path.dirname(inspect.__file__)
-_LIBRARIES = {"numpy", "scipy", "pandas", "numba", "torch", "jax", "cupy", "optree", "tqdm"}
+_LIBRARIES = {"numpy", "scipy", "pandas", "numba", "torch", "jax", "cupy", "optree", "tqdm", "pytest", "_pytest"}
 VALUES = (type(None), bool, int, float, complex, str, bytes, np.generic, np.dtype, range)
 _MISSING = object()
 # The methods that syntax calls without naming them. An array has nearly all.
