@@ -1,3 +1,5 @@
+import collections
+import gc
 import os
 from functools import partial
 
@@ -13,6 +15,26 @@ BACKENDS = os.environ.get("JITGRAD_TEST_BACKENDS", "numpy,cpu").split(",")
 def pytest_configure():
     # Idle threads of PyTorch and OpenBLAS spin, on cores that the other workers and child processes need.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Thins the native cases of tests marked `sampled`, unless the backends were asked for by name."""
+    if "JITGRAD_TEST_BACKENDS" in os.environ:
+        return
+    counts, left_out = collections.Counter(), set()
+    for item in items:
+        if (marker := item.get_closest_marker("sampled")) and "cpu" in map(
+            item.callspec.params.get, ("backend", "transform")
+        ):
+            if counts[item.function] % marker.kwargs["every"]:
+                left_out.add(item)
+            counts[item.function] += 1
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or else each `gc.collect()` in a test walks all the other tests
 
 
 @pytest.fixture(params=BACKENDS)

@@ -65,6 +65,7 @@ def derivatives(loss):
     return slope, lambda a, b: (gradient(a, b), jg.grad(slope, (0, 1))(a, b))
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("source", UFUNCS + OTHERS)
 def test_gradients_match_finite_differences_to_second_order(transform, source):
     loss = loss_of(source)

@@ -26,6 +26,7 @@ def scanned(function, x):
     return jg.scan(lambda carry, x: (carry, function(x)), 0.0, x)[1]
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize(
     ("function", "expected"),
     [

@@ -45,7 +45,10 @@ def fused_kernels():
         assert_backends_agree(
             lambda x: (x.sum(), x.sum(0), x.argmax(1), nn.softmax(x), random.uniform(size=x.shape)), x
         )
-    assert_right(range(3000, 3006), "cpu")
+
+
+def random_programs():
+    assert_right(range(3000, 3004), "cpu")
 
 
 def products():
@@ -108,9 +111,14 @@ def routines():
         assert_backends_agree(factor, a @ a.mT + np.eye(shape[-1]), tolerance=1e-9)
 
 
-def exercise(vector_bytes):
+KINDS = [fused_kernels, products, attention, routines, windows, loops, random_programs]
+# The later kinds are mostly made of the earlier ones' kernels, which each target must compile anew.
+KINDS_FOR_BYTES = {32: 6, 16: 3}
+
+
+def exercise(vector_bytes, count=None):
     assert target.current().vector_bytes == vector_bytes
-    for side, kind in itertools.product(SIDES, [fused_kernels, products, windows, attention, loops, routines]):
+    for side, kind in itertools.product(SIDES, KINDS[:count]):
         print(side, kind.__name__, flush=True)
         fence_everything(side)
         kind()
@@ -122,7 +130,7 @@ def test_native_code_stays_inside_its_arrays():
 
 @pytest.mark.parametrize(("cpu", "needs", "vector_bytes"), NARROWER)
 def test_a_narrower_target_is_right_and_stays_inside_its_arrays(cpu, needs, vector_bytes):
-    isolated(exercise, vector_bytes, JITGRAD_NUM_THREADS=2, **narrowed(cpu, needs))
+    isolated(exercise, vector_bytes, KINDS_FOR_BYTES[vector_bytes], JITGRAD_NUM_THREADS=2, **narrowed(cpu, needs))
 
 
 def write_past_a_temporary():

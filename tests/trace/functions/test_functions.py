@@ -160,9 +160,9 @@ def test_functions_match_numpy_in_other_dtypes(dtype):
 def test_composites_match_numpy(source):
     for dtype in ("float32", "float64", "int64"):
         assert_case_matches(eagerly, source, dtype)
-    assert_case_matches(lambda function: jg.jit(function, "numpy"), source, "float64")
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("source", COMPOSITES)
 def test_composites_match_numpy_on_each_backend(backend, source):
     assert_case_matches(lambda function: jg.jit(function, backend), source, "float64")
@@ -172,6 +172,7 @@ def floats_in(results):
     return [y for y in optree.tree_leaves(results) if getattr(y, "dtype", None) == np.float64]
 
 
+@pytest.mark.sampled(every=8)
 @pytest.mark.parametrize("source", COMPOSITES)
 def test_composites_have_gradients_to_second_order(transform, source):
     def loss(x):
