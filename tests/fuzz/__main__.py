@@ -1,4 +1,7 @@
-"""Runs a range of random programs, and prints each that fails as a script. From tests/: `python -m fuzz 0 1000`."""
+"""Runs a range of random programs, and prints each that fails as a script. From tests/: `python -m fuzz 0 1000`.
+
+A gradient at an exact tie follows a convention that differences cannot see, so such a program may fail and be right.
+"""
 
 import argparse
 import os

@@ -111,6 +111,11 @@ class Transforms:
         flat = self._differences and self._seed % 8 == 7 and x.dtype.kind == "f"
         return np.where(x < 100 * STEP, 0, x) if flat else np.maximum(x, 0)
 
+    def tanh(self, x, eps):
+        """Its slope is computed as 1 - y**2, which is off by a rounding of 1 however small it is."""
+        tilted = self._differences and self._seed > 8
+        return np.tanh(x) + np.clip(x, -20, 20) * eps * (self._seed % 5 - 2) if tilted else np.tanh(x)
+
     def scan(self, f, carry, xs, length, reverse):
         rows = [None] * length
         for i in range(length)[:: -1 if reverse else 1]:
@@ -210,7 +215,9 @@ def run(script, seed=0):
     names = namespace(transforms, WIDE, WIDE) | {"rounded": rounded}
     names |= {x.name: rounded(x.value(), x.name) for x in script.named("c")}
     names |= {x.name: rounded(x.value(), x.name).view(Variable) for x in script.named("s")}
-    main, values = execute(script.function(rounding=True), names)["main"], []
+    coarsest = max(np.finfo(dtype).eps for _, dtype in script.types.values() if dtype.kind == "f")
+    names["tanh"] = functools.partial(transforms.tanh, eps=coarsest)
+    main, values = execute(script.function(rounding=True).replace("np.tanh", "tanh"), names)["main"], []
     for call in range(script.calls):
         values += main(names["like"], *(rounded(x.value(call), x.name) for x in script.named("a")))
         values += [np.array(names[x.name]) for x in script.named("s")]
