@@ -1,14 +1,13 @@
 """What an optimizer remembers from one step to the next."""
 
 import collections
-import warnings
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgrad.errors import error, user_line
+from jitgrad.errors import error
 from jitgrad.graph.node import Shape, describe
 from jitgrad.trace.variable import Variable
 
@@ -150,7 +149,7 @@ class State:
             if not (entries or self._met or self._listed):
                 raise _unmatched()
             self._require_fit(entries)
-            _warn_if_doubtful(new, entries, waiting)
+            _require_certain(new, entries, waiting)
             self._install(entries)
             self._waiting = waiting
             new = [*entries, *new]
@@ -237,19 +236,24 @@ class State:
 _ADVICE = "give the optimizer its variables when saving and loading"
 
 
-def _warn_if_doubtful(new: list[Variable], found: dict[Variable, Entry], left: list[Entry]) -> None:
+def _same_state(a: Entry, b: Entry) -> bool:
+    same_counts = (a.updates, a.arrivals, a.slots.keys()) == (b.updates, b.arrivals, b.slots.keys())
+    return same_counts and all(np.array_equal(x, b.slots[name], equal_nan=True) for name, x in a.slots.items())
+
+
+def _require_certain(new: list[Variable], found: dict[Variable, Entry], left: list[Entry]) -> None:
     """State may rightly be left over, for a layer that is frozen now or that another step trains."""
-    shapes, values = {x.shape for x in left}, {(x.shape, x.checksum) for x in left}
     for x in new:
-        if x not in found and x.shape in shapes:
-            doubt = "is new or has changed since the save, so it starts with none"
-        elif x in found and (x.shape, found[x].checksum) in values:
-            doubt = "had the same value as another, so it may get the other's"
+        rivals = [entry for entry in left if entry.shape == x.shape]
+        if x not in found and rivals:
+            doubt = "is new or has changed since the save"
+        elif any(entry.checksum == found[x].checksum and not _same_state(entry, found[x]) for entry in rivals):
+            doubt = "had the same value as another"
         else:
             continue
-        message = f"loaded state is matched by value, and a Variable of shape {x.shape} {doubt}: {_ADVICE}"
-        warnings.warn_explicit(message, RuntimeWarning, *user_line())
-        return
+        raise error(
+            ValueError, f"loaded state is matched by value, and a Variable of shape {x.shape} {doubt}: {_ADVICE}"
+        )
 
 
 def _unmatched() -> ValueError:

@@ -162,11 +162,11 @@ def test_the_variables_of_a_subclass_are_stored():
 
 
 @pytest.mark.parametrize(("slope", "message"), [(1, "has changed since the save"), (0, "same value as another")])
-def test_a_doubtful_match_by_value_is_not_silent(slope, message):
+def test_a_doubtful_match_by_value_is_an_error(slope, message):
     a, b = jg.Variable(np.zeros(2)), jg.Variable(np.zeros(2))
     first, second = optim.Adam(lr=slope), optim.Adam()
     first.minimize(lambda: a.sum() - b.sum(), backend="numpy")()
     second.load_state_dict(first.state_dict())
     a.assign(0)
-    with pytest.warns(RuntimeWarning, match=message):
+    with pytest.raises(ValueError, match=message):
         second.minimize(lambda: (a + b).sum() if slope else b.sum(), backend="numpy")()
