@@ -7,6 +7,7 @@ fine-tuning of a pretrained model.
 
 import argparse
 import json
+import os
 import sys
 from dataclasses import asdict
 from importlib.util import find_spec
@@ -28,6 +29,15 @@ NAMED_SIZES = {
 SET_HELP = "replace sizes by name, as in width=96 channels=8,24: " + "; ".join(
     f"{name} has {', '.join(keys)}" for name, keys in NAMED_SIZES.items()
 )
+
+AVX2 = {
+    "NUMBA_CPU_NAME": "haswell",
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
+}
 
 
 def positive_integer(text: str) -> int:
@@ -60,6 +70,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--batch", type=positive_integer, help="replace a network's batch size")
     add("--sizes", type=sizes, help=SIZES_HELP)
     add("--set", type=named_size, nargs="+", default=[], metavar="NAME=SIZE", help=SET_HELP)
+    add("--avx2", action="store_true", help="hold every framework to AVX2; for one thread, run under `taskset -c 0`")
     add("--dtype", choices=["float32", "float64"], help="replace the dtype")
     return parser
 
@@ -96,6 +107,7 @@ def main() -> int:
     parser = make_parser()
     arguments = parser.parse_args()
     device = arguments.device
+    os.environ.update(AVX2 if arguments.avx2 else {})
     changes = {key: value for key in ("batch", "sizes", "dtype") if (value := getattr(arguments, key))}
     changes |= dict(arguments.set)
     available = [
@@ -113,7 +125,8 @@ def main() -> int:
     results = measure_all(workloads, names, device, arguments.seconds, arguments.rounds)
     rows = {name: report.summarize(workloads[name], rounds) for name, rounds in results.items()}
     machine = report.machine(names, device)
-    method = {"device": device, "rounds": arguments.rounds, "seconds": arguments.seconds} | changes
+    method = {"device": device, "rounds": arguments.rounds, "seconds": arguments.seconds, "avx2": arguments.avx2}
+    method |= changes
     print(report.facts("\nMachine", machine))
     print(report.facts("Median microseconds a call", method))
     print("\n" + report.tables(rows))
