@@ -161,40 +161,47 @@ def _step(node: Node, moved: set[Node], totals: _Totals, picked: dict[Node, dict
     chosen = mask is not None and node in totals.chosen
     if chosen or node.op == "where":
         totals.chosen.update(operands)
-    inputs, masks = operands, [mask if _name(node) in ELEMENTWISE_RULES else None] * len(operands)
-    if picks_from_risky(node, moved):
+    if picks_from_risky(node, moved):  # the rule, applied to ones, counts the times that each element was picked
         picks = build.constant(1, node.dtype, node.shape) if mask is None else build.cast(mask, node.dtype)
         gradient, count = (rule(Array(y), Array(node), *map(Array, operands), **options)[0] for y in (dy, picks))
         totals.add(operands[0], gradient.node, count.node)
         totals.chosen.add(operands[0])
         return
-    if gate := gate_of(node, moved):
-        masks = [gate if mask is None else build.elementwise("bitwise_and", mask, gate)] * 2
-    elif mask is not None and chosen and node.op == "matmul":
-        masks = [lines_of(mask, -1), lines_of(mask, -2)]  # a dropped row of the left side, or column of the right
-        inputs = tuple(x if lines is None or _is_state(x) else masked(lines, x) for x, lines in zip(operands, masks))
-    elif mask is not None and chosen and _name(node) in _ALONG_ROWS and mask.size:
-        masks = [np.any(Array(mask), options.get("axis", options.get("axes")), keepdims=True).node]
-        if not lines_of(mask, -1):  # as after dropout, which seldom drops a whole row
-            totals.chosen.difference_update(operands)
-    elif mask is not None and chosen and _name(node) in _NORMS and options["axes"] == (len(node.shape) - 1,):
-        masks = [lines_of(mask, -1)]
+    inputs, masks = operands, _operand_masks(node, mask, chosen, moved, totals)
+    if node.op == "matmul":  # dropped data may hold NaN, which must not reach the other side's gradient
+        masks = [None if lines is None or _is_state(x) else lines for x, lines in zip(operands, masks)]
+        inputs = tuple(x if lines is None else masked(lines, x) for x, lines in zip(operands, masks))
     parts = rule(Array(dy), Array(node), *map(Array, inputs), **options)
     for x, part, kept in zip(operands, parts, masks, strict=True):
         if x in moved and part is not None:
             gradient = lift(part, x.dtype)
             if gradient is dy:
                 totals.add(x, dy, mask)
-                continue
-            if kept is not None and not (node.op == "matmul" and _is_state(x)):
-                gradient = masked(kept, gradient)
-            totals.add(x, gradient, mask_of(gradient))
+            else:
+                gradient = gradient if kept is None else masked(kept, gradient)
+                totals.add(x, gradient, mask_of(gradient))
+
+
+def _operand_masks(node: Node, mask: Node | None, chosen: bool, moved: set[Node], totals: _Totals) -> list[Node | None]:
+    """The mask that each operand's gradient takes, given that of the node's own."""
+    name, operands = _name(node), _operands(node)
+    if gate := gate_of(node, moved):
+        return [gate if mask is None else build.elementwise("bitwise_and", mask, gate)] * 2
+    if mask is not None and chosen:
+        options = _rule(node)[1]
+        if name == "matmul":
+            return [lines_of(mask, -1), lines_of(mask, -2)]  # a dropped row of the left side, or column of the right
+        if name in _ALONG_ROWS and mask.size:
+            if not lines_of(mask, -1):  # as after dropout, which seldom drops a whole row
+                totals.chosen.difference_update(operands)
+            return [lift(np.any(Array(mask), options.get("axis", options.get("axes")), keepdims=True))]
+        if name in _NORMS and options["axes"] == (len(node.shape) - 1,):
+            return [lines_of(mask, -1)]
+    return [mask if name in ELEMENTWISE_RULES else None] * len(operands)
 
 
 def _is_state(x: Node) -> bool:
-    while x.op in build.VIEWS or x.op in build.MARKERS:
-        x = x.inputs[0]
-    return x.op == "variable"
+    return build.underlying(x).op == "variable"
 
 
 def _step_of_several(node: Node, moved: set[Node], totals: _Totals, dys: dict[int, Array]) -> None:

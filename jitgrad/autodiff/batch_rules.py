@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgrad.autodiff.linear import zeros
 from jitgrad.autodiff.rules import ELEMENTWISE_RULES, RULES
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
@@ -16,7 +15,7 @@ from jitgrad.graph.body import Body, parameter
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
 from jitgrad.graph.node import Node
 from jitgrad.trace import bodies, stream
-from jitgrad.trace.array import Array, lift
+from jitgrad.trace.array import Array, lift, require
 from jitgrad.trace.bodies import Nodes
 from jitgrad.trace.scope import current
 
@@ -226,7 +225,7 @@ def _cond(node: Node, size: int, condition: Value, *inputs: Value) -> Values:
         flags = [a or b for a, b in zip(_varying(if_true, given), _varying(if_false, given))]
         branches = [lambda body=body: _nodes(applied(body, inputs, size), flags, size) for body in (if_true, if_false)]
         return _values(bodies.cond(condition.node, *branches), flags)
-    unused = [Value(zeros(y), False).spread(size) for y in if_true.results]
+    unused = [Value(build.zeros(y), False).spread(size) for y in if_true.results]
     if not size:
         return list(map(Value, unused))
 
@@ -277,7 +276,7 @@ def _routine(node: Node, size: int, *inputs: Value) -> Values:
             return build.items(Node(node.op, (a, sides), (), node.dtype, attributes, node.line))[0]
 
         return [Value(_folded(b, len(a.shape) - (2 if right else 1), solved))]
-    return [Value(y if size else zeros(y)) for y in build.items(_widened(node, size, *inputs))]
+    return [Value(y if size else build.zeros(y)) for y in build.items(_widened(node, size, *inputs))]
 
 
 _WIDENED = {*ELEMENTWISE, *REDUCTIONS, "identity", "stop_gradient", "barrier", "reshape", "slice", "place"}
@@ -320,7 +319,7 @@ def applied(body: Body, inputs: Values, size: int) -> list[Value]:
                 found[node] = result
                 continue
             if node in checks:
-                bodies.require(result)
+                require(result)
             several = result.op in build.SEVERAL
             values = [Value(Array(y).node, batched) for y in (build.items(result) if several else [result])]
             found[node] = values if several else values[0]

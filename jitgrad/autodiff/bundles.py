@@ -10,7 +10,7 @@ from typing import Any
 from jitgrad.autodiff.rules import Rule
 from jitgrad.errors import Line, error
 from jitgrad.graph import build
-from jitgrad.graph.body import Body, parameter, substituted
+from jitgrad.graph.body import Body, enclosed
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.bodies import Nodes, is_literal
@@ -38,18 +38,19 @@ def made_since(
 
 
 def closed_since(start: int, parameters: Nodes, results: Nodes, checks: Nodes = ()) -> tuple[Body, list[Node]]:
-    """A body for what was computed from node number `start` on, and the outer nodes that follow `parameters`."""
-    own, read = made_since(start, [*results, *checks])
-    outer = [x for x in read if x not in parameters]
-    found = {x: parameter(x) for x in (*parameters, *outer)}
-    inputs = list(found.values())
-    substituted(own, found)
-    return Body(inputs, [found[x] for x in results], [found[x] for x in checks]), outer
+    """A body for what was computed from node number `start` on, and the outer nodes that follow `parameters`.
+
+    Unlike `bodies.closed`, it copies code that has run in the scope itself, with its assignments and its values.
+    """
+    roots = [*results, *checks]
+    outer: dict[Node, Node] = {}
+    found = enclosed(parameters, made_since(start, roots)[0], roots, outer)
+    return Body([*parameters, *outer.values()], [found[x] for x in results], [found[x] for x in checks]), list(outer)
 
 
 def filled(dys: Sequence[Array | None], ys: Sequence[Any]) -> list[Array]:
     """The gradients of some values, with zeros for those that have none."""
-    return [Array(build.constant(0, y.dtype, y.shape)) if dy is None else dy for dy, y in zip(dys, ys)]
+    return [Array(build.zeros(y)) if dy is None else dy for dy, y in zip(dys, ys)]
 
 
 def fitted(given: Any, x: Any, name: str, line: Line, spread: Sequence[int] | None = None) -> Array | None:

@@ -10,7 +10,7 @@ from jitgrad.autodiff.jacobians import jvp, vjp
 from jitgrad.errors import TraceError, error
 from jitgrad.trace.array import Array, lift, recorded
 from jitgrad.trace.holder import Holder, with_parameters
-from jitgrad.trace.inputs import flatten, host_array, is_array, is_number_list
+from jitgrad.trace.inputs import flatten, host_array, is_array, is_number_list, subscripts
 from jitgrad.trace.scope import active
 from jitgrad.trace.variable import Variable
 
@@ -133,5 +133,5 @@ def check_grads(
     if not places:
         raise error(TypeError, "check_grads found no floating-point argument")
     inputs = [leaves[i] if isinstance(leaves[i], Variable) else host_array(leaves[i]).astype(float) for i in places]
-    names = ["args" + "".join(f"[{key!r}]" for key in paths[i]) for i in places]
+    names = ["args" + subscripts(paths[i]) for i in places]
     _Checker(inputs, names, step, tolerance).check(flat, order, modes)

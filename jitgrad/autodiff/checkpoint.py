@@ -21,9 +21,7 @@ def _afresh(x: Node) -> Node:
 
     An integer scalar gets one too, so that a random draw is made again and not kept.
     """
-    base = x
-    while base.op in build.MARKERS or base.op in build.VIEWS:
-        base = base.inputs[0]
+    base = build.underlying(x)
     shared = base.op == "variable" if base.shape else base.dtype != build.INDEX
     return build.marker("identity", x if shared else build.barrier(x))
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import numpy as np
@@ -14,7 +14,7 @@ from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, as_array, check, lift, recorded
 from jitgrad.trace.bodies import Nodes
 from jitgrad.trace.draws import refusing_draws
-from jitgrad.trace.inputs import flatten, is_number_list
+from jitgrad.trace.inputs import flatten, is_number_list, subscripts
 from jitgrad.trace.mutation import fresh
 from jitgrad.trace.operand import is_weak
 from jitgrad.trace.scope import current
@@ -64,7 +64,7 @@ class _Carry:
         for path, old, new in zip(structure.paths(), map(lift, self.leaves), nodes):
             if (old.shape, old.dtype) != (new.shape, new.dtype):
                 change = f"from {describe(old.shape, old.dtype)} to {describe(new.shape, new.dtype)}"
-                raise error(TypeError, f"the body of {self.name} changes carry{_place(path)} {change}")
+                raise error(TypeError, f"the body of {self.name} changes carry{subscripts(path)} {change}")
         return nodes
 
 
@@ -73,10 +73,6 @@ def _copy(node: Node, weak: bool) -> Array:
     array = fresh(node)
     array.weak = weak
     return array
-
-
-def _place(path: Sequence[Any]) -> str:
-    return "".join(f"[{key!r}]" for key in path)
 
 
 def _adapted(leaf: Any, node: Node, dtype: np.dtype) -> Node:
@@ -159,7 +155,7 @@ def cond(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., An
         y = second.results[i] = _adapted(b, y, x.dtype)
         if (x.shape, x.dtype) != (y.shape, y.dtype):
             both = f"{describe(x.shape, x.dtype)} and {describe(y.shape, y.dtype)}"
-            raise error(TypeError, f"the branches of cond return {both} as result{_place(path)}")
+            raise error(TypeError, f"the branches of cond return {both} as result{subscripts(path)}")
     results = zip(bodies.branched(chosen, first, second), these, those)
     return shape.unflatten([Array(x, weak=is_weak(a) and is_weak(b) and x.dtype.kind == "f") for x, a, b in results])
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.autodiff.linear import Parts, WrongMode, filled, pullback, pushforward, transposing, zeros
+from jitgrad.autodiff.linear import Parts, WrongMode, filled, pullback, pushforward, transposing
 from jitgrad.autodiff.masks import is_risky, mask_of, masked
 from jitgrad.autodiff.rules import gradient_of
 from jitgrad.errors import error
@@ -95,7 +95,7 @@ def _scan(
         selected.update({i: mask for i in sliced if is_risky(inputs[i]) and (mask := mask_of(found[i]))})
         return [*(found[i] for i in carried), *sums, *(found[i] for i in sliced), *selected.values()]
 
-    init = [seeds[i] or zeros(inputs[i]) for i in carried] + [zeros(inputs[i]) for i in summed]
+    init = [seeds[i] or build.zeros(inputs[i]) for i in carried] + [build.zeros(inputs[i]) for i in summed]
     xs = [*stored.values(), *(seeds[j] for j in stacked), *masks.values()]
     found = bodies.scan(step, init, xs, length, not reverse, kept=len(carried))
     parts = dict(zip(carried + summed + sliced, found))
@@ -148,7 +148,7 @@ def _while(dys: Any, ys: Any, *arrays: Array, wanted: Sequence[bool], test: Body
             changes = pushforward([results[i] for i in carried], sources, list(now.values()))
             return [*results, *filled(changes, carry[carries:])]
 
-        init = [*inputs[:carries], *(given[i] or zeros(inputs[i]) for i in carried)]
+        init = [*inputs[:carries], *(given[i] or build.zeros(inputs[i]) for i in carried)]
         last = bodies.while_loop(lambda carry: test.applied([*carry[:carries], *inputs[carries:]])[0][0], step, init)
         found = dict(zip(carried, last[carries:]))
         return _placed(range(len(seeded)), [found.get(j) for j in seeded], len(operands))

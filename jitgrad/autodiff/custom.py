@@ -10,8 +10,7 @@ from jitgrad.graph import build
 from jitgrad.graph.body import parameter
 from jitgrad.graph.node import Node
 from jitgrad.graph.origin import BACKWARD, in_phase
-from jitgrad.trace.array import Array, as_array, lift, passes_gradient
-from jitgrad.trace.bodies import require
+from jitgrad.trace.array import Array, as_array, lift, passes_gradient, require
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.operand import Operand, is_weak
 from jitgrad.trace.scope import active, current, now, overriding

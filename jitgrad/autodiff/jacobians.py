@@ -8,7 +8,7 @@ from typing import Any
 from jitgrad.autodiff.batch_rules import Value, mapped, moved
 from jitgrad.autodiff.linear import Parts, WrongMode, filled, pullback, pushforward
 from jitgrad.autodiff.masks import masked
-from jitgrad.autodiff.transforms import _watching, grad, with_sources
+from jitgrad.autodiff.transforms import grad, split_aux, with_sources
 from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
@@ -16,11 +16,11 @@ from jitgrad.graph.body import parameter
 from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Node, describe
 from jitgrad.trace import bodies
-from jitgrad.trace.array import Array, lift, recorded, settled_nest
+from jitgrad.trace.array import Array, lift, recorded, require, settled_nest
 from jitgrad.trace.bodies import Nodes
 from jitgrad.trace.holder import with_parameters
 from jitgrad.trace.inputs import flatten
-from jitgrad.trace.scope import Scope, active, current
+from jitgrad.trace.scope import Scope, active, current, watching
 from jitgrad.trace.variable import Variable
 
 Function = Callable[..., Any]
@@ -32,14 +32,10 @@ class _Linearised:
     def __init__(self, function: Function, args: Sequence[Any], positions: Sequence[int], has_aux: bool) -> None:
         arguments = with_sources(args, positions)
         leaves, self.input_structure = flatten(with_parameters(tuple(arguments[i] for i in positions)))
-        self.inputs = [build.constant(0, x.dtype, x.shape) for x in leaves]  # for their shapes and dtypes
+        self.inputs = [build.zeros(x) for x in leaves]  # for their shapes and dtypes
         self._sources = [(i, x.node) for i, x in enumerate(leaves) if isinstance(x, Array)]
-        with _watching() as reads:
-            output, self.aux = function(*arguments), None
-            if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
-                raise error(TypeError, "with has_aux=True the function must return a pair (output, aux)")
-            if has_aux:
-                output, self.aux = output
+        with watching() as reads:
+            output, self.aux = split_aux(function(*arguments), has_aux, "output")
             outputs, self.output_structure = flatten(output)
             self.outputs = [lift(y) for y in outputs]
         places = [(i, x) for i, x in enumerate(leaves) if isinstance(x, Variable)]
@@ -91,7 +87,7 @@ def _imported(call: _Linearised, scope: Scope, seeds: Nodes) -> list[Node]:
         (body,), residuals = bodies.closed(parameters, {}, (trace, trace.results), hoist=False)
     gradients, checks = body.applied([*seeds, *(lift(evaluate(x)) for x in residuals)])
     for node in checks:
-        bodies.require(node)
+        require(node)
     return gradients
 
 

@@ -22,12 +22,8 @@ class WrongMode(TraceError):
     """One of forward and reverse mode cannot pass through this function, though the other may."""
 
 
-def zeros(like: Node) -> Node:
-    return build.constant(0, like.dtype, like.shape)
-
-
 def filled(parts: Parts, likes: Sequence[Node]) -> list[Node]:
-    return [part or zeros(like) for part, like in zip(parts, likes, strict=True)]
+    return [part or build.zeros(like) for part, like in zip(parts, likes, strict=True)]
 
 
 def pullback(results: Parts, seeds: Parts, sources: Sequence[Node]) -> list[Node | None]:
@@ -39,7 +35,7 @@ def pullback(results: Parts, seeds: Parts, sources: Sequence[Node]) -> list[Node
 def pushforward(results: Sequence[Node], sources: Sequence[Node], tangents: Parts) -> list[Node | None]:
     """The Jacobian times the tangents."""
     moving = [(x, tangent) for x, tangent in zip(sources, tangents, strict=True) if tangent]
-    seeds = [build.marker("identity", zeros(y)) for y in results]
+    seeds = [build.marker("identity", build.zeros(y)) for y in results]
     token = transposing.set(True)
     try:
         gradients = pullback(results, seeds, [x for x, _ in moving])

@@ -69,7 +69,7 @@ def _transpose(dy: Any, y: Any, x: Any, axes: Shape) -> tuple[Any]:
 
 @gradient_of("slice")
 def _slice(dy: Any, y: Any, x: Any, window: Window) -> tuple[Any]:
-    return (Array(build.place(build.constant(0, x.dtype, x.shape), dy.node, window)),)
+    return (Array(build.place(build.zeros(x), dy.node, window)),)
 
 
 @gradient_of("slide")
@@ -77,7 +77,7 @@ def _slide(dy: Any, y: Any, x: Any, axis: int, count: int, size: int, stride: in
     """Adds up either the windows or the places in them, whichever are fewer."""
     if count < size:
         dy, count, size, stride, dilation = dy.swapaxes(axis, axis + 1), size, count, dilation, stride
-    total = build.constant(0, x.dtype, x.shape)
+    total = build.zeros(x)
     for j in range(size):
         window = build.along(x.shape, axis, range(j * dilation, j * dilation + count * stride, stride))
         total = build.place(total, dy[(slice(None),) * (axis + 1) + (j,)].node, window, add=True)
@@ -120,7 +120,7 @@ def _concatenate(dy: Any, y: Any, *pieces: Any, axis: int) -> tuple[Any, ...]:
 
 @gradient_of("gather")
 def _gather(dy: Any, y: Any, x: Any, index: Any, axis: int) -> tuple[Any, None]:
-    return Array(build.scatter(build.constant(0, x.dtype, x.shape), index.node, dy.node, axis)), None
+    return Array(build.scatter(build.zeros(x), index.node, dy.node, axis)), None
 
 
 @gradient_of("scatter")

@@ -12,15 +12,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from jitgrad.autodiff.transforms import require_floating, scalar_loss, source_gradients, zeros_for
+from jitgrad.autodiff.transforms import require_floating, scalar_loss, source_gradients
 from jitgrad.errors import TraceError, error
-from jitgrad.errors.tracebacks import trim
+from jitgrad.errors.tracebacks import trimmed
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate_all
 from jitgrad.graph.node import Node, ancestors, describe
 from jitgrad.trace.array import Array, lift, settled_nest
 from jitgrad.trace.holder import Holder, with_parameters
-from jitgrad.trace.inputs import flatten
+from jitgrad.trace.inputs import flatten, subscripts
 from jitgrad.trace.loans import Loans
 from jitgrad.trace.operand import is_weak
 from jitgrad.trace.scope import ENDED, Reads, Scope, active, current, now
@@ -75,7 +75,7 @@ def _nodes(sources: Any, node_of: Callable[[Any, str], Node]) -> dict[Any, Node 
     leaves, structure = flatten(with_parameters(sources))
     nodes = {}
     for path, x in zip(structure.paths(), leaves):
-        name = "source" + "".join(map("[{!r}]".format, path))
+        name = "source" + subscripts(path)
         node = None if isinstance(x, Variable) else node_of(x, name)
         require_floating(x, name)
         nodes[x] = node
@@ -104,7 +104,7 @@ def _through(target: Node, sources: Collection[Node | None]) -> Iterator[None]:
 
 def _arranged(found: dict[Any, Array], sources: Any) -> Any:
     leaves, structure = flatten(with_parameters(sources))
-    return structure.unflatten([Array(found[x].node) if x in found else zeros_for(x) for x in leaves])
+    return structure.unflatten([Array(found[x].node) if x in found else Array(build.zeros(x)) for x in leaves])
 
 
 def _described(x: Any) -> str:
@@ -194,19 +194,14 @@ class GradientTape:
             raise error(ValueError, f"the tape never watched {name} ({_described(x)}): {advice}")
         return self._watched.get(x, x.node)
 
+    @trimmed
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
         """The gradient of the scalar `target` for `sources`, in their structure; zeros for one that it ignores.
 
         A source is a Variable, a Module, a watched array or an array computed in the block. With `output_gradients`,
         the target may have any shape, and the result is the gradient of `sum(target * output_gradients)`.
         """
-        try:
-            return self._gradient(target, _listed(sources), output_gradients)
-        except Exception as failure:
-            trim(failure)
-            raise
-
-    def _gradient(self, target: Any, sources: Any, output_gradients: Any) -> Any:
+        sources = _listed(sources)
         outermost = active.scope is None
         with self._joined():
             nodes = _nodes(sources, self._node_of)

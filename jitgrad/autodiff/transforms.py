@@ -1,21 +1,20 @@
 """`grad` and its relatives."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from jitgrad.autodiff.backward import Seeds, backward_from
 from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import error
-from jitgrad.errors.tracebacks import trim
+from jitgrad.errors.tracebacks import trimmed
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe
 from jitgrad.trace.array import Array, as_array, lift, lift_parameter, recorded
 from jitgrad.trace.holder import Holder, with_parameters
 from jitgrad.trace.inputs import flatten, is_array
 from jitgrad.trace.operand import Operand, is_weak
-from jitgrad.trace.scope import Reads, active, current
+from jitgrad.trace.scope import Reads, active, current, watching
 from jitgrad.trace.variable import Variable
 
 
@@ -29,20 +28,15 @@ def stop_gradient(x: Any) -> Any:
     return structure.unflatten([Array(build.marker("stop_gradient", lift(y)), weak=y.weak) for y in arrays])
 
 
-@contextmanager
-def _watching() -> Iterator[Reads]:
-    watchers = current().watchers
-    watchers.append({})
-    try:
-        yield watchers[-1]
-    finally:
-        watchers.pop()
+def split_aux(output: Any, has_aux: bool, first: str) -> tuple[Any, Any]:
+    """What is to be differentiated, and the rest or None."""
+    if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
+        raise error(TypeError, f"with has_aux=True the function must return a pair ({first}, aux)")
+    return output if has_aux else (output, None)
 
 
 def loss_and_aux(output: Any, has_aux: bool) -> tuple[Array, Any]:
-    if has_aux and not (isinstance(output, tuple | list) and len(output) == 2):
-        raise error(TypeError, "with has_aux=True the function must return a pair (loss, aux)")
-    loss, aux = output if has_aux else (output, None)
+    loss, aux = split_aux(output, has_aux, "loss")
     if not (is_array(loss) or isinstance(loss, float | int)):
         advice = ": pass has_aux=True to return more" if isinstance(loss, tuple) else ""
         raise error(TypeError, f"the function must return a scalar to differentiate, not {type(loss).__name__}{advice}")
@@ -84,10 +78,6 @@ def source_gradients(
 def _gradients(loss: Array, sources: Iterable[Any], reads: Reads, final: bool = False) -> dict[Any, Array]:
     nodes = {x: x.node if isinstance(x, Array) else None for x in sources}
     return source_gradients([(lift(loss), build.constant(1, loss.dtype))], nodes, reads, final=final)
-
-
-def zeros_for(x: Operand) -> Array:
-    return Array(build.constant(0, x.dtype, x.shape))
 
 
 def _source(leaf: Any, position: int) -> Operand | Holder:
@@ -140,21 +130,18 @@ def _differentiated(
         arguments = with_sources(args, positions)
         chosen = arguments[argnums] if isinstance(argnums, int) else tuple(arguments[i] for i in positions)
         sources, structure = flatten(with_parameters(chosen))
-        with _watching() as reads:
+        with watching() as reads:
             loss, aux = loss_and_aux(function(*arguments, **kwargs), has_aux)
         found = _gradients(loss, sources, reads, final)
-        gradient = structure.unflatten([found[x] if x in found else zeros_for(x) for x in sources])
+        gradient = structure.unflatten([found[x] if x in found else Array(build.zeros(x)) for x in sources])
         if with_value:
             return (loss, aux) if has_aux else loss, gradient
         return (gradient, aux) if has_aux else gradient  # eager code computes only what the gradient needs of the loss
 
     @functools.wraps(function, updated=())
+    @trimmed
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return run(active.scope is None, args, kwargs)
-        except Exception as failure:
-            trim(failure)
-            raise
+        return run(active.scope is None, args, kwargs)
 
     return differentiated
 
@@ -164,7 +151,7 @@ def variable_gradients(
     function: Callable[[], Any], variables: Iterable[Variable] | None, has_aux: bool
 ) -> tuple[Any, list[tuple[Array, Variable]]]:
     """The function's output, and a `(gradient, variable)` pair for each trainable Variable that it depends on."""
-    with _watching() as reads:
+    with watching() as reads:
         loss, aux = loss_and_aux(function(), has_aux)
     if variables is None:
         variables = [variable for variable, _ in reads if variable.dtype.kind == "f"]

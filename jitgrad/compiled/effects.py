@@ -14,7 +14,8 @@ import optree
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.trace.array import Array
 from jitgrad.trace.guards import VALUES, Guard, Reach
-from jitgrad.trace.records import CALLS, is_record
+from jitgrad.trace.inputs import subscripts
+from jitgrad.trace.records import CALLS, contents, is_record
 
 _MODES = ("training", "trainable")  # jitgrad reads these on the user's behalf
 _MOST_SEARCHED = 10_000
@@ -31,6 +32,13 @@ def _as_data(value: Any) -> Any:
     return structure, [(x.shape, x.dtype, x.tobytes()) if isinstance(x, np.ndarray) else repr(x) for x in leaves]
 
 
+def _state_of(value: Any) -> Any:
+    """`_as_data` of a value, or else of an object's attributes."""
+    if is_record(value):
+        return _as_data(contents(value))
+    return _as_data(value) or _as_data(getattr(value, "__dict__", None) or value)
+
+
 def _matters(guard: Guard, reach: Reach) -> bool:
     """Whether a guard that no longer holds is of data that the next call could read."""
     owner = guard.owner
@@ -44,11 +52,13 @@ def _matters(guard: Guard, reach: Reach) -> bool:
     if guard.kind == "attribute" and type(owner).__module__.startswith("jitgrad.") and guard.key not in _MODES:
         return False
     try:
-        now = _as_data((getattr if guard.kind == "attribute" else operator.getitem)(owner, guard.key))
+        now = (getattr if guard.kind == "attribute" else operator.getitem)(owner, guard.key)
     except (AttributeError, LookupError, ValueError):
         return True
-    before = _as_data(guard.expected)
-    return bool(before and now) and before != now
+    before, after = _state_of(guard.expected), _state_of(now)
+    if before and after:
+        return before != after
+    return reach.reaches(now)  # as when two buffers change places; what is new may hold this trace's own arrays
 
 
 def changed_data(start: Reach) -> str | None:
@@ -99,7 +109,7 @@ class Arguments:
             if not changed or id(nest) in returned or (len(now) > 1 and returned.issuperset(map(id, now.values()))):
                 continue
             path = changed[0]
-            place = name + "".join(map("[{!r}]".format, path))
+            place = name + subscripts(path)
             message = f"the function sets {place}, which its caller never sees: return the container, or use a Variable"
             if is_record(nest) or (path in before and not getattr(before[path], "shape", ())):
                 raise error(TraceError, message)

@@ -16,25 +16,19 @@ from jitgrad import backends
 from jitgrad.autodiff.wrapping import require_function
 from jitgrad.backends import progress
 from jitgrad.backends.interface import Dynamic, Executable, Static, decline
-from jitgrad.compiled import effects
+from jitgrad.compiled.recording import Parameters, record
 from jitgrad.compiled.shortcuts import shortcuts
 from jitgrad.compiled.signatures import exactly, flatten_call, flatten_to_objects, is_dynamic, key_of
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.errors.tracebacks import trim
-from jitgrad.graph.node import Graph, Node
-from jitgrad.graph.origin import mark_updates
+from jitgrad.graph.node import Graph
 from jitgrad.inspection.names import Names, function_name
 from jitgrad.inspection.retracing import Retracing
 from jitgrad.lower import lower
 from jitgrad.lower.program import Program
 from jitgrad.trace import stream
-from jitgrad.trace.array import Array, as_array
-from jitgrad.trace.draws import Draws
-from jitgrad.trace.guards import Guard, Reach
-from jitgrad.trace.inputs import flatten
-from jitgrad.trace.operand import Operand
-from jitgrad.trace.scope import active, opened
-from jitgrad.trace.variable import Variable
+from jitgrad.trace.guards import Guard
+from jitgrad.trace.scope import active
 
 if TYPE_CHECKING:
     from jitgrad.inspection.listing import Listing
@@ -44,8 +38,6 @@ if TYPE_CHECKING:
 MOST_SIGNATURES = 256  # beyond these, the least recently used trace is dropped
 MOST_BYTES, FEWEST_SIGNATURES = 256 << 20, 4  # or beyond so much memory of the traces' own, down to the last few
 MOST_VARIANTS = 4  # of one signature, which differ in what their guards expect
-
-Parameters = Sequence[Dynamic | Static]
 
 
 @dataclass(eq=False)
@@ -74,44 +66,6 @@ class _Trace:
         self.run, self.shortcut, self.era = run, shortcut if self.single else _assembling(shortcut, self.assemble), era
 
 
-def _record(
-    function: Callable[..., Any], structure: Any, parameters: Parameters, flatten_arguments: Callable[[Any], Any]
-) -> tuple[Graph, list[Any], Any, Any, set[Variable]]:
-    """The graph, the output's leaves and structure, the first line that made a Variable, and `scope.consulted`."""
-    with opened(eager=False) as scope:
-        leaves = [
-            x.value
-            if isinstance(x, Static)
-            else Array(Node("argument", (), x.shape, x.dtype), weak=x.kind is float, shared=True)
-            for x in parameters
-        ]
-        arguments = [leaf.node for leaf in leaves if isinstance(leaf, Array)]
-        args, kwargs = structure.unflatten(leaves)
-        given = effects.Arguments(args, kwargs, flatten_arguments)
-        output = function(*args, **kwargs)
-        given.verify(output)
-        outputs, shape = flatten(output)
-        outputs = [Array(as_array(x)._read()) if isinstance(x, Operand) or is_dynamic(x) else x for x in outputs]
-        results = [x.node for x in outputs if isinstance(x, Array)]
-        graph = Graph(arguments, results, scope.writes, scope.checks, scope.losses)
-        mark_updates(graph)
-        return graph, outputs, shape, next(iter(scope.created), None), scope.consulted
-
-
-def _assembler(outputs: list[Any], structure: Any) -> Callable[[Sequence[Any]], Any]:
-    fixed = [(i, x) for i, x in enumerate(outputs) if not isinstance(x, Array)]
-    if not fixed:
-        return structure.unflatten
-
-    def assemble(results: Sequence[Any]) -> Any:
-        leaves = list(results)
-        for i, value in fixed:
-            leaves.insert(i, value)
-        return structure.unflatten(leaves)
-
-    return assemble
-
-
 def _assembling(shortcut: Callable[..., Any], assemble: Callable[[Sequence[Any]], Any]) -> Callable[..., Any]:
     def run(*leaves: Any) -> Any:
         results = shortcut(*leaves)
@@ -137,7 +91,7 @@ class Compiled:
         self._direct: Callable[..., Any] = decline
         self._recent: tuple[Any, Callable[..., Any]] = None, decline
         self._warned: dict[Any, Any] = {}
-        self._counter: str | None = None  # the outside data that the last trace both read and changed
+        self._changed: str | None = None  # the outside data that the last trace both read and changed
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -256,7 +210,7 @@ class Compiled:
                         self._traces.popitem(last=False)
                     if bound:
                         self._bind(trace, backend)
-                if trace not in variants and not self._counter:  # which has a warning of its own
+                if trace not in variants and not self._changed:  # which has a warning of its own
                     self._retracing.note(key, trace.names, variants[0].names if variants else None)
         return trace, arguments
 
@@ -268,42 +222,16 @@ class Compiled:
             held -= sum(x.nbytes for x in self._traces.popitem(last=False)[1])
 
     def _trace(self, backend: Any, structure: Any, parameters: Parameters) -> _Trace:
-        roots = [self.function, *(x.value for x in parameters if isinstance(x, Static))]
-        roots += active.overrides.rules.values() if active.overrides else ()
-        reach = Reach(roots)
-        record = functools.partial(_record, self.function, structure, parameters, self._flatten)
-        for _ in range(2):  # state may be made once, on first use
-            start = reach
-            with Draws(start.generators) as draws:
-                graph, outputs, shape, created, variables = record()
-            reach = Reach(roots)
-            if not created and not effects.keeps_traced(start.guards, reach.guards):
-                break
-        if created:
-            raise error(TraceError, "this Variable is made anew on every call: make it outside the function", created)
-        draws.verify("on every call", again=record)
-        effects.require_no_hidden_arrays(outputs, start)
-        if start.advanced():
-            raise error(TraceError, "the function advanced an iterator, so every call would get one item: pass it in")
-        guards = [Guard("attribute", active, "overrides", active.overrides)]
-        # A traced array that was left behind cannot be used, and each trace replaces it: to guard it would make two
-        # signatures, or two functions of one model, spoil each other's traces.
-        guards += [
-            x for x in start.without_logs(reach.guards) if not isinstance(x.expected, Array) or x.expected.scope.eager
-        ]
-        unreached = variables.difference(guard.owner for guard in guards if isinstance(guard.owner, Variable))
-        guards += [Guard("attribute", variable, "trainable", variable.trainable) for variable in unreached]
-        earlier, self._counter = self._counter, effects.changed_data(start)
-        if self._counter:  # the next call has to run the Python again, so it gets a guard that never holds
-            guards.append(Guard("length", (), None, 1))
-            if self._counter == earlier:
-                advice = "change it outside, or keep it in a Variable"
-                message = f"the function changes `{earlier}`, so each call that does is traced again: {advice}"
-                warnings.warn_explicit(message, RuntimeWarning, *user_line(), registry=self._warned)
-        assemble, single = _assembler(outputs, shape), shape.is_leaf() and len(graph.results) == 1
-        names = Names(self.function, structure, parameters, guards, reach.cell_names)
+        found = record(self.function, structure, parameters, self._flatten)
+        earlier, self._changed = self._changed, found.changed
+        if earlier and earlier == found.changed:
+            advice = "change it outside, or keep it in a Variable"
+            message = f"the function changes `{earlier}`, so each call that does is traced again: {advice}"
+            warnings.warn_explicit(message, RuntimeWarning, *user_line(), registry=self._warned)
+        names = Names(self.function, structure, parameters, found.guards, found.cell_names)
         progress.stage("planning")
-        return _Trace(parameters, graph, lower(graph, backend.TUNING), guards, assemble, single, names)
+        program = lower(found.graph, backend.TUNING)
+        return _Trace(parameters, found.graph, program, found.guards, found.assemble, found.single, names)
 
 
 @overload

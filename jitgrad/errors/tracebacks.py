@@ -1,10 +1,16 @@
 """Tracebacks that show the user's frames, without those of jitgrad and its compiler."""
 
+import functools
 import linecache
 import os
+from collections.abc import Callable
 from types import TracebackType
+from typing import ParamSpec, TypeVar
 
 from jitgrad.errors import in_library, package_of
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
 
 FULL = "JITGRAD_FULL_TRACEBACK"
 _HIDDEN = frozenset({"jitgrad", "numba", "llvmlite", "optree", "contextlib"})
@@ -64,3 +70,17 @@ def trim(failure: BaseException) -> None:
         if not _is_hidden(entry):
             kept = TracebackType(kept, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
     failure.__traceback__ = kept
+
+
+def trimmed(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Has what the function raises show the user's frames only."""
+
+    @functools.wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        try:
+            return function(*args, **kwargs)
+        except Exception as failure:
+            trim(failure)
+            raise
+
+    return call

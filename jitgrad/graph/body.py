@@ -8,6 +8,7 @@ from jitgrad.graph.node import Node, ancestors
 
 
 def parameter(like: Node, shape: tuple[int, ...] | None = None) -> Node:
+    """A leaf that stands for an input of a body."""
     return Node("parameter", (), like.shape if shape is None else shape, like.dtype)
 
 
@@ -17,6 +18,17 @@ def substituted(nodes: Iterable[Node], found: dict[Node, Node]) -> dict[Node, No
         if x not in found:
             found[x] = Node(x.op, tuple(found[y] for y in x.inputs), x.shape, x.dtype, x.attributes, x.line)
     return found
+
+
+def enclosed(
+    parameters: Sequence[Node], own: Sequence[Node], roots: Iterable[Node], outer: dict[Node, Node]
+) -> dict[Node, Node]:
+    """Copies of a body's own nodes. Each other node that they or the roots read gets a parameter, kept in `outer`."""
+    found, known = {x: x for x in parameters}, {*own, *parameters}
+    for x in [*(x for node in own for x in node.inputs), *roots]:
+        if x not in known:
+            found[x] = outer[x] = outer.get(x) or parameter(x)
+    return substituted(own, found)
 
 
 @dataclass(eq=False)

@@ -31,6 +31,11 @@ def constant(value: Any, dtype: np.dtype, shape: Shape = ()) -> Node:
     return broadcast(Node("constant", (), (), dtype, {"value": dtype.type(value)}), shape)
 
 
+def zeros(like: Any) -> Node:
+    """With the shape and dtype of a node or an array."""
+    return constant(0, like.dtype, like.shape)
+
+
 def iota(length: int) -> Node:
     return Node("iota", (), (length,), INDEX, {"length": length})
 
@@ -173,6 +178,13 @@ def cond(condition: Node, if_true: Body, if_false: Body, inputs: Sequence[Node])
 def viewed(x: Node) -> Node:
     """The node under any views."""
     while x.op in VIEWS:
+        x = x.inputs[0]
+    return x
+
+
+def underlying(x: Node) -> Node:
+    """The node under any views and markers."""
+    while x.op in VIEWS or x.op in MARKERS:
         x = x.inputs[0]
     return x
 

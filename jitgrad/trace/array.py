@@ -193,11 +193,16 @@ def recorded(function: Function) -> Function:
     return run  # type: ignore[return-value]
 
 
-def check(failed: Array, value: Array, kind: type[Exception], message: str) -> None:
-    """Raises `kind` at run time if the scalar `failed` is true. The message's `{}` shows the integer `value`."""
+def require(node: Node) -> None:
+    """Has a check, or a control node with checks inside, run even if nothing uses it."""
     scope = current()
-    node = build.check(lift(failed), lift(value, build.INDEX), Failure(kind, message, user_line()))
+    Array(node)  # which gives it a line
     if scope.eager:
         evaluate(node)
     else:
-        scope.checks.append(Array(node).node)
+        scope.checks.append(node)
+
+
+def check(failed: Array, value: Array, kind: type[Exception], message: str) -> None:
+    """Raises `kind` at run time if the scalar `failed` is true. The message's `{}` shows the integer `value`."""
+    require(build.check(lift(failed), lift(value, build.INDEX), Failure(kind, message, user_line())))

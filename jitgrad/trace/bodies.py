@@ -8,11 +8,10 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
 from jitgrad.graph import build
-from jitgrad.graph.body import Body, parameter, substituted
+from jitgrad.graph.body import Body, enclosed, parameter, substituted
 from jitgrad.graph.elementwise import ELEMENTWISE
-from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Node, ancestors
-from jitgrad.trace.array import Array, lift
+from jitgrad.trace.array import Array, lift, require
 from jitgrad.trace.mutation import sealed
 from jitgrad.trace.scope import Reads, Scope, current, now
 from jitgrad.trace.variable import Variable
@@ -106,6 +105,10 @@ def _varying(parameters: Nodes, checks: Nodes, own: set[Node]) -> set[Node]:
     return inside & own
 
 
+def _with_literals(roots: Iterable[Node], inside: set[Node]) -> list[Node]:
+    return ancestors(roots, lambda x: x in inside or is_literal(x))
+
+
 def closed(
     parameters: Nodes, carried: dict[Variable, Node], *parts: tuple[Traced, Nodes], hoist: bool
 ) -> tuple[list[Body], list[Node]]:
@@ -116,25 +119,9 @@ def closed(
         copies, own = trace.resolved(carried, [*results, *trace.checks])
         checks = [copies[x] for x in trace.checks]
         inside = _varying(parameters, checks, own) if hoist else own
-        found = {x: x for x in parameters}
-        nodes = ancestors(copies.values(), lambda x, inside=inside: x in inside or is_literal(x))  # type: ignore[misc]
-        known = {*nodes, *parameters}
-        for x in [*(x for node in nodes for x in node.inputs), *copies.values()]:
-            if x not in known:
-                found[x] = outer[x] = outer.get(x) or parameter(x)
-        substituted(nodes, found)
+        found = enclosed(parameters, _with_literals(copies.values(), inside), copies.values(), outer)
         pieces.append(([found[copies[x]] for x in results], [found[x] for x in checks]))
     return [Body([*parameters, *outer.values()], *piece) for piece in pieces], list(outer)
-
-
-def require(node: Node) -> None:
-    """Has a check, or a control node with checks inside, run even if nothing uses it."""
-    scope = current()
-    Array(node)
-    if scope.eager:
-        evaluate(node)
-    else:
-        scope.checks.append(node)
 
 
 def _finished(node: Node, bodies: Iterable[Body]) -> list[Node]:

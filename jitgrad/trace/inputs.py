@@ -1,6 +1,7 @@
 """Turns the arrays that users really have into the plain ones that kernels read."""
 
 import sys
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -67,3 +68,8 @@ def _is_leaf(value: Any) -> bool:
 def flatten(nest: Any) -> tuple[list[Any], optree.PyTreeSpec]:
     """The leaves of nested dicts, lists, tuples and dataclasses, and the structure that rebuilds the nest."""
     return optree.tree_flatten(nest, is_leaf=_is_leaf, namespace=NESTS)
+
+
+def subscripts(path: Iterable[Any]) -> str:
+    """A path into a nest, as in `['w'][0]`."""
+    return "".join(f"[{key!r}]" for key in path)

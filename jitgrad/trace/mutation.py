@@ -20,6 +20,7 @@ from jitgrad.graph.evaluate import PRIMITIVES
 from jitgrad.graph.node import Node, ancestors, describe
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.operand import Operand, implements
+from jitgrad.trace.scope import now
 
 
 @dataclass(eq=False)
@@ -61,7 +62,7 @@ _seal = _Seal()
 @contextmanager
 def sealed() -> Iterator[None]:
     """Refuses writes to arrays made before the block, which is traced once however often it will run."""
-    outer, _seal.number = _seal.number, build.iota(0).number
+    outer, _seal.number = _seal.number, now()
     try:
         yield
     finally:

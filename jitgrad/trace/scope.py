@@ -50,6 +50,8 @@ class Capture:
 
 @dataclass(eq=False)
 class Scope:
+    """All that one recording knows besides its nodes."""
+
     eager: bool
     state: dict[Any, Node] = field(default_factory=dict)  # each Variable's value at this point of the program
     values: dict[Node, Any] = field(default_factory=dict)  # every value that a Variable has had, and the Variable
@@ -90,6 +92,7 @@ ENDED = Scope(eager=True)  # of the arrays that have outlived a tape's block, an
 
 @contextmanager
 def overriding(overrides: Any) -> Iterator[None]:
+    """A block with other gradient overrides in force, or with none."""
     outer, active.overrides = active.overrides, overrides
     try:
         yield
@@ -99,6 +102,7 @@ def overriding(overrides: Any) -> Iterator[None]:
 
 @contextmanager
 def as_written() -> Iterator[None]:
+    """A block whose formulas get no stable rewrite."""
     scope = current()
     outer, scope.as_written = scope.as_written, True
     try:
@@ -108,7 +112,19 @@ def as_written() -> Iterator[None]:
 
 
 @contextmanager
+def watching() -> Iterator[Reads]:
+    """Collects the reads of Variables in the block, each as a node that a gradient can be taken for."""
+    watchers = current().watchers
+    watchers.append({})
+    try:
+        yield watchers[-1]
+    finally:
+        watchers.pop()
+
+
+@contextmanager
 def opened(eager: bool) -> Iterator[Scope]:
+    """A new recording, on a thread that has none."""
     loans = Loans()
     active.scope = scope = Scope(eager, loans=loans)
     try:
@@ -127,5 +143,6 @@ def now() -> int:
 
 
 def current() -> Scope:
+    """The recording in progress, for code that only runs in one."""
     assert active.scope is not None
     return active.scope

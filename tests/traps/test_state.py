@@ -408,6 +408,23 @@ def test_tracing_leaves_pythons_random_module_as_it_found_it(monkeypatch):
     assert random.Random.seed is seed and random._urandom is os.urandom
 
 
+@dataclasses.dataclass(frozen=True)
+class Clock:
+    time: float
+
+
+@pytest.mark.filterwarnings("ignore:the function changes")
+@pytest.mark.parametrize("advance", [list.reverse, lambda state: state.insert(0, Clock(state.pop(0).time + 1))])
+def test_outside_objects_that_are_swapped_or_replaced_are_so_on_every_call(advance):
+    def calls(wrap):
+        state = [types.SimpleNamespace(time=jg.Variable(x)) for x in (1.0, 2.0)]
+        state = state if advance is list.reverse else [Clock(0.0)]
+        function = wrap(lambda x: (advance(state), x * state[0].time)[1])
+        return [function(1.0) for _ in range(5)]
+
+    assert calls(lambda function: jg.jit(function, "numpy")) == calls(lambda function: function)
+
+
 def test_a_variable_may_be_drawn_on_first_use():
     made = []
 

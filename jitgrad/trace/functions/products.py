@@ -20,12 +20,8 @@ from jitgrad.trace.operand import FUNCTIONS, implements
 
 
 def _is_widened_parameter(x: Node) -> bool:
-    if x.op != "copy" or x.dtype != np.float64 or x.inputs[0].dtype != np.float32:
-        return False
-    x = x.inputs[0]
-    while x.op in build.VIEWS or x.op in build.MARKERS:
-        x = x.inputs[0]
-    return x.op == "variable"
+    widened = x.op == "copy" and x.dtype == np.float64 and x.inputs[0].dtype == np.float32
+    return widened and build.underlying(x.inputs[0]).op == "variable"
 
 
 _warned: set[Any] = set()

@@ -1,0 +1,116 @@
+"""One trace of a function for `jit`: its graph, and the guards under which the graph stands for the function."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from jitgrad.backends.interface import Dynamic, Static
+from jitgrad.compiled import effects
+from jitgrad.compiled.signatures import is_dynamic
+from jitgrad.errors import TraceError, error
+from jitgrad.graph.node import Graph, Node
+from jitgrad.graph.origin import mark_updates
+from jitgrad.trace.array import Array, as_array
+from jitgrad.trace.draws import Draws
+from jitgrad.trace.guards import Guard, Reach
+from jitgrad.trace.inputs import flatten
+from jitgrad.trace.operand import Operand
+from jitgrad.trace.scope import Scope, active, opened
+from jitgrad.trace.variable import Variable
+
+Parameters = Sequence[Dynamic | Static]  # a call's leaves
+
+_NEVER = Guard("length", (), None, 1)
+
+
+@dataclass
+class Recording:
+    """What tracing found out. A backend has no part in it."""
+
+    graph: Graph
+    assemble: Callable[[Sequence[Any]], Any]  # the function's output, from the graph's results
+    single: bool  # whether that is the one result itself
+    guards: list[Guard]
+    cell_names: dict[int, str]
+    changed: str | None  # the name of outside data that the function both read and changed
+
+
+@dataclass
+class _Run:
+    scope: Scope
+    graph: Graph
+    outputs: list[Any]
+    structure: Any  # of the outputs
+
+
+def _stand_in(parameter: Dynamic | Static) -> Any:
+    if isinstance(parameter, Static):
+        return parameter.value
+    return Array(Node("argument", (), parameter.shape, parameter.dtype), weak=parameter.kind is float, shared=True)
+
+
+def _run(function: Callable[..., Any], structure: Any, parameters: Parameters, flatten_call: Any) -> _Run:
+    with opened(eager=False) as scope:
+        leaves = list(map(_stand_in, parameters))
+        arguments = [leaf.node for leaf in leaves if isinstance(leaf, Array)]
+        args, kwargs = structure.unflatten(leaves)
+        given = effects.Arguments(args, kwargs, flatten_call)
+        output = function(*args, **kwargs)
+        given.verify(output)
+        outputs, output_structure = flatten(output)
+        outputs = [Array(as_array(x)._read()) if isinstance(x, Operand) or is_dynamic(x) else x for x in outputs]
+        results = [x.node for x in outputs if isinstance(x, Array)]
+        graph = Graph(arguments, results, scope.writes, scope.checks, scope.losses)
+        mark_updates(graph)
+        return _Run(scope, graph, outputs, output_structure)
+
+
+def _assembler(outputs: list[Any], structure: Any) -> Callable[[Sequence[Any]], Any]:
+    fixed = [(i, x) for i, x in enumerate(outputs) if not isinstance(x, Array)]
+    if not fixed:
+        return structure.unflatten
+
+    def assemble(results: Sequence[Any]) -> Any:
+        leaves = list(results)
+        for i, value in fixed:
+            leaves.insert(i, value)
+        return structure.unflatten(leaves)
+
+    return assemble
+
+
+def _guards(start: Reach, end: Reach, consulted: set[Variable]) -> list[Guard]:
+    guards = [Guard("attribute", active, "overrides", active.overrides)]
+    # A traced array that was left behind cannot be used, and each trace replaces it: to guard it would make two
+    # signatures, or two functions of one model, spoil each other's traces.
+    guards += [x for x in start.without_logs(end.guards) if not isinstance(x.expected, Array) or x.expected.scope.eager]
+    unreached = consulted.difference(guard.owner for guard in guards if isinstance(guard.owner, Variable))
+    return guards + [Guard("attribute", variable, "trainable", variable.trainable) for variable in unreached]
+
+
+def record(function: Callable[..., Any], structure: Any, parameters: Parameters, flatten_call: Any) -> Recording:
+    """Traces a call that `flatten_call` took apart, and refuses whatever a program could not do again."""
+    roots = [function, *(x.value for x in parameters if isinstance(x, Static))]
+    roots += active.overrides.rules.values() if active.overrides else ()
+    once = functools.partial(_run, function, structure, parameters, flatten_call)
+    end = Reach(roots)
+    for _ in range(2):  # state may be made once, on first use
+        start = end
+        with Draws(start.generators) as draws:
+            run = once()
+        end = Reach(roots)
+        if not run.scope.created and not effects.keeps_traced(start.guards, end.guards):
+            break
+    if run.scope.created:
+        message = "this Variable is made anew on every call: make it outside the function"
+        raise error(TraceError, message, run.scope.created[0])
+    draws.verify("on every call", again=once)
+    effects.require_no_hidden_arrays(run.outputs, start)
+    if start.advanced():
+        raise error(TraceError, "the function advanced an iterator, so every call would get one item: pass it in")
+    guards, changed = _guards(start, end, run.scope.consulted), effects.changed_data(start)
+    if changed:  # the next call has to run the Python again
+        guards.append(_NEVER)
+    single = run.structure.is_leaf() and len(run.graph.results) == 1
+    return Recording(run.graph, _assembler(run.outputs, run.structure), single, guards, end.cell_names, changed)
