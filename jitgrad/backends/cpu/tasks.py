@@ -14,7 +14,7 @@ from jitgrad.backends.cpu.form import Form, cycles_of, grains_of
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.cpu.tuning import BLOCK_ROW_BYTES, ceiling, is_flat
 from jitgrad.graph.node import Shape
-from jitgrad.lower.program import Access, Buffer, Fused, Matmul, Program
+from jitgrad.lower.program import STORES, Access, Buffer, Fused, Matmul, Program
 
 CYCLES_PER_THREAD = 3500  # to hand a thread its tasks and see them done
 CYCLES_PER_MOVED_BYTE = 0.5
@@ -139,7 +139,10 @@ class Splitter:
                 kept = access.strides
                 if fused.chunk and step.inner:  # each part takes a stretch of one reduced axis
                     kept = (fused.chunk * kept[len(fused.kept) + fused.chunked_axis], *kept[1:])
-                yield from use(access, fused.kept + fused.reduced, kept, step.op in ("store", "put"))
+                if step.op == "scatter" and access.buffer:  # it writes once for each term, wherever that goes
+                    yield _Use(access.buffer, kept, fused.size * access.buffer.dtype.itemsize, True)
+                else:
+                    yield from use(access, fused.kept + fused.reduced, kept, step.op in STORES)
         if isinstance(instruction, Matmul):
             a, b, (*batch, rows, columns) = instruction.a, instruction.b, fused.kept
             if instruction.gathered:  # as if its rows, or else its depth, were evenly spaced over what they reach
