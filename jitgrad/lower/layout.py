@@ -1,5 +1,6 @@
 """Views as strides. Every stored array is C-ordered, and strides count elements."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -27,6 +28,7 @@ def positions(shape: Shape, strides: Sequence[int], offset: int = 0) -> np.ndarr
     return np.asarray(sum(steps, offset))
 
 
+@functools.lru_cache(maxsize=4096)
 def contiguous(shape: Shape) -> Layout:
     """The layout of a whole array."""
     strides, size = [], 1
@@ -38,6 +40,8 @@ def contiguous(shape: Shape) -> Layout:
 
 def squeezed(values: Sequence[int], shape: Shape) -> tuple[int, ...]:
     """The values that belong to axes longer than one."""
+    if 1 not in shape:
+        return tuple(values)
     return tuple(value for value, length in zip(values, shape, strict=True) if length != 1)
 
 

@@ -1,7 +1,7 @@
 """Sorts, by merging vectors of integers that have the order of the values.
 
-A bitonic network sorts each block of a few vectors in registers, and merges runs a block at a time. No branch depends
-on the data, so every input of one length takes the same time.
+A bitonic network sorts each block of a few vectors in registers, and merges runs a block at a time. No branch of
+these depends on the data, so no input is slow.
 """
 
 from collections.abc import Callable
@@ -22,9 +22,9 @@ def _exchanged(a: Value, b: Value) -> tuple[Value, Value]:
     return llvm_intrinsic("smin", a, b), llvm_intrinsic("smax", a, b)
 
 
-def _within_pair(a: Value, b: Value, distances: list[int]) -> Vectors:
+def _within_pair(pair: Vectors, distances: list[int]) -> Vectors:
     """For each distance in turn, puts in order the keys whose places differ by those bits."""
-    lanes = a.lanes
+    (a, b), lanes = pair, pair[0].lanes
     held = list(range(2 * lanes))  # the place that each lane of the two stands for
     for distance in distances:
         lows = [place for place in range(2 * lanes) if place < place ^ distance]
@@ -42,7 +42,7 @@ def _untangled(vectors: Vectors) -> Vectors:
     """Sorts keys that rise and then fall."""
     half = len(vectors) // 2
     if half == 1:
-        return _within_pair(*vectors, _halvings(vectors[0].lanes))
+        return _within_pair(vectors, _halvings(vectors[0].lanes))
     lows, highs = map(list, zip(*map(_exchanged, vectors[:half], vectors[half:])))
     return _untangled(lows) + _untangled(highs)
 
@@ -56,7 +56,7 @@ def _sorted(vectors: Vectors) -> Vectors:
     if half > 1:
         return _merged(_sorted(vectors[:half]), _sorted(vectors[half:]))
     runs = reversed(_halvings(vectors[0].lanes))
-    return _within_pair(*vectors, [distance for run in runs for distance in (2 * run - 1, *_halvings(run // 2))])
+    return _within_pair(vectors, [distance for run in runs for distance in (2 * run - 1, *_halvings(run // 2))])
 
 
 def _key_sorter(target: Target, dtype: np.dtype) -> Any:
