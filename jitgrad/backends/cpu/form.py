@@ -74,17 +74,21 @@ def _cycles(step: Step) -> float:
     return _CYCLES_PER_VECTOR.get(step.op, 0.4)
 
 
-def _vector_axis(fused: Fused) -> int:
-    """The last kept axis or the last reduced one, whichever has more operands adjacent along it."""
+def _is_narrow(length: int, lanes: int) -> bool:
+    return length <= NARROW_SHARE * -(-length // lanes) * lanes
+
+
+def _vector_axis(fused: Fused, lanes: int) -> int:
+    """The last kept axis or the last reduced one, whichever has more operands adjacent along it and is not narrow."""
     last_kept = len(fused.kept) - 1
     if not fused.reduced:
         return last_kept
     if fused.kept[-1] == 1:
         return last_kept + len(fused.reduced)
     moving = [fused.operands[step.operand] for step in fused.steps if step.inner and step.operand >= 0]
-    last = last_kept + len(fused.reduced)
-    narrow = fused.reduced[-1] <= WINDOW_SIDE and not _may_be_batch(fused, last)
-    longer = _may_be_batch(fused, last_kept) or fused.kept[-1] > fused.reduced[-1]
+    last, length = last_kept + len(fused.reduced), fused.reduced[-1]
+    narrow = length <= WINDOW_SIDE and _is_narrow(length, lanes) and not _may_be_batch(fused, last)
+    longer = _may_be_batch(fused, last_kept) or fused.kept[-1] > length
     if narrow and longer and all(x.strides[last_kept] in _SPACINGS for x in moving):
         return last_kept  # shuffles cost less than idle lanes
     return min((last, last_kept), key=lambda axis: sum(x.strides[axis] not in (0, 1) for x in moving))
@@ -166,8 +170,7 @@ def _packed(form: Form, target: Target, operands: list[Access], rows: float) -> 
 def _narrow_form(fused: Fused, form: Form, target: Target, operands: list[Access], count: int) -> Form | None:
     """If the last few axes would leave most lanes idle, vectors run along the axis before them."""
     axis, row = form.vector_axis - count, fused.kept[-count:]
-    used = row[-1] / (-(-row[-1] // form.lanes) * form.lanes)
-    if axis < 0 or used > NARROW_SHARE or any(step.op in ("put", "gather") for step in fused.steps):
+    if axis < 0 or not _is_narrow(row[-1], form.lanes) or any(step.op in ("put", "gather") for step in fused.steps):
         return None
     if not all(_is_fixed(fused, i) for i in range(axis + 1, form.rank)):
         return None
@@ -256,9 +259,9 @@ def _reduction_form(fused: Fused, form: Form, target: Target) -> Form:
 
 def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
     """With a tile, the kernel is a matmul's epilogue."""
-    axis, shape = _vector_axis(fused), fused.kept + fused.reduced
     dtypes = {step.dtype for step in fused.steps}
     itemsize = 8 if "float64" in dtypes or ("int64" in dtypes and "float32" not in dtypes) else 4
+    axis, shape = _vector_axis(fused, target.lanes(itemsize)), fused.kept + fused.reduced
     spacings = tuple(_spacing(x, axis) for x in ([*fused.operands, tile] if tile else fused.operands))
     lanes = 1 if shape[axis] == 1 else target.lanes(itemsize)
     chunked_axis = len(fused.kept) + fused.chunked_axis if fused.chunk else -1
