@@ -25,12 +25,14 @@ _CHECKSUM_BYTES = 32
 _WRITES_BETWEEN_TRIMS = 1000
 _DRAFT = "jitgrad-draft-"
 _OURS = re.compile(f"[0-9a-f]{{64}}|{_DRAFT}.*")
+_SHARED_SOURCES = "backends/*.py", "backends/native/*.py", "graph/*.py", "lower/layout.py"
 _writes = itertools.count()
 _digests: dict[tuple[str, ...], str] = {}
 _changed: list[tuple[str, ...]] = []
 
 
 def folder() -> Path:
+    """Where entries are kept. It need not exist."""
     return Path(os.environ.get("JITGRAD_CACHE_DIR") or platformdirs.user_cache_dir("jitgrad")) / "kernels"
 
 
@@ -50,8 +52,9 @@ def _digest(patterns: tuple[str, ...]) -> str:
     return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
 
 
-def source_digest(*patterns: str) -> str:
-    """A hash of the package's own files that match the patterns, as they were when first asked for."""
+def source_digest(backend: str) -> str:
+    """A hash of the package's own files that a backend's kernels are made from, as they were when first asked for."""
+    patterns = f"backends/{backend}/**/*.py", *_SHARED_SOURCES
     if patterns not in _digests:
         _digests[patterns] = _digest(patterns)
     return _digests[patterns]

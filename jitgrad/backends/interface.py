@@ -58,11 +58,13 @@ def memory_for(program: Program, more: int = 0, reused: int = 0) -> AbstractCont
             return ""
         buffer, line = max(made, key=lambda pair: pair[0].nbytes)
         size = f"{describe(buffer.shape, buffer.dtype)}, {readable(buffer.nbytes)}"
-        return f": use smaller batches, or jg.checkpoint\n  its largest array is {size}" + f", from {line}" * bool(line)
+        source = f", from {line}" if line else ""
+        return f": use smaller batches, or jg.checkpoint\n  its largest array is {size}{source}"
 
     results = sum(buffer.nbytes for buffer in program.of_kind("result"))
     return allocating("this program", program.arena_bytes + results + more, reused, largest)
 
 
 def decline(*leaves: Any) -> Any:
+    """The shortcut of an executable that has none."""
     return NotImplemented

@@ -20,6 +20,7 @@ from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
 from jitgrad.graph.evaluate import reduce
 from jitgrad.graph.node import Shape
 from jitgrad.graph.routines import ROUTINES
+from jitgrad.lower.layout import positions
 from jitgrad.lower.program import Access, Buffer, Check, Fused, Jump, Matmul, Program, Routine, changes_state
 from jitgrad.lower.tuning import Tuning
 from jitgrad.trace.inputs import clean_array
@@ -47,15 +48,13 @@ def _routine(routine: Routine, inputs: list[np.ndarray], outputs: list[np.ndarra
         output[...] = value
 
 
-def _positions(access: Access, shape: Shape) -> Any:
-    return access.offset + sum(i * stride for i, stride in zip(np.indices(shape, sparse=True), access.strides))
-
-
 class Workspace:
     """Calls are bound to their memory, so the traces of a function share none."""
 
 
 class Executable(interface.Executable):
+    """A program as lists of NumPy calls."""
+
     def __init__(self, program: Program, workspace: Workspace | None = None) -> None:
         super().__init__(program)
         self._locks: dict[int, Any] = defaultdict(threading.Lock)  # by process, as a fork may copy one that is held
@@ -76,10 +75,8 @@ class Executable(interface.Executable):
             if isinstance(instruction, Check):
                 self._call(_check, instruction, self._view(instruction.failed, ()), self._view(instruction.value, ()))
             elif isinstance(instruction, Routine):
-                outputs = list(map(self._view, instruction.outputs, instruction.made))
-                self._call(
-                    _routine, instruction, list(map(self._view, instruction.inputs, instruction.shapes)), outputs
-                )
+                inputs = list(map(self._view, instruction.inputs, instruction.shapes))
+                self._call(_routine, instruction, inputs, list(map(self._view, instruction.outputs, instruction.made)))
             elif isinstance(instruction, Matmul):
                 self._bind(instruction.epilogue, instruction)
             elif isinstance(instruction, Fused):
@@ -99,10 +96,8 @@ class Executable(interface.Executable):
 
     def _view(self, access: Access, shape: Shape) -> np.ndarray:
         """NumPy refuses a view that reaches outside its buffer, so this backend also checks the lowering."""
-        assert access.buffer
-        dtype = access.buffer.dtype
-        strides = [stride * dtype.itemsize for stride in access.strides]
-        return np.ndarray(shape, dtype, self._memory[access.buffer.number], access.offset * dtype.itemsize, strides)
+        memory, strides = self._memory[access.memory.number], [stride * access.itemsize for stride in access.strides]
+        return np.ndarray(shape, access.memory.dtype, memory, access.offset * access.itemsize, strides)
 
     def _room(self, shape: Shape, dtype: str) -> np.ndarray:
         spare = self._spare[shape, dtype]
@@ -134,7 +129,7 @@ class Executable(interface.Executable):
 
         for i, (op, dtype, numbers, operand, _) in enumerate(steps):
             args = [values[arg] for arg in numbers]
-            access = fused.operands[operand] if operand >= 0 and op != "constant" else Access(None, 0, ())
+            access = fused.operands[operand] if steps[i].is_access else Access(None, 0, ())
             spanned = tuple(length if stride else 1 for length, stride in zip(shape, access.strides))
             function = ELEMENTWISE[op].function if op in ELEMENTWISE else None
             release(i, numbers[:2] if op == "where" else () if function else numbers)  # a map may work in place
@@ -143,8 +138,10 @@ class Executable(interface.Executable):
                 value = owned[i] = self._room(np.broadcast_shapes(*(arg.shape for arg in args)), dtype)
                 if isinstance(function, np.ufunc):
                     self._call(function, *args, out=value)
+                elif op == "where":
+                    self._call(_where, value, *args)
                 else:
-                    self._call(*((_where, value) if op == "where" else (_into, value, function)), *args)
+                    self._call(_into, value, function, *args)
             elif op in REDUCTIONS:
                 value = owned[i] = self._room(fused.kept + (1,) * len(fused.reduced), dtype)
                 axes = tuple(range(len(fused.kept), len(shape)))
@@ -157,7 +154,7 @@ class Executable(interface.Executable):
             elif op == "constant":
                 value = np.array(fused.constants[operand])
             elif op == "iota":
-                value = _positions(access, spanned)
+                value = positions(spanned, access.strides, access.offset)
             elif op == "load":
                 value = self._view(access, spanned)
                 if any(step.op == "store" and step.args[0] == i for step in steps):  # another store may change it
@@ -166,10 +163,9 @@ class Executable(interface.Executable):
             elif op == "store":
                 stores.append((self._view(access, spanned), args[0]))
             else:
-                assert access.buffer
-                flat = self._memory[access.buffer.number].reshape(-1)
+                flat = self._memory[access.memory.number].reshape(-1)
                 at = np.empty(np.broadcast_shapes(spanned, args[-1].shape) if op == "gather" else shape, np.int64)
-                self._call(np.add, _positions(access, spanned), args[-1], out=at)
+                self._call(np.add, positions(spanned, access.strides, access.offset), args[-1], out=at)
                 if op == "gather":
                     value = owned[i] = self._room(at.shape, dtype)
                     self._call(np.take, flat, at, out=value)

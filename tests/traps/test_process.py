@@ -60,11 +60,17 @@ def key():
     return loader._toolchain.__wrapped__()
 
 
-def test_editing_any_file_that_native_code_imports_changes_the_key(package):
-    native = list(package.glob("backends/cpu/native/*.py"))
+@pytest.mark.parametrize("name", ["cpu", "cuda"])
+def test_editing_any_file_that_native_code_imports_changes_the_key(package, name):
+    def key():
+        cache._digests.clear()
+        return cache.source_digest(name)
+
+    native = [*package.glob(f"backends/{name}/native/*.py"), *package.glob("backends/native/*.py")]
     nodes = [node for file in native for node in ast.walk(ast.parse(file.read_text()))]
-    names = {x.module for x in nodes if isinstance(x, ast.ImportFrom) and x.module.startswith("jitgrad.")}
-    imported = (package.joinpath(*name.split(".")[1:]).with_suffix(".py") for name in names)
+    imports = [x for x in nodes if isinstance(x, ast.ImportFrom) and x.module.startswith("jitgrad.")]
+    modules = {module for x in imports for module in (x.module, *(f"{x.module}.{y.name}" for y in x.names))}
+    imported = (package.joinpath(*module.split(".")[1:]).with_suffix(".py") for module in modules)
     for file in {*native, *filter(Path.exists, imported)}:
         before = key()
         file.write_text(file.read_text() + "\n")
@@ -83,7 +89,7 @@ def test_another_compiler_or_processor_changes_the_key(package, monkeypatch):
 
 
 def test_nothing_is_stored_once_the_source_has_changed_under_the_process(empty_cache, package):
-    helper, name = package / "backends/cpu/native/vector.py", key()
+    helper, name = package / "backends/native/vector.py", key()
     original = helper.read_text()
     for text in (original + "\n", original):
         helper.write_text(text)

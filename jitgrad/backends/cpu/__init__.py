@@ -1,7 +1,7 @@
 """The CPU backend: fused kernels on explicit vectors, walked by a native runner.
 
-`executable`, `tasks`, `source` and `loader` run on every first call. The modules under `native/` need Numba, and are
-imported only when the disk cache misses.
+An `executable` enters a `table` of rows, whose `kernels` take their code from `form`, `source` and `loader`, and their
+shares of the work from `tasks`. The modules under `native/` need Numba, and are imported only when the cache misses.
 """
 
 from jitgrad.backends.cpu.executable import Executable

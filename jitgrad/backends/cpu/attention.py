@@ -13,9 +13,8 @@ import numpy as np
 
 from jitgrad.backends.attention import Sizes, dtypes_of, matrices_of, sizes_of
 from jitgrad.backends.cpu import blocks, loader, pool, target, tasks
-from jitgrad.backends.cpu.tuning import ceiling
+from jitgrad.lower.layout import ceiling, positions
 from jitgrad.lower.program import Routine
-from jitgrad.trace.variable import aligned_empty
 
 PITCH = 256  # the bytes in a row of a tile of scores, which is square
 PADDING = 16  # features are padded to a multiple of this: whole vectors, and room for a register tile's spare rows
@@ -121,25 +120,23 @@ def _split(heads: int, sizes: Sizes, causal: bool, backward: bool, itemsize: int
     return found, min(threads, len(found)), cycles
 
 
-def plan(routine: Routine, kept: blocks.Words) -> tuple[int, list[int], tasks.Split]:
-    """The kernel's address, its words and its tasks."""
+def plan(routine: Routine, kept: blocks.Words) -> tasks.Kernel:
+    """The kernel of attention, or of its gradient."""
     (batch, sizes), matrices, dtypes = sizes_of(routine), matrices_of(routine), dtypes_of(routine)
     causal, backward, itemsize = routine.options["causal"], "dq" in matrices, np.dtype(dtypes["q"]).itemsize
     areas, work_bytes, group = _areas(sizes, PITCH // itemsize, backward)
     starts, strided = np.empty((*batch, len(matrices)), np.int64), []
     for column, access in enumerate(matrices.values()):
-        assert access.buffer
-        size, steps = access.buffer.dtype.itemsize, zip(np.indices(batch, sparse=True), access.strides)
-        starts[..., column] = size * (access.offset + sum(index * stride for index, stride in steps))
-        strided += [access.buffer.number, *(size * stride for stride in access.strides[-2:])]
+        starts[..., column] = access.itemsize * positions(batch, access.strides, access.offset)
+        strided += [access.memory.number, *(access.itemsize * stride for stride in access.strides[-2:])]
 
     described = " ".join(f"{name}:{dtype}" for name, dtype in dtypes.items())
-    codes = [loader.load("attention", x) for x in (described, f"product:{dtypes['q']}", f"pack:{dtypes['q']}")]
-    kept.object(codes)
+    code = loader.address(kept, "attention", described)
+    product, pack = (loader.address(kept, "attention", f"{name}:{dtypes['q']}") for name in ("product", "pack"))
     scale = int(np.float64(routine.options["scale"]).view(np.int64))
-    job = Job(scale, causal, group * PITCH // itemsize, kept.data(starts), codes[1].address, codes[2].address)
+    job = Job(scale, causal, group * PITCH // itemsize, kept.data(starts), product, pack)
 
     found, threads, cycles = _split(math.prod(batch), sizes, causal, backward, itemsize)
     if work_bytes > blocks.SCRATCH_BYTES:
-        found = [task._replace(work=kept.data(aligned_empty((work_bytes,), np.dtype(np.uint8)))) for task in found]
-    return codes[0].address, [*job, *sizes, *areas, *strided], tasks.Split(list(found), threads, cycles)
+        found = [task._replace(work=kept.room(work_bytes)) for task in found]
+    return tasks.Kernel(code, [*job, *sizes, *areas, *strided], tasks.Split(list(found), threads, cycles))

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitgrad.trace.variable import aligned_empty
+
 WORD = 8
 
 
@@ -17,21 +19,23 @@ class Row(NamedTuple):
 
     kernel: int  # zero for a check or a jump, whose words are a `Test`
     words: int
-    boxes: int  # one for each task
-    box_bytes: int
-    tasks: int
-    threads: int
-    polls: int  # whether signals are handled after it
+    boxes: int = 0  # one for each task
+    box_bytes: int = 0
+    tasks: int = 0
+    threads: int = 0
+    polls: int = False  # whether signals are handled after it
     wave: int = 0  # if it is so long that they are also handled within it, the tasks in between
 
 
 class Test(NamedTuple):
+    """A check, a jump, or the stop at a call to the host."""
+
     slot: int
     offset: int  # in bytes
-    skip: int  # the value of the bool at which the program just goes on, or else `NEVER` or `COUNTED`
-    distance: int  # zero for a check
-    cycles: int  # of the loop that a jump repeats
-    value_slot: int  # of what a failed check reports
+    skip: int = False  # the value of the bool at which the program just goes on, or else `NEVER` or `COUNTED`
+    distance: int = 0  # zero for a check
+    cycles: int = 0  # of the loop that a jump repeats
+    value_slot: int = 0  # of what a failed check reports
     moves: int = 0  # made first
     move_count: int = 0
 
@@ -218,6 +222,10 @@ class Words:
     def block(self, words: Iterable[Any]) -> int:
         """The address of a new block. Its words may come grouped in rows."""
         return self.data(np.array(list(words), np.int64))
+
+    def room(self, nbytes: int) -> int:
+        """The address of new memory, which holds anything."""
+        return self.data(aligned_empty((nbytes,), np.dtype(np.uint8)))
 
     def data(self, array: np.ndarray) -> int:
         self._kept.append(array)

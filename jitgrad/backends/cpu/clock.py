@@ -33,7 +33,7 @@ class Clock:
         """A loop in bands is one row to the runner. Its time is shared among the body as the first band's was."""
         record = self._record.astype(np.float64)
         for end, jump in enumerate(self._program.instructions):
-            if isinstance(jump, Jump) and jump.counted and jump.distance < 0:
+            if isinstance(jump, Jump) and jump.closes_counted:
                 start = end + jump.distance
                 body, shares = record[start:end], record[start:end, blocks.IN_BAND].copy()
                 if shares.any():

@@ -12,6 +12,7 @@ import numpy as np
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.passes import plan_passes
 from jitgrad.graph.elementwise import REDUCTIONS
+from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import STORES, Access, Fused, Step
 
 COLUMN_VECTORS = 2  # walked down wide columns together, which hides the latency of their totals
@@ -46,6 +47,8 @@ _CYCLES_CROSSED = 4
 
 
 class Form(NamedTuple):
+    """All that decides a fused kernel's source."""
+
     steps: tuple[Step, ...]
     kept_rank: int
     rank: int
@@ -236,7 +239,7 @@ def _reduction_form(fused: Fused, form: Form, target: Target) -> Form:
     if along_rows and fused.steps[-1].op == "scatter":
         return form
     bounded = not fused.chunk and not any(_may_be_batch(fused, axis) for axis in range(form.kept_rank, form.rank))
-    trips = math.prod(fused.reduced[:-1]) * -(-fused.reduced[-1] // (form.lanes if along_rows else 1))
+    trips = math.prod(fused.reduced[:-1]) * ceiling(fused.reduced[-1], form.lanes if along_rows else 1)
     if bounded and trips <= SAVED_VECTORS:
         form = form._replace(saved=_saved(fused.steps))
     if trips > SHORT_ROW_VECTORS or not bounded:
@@ -282,7 +285,7 @@ def grains_of(form: Form) -> tuple[int, ...]:
 def cycles_of(fused: Fused, form: Form) -> float:
     """A rough time on one thread."""
     length = (fused.kept + fused.reduced)[form.vector_axis]
-    vectors = fused.size / length * -(-length // min(form.lanes, 16))
+    vectors = fused.size / length * ceiling(length, min(form.lanes, 16))
     each = sum(_cycles(step) for step in fused.steps if step.inner or not fused.reduced)
     each += form.lanes * form.spacings.count("spread") * (not fused.reduced)
     each += form.lanes * (fused.steps[-1].op == "scatter" and form.vector_axis >= form.kept_rank)

@@ -13,9 +13,9 @@ from jitgrad.lower.program import Access, Routine
 
 
 def stop_for(routine: Routine) -> blocks.Test:
-    condition = routine.inputs[0]
-    assert condition.buffer
-    return blocks.Test(condition.buffer.number, condition.offset, False, 0, 0, 0)
+    """The test that stops the runner if the routine is due."""
+    due = routine.inputs[0]
+    return blocks.Test(due.memory.number, due.offset)
 
 
 class HostCall:
@@ -24,7 +24,7 @@ class HostCall:
     def __init__(self, routine: Routine, slots: int, charge: Callable[[int], None]) -> None:
         self._run, self._charge = routine.options["function"].run, charge
         self._operands = list(zip(routine.accesses, [*routine.shapes, *routine.made]))[1:]
-        numbers = [access.buffer.number for access, _ in self._operands if access.buffer]
+        numbers = [access.memory.number for access, _ in self._operands]
         self._slots = [ctypes.c_int64.from_address(slots + blocks.WORD * number) for number in numbers]
         self._addresses: list[int] = []
         self._views: list[np.ndarray] = []
@@ -40,9 +40,6 @@ class HostCall:
 
 
 def _view(address: int, access: Access, shape: Shape) -> np.ndarray:
-    assert access.buffer
-    dtype = access.buffer.dtype
-    memory = (ctypes.c_char * (math.prod(shape) * dtype.itemsize)).from_address(
-        address + access.offset * dtype.itemsize
-    )
-    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
+    start, nbytes = address + access.offset * access.itemsize, math.prod(shape) * access.itemsize
+    memory = (ctypes.c_char * nbytes).from_address(start)
+    return np.frombuffer(memoryview(memory), access.memory.dtype).reshape(shape)

@@ -1,8 +1,8 @@
 """The source of an instruction's kernel, for people to read."""
 
 from jitgrad.backends.cpu import source, target, tuning
-from jitgrad.backends.cpu.executable import epilogue_of
 from jitgrad.backends.cpu.form import form_of
+from jitgrad.backends.cpu.kernels import epilogue_of
 from jitgrad.graph.attention import OUTPUTS as ATTENTION
 from jitgrad.lower.program import Fused, Matmul, Program, Routine
 
@@ -10,6 +10,7 @@ _NATIVE = "jitgrad.backends.cpu.native"
 
 
 def source_of(program: Program, instruction: Fused | Matmul | Routine) -> str:
+    """The generated source, with a note of what part is not generated."""
     if isinstance(instruction, Routine):
         module = "attention" if instruction.name in ATTENTION else "routines"
         return f"# Nothing is generated for {instruction.name}: its kernel is in {_NATIVE}.{module}.\n"

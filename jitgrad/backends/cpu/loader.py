@@ -13,7 +13,7 @@ from typing import Any
 import llvmlite.binding as llvm
 
 from jitgrad.backends import cache, preparing
-from jitgrad.backends.cpu import target
+from jitgrad.backends.cpu import blocks, target
 
 SYMBOL = "jitgrad_kernel"
 _RUNNER = ("entry",), ("worker",)  # the recipes that every program needs
@@ -41,7 +41,7 @@ def _engine() -> Any:
 @functools.cache
 def _toolchain() -> str:
     versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite")]
-    helpers = cache.source_digest("backends/cpu/**/*.py", "backends/attention.py", "backends/passes.py", "graph/*.py")
+    helpers = cache.source_digest("cpu")
     return repr((versions, helpers, sys.implementation.cache_tag, sys.abiflags, target.current()))
 
 
@@ -83,3 +83,10 @@ def load(*recipe: str) -> Code:
                 assistant.wait()  # if it failed, this process compiles what is missing
             code = _loaded[recipe] = Code(cache.cached(_key(recipe), lambda: _compile(recipe)))
         return code
+
+
+def address(kept: blocks.Words, *recipe: str) -> int:
+    """The address of a recipe's function, which stays loaded as long as `kept` lives."""
+    code = load(*recipe)
+    kept.object(code)
+    return code.address

@@ -11,14 +11,12 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jitgrad.backends.cpu import blocks, loader, target
-from jitgrad.backends.cpu.tasks import CYCLES_PER_THREAD, TASKS_PER_THREAD, Split
-from jitgrad.backends.cpu.tuning import ceiling
+from jitgrad.backends.cpu.tasks import CYCLES_PER_THREAD, TASKS_PER_THREAD, Kernel, Split
 from jitgrad.graph.node import Shape
+from jitgrad.lower.layout import ceiling
 from jitgrad.lower.memory import padded
 from jitgrad.lower.program import Access, Buffer, Fused, Jump, Matmul, Program, copy_of, kernel_of
 from jitgrad.trace.variable import aligned_empty
-
-Kernel = tuple[int, Sequence[int], Split]  # its code, its words and its tasks
 
 _WORTH_SHARING = 8 * CYCLES_PER_THREAD  # for one instruction in a loop, whose data must come back for the next
 _MOST_PACKED, _PACKED_BYTES, _STEPS_TO_PACK = 16, 64 << 20, 4
@@ -38,17 +36,17 @@ class Loops:
     ) -> None:
         self._clock = clock
         self._program, self._kept, self._threads, self._kernel = program, kept, threads, kernel
-        ends = [i for i, x in enumerate(program.instructions) if isinstance(x, Jump) and x.counted and x.distance < 0]
+        ends = [i for i, x in enumerate(program.instructions) if isinstance(x, Jump) and x.closes_counted]
         self._zero = len(program.buffers)  # a slot that stays zero; after it, each loop's has the steps still to take
         self._counters = {end: slot for slot, end in enumerate(ends, self._zero + 1)}
         numbered = reversed(list(enumerate(program.instructions))) if ends else ()
         self._first_uses = {access.buffer: i for i, x in numbered for access in x.accesses}
         self._spare = self._zero + 1 + len(ends)  # the first slot for packed weights
-        self.slot_count = self._spare + _MOST_PACKED * bool(ends)
+        self.slot_count = self._spare + (_MOST_PACKED if ends else 0)
 
     def _jump(self, counter: int, distance: int, cycles: float, moves: list[blocks.Move]) -> blocks.Row:
         test = blocks.Test(counter, 0, blocks.COUNTED, distance, int(cycles), 0, self._kept.block(moves), len(moves))
-        return blocks.Row(0, self._kept.block(test), 0, 0, 0, 0, False)
+        return blocks.Row(0, self._kept.block(test))
 
     def _bands(self, jump: Jump, splits: Sequence[Split]) -> tuple[int, int]:
         """The numbers of threads and of bands: one thread, unless bands beat sharing out each instruction."""
@@ -70,7 +68,7 @@ class Loops:
     def _whole(self, kernel: Kernel, shape: Shape) -> blocks.Row:
         """A row of one task."""
         box = self._kept.block(edge for length in shape for edge in (0, length))
-        return blocks.Row(kernel[0], self._kept.block(kernel[1]), box, 0, 1, 1, False)
+        return blocks.Row(kernel.code, self._kept.block(kernel.words), box, tasks=1, threads=1)
 
     def _panels(self, body: list[Fused | Matmul], jump: Jump, kernels: list[Kernel], room: int) -> list[Fused]:
         """Copies that lay fixed weights out in the panels that tiles read, and `kernels` changed to use those.
@@ -96,9 +94,10 @@ class Loops:
                     copy.kept = panels, x.depth, filled
                     copy.operands[1] = copy.operands[1]._replace(offset=first * x.depth * width)
                     copies += [copy] if copy.size else []
-                (code, words, split), count = kernels[i], len(blocks.Product._fields)
+                words, count = kernels[i].words, len(blocks.Product._fields)
                 b = {"b_slot": packed.number, "b_offset": 0, "b_step": width * size, "b_column": x.depth * size}
-                kernels[i] = code, [*blocks.Product(*words[:count])._replace(packs_b=False, **b), *words[count:]], split
+                product = blocks.Product(*words[:count])._replace(packs_b=False, **b)
+                kernels[i] = kernels[i]._replace(words=[*product, *words[count:]])
         return copies
 
     def _share(self, start: int, body: list[Fused | Matmul], rows: list[blocks.Row], band: range) -> blocks.Share:
@@ -121,13 +120,13 @@ class Loops:
         room[...] = 0  # tiles multiply the padding of a panel too, where subnormals would be slow
         memory = self._kept.data(room)
         privates = [
-            blocks.Private(x.number, offset, memory + place, size * (self._first_uses.get(x, start) < start))
+            blocks.Private(x.number, offset, memory + place, size if self._first_uses.get(x, start) < start else 0)
             for (x, (offset, size)), place in zip(parts.items(), places)
         ]
         number = band.start * jump.bands // jump.rows
         leaps = [blocks.Move(x.row.number, x.row.number, number * x.leap * x.row.dtype.itemsize) for x in jump.cursors]
         listed = block(own), block(privates), len(privates), block(leaps), len(leaps)
-        return blocks.Share(memory + slots, *listed, self._clock * (band.start == 0), start)
+        return blocks.Share(memory + slots, *listed, self._clock if band.start == 0 else 0, start)
 
     def _in_bands(self, start: int, jump: Jump, kernels: list[Kernel], band: blocks.Band, bands: int) -> blocks.Row:
         """The one row that stands for the whole body."""
@@ -137,9 +136,8 @@ class Loops:
         rows = [self._whole(kernel, kernel_of(x).kept) for kernel, x in zip(kernels, body)]
         edges = itertools.pairwise(jump.rows * i // bands for i in range(bands + 1))
         boxes = self._kept.block(self._share(start, body, rows, range(*span)) for span in edges)
-        code, words = loader.load("band"), self._kept.block(band._replace(preparation_count=len(copies)))
-        self._kept.object(code)
-        return blocks.Row(code.address, words, boxes, _SHARE_BYTES, bands, 1, False)
+        words = self._kept.block(band._replace(preparation_count=len(copies)))
+        return blocks.Row(loader.address(self._kept, "band"), words, boxes, _SHARE_BYTES, tasks=bands, threads=1)
 
     def close(self, rows: list[blocks.Row], kernels: dict[int, Kernel], cycles: int) -> blocks.Row:
         """The row that ends the loop whose body, of this many cycles, is the last of `rows`. It fills in its start."""
@@ -148,15 +146,15 @@ class Loops:
         assert isinstance(jump, Jump)
         start, counter = end + jump.distance, self._counters[end]
         entering, stepping = [blocks.Move(counter, self._zero, jump.trips)], [blocks.Move(counter, counter, -1)]
-        for row, (array, offset, _), step, _ in jump.cursors:
-            assert array
-            entering.append(blocks.Move(row.number, array.number, offset * row.dtype.itemsize))
-            stepping.append(blocks.Move(row.number, row.number, step * row.dtype.itemsize))
+        for cursor in jump.cursors:
+            slot, size = cursor.row.number, cursor.row.dtype.itemsize
+            entering.append(blocks.Move(slot, cursor.start.memory.number, cursor.start.offset * size))
+            stepping.append(blocks.Move(slot, slot, cursor.step * size))
         body = {i: kernels[i] for i in range(start, end) if i in kernels}
-        for i, (_, _, split) in body.items():
-            if split.cycles < _WORTH_SHARING and rows[i].kernel == kernels[i][0]:
+        for i, kernel in body.items():
+            if kernel.split.cycles < _WORTH_SHARING and rows[i].kernel == kernel.code:
                 rows[i] = rows[i]._replace(threads=1)
-        threads, bands = self._bands(jump, [split for _, _, split in body.values()])
+        threads, bands = self._bands(jump, [kernel.split for kernel in body.values()])
         steps, entry = 1, start
         if bands > 1 or self._is_tight(start, jump, rows[start:]):
             steps, entry = min(jump.trips, ceiling(blocks.POLL_CYCLES, cycles)), end - 1

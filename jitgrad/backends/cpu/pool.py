@@ -20,6 +20,7 @@ _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyTh
 
 
 def thread_count() -> int:
+    """The threads that JITGRAD_NUM_THREADS asks for, or else the cores that this process may use."""
     if setting := os.environ.get("JITGRAD_NUM_THREADS"):
         if not setting.isdecimal() or not int(setting):
             raise ValueError(f"JITGRAD_NUM_THREADS must be a positive whole number, not {setting!r}")
@@ -58,7 +59,7 @@ class Pool:
         with self._lock:
             for number in range(self._state[blocks.SIZE], size):
                 seat = self._words[1 + number]
-                seat[blocks.SCRATCH] = self._kept.data(aligned_empty((blocks.SCRATCH_BYTES,), np.dtype(np.uint8)))
+                seat[blocks.SCRATCH] = self._kept.room(blocks.SCRATCH_BYTES)
                 seat[blocks.BELL] = bell = _new_lock()
                 _acquire(bell, 0)
                 work = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(self._worker.address)

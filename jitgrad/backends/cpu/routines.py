@@ -4,12 +4,9 @@ import itertools
 import math
 from typing import NamedTuple
 
-import numpy as np
-
 from jitgrad.backends.cpu import blocks, lapack, loader, pool, tasks
-from jitgrad.backends.cpu.tuning import ceiling
+from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import Routine
-from jitgrad.trace.variable import aligned_empty
 
 _LARGEST_OWN_SIDE = 12  # plain loops are quicker than a call to LAPACK, which also takes a lock
 _LAPACK_CYCLES_PER_THREAD = 250_000  # its threads wait for each other many times a call
@@ -59,11 +56,10 @@ def _needs(routine: Routine, side: int, itemsize: int) -> tuple[str, int, int, f
     return "syevd_", floats, 4 * (3 + 5 * side), 500 * side**2 + side**3
 
 
-def plan(routine: Routine, kept: blocks.Words) -> tuple[int, list[int], tasks.Split]:
-    """The kernel's address, its words and its tasks."""
-    first, shape, options = routine.inputs[0].buffer, routine.shapes[0], routine.options
-    assert first
-    dtype, side = first.dtype, shape[-1]
+def plan(routine: Routine, kept: blocks.Words) -> tasks.Kernel:
+    """The kernel of a scan, a sort or a factorisation."""
+    shape, options = routine.shapes[0], routine.options
+    dtype, side = routine.inputs[0].memory.dtype, shape[-1]
     name, floats, other_bytes, cycles = _needs(routine, side, dtype.itemsize)
     batch = math.prod(shape[: -1 if routine.name in ("sort", "argsort") else -2])
     rows, columns = (1, *routine.shapes[-1])[-2:]
@@ -83,16 +79,12 @@ def plan(routine: Routine, kept: blocks.Words) -> tuple[int, list[int], tasks.Sp
     words = [*Job._make([side, rows, columns, *functions, within, *flags, floats])]
     shapes = [*routine.shapes, *routine.made]
     for access, extent in zip(routine.accesses, shapes):
-        assert access.buffer
-        size = access.buffer.dtype.itemsize
-        words += [access.buffer.number, size * access.offset, size * math.prod(extent) // batch]
+        words += [access.memory.number, access.itemsize * access.offset, access.itemsize * math.prod(extent) // batch]
     words += [0, 0, 0] * (4 - len(shapes))
 
     work_bytes = ARGUMENT_BYTES + floats * dtype.itemsize + other_bytes
     boxes: list[tuple[int, ...]] = [
-        (*span, kept.data(aligned_empty((work_bytes,), np.dtype(np.uint8))))
-        for span in itertools.pairwise(batch * i // threads for i in range(threads + 1))
+        (*span, kept.room(work_bytes)) for span in itertools.pairwise(batch * i // threads for i in range(threads + 1))
     ]
-    code = loader.load("routine", f"{options.get('op', routine.name)} {dtype.name}")
-    kept.object(code)
-    return code.address, words, tasks.Split(boxes, threads, batch * cycles)
+    code = loader.address(kept, "routine", f"{options.get('op', routine.name)} {dtype.name}")
+    return tasks.Kernel(code, words, tasks.Split(boxes, threads, batch * cycles))

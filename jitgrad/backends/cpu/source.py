@@ -87,13 +87,15 @@ class _Kernel:
             if i in self.form.saved and i in self.computed:
                 self.write(f"v{i} = s{i}.read(i{self.form.vector_axis})")
             elif self.steps[i].op != "constant":
-                self.write(self.statement(i), *[f"s{i}.write(v{i}, i{self.form.vector_axis})"] * (i in self.form.saved))
+                self.write(self.statement(i))
+                if i in self.form.saved:
+                    self.write(f"s{i}.write(v{i}, i{self.form.vector_axis})")
             self.computed.add(i)
 
     def declarations(self) -> None:
         form, write = self.form, self.write
         for step in self.steps:
-            if step.operand >= 0 and step.op != "constant":
+            if step.is_access:
                 kind = "positions" if step.op == "iota" else "operand"
                 write(f"x{step.operand} = frame.{kind}({step.dtype!r}, {form.rank}, {form.spacings[step.operand]!r})")
         for dtype in (step.dtype for step in self.steps if step.op == "product"):
@@ -134,9 +136,10 @@ class _Kernel:
     def passes(self) -> None:
         form, steps, write = self.form, self.steps, self.write
         options = ", few=True" if form.blocked or form.window else ""
-        with write.block(*self.loops(range(form.kept_rank - form.blocked))):
+        blocks = [self.blocks("rows", form.kept_rank - 1)] if form.blocked else []
+        with write.block(*self.loops(range(form.kept_rank - len(blocks)))):
             self.chunk()
-            with write.block(*[self.blocks("rows", form.kept_rank - 1)] * form.blocked):
+            with write.block(*blocks):
                 for current in plan_passes(steps, form.saved):
                     before, loop, reductions = current
                     self.statements(before)
@@ -189,6 +192,7 @@ class _Kernel:
 
 @functools.lru_cache(maxsize=4096)
 def source_of(form: Form) -> str:
+    """Python in the words of `native.frame` and `native.stack`."""
     kernel, across_rows = _Kernel(form), form.lanes > 1 and form.vector_axis < form.kept_rank
     with kernel.write.block("def kernel(frame)"):
         kernel.declarations()

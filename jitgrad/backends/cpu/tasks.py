@@ -7,14 +7,15 @@ the arithmetic: so a weight matrix is updated by the thread that reads it, and a
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from jitgrad.backends.cpu.form import Form, cycles_of, grains_of
 from jitgrad.backends.cpu.target import Target
-from jitgrad.backends.cpu.tuning import BLOCK_ROW_BYTES, ceiling, is_flat
+from jitgrad.backends.cpu.tuning import BLOCK_ROW_BYTES, is_flat
 from jitgrad.graph.node import Shape
-from jitgrad.lower.program import STORES, Access, Buffer, Fused, Matmul, Program
+from jitgrad.lower.layout import ceiling
+from jitgrad.lower.program import STORES, Access, Buffer, Fused, Matmul, Program, kernel_of
 
 CYCLES_PER_THREAD = 3500  # to hand a thread its tasks and see them done
 CYCLES_PER_MOVED_BYTE = 0.5
@@ -32,6 +33,14 @@ class Split(NamedTuple):
     boxes: list[tuple[int, ...]]
     threads: int
     cycles: float
+
+
+class Kernel(NamedTuple):
+    """An instruction that is ready to run."""
+
+    code: int  # its address
+    words: Sequence[int]
+    split: Split
 
 
 class _Cut(NamedTuple):
@@ -132,9 +141,9 @@ class Splitter:
                 size = math.prod(length for length, stride in zip(shape, access.strides) if stride)
                 yield _Use(access.buffer, kept, size * access.buffer.dtype.itemsize, written)
 
-        fused = instruction.epilogue if isinstance(instruction, Matmul) else instruction
+        fused = kernel_of(instruction)
         for step in fused.steps:
-            if step.operand >= 0 and step.op != "constant":
+            if step.is_access:
                 access = fused.operands[step.operand]
                 kept = access.strides
                 if fused.chunk and step.inner:  # each part takes a stretch of one reduced axis

@@ -5,16 +5,13 @@ from typing import NamedTuple
 
 from jitgrad.backends.cpu import blocks
 from jitgrad.backends.cpu.target import Target
+from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import Matmul
 from jitgrad.lower.tuning import Tuning
 
 DEPTH_BLOCK = 512
 BLOCK_ROW_BYTES = 1024  # the width of a block of `b`
 _STREAMED_BYTES = 4 << 20
-
-
-def ceiling(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _power_of_two(limit: int) -> int:

@@ -7,8 +7,6 @@ import numpy as np
 from jitgrad.backends.cpu import blocks
 from jitgrad.trace.variable import aligned_empty
 
-_BYTE = np.dtype(np.uint8)
-
 
 class Workspace:
     """One arena, as large as the largest trace needs. When it moves, each trace follows at its next call."""
@@ -22,9 +20,9 @@ class Workspace:
 
     @functools.cached_property
     def scratch(self) -> int:
-        return self._kept.data(aligned_empty((blocks.SCRATCH_BYTES,), _BYTE))
+        return self._kept.room(blocks.SCRATCH_BYTES)
 
     def reserve(self, nbytes: int) -> None:
         """A call that is under way holds a reference to the old arena, and ends there."""
         if self._cell[0] is None or nbytes > self._cell[0].nbytes:
-            self.filled, self._cell[0] = 0, aligned_empty((nbytes,), _BYTE)
+            self.filled, self._cell[0] = 0, aligned_empty((nbytes,), np.dtype(np.uint8))

@@ -109,7 +109,7 @@ class Driver:
     @functools.cached_property
     def _toolchain(self) -> str:
         versions = [importlib.metadata.version(name) for name in ("numba", "numba-cuda", "cuda-bindings")]
-        helpers = cache.source_digest("backends/**/*.py", "graph/*.py")
+        helpers = cache.source_digest("cuda")
         return repr((versions, helpers, self._device.arch, _checked(driver.cuDriverGetVersion())))
 
     def _compile(self, kernel: Kernel) -> bytes:

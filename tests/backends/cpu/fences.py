@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 
 from jitgrad.backends import cpu, interface
-from jitgrad.backends.cpu import attention, blocks, executable, loader, loops, pool, routines, workspace
+from jitgrad.backends.cpu import blocks, executable, kernels, loader, loops, pool, workspace
 from jitgrad.trace import variable
 
 SIDES = "start", "end"
@@ -35,13 +35,13 @@ def fence_everything(side):
             fenced(np.full(np.prod(shape, dtype=int) * dtype.itemsize, 255, np.uint8), side).view(dtype).reshape(shape)
         )
 
-    class Table(executable._Table):
-        def _kernel(self, instruction):
+    class Planner(kernels.Planner):
+        def plan(self, instruction):
             def data(array):
-                return blocks.Words.data(self.kept, fenced(array, side) if array.dtype == np.int64 else array)
+                return blocks.Words.data(self._kept, fenced(array, side) if array.dtype == np.int64 else array)
 
-            with mock.patch.object(self.kept, "data", data):
-                return super()._kernel(instruction)
+            with mock.patch.object(self._kept, "data", data):
+                return super().plan(instruction)
 
     class Executable(executable.Executable):
         def __init__(self, program, shared=None):
@@ -50,7 +50,7 @@ def fence_everything(side):
             self.temporaries = {x: empty(x.shape, x.dtype) for x in program.of_kind("temporary")}
             for buffer, memory in self.temporaries.items():
                 buffer.offset = memory.ctypes.data - own._cell[0].ctypes.data
-            with mock.patch.object(executable, "_Table", Table):
+            with mock.patch.object(kernels, "Planner", Planner):
                 super().__init__(program, own)
 
         def run(self, *arguments):
@@ -65,5 +65,5 @@ def fence_everything(side):
         shortcut = interface.Executable.shortcut
 
     cpu.Executable = Executable
-    for module in (attention, loops, pool, routines, variable, workspace):
+    for module in (blocks, loops, pool, variable, workspace):
         module.aligned_empty = empty

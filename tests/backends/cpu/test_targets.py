@@ -12,7 +12,8 @@ import jitgrad as jg
 from jitgrad import nn
 from jitgrad.backends.cpu import blocks, source, target, tuning
 from jitgrad.backends.cpu.form import form_of
-from jitgrad.backends.cpu.native import compiler, intrinsics, vector
+from jitgrad.backends.cpu.native import compiler, intrinsics
+from jitgrad.backends.native import vector
 from jitgrad.lower.program import Fused
 
 NARROWER = [("haswell", "avx2", 32), ("x86-64", "sse2", 16)]

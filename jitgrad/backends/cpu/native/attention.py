@@ -11,10 +11,11 @@ from typing import Any
 import numpy as np
 
 from jitgrad.backends.cpu.native.attention_tiles import Head, Matrix, Tile, least, most, zero
-from jitgrad.backends.cpu.native.floats import integer_type, polynomial
 from jitgrad.backends.cpu.native.intrinsics import staged
 from jitgrad.backends.cpu.native.tiles import packer, panel_product
-from jitgrad.backends.cpu.native.vector import (
+from jitgrad.backends.cpu.target import Target
+from jitgrad.backends.native.floats import integer_type, polynomial
+from jitgrad.backends.native.vector import (
     Cell,
     Value,
     any_lane,
@@ -25,7 +26,6 @@ from jitgrad.backends.cpu.native.vector import (
     when,
     where,
 )
-from jitgrad.backends.cpu.target import Target
 from jitgrad.graph.special import by_width
 
 

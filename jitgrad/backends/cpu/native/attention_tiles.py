@@ -16,7 +16,8 @@ import numpy as np
 from jitgrad.backends.attention import Sizes
 from jitgrad.backends.cpu.attention import PADDING, PITCH, Areas, Job, Task
 from jitgrad.backends.cpu.native.intrinsics import indirect_call
-from jitgrad.backends.cpu.native.vector import (
+from jitgrad.backends.cpu.target import Target
+from jitgrad.backends.native.vector import (
     INDEX,
     Cell,
     Pointer,
@@ -30,7 +31,6 @@ from jitgrad.backends.cpu.native.vector import (
     when,
     where,
 )
-from jitgrad.backends.cpu.target import Target
 from jitgrad.graph.attention import DRAWS, draw
 
 zero = partial(constant, 0, INDEX)

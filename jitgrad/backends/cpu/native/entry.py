@@ -36,7 +36,7 @@ from jitgrad.backends.cpu.native.intrinsics import (
     words,
 )
 from jitgrad.backends.cpu.native.runner import move_slots, read_call, read_row, read_test, run_rows, sched_yield
-from jitgrad.backends.cpu.native.vector import I32
+from jitgrad.backends.native.vector import I32
 
 # An object's type is the last word of its header. A scalar's value follows the header, as do an array's fields.
 HEADER, TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from jitgrad.backends.cpu.native.floats import (
+from jitgrad.backends.native.floats import (
     absolute,
     at_most,
     bits_of,
@@ -22,7 +22,7 @@ from jitgrad.backends.cpu.native.floats import (
     sqrt,
     two_to,
 )
-from jitgrad.backends.cpu.native.vector import Value, call, cast, constant, fma, llvm_intrinsic, suffix, where
+from jitgrad.backends.native.vector import Value, call, cast, constant, fma, llvm_intrinsic, suffix, where
 from jitgrad.graph.special import by_width
 
 # In two parts. The first is short enough for its product with an exponent to be exact.

@@ -10,7 +10,7 @@ import numpy as np
 
 from jitgrad.backends.cpu.form import STRIDES, Spacing
 from jitgrad.backends.cpu.native.functions import FUNCTIONS
-from jitgrad.backends.cpu.native.vector import (
+from jitgrad.backends.native.vector import (
     INDEX,
     Cell,
     Pointer,
@@ -26,7 +26,7 @@ from jitgrad.backends.cpu.native.vector import (
 )
 from jitgrad.backends.passes import expression
 from jitgrad.graph.elementwise import neutral
-from jitgrad.lower.program import Fold
+from jitgrad.lower.layout import positions
 
 Bounds = tuple[Value, Value]
 
@@ -119,7 +119,7 @@ class Operand:
 
     def _places(self, run: Index) -> list[int]:
         """How far each lane's element is from the first's. The spare lanes of a pack repeat its last."""
-        places = Fold(run.shape or (run.lanes,), self._known).positions().tolist()
+        places = positions(run.shape or (run.lanes,), self._known).ravel().tolist()
         return places + places[-1:] * (run.lanes - len(places))
 
     def _locate(self, indices: tuple[Index, ...], every_lane: bool = False) -> tuple[Value, Index]:
@@ -143,7 +143,8 @@ class Operand:
         spanned = range(1 << max(places).bit_length())
         lanes = [places.index(place) if place in places else 0 for place in spanned]
         masks = [run.mask.shuffled(lanes)] if run.mask else []
-        masks += [constants([place in places for place in spanned], bool)] * (len(set(places)) < len(spanned))
+        if len(set(places)) < len(spanned):
+            masks.append(constants([place in places for place in spanned], bool))
         return start + lowest, places, lanes, functools.reduce(operator.and_, masks) if masks else None
 
     def _is_shuffled(self, position: Value, run: Index) -> bool:

@@ -10,7 +10,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from jitgrad.backends.cpu.native.vector import I32, I64, INDEX, Pointer, Value, builder, call, emitting, llvm_type
+from jitgrad.backends.native.vector import I32, I64, INDEX, Pointer, Value, builder, call, emitting, llvm_type
 
 _OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
 

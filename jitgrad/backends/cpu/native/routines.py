@@ -24,9 +24,9 @@ from jitgrad.backends.cpu.native.intrinsics import (
     words,
 )
 from jitgrad.backends.cpu.native.sorting import argsorter, sorter
-from jitgrad.backends.cpu.native.vector import Value, builder, llvm_type
 from jitgrad.backends.cpu.routines import ARGUMENT_BYTES, Job
 from jitgrad.backends.cpu.target import Target
+from jitgrad.backends.native.vector import Value, builder, llvm_type
 
 Item = Callable[[int, int, int, int, int, int], None]  # of the job, the work memory, and four operands
 

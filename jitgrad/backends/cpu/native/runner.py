@@ -233,11 +233,11 @@ def run_rows(block: int, number: int) -> int:
             test = read_test(row.words, 0)
             move_slots(call.slots, test.moves, test.move_count)
             held = words(call.slots)[test.slot]
-            if (
-                held > 0
-                if test.skip == COUNTED
-                else test.skip == NEVER or (octets(held)[test.offset] != 0) != test.skip
-            ):
+            if test.skip == COUNTED:
+                taken = held > 0
+            else:
+                taken = test.skip == NEVER or (octets(held)[test.offset] != 0) != test.skip
+            if taken:
                 number = number + test.distance if test.distance else ~number
                 looped += test.cycles
                 if looped > POLL_CYCLES:

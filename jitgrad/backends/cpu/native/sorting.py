@@ -12,8 +12,8 @@ import numpy as np
 
 from jitgrad.backends.cpu.blocks import WORD
 from jitgrad.backends.cpu.native.intrinsics import elements_of, native, staged, words
-from jitgrad.backends.cpu.native.vector import Cell, Pointer, Value, cast, llvm_intrinsic, loop, where
 from jitgrad.backends.cpu.target import Target
+from jitgrad.backends.native.vector import Cell, Pointer, Value, cast, llvm_intrinsic, loop, where
 
 Vectors = list[Value]
 

@@ -6,7 +6,7 @@ import numpy as np
 from numba.core import cgutils
 
 from jitgrad.backends.cpu.native.frame import Index, Operand, combine
-from jitgrad.backends.cpu.native.vector import (
+from jitgrad.backends.native.vector import (
     I64,
     INDEX,
     Cell,

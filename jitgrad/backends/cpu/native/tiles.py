@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 from llvmlite import ir
 
-from jitgrad.backends.cpu.native.vector import (
+from jitgrad.backends.native.vector import (
     I32,
     INDEX,
     Cell,

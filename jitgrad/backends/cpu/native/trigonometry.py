@@ -2,7 +2,7 @@
 
 import math
 
-from jitgrad.backends.cpu.native.floats import (
+from jitgrad.backends.native.floats import (
     absolute,
     by_lane,
     copysign,
@@ -13,7 +13,7 @@ from jitgrad.backends.cpu.native.floats import (
     rarely,
     sqrt,
 )
-from jitgrad.backends.cpu.native.vector import Value, cast, fma, where
+from jitgrad.backends.native.vector import Value, cast, fma, where
 from jitgrad.graph.special import by_width
 
 # In parts. The first float64s are short enough for their products with an integer to be exact; float32 has too few

@@ -10,9 +10,9 @@ from numba import cuda
 from numba.cuda import cgutils, types
 from numba.cuda.extending import intrinsic
 
-from jitgrad.backends.cpu.native import functions
-from jitgrad.backends.cpu.native.vector import I32, INDEX, Value, builder, call, cast, emitting, llvm_type, where
 from jitgrad.backends.cuda.native.names import DTYPES, LIBRARY_FUNCTIONS
+from jitgrad.backends.native import functions
+from jitgrad.backends.native.vector import I32, INDEX, Value, builder, call, cast, emitting, llvm_type, where
 
 _REGISTERS = {1: "h", 2: "h", 4: "r", 8: "l"}  # PTX's constraint for each size of integer
 _PREDICATED = "{{ .reg .pred p; setp.ne.u32 p, $2, 0; {}; }}"

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.backends.cpu.native.vector import (
+from jitgrad.backends.native.vector import (
     Cell,
     Value,
     alike,

@@ -1,11 +1,11 @@
-"""Integer arithmetic with NumPy's meaning, where the processor's would trap or be undefined. CUDA kernels share it."""
+"""Integer arithmetic with NumPy's meaning, where the processor's would trap or be undefined."""
 
 from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from jitgrad.backends.cpu.native.floats import absolute, rarely
-from jitgrad.backends.cpu.native.vector import Cell, Value, alike, any_lane, builder, cast, where
+from jitgrad.backends.native.floats import absolute, rarely
+from jitgrad.backends.native.vector import Cell, Value, alike, any_lane, builder, cast, where
 from jitgrad.graph.threefry import rounds
 
 

@@ -34,10 +34,10 @@ def emitting(into: ir.IRBuilder) -> Iterator[None]:
 
 
 def llvm_type(dtype: np.dtype, lanes: int = 1) -> ir.Type:
-    floats = {4: ir.FloatType(), 8: ir.DoubleType()}
-    element = (
-        floats[dtype.itemsize] if dtype.kind == "f" else ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
-    )
+    if dtype.kind == "f":
+        element = ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
+    else:
+        element = ir.IntType(1 if dtype.kind == "b" else 8 * dtype.itemsize)
     return element if lanes == 1 else ir.VectorType(element, lanes)
 
 
@@ -146,9 +146,9 @@ def fma(a: Any, b: Any, c: Any) -> Value:
 
 
 def any_lane(mask: Value) -> Value:
-    return (
-        mask if mask.lanes == 1 else Value(call(f"llvm.vector.reduce.or.v{mask.lanes}i1", ir.IntType(1), mask.ir), bool)
-    )
+    if mask.lanes == 1:
+        return mask
+    return Value(call(f"llvm.vector.reduce.or.v{mask.lanes}i1", ir.IntType(1), mask.ir), bool)
 
 
 def cast(x: Value, dtype: Any) -> Value:

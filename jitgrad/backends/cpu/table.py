@@ -1,0 +1,144 @@
+"""Turns a Program into the table that the native runner walks: a row for each instruction, a slot for each buffer."""
+
+import ctypes
+import functools
+import math
+
+import numpy as np
+
+from jitgrad.backends import progress
+from jitgrad.backends.cpu import blocks, host, kernels, loops, pool, tasks
+from jitgrad.backends.cpu.clock import Clock
+from jitgrad.backends.cpu.workspace import Workspace
+from jitgrad.errors import error
+from jitgrad.lower.layout import ceiling
+from jitgrad.lower.program import (
+    Check,
+    Fused,
+    Instruction,
+    Jump,
+    Matmul,
+    Program,
+    Routine,
+    changes_state,
+    is_host_call,
+)
+
+_ROW_CYCLES = 50
+
+
+def _wave(split: tasks.Split) -> int:
+    """The tasks to run between two chances for signals to be handled, or zero for all."""
+    waves = int(split.cycles / split.threads / (2 * tasks.LONGEST_TASK_CYCLES))
+    return ceiling(len(split.boxes), waves * split.threads) * split.threads if waves > 1 else 0
+
+
+class _Rows:
+    """Writes the rows in order, and estimates how long they take."""
+
+    def __init__(self, program: Program, kept: blocks.Words, clock: Clock) -> None:
+        self._kept, self._planner = kept, kernels.Planner(program, kept)
+        self.loops = loops.Loops(program, kept, pool.shared.limit, self._planner.plan, clock.address)
+        self.all: list[blocks.Row] = []
+        self._kernels: dict[int, tasks.Kernel] = {}  # by row
+        self._reached: list[float] = []  # the cycles before each row
+        self.cycles = 0.0  # of one walk down the rows
+        self.looped = 0.0  # that loops may add
+        self._polled, self._writing = 0.0, False
+
+    def add(self, instruction: Instruction) -> None:
+        self._reached.append(self.cycles)
+        self.cycles += _ROW_CYCLES
+        if isinstance(instruction, Check):
+            failed, value = instruction.failed, instruction.value
+            row = self._test(blocks.Test(failed.memory.number, failed.offset, value_slot=value.memory.number))
+        elif isinstance(instruction, Jump):
+            row = self._jump(instruction)
+        elif is_host_call(instruction):
+            row = self._test(host.stop_for(instruction))
+        else:
+            row = self._compute(instruction)
+        self.all.append(row)
+
+    def _test(self, test: blocks.Test) -> blocks.Row:
+        return blocks.Row(0, self._kept.block(test))
+
+    def _jump(self, jump: Jump) -> blocks.Row:
+        """The row of a jump that opens a counted loop is replaced when the loop closes."""
+        repeated = 0.0
+        if jump.distance < 0:
+            repeated = self.cycles - self._reached[jump.distance - 1]
+            self.looped += repeated * (jump.trips or math.inf)
+        if jump.closes_counted:
+            return self.loops.close(self.all, self._kernels, int(repeated))
+        flag = jump.condition
+        when = (flag.memory.number, flag.offset, not jump.when) if flag else (0, 0, blocks.NEVER)
+        return self._test(blocks.Test(*when, jump.distance, int(repeated)))
+
+    def _compute(self, instruction: Fused | Matmul | Routine) -> blocks.Row:
+        code, words, split = self._kernels[len(self.all)] = self._planner.plan(instruction)
+        self.cycles += split.cycles
+        boxes = self._kept.block(split.boxes), blocks.WORD * len(split.boxes[0]), len(split.boxes)
+        row = blocks.Row(code, self._kept.block(words), *boxes, split.threads)
+        # Once a Variable has changed, an interrupt waits for the end of the step.
+        self._writing = self._writing or changes_state(instruction)
+        if self._writing or self.cycles - self._polled <= blocks.POLL_CYCLES:
+            return row
+        self._polled = self.cycles
+        return row._replace(polls=True, wave=_wave(split))
+
+
+class Table:
+    """The rows of a program, and the memory that they work in."""
+
+    def __init__(self, program: Program, workspace: Workspace) -> None:
+        self._program, self.workspace = program, workspace
+        self.kept = blocks.Words()
+        self._lent = blocks.Words()  # memory that belongs to others
+        self.staged: list[tuple[np.ndarray, np.ndarray]] = []  # clean copies of awkward captured arrays
+        self.clock = Clock(program, self.kept)
+        needs_scratch = any(isinstance(instruction, Matmul | Routine) for instruction in program.instructions)
+        self.scratch = workspace.scratch if needs_scratch else 0
+
+        rows = _Rows(program, self.kept, self.clock)
+        for instruction in progress.compiling(program.instructions):
+            rows.add(instruction)
+        self.rows, self.threads = self.kept.block(rows.all), max((row.threads for row in rows.all), default=1)
+        self.most_cycles = rows.cycles + rows.looped
+
+        self.arena_slot = rows.loops.slot_count  # the last
+        self.slots = self.kept.block(self._addresses())
+        placings = [blocks.Move(x.number, self.arena_slot, x.offset) for x in program.of_kind("temporary")]
+        self.placings, self.placing_count = self.kept.block(placings), len(placings)
+        self._host_calls = {
+            row: host.HostCall(instruction, self.slots, functools.partial(self.clock.charge, row))
+            for row, instruction in enumerate(program.instructions)
+            if is_host_call(instruction)
+        }
+
+    def _addresses(self) -> list[int]:
+        """The slots of what never moves. The native entry fills in the rest."""
+        addresses = [0] * (self.arena_slot + 1)
+        for buffer in self._program.of_kind("variable"):
+            addresses[buffer.number] = self._lent.data(buffer.origin._storage.host)
+        for buffer in self._program.of_kind("captured"):
+            addresses[buffer.number] = self._readable(buffer.origin, buffer.dtype)
+        return addresses
+
+    def _readable(self, array: np.ndarray, dtype: np.dtype) -> int:
+        if array.flags.c_contiguous and array.flags.aligned and array.dtype == dtype:
+            return self._lent.data(array)
+        self.staged.append((np.empty(array.shape, dtype), array))
+        return self.kept.data(self.staged[-1][0])
+
+    def on_stop(self, row: int) -> None:
+        """Handles a row at which the runner stopped. If this returns, the program goes on from the next."""
+        if row in self._host_calls:
+            return self._host_calls[row]()
+        if row == blocks.REENTERED:
+            advice = "have the handler set a flag, and make the call between steps"
+            raise error(RuntimeError, f"a signal handler called the compiled function that it interrupted: {advice}")
+        check = self._program.instructions[row]
+        assert isinstance(check, Check)
+        address = ctypes.c_int64.from_address(self.slots + blocks.WORD * check.value.memory.number).value
+        raise check.failure.exception(ctypes.c_int64.from_address(address).value)
