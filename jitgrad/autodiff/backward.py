@@ -213,8 +213,3 @@ def _step_of_several(node: Node, moved: set[Node], totals: _Totals, dys: dict[in
         if x in moved and part is not None:
             gradient = lift(part, x.dtype)
             totals.add(x, gradient, mask_of(gradient))
-
-
-def backward(result: Node, seed: Node, sources: Sequence[Node]) -> list[Node | None]:
-    """The gradient of `sum(result * seed)` for each source, or None where no path joins them."""
-    return backward_from([(result, seed)], sources)

@@ -76,9 +76,8 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
         def one(examples: Nodes) -> Nodes:
             nonlocal output
             own = dict(zip(given, examples))
-            args, kwargs = structure.unflatten(
-                Array(own[i], shared=True) if i in own else _shared(x) for i, x in enumerate(leaves)
-            )
+            seen: list[Any] = [Array(own[i], shared=True) if i in own else _shared(x) for i, x in enumerate(leaves)]
+            args, kwargs = structure.unflatten(seen)
             with stream.in_lane(examples[-1]):
                 output = function(*args, **kwargs)
             return [lift(y) for y in flatten(output)[0]]

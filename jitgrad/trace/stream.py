@@ -101,13 +101,13 @@ def draw(shape: Shape, convert: Callable[..., Any], words: int = 1) -> Any:
         key, counter = position()
         COUNTER._storage.write(np.array(counter + words))
     keys, size = [on_integers(key, counter + i) for i in range(words)], math.prod(shape)
-    result = None
+    result: Any = None
     for start in range(0, max(size, 1), CHUNK):
         numbers = np.arange(start, min(start + CHUNK, size))
         values = convert(*(threefry(x, numbers) for x in keys))
         result = np.empty(size, values.dtype) if result is None else result
         result[start : start + CHUNK] = values
-    return np.reshape(result, shape)  # type: ignore[arg-type]
+    return result.reshape(shape)
 
 
 def _count_child() -> None:

@@ -17,7 +17,7 @@ from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.formulas import REWRITES, stabilised
 from jitgrad.trace.functions import indexing, products, reductions, ufuncs  # noqa: F401
 from jitgrad.trace.operand import FUNCTIONS
-from jitgrad.trace.scope import active
+from jitgrad.trace.scope import active, current
 
 _NUMBERS = (float, int)
 _LARGEST_EXACT = 2**24  # numbers up to this convert to either width with no overflow
@@ -28,7 +28,7 @@ def _before(original: Callable[..., Any], count: int, shortcut: Callable[..., Ar
 
     @functools.wraps(general)
     def call(*args: Any, **options: Any) -> Any:
-        if not options and len(args) == count and active.scope.eager and (result := shortcut(*args)) is not None:  # type: ignore[union-attr]
+        if not options and len(args) == count and current().eager and (result := shortcut(*args)) is not None:
             return result
         return general(*args, **options)
 
