@@ -68,6 +68,7 @@ class Variable(Operand):
     def __init__(self, value: Any, trainable: bool = True) -> None:
         self._storage = Storage(clean_array(value))
         self.trainable = trainable
+        self.superseded = False  # guards check an object's own attribute faster than one of its class
         if active.scope:
             active.scope.created.append(user_line())
 
