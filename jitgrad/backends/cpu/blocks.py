@@ -190,6 +190,7 @@ class Call(NamedTuple):
     placings: int  # the moves that take the temporaries' slots from that one
     placing_count: int
     releases_gil: int
+    race: int  # zero, or the address of the words of one
     clock: int  # a word that is zero, or the address of `CLOCK_WORDS` for each row
     on_failure: int  # a Python function of the row's number, or of `REENTERED`, which raises unless it is a host call
     declined: int  # NotImplemented
@@ -204,6 +205,11 @@ REENTERED = -1
 # a reference to an array.
 WORKSPACE_WORDS = 5
 LOCK, HOLDER, WAITING, ARENA, NEXT_TASK = range(WORKSPACE_WORDS)
+
+# The words of a race between one thread and several. `RIVAL` is the other way's time during a trial, and else zero.
+CALLS_LEFT, INTERVAL, ALONE, BEST, RIVAL = range(5)
+SHORTEST_INTERVAL = 16
+NEW_RACE = SHORTEST_INTERVAL, SHORTEST_INTERVAL, 0, 0, 0
 
 # The words of the thread pool. A seat for each thread follows, on cache lines of its own; the caller's is first.
 GENERATION, SIZE, TAKEN, LAST_STALL, NARROW_UNTIL, STOPPING, WIDTH, PENALTY = range(8)

@@ -135,6 +135,7 @@ class Executable(interface.Executable):
             placings=table.placings,
             placing_count=table.placing_count,
             releases_gil=table.most_cycles > _GIL_CYCLES,
+            race=table.race,
             clock=table.clock.address,
             on_failure=kept.object(table.on_stop),
             declined=id(NotImplemented),

@@ -25,6 +25,7 @@ from jitgrad.lower.program import (
 )
 
 _ROW_CYCLES = 50
+RACED_CYCLES = 5_000_000  # a longer program is surely quicker on threads
 
 
 def _wave(split: tasks.Split) -> int:
@@ -105,6 +106,7 @@ class Table:
             rows.add(instruction)
         self.rows, self.threads = self.kept.block(rows.all), max((row.threads for row in rows.all), default=1)
         self.most_cycles = rows.cycles + rows.looped
+        self.race = self.kept.block(blocks.NEW_RACE) if self.most_cycles < RACED_CYCLES else 0
 
         self.arena_slot = rows.loops.slot_count  # the last
         self.slots = self.kept.block(self._addresses())

@@ -10,12 +10,13 @@ from isolation import isolated
 
 import jitgrad as jg
 from jitgrad import nn, optim
-from jitgrad.backends.cpu import blocks, pool, tasks
-from jitgrad.backends.cpu.native import runner
+from jitgrad.backends.cpu import blocks, pool, table, tasks
+from jitgrad.backends.cpu.native import race, runner
 
 
 def hand_over_tiny_tasks(calls):
     tasks.CYCLES_PER_THREAD, tasks.CYCLES_PER_MOVED_BYTE, tasks.CYCLES_PER_TASK = 2, 0, 200
+    table.RACED_CYCLES = 0
 
     def function(x):
         for rows in (64, 3, 40, 2, 17, 64, 5) * 4:
@@ -86,3 +87,14 @@ def test_repeated_stalls_narrow_a_team_by_steps_and_it_widens_soon_after():
     assert widths[:4] == [64, 48, 36, 27] and penalties[:8] == [3, 6, 12, 24, 48, 96, 100, 100]
     state[blocks.NARROW_UNTIL] = time.monotonic_ns() - 50_000_000
     assert width_now(state.ctypes.data) >= 64
+
+
+@pytest.mark.parametrize("times", [(100, 250), (700, 300), (100, 900)], ids=str)
+def test_a_short_program_keeps_to_the_quicker_way_and_follows_a_change(times):
+    note_call, state = numba.njit(lambda *x: race.note_call(*x)), np.array(blocks.NEW_RACE)
+    for shared, alone in (times, times[::-1]):
+        spent = []
+        for _ in range(30_000):
+            spent.append(alone if state[blocks.ALONE] else shared)
+            note_call(state.ctypes.data, spent[-1])
+        assert np.mean(spent[10_000:]) < 1.01 * min(times)

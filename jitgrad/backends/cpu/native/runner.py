@@ -12,6 +12,7 @@ worker looks at only a logarithmic number of other seats.
 import time
 
 from jitgrad.backends.cpu.blocks import (
+    ALONE,
     ASLEEP,
     BELL,
     CLOCK_WORDS,
@@ -60,6 +61,7 @@ from jitgrad.backends.cpu.native.intrinsics import (
     two_words,
     words,
 )
+from jitgrad.backends.cpu.native.race import note_call
 
 MONOTONIC = time.CLOCK_MONOTONIC
 SPINS_PER_LOOK = 256  # between looks at the clock
@@ -222,6 +224,8 @@ def run_rows(block: int, number: int) -> int:
     state, progress = words(call.pool), words(call.workspace)
     # The pool serves one caller at a time; any other works alone.
     width = width_now(call.pool) if 1 < call.threads <= state[SIZE] and not state[STOPPING] else 1
+    began = now() if call.race and width > 1 and number == 0 else 0
+    width = 1 if began and words(call.race)[ALONE] else width
     shares = width > 1 and atomic_swap_if(call.pool + WORD * TAKEN, 0, 1)
     looped, stalled = 0, state[LAST_STALL]
     clock, timed, since = words(call.clock)[0], -1, 0
@@ -265,6 +269,8 @@ def run_rows(block: int, number: int) -> int:
         leave_row(clock, timed, number, since)
     if shares:
         atomic_swap(call.pool + WORD * TAKEN, 0)
+    if began and number == call.row_count:
+        note_call(call.race, now() - began)
     return number
 
 
