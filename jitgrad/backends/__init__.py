@@ -18,6 +18,7 @@ os.register_at_fork(before=preparing.acquire, after_in_parent=preparing.release,
 
 
 def require_known(name: str) -> None:
+    """Raises unless a backend has this name."""
     if name not in NAMES:
         raise error(ValueError, f"unknown backend {name!r}: choose from {', '.join(NAMES)}")
 

@@ -8,6 +8,8 @@ from jitgrad.lower.program import Access, Routine
 
 
 class Sizes(NamedTuple):
+    """Of one head."""
+
     queries: int
     keys: int
     features: int  # of a query or a key
@@ -32,4 +34,5 @@ def matrices_of(routine: Routine) -> dict[str, Access]:
 
 
 def dtypes_of(routine: Routine) -> dict[str, str]:
+    """The name of each matrix's dtype."""
     return {name: access.buffer.dtype.name for name, access in matrices_of(routine).items() if access.buffer}

@@ -114,6 +114,24 @@ class Executable(interface.Executable):
         self._spare[shape, matmul.dtype.name].append(matrix)
         return matrix
 
+    def _map(self, op: str, dtype: str, args: list[np.ndarray]) -> np.ndarray:
+        function, out = ELEMENTWISE[op].function, self._room(np.broadcast_shapes(*(x.shape for x in args)), dtype)
+        if isinstance(function, np.ufunc):
+            self._call(function, *args, out=out)
+        elif op == "where":
+            self._call(_where, out, *args)
+        else:
+            self._call(_into, out, function, *args)
+        return out
+
+    def _indexed(
+        self, access: Access, spanned: Shape, shift: np.ndarray, shape: Shape
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """A buffer as one row, and an array of this shape that each run fills with the positions to use in it."""
+        at = np.empty(shape, np.int64)
+        self._call(np.add, positions(spanned, access.strides, access.offset), shift, out=at)
+        return self._memory[access.memory.number].reshape(-1), at
+
     def _bind(self, fused: Fused, matmul: Matmul | None = None) -> None:
         shape, steps = fused.kept + fused.reduced, fused.steps
         values: list[Any] = []
@@ -131,17 +149,11 @@ class Executable(interface.Executable):
             args = [values[arg] for arg in numbers]
             access = fused.operands[operand] if steps[i].is_access else Access(None, 0, ())
             spanned = tuple(length if stride else 1 for length, stride in zip(shape, access.strides))
-            function = ELEMENTWISE[op].function if op in ELEMENTWISE else None
-            release(i, numbers[:2] if op == "where" else () if function else numbers)  # a map may work in place
+            # A map may work in place. `where` first copies its last input, so it can take only that one's memory.
+            release(i, numbers[:2] if op == "where" else () if op in ELEMENTWISE else numbers)
             value: Any = None
-            if function:
-                value = owned[i] = self._room(np.broadcast_shapes(*(arg.shape for arg in args)), dtype)
-                if isinstance(function, np.ufunc):
-                    self._call(function, *args, out=value)
-                elif op == "where":
-                    self._call(_where, value, *args)
-                else:
-                    self._call(_into, value, function, *args)
+            if op in ELEMENTWISE:
+                value = owned[i] = self._map(op, dtype, args)
             elif op in REDUCTIONS:
                 value = owned[i] = self._room(fused.kept + (1,) * len(fused.reduced), dtype)
                 axes = tuple(range(len(fused.kept), len(shape)))
@@ -162,15 +174,13 @@ class Executable(interface.Executable):
                     self._call(np.copyto, value, view)
             elif op == "store":
                 stores.append((self._view(access, spanned), args[0]))
+            elif op == "gather":
+                flat, at = self._indexed(access, spanned, args[-1], np.broadcast_shapes(spanned, args[-1].shape))
+                value = owned[i] = self._room(at.shape, dtype)
+                self._call(np.take, flat, at, out=value)
             else:
-                flat = self._memory[access.memory.number].reshape(-1)
-                at = np.empty(np.broadcast_shapes(spanned, args[-1].shape) if op == "gather" else shape, np.int64)
-                self._call(np.add, positions(spanned, access.strides, access.offset), args[-1], out=at)
-                if op == "gather":
-                    value = owned[i] = self._room(at.shape, dtype)
-                    self._call(np.take, flat, at, out=value)
-                else:
-                    self._call(np.add.at if op == "scatter" else operator.setitem, flat, at, args[0])
+                flat, at = self._indexed(access, spanned, args[-1], shape)
+                self._call(np.add.at if op == "scatter" else operator.setitem, flat, at, args[0])
             values.append(value)
         for target, value in stores:
             self._call(np.copyto, target, value)

@@ -67,6 +67,7 @@ def shown(name: str) -> Iterator[None]:
 
 
 def stage(name: str, done: int = 0, total: int = 0) -> None:
+    """Names what this thread's compile is doing, with its number of parts if that is known."""
     if _current.task:
         _current.task.state = name, done, total
 

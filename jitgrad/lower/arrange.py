@@ -171,7 +171,7 @@ def arrange(graph: Graph) -> Graph:
     waiting: dict[Node, _Tree] = {}
     done: dict[Node, Node] = {}
     for node in nodes:
-        trees = [waiting.pop(x, None) or _Tree([None], [done[x]]) for x in node.inputs]
+        trees = [waiting.pop(x) if x in waiting else _Tree([None], [done[x]]) for x in node.inputs]
         free = node not in roots
         tree: _Tree | None = None
         if node.op in ELEMENTWISE:

@@ -54,6 +54,8 @@ class Areas(NamedTuple):
 
 
 class Task(NamedTuple):
+    """A task's box. Each range leaves out its last."""
+
     first_head: int
     last_head: int
     first_query: int

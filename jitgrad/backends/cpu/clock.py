@@ -10,6 +10,8 @@ from jitgrad.lower.program import Jump, Program
 
 
 class Clock:
+    """The switch that turns the record on, and the record."""
+
     def __init__(self, program: Program, kept: blocks.Words) -> None:
         self._program, self._switch = program, np.zeros(1, np.int64)
         self._record = np.zeros((len(program.instructions), blocks.CLOCK_WORDS), np.int64)

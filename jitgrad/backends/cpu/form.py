@@ -78,7 +78,7 @@ def _cycles(step: Step) -> float:
 
 
 def _is_narrow(length: int, lanes: int) -> bool:
-    return length <= NARROW_SHARE * -(-length // lanes) * lanes
+    return length <= NARROW_SHARE * ceiling(length, lanes) * lanes
 
 
 def _vector_axis(fused: Fused, lanes: int) -> int:

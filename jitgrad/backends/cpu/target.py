@@ -18,6 +18,8 @@ define void @probe(ptr %p) {
 
 
 class Target(NamedTuple):
+    """A processor, as LLVM names it, and its vectors."""
+
     triple: str
     cpu: str
     features: str
@@ -34,6 +36,7 @@ class Target(NamedTuple):
 
 
 def machine(triple: str, cpu: str, features: str) -> Any:
+    """LLVM's code generator for a processor."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
     return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=3, reloc="pic", codemodel="small")
@@ -49,6 +52,7 @@ def describe(triple: str, cpu: str, features: str) -> Target:
 
 @functools.cache
 def current() -> Target:
+    """The target of every kernel in this process."""
     named = os.environ.get("NUMBA_CPU_NAME")
     features = os.environ.get("NUMBA_CPU_FEATURES", "" if named else llvm.get_host_cpu_features().flatten())
     return describe(llvm.get_process_triple(), named or llvm.get_host_cpu_name(), features)

@@ -31,6 +31,8 @@ class Borrowed(NamedTuple):
 
 
 class Call(Protocol):
+    """The launch that computes an array."""
+
     ticket: int
 
     def verify(self) -> None:

@@ -21,6 +21,7 @@ _lock = threading.Lock()
 
 @functools.cache
 def library(name: str) -> ctypes.CDLL:
+    """One of NVIDIA's libraries, loaded on first use."""
     try:
         return ctypes.CDLL(pathfinder.load_nvidia_dynamic_lib(name).abs_path)
     except pathfinder.DynamicLibNotFoundError as failure:
@@ -28,6 +29,7 @@ def library(name: str) -> ctypes.CDLL:
 
 
 def call(owner: str, name: str, *args: object) -> None:
+    """Calls a function of the library `owner`, and raises if its status is not zero."""
     if status := getattr(library(owner), name)(*args):
         raise BackendError(f"{name} failed with status {status}")
 
@@ -36,6 +38,7 @@ _call = functools.partial(call, "cublas")
 
 
 def letter(dtype: np.dtype) -> str:
+    """How the names of functions spell a precision."""
     return "S" if dtype.itemsize == 4 else "D"
 
 
@@ -100,6 +103,7 @@ def _start(work: LibraryWork) -> None:
 
 @contextmanager
 def on_stream(stream: int, workspace: int) -> Iterator[Callable[[LibraryWork], None]]:
+    """Holds the handle, and yields a function that starts work on the stream."""
     with _lock:
         _call("cublasSetStream_v2", _handle(), c_void_p(stream))  # this resets the workspace, so it comes first
         _call("cublasSetWorkspace_v2", _handle(), c_void_p(workspace), ctypes.c_size_t(WORKSPACE_BYTES))

@@ -36,6 +36,8 @@ def _open_driver() -> Any:
 
 
 class Device:
+    """A process has one, which `shared` returns."""
+
     def __init__(self) -> None:
         self.driver = _open_driver()
         self.lock = threading.RLock()
@@ -101,12 +103,14 @@ class VariableCopy:
 
 
 def address_of(storage: Storage) -> int:
+    """Of a Variable's memory on the GPU, which never moves."""
     if not isinstance(storage.device, VariableCopy):
         storage.device = VariableCopy(storage)
     return storage.device.memory.address
 
 
 def send(storage: Storage) -> None:
+    """Uploads a Variable, unless the GPU has its latest value."""
     if not storage.on_device[0]:
         shared().upload(address_of(storage), storage.host)
         storage.on_device[0] = True

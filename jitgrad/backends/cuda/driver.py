@@ -46,6 +46,8 @@ class Memory:
 
 
 class Driver:
+    """The GPU that is current when it is made."""
+
     def __init__(self) -> None:
         _checked(driver.cuInit(0))
         self._device = core.Device()

@@ -25,6 +25,8 @@ def _unchanged(guards: Sequence[Guard]) -> Callable[[], bool]:
 
 
 class Executable(Graph):
+    """Its shortcut is Python, where the CPU's is native."""
+
     def shortcut(
         self, parameters: Sequence[Dynamic | Static], guards: Sequence[Guard], single: bool
     ) -> Callable[..., Any]:

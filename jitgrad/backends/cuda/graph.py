@@ -105,6 +105,8 @@ class _Call:
 
 
 class Graph(interface.Executable):
+    """`run` returns once the call is launched, and its results wait when they are read."""
+
     def __init__(self, program: Program, workspace: Workspace | None = None) -> None:
         super().__init__(program)
         self.gpu = gpu = device.shared()

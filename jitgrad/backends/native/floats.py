@@ -41,10 +41,12 @@ def at_most(x: Value, limit: float) -> Value:
 
 
 def integer_type(x: Value) -> np.dtype:
+    """The signed integers as wide as `x`."""
     return np.dtype(f"i{x.dtype.itemsize}")
 
 
 def bits_of(number: float, like: Value) -> int:
+    """The bits of a number in the dtype of `like`."""
     return int(np.array(number, like.dtype).view(integer_type(like)))
 
 
@@ -56,6 +58,7 @@ def nearest(x: Value, scale: float) -> tuple[Value, Value]:
 
 
 def two_to(n: Value, like: Value) -> Value:
+    """`2 ** n` in the dtype of `like`, where that is a normal number."""
     info = np.finfo(like.dtype)
     return ((n + (info.maxexp - 1)) << info.nmant).view(like.dtype)
 

@@ -21,11 +21,13 @@ _builders: list[ir.IRBuilder] = []  # Numba compiles under one lock
 
 
 def builder() -> ir.IRBuilder:
+    """Where instructions now go."""
     return _builders[-1]
 
 
 @contextmanager
 def emitting(into: ir.IRBuilder) -> Iterator[None]:
+    """A context in which instructions go to this builder."""
     _builders.append(into)
     try:
         yield
@@ -34,6 +36,7 @@ def emitting(into: ir.IRBuilder) -> Iterator[None]:
 
 
 def llvm_type(dtype: np.dtype, lanes: int = 1) -> ir.Type:
+    """One lane is a scalar."""
     if dtype.kind == "f":
         element = ir.FloatType() if dtype.itemsize == 4 else ir.DoubleType()
     else:
@@ -47,6 +50,7 @@ def suffix(dtype: np.dtype, lanes: int) -> str:
 
 
 def call(name: str, result: ir.Type, *args: ir.Value) -> ir.Value:
+    """Calls a function by name, and declares it if need be."""
     kind = ir.FunctionType(result, [arg.type for arg in args])
     return builder().call(cgutils.get_or_insert_function(builder().module, kind, name), args)
 
@@ -70,6 +74,8 @@ def _comparison(symbol: str) -> Callable[..., Any]:
 
 
 class Value:
+    """An LLVM scalar or vector, with its NumPy dtype."""
+
     def __init__(self, value: ir.Value, dtype: Any) -> None:
         self.ir, self.dtype = value, np.dtype(dtype)
         self.lanes: int = getattr(value.type, "count", 1)
@@ -142,16 +148,19 @@ def llvm_intrinsic(name: str, *operands: Any) -> Value:
 
 
 def fma(a: Any, b: Any, c: Any) -> Value:
+    """`a * b + c`, which is fused where the processor can."""
     return llvm_intrinsic("fmuladd", a, b, c)
 
 
 def any_lane(mask: Value) -> Value:
+    """A scalar: whether any lane is true."""
     if mask.lanes == 1:
         return mask
     return Value(call(f"llvm.vector.reduce.or.v{mask.lanes}i1", ir.IntType(1), mask.ir), bool)
 
 
 def cast(x: Value, dtype: Any) -> Value:
+    """NumPy's `astype`."""
     source, dtype, emit = x.dtype, np.dtype(dtype), builder()
     result = llvm_type(dtype, x.lanes)
     if dtype == source:
@@ -197,7 +206,7 @@ def when(condition: Value, likely: bool | None = None) -> Any:
     return builder().if_then(condition.ir, likely)
 
 
-def loop(start: Value, stop: Value, step: int = 1, unroll: int = 1) -> Iterator[Value]:
+def loop(start: Value, stop: Value, step: Value | int = 1, unroll: int = 1) -> Iterator[Value]:
     """Yields once, with the counter: the `for` statement's body becomes the native loop's."""
     emit = builder()
     body, end = emit.append_basic_block("loop"), emit.append_basic_block("loop.end")
@@ -251,6 +260,7 @@ class Pointer:
 
 
 def first_lanes(count: Value, lanes: int) -> Value:
+    """The mask of the first `count` lanes."""
     narrow = np.dtype(np.int32)
     return lane_numbers(lanes, narrow) < cast(count, narrow)
 

@@ -65,6 +65,8 @@ class Matrix:
 
 
 class Tile(NamedTuple):
+    """Its first query and key, and how many of each it has."""
+
     query: Value
     key: Value
     queries: Value
@@ -166,7 +168,7 @@ class Head:
     def strips(self, tile: Tile) -> Iterator[tuple[Value, Value, Value]]:
         """Covers what causality leaves of a tile. A strip has its first row and column, its rows, and its columns."""
         step = where(tile.diagonal, constant(self._strip, INDEX), self.block)
-        for corner in loop(zero(), tile.keys, step):  # type: ignore[arg-type]
+        for corner in loop(zero(), tile.keys, step):
             yield corner, least(tile.keys - corner, step), tile.queries - corner
 
     def columns(self, tile: Tile) -> Iterator[tuple[Value, Value]]:

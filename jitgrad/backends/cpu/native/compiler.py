@@ -52,6 +52,7 @@ def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
 
 
 def module(target: Target, symbol: str, kind: str, detail: str = "") -> Any:
+    """The module of a recipe, whose function has the name `symbol`."""
     compiled = native(_function(target, kind, detail))
     (signature,) = compiled.signatures
     arguments = ", ".join(f"i64 %a{i}" for i in range(len(signature)))

@@ -43,17 +43,20 @@ class Index(NamedTuple):
 
 
 def each(bounds: Bounds) -> Iterator[Index]:
+    """A native loop over single positions."""
     for position in loop(*bounds):
         yield Index(position)
 
 
 def nested(first: Bounds, *others: Bounds) -> Iterator[tuple[Index, ...]]:
+    """Several loops, one inside another, in one `for` statement."""
     for index in each(first):
         for inner in nested(*others) if others else [()]:
             yield index, *inner
 
 
 def unrolled(length: int) -> Iterator[Index]:
+    """Yields for each position, so the body is emitted once for each."""
     return (Index(constant(position, INDEX), place=position) for position in range(length))
 
 
@@ -101,11 +104,13 @@ def blocks(bounds: Bounds, lanes: int) -> Iterator[Index]:
 
 
 def members(block: Index) -> Iterator[Index]:
+    """A loop over the positions of a block."""
     for place in loop(constant(0, INDEX), block.count):
         yield Index(block.first + place, place=place)
 
 
 def part(bounds: Bounds, number: Index, chunk: Value) -> Bounds:
+    """The bounds of one part of a split reduction."""
     start, stop = number.first * chunk, (number.first + 1) * chunk
     return where(start < bounds[1], start, bounds[1]), where(stop < bounds[1], stop, bounds[1])
 
@@ -264,4 +269,5 @@ class Total:
 
 
 def totals(shape: tuple[int, ...], op: str, dtype: str, lanes: int) -> np.ndarray:
+    """A `Total` for each place in a window."""
     return np.array([Total(op, dtype, lanes) for _ in range(math.prod(shape))]).reshape(shape)

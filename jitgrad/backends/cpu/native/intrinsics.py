@@ -60,6 +60,7 @@ def c_function(name: str, returns: ir.Type = I64) -> Any:
 
 
 def indirect_call(function: Value, *args: Value) -> ir.Value:
+    """Calls the function at an address, whose arguments and result are words."""
     return builder().call(_pointer(function, ir.FunctionType(I64, [I64] * len(args))), [x.ir for x in args])
 
 

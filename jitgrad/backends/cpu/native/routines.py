@@ -200,11 +200,13 @@ _ITEMS: dict[str, Callable[[np.dtype], Item]] = {
 
 @native
 def operand(block: int, slots: int, number: int, item: int) -> int:
+    """The address of one row or matrix of the nth operand."""
     place = words(block + JOB_BYTES + 3 * WORD * number)
     return words(slots)[place[0]] + place[1] + item * place[2]
 
 
 def routine_kernel(target: Target, name: str, dtype_name: str) -> Callable[[int, int, int, int], int]:
+    """The kernel that runs a routine on each row or matrix in its box."""
     sorts = {"sort": partial(_sort, sorter, target), "argsort": partial(_sort, argsorter, target)}
     run = native((_ITEMS | sorts)[name](np.dtype(dtype_name)))
 

@@ -10,6 +10,7 @@ from jitgrad.backends.cuda.native.kernels import WORDS, function_of
 
 
 def ptx(kernel: Kernel, capability: tuple[int, int]) -> str:
+    """The kernel's PTX, in which it has the name `SYMBOL`."""
     signature = tuple(WORDS[dtype] for dtype in kernel.dtypes)
     text, _ = cuda.compile_ptx(function_of(kernel.source), signature, cc=capability, launch_bounds=kernel.most_threads)
     if kernel.cluster > 1:

@@ -23,6 +23,7 @@ UNROLL = 4  # steps of the depth in an inner loop that is short enough for the c
 
 @device_function
 def divided(flat: int, length: int) -> tuple[int, int]:
+    """`divmod`, for numbers that are not negative."""
     quotient = unsigned_quotient(flat, length)
     return quotient, flat - quotient * length
 
