@@ -67,3 +67,9 @@ def test_the_later_steps_of_a_python_loop_do_not_rebuild_the_earlier_ones(step):
 
     jg.jit(function, "numpy").program(normal(60, 4))
     assert made[-1] - made[-11] < 1000
+
+
+def test_a_matmul_keeps_a_small_term_that_numpy_keeps(transform):
+    z = np.float32([[80, -70], [85, -85], [60, 50], [200, 190], [-200, -190]])
+    found = transform(lambda z: np.log(np.exp(z) @ np.eye(2, dtype=np.float32)))(z)
+    np.testing.assert_allclose(np.asarray(found), z, rtol=1e-6)

@@ -130,11 +130,18 @@ def _filled(value: float, like: Node) -> Array:
 
 
 def _in_range(x: _Scaled, axis: int) -> tuple[Any, Any]:
-    """A side of a matmul, and its shift. The other side may have zeros, so a large one is not lowered all the way."""
+    """A side of a matmul, and its shift.
+
+    The other side may have zeros, so that a small term is all that counts. Where none overflows as written, none is
+    therefore lowered out of range.
+    """
     if x.exponent is None:
         return x.factor, 0
-    top = _size(x).max(axis, keepdims=True)
-    shift = _as_shift(top - top.clip(0, 0.4 * math.log(np.finfo(top.dtype).max)))
+    size = _size(x)
+    top, limit = size.max(axis, keepdims=True), math.log(np.finfo(size.dtype).max)
+    wanted = top - top.clip(0, 0.4 * limit)
+    room = np.where(size < -1.2 * limit, np.inf, size).min(axis, keepdims=True) + 0.8 * limit
+    shift = _as_shift(np.where(top < limit, np.minimum(wanted, np.maximum(room, 0)), wanted))
     return _over(x, shift), shift
 
 
