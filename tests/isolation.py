@@ -25,9 +25,7 @@ def settings(**changes):
 def calling(function, *args):
     """Python's arguments for a process that makes this call."""
     path, name = function.__code__.co_filename, function.__name__
-    # The CUDA simulator polls its threads while it holds the GIL.
-    hurry = "if os.environ.get('NUMBA_ENABLE_CUDASIM'): sys.setswitchinterval(1e-4)"
-    return "-c", f"import os, runpy, sys\n{hurry}\nrunpy.run_path({path!r})[{name!r}](*{args!r})"
+    return "-c", f"import backends.cuda.polling, runpy; runpy.run_path({path!r})[{name!r}](*{args!r})"
 
 
 def python(*arguments, **environment):

@@ -4,10 +4,10 @@ A gradient at an exact tie follows a convention that differences cannot see, so 
 """
 
 import argparse
-import os
 import sys
 from collections import Counter
 
+from backends.cuda import polling  # noqa: F401
 from fuzz.nesting import random_script
 from fuzz.search import report
 
@@ -22,8 +22,6 @@ parser.add_argument("--tries", type=int, default=150, help="how many smaller scr
 parser.add_argument("--verbose", action="store_true", help="print each seed first, to find one that crashes")
 options = parser.parse_args()
 
-if os.environ.get("NUMBA_ENABLE_CUDASIM"):
-    sys.setswitchinterval(1e-4)  # the simulator polls its threads while holding the GIL
 counts = Counter()
 for seed in range(options.start, options.stop):
     if options.largest and random_script(seed).size > options.largest:

@@ -101,8 +101,8 @@ def test_a_long_loop_in_bands_can_be_interrupted_and_changes_nothing(outer, inne
     run.compile()
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.2)
         with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.2)
             run()
     finally:
         signal.signal(signal.SIGALRM, previous)

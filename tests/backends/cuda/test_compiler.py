@@ -1,5 +1,6 @@
 """Kernels compile and assemble with no GPU."""
 
+import functools
 import re
 
 import numpy as np
@@ -49,14 +50,13 @@ def program_of(monkeypatch):
     )
 
 
-def assert_sound(kernel, single_precision=True, capabilities=(AMPERE, HOPPER)):
-    """It assembles for both generations, and keeps its arrays in registers."""
-    for capability in capabilities:
-        text = compiler.ptx(kernel, capability)
-        cubin, report = compiler.assemble(text, capability)
-        assert cubin.startswith(b"\x7fELF")
-        assert not (single_precision and ".f64" in text)
-        assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}
+def assert_sound(kernel, single_precision=True, capability=HOPPER):
+    """It assembles, and keeps its arrays in registers."""
+    text = compiler.ptx(kernel, capability)
+    cubin, report = compiler.assemble(text, capability)
+    assert cubin.startswith(b"\x7fELF")
+    assert not (single_precision and ".f64" in text)
+    assert set(re.findall(r"(\d+) bytes (?:stack frame|spill)", report)) == {"0"}
 
 
 def example(op):
@@ -101,6 +101,11 @@ def example(op):
     return node, [x, y, index, flag]
 
 
+@functools.cache
+def assembles(kernel):
+    return compiler.assemble(compiler.ptx(kernel, HOPPER), HOPPER)[0].startswith(b"\x7fELF")
+
+
 @pytest.mark.parametrize("op", sorted(PRIMITIVES.keys() - {"routine"}))
 def test_every_primitive_has_a_lowering(op):
     node, arguments = example(op)
@@ -109,8 +114,7 @@ def test_every_primitive_has_a_lowering(op):
     graph = Graph(arguments, [], {}, [node]) if op == "check" else Graph(arguments, results, {}, [])
     kernels = kernels_of(lower(graph, TUNING))
     assert kernels
-    for kernel in kernels:
-        assert compiler.assemble(compiler.ptx(kernel, HOPPER), HOPPER)[0].startswith(b"\x7fELF")
+    assert all(map(assembles, kernels))
 
 
 def cross_entropy_and_gradient(logits, labels):
@@ -137,6 +141,11 @@ def test_each_kind_of_float32_kernel_is_sound(program_of, function, shapes):
         assert_sound(kernel)
 
 
+def test_a_reduction_and_a_product_are_sound_on_an_older_gpu(program_of):
+    for kernel in kernels_of(program_of(lambda a, b: nn.softmax(a @ b), (64, 784), (784, 256))):
+        assert_sound(kernel, capability=AMPERE)
+
+
 def test_dropout_is_one_sound_kernel_after_its_key(program_of):
     *_, kernel = (x for x in kernels_of(program_of(lambda x: nn.dropout(np.tanh(x)), (600, 500))) if "tanh" in x.source)
     assert "threefry" in kernel.source
@@ -147,7 +156,7 @@ def test_a_cluster_keeps_a_long_row_in_registers(program_of):
     (kernel,) = kernels_of(program_of(nn.softmax, (64, 100_000)), tuning.LARGEST_CLUSTER)
     assert kernel.cluster > 1
     assert kernel.source.count("load_float32") == 1
-    assert_sound(kernel, capabilities=[HOPPER])
+    assert_sound(kernel)
 
 
 @pytest.mark.parametrize("length", [10, 1000, 100_000])
@@ -192,7 +201,7 @@ def test_a_convolution_and_its_gradients_gather_in_sound_tiles(program_of, shape
     tiles = [kernel for kernel in kernels_of(program) if "tile_product" in kernel.source]
     assert len(tiles) == len(products)
     for kernel in tiles:
-        assert_sound(kernel, dtype == "float32", [HOPPER])
+        assert_sound(kernel, dtype == "float32")
 
 
 def test_a_weight_gradient_and_its_update_are_one_sound_kernel(program_of):

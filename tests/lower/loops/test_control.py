@@ -87,8 +87,8 @@ def test_an_endless_loop_can_be_interrupted_and_changes_nothing(backend):
     compiled(0.5)
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
-        signal.setitimer(signal.ITIMER_REAL, 0.05)
         with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
             compiled(2.0)
     finally:
         signal.signal(signal.SIGALRM, previous)
