@@ -83,7 +83,7 @@ def test_compiled_code_has_no_values_to_steer_python(function, message):
 
 def test_an_error_inside_scipy_names_the_callers_line():
     linalg = pytest.importorskip("scipy.linalg")
-    with raises_here(jg.TraceError, "plain NumPy array"):
+    with raises_here(jg.TraceError, "SciPy's would lose the gradient"):
         jg.grad(lambda x: linalg.det(x))(PLAIN)
 
 

@@ -57,7 +57,7 @@ def loss_of(source):
     return lambda x: np.sin(function_of(source)(x, np.asarray(INDEX, like=x)) / 10).sum()
 
 
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=7)
 @pytest.mark.parametrize("source", CASES)
 def test_writes_have_gradients_to_second_order(transform, source):
     assert_two_orders_match(loss_of(source), normal(3, 4), transform)

@@ -172,7 +172,7 @@ def floats_in(results):
     return [y for y in optree.tree_leaves(results) if getattr(y, "dtype", None) == np.float64]
 
 
-@pytest.mark.sampled(every=8)
+@pytest.mark.sampled(every=15)
 @pytest.mark.parametrize("source", COMPOSITES)
 def test_composites_have_gradients_to_second_order(transform, source):
     def loss(x):

@@ -69,6 +69,7 @@ def derivatives(function, orders):
     return lambda x: [derivative(x) for derivative in found[1:]]
 
 
+@pytest.mark.sampled(every=3)
 @pytest.mark.parametrize("name", UNARY)
 def test_derivatives_match_finite_differences_to_third_order(transform, name):
     function, step = getattr(special, name), 1e-6

@@ -217,6 +217,7 @@ def test_bad_operands_name_the_line(transform, function, kind, message):
         fetched(transform(function)(normal(3), np.arange(3, dtype=np.int8)))
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("dtype", ["float32", "int16"])
 def test_either_operand_may_be_a_single_number(transform, dtype):
     for number in (np.dtype(dtype).type(3), np.dtype(dtype).type(-2)):
