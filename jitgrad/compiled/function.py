@@ -3,12 +3,13 @@
 import collections
 import contextlib
 import functools
+import gc
 import os
 import pkgutil
 import threading
 import types
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, overload
 
@@ -72,6 +73,18 @@ def _assembling(shortcut: Callable[..., Any], assemble: Callable[[Sequence[Any]]
         return results if results is NotImplemented else assemble(results)
 
     return run
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Compiling makes many objects that live on, and Python would spend a fifth of the time searching them."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 class Compiled:
@@ -202,7 +215,7 @@ class Compiled:
             if variants:
                 self._traces.move_to_end(key)
             if trace is None or (bound and trace.era is not shortcuts.era):
-                with progress.shown(function_name(self.function)):
+                with progress.shown(function_name(self.function)), _collector_paused():
                     if trace is None:
                         trace = self._trace(backend, structure, parameters)
                         self._traces[key] = [trace, *variants][:MOST_VARIANTS]

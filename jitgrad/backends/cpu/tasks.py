@@ -192,6 +192,6 @@ class Splitter:
         uses = list(self._uses(instruction))
         cut = min(cuts, key=lambda cut: self._cycles(uses, shape, cut)) if len(cuts) > 1 else cuts[0]
         for use in uses:
-            if piece := self._piece(use, shape, cut):
+            if (piece := self._piece(use, shape, cut)) and 8 * use.nbytes >= use.buffer.nbytes:  # not a mere corner
                 self._homes.setdefault(use.buffer, piece)
         return Split(_boxes(shape, cut.grains, cut.counts), cut.threads, cut.cycles * cut.threads)
