@@ -3,6 +3,9 @@ import gc
 import os
 from functools import partial
 
+# Idle threads of OpenBLAS and PyTorch spin, on cores that other workers need. Each library reads this as it loads.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 import pytest
 from oracles import eagerly
 
@@ -10,11 +13,6 @@ import jitgrad as jg
 from jitgrad.backends import cache
 
 BACKENDS = os.environ.get("JITGRAD_TEST_BACKENDS", "numpy,cpu").split(",")
-
-
-def pytest_configure():
-    # Idle threads of PyTorch and OpenBLAS spin, on cores that the other workers and child processes need.
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 def pytest_collection_modifyitems(config, items):

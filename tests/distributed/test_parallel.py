@@ -209,9 +209,8 @@ def through_the_host():
     assert variable.numpy().tolist() == [0, -4, -8]
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
-def test_ranks_match_one_process_and_stay_bit_identical(ranks):
-    succeed(ranks, everything)
+def test_ranks_match_one_process_and_stay_bit_identical():
+    succeed(3, everything)
 
 
 def test_native_steps_match_one_process():

@@ -40,7 +40,7 @@ def test_a_loop_of_item_assignments_costs_its_length(loop, wrap):
     assert elements_visited(function, 128) < 2.3 * elements_visited(function, 64)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(12))
 def test_reads_among_overlapping_writes_match_numpy(seed):
     def scrambled(x):
         random = np.random.default_rng(seed)

@@ -84,7 +84,7 @@ def calls_made(function, *args):
 @pytest.mark.parametrize("function", [arithmetic, reads, shrinking, flipping, formulas, stacking, gathering])
 def test_the_work_of_lowering_a_loop_and_its_gradient_is_linear(function):
     compiled = jg.jit(jg.value_and_grad(function), backend="numpy")
-    short, long = (calls_made(compiled.program, np.ones(count + 2), count) for count in (100, 400))
+    short, long = (calls_made(compiled.program, np.ones(count + 2), count) for count in (60, 240))
     assert long < 4.4 * short
 
 

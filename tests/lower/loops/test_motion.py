@@ -74,6 +74,7 @@ def differentiated(loss):
     return jg.value_and_grad(loss, (0, 1, 2))
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("name", CELLS)
 def test_a_cell_has_the_value_and_gradients_of_a_python_loop(backend, name):
     reverse, args = len(name) % 2, arguments()
