@@ -169,3 +169,8 @@ def test_reversed_and_alternate_runs_leave_their_neighbours_alone(dtype):
 
     for length in (5, 32, 71):
         assert_as_numpy(function, whole_numbers((3, length), dtype), np.array([2, 0, 2]))
+
+
+def test_a_pack_of_one_row_takes_an_operand_with_one_value_for_it():
+    x, each = whole_numbers((9, 4, 4), np.float32), whole_numbers((9, 1, 1), np.float32, seed=1)
+    assert_as_numpy(lambda x, each: (x * each + x[0, 0],), x, each)

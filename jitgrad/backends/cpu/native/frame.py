@@ -145,7 +145,7 @@ class Operand:
         places = self._places(run)
         lowest = min(places)
         places = [place - lowest for place in places]
-        spanned = range(1 << max(places).bit_length())
+        spanned = range(1 << max(1, *places).bit_length())  # a shuffle needs a vector
         lanes = [places.index(place) if place in places else 0 for place in spanned]
         masks = [run.mask.shuffled(lanes)] if run.mask else []
         if len(set(places)) < len(spanned):
