@@ -126,7 +126,8 @@ def test_memory_stays_flat_over_a_thousand_shapes(monkeypatch):
     monkeypatch.setattr(compiled, "MOST_SIGNATURES", 10)
     function, x = jg.jit(lambda x: x + 1), np.ones(1200)
     assert all(function(x[:length]).all() for length in range(2, 200))
-    assert growth(lambda: all(function(x[:length]).all() for length in range(200, 1200))) < 500_000
+    # Bounded tables of layouts take some 500 bytes a shape until they are full. A trace takes many times that.
+    assert growth(lambda: all(function(x[:length]).all() for length in range(200, 1200))) < 1_000_000
 
 
 def test_the_arena_can_grow_while_other_threads_run_in_it():

@@ -3,6 +3,7 @@
 import ast
 import atexit
 import contextlib
+import ctypes
 import errno
 import importlib.metadata
 import itertools
@@ -267,22 +268,24 @@ def test_idle_workers_use_no_processor_time_and_wake_again():
     isolated(wait_for_sleep, JITGRAD_NUM_THREADS=5)
 
 
-def crowd_one_core():
-    """Workers then lose the core in mid-task, as they do to another busy process or to a container's quota."""
-    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
-    table.RACED_CYCLES = 0  # or else it would find one thread quicker, and never stall
-    square, state, expected = parallel_square(), pool.shared._state, X @ X
-    end = time.process_time() + 3
-    while not state[blocks.NARROW_UNTIL] and time.process_time() < end:
-        found = [square(X) for _ in range(50)]
-        assert np.array_equal(found[-1], expected)
-        state[blocks.LAST_STALL] = time.monotonic_ns()
-    print(state[blocks.WIDTH] if state[blocks.NARROW_UNTIL] else "")
+def stall_a_worker():
+    """It stops in mid-task, as when it loses its core to another process or to a container's quota."""
+    library = ctypes.CDLL(None)
+    library.signal(signal.SIGHUP, library.sleep)  # a thread that gets signal 1 now sleeps for a second
+    table.RACED_CYCLES = 0  # or else it may find one thread quicker
+    square, state, x = parallel_square(), pool.shared._state, np.ones((1500, 1500), np.float32)
+    ((worker, _),) = pool.shared._threads
+    square.compile(x)
+    state[blocks.NARROW_UNTIL], state[blocks.LAST_STALL] = 0, time.monotonic_ns() + 10**13  # as after another stall
+    while not state[blocks.NARROW_UNTIL]:
+        threading.Timer(0.01, signal.pthread_kill, (worker.ident, signal.SIGHUP)).start()
+        assert (square(x) == 1500).all()
+        time.sleep(1.1)  # if the signal found it between tasks, it wakes before the next try
+    assert state[blocks.WIDTH] == 1
 
 
-def test_threads_that_lose_their_cores_are_left_out():
-    width = isolated(crowd_one_core, JITGRAD_NUM_THREADS=4) or pytest.skip("the scheduler stalled no worker")
-    assert int(width) < 4
+def test_a_thread_that_loses_its_core_is_left_out():
+    isolated(stall_a_worker, JITGRAD_NUM_THREADS=2)
 
 
 def interrupt_steps():
@@ -319,13 +322,13 @@ def test_an_interrupt_cuts_a_long_step_short_and_leaves_no_half_applied_update()
 
 
 def interrupt_one_instruction():
-    total = jg.Variable(np.zeros(20_000))
+    total = jg.Variable(np.zeros(5000))
     step = jg.jit(lambda x: total.assign(total + np.sort(np.sin(x[:, None, None] * x[:, None] + x).sum((1, 2)))))
-    step.compile(np.ones(20_000))
+    step.compile(np.ones(5000))
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     with pytest.raises(KeyboardInterrupt):
         signal.setitimer(signal.ITIMER_REAL, 0.1)
-        step(np.ones(20_000))
+        step(np.ones(5000))
     assert not total.numpy().any()
 
 
