@@ -74,7 +74,7 @@ def test_variables_that_move_together_share_their_scalars():
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"schedule": optim.WarmupCosineLR(2, 9), "clip_value": 1.0}, {"accumulate": 2}], ids=str
+    "options", [{}, {"schedule": optim.WarmupCosineLR(2, 9), "clip_value": 1.0}, {"accumulate": 2}], ids="-".join
 )
 @pytest.mark.parametrize("name", SETTINGS)
 def test_the_update_stays_in_the_gradients_matmul(name, options):
