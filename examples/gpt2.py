@@ -1,6 +1,6 @@
 """GPT-2 with weights from Hugging Face: generate text, and fine-tune on a text file.
 
-    pip install huggingface_hub tokenizers
+    pip install huggingface_hub "tokenizers<1"
     python examples/gpt2.py --prompt "Once upon a time"
     python examples/gpt2.py --text plays.txt --steps 100 --save tuned
     python examples/gpt2.py --model tuned --prompt "ROMEO:"

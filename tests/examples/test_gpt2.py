@@ -95,6 +95,8 @@ def test_cached_generation_follows_the_whole_model_in_two_traces(folder, backend
 
 def test_the_command_fine_tunes_and_saves_a_model_that_loads(folder, capsys):
     tokenizers = pytest.importorskip("tokenizers")
+    if not tokenizers.__version__.startswith("0."):
+        pytest.skip("the example uses the interface from before tokenizers 1.0, as transformers does")
     tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{i}": i for i in range(WORDS)}, "w0"))
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
     tokenizer.save(str(folder / "tokenizer.json"))
