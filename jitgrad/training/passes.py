@@ -37,9 +37,9 @@ def _with_metrics(loss: Callable[..., Any], *batch: Any) -> tuple[Any, dict[str,
 
 
 def weighted(loss: Callable[..., Any], weight: Any, *batch: Any) -> tuple[Any, tuple[Any, dict[str, Any]]]:
-    """What this rank minimizes, and what it reports. A process that trains alone has no weight."""
+    """What this rank minimizes, and what it reports. A process that trains alone has the weight 1."""
     value, metrics = _with_metrics(loss, *batch)
-    return value if weight is None else value * weight, (value, metrics)
+    return value * weight, (value, metrics)
 
 
 def _on_batch(function: Callable[..., Any], totals: Totals, weight: Any, *batch: Any) -> Any:
@@ -48,7 +48,7 @@ def _on_batch(function: Callable[..., Any], totals: Totals, weight: Any, *batch:
         if name not in totals:
             totals[name] = Variable(np.zeros(2), trainable=False)  # the weighted sum, and the weight
         terms = np.stack([as_array(figure).astype(np.float64).mean(), 1.0]) * len(batch[0])
-        totals[name] += terms if weight is None else np.where(weight > 0, terms, 0)
+        totals[name] += np.where(weight > 0, terms, 0)
     return totals["loss"][0] / totals["loss"][1]
 
 
@@ -83,10 +83,10 @@ class Pass:
             return arrays
         return None
 
-    def _share(self, rows: Any) -> tuple[Any, float | None]:
+    def _share(self, rows: Any) -> tuple[Any, float]:
         """A short last batch goes to fewer ranks, rather than leave one with the single row that batch norm refuses."""
         if self.team.size == 1:
-            return rows, None
+            return rows, 1  # an int is fixed in the trace, and so costs nothing
         own, weight = self.team.share(len(rows), least=2 if self.batch_size >= 2 * self.team.size else 1)
         return rows[own], weight
 

@@ -164,44 +164,6 @@ def test_a_variable_can_move_between_backends(backend):
     same(steps[0](), np.full(3, 81.0))
 
 
-def read_only(x, folder):
-    x.flags.writeable = False
-    return x
-
-
-def unaligned(x, folder):
-    return np.frombuffer(b"\0" + x.tobytes(), x.dtype, offset=1).reshape(x.shape)
-
-
-def mapped(x, folder):
-    np.save(folder / "x.npy", x)
-    return np.load(folder / "x.npy", mmap_mode="r")
-
-
-AWKWARD = {
-    "read-only": read_only,
-    "unaligned": unaligned,
-    "memory-mapped": mapped,
-    "strided": lambda x, folder: np.repeat(x, 2, 1)[:, ::2],
-    "reversed": lambda x, folder: x[::-1].copy()[::-1],
-    "Fortran": lambda x, folder: np.asfortranarray(x),
-    "byte-swapped": lambda x, folder: x.astype(x.dtype.newbyteorder()),
-    "list": lambda x, folder: x.tolist(),
-    "pandas": lambda x, folder: pytest.importorskip("pandas").DataFrame(x),
-    "torch": lambda x, folder: pytest.importorskip("torch").from_numpy(x),
-}
-
-
-@pytest.mark.parametrize("kind", AWKWARD)
-def test_an_awkward_array_gives_the_same_result_as_a_clean_one(backend, kind, tmp_path):
-    awkward = AWKWARD[kind](X.copy(), tmp_path)
-    passed, captured = jg.jit(np.multiply, backend=backend), jg.jit(lambda x: x * awkward, backend=backend)
-    for x in (X, awkward, awkward, X):
-        same(passed(x, X), X * X)
-        same(captured(x), X * X)
-    same(np.asarray(awkward).astype(float), X)
-
-
 @pytest.mark.parametrize(
     ("value", "name"),
     [(1j, "complex128"), (X.astype(object), "object"), (X.astype(np.float16), "float16"), (np.ma.array(X), "masked")],

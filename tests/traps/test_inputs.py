@@ -51,7 +51,9 @@ def awkward(request, tmp_path):
 
 
 def test_an_awkward_argument_gives_what_a_clean_one_does(backend, awkward):
-    assert_same(jg.jit(lambda x: x * 2, backend)(awkward), CLEAN * 2)
+    doubled = jg.jit(lambda x: x * 2, backend)
+    for x in (CLEAN, awkward, awkward, CLEAN):
+        assert_same(doubled(x), CLEAN * 2)
 
 
 def test_an_awkward_captured_array_gives_what_a_clean_one_does(transform, awkward):
