@@ -31,9 +31,9 @@ def table(rows: dict[str, dict], peak: float) -> str:
 def draw(rows: dict[str, dict], path: Path) -> None:
     plt.rcParams |= {"svg.fonttype": "none", "svg.hashsalt": "jitgrad"}
     figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
-    bars = axes.barh(list(rows), [row["ratios"][RATIO] for row in rows.values()], color="#8fb8de")
-    axes.bar_label(bars, fmt="%.1fx", label_type="center")
-    axes.scatter([TARGETS[name] for name in rows], list(rows), marker="|", s=260, color="#b03a2e", label="target")
+    labels = [f"{name}  {row['ratios'][RATIO]:.2f}x" for name, row in rows.items()]
+    axes.barh(labels, [row["ratios"][RATIO] for row in rows.values()], color="#8fb8de")
+    axes.scatter([TARGETS[name] for name in rows], labels, marker="|", s=260, color="#b03a2e", label="target")
     axes.axvline(1, color="grey", linewidth=0.8, linestyle=":", label="the fastest peer", zorder=0)
     axes.set_xlabel("The fastest of PyTorch, JAX and PyTensor, over jitgrad")
     axes.invert_yaxis()
