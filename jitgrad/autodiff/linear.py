@@ -32,6 +32,11 @@ def pullback(results: Parts, seeds: Parts, sources: Sequence[Node]) -> list[Node
     return backward_from(pairs, sources)
 
 
+def _is_loop_mask(x: Node) -> bool:
+    """A scan's gradient returns masks beside its values. They come from a node that has the seeds, but ignore those."""
+    return x.op == "item" and x.dtype == build.BOOL and x.inputs[0].op == "scan"
+
+
 def pushforward(results: Sequence[Node], sources: Sequence[Node], tangents: Parts) -> list[Node | None]:
     """The Jacobian times the tangents."""
     moving = [(x, tangent) for x, tangent in zip(sources, tangents, strict=True) if tangent]
@@ -42,6 +47,7 @@ def pushforward(results: Sequence[Node], sources: Sequence[Node], tangents: Part
     finally:
         transposing.reset(token)
     found = pullback(gradients, [tangent for _, tangent in moving], seeds)
-    if seeds and not {*seeds}.isdisjoint(ancestors(filter(None, found), lambda x: x.number >= seeds[0].number)):
+    reached = ancestors(filter(None, found), lambda x: x.number >= seeds[0].number and not _is_loop_mask(x))
+    if not {*seeds}.isdisjoint(reached):
         raise error(WrongMode, "forward mode cannot use a custom gradient that is not linear in dy: use jg.vjp")
     return found

@@ -240,3 +240,18 @@ V = jg.Variable(0.0)
 def test_misuse_is_an_error_that_names_the_line(kind, message, call):
     with raises_here(kind, message):
         call()
+
+
+def test_forward_mode_passes_a_scan_whose_gradient_returns_a_mask(transform):
+    def function(x, k):
+        def step(carry, row):
+            changed = carry.copy()
+            changed[:, k] = row
+            return changed, carry
+
+        return jg.scan(step, np.exp(x), np.exp(x))[1]
+
+    x, k = np.arange(4.0).reshape(2, 2) / 3, np.int64(1)
+    found = transform(lambda x, k: jg.jvp(lambda x: function(x, k), (x,), (x,))[1])(x, k)
+    expected = (function(x * (1 + 1e-6), k) - function(x * (1 - 1e-6), k)) / 2e-6
+    np.testing.assert_allclose(np.asarray(found), expected, atol=1e-8)
