@@ -1,4 +1,4 @@
 """Reverse-mode differentiation: it extends a graph with backward nodes, from a registry of rules."""
 
 # Importing these fills the registry of rules.
-from jitgrad.autodiff import control_rules, linalg  # noqa: F401
+from jitgrad.autodiff import control_rules, linalg, named_rules  # noqa: F401

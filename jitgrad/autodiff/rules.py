@@ -1,4 +1,4 @@
-"""The gradient rules of primitives and named calls.
+"""The gradient rules of primitives.
 
 A rule is `rule(dy, y, *inputs, **options)` and returns one gradient an input, or None where there is none. Rules are
 written in differentiable operations, so higher orders need nothing more. An op without a rule is piecewise constant.
@@ -18,7 +18,6 @@ from jitgrad.graph import build
 from jitgrad.graph.build import Window
 from jitgrad.graph.elementwise import ELEMENTWISE
 from jitgrad.graph.node import Node, Shape
-from jitgrad.trace import stable
 from jitgrad.trace.array import Array
 
 Rule = Callable[..., tuple[Any, ...]]
@@ -82,12 +81,6 @@ def _slide(dy: Any, y: Any, x: Any, axis: int, count: int, size: int, stride: in
         window = build.along(x.shape, axis, range(j * dilation, j * dilation + count * stride, stride))
         total = build.place(total, dy[(slice(None),) * (axis + 1) + (j,)].node, window, add=True)
     return (Array(total),)
-
-
-@gradient_of("correlation")
-def _correlation(dy: Any, y: Any, a: Any, v: Any) -> tuple[Any, Any]:
-    """The rule of `slide` would write out a step for each tap."""
-    return np.convolve(dy, v), np.correlate(a, dy)
 
 
 def _survivors(cleared: Node) -> Node:
@@ -157,19 +150,3 @@ def _prod(dy: Any, y: Any, x: Any, axes: Shape) -> tuple[Any]:
     for length, low, high in reversed(levels):
         others = np.concatenate([others * high, others * low])[:length]
     return (np.moveaxis(others.reshape(moved.shape), front, axes),)
-
-
-gradient_of("root", elementwise=True)(lambda dy, y, x: (np.where(y == 0, 0, 0.5 * dy / y),))
-gradient_of("sigmoid", elementwise=True)(lambda dy, y, x: (dy * y * (1 - y),))
-gradient_of("log_sigmoid", elementwise=True)(lambda dy, y, x: (dy * stable.sigmoid(-x),))
-RULES["softmax"] = lambda dy, y, x, axis: (y * (dy - np.sum(dy * y, axis, keepdims=True)),)
-RULES["log_softmax"] = lambda dy, y, x, axis: (dy - np.exp(y) * np.sum(dy, axis, keepdims=True),)
-
-
-@gradient_of("logsumexp")
-def _logsumexp(dy: Any, y: Any, x: Any, axis: Any) -> tuple[Any]:
-    if not x.size:
-        return (x,)
-    weights = np.exp(x - stable.finite_maximum(x, axis))
-    total = np.sum(weights, axis, keepdims=True)
-    return (weights * np.where(total == 0, 0, dy / total),)
