@@ -1,8 +1,9 @@
 """Time training steps and derivatives in jitgrad and in whichever peers are installed.
 
 The exit status is 1 if the results of a row disagree, or if anything but a peer fails to run.
-`python -m benchmarks.features` measures single features, `python -m benchmarks.checkpoint` what `checkpoint` costs
-and saves, and `python -m benchmarks.gpt2` the fine-tuning of a pretrained model.
+`python -m benchmarks.features` measures single features, `python -m benchmarks.calls` the cost of a call,
+`python -m benchmarks.checkpoint` what `checkpoint` costs and saves, and
+`python -m benchmarks.gpt2` the fine-tuning of a pretrained model.
 """
 
 import argparse

@@ -16,10 +16,16 @@ TOLERANCES = {"float32": 1e-3, "float64": 1e-8}
 EVERY_COMPILER = ("jitgrad", "jitgrad-numpy", "torch", "torch-compile", "jax", "pytensor")
 BESIDE_JAX = ("jitgrad", "jax")
 EAGER = ("jitgrad-grad", "jitgrad-tape", "autograd", "torch")
+BESIDE_PYTORCH = ("jitgrad-grad", "jitgrad-tape", "torch")
+BESIDE_COMPILED = ("jitgrad", "jitgrad-grad")
+TITLES = {EAGER: "eager gradient", BESIDE_PYTORCH: "eager gradient", BESIDE_COMPILED: "eager loop"}
+SETTLING_SECONDS = 1.5  # eager code that is repeated for half a second goes native
 
 
 def leaves(results) -> list[np.ndarray]:
-    """Copies of the arrays in nested tuples and lists."""
+    """Copies of the arrays in nested tuples, lists and dicts."""
+    if isinstance(results, dict):
+        return leaves([results[key] for key in sorted(results)])
     if isinstance(results, tuple | list):
         return [leaf for result in results for leaf in leaves(result)]
     if not isinstance(results, np.ndarray | np.generic):
@@ -27,9 +33,16 @@ def leaves(results) -> list[np.ndarray]:
     return [np.array(results)]
 
 
+def spread(runs: list[list[np.ndarray]]) -> float:
+    """The widest spread of any element, as a share of the largest element of the same result."""
+    if len({tuple(array.shape for array in run) for run in runs}) > 1:
+        return np.inf
+    return float(np.max([np.ptp(same, axis=0).max() / (np.abs(same).max() or 1) for same in zip(*runs)]))
+
+
 @dataclass(frozen=True)
 class Derivative:
-    """A function of `objectives`, and what to take of it: "value_and_grad", "per_example" or "hessian".
+    """A function of `objectives`, and what to take of it: "value", "value_and_grad", "per_example" or "hessian".
 
     `inputs(random, *sizes)` gives the parameters and then the data. A network has a `batch`, which comes before its
     layer sizes.
@@ -50,7 +63,11 @@ class Derivative:
 
     @property
     def title(self) -> str:
-        return "eager gradient" if self.frameworks == EAGER else "derivative"
+        return TITLES.get(self.frameworks, "derivative")
+
+    @property
+    def settling_seconds(self) -> float:
+        return SETTLING_SECONDS if "jitgrad-grad" in self.frameworks else 0.0
 
     @property
     def tolerance(self) -> float:
@@ -65,7 +82,11 @@ class Derivative:
 
     def batches(self) -> list[list[np.ndarray]]:
         draws = map(self._draw, range(INPUT_COUNT))
-        return [[np.asarray(array, self.dtype) for array in parameters + data] for parameters, data in draws]
+        return [list(map(self._cast, parameters + data)) for parameters, data in draws]
+
+    def _cast(self, value) -> np.ndarray:
+        is_labels = isinstance(value, np.ndarray) and value.dtype.kind == "i"
+        return value if is_labels else np.asarray(value, self.dtype)
 
     def changed(self, **changes) -> "Derivative":
         if self.batch:
@@ -79,8 +100,9 @@ class Derivative:
     def transformed(self, library: objectives.Library, transforms):
         """The derivative, by a module whose transforms have JAX's names."""
         function, count = partial(self.objective, library), self.parameter_count
-        if self.transform == "hessian":
-            return lambda *inputs: (transforms.hessian(function)(*inputs),)
+        if self.transform in ("value", "hessian"):
+            single = transforms.hessian(function) if self.transform == "hessian" else function
+            return lambda *inputs: (single(*inputs),)
         function = transforms.value_and_grad(function, tuple(range(count)) if count > 1 else 0)
         if self.transform == "per_example":
             return transforms.vmap(function, in_axes=(None,) * count + (0, 0))
@@ -93,10 +115,7 @@ class Derivative:
         return arrays
 
     def difference(self, runs: list[list[np.ndarray]]) -> float:
-        """The widest spread of any element, as a share of the largest element of the same result."""
-        if len({tuple(array.shape for array in run) for run in runs}) > 1:
-            return np.inf
-        return float(np.max([np.ptp(same, axis=0).max() / (np.abs(same).max() or 1) for same in zip(*runs)]))
+        return spread(runs)
 
 
 _rosenbrock = partial(Derivative, objectives.rosenbrock, objectives.rosenbrock_inputs)

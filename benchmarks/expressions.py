@@ -44,6 +44,7 @@ class Feature:
     checked_calls: ClassVar = 1
     fewest_timed_calls: ClassVar = 3
     tolerance: ClassVar = 1e-3
+    settling_seconds: ClassVar = 0.0
     difference: ClassVar = Derivative.difference
 
     def function(self, names: dict, finish: Callable = lambda result: result) -> Callable:

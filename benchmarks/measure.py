@@ -14,13 +14,14 @@ from itertools import cycle, islice
 from pathlib import Path
 from time import perf_counter, process_time
 
+from benchmarks.arguments import Arguments
 from benchmarks.derivatives import Derivative
 from benchmarks.frameworks import FRAMEWORKS, Framework
 from benchmarks.workloads import Workload
 
 WARM_UP_SHARE = 0.25
 
-AnyWorkload = Workload | Derivative
+AnyWorkload = Workload | Derivative | Arguments
 
 
 @dataclass
@@ -64,8 +65,12 @@ def measure(framework: Framework, workload: AnyWorkload, device: str, seconds: f
         module = import_module(framework.module(workload.kind))
         call = getattr(module, framework.builder)(workload, device)
         place = getattr(module, "place", lambda array, device: array)
-        batches = cycle([tuple(place(array, device) for array in batch) for batch in workload.batches()])
-        results = workload.results([workload.read(call(*batch)) for batch in islice(batches, workload.checked_calls)])
+        inputs = [tuple(place(array, device) for array in batch) for batch in workload.batches()]
+        batches = cycle(inputs)
+        if workload.settling_seconds:  # so that the results which are checked come from the code which is timed
+            median_call_time(workload, call, batches, workload.settling_seconds)
+        checked = islice(cycle(inputs), workload.checked_calls)
+        results = workload.results([workload.read(call(*batch)) for batch in checked])
         gc.collect()
         median_call_time(workload, call, batches, seconds * WARM_UP_SHARE)
         start, other_work = perf_counter(), seconds_of_other_work()

@@ -21,6 +21,9 @@ class Library:
     solve_lower: Callable | None = None
     affine: Callable = lambda bias, x, weight: x @ weight + bias
     squared_error: Callable | None = None
+    relu: Callable | None = None
+    softmax: Callable | None = None
+    cross_entropy: Callable | None = None
 
 
 def rosenbrock(library, x):
@@ -100,3 +103,43 @@ def scalar_loop(library, x, rate, steps):
 
 def scalar_loop_inputs(random, steps):
     return [random.uniform(1.4, 1.6), random.uniform(0.9, 1.1)], [steps]
+
+
+def classifier(library, *arrays):
+    *parameters, x, labels = arrays
+    for i in range(0, len(parameters), 2):
+        x = library.affine(parameters[i + 1], library.relu(x) if i else x, parameters[i])
+    return library.cross_entropy(x, labels)
+
+
+def classifier_inputs(random, batch, *sizes):
+    parameters, (x, _) = mlp_inputs(random, batch, *sizes)
+    return parameters, [x, random.integers(sizes[-1], size=batch)]
+
+
+def attention_block(library, query, key, value, projection, x, heads=4):
+    """Attention as it is written by hand, with a residual connection."""
+    batch, tokens, width = x.shape
+    q, k, v = ((x @ weight).reshape(batch, tokens, heads, -1).swapaxes(1, 2) for weight in (query, key, value))
+    weights = library.softmax(q @ k.swapaxes(-1, -2) / math.sqrt(width // heads))
+    y = x + (weights @ v).swapaxes(1, 2).reshape(batch, tokens, width) @ projection
+    return (y * y).mean()
+
+
+def attention_inputs(random, batch, tokens, width):
+    return list(random.normal(0, width**-0.5, (4, width, width))), [random.normal(size=(batch, tokens, width))]
+
+
+def mixed_scalars(library, x, y, steps):
+    """A step is 25 operations on scalars, of 21 kinds."""
+    xp = library.xp
+    for _ in range(int(steps)):
+        a = xp.sin(x) * xp.cos(y) + xp.exp(-xp.square(x))
+        b = xp.log1p(xp.abs(a - y)) / xp.sqrt(1 + x**2)
+        x = xp.tanh(xp.maximum(a, b)) + xp.arctan(y)
+        y = xp.where(a > b, xp.log(xp.cosh(a)), xp.expm1(b)) * 0.9
+    return x
+
+
+def mixed_scalars_inputs(random, steps):
+    return list(random.uniform(0.5, 1.5, 2)), [steps]

@@ -24,6 +24,9 @@ RATIOS = {
     "fastest peer / jitgrad": ([name for name, framework in FRAMEWORKS.items() if framework.is_peer], "jitgrad"),
     "jitgrad-numpy / jitgrad": (["jitgrad-numpy"], "jitgrad"),
     "jitgrad-numpy / numpy": (["jitgrad-numpy"], "numpy"),
+    "jitgrad-grad / jitgrad": (["jitgrad-grad"], "jitgrad"),
+    "torch / jitgrad-grad": (["torch"], "jitgrad-grad"),
+    "torch / jitgrad-tape": (["torch"], "jitgrad-tape"),
     "autograd / jitgrad-grad": (["autograd"], "jitgrad-grad"),
     "autograd / jitgrad-tape": (["autograd"], "jitgrad-tape"),
 }

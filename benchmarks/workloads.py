@@ -63,6 +63,7 @@ class Workload(ABC):
     checked_calls: ClassVar = 7  # the losses from the start to after six steps
     fewest_timed_calls: ClassVar = 16
     tolerance: ClassVar = 1e-3
+    settling_seconds: ClassVar = 0.0  # of calls before the checked ones
 
     @abstractmethod
     def draw_layers(self, random: np.random.Generator) -> list[Layer]:

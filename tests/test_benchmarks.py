@@ -2,6 +2,7 @@ import sys
 from importlib import import_module
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 ODD_SIZES = {
@@ -47,3 +48,12 @@ def test_the_small_features_agree_with_numpy_and_are_ranked(workloads, monkeypat
     monkeypatch.setattr(sys, "argv", ["features", "sum_small", "scatter_s", *options])
     assert import_module("benchmarks.features").main() == 0
     assert "scatter_small" in capsys.readouterr().out.partition("worst")[2]
+
+
+def test_each_way_to_pass_arguments_gives_the_gradient(workloads):
+    for workload in import_module("benchmarks.arguments").ARGUMENTS.values():
+        call = import_module("benchmarks.frameworks.jitgrad_arguments").build(workload, "numpy")
+        ((x,), _) = workload.batches()
+        gradient, x = (y["weight"] if isinstance(y, dict) else y for y in (call(x), x))
+        expected = np.tanh(x) + x / np.cosh(x) ** 2
+        np.testing.assert_allclose(gradient, expected / 2 if workload.options else expected)

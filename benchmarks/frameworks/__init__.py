@@ -6,7 +6,8 @@ In a `_steps` module, `call(x, y)` trains on one batch and returns the loss befo
 accepts, and `place(array, device)` puts a batch where the call expects it before the clock starts. A `_networks`
 module holds the forward passes that its `_steps` module trains.
 
-In a `_derivatives` module, `call(*inputs)` takes NumPy arrays and returns them, in nested tuples or lists.
+In a `_derivatives` module, `call(*inputs)` takes NumPy arrays and returns them, in nested tuples or lists. In an
+`_arguments` module, `call(x)` takes an array or a nest, and returns its gradient as NumPy arrays in the same nest.
 """
 
 from dataclasses import dataclass

@@ -10,7 +10,16 @@ from benchmarks.objectives import Library
 from jitgrad import nn
 from jitgrad.linalg import solve_triangular
 
-LIBRARY = Library(np, nn.logsumexp, jg.scan, np.linalg.cholesky, partial(solve_triangular, lower=True))
+LIBRARY = Library(
+    np,
+    nn.logsumexp,
+    jg.scan,
+    np.linalg.cholesky,
+    partial(solve_triangular, lower=True),
+    relu=nn.relu,
+    softmax=nn.softmax,
+    cross_entropy=nn.cross_entropy,
+)
 
 
 def on_host(results):

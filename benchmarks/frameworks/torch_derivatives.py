@@ -9,7 +9,15 @@ from benchmarks.derivatives import Derivative
 from benchmarks.frameworks.torch_steps import compiled
 from benchmarks.objectives import Library
 
-LIBRARY = Library(torch, torch.logsumexp, affine=torch.addmm, squared_error=functional.mse_loss)
+LIBRARY = Library(
+    torch,
+    torch.logsumexp,
+    affine=torch.addmm,
+    squared_error=functional.mse_loss,
+    relu=torch.relu,
+    softmax=lambda x: torch.softmax(x, -1),
+    cross_entropy=functional.cross_entropy,
+)
 
 
 def on_arrays(function, device: str):
