@@ -4,10 +4,10 @@ import argparse
 import signal
 import sys
 from collections.abc import Sequence
-from pathlib import Path
 
 from jitgrad import BackendError
 from jitgrad.mnist import idx, training
+from jitgrad.saving import expanded
 
 
 def _info(options: argparse.Namespace) -> None:
@@ -39,7 +39,7 @@ def make_parser() -> argparse.ArgumentParser:
     )
     mnist.add_argument(
         "--data",
-        type=Path,
+        type=expanded,
         metavar="DIR",
         help="folder with MNIST's four IDX files, gzipped or not (default: a packaged subset)",
     )

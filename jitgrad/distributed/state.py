@@ -86,9 +86,9 @@ def write(team: Team, path: str | os.PathLike[str], state: Any) -> None:
     team.from_first(lambda: saving.save(path, state), "is saving")
 
 
-def read(team: Team, path: str | os.PathLike[str]) -> Any:
+def read(team: Team, path: str | os.PathLike[str], into: Any = None) -> Any:
     """This rank's values. Those of rank 0 serve all, if another number of ranks wrote the file."""
-    values = team.from_first(lambda: saving.load(path), "is loading")
+    values = team.from_first(lambda: saving.read(path, into), "is loading")
     others = values.pop(OTHERS, []) if isinstance(values, dict) else []
     if team.rank == 0 or len(others) != team.size - 1:
         return values
@@ -109,7 +109,7 @@ def load(path: str | os.PathLike[str], into: Any = None) -> Any:
     """As `jg.load`, but all ranks call it, and only rank 0 needs the file. Each gets the values that it saved."""
     require_untraced("load cannot be called")
     team = current()
-    values = read(team, path)
+    values = read(team, path, into)
     if into is not None:
         saving.restore(into, values, str(path))
         resumed.update({id(x): x for x in variables_of(into) if not x.trainable})

@@ -10,7 +10,7 @@ from jitgrad.graph.node import describe
 from jitgrad.inspection.names import Names, function_name
 from jitgrad.inspection.picture import Picture
 from jitgrad.inspection.summaries import Outline, Summary, brief, shortened
-from jitgrad.inspection.units import plural
+from jitgrad.inspection.units import plural, printable
 from jitgrad.limits import readable
 from jitgrad.lower.program import Buffer, Check, Jump, Program, is_host_call
 
@@ -40,12 +40,12 @@ class Listing(Program):
 
     def details(self) -> str:
         """Every buffer, and the `steps` of every instruction."""
-        return super().__repr__()
+        return "\n".join(map(printable, super().__repr__().split("\n")))
 
     def steps(self, number: int) -> str:
         """One instruction in full, as every backend is given it: its strides, and each step of its kernel."""
         instruction = self.instructions[self._checked(number)]
-        return "\n  ".join([str(instruction), *instruction.listing()])
+        return "\n  ".join(map(printable, [str(instruction), *instruction.listing()]))
 
     def source(self, number: int) -> str:
         """The Python source that this backend has Numba compile for one instruction. It needs no GPU."""
@@ -102,4 +102,4 @@ class Listing(Program):
                     text.append(f"{margin}# and {plural(len(last) - _MOST_LINES, 'more line')}")
             first, *others = self._entry(summary)
             text += [f"{summary.number:{width}}: {indent}{first}", *(margin + line for line in others)]
-        return "\n".join(text)
+        return "\n".join(map(printable, text))

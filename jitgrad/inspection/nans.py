@@ -15,6 +15,7 @@ from jitgrad.graph.origin import BACKWARD, FORWARD, origin_of
 from jitgrad.inspection.blame import CLEAN, Cause, Search
 from jitgrad.inspection.names import Members, Names
 from jitgrad.inspection.state import saved
+from jitgrad.inspection.units import printable
 from jitgrad.trace import stream
 from jitgrad.trace.scope import Scope
 from jitgrad.trace.variable import Variable
@@ -37,7 +38,7 @@ def _explained(cause: Cause, element: int, members: Members, arguments: dict[Nod
     place = f" at {index} of {describe(cause.shape, value.dtype)}" if index else ""
     if not node.inputs and node.op != "constant":
         held = f"{what} was already in {_holder(node, members, arguments)}: {value}{place}"
-        return error(FloatingPointError, held, None if node.op == "argument" else node.line)
+        return error(FloatingPointError, printable(held), None if node.op == "argument" else node.line)
     primitive = {"copy": "cast", "routine": node.attributes.get("name")}.get(node.op) or node.op
     op = origin.op or primitive
     subject = f"the gradient of {op}" if origin.phase == BACKWARD else op
@@ -47,7 +48,7 @@ def _explained(cause: Cause, element: int, members: Members, arguments: dict[Nod
     sum_ = f"{primitive}({operands}) = {value}" if node.op in ELEMENTWISE else f"{primitive} gave {value}"
     loops = "".join(f"\n  in step {step} of the {kind} at {line}" for kind, step, line in cause.loops)
     message = f"{subject}{layer} made {what} in the {phase}: {sum_}{place}"
-    failure = error(FloatingPointError, message, node.line)
+    failure = error(FloatingPointError, printable(message), node.line)
     failure.args = (failure.args[0] + loops,)
     return failure
 

@@ -215,7 +215,8 @@ class Picture:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the picture in the format that the name ends in: .svg, .png, .pdf, .dot, or another of Graphviz's."""
         form = Path(path).suffix[1:].lower()
-        Path(path).write_bytes(self.dot.encode() if form in ("dot", "gv") else self._rendered(form))
+        data = self.dot.encode() if form in ("dot", "gv") else self._rendered(form)
+        Path(os.path.expanduser(path)).write_bytes(data)
 
     def _repr_svg_(self) -> str:
         return self._rendered("svg").decode()

@@ -13,7 +13,7 @@ from jitgrad.inspection.costs import flops, moved_bytes
 from jitgrad.inspection.listing import Listing
 from jitgrad.inspection.state import saved
 from jitgrad.inspection.summaries import brief
-from jitgrad.inspection.units import duration, plural
+from jitgrad.inspection.units import duration, plural, printable
 from jitgrad.lower.program import is_host_call
 from jitgrad.trace import stream
 
@@ -62,12 +62,12 @@ class Profile(Sequence[Timing]):
             rates = [f"{rate:.1f}" if rate else "" for rate in (x.gflops_per_second, x.gigabytes_per_second)]
             figures = [duration(x.seconds), f"{x.seconds / (self.seconds or 1):.1%}", *rates, f"{x.runs:,}"]
             texts = x.instruction, x.computes, brief(x.lines[0]) if x.lines else ""
-            yield [str(x.number), *figures, *map(_cut, texts, (44, 56, 72))]
+            yield [str(x.number), *figures, *map(_cut, map(printable, texts), (44, 56, 72))]
 
     def __repr__(self) -> str:
         rows = list(self._rows())
         widths = [max(map(len, column)) for column in zip(*rows)]
-        heading = f"profile of `{self.name}` on {self.backend}: {duration(self.seconds)} a call"
+        heading = f"profile of `{printable(self.name)}` on {self.backend}: {duration(self.seconds)} a call"
         table = ("  ".join(map("{:{}{}}".format, row, ">>>>>><<<", widths)).rstrip() for row in rows)
         return "\n".join([f"{heading}, by the medians of {plural(self.calls, 'call')}", *table])
 

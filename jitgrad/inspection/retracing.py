@@ -10,6 +10,7 @@ from jitgrad.backends.interface import Dynamic, Static
 from jitgrad.errors import user_line
 from jitgrad.graph.node import describe
 from jitgrad.inspection.names import Names, argument_name, function_name
+from jitgrad.inspection.units import printable
 
 # Full and short batches of training, validation and test sets, each in two modes, stay under this for any one cause.
 MOST_RETRACES = 8
@@ -87,4 +88,5 @@ class Retracing:
             self._recent.clear()
             changes = ", and ".join(f"{x.subject} {x.change}" for x in often)
             count = f"`{function_name(names.function)}` has been traced again {MOST_RETRACES} times"
-            warnings.warn_explicit(f"{count}, now as {changes}: {often[0].advice}", RuntimeWarning, *user_line())
+            message = printable(f"{count}, now as {changes}: {often[0].advice}")
+            warnings.warn_explicit(message, RuntimeWarning, *user_line())

@@ -12,3 +12,8 @@ def duration(seconds: float) -> str:
 def plural(count: int, noun: str) -> str:
     """As in "1 kernel" and "2,000 kernels"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def printable(text: str) -> str:
+    """The text with escapes such as `\\x1b` for the characters that a terminal would act on."""
+    return "".join(x if x.isprintable() else repr(x)[1:-1] for x in text)

@@ -70,14 +70,14 @@ def _find(folder: Traversable, stem: str, axes: int) -> Traversable:
     try:
         if not folder.is_dir():
             raise DataError(f"{folder}: not a folder")
-        # Some archives and unpackers put each file in a folder of its own name.
-        for place in [folder, *(folder / name for name in spellings)]:
+        # Some archives and unpackers put each file in a folder of its own name, and torchvision all in MNIST/raw.
+        for place in [folder, *(folder / name for name in spellings), folder / "raw", folder / "MNIST" / "raw"]:
             for file in (place / (name + suffix) for name in spellings for suffix in ("", ".gz")):
                 if file.is_file():
                     return file
     except OSError as error:
         raise DataError(f"{folder / usual}: cannot be read: {error.strerror}") from error
-    raise DataError(f"{folder / usual}: missing (also tried {spellings[1]}, and both with .gz)")
+    raise DataError(f"{folder / usual}: missing (also tried {spellings[1]}, both with .gz, and below MNIST/raw)")
 
 
 def _parse(stream: IO[bytes] | gzip.GzipFile, axes: int) -> np.ndarray:

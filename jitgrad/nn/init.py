@@ -10,6 +10,7 @@ import numpy as np
 
 from jitgrad import random
 from jitgrad.errors import error
+from jitgrad.nn.data import Data
 from jitgrad.trace.variable import Variable
 
 _GAINS = {
@@ -23,10 +24,10 @@ _GAINS = {
 
 def constant_(x: Any, value: Any) -> Any:
     """`value` throughout."""
-    if isinstance(x, Variable):
+    if isinstance(x, Variable | Data):
         return x.assign(value)
     if not isinstance(x, np.ndarray) or not x.flags.writeable:
-        advice = "for a part of a Variable, write v[a:b] = values"
+        advice = "for a part of a Parameter, pass p.data[a:b]"
         raise error(TypeError, f"nn.init fills a whole Variable or a writable array, not this one: {advice}")
     x[...] = value
     return x

@@ -13,7 +13,7 @@ def _buffer(weight: Any) -> Variable | None:
 
 
 class CrossEntropyLoss(Module):
-    """`nn.cross_entropy` as a Module."""
+    """`nn.cross_entropy` as a Module. With no `axis`, classes are on axis 1 or the last, whichever alone fits."""
 
     def __init__(
         self,
@@ -22,7 +22,7 @@ class CrossEntropyLoss(Module):
         ignore_index: int | None = -100,
         reduction: str = "mean",
         label_smoothing: float = 0.0,
-        axis: int = -1,
+        axis: int | None = None,
     ) -> None:
         self.weight = _buffer(weight)
         self.ignore_index, self.reduction = ignore_index, reduction
@@ -36,22 +36,23 @@ class CrossEntropyLoss(Module):
             ignore_index=self.ignore_index,
             reduction=self.reduction,
             label_smoothing=self.label_smoothing,
-            axis=self.axis,
+            axis=losses.class_axis(x, target) if self.axis is None else self.axis,
         )
 
 
 class NLLLoss(Module):
-    """`nn.nll_loss` as a Module."""
+    """`nn.nll_loss` as a Module. It finds the classes as `CrossEntropyLoss` does."""
 
     def __init__(
-        self, weight: Any = None, *, ignore_index: int | None = -100, reduction: str = "mean", axis: int = -1
+        self, weight: Any = None, *, ignore_index: int | None = -100, reduction: str = "mean", axis: int | None = None
     ) -> None:
         self.weight = _buffer(weight)
         self.ignore_index, self.reduction, self.axis = ignore_index, reduction, axis
 
     def forward(self, x: Any, target: Any) -> Any:
+        axis = losses.class_axis(x, target) if self.axis is None else self.axis
         return losses.nll_loss(
-            x, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction, axis=self.axis
+            x, target, self.weight, ignore_index=self.ignore_index, reduction=self.reduction, axis=axis
         )
 
 

@@ -49,9 +49,22 @@ def _reduced(losses: Any, reduction: str, total: Any = None) -> Any:
     return losses.sum() if reduction == "sum" else losses
 
 
-def _classes_last(scores: Any, labels: Any, axis: int, name: str, soft: bool) -> tuple[Any, Any, bool]:
+def class_axis(scores: Any, labels: Any) -> int:
+    """PyTorch's axis 1 or the last, whichever alone fits the shape of the class numbers."""
+    shape, given = np.shape(scores), np.shape(labels)
+    if len(shape) <= 2 or given not in (shape, shape[:1] + shape[2:]):
+        return -1
+    if given in (shape, shape[:-1]):
+        doubt = f"with scores of shape {shape} and labels of shape {given}, the classes could be on either of two axes"
+        raise error(ValueError, f"{doubt}: pass axis=1 for PyTorch's layout, or axis=-1 for the last")
+    return 1
+
+
+def _classes_last(scores: Any, labels: Any, axis: int | None, name: str, soft: bool) -> tuple[Any, Any, bool]:
     """The scores and the labels with classes on the last axis, and whether the labels are class numbers."""
     scores, labels = floating(scores), as_array(labels)
+    if axis is None:
+        axis = class_axis(scores, labels) if labels.shape == scores.shape else -1
     moved = np.moveaxis(scores, axis, -1) if scores.ndim else scores
     numbered = labels.shape == moved.shape[:-1]
     if not scores.ndim or not (numbered or (soft and labels.shape == scores.shape)):
@@ -91,11 +104,12 @@ def cross_entropy(
     ignore_index: int | None = -100,
     reduction: str = "mean",
     label_smoothing: float = 0.0,
-    axis: int = -1,
+    axis: int | None = None,
 ) -> Any:
     """The cross-entropy of `softmax(logits)`, with classes on the last axis unless `axis` names another.
 
     `labels` are integer class numbers, shaped like `logits` without that axis, or probabilities shaped like `logits`.
+    Probabilities with more than two axes need `axis`, since their shape cannot tell.
     `weight` has a number for each class. With class numbers, those equal to `ignore_index` count for nothing, and
     the mean divides by the total weight of the rest. `label_smoothing` is the share of each label that is spread
     evenly over the classes.

@@ -216,7 +216,11 @@ class Module(Holder):
 
     def named_parameters(self, recurse: bool = True) -> Iterator[tuple[str, Variable]]:
         """Each parameter, frozen or not, with its dotted name. A tied one comes once, under its first name."""
-        return _once(self._variables(("parameter",), recurse))
+        for name, parameter in _once(self._variables(("parameter",), recurse)):
+            # An optimizer that is given `parameters()` saves its state under these names. The outermost Module's wins.
+            if name.count(".") >= getattr(parameter, "_name", "").count("."):
+                parameter._name = name  # type: ignore[attr-defined]
+            yield name, parameter
 
     def parameters(self, recurse: bool = True) -> Iterator[Variable]:
         """Each parameter, frozen or not, once."""

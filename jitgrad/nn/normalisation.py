@@ -64,7 +64,7 @@ def batch_norm(
     In training it uses the batch's own statistics, and moves the running ones toward them if they are given (the
     variance unbiased, as in PyTorch). Otherwise it uses the running ones.
     """
-    if isinstance(scale, Buffer) and isinstance(running_mean, Parameter):  # the update would go to the weights
+    if isinstance(scale, Buffer) and isinstance(running_mean, Parameter | None):  # statistics, in PyTorch's order
         raise error(TypeError, "unlike PyTorch's, batch_norm takes (x, scale, bias, running_mean, running_var)")
     x = floating(x)
     _require_channels("batch_norm", x, scale=scale, bias=bias, running_mean=running_mean, running_var=running_var)

@@ -2,17 +2,18 @@
 
 import math
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from jitgrad.errors import error
 from jitgrad.nn import init
+from jitgrad.nn.data import WithData
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.variable import Variable
 
 
-class Parameter(Variable):
+class Parameter(WithData):
     """A Variable to be trained, with PyTorch's spellings. A Module takes a plain `jg.Variable` just as well."""
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
@@ -20,22 +21,8 @@ class Parameter(Variable):
         if requires_grad and self.dtype.kind != "f":
             raise error(TypeError, f"a Parameter must be floating-point, not {self.dtype}: cast it, or use nn.Buffer")
 
-    @property
-    def data(self) -> Self:
-        """The Parameter itself, so that `p.data = x` and `p.data *= 2` assign it."""
-        return self
 
-    @data.setter
-    def data(self, value: Any) -> None:
-        if value is not self:
-            self.assign(value)
-
-    def numel(self) -> int:
-        """The number of elements."""
-        return self.size
-
-
-class Buffer(Variable):
+class Buffer(WithData):
     """A Module's state that is not trained. Only a `persistent` one is in `state_dict()`."""
 
     def __init__(self, data: Any, persistent: bool = True) -> None:

@@ -1,8 +1,9 @@
 """Pooling: reductions over sliding windows."""
 
+import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from jitgrad.nn.windows import (
     channels_last,
     each_axis,
     fitted,
+    padded,
     places,
     windows,
 )
@@ -24,6 +26,8 @@ from jitgrad.trace.functions.reductions import floating
 from jitgrad.trace.stable import named, overridable
 
 Output = int | None | tuple[int | None, ...]  # None keeps an axis as it is
+
+_LONGEST_VIEWED = 8
 
 
 def _geometry(x: Any, size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool) -> Geometry:
@@ -54,12 +58,69 @@ def _first_maximum(dy: Any, y: Any, x: Any, axes: tuple[int, ...]) -> tuple[Any]
     return (np.where(place == first.min(axes, keepdims=True), dy, 0),)
 
 
+class _Reduction(NamedTuple):
+    over: Callable[[Any, tuple[int, ...]], Any]  # some axes
+    pair: Callable[[Any, Any], Any]  # of an earlier and a later part of a window
+    neutral: float
+
+
+_SUM = _Reduction(np.sum, np.add, 0)
+_MAXIMUM = _Reduction(
+    lambda x, axes: first_maximum(x, axes=axes).squeeze(axes),
+    lambda a, b: np.where((a >= b) | (a != a), a, b),
+    -np.inf,
+)
+
+
+def _by_doubling(x: Any, size: int, dilation: int, reduction: _Reduction) -> Any:
+    """Every window of the first axis, from those of 1, 2, 4, ... elements. A running sum would lose digits."""
+    count, parts, start = len(x) - (size - 1) * dilation, [], 0
+    for bit in range(size.bit_length()):
+        span = dilation << bit
+        if size >> bit & 1:
+            parts.append(x[start : start + count])
+            start += span
+        if size >> bit > 1:
+            x = reduction.pair(x[:-span], x[span:])
+    return functools.reduce(reduction.pair, parts)
+
+
+def _by_blocks(x: Any, axis: Sliding, reduction: _Reduction) -> Any:
+    """The windows of the first axis, each as some whole blocks of `stride` elements and the start of one more."""
+    whole, rest = divmod(axis.size, axis.stride)
+    blocks, parts = x.reshape(len(x) // axis.stride, axis.stride, *x.shape[1:]), []
+    if whole:
+        parts.append(_by_doubling(reduction.over(blocks[: axis.windows + whole - 1], (1,)), whole, 1, reduction))
+    if rest:
+        parts.append(reduction.over(blocks[whole : whole + axis.windows, :rest], (1,)))
+    return functools.reduce(reduction.pair, parts)
+
+
+def _pooled(image: Any, geometry: Geometry, reduction: _Reduction) -> Any:
+    """The reduction of each window.
+
+    The gradient of a view of windows takes a step for each window or each place in one, so many long windows are
+    reduced an axis at a time. The last axis goes first, which keeps the first of equal maxima first.
+    """
+    if all(min(axis.size, axis.windows) <= _LONGEST_VIEWED for axis in geometry):
+        return reduction.over(windows(image, geometry, reduction.neutral), places(geometry))
+    # One more stride of padding completes the last block.
+    y: Any = padded(image, [(x.before, max(x.after, 0) + x.stride - 1) for x in geometry], reduction.neutral)
+    for i, axis in reversed(list(enumerate(geometry, 1))):
+        y = np.moveaxis(y, i, 0)
+        if axis.dilation == 1:
+            y = _by_blocks(y[: len(y) - len(y) % axis.stride], axis, reduction)
+        else:
+            y = _by_doubling(y, axis.size, axis.dilation, reduction)[:: axis.stride][: axis.windows]
+        y = np.moveaxis(y, 0, i)
+    return y
+
+
 def _max_pool(rank: int, x: Any, *options: Any) -> Any:
     x = floating(x)
     image = channels_last(f"max_pool{rank}d", x, rank)
     geometry = _geometry(image, *options)
-    axes = places(geometry)
-    return channels_first(first_maximum(windows(image, geometry, -np.inf), axes=axes).squeeze(axes), x)
+    return channels_first(_pooled(image, geometry, _MAXIMUM), x)
 
 
 def _counted(axis: Sliding, with_padding: bool) -> np.ndarray:
@@ -79,7 +140,7 @@ def _avg_pool(
         divisor = int(counts.max()) if counts.min() == counts.max() else counts.astype(x.dtype)[..., None]
     elif not divisor:
         raise error(ValueError, "divisor_override must not be zero")
-    return channels_first(windows(image, geometry).sum(places(geometry)) / divisor, x)
+    return channels_first(_pooled(image, geometry, _SUM) / divisor, x)
 
 
 def _adaptive(name: str, rank: int, x: Any, output: Output) -> Any:
@@ -95,8 +156,11 @@ def _adaptive(name: str, rank: int, x: Any, output: Output) -> Any:
     if all(length % count == 0 for length, count in zip(lengths, counts)):
         return _avg_pool(rank, x, [n // count for n, count in zip(lengths, counts)], None, 0, False, True, None)
     for axis, (length, count) in enumerate(zip(lengths, counts), 1):
-        spans = (slice(i * length // count, -(-(i + 1) * length // count)) for i in range(count))
-        y = np.stack([y[(slice(None),) * axis + (span,)].mean(axis) for span in spans], axis)
+        starts, stops = np.arange(count) * length // count, -(-np.arange(1, count + 1) * length // count)
+        index, trailing = starts[:, None] + np.arange((stops - starts).max()), (1,) * (y.ndim - axis - 1)
+        inside = (index < stops[:, None]).reshape(index.shape + trailing)
+        totals = np.where(inside, np.take(y, np.minimum(index, length - 1), axis), 0).sum(axis + 1)
+        y = totals / (stops - starts).astype(x.dtype).reshape(count, *trailing)
     return channels_first(y, x)
 
 

@@ -21,21 +21,28 @@ class Group(NamedTuple):
     options: dict[str, Any]  # those that differ from the optimizer's own attributes
 
 
-def variables_in(nest: Any, ordered: bool = True) -> Iterator[tuple[Variable, bool]]:
-    """Each Variable, and whether it has the same place in every run, which a set's members do not."""
+def variables_in(nest: Any, prefix: str | None = "") -> Iterator[tuple[Variable, str | None]]:
+    """Each Variable with its name, as far as dicts and Modules give it one.
+
+    The name is None for the members of a set, which have another place in every run.
+    """
     if isinstance(nest, Variable):
-        yield nest, ordered
+        yield nest, None if prefix is None else prefix + getattr(nest, "_name", "")
     elif isinstance(nest, Holder):
-        yield from variables_in([variable for _, variable in nest.named_parameters()], ordered)
-    elif type(nest) is tuple and len(nest) == 2 and isinstance(nest[0], str):  # from named_parameters()
-        yield from variables_in(nest[1], ordered)
+        yield from variables_in([variable for _, variable in nest.named_parameters()], prefix)
+    elif type(nest) is tuple and len(nest) == 2 and isinstance(nest[0], str):  # from named_parameters(), or a dict
+        if isinstance(nest[1], Variable) and prefix is not None:
+            yield nest[1], prefix + nest[0]
+        else:
+            yield from variables_in(nest[1], None if prefix is None else f"{prefix}{nest[0]}.")
     elif isinstance(nest, list | tuple):
         for item in nest:
-            yield from variables_in(item, ordered)
+            yield from variables_in(item, prefix)
     elif not (flat := flatten(nest))[1].is_leaf():
-        yield from variables_in(flat[0], ordered)
+        keys = (".".join(key for key in path if isinstance(key, str)) for path in flat[1].paths())
+        yield from variables_in(list(zip(keys, flat[0])), prefix)
     elif isinstance(nest, Iterable) and not (isinstance(nest, str) or is_array(nest)):
-        yield from variables_in(list(nest), ordered and not isinstance(nest, Set))
+        yield from variables_in(list(nest), None if isinstance(nest, Set) else prefix)
     else:
         raise error(TypeError, f"an optimizer needs jg.Variable objects, not {type(nest).__name__}")
 

@@ -18,6 +18,7 @@ from jitgrad.optim.groups import Group, GroupView, checked_rate, is_group, read_
 from jitgrad.optim.ranges import require_count, require_positive, require_within
 from jitgrad.optim.schedules import as_schedule
 from jitgrad.optim.state import State
+from jitgrad.optim.step_number import at_step
 from jitgrad.trace.array import as_array, recorded
 from jitgrad.trace.holder import Holder
 from jitgrad.trace.inputs import flatten
@@ -25,6 +26,7 @@ from jitgrad.trace.scope import active
 from jitgrad.trace.variable import Variable
 
 SMALLEST_RATE = 1e-30  # a schedule that decays further would make float32 updates subnormal
+SMALLEST_FACTOR = 1e-20  # of the base rate, which may itself be that small
 
 _NOT_OPTIONS = {"variables", "params", "lr", "clip_norm", "clip_value", "accumulate", "reduce_gradients"}
 
@@ -145,7 +147,7 @@ class Optimizer:
         self.groups += (Group(variables, rate, options),)
         self.variables = (*(self.variables or ()), *variables)
         self._paths, self._names = None, {}
-        self._state.enlist(variable for variable, ordered in found if ordered)
+        self._state.enlist((variable, name) for variable, name in found if name is not None)
 
     def add_param_group(self, param_group: Mapping[str, Any]) -> None:
         """Adds variables, as a dict of "params" and the options in which they differ. Compiled steps take them up."""
@@ -197,10 +199,10 @@ class Optimizer:
         schedule = group.options.get("schedule", self.schedule)
         if schedule is None:
             return as_array(group.rate)
-        rate = as_array(schedule(as_array(self._state.position), as_array(group.rate))).astype(np.float64)
+        rate = as_array(at_step(schedule, as_array(self._state.position), as_array(group.rate))).astype(np.float64)
         if rate.shape:
             raise error(ValueError, f"a schedule must give one number, not an array of shape {rate.shape}")
-        return np.where(abs(rate) < SMALLEST_RATE, 0, rate)
+        return np.where(abs(rate) < np.minimum(SMALLEST_RATE, SMALLEST_FACTOR * group.rate), 0, rate)
 
     def slot(self, variable: Variable, name: str, like: Any = None, initial: float = 0) -> Variable:
         """State kept for a variable. It starts at `initial`, with the shape and dtype of the variable or of `like`."""

@@ -15,9 +15,18 @@ _NUMBERS = {"momentum", "dampening", "weight_decay", "eps", "alpha", "lr_decay",
 _FLAGS = {"nesterov", "amsgrad", "centered", "maximize", "decoupled_weight_decay"}
 
 
+def _flush_limit(dtype: np.dtype) -> float:
+    return float(np.finfo(dtype).tiny) * 2**20
+
+
 def flushed(average: Any) -> Any:
     """Zeroes what is about to decay into subnormal numbers, which many processors handle very slowly."""
-    return np.where(abs(average) < float(np.finfo(average.dtype).tiny) * 2**20, 0, average)
+    return np.where(abs(average) < _flush_limit(average.dtype), 0, average)
+
+
+def _flushed_square(average: Any, eps: float, decay: float = 0) -> Any:
+    """An average of squares is flushed only if `eps` hides the root of all that it could have gathered meanwhile."""
+    return flushed(average) if _flush_limit(average.dtype) <= (1 - decay) * (1e-5 * eps) ** 2 else average
 
 
 def _filled(decay: float, count: Any) -> Any:
@@ -129,7 +138,7 @@ class Adam(_Standard):
         mean, square = self.slot(variable, "exp_avg"), self.slot(variable, "exp_avg_sq")
         count = self.count(variable)
         mean.assign(flushed(first * mean + (1 - first) * gradient))
-        square.assign(flushed(second * square + (1 - second) * (gradient * gradient)))
+        square.assign(_flushed_square(second * square + (1 - second) * (gradient * gradient), self.eps, second))
         if self.amsgrad:
             largest = self.slot(variable, "max_exp_avg_sq")
             square = largest.assign(np.maximum(largest, square))
@@ -189,7 +198,8 @@ class RMSprop(_Standard):
     def update(self, variable: Variable, gradient: Any, lr: Any) -> None:
         gradient = self._directed(variable, gradient)
         square: Any = self.slot(variable, "square_avg")
-        square.assign(flushed(self.alpha * square + (1 - self.alpha) * (gradient * gradient)))
+        average = self.alpha * square + (1 - self.alpha) * (gradient * gradient)
+        square.assign(_flushed_square(average, self.eps, self.alpha))
         if self.centered:
             mean = self.slot(variable, "grad_avg")
             mean.assign(flushed(self.alpha * mean + (1 - self.alpha) * gradient))
@@ -232,6 +242,6 @@ class Adagrad(_Standard):
     def update(self, variable: Variable, gradient: Any, lr: Any) -> None:
         gradient = self._directed(variable, gradient)
         total = self.slot(variable, "sum", initial=self.initial_accumulator_value)
-        total.assign(flushed(total + gradient * gradient))
+        total.assign(_flushed_square(total + gradient * gradient, self.eps))
         size = (lr / (1 + (self.count(variable) - 1) * self.lr_decay)).astype(variable.dtype)
         self._assign(variable, variable - size * (gradient / (np.sqrt(total) + self.eps)))

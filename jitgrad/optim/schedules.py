@@ -13,6 +13,7 @@ import numpy as np
 
 from jitgrad.errors import error
 from jitgrad.optim.ranges import require_count, require_positive, require_within
+from jitgrad.optim.step_number import at_step
 
 
 class Schedule:
@@ -49,7 +50,7 @@ class LambdaLR(Schedule):
         self.lr_lambda = lr_lambda
 
     def __call__(self, step: Any, lr: Any = 1.0) -> Any:
-        return lr * self.lr_lambda(step)
+        return lr * at_step(self.lr_lambda, step)
 
 
 class ConstantLR(Schedule):

@@ -110,6 +110,7 @@ class Entry(NamedTuple):
     slots: dict[str, np.ndarray]
     updates: int
     arrivals: int
+    name: str = ""  # of a listed variable, if a Module or a dict gave it one
 
 
 class State:
@@ -122,7 +123,7 @@ class State:
         self.pending = _kept(0)  # the number of batches accumulated since the last update
         self.norm = _kept(np.nan)
         self._revision = revision
-        self._listed: dict[Variable, None] = {}
+        self._listed: dict[Variable, str] = {}  # with their names
         self._met: dict[Variable, None] = {}
         self._slots: dict[Variable, dict[str, Variable]] = collections.defaultdict(dict)
         self._initial: dict[Variable, Any] = {}  # the first value of each slot
@@ -136,9 +137,10 @@ class State:
         """Whether all of these are known by their place in a list."""
         return set(variables) <= self._listed.keys()
 
-    def enlist(self, variables: Iterable[Variable]) -> None:
-        """Adds variables that have the same place in every run."""
-        self._listed.update(dict.fromkeys(variables))
+    def enlist(self, named: Iterable[tuple[Variable, str]]) -> None:
+        """Adds variables that are known by their names, or else by their place in the list."""
+        for variable, name in named:
+            self._listed[variable] = min(name, self._listed.get(variable, name))
         self._met = {x: None for x in self._met if x not in self._listed}
 
     def meet(self, variables: Iterable[Variable]) -> None:
@@ -181,6 +183,7 @@ class State:
                 {name: slot.numpy() for name, slot in self._slots[x].items()},
                 self.updates.value(x),
                 self.arrivals.value(x),
+                self._listed.get(x, ""),
             )
             for number, x in enumerate(self.variables())
         ]
@@ -199,7 +202,7 @@ class State:
                 raise _unmatched()
         elif len(listed) == len(self._listed):
             entries, waiting = _matched(list(self._met), others)
-            entries = dict(zip(self._listed, listed)) | entries
+            entries = dict(zip(self._listed, _by_name(list(self._listed.values()), listed))) | entries
         else:
             raise error(ValueError, f"the state lists {len(listed)} variables, and this optimizer {len(self._listed)}")
         self._require_fit(entries)
@@ -259,6 +262,22 @@ def _require_certain(new: list[Variable], found: dict[Variable, Entry], left: li
 def _unmatched() -> ValueError:
     advice = f"load the model's state first, or {_ADVICE}"
     return error(ValueError, f"the optimizer's state was saved for Variables of other values or shapes: {advice}")
+
+
+def _by_name(names: list[str], saved: list[Entry]) -> list[Entry]:
+    """The entries in the order of the names. Equal names keep their order, and so do entries with other names."""
+    saved_names = [entry.name for entry in saved]
+    if sorted(names) == sorted(saved_names):
+        candidates = collections.defaultdict(collections.deque[Entry])
+        for entry in saved:
+            candidates[entry.name].append(entry)
+        return [candidates[name].popleft() for name in names]
+    shared = set(names) & set(saved_names) - {""}
+    for here, there in zip(*([x for x in dict.fromkeys(side) if x in shared] for side in (names, saved_names))):
+        if here != there:
+            found = f"the state has other names than this optimizer's Variables, and has {there!r} before {here!r}"
+            raise error(ValueError, f"{found}: list the Variables in the order that they were saved in")
+    return saved
 
 
 def _by_value(variables: list[Variable], saved: list[Entry]) -> tuple[dict[Variable, Entry], list[Entry]]:

@@ -61,7 +61,12 @@ def encoded(saved: Saved) -> dict[str, np.ndarray]:
         "options": saved.options,
         "groups": [{"size": group.size, "options": group.options} for group in saved.groups],
         "variables": [
-            {**_form(entry), "checksum": entry.checksum, "slots": {name: _form(x) for name, x in entry.slots.items()}}
+            {
+                **_form(entry),
+                **({"name": entry.name} if entry.name else {}),
+                "checksum": entry.checksum,
+                "slots": {name: _form(x) for name, x in entry.slots.items()},
+            }
             for entry in saved.entries
         ],
         "attributes": {name: _form(x) for name, x in saved.attributes.items()},
@@ -113,7 +118,8 @@ def _decoded(left: dict[str, Any]) -> Saved:
     entries = []
     for i, x in enumerate(layout["variables"]):
         slots = {name: take(f"state.{i}.{name}", **form) for name, form in x["slots"].items()}
-        entries.append(Entry(i, tuple(x["shape"]), np.dtype(x["dtype"]), x["checksum"], slots, updates[i], arrivals[i]))
+        shape, dtype, name = tuple(x["shape"]), np.dtype(x["dtype"]), str(x.get("name", ""))
+        entries.append(Entry(i, shape, dtype, x["checksum"], slots, updates[i], arrivals[i], name))
     groups = [
         SavedGroup(x["size"], float(take(f"param_groups.{i}.lr", dtype="float64")), _options(x["options"]))
         for i, x in enumerate(layout["groups"])

@@ -5,9 +5,19 @@ from pathlib import Path
 from typing import Any
 
 from jitgrad.saving import atomic, format
-from jitgrad.saving.state import restore, snapshot
+from jitgrad.saving.state import keys_of, restore, snapshot
 
-__all__ = ["load", "restore", "save", "snapshot"]
+__all__ = ["expanded", "load", "read", "restore", "save", "snapshot"]
+
+
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """A user's path, with the home folder for `~`. Unlike `Path.expanduser`, this lets a file be named `~draft`."""
+    return Path(os.path.expanduser(path))
+
+
+def read(path: str | os.PathLike[str], into: Any = None) -> Any:
+    """The values in a file, as they would be loaded into `into`, which does not change."""
+    return format.read(expanded(path), keys_of(into))
 
 
 def save(path: str | os.PathLike[str], state: Any) -> None:
@@ -16,7 +26,7 @@ def save(path: str | os.PathLike[str], state: Any) -> None:
     `state` is any nest of dicts, lists and tuples that holds arrays, Variables, numbers, strings, None, and objects
     with `state_dict()`: modules, optimizers and `jg.random`. A module or a flat state_dict loads in PyTorch as it is.
     """
-    atomic.replace(Path(path), format.writer(snapshot(state)))
+    atomic.replace(expanded(path), format.writer(snapshot(state)))
 
 
 def load(path: str | os.PathLike[str], into: Any = None) -> Any:
@@ -25,7 +35,7 @@ def load(path: str | os.PathLike[str], into: Any = None) -> Any:
     `into` is a module, or a nest like the saved one, from which any keys may be left out. Its Variables and its objects
     with `load_state_dict()` take their saved values: all of them, or after an error none.
     """
-    values = format.read(Path(path))
+    values = read(path, into)
     if into is not None:
         restore(into, values, str(path))
     return values

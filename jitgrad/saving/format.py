@@ -9,7 +9,7 @@ import json
 import os
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from pathlib import Path
 from typing import Any
 
@@ -132,16 +132,17 @@ def _tensors(file: Any, path: Path) -> Tensors:
     return {name: _from_bytes(**raw.pop(name)) for name in dtypes}
 
 
-def _foreign(tensors: Tensors, metadata: dict[str, str]) -> Tensors:
+def _foreign(tensors: Tensors, metadata: dict[str, str], wanted: Container[Any]) -> Tensors:
     for name, array in tensors.items():
         if array.dtype == np.float16:
             tensors[name] = array.astype(np.float32)
-    # `safetensors.torch.save_model` keeps one name of a tied tensor, and lists the others in the metadata.
-    dropped = {name: tensors[kept] for name, kept in metadata.items() if kept in tensors and name != "format"}
+    # `safetensors.torch.save_model` keeps one name of a tied tensor, and lists the others in the metadata. Any
+    # other note can look the same, so only a name that the caller wants counts.
+    dropped = {name: tensors[kept] for name, kept in metadata.items() if kept in tensors and name in wanted}
     return dropped | tensors if dropped else tensors
 
 
-def read(path: Path) -> Any:
+def read(path: Path, wanted: Container[Any] = ()) -> Any:
     """The nest in a file of ours, or the dict of arrays in any other safetensors file."""
     import safetensors
 
@@ -155,7 +156,7 @@ def read(path: Path) -> Any:
             metadata = file.metadata() or {}
             nest, tensors = _our_nest(metadata), _tensors(file, path)
         if nest is None:
-            return _foreign(tensors, metadata)
+            return _foreign(tensors, metadata, wanted)
         values = _decoded(json.loads(nest), tensors)
         if tensors:
             raise CheckpointError(f"is damaged: tensor {min(tensors)!r} is not in its metadata")

@@ -1,7 +1,7 @@
 """Reads the values out of a nest of stateful objects, and puts them back, all or none."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -43,6 +43,15 @@ def snapshot(nest: Any) -> Any:
     if isinstance(nest, list | tuple):
         return (list if isinstance(nest, list) else tuple)(map(snapshot, nest))
     return nest
+
+
+def keys_of(nest: Any) -> Container[Any]:
+    """The keys under which a nest takes its values."""
+    if isinstance(nest, Module):
+        return nest._state()
+    if _has(nest, "state_dict"):
+        return nest.state_dict()
+    return nest if isinstance(nest, Mapping) else ()
 
 
 def _targets(nest: Any, values: Any, place: Place, source: str) -> Iterator[tuple[Any, Any, Place]]:

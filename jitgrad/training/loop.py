@@ -14,6 +14,7 @@ import numpy as np
 
 from jitgrad import random, saving
 from jitgrad.errors import CheckpointError, error
+from jitgrad.inspection.units import printable
 from jitgrad.optim.optimizer import Optimizer
 from jitgrad.optim.ranges import require_count
 from jitgrad.saving.atomic import require_writable
@@ -77,7 +78,7 @@ def _epoch(
             with in_mode(model, training=False):
                 figures |= {VALIDATION + k: x for k, x in _run(held_out, range(held_out.count), bar).items()}
         if bar is not None:
-            bar.set_postfix_str(", ".join(f"{name}={x:.4g}" for name, x in figures.items()), refresh=False)
+            bar.set_postfix_str(", ".join(f"{printable(name)}={x:.4g}" for name, x in figures.items()), refresh=False)
     return figures
 
 
@@ -165,7 +166,7 @@ def fit(
         raise error(ValueError, f"drop_last leaves no batch of {batch_size} from {training.count} examples")
 
     state = {"model": model, "optimizer": optimizer, "random": random}
-    history = History() if checkpoint is None else _resumed(Path(checkpoint), state, stopping, team)
+    history = History() if checkpoint is None else _resumed(saving.expanded(checkpoint), state, stopping, team)
     team.level(variables_of(model))
     team.split_streams()
     shown, stopped = progress if team.rank == 0 else False, False
