@@ -15,7 +15,7 @@ from jitgrad.compiled import Compiled
 from jitgrad.inspection.listing import Listing
 from jitgrad.inspection.picture import Picture
 from jitgrad.inspection.profiling import Profile
-from jitgrad.trace.advice import DATA_DEPENDENT, HABITS, name_of
+from jitgrad.trace.advice import ABSENT, DATA_DEPENDENT, name_of
 from jitgrad.trace.operand import FUNCTIONS, SPECIAL_UFUNCS, Operand
 
 MARKER = "<!-- What follows is written by docs/generate.py. -->\n"
@@ -39,7 +39,7 @@ def _numpy_functions() -> str:
         "np.lib": [name.removeprefix("lib.") for name in names if name.startswith("lib.")],
         "scipy.special": list(SPECIAL_UFUNCS),
         "Methods and attributes of arrays": [
-            x for x in dir(Operand) if x[0] != "_" and x not in {*DATA_DEPENDENT, *HABITS}
+            x for x in dir(Operand) if x[0] != "_" and x not in {*DATA_DEPENDENT, *ABSENT}
         ],
     }
     return "".join(_paragraph(*group) for group in groups.items())

@@ -11,6 +11,7 @@ from jitgrad.autodiff.batch_rules import Value, mapped, moved
 from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import error
 from jitgrad.graph import build
+from jitgrad.interop import like
 from jitgrad.trace import stream
 from jitgrad.trace.array import Array, lift, recorded
 from jitgrad.trace.bodies import Nodes
@@ -38,7 +39,7 @@ def _position(axis: int, rank: int, name: str) -> int:
 
 def _shared(x: Any) -> Any:
     """A table that the examples share is traced, so that they can index it. A mask has to stay plain."""
-    return Array(lift(x), shared=True) if isinstance(x, np.ndarray) and x.dtype.kind in "iuf" else x
+    return like(x, Array(lift(x), shared=True)) if isinstance(x, np.ndarray) and x.dtype.kind in "iuf" else x
 
 
 def _placed(y: Value, axis: int | None, size: int) -> Array:
@@ -75,8 +76,8 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
 
         def one(examples: Nodes) -> Nodes:
             nonlocal output
-            own = dict(zip(given, examples))
-            seen: list[Any] = [Array(own[i], shared=True) if i in own else _shared(x) for i, x in enumerate(leaves)]
+            own = {i: like(leaves[i], Array(x, shared=True), axes[i]) for i, x in zip(given, examples)}
+            seen: list[Any] = [own[i] if i in own else _shared(x) for i, x in enumerate(leaves)]
             args, kwargs = structure.unflatten(seen)
             with stream.in_lane(examples[-1]):
                 output = function(*args, **kwargs)

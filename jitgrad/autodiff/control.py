@@ -10,6 +10,7 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe
+from jitgrad.interop import like, require_alike
 from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, as_array, check, lift, recorded
 from jitgrad.trace.bodies import Nodes
@@ -42,7 +43,7 @@ class _Carry:
 
     def nest(self, nodes: Nodes) -> Any:
         weak = [is_weak(x) and node.dtype.kind == "f" for x, node in zip(self.leaves, nodes)]
-        return self.structure.unflatten([_copy(node, w) for node, w in zip(nodes, weak)])
+        return self.structure.unflatten([like(x, _copy(node, w)) for x, node, w in zip(self.leaves, nodes, weak)])
 
     def following(self, nest: Any) -> list[Node]:
         leaves, structure = flatten(nest)
@@ -53,6 +54,7 @@ class _Carry:
             raise error(TypeError, f"the body of {self.name} takes the carry {self.structure} but returns {structure}")
         nodes, retyped = [], False
         for i, (first, leaf) in enumerate(zip(self.leaves, leaves)):
+            require_alike(first, leaf, f"the carry of {self.name}")
             x, y = as_array(first), as_array(leaf)
             if type(first) is int and y.dtype.kind == "f":
                 self.leaves[i], retyped = float(first), True
@@ -115,7 +117,8 @@ def scan(
 
     def step(carries: Nodes, slices: Nodes) -> Nodes:
         nonlocal stacked
-        output = function(carry.nest(carries), structure.unflatten([Array(x, shared=True) for x in slices]))
+        rows = [like(leaf, Array(x, shared=True), 0) for leaf, x in zip(leaves, slices)]
+        output = function(carry.nest(carries), structure.unflatten(rows))
         if not (isinstance(output, tuple | list) and len(output) == 2):
             raise error(TypeError, "the body of scan must return a pair (carry, y): y may be None")
         ys, stacked = flatten(output[1])
@@ -139,7 +142,7 @@ def cond(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., An
 
     def branch(function: Callable[..., Any]) -> bodies.Traced:
         def run() -> Nodes:
-            own = [_copy(lift(x), is_weak(x)) if isinstance(x, Array | np.ndarray) else x for x in leaves]
+            own = [like(x, _copy(lift(x), is_weak(x))) if isinstance(x, Array | np.ndarray) else x for x in leaves]
             outputs.append(flatten(function(*structure.unflatten(own))))
             return [lift(x) for x in outputs[-1][0]]
 

@@ -10,6 +10,7 @@ from jitgrad.graph import build
 from jitgrad.graph.body import parameter
 from jitgrad.graph.node import Node
 from jitgrad.graph.origin import BACKWARD, in_phase
+from jitgrad.interop import like
 from jitgrad.trace.array import Array, as_array, lift, passes_gradient, require
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.operand import Operand, is_weak
@@ -87,7 +88,9 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
         line, label = user_line(), f"the backward function of {name}"
         leaves, structure = flatten(args)
         leaves = [
-            Array(build.marker("identity", lift(x)), weak=is_weak(x), shared=True) if isinstance(x, Operand) else x
+            like(x, Array(build.marker("identity", lift(x)), weak=is_weak(x), shared=True))
+            if isinstance(x, Operand)
+            else x
             for x in leaves
         ]
         inputs, start = [x.node for x in leaves if isinstance(x, Array)], now()

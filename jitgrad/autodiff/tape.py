@@ -18,6 +18,7 @@ from jitgrad.errors.tracebacks import trimmed
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate_all
 from jitgrad.graph.node import Node, ancestors, describe
+from jitgrad.interop import like
 from jitgrad.trace.array import Array, lift, settled_nest
 from jitgrad.trace.holder import Holder, with_parameters
 from jitgrad.trace.inputs import flatten, subscripts
@@ -176,7 +177,7 @@ class GradientTape:
         return structure.unflatten([y if isinstance(y, Variable | Holder) else self._watch(y) for y in leaves])
 
     def _watch(self, x: Any) -> Array:
-        result = Array(build.marker("identity", lift(x)), weak=is_weak(x), shared=True)
+        result = like(x, Array(build.marker("identity", lift(x)), weak=is_weak(x), shared=True))
         require_floating(result, "a watched value")
         self._watched[result] = result.node
         if isinstance(x, Array) and x.scope is result.scope:  # its own uses are recorded already

@@ -10,6 +10,7 @@ from jitgrad.errors import error
 from jitgrad.errors.tracebacks import trimmed
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe
+from jitgrad.interop import like
 from jitgrad.trace.array import Array, as_array, lift, lift_parameter, recorded
 from jitgrad.trace.holder import Holder, with_parameters
 from jitgrad.trace.inputs import flatten, is_array
@@ -85,7 +86,7 @@ def _source(leaf: Any, position: int) -> Operand | Holder:
     if isinstance(leaf, Holder):
         return leaf
     if not isinstance(leaf, Variable):
-        leaf = Array(build.marker("identity", lift_parameter(leaf)), weak=is_weak(leaf), shared=True)
+        leaf = like(leaf, Array(build.marker("identity", lift_parameter(leaf)), weak=is_weak(leaf), shared=True))
     require_floating(leaf, f"argument {position}")
     return leaf
 

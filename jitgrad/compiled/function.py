@@ -25,6 +25,7 @@ from jitgrad.errors.tracebacks import trim
 from jitgrad.graph.node import Graph
 from jitgrad.inspection.names import Names, function_name
 from jitgrad.inspection.retracing import Retracing
+from jitgrad.interop.arguments import marked
 from jitgrad.lower import lower
 from jitgrad.lower.program import Program
 from jitgrad.trace import stream
@@ -185,11 +186,11 @@ class Compiled:
         self, args: tuple[Any, ...], kwargs: dict[str, Any], bound: bool = False
     ) -> tuple[_Trace, list[Any], list[Any], Any]:
         """`_find`, and the leaves and structure. A function that needs a dataclass's values gets the object itself."""
-        leaves, structure = self._flatten((args, kwargs))
+        leaves, structure = marked(self._flatten, args, kwargs)
         try:
             return *self._find(leaves, structure, bound), leaves, structure
         except TraceError:
-            objects, plain = flatten_to_objects((args, kwargs))
+            objects, plain = marked(flatten_to_objects, args, kwargs)
             if plain != structure:
                 self._flatten = flatten_to_objects
                 with contextlib.suppress(TraceError):

@@ -5,12 +5,14 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from jitgrad import interop
 from jitgrad.backends.interface import Dynamic, Static
 from jitgrad.compiled import effects
 from jitgrad.compiled.signatures import is_dynamic
-from jitgrad.errors import TraceError, error
+from jitgrad.errors import Refusals, TraceError, error
 from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.origin import mark_updates
+from jitgrad.interop.arguments import call
 from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.draws import Draws
 from jitgrad.trace.guards import Guard, Reach
@@ -51,10 +53,10 @@ def _stand_in(parameter: Dynamic | Static) -> Any:
 
 
 def _run(function: Callable[..., Any], structure: Any, parameters: Parameters, flatten_call: Any) -> _Run:
-    with opened(eager=False) as scope:
+    with opened(eager=False) as scope, Refusals():
         leaves = list(map(_stand_in, parameters))
         arguments = [leaf.node for leaf in leaves if isinstance(leaf, Array)]
-        args, kwargs = structure.unflatten(leaves)
+        args, kwargs = interop.unmarked(structure, leaves)
         given = effects.Arguments(args, kwargs, flatten_call)
         output = function(*args, **kwargs)
         given.verify(output)
@@ -110,6 +112,7 @@ def record(function: Callable[..., Any], structure: Any, parameters: Parameters,
     if start.advanced():
         raise error(TraceError, "the function advanced an iterator, so every call would get one item: pass it in")
     guards, changed = _guards(start, end, run.scope.consulted), effects.changed_data(start)
+    guards += [Guard("attribute", assumption, "labels", True) for assumption in call.assumptions]
     if changed:  # the next call has to run the Python again
         guards.append(_NEVER)
     single = run.structure.is_leaf() and len(run.graph.results) == 1

@@ -7,6 +7,9 @@ from collections.abc import Mapping
 from types import FrameType, ModuleType
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
+from jitgrad.errors.refusals import Refusals as Refusals
+from jitgrad.errors.refusals import refused
+
 Failure = TypeVar("Failure", bound=BaseException)
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
@@ -64,19 +67,28 @@ def user_line() -> Line:
 
 def error(kind: type[Failure], message: str, line: Line | None = None) -> Failure:
     """An exception whose message ends with the user's line."""
-    return kind(f"{message}\n  at {line or user_line()}")
+    failure = kind(f"{message}\n  at {line or user_line()}")
+    if issubclass(kind, TraceError) or "not supported" in message:
+        refused(failure)
+    return failure
 
 
 class _Absent:
-    def __init__(self, name: str, advice: str) -> None:
-        self._name, self._advice = name, advice
+    def __init__(self, name: str, advice: str, is_refusal: bool) -> None:
+        self._name, self._advice, self._is_refusal = name, advice, is_refusal
 
     def __get__(self, instance: Any, owner: type) -> NoReturn:
-        raise error(AttributeError, f"{owner.__name__} has no `{self._name}`: {self._advice}")
+        failure = error(AttributeError, f"{owner.__name__} has no `{self._name}`: {self._advice}")
+        if self._is_refusal:
+            refused(failure)
+        raise failure
 
 
-def explain_absence(owner: type | ModuleType, advice: Mapping[str, str]) -> None:
-    """Has a class or module that lacks these attributes, which other libraries have, say what to write instead."""
+def explain_absence(owner: type | ModuleType, advice: Mapping[str, str], stands_for: type = object) -> None:
+    """Has a class or module that lacks these attributes, which other libraries have, say what to write instead.
+
+    To lack one that the type it `stands_for` has is a refusal.
+    """
 
     def refuse(name: str) -> NoReturn:
         if name in advice:
@@ -87,4 +99,4 @@ def explain_absence(owner: type | ModuleType, advice: Mapping[str, str]) -> None
         vars(owner)["__getattr__"] = refuse
     else:
         for name, text in advice.items():
-            setattr(owner, name, _Absent(name, text))
+            setattr(owner, name, _Absent(name, text, hasattr(stands_for, name)))

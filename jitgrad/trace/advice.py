@@ -23,7 +23,9 @@ _FOR_SCIPY = (
     "use np.linalg or jg.linalg for scipy.linalg, nn.logsumexp, nn.softmax or nn.log_softmax for SciPy's, "
     "and for scipy.stats write the formula, with the ufuncs of scipy.special"
 )
+_FOR_PANDAS = "convert the table first, as in X.to_numpy() @ w, or pass it to jg.jit as an argument"
 _KEEP_THE_SHAPE = "keep the shape with np.where(mask, x, 0), or count with mask.sum()"
+_NO_MEMORY = "a traced array has no memory of its own, so do this before the call or after it"
 _PREPARE = "work it out before the call and pass it in; np.bincount(i, minlength=n) counts known classes"
 
 # Functions whose result has a shape that depends on the values.
@@ -62,12 +64,18 @@ _BY_KEYWORD = {
     "dim": "write axis=",
     "keepdim": "write keepdims=",
 }
-# What PyTorch's and JAX's arrays have and NumPy's lack.
-HABITS = {
+# The attributes that traced arrays lack, and that NumPy's, PyTorch's or JAX's have.
+ABSENT = {
+    **dict.fromkeys(("base", "byteswap", "ctypes", "flags", "strides", "tobytes", "tofile"), _NO_MEMORY),
+    **{name: f"write np.{name}(x, ...)" for name in ("choose", "put")},
+    **{name: REWRITES[name] for name in ("partition", "argpartition")},
+    "compress": _KEEP_THE_SHAPE,
+    "flat": "write x.ravel()",
+    "resize": "write x = x.reshape(shape), or np.pad",
     **dict.fromkeys(("backward", "grad"), "get gradients from jg.grad(f), or train with optimizer.minimize(loss)"),
     **dict.fromkeys(("to", "cpu", "cuda"), 'choose a device with backend="cuda" when compiling, a dtype with .astype'),
     **dict.fromkeys(("float", "double", "long"), "write x.astype(np.float32), or another dtype"),
-    **dict.fromkeys(("view", "contiguous"), "write x.reshape(shape), which takes any layout"),
+    **dict.fromkeys(("view", "contiguous"), "write x.reshape(shape), which takes any layout, or x.astype(dtype)"),
     **dict.fromkeys(("copy_", "zero_", "fill_", "add_", "sub_", "mul_"), "change a Variable with .assign(x), += or -="),
     **{name: f"write np.{name}(x)" for name in ("exp", "log", "sqrt", "abs", "tanh", "square")},
     **{name: f"write nn.{name}(x)" for name in ("relu", "sigmoid", "softmax", "log_softmax")},
@@ -106,6 +114,8 @@ def conversion() -> tuple[str, str]:
     while frame and in_library(frame):
         if frame.f_globals["__name__"].startswith("scipy."):
             return "This function of SciPy's", _FOR_SCIPY
+        if frame.f_globals["__name__"].startswith("pandas."):
+            return "This method of pandas'", _FOR_PANDAS
         frame = frame.f_back
     return "A plain NumPy array", _FOR_NUMPY
 

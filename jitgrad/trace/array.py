@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad import limits
-from jitgrad.errors import TraceError, error, user_line
+from jitgrad.errors import Refusals, TraceError, error, user_line
 from jitgrad.errors.tracebacks import trim
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import evaluate, evaluate_all
@@ -152,7 +152,7 @@ def _capture(array: np.ndarray, largest_copy: int = LARGEST_WATCHED_BYTES) -> No
 
 
 def as_array(x: Any) -> Array:
-    if isinstance(x, Array):
+    if type(x) is Array:
         return Array(x._read(), weak=x.weak) if x.scope is ENDED else x
     return Array(lift(x), weak=type(x) is float)
 
@@ -184,7 +184,7 @@ def recorded(function: Function) -> Function:
         try:
             if active.scope:
                 return function(*args, **kwargs)
-            with opened(eager=True):
+            with opened(eager=True), Refusals():
                 return settled_nest(function(*args, **kwargs))
         except Exception as failure:
             trim(failure)

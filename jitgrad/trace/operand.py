@@ -10,14 +10,16 @@ import numpy as np
 from jitgrad.errors import TraceError, error, explain_absence
 from jitgrad.errors.tracebacks import trim
 from jitgrad.graph.node import Node, Shape
-from jitgrad.trace.advice import HABITS, PLAIN_TARGET, conversion, mismatched, unsupported
+from jitgrad.trace.advice import ABSENT, PLAIN_TARGET, conversion, mismatched, unsupported
 from jitgrad.trace.inputs import flatten
+from jitgrad.trace.kinds import FOREIGN
 from jitgrad.trace.scope import active
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 SPECIAL_UFUNCS: dict[str, Callable[..., Any]] = {}  # by name, so that the library that has them need not be imported
+BY_OPERATOR: dict[str, Any] = {}  # the keywords of an operator's call: to a matrix, `*` is not np.multiply
 
 
 def implements(*originals: Callable[..., Any]) -> Callable[[Function], Function]:
@@ -30,7 +32,15 @@ def implements(*originals: Callable[..., Any]) -> Callable[[Function], Function]
     return register
 
 
+def mixed(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A call with another library's array among its operands, which `jitgrad.interop` implements."""
+    return FUNCTIONS[mixed](original, args, kwargs)
+
+
 def dispatch(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    for x in args:
+        if FOREIGN[type(x)]:
+            return mixed(original, args, kwargs)
     if active.scope is None:
         args, kwargs = replacing((args, kwargs), Operand, _read_only)
         return original(*args, **kwargs)
@@ -92,7 +102,7 @@ _CHANGING = frozenset({np.copyto, np.fill_diagonal, np.put, np.put_along_axis})
 
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        result = dispatch(ufunc, operands[::-1] if reflected else operands, {})
+        result = dispatch(ufunc, operands[::-1] if reflected else operands, BY_OPERATOR)
         if hasattr(result, "weak") and result.dtype == np.float64:
             result.weak = all(map(is_weak, operands))
         return result
@@ -188,7 +198,7 @@ class Operand:
         self[...] = dispatch(np.sort, (self, axis), options)
 
     def astype(self, dtype: Any, copy: bool = True) -> Any:
-        return dispatch(np.astype, (self, dtype), {})
+        return dispatch(np.astype, (self, dtype), {}) if copy or self.dtype != dtype else self
 
     def clip(self, min: Any = None, max: Any = None) -> Any:
         return dispatch(np.clip, (self, min, max), {})
@@ -275,10 +285,13 @@ class Operand:
             del kwargs["out"]
         if function in _CHANGING and args:
             return _change(function, *args, **kwargs)
+        for kind in types:  # which has those in lists and keywords too
+            if FOREIGN[kind]:
+                return mixed(function, args, kwargs)
         return dispatch(function, args, kwargs)
 
 
-explain_absence(Operand, HABITS)
+explain_absence(Operand, ABSENT, stands_for=np.ndarray)
 
 
 def is_weak(x: Any) -> bool:

@@ -61,7 +61,7 @@ def test_an_awkward_captured_array_gives_what_a_clean_one_does(transform, awkwar
 
 
 def test_an_awkward_array_can_be_differentiated_or_start_a_variable(awkward):
-    assert_same(jg.grad(lambda x: (x * x).sum())(awkward), CLEAN * 2)
+    assert_same(jg.grad(lambda x: (x * x).sum(axis=0).sum())(awkward), CLEAN * 2)
     assert_same(jg.Variable(awkward).numpy(), CLEAN)
 
 

@@ -1,0 +1,22 @@
+"""Which types of array give NumPy's operators and methods a meaning of their own."""
+
+import numpy as np
+
+_BEHAVIOUR = ("__add__", "__mul__", "__pow__", "__array_ufunc__", "__array_function__", "sum", "mean", "std")
+
+
+def _is_foreign(kind: type) -> bool:
+    if issubclass(kind, np.ndarray):  # a memory map or a record array overrides none of these
+        return any(getattr(kind, name) is not getattr(np.ndarray, name) for name in _BEHAVIOUR)
+    packages = {str(base.__module__).partition(".")[0] for base in kind.__mro__}
+    if packages & {"jitgrad", "cupy"} or issubclass(kind, np.generic) or hasattr(kind, "__array_namespace__"):
+        return False  # these follow NumPy, as JAX's arrays do
+    return hasattr(kind, "__add__") and (hasattr(kind, "__array__") or hasattr(kind, "__dlpack__"))
+
+
+class _Foreign(dict[type, bool]):
+    def __missing__(self, kind: type) -> bool:
+        return self.setdefault(kind, _is_foreign(kind))
+
+
+FOREIGN = _Foreign()  # by type. Calls with such an operand go to `jitgrad.interop`
