@@ -13,10 +13,10 @@ from fuzz.scripts import Input, Line, Script, indented
 
 INTEGERS = ("int64", "int64", "int32", "int8", "uint8", "bool")
 # Around the widths of vectors, register tiles and unrolled windows.
-SHORT = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 15, 16, 17)
-MIDDLING = (24, 31, 32, 33, 48, 63, 64, 65, 70, 128, 130)
+SHORT = (1, 2, 2, 3, 3, 4, 4, 5, 6, 7, 8, 9, 12, 13, 15, 16, 17)
+MIDDLING = (24, 31, 32, 33, 48, 63, 64, 65, 70, 127, 128, 129, 130)
 # Around the lengths at which rows stop being short, products are blocked and sums are split.
-LONG = (96, 255, 256, 257, 300, 512, 513, 600, 1024, 1030, 2100, 4100, 9000, 66000, 140000)
+LONG = (96, 255, 256, 257, 300, 511, 512, 513, 600, 1024, 1030, 2100, 4100, 9000, 66000, 140000)
 LARGEST_VALUE, LARGEST_RANK = 30_000, 5
 MOST_PRODUCTS = 200  # multiplications in one step, for each element that a value may have
 
@@ -42,15 +42,17 @@ class Scope:
     repeats: int = 1  # how often the reference runs a line here
     order: int = 0  # of the derivatives that are taken through it
     pure: bool = False  # whether Variables must stay as they are
+    eager: bool = False  # whether Python may branch on values
 
 
 class Author(random.Random):
-    def __init__(self, seed):
+    def __init__(self, seed, eager=False):
         super().__init__(seed)
-        self.script, self.scope, self._numbers = Script(), Scope([]), itertools.count()
-        self.large = self.chance(0.08)
+        self.script, self.scope, self._numbers = Script(), Scope([], eager=eager), itertools.count()
+        self.large = not eager and self.chance(0.08)
         self.values = reference.namespace(_Shapes(), np.float32, np.float64)
-        self.kind = self.choice(("whole", "special", "real", "real", "real"))
+        self.kind = self.choice(("whole", "special", *["real"] * (10 if eager else 3)))
+        self.finite = self.kind != "special"  # whether each result must be
         self.floats = self.choice((["float32"], ["float32"], ["float64"], ["float32", "float64"]))
         self.lengths = [*self.choices(SHORT, k=self.randint(1, 3)), *self.choices(MIDDLING, k=self.chance(0.5))]
         self.lengths += [0] * self.chance(0.08) + [1] * self.chance(0.15)
@@ -87,6 +89,12 @@ class Author(random.Random):
         self.script.inputs.append(x)
         self.bind(x.name, x.value().view(reference.Variable) if letter == "s" else x.value())
         return x.name
+
+    def number(self):
+        """A Python float from outside."""
+        name = self.input("p", (), "float64", "real")
+        self.values[name] = float(self.values[name])
+        return name
 
     def new(self, shape, dtype=None, weight=False):
         """A new array from outside, which may lie in memory in another order or with gaps."""
@@ -130,19 +138,33 @@ class Author(random.Random):
         self.require(x.size <= self.room)
         if rounds:
             finite = np.isfinite(x)
-            self.require(self.kind == "special" or finite.all())
+            self.require(not self.finite or finite.all())
             self.require(np.max(abs(x.astype(float)), initial=0, where=finite) <= LARGEST_VALUE)
         # float32 sums are promised a wider total. Products are not.
-        if re.search(r"@|einsum|conv|prod" + r"|sum|mean|var" * (x.dtype == np.float64), expression):
+        if re.search(r"@|einsum|conv|prod|attention" + r"|sum|mean|var" * (x.dtype == np.float64), expression):
             operands = [self.values[y] for y in re.findall(r"\b[adv]\d+\b", expression)]
             self.script.terms[name] = max(max((y.size // max(x.size, 1), *y.shape)) for y in operands)
             self.script.terms[name] **= 1 + ("prod" in expression)  # equal factors all round one way
+        elif ".var(" in expression:  # its mean is rounded, so equal values need not give zero
+            self.script.terms[name] = 1
         self.scope.pool += [name] * pooled
         return name
 
     def view(self, expression, pooled=True):
         """As `let`, for values that are only moved or chosen."""
         return self.let(expression, False, pooled)
+
+    @contextlib.contextmanager
+    def not_finite(self):
+        """Lets values be infinite or NaN, for a step that keeps them to itself."""
+        before, self.finite = self.finite, False
+        try:
+            yield
+        finally:
+            self.finite = before
+
+    def pin(self):
+        self.script.lines[-1] = self.script.lines[-1]._replace(pinned=True)
 
     def pick(self, suits=lambda x: True):
         """A name and its value. Recent ones are likelier, which makes chains."""
@@ -218,7 +240,7 @@ class Author(random.Random):
         return [x for x in self.scope.pool[since:] if x not in used] or self.scope.pool[-1:]
 
     @contextlib.contextmanager
-    def function(self, repeats=1, order=0, pure=False):
+    def function(self, repeats=1, order=0, pure=False, eager=False):
         """Lines go into a new function. What this yields names it, and takes its parameters and result."""
         outer, lines, name = self.scope, self.script.lines, self.name("f")
         start = len(lines)
@@ -232,6 +254,7 @@ class Author(random.Random):
 
         self.scope = replace(outer, pool=list(outer.pool), depth=outer.depth + 1, repeats=outer.repeats * repeats)
         self.scope.order, self.scope.pure = outer.order + order, outer.pure or pure
+        self.scope.eager, self.script.order = outer.eager and eager, max(self.script.order, self.scope.order)
         try:
             yield close
         finally:

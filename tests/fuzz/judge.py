@@ -1,13 +1,16 @@
-"""Runs a script compiled, compares it with the reference, and shrinks one that fails."""
+"""Runs a script, compiled or eagerly, and compares it with the reference."""
 
 import contextlib
 import traceback
 import warnings
+from functools import partial
 from unittest import mock
 
 import numpy as np
 from fuzz import interpreter, reference
 from fuzz.scripts import HEADER, execute
+from fuzz.tally import PLAIN
+from oracles import eagerly
 
 import jitgrad as jg
 from jitgrad import backends
@@ -17,7 +20,6 @@ from jitgrad.backends.cuda import tuning as cuda_tuning
 ROUNDINGS = 8  # that a result may be off by itself
 SPREAD = 3  # times the furthest that a disturbed run strays
 MOST_DISTURBED = 24
-VAGUE = 0.01  # an element that is only known to within this share of its array's largest is counted as unchecked
 
 TUNINGS = {
     "cpu": tuning.TUNING,
@@ -40,6 +42,9 @@ _LOWERED_LIMITS = {
 @contextlib.contextmanager
 def tuned(backend, name):
     """With "split", small programs also get the threads and the rewrites that are meant for large ones."""
+    if name == "eager":
+        yield
+        return
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(backends.load(backend), "TUNING", TUNINGS[name]))
         if backend == "numpy":
@@ -50,13 +55,19 @@ def tuned(backend, name):
         yield
 
 
+def prepared(main, mode, backend):
+    if mode == "eager":  # its keywords stay Python's floats
+        return lambda *arrays, **numbers: eagerly(partial(main, **numbers))(*arrays)
+    return jg.jit(main, backend) if mode == "compiled" else main
+
+
 def run(script, backend):
     """The outputs and then the Variables, after each call."""
     names = {x.name: x.value() for x in script.named("c")} | {x.name: jg.Variable(x.value()) for x in script.named("s")}
-    compiled, values = jg.jit(execute(HEADER + script.function(), names)["main"], backend), []
+    main, values = prepared(execute(HEADER + script.function(), names)["main"], script.mode, backend), []
     for call in range(script.calls):
         given = {x: x.value(call) for x in script.named("a")}
-        values += compiled(np.zeros(1), *given.values())
+        values += main(np.zeros(1), *given.values(), **script.numbers(call))
         values += [names[x.name].numpy() for x in script.named("s")]
         for x, now in [*given.items(), *((x, names[x.name]) for x in script.named("c"))]:
             assert now.tobytes() == x.value(call * (x in given)).tobytes(), f"the input {x.name} changed"
@@ -67,11 +78,12 @@ class _Comparison:
     """One result, and the error that it is allowed so far."""
 
     def __init__(self, name, found, expected):
-        self.name, self.allowed = name, 0.0
+        self.name, self.allowed, self.scale = name, 0.0, 1
         eps = np.finfo(found.dtype).eps if found.dtype.kind == "f" else 0
         if isinstance(expected, reference.Slope):
             terms = found * reference.direction(found.shape).astype(reference.WIDE)
-            found, self.allowed = terms.sum(), ROUNDINGS * eps * np.sqrt(np.nansum(terms**2) + found.size)
+            found, self.scale = terms.sum(), np.sqrt(np.nansum(terms**2) + found.size)
+            self.allowed = ROUNDINGS * eps * self.scale
         self.found, self.expected = self._plain(found), self._plain(expected)
         self.allowed += ROUNDINGS * eps * np.where(np.isfinite(self.expected), abs(self.expected), 0)
         self.error = self._distance(self.found)
@@ -92,9 +104,10 @@ class _Comparison:
         return self.error > self.allowed
 
     @property
-    def vague(self):
-        """The elements that pass only because the program is ill-conditioned, or on a kink."""
-        return np.sum(self.error > VAGUE * np.max(abs(self.expected), initial=1, where=np.isfinite(self.expected)))
+    def relative_error(self):
+        """The largest, as a share of the largest element."""
+        largest = np.max(abs(self.expected), initial=self.scale, where=np.isfinite(self.expected))
+        return np.max(self.error, initial=0) / largest
 
     def __str__(self):
         at = tuple(map(int, np.argwhere(self.wrong)[0]))
@@ -102,8 +115,8 @@ class _Comparison:
         return f"{self.name} is wrong in {self.wrong.sum()} of {self.wrong.size} places, such as {at}: {values}"
 
 
-def fault(script, backend, counts=None):
-    """What is wrong, if anything. An exception means that the script itself is."""
+def verdict(script, backend):
+    """A kind of pass that `Tally` counts, or else what is wrong. An exception means that the script itself is."""
     with warnings.catch_warnings(action="ignore"):
         expected = reference.run(script)
         try:
@@ -124,7 +137,8 @@ def fault(script, backend, counts=None):
             disturbed = reference.run(script, seed)
             for i in wrong:
                 comparisons[i].widen(disturbed[i])
-        if counts is not None:
-            vague = sum(int(x.vague) for x in comparisons)
-            counts.update(elements=sum(x.found.size for x in comparisons), vague=vague, vague_programs=int(vague > 0))
-    return None
+    if not script.computes:
+        return "skipped"
+    if max(x.relative_error for x in comparisons) > PLAIN[script.coarsest]:
+        return "widened"
+    return "tight" if seed == 1 else "rounded"

@@ -4,9 +4,10 @@ A function's parameters take the names of the values that they stand for, so its
 """
 
 import warnings
+from functools import partial
 
 import numpy as np
-from fuzz import steps
+from fuzz import hazards, steps, thresholds
 from fuzz.author import Author
 from fuzz.reference import SMALL
 from fuzz.scripts import Line
@@ -16,11 +17,18 @@ def _listed(names):
     return f"[{', '.join(names)}]"
 
 
+def _step(a, nesting):
+    if a.scope.eager and a.chance(0.3):
+        a.write(1, [branch, hazards.scaling])
+    else:
+        a.write(1, NESTED if a.chance(nesting) else a.theme)
+
+
 def _body(a, most=4):
     """Writes some steps, and returns the values that they leave unused."""
     since = len(a.scope.pool)
     for _ in range(a.randint(1, most)):
-        a.write(1, NESTED if a.chance(a.nesting / a.scope.depth) else a.theme)
+        _step(a, a.nesting / a.scope.depth)
     return a.unused(since)
 
 
@@ -159,15 +167,28 @@ def while_loop(a):
     _results(a, loop, [count, *carries])
 
 
-def cond(a):
-    total = a.let(f"{a.pick()[0]}.sum()", pooled=False)
-    with a.function() as close:
+def _branches(a, eager=False):
+    """Two functions whose results are alike, and the results of the first."""
+    with a.function(eager=eager) as close:
         results = _body(a)[-2:]
         if_true = close([], _listed(results))
-    with a.function() as close:
+    with a.function(eager=eager) as close:
         ends = _body(a, 2) if a.chance(0.7) else []
         if_false = close([], _listed([_like(a, ends.pop() if ends else a.pick()[0], x) for x in results]))
+    return if_true, if_false, results
+
+
+def cond(a):
+    total = a.let(f"{a.pick()[0]}.sum()", pooled=False)
+    if_true, if_false, results = _branches(a)
     _results(a, f"jg.cond({total} > 0.25, {if_true}, {if_false})", results)
+
+
+def branch(a):
+    """Python's own `if`, on a value whose sign is as likely to change from call to call as not."""
+    test = a.let(f"{a.real()[0]}.sum() * {a.input('a', (), a.choice(a.floats), 'real')}", pooled=False)
+    if_true, if_false, results = _branches(a, eager=True)
+    _results(a, f"{if_true}() if {test} > 0 else {if_false}()", results)
 
 
 def vmap(a):
@@ -206,19 +227,31 @@ def _loss(a, ends):
     return a.let(" + ".join(terms))
 
 
-def grad(a):
+def _lifted(a, start, outer, xs):
+    """Makes a function that plain code calls trace all that it reads. Returns the further parameters for that."""
+    known = {*outer, *(x.name for x in a.script.named("a"))}
+    others = sorted(a.mentioned(start) & known - set(xs))
+    texts = [f"like = np.ravel({xs[0]})", *(f"{x} = np.asarray({x}, like=like)" for x in others)]
+    a.script.lines[start:start] = [Line(a.scope.depth, text) for text in texts]
+    return others
+
+
+def grad(a, body=None):
     a.require(a.kind == "real")
     start, outer, top = len(a.script.lines), a.scope.pool, not a.scope.depth
-    with a.function(4, order=1, pure=True) as close:
-        ends = _body(a, 6 if top else 3)
+    with a.function(4, order=1, pure=True, eager=True) as close:
+        ends = body(a) if body else _body(a, 6 if top else 3)
         xs = _read_from_outside(a, start, outer)[: a.randint(2, 5) if top else 1]
-        f = close(xs, _loss(a, ends))
+        loss = _loss(a, ends)
+        parameters = xs + (_lifted(a, start, outer, xs) if top and a.script.mode == "plain" else [])
+        f = close(parameters, loss)
     if not top and a.values[xs[0]].size > SMALL:
         x = a.values[xs[0]]
         a.let(f"np.vdot(jg.grad({f}, 0)({xs[0]}), {a.new(x.shape, x.dtype)})", letter="d")
         return
     names = [a.name("d") for _ in xs]
-    a.do(f"{_listed(names)} = jg.grad({f}, {tuple(range(len(xs)))})({', '.join(xs)})", names, rounds=True)
+    call = f"{a.choice(('jg.grad', 'jg.grad', 'taped'))}({f}, {tuple(range(len(xs)))})({', '.join(parameters)})"
+    a.do(f"{_listed(names)} = {call}", names, rounds=True)
     for name in names:
         (a.scope.pool if a.values[name].size <= SMALL else a.script.outputs).append(name)
 
@@ -226,7 +259,7 @@ def grad(a):
 def jvp(a):
     a.require(a.kind == "real")
     start, outer = len(a.script.lines), a.scope.pool
-    with a.function(3, order=1, pure=True) as close:
+    with a.function(3, order=1, pure=True, eager=True) as close:
         result, xs = a.cast(_body(a)[-1], a.choice(a.floats)), _read_from_outside(a, start, outer)[:2]
         f = close(xs, result)
     directions = [a.shaped(*a.script.types[x]) for x in xs]
@@ -236,22 +269,79 @@ def jvp(a):
 
 
 NESTED = [scan, scan, scan, recurrent, recurrent, while_loop, cond, vmap, vmap, checkpoint, grad, grad, jvp]
+THEMES = [
+    *steps.THEMES,
+    [*steps.GENERAL, *hazards.ALL * 3, *thresholds.SMALL],
+    [*steps.MAPS, *hazards.ALL * 2, hazards.hiding, steps.product, steps.reduction, steps.transposition, steps.window],
+    [*steps.MAPS, *thresholds.SMALL, *hazards.ALL, hazards.attention, hazards.attention],
+]
+LARGE_SHARE = 0.05  # of scripts that are one step at a large threshold
 
 
-def random_script(seed):
-    a = Author(seed)
-    a.theme, a.nesting = (
-        a.choice([*steps.THEMES, [recurrent, *a.sample(steps.GENERAL, 3)]]),
-        a.choice((0, 0, 0.15, 0.4)),
-    )
-    with warnings.catch_warnings(action="ignore"):
-        a.scope.pool += [a.input("a", a.shape(), dtype) for dtype in (a.dtype(), a.choice(a.floats))]
-        differentiates = a.kind == "real" and a.chance(0.7)
-        for _ in range(a.randint(0, 2) if differentiates else a.randint(2, 4 if a.nesting else 12)):
-            a.write(1, NESTED if a.chance(a.nesting) else a.theme)
-        a.write(differentiates, [grad])
-        a.write(a.chance(0.3), a.theme)
+def _changed_argument(a, transform, size):
+    """Plain code writes to an array of at least `size` bytes while it is being differentiated."""
+    a.script.mode = "plain"
+    length = -(-size // 8)
+    x, alias, gradient = a.view(f"{a.input('a', (length,), 'float64')}.copy()", False), a.name("m"), a.name("d")
+    a.do(f"{alias} = {x}[::-1]")
+    with a.function(order=1) as close:
+        loss = a.let(f"({x} * {x}).sum() / 1024")
+        a.do(f"{alias}[{a.randrange(length)}] = 9")
+        f = close([x], loss)
+    a.do(f"[{gradient}] = {transform}({f}, (0,))({x})", [gradient], rounds=True)
+    a.script.outputs.append(gradient)
+
+
+def _mostly_differentiated(a, step):
+    def body(a):
+        step(a)
+        return a.scope.pool[-1:]
+
+    grad(a, body) if a.script.mode == "plain" or a.chance(0.7) else step(a)
+
+
+ALONE = [partial(_mostly_differentiated, step=step) for step in thresholds.LARGE]
+_ARGUMENTS = ("jg.grad", 64), ("jg.grad", 256 << 10), ("jg.grad", (256 << 10) + 1), ("taped", (4 << 20) + 1)
+EAGER_ALONE = [partial(_changed_argument, transform=transform, size=size) for transform, size in _ARGUMENTS]
+
+
+def _alone(a, step):
+    """One step, at a size too costly for a longer script."""
+    a.kind, a.finite, a.large, a.largest = "real", True, False, 1 << 20
+    a.scope.pool.append(a.input("a", (8,), a.choice(a.floats)))
+    a.write(1, [step])
+
+
+def _ordinary(a):
+    a.theme, a.nesting = a.choice([*THEMES, [recurrent, *a.sample(steps.GENERAL, 3)]]), a.choice((0, 0, 0.15, 0.4))
+    a.scope.pool += [a.input("a", a.shape(), dtype) for dtype in (a.dtype(), a.choice(a.floats))]
+    if a.script.mode == "plain":
+        a.write(1, [grad])
+        return
+    differentiates = a.kind == "real" and a.chance(0.7)
+    for _ in range(a.randint(0, 2) if differentiates else a.randint(2, 4 if a.nesting or a.scope.eager else 12)):
+        _step(a, a.nesting)
+    a.write(differentiates, [grad])
+    a.write(a.chance(0.3), a.theme)
+
+
+def random_script(seed, eager=False, alone=None):
+    """With `alone`, the script is that one step."""
+    a = Author(seed, eager)
     script = a.script
-    script.outputs += [*a.unused(2), *a.choices(a.scope.pool, k=a.choice((0, 0, 1, 2)))]
-    script.calls = a.randint(2, 3) if script.named("s") else 1 + a.chance(0.1)
+    if eager:
+        script.mode = "plain" if a.kind == "real" and a.chance(0.6) else "eager"
+    if not alone and a.chance(LARGE_SHARE):
+        alone = a.choice(ALONE + EAGER_ALONE * 2 * eager)
+    with warnings.catch_warnings(action="ignore"):
+        if alone:
+            _alone(a, alone)
+            script.outputs += a.scope.pool[-1:]
+            assert script.computes, "the step never suits"
+        while not script.computes:  # a script of empty arrays goes on to some that are not
+            _ordinary(a)
+            script.outputs += [*a.unused(2), *a.choices(a.scope.pool, k=a.choice((0, 0, 1, 2)))]
+            a.lengths = [n or 2 for n in a.lengths]
+    # A later eager call may reuse the work of an earlier one, on the same path or on another.
+    script.calls = a.randint(2, 3) if eager or script.named("s") else 1 + a.chance(0.1)
     return script

@@ -1,7 +1,7 @@
 """What a script means, in NumPy alone: loops are Python's, and derivatives are finite differences.
 
 `run` works in long double. With a seed it also disturbs each inexact value by a few roundings of its declared dtype,
-and moves each finite difference a little. How far such runs stray is how much error the program itself allows.
+and changes the step of each difference. How far such runs stray is how much error the program itself allows.
 """
 
 import functools
@@ -11,13 +11,15 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
-from fuzz.scripts import execute
+from fuzz import linalg
+from fuzz.kinks import Kinks, routed
 from numpy.lib.stride_tricks import sliding_window_view
 
 WIDE = np.longdouble
 SMALL = 6  # the gradient of a larger array is only known along a direction
 NOISE = 4  # roundings
-STEP = 1.1e-7
+STEPS = 3.1e-7, 2.1e-5  # for scripts with first derivatives only, and with second ones
+NARROWED = 2  # the seed of the run that disturbs nothing, and rounds each value to its declared dtype
 
 
 class Variable(np.ndarray):
@@ -60,8 +62,8 @@ def conv_transpose(x, w, b, stride, padding, dilation, groups):
     return y[:, :, *(slice(p, n - p) for n, p in zip(y.shape[2:], padding))]
 
 
-def max_pool(x, size, stride, padding):
-    return functools.reduce(np.maximum, (y for _, y in _windows(x, size, stride, padding, (1,) * len(size), -np.inf)))
+def max_pool(x, size, stride, padding, maximum):
+    return functools.reduce(maximum, (y for _, y in _windows(x, size, stride, padding, (1,) * len(size), -np.inf)))
 
 
 def avg_pool(x, size, stride, padding):
@@ -73,8 +75,17 @@ def softmax(x, axis):
     return powers / powers.sum(axis, keepdims=True)
 
 
-_LAYERS = itertools.product((conv, conv_transpose, max_pool, avg_pool), (1, 2))
-NN = {"softmax": softmax} | {f"{f.__name__}{n}d": f for f, n in _LAYERS}
+def attention(q, k, v, mask, causal, scale):
+    scores = q @ k.mT * (scale or 1 / np.sqrt(q.dtype.type(q.shape[-1])))
+    seen = np.tri(*scores.shape[-2:], dtype=bool) | (not causal)
+    if mask is not None:
+        seen, scores = (seen & mask, scores) if mask.dtype == bool else (seen & (mask > -np.inf), scores + mask)
+    weights = np.where(seen, softmax(np.where(seen, scores, -np.inf), -1), 0)
+    return weights @ np.where(seen.any(-2)[..., None], v, 0)
+
+
+_LAYERS = itertools.product((conv, conv_transpose, avg_pool), (1, 2))
+NN = {"softmax": softmax, "attention": attention} | {f"{f.__name__}{n}d": f for f, n in _LAYERS}
 
 
 def direction(shape):
@@ -102,18 +113,13 @@ class Gradient:
 class Transforms:
     """Stands for the module `jitgrad`."""
 
-    def __init__(self, seed=0):
-        self._seed, self.visits = seed, Counter()  # how often each name has been disturbed
-        self._differences = 0  # that are being taken
-
-    def relu(self, x):
-        """Its slope at zero is zero, which no difference gives. So in some runs it is flat a little further."""
-        flat = self._differences and self._seed % 8 == 7 and x.dtype.kind == "f"
-        return np.where(x < 100 * STEP, 0, x) if flat else np.maximum(x, 0)
+    def __init__(self, seed=0, step=STEPS[0]):
+        self._seed, self.kinks, self.visits = seed, Kinks(), Counter()  # how often each name has been disturbed
+        self._step = WIDE(step * (np.random.default_rng(seed).uniform(0.5, 1) if seed else 1))
 
     def tanh(self, x, eps):
         """Its slope is computed as 1 - y**2, which is off by a rounding of 1 however small it is."""
-        tilted = self._differences and self._seed > 8
+        tilted = self.kinks.differencing and self._seed > 8
         return np.tanh(x) + np.clip(x, -20, 20) * eps * (self._seed % 5 - 2) if tilted else np.tanh(x)
 
     def scan(self, f, carry, xs, length, reverse):
@@ -140,44 +146,56 @@ class Transforms:
 
         return mapped
 
-    def _difference(self, f, xs, directions):
-        """Off centre in a disturbed run, which so meets both sides of a kink."""
-        scale, centre = np.random.default_rng(self._seed).uniform((0.5, -3), (1, 3)) if self._seed else (1, 0)
-        step = WIDE(STEP * scale) / max(1, *(np.abs(d).max(initial=0) for d in directions))
-        visits, sides = self.visits, []
-        self._differences += 1
-        for side in (1, -1):
-            self.visits = visits.copy()  # both sides must meet the same errors
-            sides.append(f(*(x + d * (step * (centre + side)) for x, d in zip(xs, directions))))
-        self._differences -= 1
-        return (sides[0] - sides[1]) / (2 * step)
+    def _differences(self, f, xs):
+        """A function from directions to the slope along them. Every run meets the same errors and the same choices."""
+        visits, choices = self.visits, []
+
+        def run(tape, xs):
+            self.visits = visits.copy()
+            with tape(choices):
+                return f(*xs)
+
+        def along(directions):
+            step = self._step / max(1, *(np.abs(d).max(initial=0) for d in directions))
+            points = ([x + d * h if np.any(d) else x for x, d in zip(xs, directions)] for h in (step, -step))
+            sides = [run(self.kinks.repeating, point) for point in points]
+            return (sides[0] - sides[1]) / (2 * step)
+
+        return run(self.kinks.recording, xs), along
 
     def jvp(self, f, xs, directions):
-        return f(*xs), self._difference(f, xs, directions)
+        value, along = self._differences(f, xs)
+        return value, along(directions)
 
     def grad(self, f, argnums):
-        def gradient(xs, i):
-            def along(d):
-                return self._difference(lambda x: f(*xs[:i], x, *xs[i + 1 :]), [xs[i]], [d])
+        def gradients(*xs):
+            xs = list(map(np.copy, xs))  # the function may write to the arrays that they came from
+            along = self._differences(f, xs)[1]
 
-            if xs[i].size > SMALL:
-                return Gradient(xs[i].shape, along)
-            return np.array([along(d.reshape(xs[i].shape)) for d in np.eye(xs[i].size)], WIDE).reshape(xs[i].shape)
+            def gradient(i):
+                def slope(d):
+                    return along([d if j == i else 0 for j in range(len(xs))])
 
-        return lambda *xs: gradient(xs, argnums) if isinstance(argnums, int) else [gradient(xs, i) for i in argnums]
+                if xs[i].size > SMALL:
+                    return Gradient(xs[i].shape, slope)
+                return np.array([slope(d.reshape(xs[i].shape)) for d in np.eye(xs[i].size)], WIDE).reshape(xs[i].shape)
+
+            return gradient(argnums) if isinstance(argnums, int) else list(map(gradient, argnums))
+
+        return gradients
 
 
 def namespace(transforms, float32, float64):
-    names = {"np": np, "sliding_window_view": sliding_window_view, "like": np.zeros(1)}
-    nn = SimpleNamespace(relu=transforms.relu, **NN)
-    return names | {"jg": transforms, "nn": nn, "float32": float32, "float64": float64}
+    names = {"np": np, "sliding_window_view": sliding_window_view, "like": np.zeros(1), "kinks": transforms.kinks}
+    pool = functools.partial(max_pool, maximum=transforms.kinks.first_maximum)
+    nn = SimpleNamespace(relu=transforms.kinks.relu, max_pool1d=pool, max_pool2d=pool, **NN)
+    return names | {"jg": transforms, "nn": nn, "taped": transforms.grad, "float32": float32, "float64": float64}
 
 
 def run(script, seed=0):
     """The outputs and then the Variables, after each call."""
     generator, special = np.random.default_rng(seed), any(x.kind == "special" for x in script.inputs)
-
-    transforms = Transforms(seed)
+    transforms = Transforms(seed, STEPS[script.order > 1])
 
     @functools.cache
     def phases(name, shape):
@@ -198,7 +216,9 @@ def run(script, seed=0):
         x, limits = np.asarray(x, WIDE), np.finfo(dtype)
         if not seed and not special:  # only then is overflow likely
             return x
-        if seed:
+        if seed == NARROWED:  # real roundings saturate, cancel exactly, and lean one way where an operand is shared
+            x = x + transforms.kinks.fixed(np.where(np.isfinite(x), x.astype(dtype) - x, 0))
+        elif seed:
             relative, absolute = errors(name, x.shape)
             # A sum that cancels, or a derivative such as 1 - tanh(x)**2, has an error that does not shrink with it.
             floor = limits.tiny * (x != 0)
@@ -212,13 +232,14 @@ def run(script, seed=0):
         narrow = x.astype(dtype)
         return np.where(np.isinf(narrow) | (narrow == 0), narrow, x)
 
-    names = namespace(transforms, WIDE, WIDE) | {"rounded": rounded}
+    names = namespace(transforms, WIDE, WIDE) | {"rounded": rounded, "linalg": linalg}
     names |= {x.name: rounded(x.value(), x.name) for x in script.named("c")}
     names |= {x.name: rounded(x.value(), x.name).view(Variable) for x in script.named("s")}
-    coarsest = max(np.finfo(dtype).eps for _, dtype in script.types.values() if dtype.kind == "f")
-    names["tanh"] = functools.partial(transforms.tanh, eps=coarsest)
-    main, values = execute(script.function(rounding=True).replace("np.tanh", "tanh"), names)["main"], []
+    names["tanh"] = functools.partial(transforms.tanh, eps=np.finfo(script.coarsest).eps)
+    exec(routed(script.function(rounding=True).replace("np.tanh", "tanh").replace("np.linalg", "linalg")), names)
+    values = []
     for call in range(script.calls):
-        values += main(names["like"], *(rounded(x.value(call), x.name) for x in script.named("a")))
+        arrays = (rounded(x.value(call), x.name) for x in script.named("a"))
+        values += names["main"](names["like"], *arrays, **script.numbers(call))
         values += [np.array(names[x.name]) for x in script.named("s")]
     return values

@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+import jitgrad as jg
+
 HEADER = """import numpy as np
-from fuzz.scripts import array
+from fuzz.scripts import array, taped
 from numpy import float32, float64
 from numpy.lib.stride_tricks import sliding_window_view
 
@@ -33,8 +35,20 @@ def array(seed, shape, dtype, kind):
     return numbers
 
 
+def taped(f, argnums):
+    """As `jg.grad`, through a tape."""
+
+    def gradients(*xs):
+        with jg.GradientTape() as tape:
+            xs = [tape.watch(x) if i in argnums else x for i, x in enumerate(xs)]
+            y = f(*xs)
+        return tape.gradient(y, [xs[i] for i in argnums])
+
+    return gradients
+
+
 class Input(NamedTuple):
-    """Its name starts with `a` for an argument, `s` for a Variable and `c` for a captured array."""
+    """Its name starts with `a` (an argument), `p` (a Python float), `s` (a Variable) or `c` (a captured array)."""
 
     name: str
     seed: int
@@ -46,7 +60,7 @@ class Input(NamedTuple):
         return array(self.seed + call, self.shape, self.dtype, self.kind)
 
     def source(self):
-        call = " + call" * (self.name[0] == "a")
+        call = " + call" * (self.name[0] in "ap")
         return f"array({self.seed}{call}, {self.shape}, {self.dtype!r}, {self.kind!r})"
 
 
@@ -54,6 +68,7 @@ class Line(NamedTuple):
     depth: int
     text: str
     rounded: tuple = ()  # the names that it gives values with a rounding error
+    pinned: bool = False  # whether a shorter script would be senseless without it, as it keeps NaN out
 
 
 def indented(lines, depth=0):
@@ -75,13 +90,30 @@ class Script:
     types: dict = field(default_factory=dict)  # the shape and dtype that NumPy gives each name
     terms: dict = field(default_factory=dict)  # how many a name's running sum may have
     calls: int = 1
+    order: int = 0  # of its highest derivative
+    # It runs `compiled`; or `eager`, on traced arrays; or as `plain` NumPy code that asks for an eager gradient.
+    mode: str = "compiled"
 
     @property
     def size(self):
         return sum(math.prod(shape) for shape, _ in self.types.values())
 
+    @property
+    def coarsest(self):
+        """Of its float dtypes."""
+        narrow = any(dtype == np.float32 for _, dtype in self.types.values())
+        return np.dtype(np.float32 if narrow else np.float64)
+
+    @property
+    def computes(self):
+        """Whether any element of the outputs is more than an input."""
+        return any(x[0] in "dv" and math.prod(self.types[x][0]) for x in self.outputs)
+
     def named(self, letter):
         return [x for x in self.inputs if x.name[0] == letter]
+
+    def numbers(self, call):
+        return {x.name: float(x.value(call)) for x in self.named("p")}
 
     def function(self, rounding=False):
         """The source of `main`. Its first argument is an array to give to `like=`."""
@@ -94,7 +126,7 @@ class Script:
             lines += [Line(line.depth, f"{x} = rounded({x}, {x!r})") for x in line.rounded if rounding]
             if rounding and (target := re.match(r"v\d+(?=\[.*\] [+*]= )|np\.add\.at\((v\d+)", line.text)):
                 lines.append(Line(line.depth, "{0}[...] = rounded({0}, '{0}')".format(target[1] or target[0])))
-        parameters = ", ".join(["like", *(x.name for x in self.named("a"))])
+        parameters = ", ".join(["like", *(x.name for x in self.named("a") + self.named("p"))])
         return f"def main({parameters}):\n{indented(lines, 1)}    return [{', '.join(self.outputs)}]\n"
 
     def source(self, backend, tuning):
@@ -103,6 +135,7 @@ class Script:
         outer += [f"{x.name} = jg.Variable({x.source()})\n" for x in self.named("s")]
         arguments = "".join(f"        {x.source()},  # {x.name}\n" for x in self.named("a"))
         calls = f"for call in range({self.calls}):\n    arguments = [\n        np.zeros(1),\n{arguments}    ]\n"
-        run = f"compiled = jg.jit(main, {backend!r})\n{calls}"
-        run += f"    with tuned({backend!r}, {tuning!r}):\n        print(compiled(*arguments))\n"
-        return f"{HEADER}from fuzz.judge import tuned\n\n{''.join(outer)}\n\n{self.function()}\n\n{run}"
+        numbers = "".join(f", {x.name}=float({x.source()})" for x in self.named("p"))
+        run = f"ready = prepared(main, {self.mode!r}, {backend!r})\n{calls}"
+        run += f"    with tuned({backend!r}, {tuning!r}):\n        print(ready(*arguments{numbers}))\n"
+        return f"{HEADER}from fuzz.judge import prepared, tuned\n\n{''.join(outer)}\n\n{self.function()}\n\n{run}"

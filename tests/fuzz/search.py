@@ -4,12 +4,21 @@ import contextlib
 import re
 from dataclasses import replace
 
-from fuzz.judge import fault, tuned
+from fuzz import degenerate
+from fuzz.judge import tuned, verdict
 from fuzz.nesting import random_script
 from fuzz.scripts import Input, Line
+from fuzz.tally import PASSES, Tally
 
-_TUNINGS = {"numpy": ("cpu", "cpu", "cuda", "split"), "cpu": ("cpu", "cpu", "cpu", "split"), "cuda": ("cuda",)}
-_NAME = r"\b[acdfsv]\d+\b"
+# Seeds take these in turn. Eager code has no backend, so it goes with the one that costs least.
+_TUNINGS = {
+    "numpy": ("cpu", "cpu", "cuda", "split", "eager", "eager"),
+    "eager": ("eager",),
+    "cpu": ("cpu", "cpu", "cpu", "split"),
+    "cuda": ("cuda",),
+}
+_DEGENERATE_EVERY = 25
+_NAME = r"\b[acdfmpsv]\d+\b"
 
 
 def _end(lines, i):
@@ -31,12 +40,14 @@ def _pruned(script):
 
 def _smaller(script):
     """Scripts with fewer calls, outputs or lines. A value may also become another, or an argument."""
-    lines, kind = script.lines, next((x.kind for x in script.inputs if x.kind != "weight"), "real")
+    lines, kind = script.lines, next((x.kind for x in script.inputs if x.kind != "weight" and x.name[0] != "p"), "real")
     yield script
     yield replace(script, calls=1)
     yield from (replace(script, outputs=[x]) for x in script.outputs)
-    for i, (depth, text, _) in reversed(list(enumerate(lines))):
-        if re.match(r"[sv]\d+[.[]|np\.", text):
+    for i, (depth, text, _, pinned) in reversed(list(enumerate(lines))):
+        if pinned:
+            continue
+        if re.match(r"[msv]\d+[.[]|np\.", text):
             yield replace(script, lines=lines[:i] + lines[i + 1 :])
         if not (made := re.match(r"(v\d+) = (.{6,})", text)):
             continue
@@ -67,24 +78,40 @@ def shrunk(script, backend, message, tries):
                 return script, message
             refused.add(source)
             with contextlib.suppress(Exception):  # the reference refuses a script that has lost its sense
-                if (found := fault(candidate, backend)) and _kind(found) == _kind(message):
+                if _kind(found := verdict(candidate, backend)) == _kind(message):
                     script, message = candidate, found
                     break
         else:
             return script, message
 
 
-def report(seed, backend, counts=None, tries=150):
+def tuning_of(seed, backend):
+    return _TUNINGS[backend][seed % len(_TUNINGS[backend])]
+
+
+def report(seed, backend, tally=None, tries=150):
     """Nothing if the seed's program is right, or else its fault and a script that shows it."""
-    script, tuning = random_script(seed), _TUNINGS[backend][seed % len(_TUNINGS[backend])]
-    with tuned(backend, tuning):
-        if not (message := fault(script, backend, counts)):
-            return ""
-        script, message = shrunk(script, backend, message, tries)
+    tuning = tuning_of(seed, backend)
+    if seed % _DEGENERATE_EVERY == _DEGENERATE_EVERY - 1:
+        case, where = degenerate.random_case(seed), "eager" if tuning == "eager" else backend
+        message, source = degenerate.verdict(case, where), case.source(where)
+    else:
+        script = random_script(seed, tuning == "eager")
+        with tuned(backend, tuning):
+            if (message := verdict(script, backend)) not in PASSES:
+                script, message = shrunk(script, backend, message, tries)
+        source = script.source(backend, tuning)
+    if tally is not None:
+        tally[message if message in PASSES else "failed"] += 1
+    if message in PASSES:
+        return ""
     comment = f"Seed {seed} on {backend}, tuned as {tuning}\n{message}"
-    return "".join(f"# {line}\n" for line in comment.splitlines()) + script.source(backend, tuning)
+    return "".join(f"# {line}\n" for line in comment.splitlines()) + source
 
 
 def assert_right(seeds, backend):
-    for seed in seeds:
-        assert not (failure := report(seed, backend)), failure
+    """Names every seed that fails, and shows the first."""
+    tally = Tally()
+    failed = [seed for seed in seeds if report(seed, backend, tally, tries=0)]
+    assert not failed, f"seeds {failed} fail\n{report(failed[0], backend)}"
+    assert not tally.too_weak, str(tally)

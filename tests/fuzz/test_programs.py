@@ -4,9 +4,11 @@ import sys
 
 import numpy as np
 import pytest
-from fuzz.nesting import random_script
+from fuzz.judge import tuned, verdict
+from fuzz.nesting import ALONE, EAGER_ALONE, random_script
 from fuzz.scripts import execute
-from fuzz.search import assert_right, report
+from fuzz.search import assert_right, report, tuning_of
+from fuzz.tally import FEWEST_JUDGED
 from isolation import isolated
 
 from jitgrad.graph.elementwise import ELEMENTWISE
@@ -14,14 +16,22 @@ from jitgrad.graph.elementwise import ELEMENTWISE
 pytestmark = pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason="the reference needs a wider long double")
 
 
-@pytest.mark.parametrize("first", range(0, 500, 100))
-def test_lowering_keeps_the_meaning_of_random_programs(first):
-    assert_right(range(first, first + 100), "numpy")
+@pytest.mark.parametrize("first", range(0, 500, FEWEST_JUDGED))
+def test_eager_code_and_lowering_keep_the_meaning_of_random_programs(first):
+    assert_right(range(first, first + FEWEST_JUDGED), "numpy")
 
 
 @pytest.mark.parametrize("first", range(0, 40, 4))
 def test_random_programs_run_right(backend, first):
     assert_right(range(1000 + first, 1004 + first), backend)
+
+
+@pytest.mark.parametrize(("seed", "step"), list(enumerate(ALONE + EAGER_ALONE)))
+def test_each_step_at_a_large_threshold_runs_right(seed, step):
+    eager = step in EAGER_ALONE or seed % 2 == 1
+    script = random_script(seed, eager, step)
+    with tuned("numpy", "eager" if eager else "cpu"):
+        assert verdict(script, "numpy") in ("tight", "rounded"), script.function()
 
 
 def test_a_seed_always_gives_one_program():
@@ -46,8 +56,11 @@ def inexact_tanh(monkeypatch):
 @pytest.mark.parametrize("spoil", [wrong_transposes, inexact_tanh])
 def test_a_planted_fault_is_found_and_shown_as_a_short_script(monkeypatch, spoil):
     spoil(monkeypatch)
-    script = next(filter(None, (report(seed, "numpy", tries=40) for seed in range(500))))
+    seeds = (x for x in range(500) if tuning_of(x, "numpy") != "eager" and len(random_script(x).lines) < 30)
+    seed = next(x for x in seeds if "def main" in report(x, "numpy", tries=0))
+    script = report(seed, "numpy", tries=40)
     monkeypatch.undo()
-    body = script[script.index("def main") : script.index("compiled =")]
+    assert not report(seed, "numpy"), "it fails without the planted fault too"
+    body = script[script.index("def main") : script.index("ready =")]
     assert body.count("\n") < 20, script
     execute(script, {})
