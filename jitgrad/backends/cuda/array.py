@@ -1,5 +1,6 @@
 """Arrays on the GPU: the backend's results, and those that other libraries lend it."""
 
+import ctypes
 import math
 from collections.abc import Iterator
 from typing import Any, NamedTuple, Protocol
@@ -11,8 +12,19 @@ from jitgrad.backends.cuda import device
 from jitgrad.backends.cuda.launch import STREAM
 from jitgrad.graph.node import Shape
 
-_DLPACK_CUDA = 2
+_DLPACK_CUDA, _DLPACK_HOST = 2, (1, 0)
+_DLPACK_FLAGS_OFFSET, _DLPACK_IS_COPIED = 24, 2  # in a DLManagedTensorVersioned
 _IN_PLACE = ("fill", "sort", "put", "resize", "partition")  # methods that would change only a copy
+
+
+def _marked_as_copy(capsule: Any) -> Any:
+    """DLPack has the producer say so. A capsule from before version 1.0 has no flags."""
+    arguments = ctypes.py_object(capsule), b"dltensor_versioned"
+    if ctypes.pythonapi["PyCapsule_IsValid"](*arguments):
+        pointer_in = ctypes.pythonapi["PyCapsule_GetPointer"]
+        pointer_in.restype = ctypes.c_void_p
+        ctypes.c_uint64.from_address(pointer_in(*arguments) + _DLPACK_FLAGS_OFFSET).value |= _DLPACK_IS_COPIED
+    return capsule
 
 
 class Borrowed(NamedTuple):
@@ -140,8 +152,29 @@ class DeviceArray(NDArrayOperatorsMixin):
     def __dlpack_device__(self) -> tuple[int, int]:
         return _DLPACK_CUDA, device.shared().driver.number
 
-    def __dlpack__(self, *, stream: int | None = None, **options: Any) -> Any:
-        driver = device.shared().driver
+    def _duplicate(self) -> "DeviceArray":
+        driver, nbytes = device.shared().driver, self.size * self.dtype.itemsize
+        driver.enter()
+        memory = driver.allocate(nbytes)
+        driver.copy(memory.address, self.address, nbytes)
+        return DeviceArray(self._call, memory, memory.address, self.shape, self.dtype)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: int | None = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> Any:
+        if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
+            if tuple(dl_device) != _DLPACK_HOST:
+                raise BufferError(f"an array on the GPU can go to the host, but not to the DLPack device {dl_device}")
+            if copy is False:
+                raise BufferError("an array on the GPU cannot go to the host without a copy")
+            return _marked_as_copy(self.numpy().__dlpack__(max_version=max_version))
+        driver, array = device.shared().driver, self._duplicate() if copy else self
         if stream not in (None, -1, 0, STREAM):
             driver.order(STREAM, stream)
-        return driver.to_dlpack(self, **options)
+        capsule = driver.to_dlpack(array, max_version=max_version)
+        return _marked_as_copy(capsule) if copy else capsule

@@ -18,6 +18,8 @@ from jitgrad.errors import BackendError
 from jitgrad.graph.node import Failure
 from jitgrad.trace.variable import Storage
 
+_SMALL_BYTES, _MOST_IN_FLIGHT = 4096, 128
+
 
 def _open_driver() -> Any:
     try:
@@ -30,8 +32,8 @@ def _open_driver() -> Any:
         raise BackendError(f'backend="cuda" needs the `cuda` extra, as in pip install ".[cuda]" ({failure})') from None
     try:
         return driver.Driver()
-    except RuntimeError as failure:
-        cause = str(failure).splitlines()[0]
+    except Exception as failure:  # cuda.core keeps its error's class private
+        cause = str(failure).partition("\n")[0]
         raise BackendError(f'backend="cuda" found no usable NVIDIA GPU and driver ({cause})') from None
 
 
@@ -42,6 +44,7 @@ class Device:
         self.driver = _open_driver()
         self.lock = threading.RLock()
         self.tickets = 0
+        self._in_flight: list[np.ndarray] = []  # copies that uploads may still be reading
         self.halt = self.zeros(mailbox.WORD)
         self.record, record = self.driver.pin(4 * mailbox.WORD)
         self.failure = record.data.cast("q")
@@ -49,13 +52,26 @@ class Device:
         self._void: list[tuple[range, Failure, int]] = []
         atexit.register(self._finish)
 
+    def _transfer(self, target: int, source: int, nbytes: int) -> None:
+        """CUDA does not promise to be done with pageable memory when the copy's call returns, so this waits."""
+        self.driver.enter()
+        try:
+            self.driver.copy(target, source, nbytes)
+        finally:
+            self.driver.synchronize()
+
     def upload(self, address: int, array: np.ndarray) -> None:
-        self.driver.copy(address, array.ctypes.data, array.nbytes)
+        """The array is free again on return. A small one, such as a new learning rate, does not stall the stream."""
+        with self.lock:
+            if array.nbytes > _SMALL_BYTES or len(self._in_flight) == _MOST_IN_FLIGHT:
+                self._transfer(address, array.ctypes.data, array.nbytes)
+                self._in_flight.clear()
+            else:
+                self._in_flight.append(copy := array.copy())
+                self.driver.copy(address, copy.ctypes.data, copy.nbytes)
 
     def download(self, array: np.ndarray, address: int) -> None:
-        self.driver.enter()
-        self.driver.copy(array.ctypes.data, address, array.nbytes)
-        self.driver.synchronize()
+        self._transfer(array.ctypes.data, address, array.nbytes)
         self.raise_failure()
 
     def zeros(self, nbytes: int) -> Any:

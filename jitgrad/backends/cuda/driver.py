@@ -23,6 +23,8 @@ from jitgrad.backends.cuda.launch import STREAM, SYMBOL, Kernel, Launch, Library
 from jitgrad.backends.cuda.tuning import LARGEST_CLUSTER
 from jitgrad.errors import BackendError
 
+_OLDEST_DRIVER, _OLDEST_CAPABILITY = 13_000, (7, 5)
+
 
 def _checked(outcome: tuple[Any, ...]) -> Any:
     if outcome[0]:
@@ -50,7 +52,12 @@ class Driver:
 
     def __init__(self) -> None:
         _checked(driver.cuInit(0))
+        if (version := _checked(driver.cuDriverGetVersion())) < _OLDEST_DRIVER:
+            found = f"the driver is for CUDA {version // 1000}.{version % 1000 // 10}"
+            raise BackendError(f"{found}, and jitgrad needs CUDA 13: update it to release 580 or later")
         self._device = core.Device()
+        if tuple(self._device.compute_capability) < _OLDEST_CAPABILITY:
+            raise BackendError(f"{self.description} is too old: CUDA 13 compiles for sm_75 and later")
         self._stream = core.LEGACY_DEFAULT_STREAM
         self._thread = threading.local()
         self.number: int = self._device.device_id
@@ -81,7 +88,7 @@ class Driver:
         return memory, array
 
     def copy(self, target: int, source: int, nbytes: int) -> None:
-        """In stream order. Host memory that is not pinned is free again, or filled, on return."""
+        """In stream order. Both sides must be left alone until the stream has passed it."""
         _checked(driver.cuMemcpyAsync(target, source, nbytes, STREAM))
 
     def synchronize(self) -> None:
