@@ -3,7 +3,7 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from jitgrad import habits, linalg, nn, optim, random  # noqa: F401
+from jitgrad import linalg, nn, optim, porting_hints, random  # noqa: F401
 from jitgrad.autodiff.batching import vmap
 from jitgrad.autodiff.checking import check_grads
 from jitgrad.autodiff.checkpoint import checkpoint
@@ -24,7 +24,7 @@ from jitgrad.training import History, fit
 if _TYPE_CHECKING:
     from jitgrad import distributed
 else:
-    _absent = vars()["__getattr__"]  # from `habits`
+    _absent = vars()["__getattr__"]  # from `porting_hints`
 
     def __getattr__(name: str) -> object:
         # Under a launcher it makes an exception end every rank, which independent tasks do not want.

@@ -15,9 +15,9 @@ from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.graph.routines import HostFunction
 from jitgrad.trace.array import Array, lift
-from jitgrad.training.team import Team
+from jitgrad.training.process_group import ProcessGroup
 
-Opening = Callable[[np.ndarray], None]  # the agreement that comes before the first bucket, given the first token
+Handshake = Callable[[np.ndarray], None]  # the agreement that comes before the first bucket, given the first token
 
 
 def host_call(
@@ -29,7 +29,7 @@ def host_call(
     return [Array(x).node for x in build.items(node)]  # an Array gives its nodes the user's line
 
 
-def _arranged(arrays: Sequence[Any], limit: int) -> list[list[int]]:
+def _assign_buckets(arrays: Sequence[Any], limit: int) -> list[list[int]]:
     """The numbers of the arrays in each bucket, with the buckets in the order that they fill.
 
     Packing is a copy, which pays only for arrays that are small beside the limit.
@@ -50,36 +50,40 @@ def _arranged(arrays: Sequence[Any], limit: int) -> list[list[int]]:
     return sorted(buckets, key=max)
 
 
-def _all_reduce(team: Team, opening: Opening | None, token: Any, bucket: Any, passed: Any, total: Any) -> None:
-    if opening:
-        opening(token)
-    team.add(bucket, total)
+def _reduce_bucket(
+    world: ProcessGroup, handshake: Handshake | None, token: Any, bucket: Any, passed: Any, total: Any
+) -> None:
+    if handshake:
+        handshake(token)
+    world.all_reduce(bucket, total)
     passed[...] = token
 
 
-class _InBackground:
+class _AsyncAllReduce:
     """An all-reduce in two halves. It works on a copy, since a step that fails in between gives up its memory."""
 
-    def __init__(self, team: Team, opening: Opening | None, like: Node) -> None:
-        self._team, self._opening, self._total = team, opening, np.empty(like.shape, like.dtype)
+    def __init__(self, world: ProcessGroup, handshake: Handshake | None, like: Node) -> None:
+        self._world, self._handshake, self._total = world, handshake, np.empty(like.shape, like.dtype)
 
     def start(self, token: np.ndarray, bucket: np.ndarray, passed: np.ndarray) -> None:
-        if self._opening:
-            self._team.wait()
+        if self._handshake:
+            self._world.wait()
         self._total[...], passed[...], own = bucket, token, token.copy()
-        self._team.later(functools.partial(_all_reduce, self._team, self._opening, own, self._total, own, self._total))
+        self._world.submit(
+            functools.partial(_reduce_bucket, self._world, self._handshake, own, self._total, own, self._total)
+        )
 
     def finish(self, token: np.ndarray, passed: np.ndarray, total: np.ndarray) -> None:
-        self._team.wait()
+        self._world.wait()
         passed[...], total[...] = token, self._total
 
 
-def summed(
-    team: Team, arrays: Sequence[Any], due: Any, token: Any, opening: Opening, limit: int, overlap: bool
+def all_reduce(
+    world: ProcessGroup, arrays: Sequence[Any], due: Any, token: Any, handshake: Handshake, limit: int, overlap: bool
 ) -> list[Any]:
     """The sum of each traced array over the ranks. Unless the scalar `due` is true, nothing is sent, and the results
     may hold anything."""
-    buckets, condition, passed = _arranged(arrays, limit), lift(due), lift(token)
+    buckets, condition, passed = _assign_buckets(arrays, limit), lift(due), lift(token)
 
     def call(name: str, run: Callable[..., None], inputs: list[Node], like: list[Node]) -> list[Node]:
         nonlocal passed
@@ -87,17 +91,17 @@ def summed(
         return results
 
     packed = [lift(np.concatenate([arrays[i].reshape(-1) for i in members])) for members in buckets]
-    openings = itertools.chain([opening], itertools.repeat(None))
+    handshakes = itertools.chain([handshake], itertools.repeat(None))
     totals: list[Node] = []
     if overlap:
-        exchanges = [_InBackground(team, first, bucket) for bucket, first in zip(packed, openings)]
+        exchanges = [_AsyncAllReduce(world, first, bucket) for bucket, first in zip(packed, handshakes)]
         for exchange, bucket in zip(exchanges, packed):
             call("start_all_reduce", exchange.start, [bucket], [])
         for exchange, bucket in zip(exchanges, packed):
             totals += call("finish_all_reduce", exchange.finish, [], [bucket])
     else:
-        for bucket, first in zip(packed, openings):
-            totals += call("all_reduce", functools.partial(_all_reduce, team, first), [bucket], [bucket])
+        for bucket, first in zip(packed, handshakes):
+            totals += call("all_reduce", functools.partial(_reduce_bucket, world, first), [bucket], [bucket])
     results = list(arrays)
     for members, total in zip(buckets, totals):
         edges = itertools.accumulate((arrays[i].size for i in members), initial=0)

@@ -13,18 +13,18 @@ from typing import Any
 from jitgrad.errors import error
 
 # Where launchers put the number of ranks. Slurm's comes last, as mpiexec may itself run in one of its steps.
-_SIZES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
-_OTHER_SIGNS = "PMIX_RANK", "PMI_RANK", "PMI_PORT"
+_SIZE_VARIABLES = "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"
+_RANK_VARIABLES = "PMIX_RANK", "PMI_RANK", "PMI_PORT"
 _START_SECONDS = 1800
-_LAST_WORDS_SECONDS = 0.2  # for the launcher to pass on a message before it ends the job
+_FLUSH_SECONDS = 0.2  # for the launcher to pass on a message before it ends the job
 
 
-def started() -> int | None:
+def world_size() -> int | None:
     """The number of ranks that a launcher started, or None if it does not say."""
-    sizes = [int(os.environ[name]) for name in _SIZES if os.environ.get(name, "").isdecimal()]
+    sizes = [int(os.environ[name]) for name in _SIZE_VARIABLES if os.environ.get(name, "").isdecimal()]
     if sizes:
         return sizes[0]
-    return None if any(name in os.environ for name in _OTHER_SIGNS) else 1
+    return None if any(name in os.environ for name in _RANK_VARIABLES) else 1
 
 
 def announce_end(reason: str) -> None:
@@ -33,20 +33,20 @@ def announce_end(reason: str) -> None:
         sys.stderr.write(f"jitgrad: ending the job, as {reason}\n")
         sys.stderr.flush()
         sys.stdout.flush()
-    time.sleep(_LAST_WORDS_SECONDS)
+    time.sleep(_FLUSH_SECONDS)
 
 
-def _die(failure: str) -> None:
+def _terminate(failure: str) -> None:
     """Until MPI has started, MPICH's launcher heeds a signal but not an exit status."""
     announce_end(f"a rank raised {failure}")
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     signal.raise_signal(signal.SIGTERM)
 
 
-class _Hook:
+class _ExceptHook:
     """Prints an uncaught exception as before, and then ends the job. The newest hook decides how."""
 
-    newest: "_Hook"
+    newest: "_ExceptHook"
 
     def __init__(self, end: Callable[[str], None]) -> None:
         self._end, self._earlier, self._process = end, sys.excepthook, os.getpid()
@@ -55,17 +55,17 @@ class _Hook:
         try:
             self._earlier(kind, failure, traceback)
         finally:
-            if self is _Hook.newest and os.getpid() == self._process and not hasattr(sys, "ps1"):
+            if self is _ExceptHook.newest and os.getpid() == self._process and not hasattr(sys, "ps1"):
                 self._end(f"{kind.__name__}: {failure}")
 
 
-def end_job_on_exception(end: Callable[[str], None] = _die) -> None:
+def end_job_on_exception(end: Callable[[str], None] = _terminate) -> None:
     """From now on, an uncaught exception is printed and then given to `end`."""
-    sys.excepthook = _Hook.newest = _Hook(end)
+    sys.excepthook = _ExceptHook.newest = _ExceptHook(end)
 
 
 @contextlib.contextmanager
-def start_limit() -> Iterator[None]:
+def start_timeout() -> Iterator[None]:
     """MPI waits for ever, holding the GIL, for a rank that has exited unseen. Only a native watchdog can end that."""
     setting = os.environ.get("JITGRAD_MPI_START_SECONDS", str(_START_SECONDS))
     seconds = math.nan

@@ -1,4 +1,4 @@
-"""A team of MPI ranks.
+"""A process group of MPI ranks.
 
 MPI pairs collective calls by their order alone, so ranks that differ would hang or mix unrelated data. Each exchange
 therefore starts with an agreement: one small all-reduce of a checksum of what the rank is about to do. A rank that
@@ -27,20 +27,20 @@ from jitgrad.distributed import launcher, state, streams
 from jitgrad.errors import BackendError, error
 from jitgrad.limits import core_quota
 from jitgrad.trace.variable import Variable
-from jitgrad.training.team import ALONE, Team, Value
+from jitgrad.training.process_group import SINGLE_PROCESS, ProcessGroup, Value
 
 _THREAD = "jitgrad-mpi"
 _LONGEST_MESSAGE = 1 << 28  # elements; MPI before version 4 counts in 32 bits
-_SPIN_SECONDS, _NAP_SECONDS = 0.02, 0.0005  # a rank that waits for long, as for a compile, gives up its core
+_SPIN_SECONDS, _SLEEP_SECONDS = 0.02, 0.0005  # a rank that waits for long, as for a compile, gives up its core
 
 
-class Ranks(Team):
+class MPIProcessGroup(ProcessGroup):
     """All the processes of the job."""
 
     def __init__(self) -> None:
-        self._world = pkl5.Intracomm(MPI.COMM_WORLD.Dup())  # the user's own messages never meet ours
-        self.rank, self.size = self._world.rank, self._world.size
-        self._claimed, self._largest = np.zeros(2, np.int64), np.zeros(2, np.int64)
+        self._communicator = pkl5.Intracomm(MPI.COMM_WORLD.Dup())  # the user's own messages never meet ours
+        self.rank, self.size = self._communicator.rank, self._communicator.size
+        self._checksums, self._largest = np.zeros(2, np.int64), np.zeros(2, np.int64)
         self._background = ThreadPoolExecutor(1, _THREAD)
         self._last: Future[None] | None = None  # of the work in the background
         self._process = os.getpid()
@@ -51,7 +51,7 @@ class Ranks(Team):
     def _share_cores(self) -> None:
         """A core counts in equal parts for the ranks that may run on it. A number that the user chose stays."""
         cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
-        machine = self._world.Split_type(MPI.COMM_TYPE_SHARED)
+        machine = self._communicator.Split_type(MPI.COMM_TYPE_SHARED)
         assert isinstance(machine, MPI.Intracomm)
         users = collections.Counter(itertools.chain(*machine.allgather(cores)))
         own = min(sum(1 / users[core] for core in cores), core_quota() / machine.size)
@@ -73,24 +73,24 @@ class Ranks(Team):
         if self._last and not threading.current_thread().name.startswith(_THREAD):
             self.wait()  # a step that failed may have left work behind
         checksum = zlib.crc32("\n".join(claims).encode(errors="replace"))
-        self._claimed[0], self._claimed[1] = checksum, -checksum
-        request, start = self._world.Iallreduce(self._claimed, self._largest, MPI.MAX), time.monotonic()
+        self._checksums[0], self._checksums[1] = checksum, -checksum
+        request, start = self._communicator.Iallreduce(self._checksums, self._largest, MPI.MAX), time.monotonic()
         while not request.Test():
             if time.monotonic() - start > _SPIN_SECONDS:
-                time.sleep(_NAP_SECONDS)
+                time.sleep(_SLEEP_SECONDS)
             else:
                 os.sched_yield()
         if self._largest[0] != -self._largest[1]:
-            rows = itertools.zip_longest(*self._world.allgather(list(claims)), fillvalue="has no more")
+            rows = itertools.zip_longest(*self._communicator.allgather(list(claims)), fillvalue="has no more")
             row = next(row for row in rows if len(set(row)) > 1)
             other = next(i for i, claim in enumerate(row) if claim != row[0])
             raise error(RuntimeError, f"the ranks differ: rank 0 {row[0]}, but rank {other} {row[other]}")
 
     def gather(self, value: Value, *claims: str) -> list[Value]:
         self.agree(claims)
-        return self._world.allgather(value)
+        return self._communicator.allgather(value)
 
-    def from_first(self, function: Callable[[], Value], *claims: str) -> Value:
+    def run_on_root(self, function: Callable[[], Value], *claims: str) -> Value:
         self.agree(claims)
         value, failure = None, None
         if self.rank == 0:
@@ -99,17 +99,17 @@ class Ranks(Team):
             except Exception as caught:
                 failure = caught
         self.agree(claims)  # unlike a broadcast, this waits without spinning
-        value, copy = self._world.bcast((value, failure and _portable(failure)))
+        value, copy = self._communicator.bcast((value, failure and _picklable(failure)))
         if copy is not None:
             raise failure or copy
         return value
 
-    def add(self, array: np.ndarray, total: np.ndarray) -> None:
+    def all_reduce(self, array: np.ndarray, total: np.ndarray) -> None:
         for start in range(0, len(total), _LONGEST_MESSAGE):
             part = slice(start, start + _LONGEST_MESSAGE)
-            self._world.Allreduce(MPI.IN_PLACE if array is total else array[part], total[part])
+            self._communicator.Allreduce(MPI.IN_PLACE if array is total else array[part], total[part])
 
-    def later(self, work: Callable[[], None]) -> None:
+    def submit(self, work: Callable[[], None]) -> None:
         """A thread makes progress while kernels run, which MPI's own nonblocking calls need not."""
         if MPI.Query_thread() < MPI.THREAD_SERIALIZED:
             return work()
@@ -128,8 +128,8 @@ class Ranks(Team):
             self._last = None
             last.result()
 
-    def level(self, variables: Iterable[Variable]) -> list[Variable]:
-        return state.level(self, variables)
+    def broadcast_variables(self, variables: Iterable[Variable]) -> list[Variable]:
+        return state.broadcast_variables(self, variables)
 
     def split_streams(self) -> None:
         streams.split(self)
@@ -147,19 +147,19 @@ def _abort(reason: str) -> None:
         MPI.COMM_WORLD.Abort(1)
 
 
-def _portable(failure: Exception) -> Exception:
+def _picklable(failure: Exception) -> Exception:
     try:
         return pickle.loads(pickle.dumps(failure))
     except Exception:
         return RuntimeError(f"rank 0 raised {failure!r}")
 
 
-def joined() -> Team:
-    """The team of this job, once MPI has started."""
-    launched = launcher.started()
+def process_group() -> ProcessGroup:
+    """The ranks of this job, once MPI has started."""
+    launched = launcher.world_size()
     if not MPI.Is_initialized():
         raise error(BackendError, "mpi4py was told not to start MPI: call MPI.Init_thread() first")
     if MPI.COMM_WORLD.size == 1 and (launched or 1) > 1:
         advice = f"use the launcher that comes with mpi4py's library, {MPI.get_vendor()[0]}"
         raise error(BackendError, f"{launched} ranks were started, but MPI sees only this one: {advice}")
-    return Ranks() if MPI.COMM_WORLD.size > 1 else ALONE
+    return MPIProcessGroup() if MPI.COMM_WORLD.size > 1 else SINGLE_PROCESS

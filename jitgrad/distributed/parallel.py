@@ -5,9 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.distributed import state
+from jitgrad.distributed import collectives, state
 from jitgrad.distributed.averaging import Averaging
-from jitgrad.distributed.team import current
+from jitgrad.distributed.startup import current
 from jitgrad.errors import error
 from jitgrad.optim.optimizer import Optimizer
 from jitgrad.optim.ranges import require_count
@@ -35,12 +35,13 @@ class DataParallel:
         if not optimizer._state.lists(optimizer.variables or ()):
             raise error(ValueError, "a set has another order on each rank: give the optimizer its variables in a list")
         averaging = Averaging(optimizer, require_count("bucket_bytes", bucket_bytes), bool(overlap))
-        team = current()
-        if team.size > 1:
-            team.level(optimizer.variables or ())
-            if state.optimizers_differ(team, optimizer):
-                state.broadcast(optimizer)
-            team.split_streams()
+        world = current()
+        if world.size > 1:
+            state.require_same_order(world, optimizer)
+            world.broadcast_variables(optimizer.variables or ())
+            if state.optimizers_differ(world, optimizer):
+                collectives.broadcast(optimizer)
+            world.split_streams()
         optimizer.reduce_gradients = averaging
         vars(self)["optimizer"] = optimizer
 

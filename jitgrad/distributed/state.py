@@ -1,7 +1,6 @@
 """Makes the ranks' state alike, and takes it to and from one checkpoint."""
 
 import os
-import weakref
 import zlib
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -10,19 +9,15 @@ import numpy as np
 import optree
 
 from jitgrad import saving
-from jitgrad.distributed.team import current
+from jitgrad.errors import error
 from jitgrad.graph.node import describe
+from jitgrad.optim import stored
 from jitgrad.optim.optimizer import Optimizer
-from jitgrad.saving.state import require_untraced
 from jitgrad.trace.inputs import host_array, is_array
 from jitgrad.trace.variable import Variable
-from jitgrad.training.model import variables_of
-from jitgrad.training.team import Team
+from jitgrad.training.process_group import ProcessGroup
 
 OTHERS = "other_ranks"  # in a checkpoint: for each rank after the first, the values in which it differs
-
-# By id, the Variables that `load` gave each rank's own value, which the first step must not replace with rank 0's.
-resumed: "weakref.WeakValueDictionary[int, Variable]" = weakref.WeakValueDictionary()
 
 
 def checksum(value: Any) -> int:
@@ -34,38 +29,41 @@ def checksum(value: Any) -> int:
 
 
 def shapes_of(variables: Iterable[Variable]) -> list[str]:
-    """Claims, for `Team.agree`."""
+    """Claims, for `ProcessGroup.agree`."""
     return [f"has {describe(x.shape, x.dtype)} as Variable {i}" for i, x in enumerate(variables)]
 
 
-def unlike(team: Team, variables: Iterable[Variable]) -> list[Variable]:
+def differing_variables(world: ProcessGroup, variables: Iterable[Variable]) -> list[Variable]:
     """Those whose values are not the same on all ranks."""
     variables = list(dict.fromkeys(variables))
-    found = team.gather([checksum(x.numpy()) for x in variables], "is comparing its model", *shapes_of(variables))
+    found = world.gather([checksum(x.numpy()) for x in variables], "is comparing its model", *shapes_of(variables))
     return [variable for variable, *checksums in zip(variables, *found) if len(set(checksums)) > 1]
 
 
-def level(team: Team, variables: Iterable[Variable]) -> list[Variable]:
-    """`Team.level` for several ranks."""
-    differing = unlike(team, variables)
+def broadcast_variables(world: ProcessGroup, variables: Iterable[Variable]) -> list[Variable]:
+    """`ProcessGroup.broadcast_variables` for several ranks."""
+    differing = differing_variables(world, variables)
     for variable in differing:
-        variable.assign(team.from_first(variable.numpy, "is broadcasting a Variable"))
+        variable.assign(world.run_on_root(variable.numpy, "is broadcasting a Variable"))
     return differing
 
 
-def optimizers_differ(team: Team, optimizer: Optimizer) -> bool:
-    """Each rank accumulates gradients of its own, so those do not count."""
-    state = optimizer.state_dict()
+def require_same_order(world: ProcessGroup, optimizer: Optimizer) -> None:
+    """Ranks pair their Variables by place, and a Module that is built from a set has another order on each."""
+    first, *others = world.gather(optimizer._state.names(), "is comparing its parameters' names")
+    for rank, names in enumerate(others, 1):
+        if names != first and sorted(names) == sorted(first):
+            own, other = next(pair for pair in zip(first, names) if pair[0] != pair[1])
+            found = f"the ranks differ: rank 0 lists {own!r} where rank {rank} lists {other!r}"
+            raise error(RuntimeError, f"{found}: build the model in one order on all")
+
+
+def optimizers_differ(world: ProcessGroup, optimizer: Optimizer) -> bool:
+    """Each rank accumulates gradients of its own, and may know other names, so those do not count."""
+    saved = stored.decoded(optimizer.state_dict())
+    state = stored.encoded(saved._replace(entries=[x._replace(name="") for x in saved.entries]))
     own = {key: checksum(x) for key, x in state.items() if not key.endswith(".accumulated_gradient")}
-    return any(other != own for other in team.gather(own, "is comparing its optimizer"))
-
-
-def broadcast(state: Any) -> None:
-    """Gives a Module, an optimizer, a Variable or a nest of them the values that it has on rank 0. All must call it."""
-    require_untraced("broadcast cannot be called")
-    team = current()
-    if team.size > 1:
-        saving.restore(state, team.from_first(lambda: saving.snapshot(state), "is in broadcast"), "rank 0")
+    return any(other != own for other in world.gather(own, "is comparing its optimizer"))
 
 
 def _by_path(values: Any) -> tuple[dict[str, Any], Any]:
@@ -73,45 +71,24 @@ def _by_path(values: Any) -> tuple[dict[str, Any], Any]:
     return dict(zip(map(repr, paths), leaves)), structure
 
 
-def write(team: Team, path: str | os.PathLike[str], state: Any) -> None:
-    """`Team.save` for several ranks."""
+def write(world: ProcessGroup, path: str | os.PathLike[str], state: Any) -> None:
+    """`ProcessGroup.save` for several ranks."""
     if isinstance(state, Mapping):
         state = saving.snapshot(state)
         leaves = _by_path(state)[0]
         checksums = {name: checksum(x) for name, x in leaves.items()}
-        first = team.from_first(lambda: checksums, "is saving", *(f"has a value at {name}" for name in leaves))
+        first = world.run_on_root(lambda: checksums, "is saving", *(f"has a value at {name}" for name in leaves))
         own = {name: x for name, x in leaves.items() if checksums[name] != first[name]}
-        if any(others := team.gather(own, "is saving")[1:]):
+        if any(others := world.gather(own, "is saving")[1:]):
             state[OTHERS] = others
-    team.from_first(lambda: saving.save(path, state), "is saving")
+    world.run_on_root(lambda: saving.save(path, state), "is saving")
 
 
-def read(team: Team, path: str | os.PathLike[str], into: Any = None) -> Any:
+def read(world: ProcessGroup, path: str | os.PathLike[str], into: Any = None) -> Any:
     """This rank's values. Those of rank 0 serve all, if another number of ranks wrote the file."""
-    values = team.from_first(lambda: saving.read(path, into), "is loading")
+    values = world.run_on_root(lambda: saving.read(path, into), "is loading")
     others = values.pop(OTHERS, []) if isinstance(values, dict) else []
-    if team.rank == 0 or len(others) != team.size - 1:
+    if world.rank == 0 or len(others) != world.size - 1:
         return values
     leaves, structure = _by_path(values)
-    return structure.unflatten((leaves | others[team.rank - 1]).values())
-
-
-def save(path: str | os.PathLike[str], state: Any) -> None:
-    """As `jg.save`, but all ranks call it, and rank 0 writes the one file.
-
-    If `state` is a dict, the file also holds whatever the other ranks have differently, such as their random streams.
-    """
-    require_untraced("save cannot be called")
-    current().save(path, state)
-
-
-def load(path: str | os.PathLike[str], into: Any = None) -> Any:
-    """As `jg.load`, but all ranks call it, and only rank 0 needs the file. Each gets the values that it saved."""
-    require_untraced("load cannot be called")
-    team = current()
-    values = read(team, path, into)
-    if into is not None:
-        saving.restore(into, values, str(path))
-        resumed.update({id(x): x for x in variables_of(into) if not x.trainable})
-        team.split_streams()
-    return values
+    return structure.unflatten((leaves | others[world.rank - 1]).values())

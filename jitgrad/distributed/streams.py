@@ -12,23 +12,23 @@ from jitgrad.graph.threefry import on_integers
 from jitgrad.trace import stream
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.scope import current
-from jitgrad.training.team import Team
+from jitgrad.training.process_group import ProcessGroup
 
 _SPLIT = -(1 << 62)  # no draw or forked child has this number
 _DRAWING = "is drawing random numbers for an update"
 
 
-def split(team: Team) -> None:
+def split(world: ProcessGroup) -> None:
     """Gives streams of their own to ranks that have the same one, as after `seed(0)` on each."""
     key, counter = stream.position()
-    if key in team.gather(key, "is comparing its random stream")[: team.rank]:
-        random.seed(on_integers(key, _SPLIT + counter) % (1 << 64), stream=team.rank)
+    if key in world.gather(key, "is comparing its random stream")[: world.rank]:
+        random.seed(on_integers(key, _SPLIT + counter) % (1 << 64), stream=world.rank)
 
 
 @contextlib.contextmanager
-def _joined_eagerly(team: Team) -> Iterator[None]:
+def _shared_eagerly(world: ProcessGroup) -> Iterator[None]:
     key, counter = stream.position()
-    first = team.gather((key, counter), _DRAWING)[0]
+    first = world.gather((key, counter), _DRAWING)[0]
     stream.move_to(*first)
     try:
         yield
@@ -37,12 +37,12 @@ def _joined_eagerly(team: Team) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _joined_in_trace(team: Team, due: Any) -> Iterator[None]:
+def _shared_in_trace(world: ProcessGroup, due: Any) -> Iterator[None]:
     """If the block draws nothing, the exchange is dead code."""
 
     def exchange(own: np.ndarray, first: np.ndarray) -> None:
-        team.agree([_DRAWING])
-        team.add(own * (team.rank == 0), first)
+        world.agree([_DRAWING])
+        world.all_reduce(own * (world.rank == 0), first)
 
     scope, key, counter = current(), stream.KEY, stream.COUNTER
     own = np.stack([as_array(key), as_array(counter)])
@@ -60,6 +60,6 @@ def _joined_in_trace(team: Team, due: Any) -> Iterator[None]:
         counter.assign(counter + (Array(end) - Array(start)))
 
 
-def joined(team: Team, due: Any) -> contextlib.AbstractContextManager[None]:
+def shared(world: ProcessGroup, due: Any) -> contextlib.AbstractContextManager[None]:
     """In the block all ranks draw rank 0's numbers, so an optimizer that adds noise keeps them alike."""
-    return _joined_eagerly(team) if current().eager else _joined_in_trace(team, due)
+    return _shared_eagerly(world) if current().eager else _shared_in_trace(world, due)

@@ -133,6 +133,10 @@ class State:
         """All of them, in the order that numbers their entries."""
         return [*self._listed, *self._met]
 
+    def names(self) -> list[str]:
+        """Of the listed variables."""
+        return list(self._listed.values())
+
     def lists(self, variables: Iterable[Variable]) -> bool:
         """Whether all of these are known by their place in a list."""
         return set(variables) <= self._listed.keys()
@@ -202,7 +206,7 @@ class State:
                 raise _unmatched()
         elif len(listed) == len(self._listed):
             entries, waiting = _matched(list(self._met), others)
-            entries = dict(zip(self._listed, _by_name(list(self._listed.values()), listed))) | entries
+            entries = dict(zip(self._listed, _by_name(self.names(), listed))) | entries
         else:
             raise error(ValueError, f"the state lists {len(listed)} variables, and this optimizer {len(self._listed)}")
         self._require_fit(entries)

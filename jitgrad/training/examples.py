@@ -9,7 +9,7 @@ import numpy as np
 from jitgrad.errors import error
 from jitgrad.trace.inputs import host_array, supported
 
-_SAMPLED_ROWS = 64
+_CHUNK_BYTES = 1 << 20
 
 
 def is_mapped(array: Any) -> bool:
@@ -42,10 +42,13 @@ def _array(value: Any, name: str, backend: str) -> Any:
 
 
 def fingerprints(arrays: tuple[Any, ...], name: str) -> list[str]:
-    """Claims that tell ranks whether they have the same data, by its shapes and a sample of the rows on the host."""
+    """Claims that tell ranks whether they have the same data, by its shapes and all its values on the host."""
     claims = [f"has {name} of shapes {[tuple(x.shape) for x in arrays]}"]
-    samples = (x[:: -(-len(x) // _SAMPLED_ROWS)] for x in arrays if isinstance(x, np.ndarray))
-    checksum = zlib.crc32(b"".join(np.ascontiguousarray(x, supported(x.dtype)).tobytes() for x in samples))
+    checksum = 0
+    for x in (x for x in arrays if isinstance(x, np.ndarray)):
+        rows = max(1, _CHUNK_BYTES * len(x) // max(x.nbytes, 1))
+        for start in range(0, len(x), rows):
+            checksum = zlib.crc32(np.ascontiguousarray(x[start : start + rows], supported(x.dtype)).tobytes(), checksum)
     return [*claims, f"has {name} with checksum {checksum:08x} (give every rank all of it, and fit shares it out)"]
 
 

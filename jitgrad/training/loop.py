@@ -23,8 +23,8 @@ from jitgrad.training.examples import arrays_of, fingerprints
 from jitgrad.training.history import VALIDATION, History
 from jitgrad.training.model import confined, in_mode, require_model, variables_of
 from jitgrad.training.passes import Pass, weighted
+from jitgrad.training.process_group import SINGLE_PROCESS, ProcessGroup
 from jitgrad.training.stopping import EarlyStopping
-from jitgrad.training.team import ALONE, Team
 
 
 class Wrapped(Protocol):
@@ -33,15 +33,15 @@ class Wrapped(Protocol):
     optimizer: Optimizer
 
 
-def _shuffled(count: int, team: Team) -> np.ndarray:
+def _shuffled(count: int, world: ProcessGroup) -> np.ndarray:
     """Rank 0's order. NumPy shuffles in linear time, where `random.permutation` sorts."""
-    seed = team.from_first(lambda: random.integers(1 << 62, size=2), "is starting an epoch of fit")
+    seed = world.run_on_root(lambda: random.integers(1 << 62, size=2), "is starting an epoch of fit")
     return np.random.default_rng(seed).permutation(count)
 
 
-def _make_alike(team: Team, variables: list[Variable]) -> None:
+def _synchronize_model(world: ProcessGroup, variables: list[Variable]) -> None:
     """Buffers may follow each rank's own rows, but one model is validated and saved."""
-    if any(x.trainable for x in team.level(variables)) and team.rank == 0:
+    if any(x.trainable for x in world.broadcast_variables(variables)) and world.rank == 0:
         causes = "unlike processors, or code that changes them outside the optimizer"
         warnings.warn(f"the ranks' weights had drifted apart, and are now rank 0's: look for {causes}", stacklevel=4)
 
@@ -73,7 +73,7 @@ def _epoch(
     with _bar(shown, title, steps) as bar:
         with in_mode(model, training=True):
             figures = _run(training, order, bar)
-        _make_alike(training.team, variables_of(model))
+        _synchronize_model(training.world, variables_of(model))
         if held_out:
             with in_mode(model, training=False):
                 figures |= {VALIDATION + k: x for k, x in _run(held_out, range(held_out.count), bar).items()}
@@ -82,11 +82,11 @@ def _epoch(
     return figures
 
 
-def _agree(team: Team, examples: dict[str, tuple[Any, ...]], **settings: Any) -> None:
+def _agree(world: ProcessGroup, examples: dict[str, tuple[Any, ...]], **settings: Any) -> None:
     """Raises unless all the ranks were given the same data and settings."""
-    if team.size > 1:
+    if world.size > 1:
         claims = [claim for name, arrays in examples.items() for claim in fingerprints(arrays, name)]
-        team.agree(["is starting fit", *(f"has {name}={x}" for name, x in settings.items()), *claims])
+        world.agree(["is starting fit", *(f"has {name}={x}" for name, x in settings.items()), *claims])
 
 
 def _has_checkpoint(path: Path) -> bool:
@@ -96,11 +96,11 @@ def _has_checkpoint(path: Path) -> bool:
     return path.exists()
 
 
-def _resumed(path: Path, state: dict[str, Any], stopping: EarlyStopping, team: Team) -> History:
+def _resumed(path: Path, state: dict[str, Any], stopping: EarlyStopping, world: ProcessGroup) -> History:
     """Loads the checkpoint if there is one."""
-    if not team.from_first(lambda: _has_checkpoint(path), "is looking for a checkpoint"):
+    if not world.run_on_root(lambda: _has_checkpoint(path), "is looking for a checkpoint"):
         return History()
-    saved = team.load(path)
+    saved = world.load(path)
     if not isinstance(saved, dict) or not {"history", "best"} <= saved.keys():
         raise error(CheckpointError, f"{path} was not written by fit, so it cannot be resumed: choose another path")
     saving.restore(state, saved, str(path))
@@ -151,32 +151,32 @@ def fit(
     examples = {"data": arrays_of(data, "data", backend)}
     if validation is not None:
         examples["validation"] = arrays_of(validation, "validation", backend)
-    team: Team = getattr(inner.reduce_gradients, "team", ALONE)
+    world: ProcessGroup = getattr(inner.reduce_gradients, "world", SINGLE_PROCESS)
     batching = {"batch_size": batch_size, "shuffle": shuffle, "drop_last": drop_last}
-    _agree(team, examples, **batching, epochs=epochs, patience=patience, monitor=stopping.monitor, mode=stopping.mode)
+    _agree(world, examples, **batching, epochs=epochs, patience=patience, monitor=stopping.monitor, mode=stopping.mode)
 
     measured = functools.partial(weighted, loss)
     step: Callable[..., Any] = inner.minimize(measured, has_aux=True, backend=backend)
     if patience or checkpoint is not None:
         step = functools.partial(confined, step, frozenset(variables_of(model)))
-    training = Pass(step, examples["data"], batch_size, backend, team)
-    held_out = None if validation is None else Pass(measured, examples["validation"], batch_size, backend, team)
+    training = Pass(step, examples["data"], batch_size, backend, world)
+    held_out = None if validation is None else Pass(measured, examples["validation"], batch_size, backend, world)
     used = training.count // batch_size * batch_size if drop_last else training.count
     if not used:
         raise error(ValueError, f"drop_last leaves no batch of {batch_size} from {training.count} examples")
 
     state = {"model": model, "optimizer": optimizer, "random": random}
-    history = History() if checkpoint is None else _resumed(saving.expanded(checkpoint), state, stopping, team)
-    team.level(variables_of(model))
-    team.split_streams()
-    shown, stopped = progress if team.rank == 0 else False, False
+    history = History() if checkpoint is None else _resumed(saving.expanded(checkpoint), state, stopping, world)
+    world.broadcast_variables(variables_of(model))
+    world.split_streams()
+    shown, stopped = progress if world.rank == 0 else False, False
     while history.epochs < epochs and not (stopped or stopping.is_due(history)):
-        order = _shuffled(training.count, team)[:used] if shuffle else range(used)
+        order = _shuffled(training.count, world)[:used] if shuffle else range(used)
         history.record(_epoch(model, training, order, held_out, shown, f"epoch {history.epochs + 1}/{epochs}"))
         stopping.observe(history, model)
         answer = callback and callback(history)
-        stopped = any(team.gather(isinstance(answer, bool | np.bool_) and answer, "has ended an epoch of fit"))
+        stopped = any(world.gather(isinstance(answer, bool | np.bool_) and answer, "has ended an epoch of fit"))
         if checkpoint is not None:
-            team.save(checkpoint, {**state, "history": history, "best": stopping.best})
+            world.save(checkpoint, {**state, "history": history, "best": stopping.best})
     stopping.restore(history, model)
     return history

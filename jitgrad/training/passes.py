@@ -18,7 +18,7 @@ from jitgrad.trace.array import as_array
 from jitgrad.trace.variable import Variable
 from jitgrad.training.examples import is_clean, is_mapped
 from jitgrad.training.history import VALIDATION
-from jitgrad.training.team import Team
+from jitgrad.training.process_group import ProcessGroup
 
 Totals = dict[str, Variable]
 
@@ -60,9 +60,9 @@ class Pass:
     """Runs `function`, which takes and returns what `weighted` does after its loss, on batches of the arrays."""
 
     def __init__(
-        self, function: Callable[..., Any], arrays: tuple[Any, ...], batch_size: int, backend: str, team: Team
+        self, function: Callable[..., Any], arrays: tuple[Any, ...], batch_size: int, backend: str, world: ProcessGroup
     ) -> None:
-        self.count, self.batch_size, self.team = arrays[0].shape[0], batch_size, team
+        self.count, self.batch_size, self.world = arrays[0].shape[0], batch_size, world
         self._arrays, self._backend = arrays, backend
         self._totals: Totals = {}
         self._on_batch = jit(functools.partial(_on_batch, function, self._totals), backend)
@@ -85,9 +85,9 @@ class Pass:
 
     def _share(self, rows: Any) -> tuple[Any, float]:
         """A short last batch goes to fewer ranks, rather than leave one with the single row that batch norm refuses."""
-        if self.team.size == 1:
+        if self.world.size == 1:
             return rows, 1  # an int is fixed in the trace, and so costs nothing
-        own, weight = self.team.share(len(rows), least=2 if self.batch_size >= 2 * self.team.size else 1)
+        own, weight = self.world.share(len(rows), least=2 if self.batch_size >= 2 * self.world.size else 1)
         return rows[own], weight
 
     def steps(self, order: np.ndarray | range) -> Iterator[Any]:
@@ -107,5 +107,5 @@ class Pass:
     def figures(self) -> dict[str, float]:
         """The mean of the loss and of each metric over the last pass, in which every example weighs the same."""
         own = {name: total.numpy() for name, total in self._totals.items()}
-        ranks = self.team.gather(own, "has ended a pass of fit", f"has the figures {sorted(own)}")
+        ranks = self.world.gather(own, "has ended a pass of fit", f"has the figures {sorted(own)}")
         return {name: float(np.divide(*np.sum([totals[name] for totals in ranks], 0))) for name in own}

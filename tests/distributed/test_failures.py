@@ -82,6 +82,9 @@ def disagree():
     with differing(r"rank 0 has float32\[2, 3\] as Variable 0, but rank 1 has float32\[3, 2\]"):
         DataParallel(optim.SGD(nn.Linear(3 - rank, 2 + rank)))
 
+    with differing("rank 0 lists 'a.weight' where rank 1 lists 'b.weight'"):
+        DataParallel(optim.SGD(nn.ModuleDict({name: nn.Linear(2, 2) for name in ("ab", "ba")[rank]})))
+
     for options in ({}, {"overlap": True, "bucket_bytes": 1}):
         model, optimizer, step = trainer(**options)
         step(x, y)
@@ -108,6 +111,10 @@ def disagree():
     model, optimizer, _ = trainer()
     with differing("give every rank all of it"):
         jg.fit(model, loss_of(model), optimizer, (x[rank::2], y[rank::2]), backend="numpy")
+    many = examples(1000)
+    many[0][501] += rank
+    with differing("give every rank all of it"):
+        jg.fit(model, loss_of(model), optimizer, many, backend="numpy")
     with differing("rank 0 has batch_size=2, but rank 1 has batch_size=3"):
         jg.fit(model, loss_of(model), optimizer, (x, y), batch_size=2 + rank, backend="numpy")
     with pytest.raises(FileNotFoundError):

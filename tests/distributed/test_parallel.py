@@ -138,11 +138,11 @@ def add_the_same_noise():
 
 
 def send_only_when_due():
-    model, team, sent = network(seed=0), distributed.team.current(), []
+    model, world, sent = network(seed=0), distributed.startup.current(), []
     step = DataParallel(optim.SGD(model, lr=0.1, accumulate=3)).minimize(loss_of(model), backend="numpy")
-    add, team.add = team.add, lambda *arrays: (sent.append(1), add(*arrays))
+    send, world.all_reduce = world.all_reduce, lambda *arrays: (sent.append(1), send(*arrays))
     counts = [(step(*examples(4)), len(sent))[1] for _ in range(6)]
-    del team.add
+    del world.all_reduce
     assert counts == [0, 0, 1, 1, 1, 2]
 
 

@@ -12,8 +12,8 @@ from jitgrad.trace.variable import Variable
 Value = TypeVar("Value")
 
 
-class Team:
-    """A team of one. In a larger one, every rank must make the same calls in the same order."""
+class ProcessGroup:
+    """A group of one process. In a larger one, every rank must make the same calls in the same order."""
 
     rank, size = 0, 1
 
@@ -24,20 +24,20 @@ class Team:
         """Each rank's value, once they agree."""
         return [value]
 
-    def from_first(self, function: Callable[[], Value], *claims: str) -> Value:
+    def run_on_root(self, function: Callable[[], Value], *claims: str) -> Value:
         """Once the ranks agree, calls `function` on rank 0. All get its result, or its exception."""
         return function()
 
-    def add(self, array: np.ndarray, total: np.ndarray) -> None:
+    def all_reduce(self, array: np.ndarray, total: np.ndarray) -> None:
         """Fills the vector `total`, which may be `array`, with the sum over the ranks. It follows an agreement."""
         total[...] = array
 
-    def later(self, work: Callable[[], None]) -> None:
-        """Runs `work`, which may call `agree` and `add`, in the background and in turn."""
+    def submit(self, work: Callable[[], None]) -> None:
+        """Runs `work`, which may call `agree` and `all_reduce`, in the background and in turn."""
         work()
 
     def wait(self) -> None:
-        """Returns when all that was left for later is done, or raises what it raised."""
+        """Returns when all that was submitted is done, or raises what it raised."""
 
     def share(self, count: int, least: int = 1) -> tuple[slice, float]:
         """This rank's slice of a batch, and the weight of its mean loss."""
@@ -46,7 +46,7 @@ class Team:
         start, stop = count * place // busy, count * (place + 1) // busy
         return slice(start, stop), (stop - start) * self.size / count if self.rank < busy else 0.0
 
-    def level(self, variables: Iterable[Variable]) -> list[Variable]:
+    def broadcast_variables(self, variables: Iterable[Variable]) -> list[Variable]:
         """Gives the Variables the values that they have on rank 0, and returns those that differed."""
         return []
 
@@ -62,4 +62,4 @@ class Team:
         return saving.load(path)
 
 
-ALONE = Team()
+SINGLE_PROCESS = ProcessGroup()
