@@ -9,22 +9,37 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import optree
 
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.trace.array import Array
 from jitgrad.trace.guards import VALUES, Guard, Reach
-from jitgrad.trace.inputs import subscripts
-from jitgrad.trace.records import CALLS, contents, is_record
+from jitgrad.trace.inputs import contents, subscripts
+from jitgrad.trace.nests import CATEGORIES, Structure, is_record, members, take_apart
 
 _MODES = ("training", "trainable")  # jitgrad reads these on the user's behalf
 _MOST_SEARCHED = 10_000
 
 
+def _flatten(value: Any) -> tuple[list[Any], Structure]:
+    """Opens lists of numbers too, and no record."""
+    leaves: list[Any] = []
+    return leaves, take_apart(value, leaves, is_record, False)
+
+
+def _everything_in(nest: Any) -> dict[int, Any]:
+    """The containers and leaves of a nest, by identity. The nest may hold itself."""
+    found, pending = {}, [nest]
+    for value in pending:
+        if id(value) not in found:
+            found[id(value)] = value
+            pending += members(value).values() if CATEGORIES[type(value)] else ()
+    return found
+
+
 def _as_data(value: Any) -> Any:
     """A form that compares by value, or None unless the value is made of numbers, strings and plain arrays."""
     try:
-        leaves, structure = optree.tree_flatten(value)
+        leaves, structure = _flatten(value)
     except RecursionError:
         return None
     if not all(isinstance(x, (*VALUES, np.ndarray)) for x in leaves):
@@ -77,7 +92,7 @@ def keeps_traced(before: list[Guard], after: list[Guard]) -> bool:
         isinstance(leaf, Array)
         for guard in after
         if not same.get((id(guard.owner), guard.key), guard.kind != "attribute")  # a new item is only a log
-        for leaf in optree.tree_leaves(guard.expected)
+        for leaf in _flatten(guard.expected)[0]
     )
 
 
@@ -95,14 +110,7 @@ class Arguments:
 
     def verify(self, output: Any) -> None:
         """A change is harmless if the function returns the container, or all that is in it."""
-        returned: set[int] = set()
-
-        def is_seen(x: Any) -> bool:
-            seen = id(x) in returned
-            returned.add(id(x))
-            return seen
-
-        optree.tree_flatten(output, is_leaf=is_seen, namespace=CALLS)
+        returned = set(_everything_in(output))
         for name, nest in self._nests.items():
             before, now = self._before[name], self._entries(nest)
             changed = [path for path, x in now.items() if before.get(path) is not x]

@@ -5,21 +5,19 @@ import contextlib
 import functools
 import gc
 import os
-import pkgutil
 import threading
-import types
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, overload
 
 from jitgrad import backends
-from jitgrad.autodiff.wrapping import require_function
+from jitgrad.autodiff.wrapping import Wrapper, require_function
 from jitgrad.backends import progress
 from jitgrad.backends.interface import Dynamic, Executable, Static, decline
 from jitgrad.compiled.recording import Parameters, record
 from jitgrad.compiled.shortcuts import shortcuts
-from jitgrad.compiled.signatures import exactly, flatten_call, flatten_to_objects, is_dynamic, key_of
+from jitgrad.compiled.signatures import flatten_call, flatten_to_objects, is_dynamic, key_of
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.errors.tracebacks import trim
 from jitgrad.graph.node import Graph
@@ -88,7 +86,7 @@ def _collector_paused() -> Iterator[None]:
             gc.enable()
 
 
-class Compiled:
+class Compiled(Wrapper):
     """A function compiled by `jit`."""
 
     def __init__(self, function: Callable[..., Any], backend: str) -> None:
@@ -96,6 +94,7 @@ class Compiled:
         backends.require_known(backend)
         functools.update_wrapper(self, function, updated=())
         self.function, self.backend = function, backend
+        self._recipe = Compiled, (function, backend), {}
         self._traces: collections.OrderedDict[Hashable, list[_Trace]] = collections.OrderedDict()
         self._flatten = flatten_call
         self._workspace: Any = None
@@ -129,18 +128,8 @@ class Compiled:
         if active.nans:
             return trace.assemble(active.nans.run(trace.graph, trace.names, trace.run, arguments))
         flat = not kwargs and len(leaves) == len(args) and all(leaf is arg for leaf, arg in zip(leaves, args))
-        shortcuts.open(self, trace.era, trace.shortcut if flat else decline, (exactly(structure), trace.shortcut))
+        shortcuts.open(self, trace.era, trace.shortcut if flat else decline, (structure, trace.shortcut))
         return trace.assemble(trace.run(*arguments))
-
-    def __get__(self, instance: Any, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
-
-    def __reduce__(self) -> str | tuple[Any, ...]:
-        name = getattr(self, "__qualname__", "")
-        with contextlib.suppress(AttributeError, ImportError, ValueError):
-            if pkgutil.resolve_name(f"{self.__module__}:{name}") is self:  # as a decorator, it hides the function
-                return name
-        return Compiled, (self.function, self.backend)
 
     def program(self, *args: Any, **kwargs: Any) -> "Listing":
         """The instruction list for these arguments. Print it to read it. No kernel is compiled or run."""
@@ -209,7 +198,7 @@ class Compiled:
                 parameters.append(Dynamic(type(leaf), arguments[-1].shape, arguments[-1].dtype))
             else:
                 parameters.append(Static(leaf))
-        key = exactly(structure), *map(key_of, parameters)
+        key = structure, *map(key_of, parameters)
         with self._locks[os.getpid()]:
             variants = self._traces.get(key, [])
             trace = next((x for x in variants if all(guard.holds() for guard in x.guards)), None)

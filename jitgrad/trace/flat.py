@@ -1,5 +1,6 @@
 """A nest of arrays as one vector, which is how SciPy's solvers want it."""
 
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -8,7 +9,8 @@ import numpy as np
 
 from jitgrad.errors import error
 from jitgrad.trace.holder import with_parameters
-from jitgrad.trace.inputs import flatten, host_array, supported
+from jitgrad.trace.inputs import flatten_in_order, host_array, supported
+from jitgrad.trace.nests import Structure
 from jitgrad.trace.operand import Operand
 
 
@@ -16,24 +18,25 @@ def _array(x: Any) -> Any:
     return x if isinstance(x, Operand) else host_array(x)
 
 
+def _unravel(structure: Structure, layout: list[tuple[slice, Any, np.dtype]], size: int, vector: Any) -> Any:
+    vector = _array(vector)
+    if vector.shape != (size,):
+        raise error(ValueError, f"expected a vector of shape ({size},), not {vector.shape}")
+    return structure.unflatten([vector[part].reshape(shape).astype(dtype) for part, shape, dtype in layout])
+
+
 def ravel(nest: Any) -> tuple[Any, Callable[[Any], Any]]:
     """Returns the floating-point leaves of a nest joined in one vector, and the function that undoes that.
 
-    The inverse gives arrays with the leaves' shapes and dtypes. Both work on traced arrays, and pass gradients. A
-    Module stands for the dict of its trainable parameters.
+    A dict's values come in the dict's order. The inverse gives arrays with the leaves' shapes and dtypes. Both work on
+    traced arrays, and pass gradients. A Module stands for the dict of its trainable parameters.
     """
-    leaves, structure = flatten(with_parameters(nest))
+    leaves, structure = flatten_in_order(with_parameters(nest))
     arrays = list(map(_array, leaves))
     for path, x in zip(structure.paths(), arrays):
         if x.dtype.kind != "f":
             raise error(TypeError, f"ravel takes floating-point values, but the leaf at {path} has dtype {x.dtype}")
     edges = list(itertools.accumulate((x.size for x in arrays), initial=0))
     layout = [(slice(*span), x.shape, supported(x.dtype)) for span, x in zip(itertools.pairwise(edges), arrays)]
-
-    def unravel(vector: Any) -> Any:
-        vector = _array(vector)
-        if vector.shape != (edges[-1],):
-            raise error(ValueError, f"expected a vector of shape ({edges[-1]},), not {vector.shape}")
-        return structure.unflatten([vector[part].reshape(shape).astype(dtype) for part, shape, dtype in layout])
-
+    unravel = functools.partial(_unravel, structure, layout, edges[-1])  # unlike a closure, it can be pickled
     return np.concatenate([x.ravel() for x in arrays]) if arrays else np.zeros(0), unravel

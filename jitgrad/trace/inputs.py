@@ -1,17 +1,16 @@
 """Turns the arrays that users really have into the plain ones that kernels read."""
 
 import sys
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
-import optree
 
 from jitgrad.errors import error
-from jitgrad.trace.records import NESTS, contents, is_record
+from jitgrad.trace.nests import Structure, take_apart
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
-PLAIN = frozenset({np.ndarray, tuple, dict, float, int})  # a quick answer, as nests are flattened on every call
+_ROWS_OR_NUMBERS = (list, *_NUMBERS)
 
 
 def supported(dtype: Any) -> np.dtype:
@@ -49,25 +48,45 @@ def is_array(value: Any) -> bool:
 
 def is_number_list(value: Any) -> bool:
     """Whether `value` is an array written as a list, and so not a container of separate arguments."""
-    if type(value) is not list or not value:
+    if type(value) is not list or not value or not isinstance(value[0], _ROWS_OR_NUMBERS):
         return False
     if type(value[0]) is list:
         return all(is_number_list(row) and len(row) == len(value[0]) for row in value)
     return all(isinstance(item, _NUMBERS) for item in value)
 
 
-def _is_leaf(value: Any) -> bool:
-    if type(value) in PLAIN:
-        return False
-    if not is_record(value):
-        return is_number_list(value)
-    leaves = contents(value)
-    return not (any(map(is_array, leaves)) or (leaves and all(isinstance(x, float) for x in leaves)))
+def _is_opaque(value: Any) -> bool:
+    return hasattr(value, "__array__") or hasattr(value, "named_parameters")
 
 
-def flatten(nest: Any) -> tuple[list[Any], optree.PyTreeSpec]:
-    """The leaves of nested dicts, lists, tuples and dataclasses, and the structure that rebuilds the nest."""
-    return optree.tree_flatten(nest, is_leaf=_is_leaf, namespace=NESTS)
+def contents(record: Any) -> list[Any]:
+    """The leaves that a record has as a nest. One that is an array or a Module itself, or holds itself, has none."""
+    leaves: list[Any] = []
+    try:
+        return [] if take_apart(record, leaves, _is_opaque, True).is_leaf() else leaves
+    except RecursionError:
+        return []
+
+
+def flattener(is_data: Callable[[list[Any]], bool], in_order: bool) -> Callable[[Any], tuple[list[Any], Structure]]:
+    """A function that gives a nest's leaves and structure. It opens the records whose contents pass `is_data`."""
+
+    def is_leaf(value: Any) -> bool:
+        return is_number_list(value) if type(value) is list else not is_data(contents(value))
+
+    def flatten(nest: Any) -> tuple[list[Any], Structure]:
+        leaves: list[Any] = []
+        return leaves, take_apart(nest, leaves, is_leaf, in_order)
+
+    return flatten
+
+
+def _are_numbers(leaves: list[Any]) -> bool:
+    return any(map(is_array, leaves)) or (bool(leaves) and all(isinstance(x, float) for x in leaves))
+
+
+# The first is for matching nests with each other, and the second for where the user sees the order of the leaves.
+flatten, flatten_in_order = flattener(_are_numbers, in_order=False), flattener(_are_numbers, in_order=True)
 
 
 def subscripts(path: Iterable[Any]) -> str:

@@ -15,6 +15,7 @@ import signal
 import sys
 import threading
 import time
+import types
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -399,3 +400,25 @@ def test_a_failed_or_killed_save_leaves_the_earlier_file_and_the_next_tidies_up(
     if killed:
         jg.save(path, "later")
     assert os.listdir(path.parent) == [path.name]
+
+
+def exit_under_a_daemon():
+    nest = {"a": [np.ones(2)], "b": types.SimpleNamespace(c=[1.0, 2.0], d=np.ones(2))}
+    gradient, calls = jg.grad(lambda nest: nest["a"][0].sum()), threading.Semaphore(0)
+
+    def call_for_ever(function):
+        while True:
+            function({**nest, "more": [nest] * 50})
+            calls.release()
+
+    sys.setswitchinterval(1e-5)
+    for function in (gradient, jg.jit(gradient, "numpy"), jg.jit(gradient)):
+        function({**nest, "more": [nest] * 50})
+        for _ in range(3):
+            threading.Thread(target=call_for_ever, args=(function,), daemon=True).start()
+    for _ in range(20):
+        calls.acquire()
+
+
+def test_a_process_exits_cleanly_while_daemon_threads_take_nests_apart():
+    isolated(exit_under_a_daemon)

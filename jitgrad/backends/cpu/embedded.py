@@ -32,7 +32,7 @@ def _output(nest: Any) -> str:
 
 
 def _take_arguments(
-    write: Writer, names: dict[str, Any], parameters: Sequence[Dynamic | Static], paths: list[Path]
+    write: Writer, names: dict[str, Any], parameters: Sequence[Dynamic | Static], paths: Sequence[Path]
 ) -> None:
     slot = 0
     for i, (parameter, path) in enumerate(zip(parameters, paths)):
@@ -55,7 +55,7 @@ def _take_arguments(
 
 
 def embedded(
-    program: Program, parameters: Sequence[Dynamic | Static], paths: list[Path], count: int, assemble: Any
+    program: Program, parameters: Sequence[Dynamic | Static], paths: Sequence[Path], count: int, assemble: Any
 ) -> Any:
     """`count` is the number of positional arguments, and `assemble` makes the output from the results."""
     if any(map(is_host_call, program.instructions)):
