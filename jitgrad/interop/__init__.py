@@ -18,7 +18,7 @@ from jitgrad.interop.tables import Table
 from jitgrad.interop.tensors import Tensor
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.kinds import FOREIGN
-from jitgrad.trace.operand import BY_OPERATOR, Operand, dispatch, implements, mixed, replacing, settled
+from jitgrad.trace.operand import BY_OPERATOR, IN_PLACE, Operand, dispatch, implements, mixed, replacing, settled
 from jitgrad.trace.scope import active
 
 _STAND_INS: dict[tuple[str, str], type[StandIn]] = {
@@ -70,6 +70,10 @@ def _untraced(x: Operand) -> Any:
 
 @implements(mixed)
 def _mixed(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    if kwargs is IN_PLACE:  # NumPy calls the ufunc, and only pandas wraps what that has written
+        value = _mixed(function, args, {})
+        target = args[0]._replaced(value)
+        return value if isinstance(value, Table) and isinstance(target, Array) else target
     by_operator = kwargs is BY_OPERATOR
     if called_by_jitgrad():
         args, kwargs = plain((args, kwargs))

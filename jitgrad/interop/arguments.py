@@ -27,6 +27,7 @@ class Assumption:
     """Something about the arguments' labels that a trace needs to be true."""
 
     __slots__ = ("_test",)
+    __name__ = "table"  # a warning of many traces says that `table.labels` changed
 
     def __init__(self, test: Callable[[], bool]) -> None:
         self._test = test

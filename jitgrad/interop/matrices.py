@@ -11,10 +11,10 @@ from jitgrad.trace.advice import name_of
 from jitgrad.trace.operand import dispatch
 
 _REDUCTIONS = frozenset({"sum", "mean", "var", "std", "prod", "max", "min", "any", "all"})
-_KEEPING = frozenset({"matmul", "dot", "transpose", "clip", "round", "linalg.inv", "linalg.cholesky"})
+_KEEPING = frozenset({"matmul", "dot", "transpose", "clip", "linalg.inv", "linalg.cholesky"})
 _KEEPING |= {"linalg.matrix_power", "reshape", "concatenate", "vstack", "hstack", "kron"}
 _LEAVING = frozenset({"where", "einsum", "outer", "trace", "diag", "linalg.norm", "linalg.det", "linalg.slogdet"})
-_METHODS = frozenset({"dot", "transpose", "clip", "round", "reshape", "copy", "astype", "ravel", "flatten"})
+_METHODS = frozenset({"dot", "transpose", "clip", "reshape", "copy", "astype", "ravel", "flatten"})
 
 
 class Matrix(StandIn):
@@ -44,6 +44,8 @@ class Matrix(StandIn):
             return self._result(np.linalg.matrix_power(*values))
         if name in _REDUCTIONS and args[0] is self:
             return self._reduced(name, *args[1:], **kwargs)
+        if name == "concatenate" and args[0] is self:
+            self._refuse("joining the rows")
         if name in _LEAVING or (name == "linalg.solve" and not isinstance(args[1], Matrix)):
             return dispatch(function, values, plain(kwargs))
         if name in _KEEPING or name == "linalg.solve" or (is_elementwise(function) and function.nout == 1):

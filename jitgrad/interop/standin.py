@@ -26,6 +26,7 @@ _VIEWS = frozenset(
     {"values", "to_numpy", "numpy", "A", "A1", "T", "H", "mT", "real", "iloc", "loc", "reshape", "ravel"}
 )
 _VIEWS |= {"squeeze", "swapaxes", "transpose", "diagonal", "flatten"}
+_ALIASES = (np.linalg.matmul, np.linalg.vecdot)
 _RELAYS = ("jitgrad.interop", "jitgrad.trace.operand")
 _ARRAY_CODE = ("jitgrad.nn", "jitgrad.optim", "jitgrad.linalg", "jitgrad.random", "jitgrad.trace")
 
@@ -52,6 +53,11 @@ def plain(nest: Any) -> Any:
 
 def is_elementwise(function: Any) -> bool:
     return isinstance(function, np.ufunc) and function.signature is None
+
+
+def of_ufunc(function: Any) -> bool:
+    """Whether it is a ufunc, or a method or an alias of one, and so leaves the type of its result to its operands."""
+    return isinstance(getattr(function, "__self__", function), np.ufunc) or function in _ALIASES
 
 
 class StandIn(Array):

@@ -16,7 +16,7 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.interop.arguments import Live
 from jitgrad.interop.reductions import REDUCTIONS
-from jitgrad.interop.standin import StandIn, is_elementwise, plain
+from jitgrad.interop.standin import StandIn, is_elementwise, of_ufunc, plain
 from jitgrad.trace.advice import name_of
 from jitgrad.trace.array import Array, as_array, check
 from jitgrad.trace.functions.indexing import MASK_ADVICE
@@ -32,7 +32,7 @@ _METHODS |= {"fillna", "cumsum", "tolist"}
 _DELEGATED = frozenset({"sum", "mean", "var", "std", "prod", "max", "min", "amax", "amin", "any", "all", "argmax"})
 _DELEGATED |= {"argmin", "cumsum", "cumprod", "clip", "round", "around", "transpose", "squeeze", "take", "repeat"}
 _DELEGATED |= {"argsort", "searchsorted", "swapaxes", "moveaxis", "flip", "split", "array_split", "fix", "isposinf"}
-_DELEGATED |= {"isneginf", "astype", "ptp"}
+_DELEGATED |= {"isneginf", "astype", "ptp", "rollaxis"}
 _EXACT_INTEGERS = 2.0**53
 
 
@@ -103,7 +103,7 @@ class Table(StandIn):
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], by_operator: bool) -> Any:
         name = name_of(function)
-        if function is np.matmul:
+        if function in (np.matmul, np.linalg.matmul):
             return self._product(*args)
         if is_elementwise(function):
             return self._elementwise(function, args)
@@ -115,7 +115,7 @@ class Table(StandIn):
         if name == "cumsum" and self.ndim == 1 and len(args) == 1:
             return self._cumsum(**kwargs)
         is_delegated = name in _DELEGATED and (name == "clip" or not args or isinstance(args[0], Table))
-        if is_delegated or isinstance(getattr(function, "__self__", None), np.ufunc):
+        if is_delegated or of_ufunc(function):
             self._refuse(name)
         return dispatch(function, *plain((args, kwargs)))
 
@@ -166,9 +166,9 @@ class Table(StandIn):
             raise error(ValueError, f"a {self._kind.__name__} has no axis {axis!r}: convert it with .to_numpy()")
         return _AXES[axis]
 
-    def _reduced(self, name: str, axis: Any = 0, skipna: bool = True, **options: Any) -> Any:
-        if options.keys() - ({"ddof"} if name in ("var", "std") else set()):
-            self._refuse(f"{name} with {', '.join(options)}=")
+    def _reduced(self, name: str, axis: Any = 0, *rest: Any, skipna: bool = True, **options: Any) -> Any:
+        if rest or options.keys() - ({"ddof"} if name in ("var", "std") else set()):
+            self._refuse(f"{name} with these arguments")
         if axis is None and name in ("sum", "prod", "var", "std") and int(_pandas().__version__.split(".")[0]) < 3:
             axis = 0
         axis = None if axis is None else self._axis(axis)
@@ -231,12 +231,14 @@ class Table(StandIn):
     def _clip(self, lower: Any = None, upper: Any = None) -> Any:
         if not all(x is None or (isinstance(x, int | float) and x == x) for x in (lower, upper)):
             self._refuse("clip to anything but Python numbers")
+        if self.dtype.kind == "b":
+            self._refuse("clip of bools")
         if lower is not None and upper is not None and lower > upper:
             lower, upper = upper, lower
         return self._labelled(self._values().clip(lower, upper), self._axes)
 
     def _round(self, decimals: int = 0) -> Any:
-        return self._labelled(self._values().round(decimals), self._axes)
+        return self._around(self._values().round(decimals)) if self.dtype.kind != "b" else self._copy()
 
     def _isna(self) -> Any:
         return self._labelled(np.isnan(self._values()), self._axes)

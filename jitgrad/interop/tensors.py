@@ -6,13 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.interop.standin import StandIn, plain
+from jitgrad.interop.standin import StandIn, of_ufunc, plain
+from jitgrad.trace.advice import name_of
 from jitgrad.trace.operand import dispatch
 
 # Methods that mean what NumPy's do, or else that PyTorch lacks.
 _ALIKE = frozenset({"sum", "mean", "prod", "any", "all", "argmax", "argmin", "cumsum", "cumprod", "clip", "round"})
 _ALIKE |= {"reshape", "ravel", "squeeze", "swapaxes", "dot", "trace", "astype", "copy", "item", "tolist"}
 _ALIKE_WITHOUT_ARGUMENTS = frozenset({"max", "min", "flatten", "diagonal", "argsort"})
+# NumPy's functions that return a tensor when they are given one.
+_WRAPPING = frozenset({"clip", "round", "around", "squeeze", "transpose", "swapaxes", "moveaxis", "rollaxis"})
+_WRAPPING |= {"reshape", "repeat", "take", "delete", "insert", "diagflat", "real", "cumsum", "cumprod", "ptp"}
+_WRAPPING |= {"linalg.inv", "linalg.cholesky"}
 
 
 class Tensor(StandIn):
@@ -32,7 +37,9 @@ class Tensor(StandIn):
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any], by_operator: bool) -> Any:
         result = dispatch(function, *plain((args, kwargs)))
-        return self._result(result) if isinstance(function, np.ufunc) else result
+        name = name_of(function)
+        model = args[-1] if name == "linalg.solve" else args[0] if name in _WRAPPING and args else None
+        return self._result(result) if of_ufunc(function) or isinstance(model, Tensor) else result
 
     def _method(self, name: str, *args: Any, **kwargs: Any) -> Any:
         if name in ("std", "var") and len(args) <= 1 and not any(isinstance(x, bool) for x in args):

@@ -67,7 +67,8 @@ _BY_KEYWORD = {
 # The attributes that traced arrays lack, and that NumPy's, PyTorch's or JAX's have.
 ABSENT = {
     **dict.fromkeys(("base", "byteswap", "ctypes", "flags", "strides", "tobytes", "tofile"), _NO_MEMORY),
-    **{name: f"write np.{name}(x, ...)" for name in ("choose", "put")},
+    "put": "write np.put(x, indices, values)",
+    "choose": "write np.select(conditions, values)",
     **{name: REWRITES[name] for name in ("partition", "argpartition")},
     "compress": _KEEP_THE_SHAPE,
     "flat": "write x.ravel()",
@@ -133,6 +134,9 @@ def mismatched(
     original: Callable[..., Any], function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> TraceError | None:
     """The error for arguments that the traced form of a function does not take, if there are any."""
+    for x in args:
+        if not hasattr(x, "__array__") and (hasattr(x, "__array_priority__") or hasattr(x, "__array_ufunc__")):
+            return error(TraceError, f"a {type(x).__name__} cannot meet a traced array: make it a NumPy array first")
     signature = inspect.signature(function)
     try:
         signature.bind(*args, **kwargs)

@@ -20,6 +20,7 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 FUNCTIONS: dict[Callable[..., Any], Callable[..., Any]] = {}
 SPECIAL_UFUNCS: dict[str, Callable[..., Any]] = {}  # by name, so that the library that has them need not be imported
 BY_OPERATOR: dict[str, Any] = {}  # the keywords of an operator's call: to a matrix, `*` is not np.multiply
+IN_PLACE: dict[str, Any] = {}  # and those of `array += other`
 
 
 def implements(*originals: Callable[..., Any]) -> Callable[[Function], Function]:
@@ -113,7 +114,13 @@ def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
 def _operators(ufunc: np.ufunc) -> tuple[Callable[..., Any], ...]:
     """The plain, reflected and in-place forms of a binary operator."""
     plain = _operator(ufunc)
-    return plain, _operator(ufunc, reflected=True), lambda self, other: self._replaced(plain(self, other))
+
+    def in_place(self: Any, other: Any) -> Any:
+        if FOREIGN[type(other)] and not FOREIGN[type(self)] and self.shape:
+            return mixed(ufunc, (self, other), IN_PLACE)
+        return self._replaced(plain(self, other))
+
+    return plain, _operator(ufunc, reflected=True), in_place
 
 
 def _method(function: Any) -> Callable[..., Any]:

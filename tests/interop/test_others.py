@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 import jitgrad as jg
 from jitgrad import nn
 
-pytestmark = pytest.mark.filterwarnings("ignore:the matrix subclass")
+pytestmark = pytest.mark.filterwarnings("ignore:the matrix subclass", "ignore:__array_wrap__")
 
 rng = np.random.default_rng(0)
 T, SQUARE = rng.normal(size=(2, 3, 3))
@@ -47,13 +47,28 @@ def test_a_product_that_numpy_hands_over_as_a_ufunc_is_refused(transform):
         transform(lambda A: T * A)(A)
 
 
+def test_an_array_that_is_multiplied_in_place_by_a_matrix_stays_an_array(transform):
+    def function(t):
+        y = t + 1
+        y *= A
+        return y * y
+
+    assert_allclose(transform(function)(T), function(T))
+
+
+def test_a_polynomial_or_a_sparse_matrix_is_refused(transform):
+    for other in (np.polynomial.Polynomial(T[0]), pytest.importorskip("scipy.sparse").csr_matrix(T)):
+        with pytest.raises(jg.TraceError, match="cannot meet"):
+            transform(lambda t, other=other: t * other)(T)
+
+
 def test_a_variable_meets_a_matrix_outside_a_trace():
     assert_allclose(A * jg.Variable(T), A * T)
 
 
 def test_a_tensor_means_what_it_does_in_pytorch(transform, torch):
     def function(x):
-        return x.std(), (x * 2).var(0), x[0].std(), x.transpose(0, 1), x.max(), (x @ x).mean(1), x.numpy().std()
+        return x.std(), (x * 2).var(0), x[0].std(), x.transpose(0, 1), x.max(), np.clip(x, 0, 1).std(), x.numpy().std()
 
     x = torch.tensor(T)
     assert_all_close(transform(function)(x), function(x))

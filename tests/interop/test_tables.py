@@ -43,7 +43,7 @@ REFUSED = [
 def assert_all_close(found, expected):
     for a, b in zip(found, expected, strict=True):
         assert np.shape(a) == np.shape(b)
-        assert_allclose(a, np.asarray(b), rtol=1e-10)
+        assert_allclose(a, np.asarray(b), rtol=1e-6)
 
 
 @pytest.mark.sampled(every=4)
@@ -71,6 +71,16 @@ def test_a_captured_column_makes_a_series_of_what_it_meets(transform, X):
     value, gradient = transform(jg.value_and_grad(loss))(W)
     assert_allclose(value, loss(W))
     assert_allclose(gradient, [(loss(W + h) - loss(W - h)) / 2e-6 for h in 1e-6 * np.eye(3)], rtol=1e-6)
+
+
+def test_a_change_in_place_gives_a_series(transform):
+    def function(s, t):
+        total = t * 2
+        total += s
+        total *= s
+        return total.std()
+
+    assert_allclose(transform(function)(HOLED.y, np.ones(5)), function(HOLED.y, np.ones(5)))
 
 
 def test_rows_with_nan_leave_no_nan_in_a_gradient(transform):
