@@ -7,6 +7,7 @@ import os
 import threading
 from typing import Any
 
+from jitgrad.backends import toolchain
 from jitgrad.backends.interrupts import interrupt_deferred
 from jitgrad.errors import error
 
@@ -26,5 +27,5 @@ def require_known(name: str) -> None:
 @functools.cache
 def load(name: str) -> Any:
     """Imports a backend on first use, as each brings libraries that the others do not need."""
-    with preparing, interrupt_deferred():
+    with preparing, interrupt_deferred(), toolchain.importable():
         return importlib.import_module(f"jitgrad.backends.{name}")

@@ -7,28 +7,29 @@ everything is compiled afresh.
 
 import contextlib
 import hashlib
+import importlib.resources
 import itertools
 import os
 import re
 import stat
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterator
+from importlib.resources.abc import Traversable
 from pathlib import Path
 
 import platformdirs
 
+from jitgrad.backends import toolchain
 from jitgrad.backends.interrupts import interrupt_deferred
-from jitgrad.errors import PACKAGE
 
 LIMIT_BYTES = 256 << 20
 _CHECKSUM_BYTES = 32
 _WRITES_BETWEEN_TRIMS = 1000
 _DRAFT = "jitgrad-draft-"
 _OURS = re.compile(f"[0-9a-f]{{64}}|{_DRAFT}.*")
-_SHARED_SOURCES = "backends/*.py", "backends/native/*.py", "graph/*.py", "lower/layout.py"
 _writes = itertools.count()
-_digests: dict[tuple[str, ...], str] = {}
-_changed: list[tuple[str, ...]] = []
+_digests: dict[str, str] = {}
+_changed: list[str] = []
 
 
 def folder() -> Path:
@@ -47,23 +48,37 @@ def _private_folder() -> Path | None:
     return path if status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) else None
 
 
-def _digest(patterns: tuple[str, ...]) -> str:
-    files = sorted(path for pattern in patterns for path in Path(PACKAGE).glob(pattern))
-    return hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
+def _files(place: Traversable, skipped: Container[str]) -> Iterator[Traversable]:
+    """Python's files in a folder of the package, which may lie in a zip file or have been compiled in advance."""
+    for item in sorted(place.iterdir(), key=lambda item: item.name):
+        if item.name.endswith((".py", ".pyc")):
+            yield item
+        elif item.is_dir() and item.name not in skipped:
+            yield from _files(item, skipped)
+
+
+def _digest(backend: str) -> str:
+    package, skipped = importlib.resources.files("jitgrad"), {"__pycache__", "cpu", "cuda"} - {backend}
+    try:
+        files = [*_files(package / "backends", skipped), *_files(package / "graph", skipped)]
+        files += [x for x in _files(package / "lower", skipped) if x.name.startswith("layout.")]
+    except OSError:
+        files = []
+    # A frozen program may have no files to tell its version by. It then shares no entry.
+    return hashlib.sha256(b"".join(x.read_bytes() for x in files) or os.urandom(16)).hexdigest()
 
 
 def source_digest(backend: str) -> str:
     """A hash of the package's own files that a backend's kernels are made from, as they were when first asked for."""
-    patterns = f"backends/{backend}/**/*.py", *_SHARED_SOURCES
-    if patterns not in _digests:
-        _digests[patterns] = _digest(patterns)
-    return _digests[patterns]
+    if backend not in _digests:
+        _digests[backend] = _digest(backend)
+    return _digests[backend]
 
 
 def _edited() -> bool:
     """Whether those files have changed under this process, which may then have compiled either version."""
     if not _changed:
-        _changed.extend(patterns for patterns, digest in list(_digests.items()) if _digest(patterns) != digest)
+        _changed.extend(backend for backend, digest in list(_digests.items()) if _digest(backend) != digest)
     return bool(_changed)
 
 
@@ -119,7 +134,7 @@ def _stored(path: Path, name: str) -> bytes | None:
 
 
 def _name(key: str) -> str:
-    return hashlib.sha256(key.encode()).hexdigest()
+    return hashlib.sha256((key + toolchain.settings()).encode()).hexdigest()
 
 
 def awaits(key: str) -> bool:
@@ -133,9 +148,10 @@ def cached(key: str, build: Callable[[], bytes]) -> bytes:
     path, name = _private_folder(), _name(key)
     if path and (code := _stored(path, name)) is not None:
         return code
-    with interrupt_deferred():  # Numba would swallow it in some places, and in others be left half imported
+    # Numba would swallow an interrupt in some places, and in others be left half imported.
+    with interrupt_deferred(), toolchain.compiling():
         code = build()
         with contextlib.suppress(OSError):
-            if path and not _edited():
+            if path and not _edited() and toolchain.follows_settings():
                 _store(path / name, _checksum(name, code) + code)
     return code

@@ -11,7 +11,7 @@ from jitgrad.backends.cpu import blocks, pool
 
 
 def work_of_the_workers(function, x):
-    """Whether a call hands out any task, which it does by naming a row on a worker's seat."""
+    """Whether a call hands out any task, which it does by naming a row on a worker's queue."""
     pool.shared._words[2:, blocks.ROW] = pool.shared._state[blocks.NARROW_UNTIL] = 0
     return function(x), bool(pool.shared._words[2:, blocks.ROW].any())
 

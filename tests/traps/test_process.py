@@ -2,10 +2,13 @@
 
 import ast
 import atexit
+import builtins
 import contextlib
 import ctypes
 import errno
+import gc
 import importlib.metadata
+import importlib.resources
 import itertools
 import multiprocessing
 import os
@@ -24,11 +27,12 @@ from unittest import mock
 import numpy as np
 import pytest
 from backends.numerics import whole_numbers
-from isolation import TIMEOUT, finish, isolated, outcome, start
+from isolation import TIMEOUT, finish, isolated, outcome, python, start
 
 import jitgrad as jg
 from jitgrad.backends import cache
 from jitgrad.backends.cpu import blocks, loader, pool, table, target, tasks
+from jitgrad.errors import PACKAGE
 
 X = whole_numbers((300, 300), np.float32)
 
@@ -48,11 +52,16 @@ def fork():
     return child
 
 
+def copy_of_the_package(folder):
+    return shutil.copytree(PACKAGE, folder / "jitgrad", ignore=shutil.ignore_patterns("data", "__pycache__"))
+
+
 @pytest.fixture
 def package(tmp_path, monkeypatch):
     """A copy of the source, which the cache takes for the package's."""
-    copy = shutil.copytree(cache.PACKAGE, tmp_path / "copy", ignore=shutil.ignore_patterns("data", "__pycache__"))
-    for name, value in {"PACKAGE": copy, "_digests": {}, "_changed": []}.items():
+    copy = copy_of_the_package(tmp_path)
+    monkeypatch.setattr(importlib.resources, "files", lambda name: copy)
+    for name, value in {"_digests": {}, "_changed": []}.items():
         monkeypatch.setattr(cache, name, value)
     return copy
 
@@ -96,6 +105,70 @@ def test_nothing_is_stored_once_the_source_has_changed_under_the_process(empty_c
     for text in (original + "\n", original):
         helper.write_text(text)
         assert cache.cached(name, lambda: b"code") == b"code" and not cache.entries()
+
+
+def test_two_versions_in_zip_files_have_different_keys(tmp_path):
+    helper, digests = copy_of_the_package(tmp_path / "source") / "backends/native/vector.py", []
+    for version in ("first", "second"):
+        archive = shutil.make_archive(tmp_path / version, "zip", tmp_path / "source")
+        code = "from jitgrad.backends import cache; assert '.zip' in cache.__file__; print(cache.source_digest('cpu'))"
+        digests.append(finish(python("-P", "-c", code, PYTHONPATH=archive)))
+        helper.write_text(helper.read_text() + "\n")
+    assert digests[0] == cache.source_digest("cpu") != digests[1]
+
+
+@pytest.mark.parametrize(("name", "shared"), [("OPT", False), ("BOUNDSCHECK", False), ("DISABLE_JIT", True)])
+def test_settings_of_numba_that_change_code_have_entries_of_their_own(empty_cache, monkeypatch, name, shared):
+    with monkeypatch.context() as patch:
+        patch.setenv(f"NUMBA_{name}", "0")
+        assert cache.cached("a", lambda: b"first") == b"first"
+    assert cache.cached("a", lambda: b"second") == (b"first" if shared else b"second")
+
+
+def test_nothing_is_stored_while_a_program_has_assigned_to_numbas_configuration(empty_cache, monkeypatch):
+    cache.cached("a", bytes)
+    monkeypatch.setattr("numba.config.LOOP_VECTORIZE", 0)
+    assert cache.cached("b", lambda: b"code") == b"code" and len(cache.entries()) == 1
+
+
+def compile_in_an_odd_process():
+    def tagged(*args, original=print):
+        original("rank 0:", *args)
+
+    builtins.print = tagged
+    x = np.array([[3.0, 1.0], [1.0, 2.0]])
+    with mock.patch.object(cache, "cached", uncached_unless_the_runner):
+        found = jg.jit(lambda x: np.sort(np.linalg.cholesky(x @ x) + 1))(x)
+    np.testing.assert_allclose(found, np.sort(np.linalg.cholesky(x @ x) + 1))
+    print(sys.modules["numba"].config.DISABLE_JIT)
+
+
+def uncached_unless_the_runner(key, build, cached=cache.cached):
+    is_runner = any(key.endswith(repr(recipe)) for recipe in loader._RUNNER)
+    with contextlib.nullcontext() if is_runner else mock.patch.object(cache, "_private_folder", lambda: None):
+        return cached(key, build)
+
+
+def test_kernels_compile_with_print_replaced_and_numbas_jit_disabled():
+    assert isolated(compile_in_an_odd_process, NUMBA_DISABLE_JIT=1) == "rank 0: 1"
+
+
+def make_short_lived_functions():
+    def resident_after(count):
+        for _ in range(count):
+            jg.jit(np.negative)(np.ones(3))
+            gc.collect()
+        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+
+    resident_after(1)
+    gc.freeze()
+    before = resident_after(20)
+    assert resident_after(200) - before < 1 << 20
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_short_lived_functions_leave_no_memory_behind():
+    isolated(make_short_lived_functions)
 
 
 def fill_the_cache():
@@ -254,12 +327,12 @@ def test_a_compiled_function_can_be_sent_to_other_processes(method):
 
 def wait_for_sleep():
     square = parallel_square()
-    threads, seats = zip(*pool.shared._threads)
+    threads, queues = zip(*pool.shared._threads)
     clocks = [time.pthread_getcpuclockid(thread.ident) for thread in threads]
     for _ in range(3):
         before = None
         while before != (before := list(map(time.clock_gettime_ns, clocks))) or not all(
-            x[blocks.ASLEEP] for x in seats
+            x[blocks.ASLEEP] for x in queues
         ):
             time.sleep(0.05)
         np.testing.assert_array_equal(square(X), X @ X)
@@ -273,7 +346,7 @@ def stall_a_worker():
     """It stops in mid-task, as when it loses its core to another process or to a container's quota."""
     library = ctypes.CDLL(None)
     library.signal(signal.SIGHUP, library.sleep)  # a thread that gets signal 1 now sleeps for a second
-    table.RACED_CYCLES = 0  # or else it may find one thread quicker
+    table.AUTOTUNED_CYCLES = 0  # or else it may find one thread quicker
     square, state, x = parallel_square(), pool.shared._state, np.ones((1500, 1500), np.float32)
     ((worker, _),) = pool.shared._threads
     square.compile(x)

@@ -7,64 +7,18 @@ on the number of threads.
 import itertools
 import math
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
 from jitgrad.backends.attention import Sizes, dtypes_of, matrices_of, sizes_of
 from jitgrad.backends.cpu import blocks, loader, pool, target, tasks
+from jitgrad.backends.cpu.attention_blocks import PADDING, PITCH, Areas, Job, Task
 from jitgrad.lower.layout import ceiling, positions
 from jitgrad.lower.program import Routine
 
-PITCH = 256  # the bytes in a row of a tile of scores, which is square
-PADDING = 16  # features are padded to a multiple of this: whole vectors, and room for a register tile's spare rows
 _RESIDENT_BYTES = 512 << 10  # of a group of blocks, which stays in the second-level cache while the others pass by
 _LARGEST_GROUP = 8
 _CYCLES_PER_WEIGHT_VECTOR = 8  # apart from the products
-
-
-class Job(NamedTuple):
-    """The words go on with `Sizes`, `Areas`, and the slot and two strides of each matrix. Strides are in bytes."""
-
-    scale: int  # the bits of a float64
-    causal: int
-    group: int  # the number of queries, or in the backward pass of keys, that stay while the others pass by
-    starts: int  # a table of the offset of each matrix of each head
-    product: int
-    pack: int
-
-
-class Areas(NamedTuple):
-    """Offsets in the work memory. A `_t` marks blocks that are transposed, so have a column for each query."""
-
-    scores: int
-    slopes: int
-    bias: int
-    statistics: int
-    staging: int
-    q_t: int
-    totals_t: int  # of the output, or of the gradient of q
-    k: int
-    v: int
-    q: int
-    dout: int
-    dout_t: int
-    dk: int
-    dv: int
-
-
-class Task(NamedTuple):
-    """A task's box. Each range leaves out its last."""
-
-    first_head: int
-    last_head: int
-    first_query: int
-    last_query: int
-    first_key: int
-    last_key: int
-    for_queries: int = True  # whether it writes the gradient of q
-    for_keys: int = True  # and those of k and v
-    work: int = 0  # its own memory, if the thread's is too small
 
 
 def _areas(sizes: Sizes, block: int, backward: bool) -> tuple[Areas, int, int]:
@@ -133,8 +87,8 @@ def plan(routine: Routine, kept: blocks.Words) -> tasks.Kernel:
         strided += [access.memory.number, *(access.itemsize * stride for stride in access.strides[-2:])]
 
     described = " ".join(f"{name}:{dtype}" for name, dtype in dtypes.items())
-    code = loader.address(kept, "attention", described)
-    product, pack = (loader.address(kept, "attention", f"{name}:{dtypes['q']}") for name in ("product", "pack"))
+    code = loader.load("attention", described)
+    product, pack = (loader.load("attention", f"{name}:{dtypes['q']}") for name in ("product", "pack"))
     scale = int(np.float64(routine.options["scale"]).view(np.int64))
     job = Job(scale, causal, group * PITCH // itemsize, kept.data(starts), product, pack)
 

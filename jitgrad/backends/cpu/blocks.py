@@ -132,6 +132,27 @@ BOX_BYTES, A_BYTES, B_BYTES, C_BYTES, QUEUE_BYTES = 2048, 256 << 10, 512 << 10, 
 SCRATCH_BYTES = BOX_BYTES + A_BYTES + B_BYTES + C_BYTES + QUEUE_BYTES
 
 
+class RoutineJob(NamedTuple):
+    """A routine's words. They go on with the slot, offset and batch stride, in bytes, of four inputs and outputs."""
+
+    side: int  # the length of a row, or the side of a matrix
+    rows: int  # of the last input
+    columns: int
+    function: int  # LAPACK's, or zero for a matrix that is too small for it
+    vector_function: int  # for a right side that is one vector
+    set_threads: int
+    threads: int  # LAPACK's own
+    lower: int
+    transposed: int
+    unit: int
+    right: int
+    vectors: int
+    work_length: int  # in the first input's elements
+
+
+ARGUMENT_BYTES = 64  # at the start of its work memory, for the integers that LAPACK takes by address
+
+
 class Parameter(NamedTuple):
     form: int
     expected: int  # the object itself if static, or else its type
@@ -144,10 +165,10 @@ class Parameter(NamedTuple):
 STATIC, SCALAR, ARRAY = range(3)
 
 
-class Watch(NamedTuple):
+class GuardRow(NamedTuple):
     """A guard. `SAME_BYTES` compares `key` bytes at `owner` and `expected`, and `SAME_WORD` the word at `owner`.
 
-    `SKIP` passes over `key` watches if the word at `owner` is as expected. `NOTE`, the last of those, renews that.
+    `SKIP` passes over `key` rows if the word at `owner` is as expected. `NOTE`, the last of those, renews that.
     `SAME_ENTRY` is `SAME_ITEM` for a dict, which it first tries at `position`, with three words at `room` to work in.
     """
 
@@ -174,8 +195,8 @@ class Call(NamedTuple):
 
     parameters: int
     parameter_count: int
-    watches: int
-    watch_count: int
+    guards: int
+    guard_count: int
     results: int
     result_count: int
     single: int
@@ -190,7 +211,7 @@ class Call(NamedTuple):
     placings: int  # the moves that take the temporaries' slots from that one
     placing_count: int
     releases_gil: int
-    race: int  # zero, or the address of the words of one
+    autotuner: int  # zero, or the address of the words of one
     clock: int  # a word that is zero, or the address of `CLOCK_WORDS` for each row
     on_failure: int  # a Python function of the row's number, or of `REENTERED`, which raises unless it is a host call
     declined: int  # NotImplemented
@@ -206,16 +227,16 @@ REENTERED = -1
 WORKSPACE_WORDS = 5
 LOCK, HOLDER, WAITING, ARENA, NEXT_TASK = range(WORKSPACE_WORDS)
 
-# The words of a race between one thread and several. `RIVAL` is the other way's time during a trial, and else zero.
-CALLS_LEFT, INTERVAL, ALONE, BEST, RIVAL = range(5)
+# The words of an autotuner, which chooses between one thread and several. `OTHER_BEST` is zero outside a trial.
+CALLS_LEFT, INTERVAL, ALONE, BEST, OTHER_BEST = range(5)
 SHORTEST_INTERVAL = 16
-NEW_RACE = SHORTEST_INTERVAL, SHORTEST_INTERVAL, 0, 0, 0
+NEW_AUTOTUNER = SHORTEST_INTERVAL, SHORTEST_INTERVAL, 0, 0, 0
 
-# The words of the thread pool. A seat for each thread follows, on cache lines of its own; the caller's is first.
+# The words of the thread pool. A work queue for each thread follows, on its own cache lines; the caller's is first.
 GENERATION, SIZE, TAKEN, LAST_STALL, NARROW_UNTIL, STOPPING, WIDTH, PENALTY = range(8)
-SEAT_BYTES = 256
+WORK_QUEUE_BYTES = 256
 RANGE, UNFINISHED, ROW, SLOTS, TEAM, SCRATCH = range(6)
-ASLEEP, BELL = 16, 17  # on a line that is seldom written, so another thread reads them for free
+ASLEEP, SEMAPHORE = 16, 17  # on a line that is seldom written, so another thread reads them for free
 
 
 class Words:

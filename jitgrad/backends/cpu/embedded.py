@@ -62,8 +62,8 @@ def embedded(
         raise error(ValueError, "a step of DataParallel returns to Python for MPI, so Numba code cannot call it")
     executable, direct = Executable(program), loader.load("direct")  # memory of its own: no Python caller can hold it
     block, results = executable.direct_call(), program.of_kind("result")
-    _alive.append((executable, direct, block))
-    names: dict[str, Any] = {"np": np, "run": _NATIVE(direct.address), "block": block.ctypes.data}
+    _alive.append((executable, block))
+    names: dict[str, Any] = {"np": np, "run": _NATIVE(direct), "block": block.ctypes.data}
     inputs = [f"x{i}" for i, parameter in enumerate(parameters) if isinstance(parameter, Dynamic)]
     write = Writer()
     with write.block(f"def embedded({', '.join(f'argument{i}' for i in range(count))})"):

@@ -10,8 +10,8 @@ import numpy as np
 
 from jitgrad.backends import interface, preparing
 from jitgrad.backends.cpu import blocks, loader, pool
+from jitgrad.backends.cpu.guards import guard_rows
 from jitgrad.backends.cpu.table import Table
-from jitgrad.backends.cpu.watches import watches_of
 from jitgrad.backends.cpu.workspace import Workspace
 from jitgrad.backends.interface import Dynamic, Static
 from jitgrad.graph.node import Shape
@@ -36,7 +36,7 @@ def _method() -> tuple[int, blocks.Words]:
     """The address of the entry's PyMethodDef, and what keeps it valid. Racing threads may each get their own."""
     kept = blocks.Words()
     name = kept.data(np.frombuffer(b"run\0", np.uint8))
-    return kept.block([name, loader.address(kept, "entry"), _METH_FASTCALL, 0]), kept
+    return kept.block([name, loader.load("entry"), _METH_FASTCALL, 0]), kept
 
 
 def _array(kept: blocks.Words, shape: Shape, dtype: np.dtype) -> tuple[int, int, int]:
@@ -94,16 +94,16 @@ class Executable(interface.Executable):
     ) -> Callable[..., Any]:
         if self._table.staged:
             return interface.decline
-        return self._builtin(parameters, [*guards, *self._at_home()], single)
+        return self._builtin(parameters, [*guards, *self._on_host()], single)
 
-    def _at_home(self) -> list[Guard]:
+    def _on_host(self) -> list[Guard]:
         flags = [storage.on_device.view(np.uint8)[None] for storage in self._storages]
         return [Guard("bytes", flag, None, np.zeros_like(flag)) for flag in flags]
 
     def direct_call(self) -> np.ndarray:
         """The block that `native.entry.direct` takes. It is valid as long as this object."""
         self._prepare()
-        return self._call(self._direct, self._parameters, self._at_home(), single=False)
+        return self._call(self._direct, self._parameters, self._on_host(), single=False)
 
     def _builtin(
         self, parameters: Sequence[Dynamic | Static], guards: Sequence[Guard], single: bool
@@ -114,13 +114,13 @@ class Executable(interface.Executable):
     def _call(
         self, kept: blocks.Words, parameters: Sequence[Dynamic | Static], guards: Sequence[Guard], single: bool
     ) -> np.ndarray:
-        table, expected, watches = self._table, list(_expected(kept, parameters)), watches_of(kept, guards)
+        table, expected, watches = self._table, list(_expected(kept, parameters)), guard_rows(kept, guards)
         results = [blocks.Result(x.number, *_array(kept, x.shape, x.dtype)) for x in self.program.of_kind("result")]
         call = blocks.Call(
             parameters=kept.block(expected),
             parameter_count=len(expected),
-            watches=kept.block(watches),
-            watch_count=len(watches),
+            guards=kept.block(watches),
+            guard_count=len(watches),
             results=kept.block(results),
             result_count=len(results),
             single=single,
@@ -135,7 +135,7 @@ class Executable(interface.Executable):
             placings=table.placings,
             placing_count=table.placing_count,
             releases_gil=table.most_cycles > _GIL_CYCLES,
-            race=table.race,
+            autotuner=table.autotuner,
             clock=table.clock.address,
             on_failure=kept.object(table.on_stop),
             declined=id(NotImplemented),

@@ -36,7 +36,7 @@ class Planner:
         return self._matmul(instruction) if isinstance(instruction, Matmul) else self._fused(instruction)
 
     def _code(self, form: Form) -> int:
-        return loader.address(self._kept, "fused", source.source_of(form))
+        return loader.load("fused", source.source_of(form))
 
     def _fused(self, fused: Fused) -> Kernel:
         form = form_of(fused, target.current())
@@ -52,5 +52,5 @@ class Planner:
         batch = list(zip(matmul.a.strides[:-2], matmul.b.strides[:-2]))
         words = [*a, *b, len(batch), matmul.depth, *blocking, kept.block(streams), len(streams), *epilogue]
         words = [*blocks.Product._make(words), *(size * stride for pair in batch for stride in pair)]
-        code = loader.address(kept, "matmul", f"{matmul.dtype} {tuning.variant(matmul, target.current())}")
+        code = loader.load("matmul", f"{matmul.dtype} {tuning.variant(matmul, target.current())}")
         return Kernel(code, words, self._splitter.split(matmul, form))

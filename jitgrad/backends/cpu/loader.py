@@ -7,23 +7,23 @@ import itertools
 import os
 import subprocess
 import sys
-import weakref
 from typing import Any
 
 import llvmlite.binding as llvm
 
 from jitgrad.backends import cache, preparing
-from jitgrad.backends.cpu import blocks, target
+from jitgrad.backends.cpu import target
 
 SYMBOL = "jitgrad_kernel"
 _RUNNER = ("entry",), ("worker",)  # the recipes that every program needs
 
-_loaded: "weakref.WeakValueDictionary[tuple[str, ...], Code]" = weakref.WeakValueDictionary()
+# Code stays loaded, since LLVM keeps most of the memory of what it unloads, and takes more to load it again.
+_loaded: "dict[tuple[str, ...], Code]" = {}
 _numbers = itertools.count()
 
 
 class Code:
-    """A native function. Its memory is freed with this object."""
+    """A native function, which is valid as long as this object."""
 
     def __init__(self, image: bytes) -> None:
         builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(SYMBOL)
@@ -50,7 +50,7 @@ def _key(recipe: tuple[str, ...]) -> str:
 
 
 @functools.cache
-def _assistant() -> "subprocess.Popen[bytes] | None":
+def _helper_process() -> "subprocess.Popen[bytes] | None":
     """The runner takes as long to compile as a small model's kernels, so a second process caches it meanwhile."""
     is_python = os.path.basename(sys.executable or "").startswith("python")  # not a frozen or embedding program
     if not (is_python and (os.cpu_count() or 1) > 1 and cache.awaits(_key(_RUNNER[0]))):
@@ -74,19 +74,11 @@ def _compile(recipe: tuple[str, ...]) -> bytes:
     return target.machine(*target.current()[:3]).emit_object(module)
 
 
-def load(*recipe: str) -> Code:
-    """The function that a recipe names: `entry`, `worker`, `band`, `matmul` and a dtype, or `fused` and its source."""
+def load(*recipe: str) -> int:
+    """The address of what a recipe names, such as `entry`, `matmul` and a dtype, or `fused` and a source."""
     with preparing:
-        code = _loaded.get(recipe)
-        if code is None:
-            if (assistant := _assistant()) and recipe in _RUNNER:
-                assistant.wait()  # if it failed, this process compiles what is missing
-            code = _loaded[recipe] = Code(cache.cached(_key(recipe), lambda: _compile(recipe)))
-        return code
-
-
-def address(kept: blocks.Words, *recipe: str) -> int:
-    """The address of a recipe's function, which stays loaded as long as `kept` lives."""
-    code = load(*recipe)
-    kept.object(code)
-    return code.address
+        if recipe not in _loaded:
+            if (helper := _helper_process()) and recipe in _RUNNER:
+                helper.wait()  # if it failed, this process compiles what is missing
+            _loaded[recipe] = Code(cache.cached(_key(recipe), lambda: _compile(recipe)))
+        return _loaded[recipe].address

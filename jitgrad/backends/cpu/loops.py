@@ -137,7 +137,7 @@ class Loops:
         edges = itertools.pairwise(jump.rows * i // bands for i in range(bands + 1))
         boxes = self._kept.block(self._share(start, body, rows, range(*span)) for span in edges)
         words = self._kept.block(band._replace(preparation_count=len(copies)))
-        return blocks.Row(loader.address(self._kept, "band"), words, boxes, _SHARE_BYTES, tasks=bands, threads=1)
+        return blocks.Row(loader.load("band"), words, boxes, _SHARE_BYTES, tasks=bands, threads=1)
 
     def close(self, rows: list[blocks.Row], kernels: dict[int, Kernel], cycles: int) -> blocks.Row:
         """The row that ends the loop whose body, of this many cycles, is the last of `rows`. It fills in its start."""

@@ -3,7 +3,6 @@
 import atexit
 import contextlib
 import ctypes
-import functools
 import os
 import threading
 
@@ -13,7 +12,7 @@ from jitgrad.backends.cpu import blocks, loader
 from jitgrad.limits import core_quota
 from jitgrad.trace.variable import aligned_empty
 
-MOST_THREADS = 1024  # the seats never move, as programs hold their address
+MOST_THREADS = 1024  # the queues never move, as programs hold their address
 
 _new_lock = ctypes.PYFUNCTYPE(ctypes.c_void_p)(("PyThread_allocate_lock", ctypes.pythonapi))
 _acquire = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_int)(("PyThread_acquire_lock", ctypes.pythonapi))
@@ -35,7 +34,7 @@ class Pool:
     def __init__(self) -> None:
         self.limit = thread_count()  # for the programs that are planned from now on
         self._kept = blocks.Words()
-        words = aligned_empty((MOST_THREADS + 1, blocks.SEAT_BYTES // blocks.WORD), np.dtype(np.int64))
+        words = aligned_empty((MOST_THREADS + 1, blocks.WORK_QUEUE_BYTES // blocks.WORD), np.dtype(np.int64))
         self.address = self._kept.data(words)
         self._words, self._state = words, words[0]
         self._state[blocks.GENERATION] = 0
@@ -48,32 +47,28 @@ class Pool:
         generation = self._state[blocks.GENERATION] + 1
         self._words[...] = 0
         self._state[blocks.GENERATION], self._state[blocks.SIZE] = generation, 1
-        self._threads: list[tuple[threading.Thread, np.ndarray]] = []  # each with its seat
+        self._threads: list[tuple[threading.Thread, np.ndarray]] = []  # each with its queue
         self._lock = threading.Lock()
-
-    @functools.cached_property
-    def _worker(self) -> loader.Code:
-        return loader.load("worker")
 
     def grow(self, size: int) -> None:
         with self._lock:
             for number in range(self._state[blocks.SIZE], size):
-                seat = self._words[1 + number]
-                seat[blocks.SCRATCH] = self._kept.room(blocks.SCRATCH_BYTES)
-                seat[blocks.BELL] = bell = _new_lock()
-                _acquire(bell, 0)
-                work = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(self._worker.address)
+                queue = self._words[1 + number]
+                queue[blocks.SCRATCH] = self._kept.room(blocks.SCRATCH_BYTES)
+                queue[blocks.SEMAPHORE] = semaphore = _new_lock()
+                _acquire(semaphore, 0)
+                work = ctypes.CFUNCTYPE(None, ctypes.c_int64, ctypes.c_int64)(loader.load("worker"))
                 thread = threading.Thread(target=work, args=(self.address, number), name="jitgrad", daemon=True)
                 with contextlib.suppress(RuntimeError):  # the tasks of a thread that cannot start go to the others
                     thread.start()
-                self._threads.append((thread, seat))
+                self._threads.append((thread, queue))
                 self._state[blocks.SIZE] = number + 1
 
     def _stop(self) -> None:
         """No worker may still be spinning when the interpreter frees its code."""
         self._state[blocks.STOPPING] = 1
-        for thread, seat in self._threads:
-            while thread.is_alive() and not seat[blocks.ASLEEP]:
+        for thread, queue in self._threads:
+            while thread.is_alive() and not queue[blocks.ASLEEP]:
                 thread.join(0.001)
 
 

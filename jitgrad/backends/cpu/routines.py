@@ -2,7 +2,6 @@
 
 import itertools
 import math
-from typing import NamedTuple
 
 from jitgrad.backends.cpu import blocks, lapack, loader, pool, tasks
 from jitgrad.lower.layout import ceiling
@@ -11,27 +10,8 @@ from jitgrad.lower.program import Routine
 _LARGEST_OWN_SIDE = 12  # plain loops are quicker than a call to LAPACK, which also takes a lock
 _LAPACK_CYCLES_PER_THREAD = 250_000  # its threads wait for each other many times a call
 _MOST_CALLERS = 64  # OpenBLAS has buffers for no more
-ARGUMENT_BYTES = 64  # at the start of the work memory, for the integers that LAPACK takes by address
 _SORTED_BLOCK = 128  # keys: a whole number of the blocks of any target
 _LARGEST_INTEGER = 2**31 - 1
-
-
-class Job(NamedTuple):
-    """A routine's words. They go on with the slot, offset and batch stride, in bytes, of four inputs and outputs."""
-
-    side: int  # the length of a row, or the side of a matrix
-    rows: int  # of the last input
-    columns: int
-    function: int  # LAPACK's, or zero for a matrix that is too small for it
-    vector_function: int  # for a right side that is one vector
-    set_threads: int
-    threads: int  # LAPACK's own
-    lower: int
-    transposed: int
-    unit: int
-    right: int
-    vectors: int
-    work_length: int  # in the first input's elements
 
 
 def _needs(routine: Routine, side: int, itemsize: int) -> tuple[str, int, int, float]:
@@ -76,15 +56,15 @@ def plan(routine: Routine, kept: blocks.Words) -> tasks.Kernel:
     within = min(limit, int(math.sqrt(cycles / _LAPACK_CYCLES_PER_THREAD))) if calls else 1
     threads, within = (threads, 1) if threads >= within else (1, within)
     flags = [options.get(flag, False) for flag in ("lower", "transposed", "unit", "right", "vectors")]
-    words = [*Job._make([side, rows, columns, *functions, within, *flags, floats])]
+    words = [*blocks.RoutineJob._make([side, rows, columns, *functions, within, *flags, floats])]
     shapes = [*routine.shapes, *routine.made]
     for access, extent in zip(routine.accesses, shapes):
         words += [access.memory.number, access.itemsize * access.offset, access.itemsize * math.prod(extent) // batch]
     words += [0, 0, 0] * (4 - len(shapes))
 
-    work_bytes = ARGUMENT_BYTES + floats * dtype.itemsize + other_bytes
+    work_bytes = blocks.ARGUMENT_BYTES + floats * dtype.itemsize + other_bytes
     boxes: list[tuple[int, ...]] = [
         (*span, kept.room(work_bytes)) for span in itertools.pairwise(batch * i // threads for i in range(threads + 1))
     ]
-    code = loader.address(kept, "routine", f"{options.get('op', routine.name)} {dtype.name}")
+    code = loader.load("routine", f"{options.get('op', routine.name)} {dtype.name}")
     return tasks.Kernel(code, words, tasks.Split(boxes, threads, batch * cycles))

@@ -25,7 +25,7 @@ from jitgrad.lower.program import (
 )
 
 _ROW_CYCLES = 50
-RACED_CYCLES = 5_000_000  # a longer program is surely quicker on threads
+AUTOTUNED_CYCLES = 5_000_000  # a longer program is surely quicker on threads
 
 
 def _wave(split: tasks.Split) -> int:
@@ -95,7 +95,7 @@ class Table:
     def __init__(self, program: Program, workspace: Workspace) -> None:
         self._program, self.workspace = program, workspace
         self.kept = blocks.Words()
-        self._lent = blocks.Words()  # memory that belongs to others
+        self._borrowed = blocks.Words()  # memory that belongs to others
         self.staged: list[tuple[np.ndarray, np.ndarray]] = []  # clean copies of awkward captured arrays
         self.clock = Clock(program, self.kept)
         needs_scratch = any(isinstance(instruction, Matmul | Routine) for instruction in program.instructions)
@@ -106,7 +106,7 @@ class Table:
             rows.add(instruction)
         self.rows, self.threads = self.kept.block(rows.all), max((row.threads for row in rows.all), default=1)
         self.most_cycles = rows.cycles + rows.looped
-        self.race = self.kept.block(blocks.NEW_RACE) if self.most_cycles < RACED_CYCLES else 0
+        self.autotuner = self.kept.block(blocks.NEW_AUTOTUNER) if self.most_cycles < AUTOTUNED_CYCLES else 0
 
         self.arena_slot = rows.loops.slot_count  # the last
         self.slots = self.kept.block(self._addresses())
@@ -122,14 +122,14 @@ class Table:
         """The slots of what never moves. The native entry fills in the rest."""
         addresses = [0] * (self.arena_slot + 1)
         for buffer in self._program.of_kind("variable"):
-            addresses[buffer.number] = self._lent.data(buffer.origin._storage.host)
+            addresses[buffer.number] = self._borrowed.data(buffer.origin._storage.host)
         for buffer in self._program.of_kind("captured"):
             addresses[buffer.number] = self._readable(buffer.origin, buffer.dtype)
         return addresses
 
     def _readable(self, array: np.ndarray, dtype: np.dtype) -> int:
         if array.flags.c_contiguous and array.flags.aligned and array.dtype == dtype:
-            return self._lent.data(array)
+            return self._borrowed.data(array)
         self.staged.append((np.empty(array.shape, dtype), array))
         return self.kept.data(self.staged[-1][0])
 

@@ -133,7 +133,7 @@ class Splitter:
     def __init__(self, program: Program, target: Target, threads: int) -> None:
         self._target, self._threads = target, threads
         self._changing = {buffer for instruction in program.instructions for buffer in instruction.written}
-        self._homes: dict[Buffer, int] = {}  # the piece of each, where it was first used
+        self._first_pieces: dict[Buffer, int] = {}  # the piece of each, where it was first used
 
     def _uses(self, instruction: Fused | Matmul) -> Iterator[_Use]:
         def use(access: Access, shape: Shape, kept: tuple[int, ...], written: bool = False) -> Iterator[_Use]:
@@ -180,7 +180,7 @@ class Splitter:
             if use.written:
                 # Prefetchers run on past the end of a short piece, and take the lines that a neighbour is writing.
                 moved += share * min(1, OVERRUN_BYTES / piece) if 0 < piece < share else 0
-            elif not piece or not math.isclose(self._homes.get(use.buffer, piece), piece, rel_tol=0.1):
+            elif not piece or not math.isclose(self._first_pieces.get(use.buffer, piece), piece, rel_tol=0.1):
                 moved += share if use.buffer.kind == "variable" else share / 2  # an update must also take it back
         return cut.cycles + CYCLES_PER_THREAD * math.log2(cut.threads) + CYCLES_PER_MOVED_BYTE * moved
 
@@ -193,5 +193,5 @@ class Splitter:
         cut = min(cuts, key=lambda cut: self._cycles(uses, shape, cut)) if len(cuts) > 1 else cuts[0]
         for use in uses:
             if (piece := self._piece(use, shape, cut)) and 8 * use.nbytes >= use.buffer.nbytes:  # not a mere corner
-                self._homes.setdefault(use.buffer, piece)
+                self._first_pieces.setdefault(use.buffer, piece)
         return Split(_boxes(shape, cut.grains, cut.counts), cut.threads, cut.cycles * cut.threads)

@@ -57,8 +57,7 @@ def fence_everything(side):
             results = [empty(x.shape, x.dtype) for x in self.program.of_kind("result")]
             arrays = [*(fenced(x, side) for x in arguments), *results]
             addresses, block = np.array([*(x.ctypes.data for x in arrays), 0]), self.direct_call()
-            code = loader.load("direct")
-            direct = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(code.address)
+            direct = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(loader.load("direct"))
             assert direct(block.ctypes.data, addresses.ctypes.data) == 0
             return [x.copy()[()] for x in results]
 

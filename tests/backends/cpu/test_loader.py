@@ -13,12 +13,12 @@ def empty_cache(tmp_path, monkeypatch):
 
 
 def test_a_second_process_caches_the_runner_and_is_not_started_again():
-    assert loader._assistant.__wrapped__().wait() == 0
+    assert loader._helper_process.__wrapped__().wait() == 0
     assert len(cache.entries()) == 2
-    assert loader._assistant.__wrapped__() is None
+    assert loader._helper_process.__wrapped__() is None
 
 
 @pytest.mark.parametrize("executable", ["/usr/bin/an-application", "/missing/python3", "", None])
 def test_nothing_but_python_is_started(monkeypatch, executable):
     monkeypatch.setattr(sys, "executable", executable)
-    assert loader._assistant.__wrapped__() is None
+    assert loader._helper_process.__wrapped__() is None

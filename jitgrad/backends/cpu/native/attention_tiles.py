@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitgrad.backends.attention import Sizes
-from jitgrad.backends.cpu.attention import PADDING, PITCH, Areas, Job, Task
+from jitgrad.backends.cpu.attention_blocks import PADDING, PITCH, Areas, Job, Task
 from jitgrad.backends.cpu.native.intrinsics import indirect_call
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.native.vector import (

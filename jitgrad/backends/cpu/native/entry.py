@@ -20,9 +20,9 @@ from jitgrad.backends.cpu.blocks import (
     STATIC,
     WAITING,
     WORD,
+    GuardRow,
     Parameter,
     Result,
-    Watch,
 )
 from jitgrad.backends.cpu.native.intrinsics import (
     atomic_read,
@@ -42,9 +42,9 @@ from jitgrad.backends.native.vector import I32
 HEADER, TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__
 DATA, RANK, SHAPE, DESCRIPTOR, FLAGS = 0, 1, 2, 5, 6
 CONTIGUOUS_AND_ALIGNED = 0x101
-WATCH_WORDS, EXPECTED = len(Watch._fields), Watch._fields.index("expected")
+GUARD_WORDS, EXPECTED = len(GuardRow._fields), GuardRow._fields.index("expected")
 
-read_parameter, read_watch, read_result = reader(Parameter), reader(Watch), reader(Result)
+read_parameter, read_guard, read_result = reader(Parameter), reader(GuardRow), reader(Result)
 incref, decref = c_function("Py_IncRef"), c_function("Py_DecRef")
 get_attribute, get_item, get_length = map(c_function, ("PyObject_GetAttr", "PyObject_GetItem", "PyObject_Size"))
 new_tuple, new_int, call_with = map(c_function, ("PyTuple_New", "PyLong_FromSsize_t", "PyObject_CallOneArg"))
@@ -57,11 +57,11 @@ this_thread = c_function("PyThread_get_thread_ident")
 
 @native
 def holds(block: int) -> bool:
-    """Whether every watch finds what it expects."""
+    """Whether every guard finds what it expects."""
     call = read_call(block, 0)
     i = 0
-    while i < call.watch_count:
-        form, owner, key, expected, position, room = read_watch(call.watches, i)
+    while i < call.guard_count:
+        form, owner, key, expected, position, room = read_guard(call.guards, i)
         i += 1
         if form == SAME_ENTRY:
             words(room)[0] = position
@@ -78,7 +78,7 @@ def holds(block: int) -> bool:
             length, items = words(owner + HEADER)[0], words(owner + HEADER)[1]
             found = words(items)[key] if key < length else 0
         elif form == NOTE:
-            words(call.watches)[WATCH_WORDS * (i - key - 1) + EXPECTED] = words(owner)[0]  # in its `SKIP`
+            words(call.guards)[GUARD_WORDS * (i - key - 1) + EXPECTED] = words(owner)[0]  # in its `SKIP`
             continue
         elif form == SAME_BYTES:
             found = expected + memcmp(owner, expected, key)
@@ -115,7 +115,7 @@ def accepts(block: int, arguments: int, count: int) -> bool:
 
 
 @native
-def move_in(block: int) -> int:
+def attach_arena(block: int) -> int:
     """Readies the workspace, whose lock the caller holds, for a run of this program. Returns the arena's array."""
     call = read_call(block, 0)
     slots, workspace = words(call.slots), words(call.workspace)
@@ -175,7 +175,7 @@ def execute(block: int, arguments: int, items: int) -> bool:
 
 
 @native
-def take_turn(block: int) -> bool:
+def acquire(block: int) -> bool:
     """Takes the workspace's lock. If it returns False, a Python exception is set.
 
     A newcomer lets a waiting caller go first: otherwise a thread that steps in a loop, and gives up the GIL only while
@@ -202,16 +202,16 @@ def take_turn(block: int) -> bool:
 def direct(block: int, addresses: int) -> int:
     """The entry for native callers, which pass the addresses of the arguments and the results, and need no GIL.
 
-    Returns zero, or one if a Variable is not at home, or `~row` of a failed check, with its value in `addresses`.
+    Returns zero, or one if a Variable is on a GPU, or `~row` of a failed check, with its value in `addresses`.
     """
     call = read_call(block, 0)
-    for i in range(call.watch_count):
-        if words(read_watch(call.watches, i).owner)[0]:
+    for i in range(call.guard_count):
+        if words(read_guard(call.guards, i).owner)[0]:
             return 1
     generation = words(call.pool)[GENERATION]
     while atomic_swap(call.workspace + WORD * LOCK, generation) == generation:
         sched_yield()
-    move_in(block)
+    attach_arena(block)
     for i in range(call.parameter_count + call.result_count):
         words(call.slots)[i] = words(addresses)[i]
     number = 0
@@ -230,9 +230,9 @@ def entry(owner: int, arguments: int, count: int) -> int:
     if not accepts(block, arguments, count):
         incref(call.declined)
         return call.declined
-    if not take_turn(block):
+    if not acquire(block):
         return 0
-    arena = move_in(block)
+    arena = attach_arena(block)
     incref(arena)  # another thread may replace it with a larger one
     results = new_tuple(call.result_count)
     succeeded = results != 0 and execute(block, arguments, results + TUPLE_ITEMS)

@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from jitgrad.backends.cpu.blocks import WORD
+from jitgrad.backends.cpu.blocks import ARGUMENT_BYTES, WORD, RoutineJob
 from jitgrad.backends.cpu.native.intrinsics import (
     c_function,
     elements_of,
@@ -24,17 +24,16 @@ from jitgrad.backends.cpu.native.intrinsics import (
     words,
 )
 from jitgrad.backends.cpu.native.sorting import argsorter, sorter
-from jitgrad.backends.cpu.routines import ARGUMENT_BYTES, Job
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.native.vector import Value, builder, llvm_type
 
 Item = Callable[[int, int, int, int, int, int], None]  # of the job, the work memory, and four operands
 
-JOB_BYTES = WORD * len(Job._fields)
+JOB_BYTES = WORD * len(RoutineJob._fields)
 LETTER_L, LETTER_N, LETTER_U, LETTER_V = b"LNUV"
 ROW_MAJOR, PLAIN, UPPER, NOT_UNIT, LEFT = 101, 111, 121, 131, 141  # in CBLAS; each one's opposite comes next
 
-read_job, memcpy, memset = reader(Job), c_function("memcpy"), c_function("memset")
+read_job, memcpy, memset = reader(RoutineJob), c_function("memcpy"), c_function("memset")
 
 
 def _cumulate(dtype: np.dtype, multiplies: bool) -> Item:

@@ -1,12 +1,12 @@
 """The runner: walks a program's rows, and shares the large ones with the pool.
 
-The caller alone walks the program. For a parallel row it puts a range of tasks on each thread's seat. A thread claims
-a task by compare-and-swap, from the front of its own range or the back of another's, and only then reads what the
-task is. So a worker touches a program's memory only while it holds one of its tasks, and the caller waits for tasks,
-never for threads: one that is asleep or late just has its share taken.
+The caller alone walks the program. For a parallel row it puts a range of tasks on each thread's work queue. A thread
+claims a task by compare-and-swap, from the front of its own range or the back of another's, and only then reads what
+the task is. So a worker touches a program's memory only while it holds one of its tasks, and the caller waits for
+tasks, never for threads: one that is asleep or late just has its share taken.
 
-No word is written by all threads. The caller's stores to the seats overlap, sleepers are woken down a tree, and a
-worker looks at only a logarithmic number of other seats.
+No word is written by all threads. The caller's stores to the queues overlap, sleepers are woken down a tree, and a
+worker looks at only a logarithmic number of other queues.
 """
 
 import time
@@ -14,7 +14,6 @@ import time
 from jitgrad.backends.cpu.blocks import (
     ALONE,
     ASLEEP,
-    BELL,
     CLOCK_WORDS,
     COUNTED,
     IN_BAND,
@@ -28,7 +27,7 @@ from jitgrad.backends.cpu.blocks import (
     ROW,
     RUNS,
     SCRATCH,
-    SEAT_BYTES,
+    SEMAPHORE,
     SIZE,
     SLOTS,
     SPENT,
@@ -38,6 +37,7 @@ from jitgrad.backends.cpu.blocks import (
     UNFINISHED,
     WIDTH,
     WORD,
+    WORK_QUEUE_BYTES,
     Band,
     Call,
     Move,
@@ -46,6 +46,7 @@ from jitgrad.backends.cpu.blocks import (
     Share,
     Test,
 )
+from jitgrad.backends.cpu.native.autotuning import note_call
 from jitgrad.backends.cpu.native.intrinsics import (
     atomic_add,
     atomic_read,
@@ -61,7 +62,6 @@ from jitgrad.backends.cpu.native.intrinsics import (
     two_words,
     words,
 )
-from jitgrad.backends.cpu.native.race import note_call
 
 MONOTONIC = time.CLOCK_MONOTONIC
 SPINS_PER_LOOK = 256  # between looks at the clock
@@ -84,35 +84,35 @@ def now() -> int:
 
 
 @native
-def seat_of(pool: int, thread: int) -> int:
-    return pool + SEAT_BYTES * (1 + thread)
+def queue_of(pool: int, thread: int) -> int:
+    return pool + WORK_QUEUE_BYTES * (1 + thread)
 
 
 @native
 def wake_children(pool: int, thread: int, team: int) -> None:
     for child in range(2 * thread + 1, min(2 * thread + 3, team)):
-        seat = seat_of(pool, child)
-        if atomic_read(seat + WORD * ASLEEP) and atomic_swap(seat + WORD * ASLEEP, 0):
-            release_lock(words(seat)[BELL])
+        queue = queue_of(pool, child)
+        if atomic_read(queue + WORD * ASLEEP) and atomic_swap(queue + WORD * ASLEEP, 0):
+            release_lock(words(queue)[SEMAPHORE])
 
 
 @native
 def take_tasks(pool: int, thread: int, owner: int, scratch: int) -> int:
-    """Runs what is left on the owner's seat. Returns the size of the team if others may have tasks to spare."""
-    seat, others = seat_of(pool, owner), 0
+    """Runs what is left on the owner's queue. Returns the size of the team if others may have tasks to spare."""
+    queue, others = queue_of(pool, owner), 0
     while True:
-        tasks = atomic_read(seat + WORD * RANGE)
+        tasks = atomic_read(queue + WORD * RANGE)
         first, stop = tasks >> 32, tasks & 0xFFFFFFFF
         if first == stop:
             return others
-        if atomic_swap_if(seat + WORD * RANGE, tasks, tasks + (1 << 32) if thread == owner else tasks - 1):
-            row, team = read_row(words(seat)[ROW], 0), words(seat)[TEAM]
+        if atomic_swap_if(queue + WORD * RANGE, tasks, tasks + (1 << 32) if thread == owner else tasks - 1):
+            row, team = read_row(words(queue)[ROW], 0), words(queue)[TEAM]
             if thread == owner:
                 wake_children(pool, thread, team)
             task = first if thread == owner else stop - 1
-            invoke(row.kernel, row.words, words(seat)[SLOTS], row.boxes + task * row.box_bytes, scratch)
+            invoke(row.kernel, row.words, words(queue)[SLOTS], row.boxes + task * row.box_bytes, scratch)
             others = team if row.tasks > team else 0
-            atomic_add(seat + WORD * UNFINISHED, -1)
+            atomic_add(queue + WORD * UNFINISHED, -1)
 
 
 @native
@@ -125,7 +125,7 @@ def width_now(pool: int) -> int:
 
 @native
 def note_stall(pool: int, team: int, waited: int) -> None:
-    """A worker lost its core in mid-task. If that repeats, a quarter of the team sits out, for longer each time.
+    """A worker lost its core in mid-task. If that repeats, a quarter of the threads go unused, for longer each time.
 
     The first penalty is as short as the stall, so a passing disturbance costs little more than itself.
     """
@@ -143,16 +143,16 @@ def run_parallel(pool: int, address: int, begin: int, end: int, team: int, slots
     """Shares out some of a row's tasks, and returns when they are done."""
     start = now()
     for thread in range(team - 1, -1, -1):
-        seat = seat_of(pool, thread)
+        queue = queue_of(pool, thread)
         first, stop = begin + (end - begin) * thread // team, begin + (end - begin) * (thread + 1) // team
-        words(seat)[ROW], words(seat)[SLOTS], words(seat)[TEAM] = address, slots, team
-        words(seat)[UNFINISHED] = stop - first
-        publish(seat + WORD * RANGE, first << 32 | stop)
+        words(queue)[ROW], words(queue)[SLOTS], words(queue)[TEAM] = address, slots, team
+        words(queue)[UNFINISHED] = stop - first
+        publish(queue + WORD * RANGE, first << 32 | stop)
     for thread in range(team):
         take_tasks(pool, 0, thread, scratch)
     spins, waiting_since = 0, 0
     for thread in range(team):
-        while atomic_read(seat_of(pool, thread) + WORD * UNFINISHED):
+        while atomic_read(queue_of(pool, thread) + WORD * UNFINISHED):
             pause()
             spins += 1
             if spins == SPINS_PER_LOOK:
@@ -224,8 +224,8 @@ def run_rows(block: int, number: int) -> int:
     state, progress = words(call.pool), words(call.workspace)
     # The pool serves one caller at a time; any other works alone.
     width = width_now(call.pool) if 1 < call.threads <= state[SIZE] and not state[STOPPING] else 1
-    began = now() if call.race and width > 1 and number == 0 else 0
-    width = 1 if began and words(call.race)[ALONE] else width
+    began = now() if call.autotuner and width > 1 and number == 0 else 0
+    width = 1 if began and words(call.autotuner)[ALONE] else width
     shares = width > 1 and atomic_swap_if(call.pool + WORD * TAKEN, 0, 1)
     looped, stalled = 0, state[LAST_STALL]
     clock, timed, since = words(call.clock)[0], -1, 0
@@ -270,16 +270,16 @@ def run_rows(block: int, number: int) -> int:
     if shares:
         atomic_swap(call.pool + WORD * TAKEN, 0)
     if began and number == call.row_count:
-        note_call(call.race, now() - began)
+        note_call(call.autotuner, now() - began)
     return number
 
 
 def worker(pool: int, thread: int) -> int:
     """Spins while steps keep coming, yields its core when they pause, and then sleeps."""
-    seat = seat_of(pool, thread)
-    spins, idle_since, scratch = 0, 0, words(seat)[SCRATCH]
+    queue = queue_of(pool, thread)
+    spins, idle_since, scratch = 0, 0, words(queue)[SCRATCH]
     while True:
-        tasks = atomic_read(seat + WORD * RANGE)
+        tasks = atomic_read(queue + WORD * RANGE)
         if tasks >> 32 != tasks & 0xFFFFFFFF:
             team, distance = take_tasks(pool, thread, thread, scratch), 1
             while distance < team:
@@ -297,8 +297,8 @@ def worker(pool: int, thread: int) -> int:
             idle = now() - idle_since
             if idle > SLEEP_AFTER:
                 # A task that arrives just now is missed, and its caller takes it back.
-                atomic_swap(seat + WORD * ASLEEP, 1)
-                acquire_lock(words(seat)[BELL], 1)
+                atomic_swap(queue + WORD * ASLEEP, 1)
+                acquire_lock(words(queue)[SEMAPHORE], 1)
                 spins = 0
             elif idle > YIELD_AFTER:
                 sched_yield()

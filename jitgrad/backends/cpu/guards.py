@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.backends.cpu import blocks
-from jitgrad.backends.cpu.blocks import WORD, Watch
+from jitgrad.backends.cpu.blocks import WORD, GuardRow
 from jitgrad.trace.guards import Guard
 
 _FIELDS = object.__basicsize__  # where a cell's contents, a list's length and a dict's length are
@@ -61,48 +61,48 @@ def _dict_of(guard: Guard) -> tuple[dict[Any, Any], int] | None:
     return (own, pointer) if type(own) is dict and own.get(name, _MISSING) is guard.expected else None
 
 
-def _alone(kept: blocks.Words, guard: Guard) -> list[Watch]:
+def _alone(kept: blocks.Words, guard: Guard) -> list[GuardRow]:
     if guard.kind == "bytes":
         start, (pieces, length) = kept.data(guard.owner), guard.owner.shape
         if (pieces, length, start % WORD) == (1, WORD, 0):
-            return [Watch(blocks.SAME_WORD, start, 0, _word(guard.expected.ctypes.data))]
+            return [GuardRow(blocks.SAME_WORD, start, 0, _word(guard.expected.ctypes.data))]
         copy, step = kept.data(guard.expected), guard.owner.strides[0]
-        return [Watch(blocks.SAME_BYTES, start + i * step, length, copy + i * length) for i in range(pieces)]
+        return [GuardRow(blocks.SAME_BYTES, start + i * step, length, copy + i * length) for i in range(pieces)]
     owner, is_list = kept.object(guard.owner), type(guard.owner) is list
     if guard.kind == "length":
         form, place = (blocks.SAME_WORD, owner + _FIELDS) if is_list else (blocks.SAME_LENGTH, owner)
-        return [Watch(form, place, 0, guard.expected)]
+        return [GuardRow(form, place, 0, guard.expected)]
     expected = kept.object(guard.expected)
     if isinstance(guard.owner, types.CellType):
-        return [Watch(blocks.SAME_WORD, owner + _FIELDS, 0, expected)]
+        return [GuardRow(blocks.SAME_WORD, owner + _FIELDS, 0, expected)]
     if is_list:
-        return [Watch(blocks.SAME_ELEMENT, owner, guard.key, expected)]
+        return [GuardRow(blocks.SAME_ELEMENT, owner, guard.key, expected)]
     form = blocks.SAME_ATTRIBUTE if guard.kind == "attribute" else blocks.SAME_ITEM
-    return [Watch(form, owner, kept.object(guard.key), expected)]
+    return [GuardRow(form, owner, kept.object(guard.key), expected)]
 
 
-def _in_dict(kept: blocks.Words, own: dict[Any, Any], guards: Sequence[Guard]) -> list[Watch]:
-    """The watches of guards that one dict decides."""
+def _in_dict(kept: blocks.Words, own: dict[Any, Any], guards: Sequence[Guard]) -> list[GuardRow]:
+    """The rows of guards that one dict decides."""
     address, room = kept.object(own), kept.data(np.zeros(3, np.int64))
     entries = {key: (position, key) for position, key in enumerate(own)}  # the dict's own key, not an equal one
-    watches = []
+    rows = []
     for guard in guards:
         kept.object(guard.owner)
         if guard.kind == "length":
-            watches.append(Watch(blocks.SAME_WORD, address + _FIELDS, 0, guard.expected))
+            rows.append(GuardRow(blocks.SAME_WORD, address + _FIELDS, 0, guard.expected))
         else:
             position, key = entries.get(guard.key, (0, guard.key))
             key, expected = kept.object(key), kept.object(guard.expected)
-            watches.append(Watch(blocks.SAME_ENTRY, address, key, expected, position, room))
+            rows.append(GuardRow(blocks.SAME_ENTRY, address, key, expected, position, room))
     if not _VERSIONED:
-        return watches
-    version, span = address + _VERSION, len(watches) + 1
-    return [Watch(blocks.SKIP, version, span, -1), *watches, Watch(blocks.NOTE, version, span, 0)]
+        return rows
+    version, span = address + _VERSION, len(rows) + 1
+    return [GuardRow(blocks.SKIP, version, span, -1), *rows, GuardRow(blocks.NOTE, version, span, 0)]
 
 
-def watches_of(kept: blocks.Words, guards: Sequence[Guard]) -> list[Watch]:
+def guard_rows(kept: blocks.Words, guards: Sequence[Guard]) -> list[GuardRow]:
     """Rows that pass only while all the guards hold. `kept` keeps alive what they point to."""
-    watches: list[Watch] = []
+    rows: list[GuardRow] = []
     groups: dict[int, tuple[dict[Any, Any], list[Guard]]] = {}
     pointers: dict[int, int] = {}
     for guard in guards:
@@ -111,6 +111,6 @@ def watches_of(kept: blocks.Words, guards: Sequence[Guard]) -> list[Watch]:
             groups.setdefault(id(own), (own, []))[1].append(guard)
             pointers[pointer] = id(own)
         else:
-            watches += _alone(kept, guard)
-    watches += [Watch(blocks.SAME_WORD, pointer, 0, own) for pointer, own in pointers.items() if pointer]
-    return watches + [watch for group in groups.values() for watch in _in_dict(kept, *group)]
+            rows += _alone(kept, guard)
+    rows += [GuardRow(blocks.SAME_WORD, pointer, 0, own) for pointer, own in pointers.items() if pointer]
+    return rows + [row for group in groups.values() for row in _in_dict(kept, *group)]
