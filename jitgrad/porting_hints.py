@@ -1,13 +1,23 @@
 """What to write in place of the names that PyTorch, TensorFlow and JAX have."""
 
 import sys
+from typing import Any, NoReturn
 
 from jitgrad import nn, optim, random
-from jitgrad.errors import explain_absence
+from jitgrad.errors import error, explain_absence
+from jitgrad.trace.variable import Variable
 
 _TRAIN = "write step = optimizer.minimize(loss), and then step(x, y) takes the gradients and applies them"
 _DEVICE = 'Variables follow the backend that uses them: pass backend="cuda" when compiling'
 
+
+def _refuse_data(*operands: Any) -> NoReturn:
+    advice = "write v.assign(x) or jg.stop_gradient(v), or make it an nn.Parameter"
+    raise error(AttributeError, f"a plain Variable has no `data`: {advice}")
+
+
+# With a setter, since `v.data = x` would otherwise only add an attribute.
+Variable.data = property(_refuse_data, _refuse_data)  # type: ignore[attr-defined]
 explain_absence(optim.Optimizer, dict.fromkeys(("step", "zero_grad"), _TRAIN))
 explain_absence(nn.Module, {"zero_grad": _TRAIN, "cuda": _DEVICE, "cpu": _DEVICE})
 explain_absence(

@@ -4,6 +4,7 @@ In PyTorch, `w.data` and its views share the memory of `w` until `w.data = x` gi
 memory never moves, so that assignment gives the earlier `data` a copy of the old values instead.
 """
 
+import functools
 import operator
 import weakref
 from collections.abc import Callable
@@ -36,7 +37,10 @@ class _Links:
 
     def __init__(self) -> None:
         self.alive: weakref.WeakSet[_Link] = weakref.WeakSet()
-        self.version = Variable(0, trainable=False)
+
+    @functools.cached_property
+    def version(self) -> Variable:
+        return Variable(0, trainable=False)
 
 
 _links: dict[int, _Links] = {}  # by id, and not an attribute, which copies and pickles would take along
@@ -182,7 +186,7 @@ class WithData(Variable):
         if moved:
             old = self.data.copy() if compiling else Variable(self.data.numpy(), trainable=False)
         self.assign(value)
-        links.version += 1
+        links.version.assign(links.version + 1)
         for link in moved:
             links.alive.remove(link)
             link.source, link.version = old, None

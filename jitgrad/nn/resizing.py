@@ -73,11 +73,15 @@ def interpolate(
         raise error(ValueError, f"align_corners is for the linear modes, not {mode!r}")
     # Last axis first: it is the slowest to gather along, and when growing, the array is then still small.
     for axis, (new, step) in reversed(list(enumerate(_targets(space, size, scale_factor), 2))):
-        if linear:
-            x = _linear(x, axis, new, step, bool(align_corners))
+        if linear:  # as in PyTorch, a factor too small to change the length changes nothing
+            x = _linear(x, axis, new, 1 if new == x.shape[axis] else step, bool(align_corners))
         else:
             x = _nearest(x, axis, new, step, 0.5 if mode == "nearest-exact" else 0)
     return x
+
+
+def _cropped(x: Any, pairs: list[tuple[int, int]]) -> Any:
+    return x[tuple(slice(max(-before, 0), max(n + min(after, 0), 0)) for n, (before, after) in zip(x.shape, pairs))]
 
 
 @recorded
@@ -96,8 +100,9 @@ def pad(x: Any, pad: Sequence[int], mode: str = "constant", value: float | None 
     if any(length + sum(pair) < 0 for length, pair in zip(x.shape, pairs)):
         raise error(ValueError, f"pad {tuple(pad)} crops more than shape {x.shape} has")
     options: Any = {"constant_values": value or 0} if mode == "constant" else {"mode": PAD_MODES[mode]}
-    x = np.pad(x, np.maximum(pairs, 0), **options)
-    return x[tuple(slice(max(-before, 0), n + min(after, 0)) for n, (before, after) in zip(x.shape, pairs))]
+    if mode == "circular":  # PyTorch wraps what is left after cropping, but reflects the whole
+        return np.pad(_cropped(x, pairs), np.maximum(pairs, 0), **options)
+    return _cropped(np.pad(x, np.maximum(pairs, 0), **options), pairs)
 
 
 class Upsample(Module):

@@ -172,3 +172,20 @@ def test_copies_keep_their_values():
     w.data += 1
     for x in copies:
         np.testing.assert_array_equal(x, START)
+
+
+def test_it_serves_as_an_argument_and_inside_transforms(transform):
+    w = nn.Parameter(START)
+
+    def loss(w, x):
+        rows = jg.vmap(lambda row: (row * w.data[0] * w[1]).sum())(x)
+        total, _ = jg.scan(lambda total, y: (total + y * w.data.sum(), None), np.float64(0), rows)
+        return total + jg.checkpoint(lambda y: (y * w.data).sum())(w)
+
+    expected = START + np.outer([0, 1], START.sum() * START[0] * START.sum(0))
+    np.testing.assert_allclose(transform(lambda x: jg.grad(loss)(w, x))(w.data), expected)
+
+
+def test_a_plain_variable_refuses_it():
+    with pytest.raises(AttributeError, match="assign"):
+        jg.Variable(START).data = 0

@@ -288,3 +288,17 @@ def test_escape_characters_in_names_stay_text():
     for text in (str(program), program.details(), str(step.profile(x)), program.draw().dot, str(caught.value)):
         assert text.replace("\n", "").isprintable()
     assert r"a\x1b[2J" in str(program)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("pad", {"pad": (1, -2, -1, 3), "mode": "circular"}),
+        ("pad", {"pad": (3, -2, -1, 3), "mode": "reflect"}),
+        ("interpolate", {"scale_factor": 1.15, "mode": "bilinear"}),
+    ],
+)
+def test_resizing_at_its_edges_is_pytorchs(torch, name, options):
+    x = normal(1, 2, 5, 8)
+    expected = getattr(torch.nn.functional, name)(torch.tensor(x), **options)
+    np.testing.assert_allclose(getattr(nn, name)(x, **options), expected)
