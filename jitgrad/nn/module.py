@@ -219,7 +219,7 @@ class Module(Holder):
         for name, parameter in _once(self._variables(("parameter",), recurse)):
             # An optimizer that is given `parameters()` saves its state under these names. The outermost Module's wins.
             if name.count(".") >= getattr(parameter, "_name", "").count("."):
-                parameter._name = name  # type: ignore[attr-defined]
+                parameter._name = name
             yield name, parameter
 
     def parameters(self, recurse: bool = True) -> Iterator[Variable]:

@@ -22,12 +22,14 @@ from jitgrad.nn.windows import (
     places,
     windows,
 )
+from jitgrad.trace.functions.indexing import along
 from jitgrad.trace.functions.reductions import floating
 from jitgrad.trace.stable import named, overridable
 
 Output = int | None | tuple[int | None, ...]  # None keeps an axis as it is
 
-_LONGEST_VIEWED = 8
+_MOST_STEPS = 16  # along one axis, for a gradient that takes an instruction for each
+_MOST_OVERLAP = 64  # windows that hold one element; a view's gradient may store that many copies of the input
 
 
 def _geometry(x: Any, size: Sizes, stride: Sizes | None, padding: Sizes, dilation: Sizes, ceil_mode: bool) -> Geometry:
@@ -102,10 +104,11 @@ def _pooled(image: Any, geometry: Geometry, reduction: _Reduction) -> Any:
     The gradient of a view of windows takes a step for each window or each place in one, so many long windows are
     reduced an axis at a time. The last axis goes first, which keeps the first of equal maxima first.
     """
-    if all(min(axis.size, axis.windows) <= _LONGEST_VIEWED for axis in geometry):
+    overlap = math.prod(axis.size * axis.windows / max(axis.length, 1) for axis in geometry)
+    if overlap <= _MOST_OVERLAP and all(min(axis.size, axis.windows) <= _MOST_STEPS for axis in geometry):
         return reduction.over(windows(image, geometry, reduction.neutral), places(geometry))
-    # One more stride of padding completes the last block.
-    y: Any = padded(image, [(x.before, max(x.after, 0) + x.stride - 1) for x in geometry], reduction.neutral)
+    widths = [(x.before, max(x.after + -x.span % x.stride, 0)) for x in geometry]  # which complete the last block
+    y: Any = padded(image, widths, reduction.neutral)
     for i, axis in reversed(list(enumerate(geometry, 1))):
         y = np.moveaxis(y, i, 0)
         if axis.dilation == 1:
@@ -143,8 +146,19 @@ def _avg_pool(
     return channels_first(_pooled(image, geometry, _SUM) / divisor, x)
 
 
+def _uneven_means(x: Any, axis: int, count: int) -> Any:
+    """Window `i` runs from `floor(i * length / count)` to `ceil((i + 1) * length / count)`."""
+    length, trailing = x.shape[axis], (1,) * (x.ndim - axis - 1)
+    starts, stops = np.arange(count) * length // count, -(-np.arange(1, count + 1) * length // count)
+    if count <= _MOST_STEPS:  # a few slices are quicker than a gather
+        return np.stack([x[along(axis, span)].mean(axis) for span in map(slice, starts, stops)], axis)
+    index = starts[:, None] + np.arange((stops - starts).max())
+    inside = (index < stops[:, None]).reshape(index.shape + trailing)
+    totals = np.where(inside, np.take(x, np.minimum(index, length - 1), axis), 0).sum(axis + 1)
+    return totals / (stops - starts).astype(x.dtype).reshape(count, *trailing)
+
+
 def _adaptive(name: str, rank: int, x: Any, output: Output) -> Any:
-    """Window `i` of `n` runs from `floor(i * length / n)` to `ceil((i + 1) * length / n)`."""
     x = floating(x)
     y: Any = channels_last(name, x, rank)
     lengths = y.shape[1:-1]
@@ -155,12 +169,8 @@ def _adaptive(name: str, rank: int, x: Any, output: Output) -> Any:
         raise error(ValueError, f"{name} cannot average an input of shape {x.shape}")
     if all(length % count == 0 for length, count in zip(lengths, counts)):
         return _avg_pool(rank, x, [n // count for n, count in zip(lengths, counts)], None, 0, False, True, None)
-    for axis, (length, count) in enumerate(zip(lengths, counts), 1):
-        starts, stops = np.arange(count) * length // count, -(-np.arange(1, count + 1) * length // count)
-        index, trailing = starts[:, None] + np.arange((stops - starts).max()), (1,) * (y.ndim - axis - 1)
-        inside = (index < stops[:, None]).reshape(index.shape + trailing)
-        totals = np.where(inside, np.take(y, np.minimum(index, length - 1), axis), 0).sum(axis + 1)
-        y = totals / (stops - starts).astype(x.dtype).reshape(count, *trailing)
+    for axis, count in enumerate(counts, 1):
+        y = _uneven_means(y, axis, count)
     return channels_first(y, x)
 
 

@@ -272,7 +272,7 @@ def _by_name(names: list[str], saved: list[Entry]) -> list[Entry]:
     """The entries in the order of the names. Equal names keep their order, and so do entries with other names."""
     saved_names = [entry.name for entry in saved]
     if sorted(names) == sorted(saved_names):
-        candidates = collections.defaultdict(collections.deque[Entry])
+        candidates: dict[str, collections.deque[Entry]] = collections.defaultdict(collections.deque)
         for entry in saved:
             candidates[entry.name].append(entry)
         return [candidates[name].popleft() for name in names]

@@ -53,16 +53,16 @@ def test_batch_norm_refuses_statistics_in_pytorchs_places():
 POOLS = [
     ("avg_pool1d", (100,), (30, 1), {}),
     ("avg_pool1d", (103,), (21, 4, 7), {"ceil_mode": True, "count_include_pad": False}),
-    ("avg_pool1d", (200,), (10, 13), {}),
-    ("avg_pool1d", (121,), (12,), {}),
-    ("avg_pool2d", (20, 40), ((3, 11), (2, 3), 1), {"ceil_mode": True}),
+    ("avg_pool1d", (500,), (20, 23), {}),
+    ("avg_pool1d", (401,), (20,), {}),
+    ("avg_pool2d", (20, 80), ((3, 19), (2, 3), 1), {"ceil_mode": True}),
     ("max_pool1d", (100,), (31, 1, 5), {}),
-    ("max_pool1d", (100,), (10, 3, 2, 4), {"ceil_mode": True}),
-    ("max_pool1d", (150,), (25, 10), {"ceil_mode": True}),
+    ("max_pool1d", (150,), (18, 3, 2, 4), {"ceil_mode": True}),
+    ("max_pool1d", (250,), (25, 10), {"ceil_mode": True}),
     ("max_pool2d", (20, 24), (13, 1, 6), {}),
-    ("max_pool2d", (30, 9), ((9, 2), (2, 5), 0, (2, 1)), {}),
+    ("max_pool2d", (80, 9), ((17, 2), (2, 5), 0, (2, 1)), {}),
     ("adaptive_avg_pool1d", (300,), (101,), {}),
-    ("adaptive_avg_pool2d", (7, 5), ((3, 8),), {}),
+    ("adaptive_avg_pool2d", (7, 5), ((3, 18),), {}),
 ]
 
 
@@ -107,7 +107,7 @@ def test_nan_and_infinity_stay_in_their_own_windows():
     x[0, 0, [0, 99]] = np.inf, np.nan
     for pool in (nn.avg_pool1d, nn.max_pool1d):
         np.testing.assert_array_equal(pool(x, 20, 1)[0, 0], [np.inf, *[1] * 79, np.nan])
-    np.testing.assert_array_equal(nn.adaptive_avg_pool1d(x, 7)[0, 0], [np.inf, *[1] * 5, np.nan])
+    np.testing.assert_array_equal(nn.adaptive_avg_pool1d(x, 17)[0, 0], [np.inf, *[1] * 15, np.nan])
 
 
 def incremented(step):
