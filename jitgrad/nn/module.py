@@ -81,6 +81,16 @@ def _once(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
             yield name, item
 
 
+def _label(named: Iterable[tuple[str, Any]]) -> None:
+    """Leaves each parameter its name, under which an optimizer that is given only parameters saves their state.
+
+    The longest path wins, which is the outermost Module's, and of a tied parameter's names the same in any order.
+    """
+    for name, parameter in sorted(named, key=lambda pair: pair[0]):
+        if name.count(".") >= getattr(parameter, "_name", "").count("."):
+            parameter._name = name
+
+
 def _listed(keys: list[str]) -> str:
     more = len(keys) - _MOST_KEYS_SHOWN
     return ", ".join(map(repr, keys[:_MOST_KEYS_SHOWN])) + (f" and {more} more" if more > 0 else "")
@@ -200,15 +210,20 @@ class Module(Holder):
 
     def named_modules(self) -> Iterator[tuple[str, "Module"]]:
         """This Module and each one below it, once, with its dotted name."""
+        _label(self._variables(("parameter",)))
         return _once(self._walk())
 
     def modules(self) -> Iterator["Module"]:
         """This Module and each one below it, once."""
         return (module for _, module in self.named_modules())
 
+    def _children(self) -> Iterator[tuple[str, "Module"]]:
+        return _once((name, x) for name, x in self._members() if isinstance(x, Module) and x is not self)
+
     def named_children(self) -> Iterator[tuple[str, "Module"]]:
         """Each Module directly below this one, once, with its name."""
-        return _once((name, x) for name, x in self._members() if isinstance(x, Module) and x is not self)
+        _label(self._variables(("parameter",)))
+        return self._children()
 
     def children(self) -> Iterator["Module"]:
         """Each Module directly below this one, once."""
@@ -216,11 +231,9 @@ class Module(Holder):
 
     def named_parameters(self, recurse: bool = True) -> Iterator[tuple[str, Variable]]:
         """Each parameter, frozen or not, with its dotted name. A tied one comes once, under its first name."""
-        for name, parameter in _once(self._variables(("parameter",), recurse)):
-            # An optimizer that is given `parameters()` saves its state under these names. The outermost Module's wins.
-            if name.count(".") >= getattr(parameter, "_name", "").count("."):
-                parameter._name = name
-            yield name, parameter
+        named = list(self._variables(("parameter",), recurse))
+        _label(named)
+        return _once(named)
 
     def parameters(self, recurse: bool = True) -> Iterator[Variable]:
         """Each parameter, frozen or not, once."""
@@ -241,7 +254,7 @@ class Module(Holder):
         def visit(module: Module) -> None:
             if id(module) not in seen:
                 seen.add(id(module))
-                for child in module.children():
+                for _, child in module._children():
                     visit(child)
                 function(module)
 
@@ -255,7 +268,7 @@ class Module(Holder):
         if not vars(self).get("_switching"):  # a child may refer back to its parent
             self.training, self._switching = mode, True
             try:
-                for child in self.children():
+                for _, child in self._children():
                     child.train(mode)
             finally:
                 del vars(self)["_switching"]

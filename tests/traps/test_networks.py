@@ -205,6 +205,7 @@ def trained(model, optimizer):
 LISTINGS = [
     lambda model: model,
     lambda model: model.parameters(),
+    lambda model: [{"params": child.parameters()} for child in model.children()],
     lambda model: model.named_parameters(),
     lambda model: collections.OrderedDict(model.named_children()),
     lambda model: [{"params": [p for p in model.parameters() if p.ndim == n]} for n in (1, 2)],
@@ -218,6 +219,15 @@ def test_optimizer_state_follows_the_names(listed):
     weights = trained(first, optimizer)
     resumed.load_state_dict(optimizer.state_dict())
     second.load_state_dict(weights)
+    np.testing.assert_equal(trained(second, resumed), trained(first, optimizer))
+
+
+def test_state_follows_a_tied_parameter():
+    first, second = Pair("ab"), Pair("ba")
+    first.b.weight, second.b.weight = first.a.weight, second.a.weight
+    optimizer, resumed = optim.Adam(first, lr=0.1), optim.Adam(second, lr=0.1)
+    second.load_state_dict(trained(first, optimizer))
+    resumed.load_state_dict(optimizer.state_dict())
     np.testing.assert_equal(trained(second, resumed), trained(first, optimizer))
 
 
