@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import error
-from jitgrad.trace.array import as_array, recorded
+from jitgrad.trace.array import as_array
+from jitgrad.trace.eager import recorded
 from jitgrad.trace.functions import linalg
 
 __all__ = ["cho_factor", "cho_solve", "solve_triangular"]

@@ -10,9 +10,9 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.autodiff.backward import pullback
 from jitgrad.autodiff.bundles import with_rule
 from jitgrad.autodiff.control import scan
-from jitgrad.autodiff.linear import pullback
 from jitgrad.graph import attention, build
 from jitgrad.graph.attention import QUERY_BLOCK, Operands
 from jitgrad.graph.node import Node
@@ -21,7 +21,7 @@ from jitgrad.trace.array import Array, lift
 
 def _is_interleaved(x: Node) -> bool:
     """Whether `x` is a view that brings heads in front of time."""
-    while x.op in build.MARKERS or x.op in ("slice", "broadcast", "reshape"):
+    while x.primitive.marker or x.op in ("slice", "broadcast", "reshape"):
         x = x.inputs[0]
     return x.op == "transpose"
 

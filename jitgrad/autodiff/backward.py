@@ -1,215 +1,242 @@
-"""The backward pass: visits the nodes between the sources and a result, last first, and applies their rules."""
+"""The backward pass: visits the nodes between the sources and the results, last first, and applies their rules.
 
-import operator
-from collections.abc import Iterator, Sequence
-from typing import Any
+A gradient is a value and a mask. Outside its mask it is zero because nothing there was selected, and it stays zero
+whatever it is multiplied by. Any other zero gets no such help: `0 * inf` is NaN, as the derivative is then unknown.
+"""
+
+import functools
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from jitgrad.autodiff import plain
-from jitgrad.autodiff.masks import gate_of, lines_of, mask_of, masked, picks_from_risky, union
-from jitgrad.autodiff.rules import ELEMENTWISE_RULES, RULES, Rule
-from jitgrad.graph import build
-from jitgrad.graph.evaluate import evaluate, evaluate_all
-from jitgrad.graph.node import Node
+from jitgrad.errors import TraceError, error
+from jitgrad.graph import build, masks
+from jitgrad.graph.body import Body, Nodes, substituted
+from jitgrad.graph.masks import Mask
+from jitgrad.graph.node import Node, building
 from jitgrad.graph.origin import BACKWARD, in_phase
+from jitgrad.graph.primitive import PRIMITIVES, Output, Risk
 from jitgrad.trace.array import Array, lift
-from jitgrad.trace.scope import active, current, overriding
+from jitgrad.trace.scope import Scope, Trace, active, entered, now, replayed, setting
 
-Seeds = Sequence[tuple[Node, Node]]  # results, each with its gradient
-
-_REARRANGING = build.VIEWS | {"concatenate", "sum", "item"}  # their rules are views of the gradient
-_NAMED = ("call", "routine")
-_ALONG_ROWS = ("softmax", "log_softmax", "logsumexp", "prod")
-_NORMS = ("standardise", "unit_mean_square")  # too common beside a `where` to pay for a search of each row
+Parts = Sequence[Node | None]  # None stands for zeros
 
 
-def _operands(node: Node) -> tuple[Node, ...]:
-    """The rule of a named call or a bundle goes straight to its arguments, past its body."""
-    if node.op == "call":
-        return node.inputs[1:]
-    return node.inputs[len(node.attributes["outputs"]) :] if node.op == "bundle" else node.inputs
+class Gradient(NamedTuple):
+    value: Node
+    mask: Mask = None
+    zeroed: bool = True  # whether the value is zero outside the mask already, and not just anything
+
+    @staticmethod
+    def of(node: Node) -> "Gradient":
+        """A rule or a seed gives its mask by having the form `where(mask, value, 0)`."""
+        value, mask = masks.selection(node) if node.size else (node, None)
+        return Gradient(value, mask, mask is None)
+
+    def plain(self) -> Node:
+        return self.value if self.zeroed else masks.applied(self.mask, self.value)
+
+    def with_mask(self) -> Node:
+        """The form that `of` reads."""
+        return masks.applied(self.mask, self.value)
 
 
-def _name(node: Node) -> str:
-    return node.attributes["name"] if node.op in _NAMED else node.op
+class _Total:
+    """A sum of gradients. Their masks are joined only at the end, which for many small windows is far cheaper."""
+
+    def __init__(self, first: Gradient) -> None:
+        self._sum, self._masks = first, [first.mask]
+
+    def add(self, other: Gradient) -> None:
+        a = self._sum
+        if a.mask is other.mask and len(self._masks) == 1:
+            self._sum = Gradient(build.elementwise("add", a.value, other.value), a.mask, a.zeroed and other.zeroed)
+        else:
+            self._sum = Gradient(build.elementwise("add", a.plain(), other.plain()))
+            self._masks.append(other.mask)
+
+    def gradient(self) -> Gradient:
+        return Gradient(self._sum.value, masks.union(self._masks), self._sum.zeroed)
 
 
-def _rule(node: Node) -> tuple[Rule, dict[str, Any]]:
-    """The node's rule, and the options that it takes."""
-    if node.op in _NAMED:
-        return RULES[node.attributes["name"]], dict(node.attributes["options"])
-    if node.op == "bundle":
-        return node.attributes["rule"], {}
-    if node.op in build.SEVERAL:
-        return RULES[node.op], {name: value for name, value in node.attributes.items() if name != "outputs"}
-    return RULES[node.op], node.attributes
+def is_differentiable(node: Node) -> bool:
+    primitive = node.primitive
+    if node.dtype.kind != "f" and not primitive.several:
+        return False
+    return bool(primitive.derivative or primitive.transpose) or node.op == "item"
 
 
-def _has_gradient(node: Node) -> bool:
-    if node.dtype.kind == "f":
-        return node.op in RULES or node.op == "item" or _name(node) in RULES
-    return node.op == "bundle" or (node.op in build.SEVERAL and _name(node) in RULES)
+def _detours(results: Nodes, sources: Nodes) -> set[Node]:
+    """The stable rewrites that went around a source. There the gradient follows the formula as it was written."""
+    inner = {x for x in sources if x.inputs and x.op != "identity"}
+    if not inner:
+        return inner
+    direct, seen, pending, found = set[Node](), set[Node](), [(x, True) for x in results], set[Node]()
+    for node, is_direct in pending:
+        if node not in (direct if is_direct else seen):
+            (direct if is_direct else seen).add(node)
+            pending += [(x, is_direct and node.op != "bundle") for x in node.inputs]
+            pending += [(x, False) for body in node.attributes.values() if isinstance(body, Body) for x in body.results]
+            if node.op == "rewritten" and not inner.isdisjoint(node.attributes["around"]):
+                found.add(node)
+                pending.append((node.attributes["written"], is_direct))
+    for node in found:
+        if node not in direct or node.inputs[0] is not node.attributes["stable"]:  # a copy has other nodes under it
+            message = "a stable rewrite inside a loop, a vmap or a checkpoint went around a source"
+            advice = "write p = tape.watch(p) before it is used, or take it as the argument of jg.grad"
+            raise error(TraceError, f"{message}: {advice}\n  made at {node.line}")
+    return found
 
 
-def _paths(results: Sequence[Node], sources: Sequence[Node], oldest: int) -> tuple[set[Node], list[Node]]:
-    """The nodes that a source can move, and in order those of them that have such an operand."""
-    moved, steps = set(sources), []
-    oldest = max(oldest, min(node.number for node in sources))
+def _paths(results: Nodes, risks: dict[Node, Risk], oldest: int) -> dict[Node, tuple[Node, ...]]:
+    """The nodes that a source can move, in order, with their operands. Each gains the greatest Risk behind it."""
+    detours, oldest = _detours(results, list(risks)), max(oldest, min(x.number for x in risks))
     operands: dict[Node, tuple[Node, ...]] = {}
     pending = list(results)
     for node in pending:
-        if node not in operands and node.number >= oldest and _has_gradient(node):
-            operands[node] = _operands(node)
+        if node not in operands and node.number >= oldest and is_differentiable(node):
+            operands[node] = (node.attributes["written"],) if node in detours else node.primitive.operands(node)
             pending += operands[node]
-    for node in sorted(operands, key=operator.attrgetter("number")):
-        if not moved.isdisjoint(operands[node]):
-            moved.add(node)
-            steps.append(node)
-    return moved, steps
+    steps = {}
+    for node in sorted(operands, key=lambda x: x.number):
+        if behind := [risks[x] for x in operands[node] if x in risks]:
+            risks[node], steps[node] = (
+                max(node.primitive.risk(node), risks.get(node, Risk.NONE), *behind),
+                operands[node],
+            )
+    return steps
 
 
-class _Totals(dict[Node, tuple[Node, Node | None]]):
-    """The gradient of each node so far, with its mask.
-
-    A floating-point mask counts the times that each element was picked: many small slices then add up as cheaply as
-    their gradients do.
-    """
-
-    def __init__(self) -> None:
-        self.chosen: set[Node] = set()  # whose masks are from a `where`, not only from a kink such as that of `relu`
-
-    def add(self, x: Node, gradient: Node, mask: Node | None) -> None:
-        if x in self:
-            earlier, earlier_mask = self[x]
-            gradient, mask = build.elementwise("add", earlier, gradient), union(earlier_mask, mask)
-        self[x] = gradient if gradient.line else Array(gradient).node, mask
-
-
-def backward_from(seeds: Seeds, sources: Sequence[Node], oldest: int = 0, final: bool = False) -> list[Node | None]:
-    """The gradient of the total of `sum(result * seed)` for each source, or None where no path joins them.
-
-    Nodes numbered below `oldest` count as constants. A `final` gradient is eager, and need not be differentiable.
-    """
-    if not sources:
-        return []
-    moved, steps = _paths([result for result, _ in seeds], sources, oldest)
-    scope, totals = current(), _Totals()
-    picked: dict[Node, dict[int, Array]] = {}  # the gradients of the items of a node with several values
-    outer_line, final = scope.blamed, final and not active.nans  # plain arrays do not say where they came from
-    for result, seed in seeds:
-        totals.add(result, seed, mask_of(seed))
-        totals.chosen.add(result)
-    try:
-        # An override belongs to the forward ops that ran under it.
-        with overriding(None), np.errstate(all="ignore"):
-            for node in _left_by_plain_arrays(steps, sources, moved, totals) if final else reversed(steps):
-                scope.blamed = in_phase(BACKWARD, node.line, _name(node))
-                if node in totals:
-                    _step(node, moved, totals, picked)
-                elif node in picked:
-                    _step_of_several(node, moved, totals, picked.pop(node))
-    finally:
-        scope.blamed = outer_line
-    return [totals[x][0] if x in totals else None for x in sources]
+@functools.lru_cache(maxsize=4096)
+def _elementwise_rule(
+    op: str, options: tuple[tuple[str, Hashable], ...], outputs: tuple[Output, ...], wanted: tuple[bool, ...]
+) -> tuple[Body, list[Node | None]]:
+    """The rule, traced once for all the nodes of these shapes and dtypes; and the result for each input."""
+    derivative = PRIMITIVES[op].derivative
+    assert derivative
+    with entered(Scope(Trace())), setting(building, recorder=None):
+        parameters = [Node("parameter", (), *output) for output in outputs]
+        parts = derivative(*map(Array, parameters), **dict(options))
+        found = [
+            lift(part, x.dtype) if part is not None and needed else None
+            for part, x, needed in zip(parts, parameters[2:], wanted, strict=True)
+        ]
+    return Body(parameters, list(filter(None, found))), found
 
 
-def _left_by_plain_arrays(
-    steps: Sequence[Node], sources: Sequence[Node], moved: set[Node], totals: _Totals
-) -> Iterator[Node]:
-    """Takes the steps, last first, that need no nodes. It yields each other one, with its gradient in `totals`."""
-    values: dict[Node, Any] = {}
-
-    def hand_over(node: Node) -> None:
-        if node in values:
-            value = np.asarray(values.pop(node))
-            totals.add(node, Node("data", (), node.shape, node.dtype, {"spare": True}, node.line, value), None)
-
-    kept = set(sources)
-    suited = {node for node in steps if plain.suits(node, moved)}
-    evaluate_all(plain.needed(suited, moved))
-    for node in reversed(steps):
-        if node in totals:
-            hand_over(node)
-            if node in suited and (totals[node][1] is None or (node.op == "matmul" and node not in totals.chosen)):
-                values[node] = evaluate(totals.pop(node)[0]).view()  # the node owns it
-        if node in suited and node in values:
-            dy = values[node] if node in kept else values.pop(node)
-            for x, part in zip(node.inputs, plain.parts(dy, node, moved)):
-                if x in moved:
-                    values[x] = values[x] + part if x in values else part
+def _elementwise_step(node: Node, dy: Gradient, operands: Nodes, risks: Sequence[Risk]) -> list[Gradient | None]:
+    """What lies outside the mask is never looked at, so it need not be zeroed on the way."""
+    given = dy.value, node, *operands
+    kinds = build.outputs_like(given)
+    body, results = _elementwise_rule(node.op, tuple(node.attributes.items()), kinds, tuple(map(bool, risks)))
+    found = substituted(body.nodes, dict(zip(body.parameters, given)))
+    parts: list[Gradient | None] = []
+    for result, mask in zip(results, node.primitive.mask(node, dy.mask, risks)):
+        if result is None or result is body.parameters[0]:
+            parts.append(dy if result else None)
         else:
-            hand_over(node)
-            yield node
-    for node in sources:
-        hand_over(node)
-
-
-def _step(node: Node, moved: set[Node], totals: _Totals, picked: dict[Node, dict[int, Array]]) -> None:
-    dy, mask = totals[node]
-    operands = _operands(node)
-    if mask is not None and mask.dtype.kind == "f":
-        mask = build.cast(mask, build.BOOL)
-        dy = masked(mask, dy)
-    elif mask is not None and node.op in _REARRANGING and mask_of(dy) is None:
-        dy = masked(mask, dy)  # the mask of a sum of gradients has to travel inside it
-    if node.op == "item":
-        dys, index = picked.setdefault(operands[0], {}), node.attributes["index"]
-        dys[index] = dys[index] + Array(dy) if index in dys else Array(dy)
-        return
-    rule, options = _rule(node)
-    chosen = mask is not None and node in totals.chosen
-    if chosen or node.op == "where":
-        totals.chosen.update(operands)
-    if picks_from_risky(node, moved):  # the rule, applied to ones, counts the times that each element was picked
-        picks = build.constant(1, node.dtype, node.shape) if mask is None else build.cast(mask, node.dtype)
-        gradient, count = (rule(Array(y), Array(node), *map(Array, operands), **options)[0] for y in (dy, picks))
-        totals.add(operands[0], gradient.node, count.node)
-        totals.chosen.add(operands[0])
-        return
-    inputs, masks = operands, _operand_masks(node, mask, chosen, moved, totals)
-    if node.op == "matmul":  # dropped data may hold NaN, which must not reach the other side's gradient
-        masks = [None if lines is None or _is_state(x) else lines for x, lines in zip(operands, masks)]
-        inputs = tuple(x if lines is None else masked(lines, x) for x, lines in zip(operands, masks))
-    parts = rule(Array(dy), Array(node), *map(Array, inputs), **options)
-    for x, part, kept in zip(operands, parts, masks, strict=True):
-        if x in moved and part is not None:
-            gradient = lift(part, x.dtype)
-            if gradient is dy:
-                totals.add(x, dy, mask)
-            else:
-                gradient = gradient if kept is None else masked(kept, gradient)
-                totals.add(x, gradient, mask_of(gradient))
-
-
-def _operand_masks(node: Node, mask: Node | None, chosen: bool, moved: set[Node], totals: _Totals) -> list[Node | None]:
-    """The mask that each operand's gradient takes, given that of the node's own."""
-    name, operands = _name(node), _operands(node)
-    if gate := gate_of(node, moved):
-        return [gate if mask is None else build.elementwise("bitwise_and", mask, gate)] * 2
-    if mask is not None and chosen:
-        options = _rule(node)[1]
-        if name == "matmul":
-            return [lines_of(mask, -1), lines_of(mask, -2)]  # a dropped row of the left side, or column of the right
-        if name in _ALONG_ROWS and mask.size:
-            if not lines_of(mask, -1):  # as after dropout, which seldom drops a whole row
-                totals.chosen.difference_update(operands)
-            return [lift(np.any(Array(mask), options.get("axis", options.get("axes")), keepdims=True))]
-        if name in _NORMS and options["axes"] == (len(node.shape) - 1,):
-            return [lines_of(mask, -1)]
-    return [mask if name in ELEMENTWISE_RULES else None] * len(operands)
+            part = Gradient.of(found[result])
+            mask = masks.both(mask, part.mask)
+            parts.append(Gradient(part.value, mask, mask is None))
+    return parts
 
 
 def _is_state(x: Node) -> bool:
     return build.underlying(x).op == "variable"
 
 
-def _step_of_several(node: Node, moved: set[Node], totals: _Totals, dys: dict[int, Array]) -> None:
-    operands, ys = _operands(node), list(map(Array, build.items(node)))
-    rule, options = _rule(node)
-    wanted = tuple(x in moved for x in operands)
-    parts = rule(list(map(dys.get, range(len(ys)))), ys, *map(Array, operands), wanted=wanted, **options)
-    for x, part in zip(operands, parts, strict=True):
-        if x in moved and part is not None:
-            gradient = lift(part, x.dtype)
-            totals.add(x, gradient, mask_of(gradient))
+def _step(node: Node, dy: Gradient, operands: Nodes, risks: Sequence[Risk]) -> Sequence[Gradient | None]:
+    primitive, start = node.primitive, now()
+    if primitive.elementwise or primitive.pointwise:
+        return _elementwise_step(node, dy, operands, risks)
+    selected: Sequence[Mask] = [None] * len(operands)
+    if max(risks) > Risk.LINEAR or (dy.mask and primitive.risk(node) > Risk.LINEAR):
+        pairs = zip(operands, primitive.mask(node, dy.mask, risks))
+        selected = [masks.folded(mask, start) if x.size else None for x, mask in pairs]
+    if primitive.transpose:
+        if primitive.product and any(selected):  # dropped data may hold NaN, which must not reach the other side
+            node = node.with_inputs(
+                tuple(x if _is_state(x) else masks.applied(m, x) for x, m in zip(operands, selected))
+            )
+        return [part and Gradient(part, mask) for part, mask in zip(primitive.transpose(node, dy.plain()), selected)]
+    assert primitive.derivative
+    parts = primitive.derivative(*map(Array, (dy.plain(), node, *operands)), **node.attributes)
+    found = [
+        None if part is None else Gradient.of(lift(part, x.dtype)) for part, x in zip(parts, operands, strict=True)
+    ]
+    joint = [part and masks.both(mask, part.mask) for part, mask in zip(found, selected)]
+    return [part and Gradient(part.value, mask, mask is None) for part, mask in zip(found, joint)]
+
+
+def _step_of_several(
+    node: Node, dys: Sequence[Gradient | None], operands: Nodes, risks: Sequence[Risk]
+) -> list[Gradient | None]:
+    primitive = node.primitive
+    assert primitive.derivative
+    seeds = [dy and Array(dy.plain() if primitive.routine else dy.with_mask()) for dy in dys]
+    options = {name: value for name, value in node.attributes.items() if name != "outputs"}
+    parts = primitive.derivative(
+        seeds, list(map(Array, build.items(node))), *map(Array, operands), wanted=risks, **options
+    )
+    pairs = zip(parts, operands, strict=True)
+    return [None if part is None else Gradient.of(lift(part, x.dtype)) for part, x in pairs]
+
+
+def _backward(results: Nodes, seeds: Nodes, sources: Nodes, given: Sequence[Risk], oldest: int) -> Parts:
+    risks = dict(zip(sources, given))
+    steps = _paths(results, risks, oldest)
+    totals: dict[Hashable, _Total] = {}  # by node; or by node and index, for one value of several
+    wanted, reached = {*sources}, dict[Node, Gradient]()
+
+    def add(key: Hashable, part: Gradient) -> None:
+        if key in totals:
+            totals[key].add(part)
+        else:
+            totals[key] = _Total(part)
+
+    def total(key: Hashable) -> Gradient | None:
+        return totals.pop(key).gradient() if key in totals else None
+
+    for result, seed in zip(results, seeds):
+        add(result, Gradient.of(seed))
+    # An override belongs to the forward ops that ran under it.
+    with (
+        setting(active, overrides=None, as_written=True),
+        setting(building, line=building.line),
+        np.errstate(all="ignore"),
+    ):
+        for node, operands in reversed(steps.items()):
+            building.line = in_phase(BACKWARD, node.line, node.op) or building.line
+            behind = tuple([risks.get(x, Risk.NONE) for x in operands])
+            parts: Sequence[Gradient | None] = ()
+            if node.primitive.several:
+                dys = [total((node, i)) for i in range(len(node.attributes["outputs"]))]
+                parts = _step_of_several(node, dys, operands, behind) if any(dys) else ()
+            elif dy := total(node):
+                if node in wanted:
+                    reached[node] = dy
+                if node.op == "item":
+                    add((operands[0], node.attributes["index"]), dy)
+                else:
+                    parts = _step(node, dy, operands, behind)
+            for x, part, risk in zip(operands, parts, behind):
+                if part and risk:
+                    add(x, part)
+        reached |= {x: dy for x in wanted.difference(reached) if (dy := total(x))}
+        return [
+            (dy := reached.get(x)) and (dy.with_mask() if risk > Risk.LINEAR else dy.plain())
+            for x, risk in zip(sources, given)
+        ]
+
+
+def pullback(results: Parts, seeds: Parts, sources: Nodes, risks: Sequence[Risk] = (), oldest: int = 0) -> Parts:
+    """The gradient of the total of `sum(result * seed)` for each source, or None where no path joins them.
+
+    A source with `risks` behind it gets its gradient with the mask. Nodes numbered below `oldest` count as constants.
+    """
+    pairs = [(y, seed) for y, seed in zip(results, seeds, strict=True) if y and seed and y.dtype.kind == "f"]
+    if not (pairs and sources):
+        return [None] * len(sources)
+    risks = [max(risk, Risk.LINEAR) for risk in risks] or [Risk.LINEAR] * len(sources)
+    return replayed(_backward, *zip(*pairs), sources, risks, oldest)

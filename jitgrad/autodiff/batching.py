@@ -7,15 +7,17 @@ from typing import Any
 import numpy as np
 import optree
 
-from jitgrad.autodiff.batch_rules import Value, mapped, moved
+from jitgrad.autodiff.batch import mapped
 from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import error
 from jitgrad.graph import build
+from jitgrad.graph.body import Nodes
+from jitgrad.graph.primitive import Batched, spread
 from jitgrad.interop import like
 from jitgrad.trace import stream
-from jitgrad.trace.array import Array, lift, recorded
-from jitgrad.trace.bodies import Nodes
+from jitgrad.trace.array import Array, lift
 from jitgrad.trace.draws import refusing_draws
+from jitgrad.trace.eager import scoped
 from jitgrad.trace.inputs import flatten, is_array
 
 
@@ -42,12 +44,12 @@ def _shared(x: Any) -> Any:
     return like(x, Array(lift(x), shared=True)) if isinstance(x, np.ndarray) and x.dtype.kind in "iuf" else x
 
 
-def _placed(y: Value, axis: int | None, size: int) -> Array:
+def _placed(y: Batched, axis: int | None, size: int) -> Array:
     """A result, with its batch axis where `out_axes` asks."""
     if axis is not None:
-        node = y.spread(size)
-        return Array(moved(node, 0, _position(axis, len(node.shape), "out_axes")))
-    if y.batched:
+        node = spread(y, size)
+        return Array(build.move_axis(node, 0, _position(axis, len(node.shape), "out_axes")))
+    if y.varies:
         raise error(ValueError, "out_axes is None for a result that differs between examples")
     return Array(y.node)
 
@@ -62,13 +64,13 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
     """
     in_axes = tuple(in_axes) if isinstance(in_axes, list) else in_axes
 
-    @recorded
+    @scoped
     @functools.wraps(function, updated=())
     def batched(*args: Any, **kwargs: Any) -> Any:
         leaves, structure = flatten((args, kwargs))
         axes = _axes(in_axes, args, "in_axes") + _axes(0, kwargs, "in_axes")
         given = {i: (lift(leaves[i]), axis) for i, axis in enumerate(axes) if axis is not None}
-        inputs = [moved(x, _position(axis, len(x.shape), "in_axes"), 0) for x, axis in given.values()]
+        inputs = [build.move_axis(x, _position(axis, len(x.shape), "in_axes"), 0) for x, axis in given.values()]
         sizes = [x.shape[0] for x in inputs]
         if len({*sizes}) != 1:
             raise error(ValueError, f"vmap needs mapped axes of one length, but their lengths are {sizes}")
@@ -85,7 +87,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
 
         roots = [function, *(x for x in leaves if not is_array(x))]
         inputs.append(build.iota(sizes[0]))  # each example's number, for its random draws
-        results = mapped(refusing_draws(one, "for every example", roots), list(map(Value, inputs)), sizes[0])
+        results = mapped(refusing_draws(one, "for every example", roots), list(map(Batched, inputs)), sizes[0])
         places = _axes(out_axes, output, "out_axes")
         return flatten(output)[1].unflatten([_placed(y, axis, sizes[0]) for y, axis in zip(results, places)])
 

@@ -7,50 +7,73 @@ is kept as a closed body, with the outer nodes that the body reads as further op
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jitgrad.autodiff.rules import Rule
+from jitgrad.autodiff.linear import require_linear
 from jitgrad.errors import Line, error
 from jitgrad.graph import build
-from jitgrad.graph.body import Body, enclosed
-from jitgrad.graph.node import Node, ancestors
+from jitgrad.graph.body import Body, Nodes, enclosed
+from jitgrad.graph.node import Node
+from jitgrad.graph.primitive import Primitive, Risk, Rule, primitive
 from jitgrad.trace.array import Array, as_array, lift
-from jitgrad.trace.bodies import Nodes, is_literal
-from jitgrad.trace.scope import current
+from jitgrad.trace.scope import active, current, replayed
 
 
-def with_rule(rule: Rule, results: Sequence[Array], operands: Nodes) -> list[Array]:
+@primitive("bundle")
+class Bundle(Primitive):
+    """A marker of several values. The inputs are those, and then the operands of the attribute `rule`."""
+
+    several = True
+
+    def operands(self, node: Node) -> tuple[Node, ...]:
+        return node.inputs[len(node.attributes["outputs"]) :]
+
+    def derivative(self, *arrays: Any, rule: Rule, risk: Risk = Risk.NONE, **wanted: Any) -> Sequence[Any]:
+        return rule(*arrays, **wanted)
+
+    def risk(self, node: Node) -> Risk:
+        return node.attributes.get("risk", Risk.NONLINEAR)
+
+    def batch(self, *arguments: Any) -> None:
+        return None
+
+    def cost(self, node: Node) -> float:
+        return 0
+
+
+def with_rule(rule: Rule, results: Sequence[Array], operands: Nodes, **attributes: Risk) -> list[Array]:
     """The results, with gradients that go to the operands by `rule` and in no other way."""
-    values = build.items(build.bundle([lift(y) for y in results], *operands, rule=rule))
+    values = build.items(build.bundle([lift(y) for y in results], *operands, rule=rule, **attributes))
     return [Array(node, weak=y.weak) for node, y in zip(values, results)]
 
 
-def made_since(
-    start: int, roots: Nodes, wanted: Callable[[Node], bool] = lambda node: True
-) -> tuple[list[Node], list[Node]]:
-    """The nodes under the roots that were computed from node number `start` on, and the others that they read."""
-    reads = {node for watcher in current().watchers for node in watcher.values()}
+def variable_reads() -> list[Node]:
+    return [node for watcher in current().watchers for node in watcher.values()]
 
-    def is_own(x: Node) -> bool:
-        return is_literal(x) or (x.number >= start and bool(x.inputs) and x not in reads)
 
-    own = ancestors(roots, lambda x: is_own(x) and wanted(x))
-    read = dict.fromkeys([*(x for node in own for x in node.inputs), *roots])
-    return own, [x for x in read if not is_own(x) and wanted(x)]
+def made_since(start: int, reads: Nodes) -> Callable[[Node], bool]:
+    """Tells the nodes that were computed from number `start` on. The reads of Variables are not among them."""
+    outer = set(reads)
+    return lambda x: x.number >= start and bool(x.inputs) and x not in outer
+
+
+def _closed(start: int, reads: Nodes, parameters: Nodes, results: Nodes, checks: Nodes) -> tuple[Body, list[Node]]:
+    (body,), outer = enclosed(parameters, [(results, checks)], made_since(start, reads), {})
+    return body, outer
 
 
 def closed_since(start: int, parameters: Nodes, results: Nodes, checks: Nodes = ()) -> tuple[Body, list[Node]]:
-    """A body for what was computed from node number `start` on, and the outer nodes that follow `parameters`.
-
-    Unlike `bodies.closed`, it copies code that has run in the scope itself, with its assignments and its values.
-    """
-    roots = [*results, *checks]
-    outer: dict[Node, Node] = {}
-    found = enclosed(parameters, made_since(start, roots)[0], roots, outer)
-    return Body([*parameters, *outer.values()], [found[x] for x in results], [found[x] for x in checks]), list(outer)
+    """A body for code that has run in the scope itself, and the outer nodes that follow `parameters`."""
+    return replayed(_closed, start, variable_reads(), parameters, results, checks)
 
 
-def filled(dys: Sequence[Array | None], ys: Sequence[Any]) -> list[Array]:
-    """The gradients of some values, with zeros for those that have none."""
-    return [Array(build.zeros(y)) if dy is None else dy for dy, y in zip(dys, ys)]
+def as_users_rule(
+    rule: Callable[[list[Array]], Sequence[Array | None]], dys: Sequence[Array | None], ys: Sequence[Array]
+) -> Sequence[Array | None]:
+    """Applies a rule that the user wrote, which takes zeros for the values that have no gradient."""
+    seeds = [build.marker("identity", build.zeros(y) if dy is None else dy.node) for dy, y in zip(dys, ys)]
+    parts = rule(list(map(Array, seeds)))
+    if active.transposing and (floats := [x for x in seeds if x.dtype.kind == "f"]):
+        require_linear([lift(part) for part in parts if part is not None], floats)
+    return parts
 
 
 def fitted(given: Any, x: Any, name: str, line: Line, spread: Sequence[int] | None = None) -> Array | None:

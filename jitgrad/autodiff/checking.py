@@ -8,7 +8,8 @@ import numpy as np
 
 from jitgrad.autodiff.jacobians import jvp, vjp
 from jitgrad.errors import TraceError, error
-from jitgrad.trace.array import Array, lift, recorded
+from jitgrad.trace.array import Array, lift
+from jitgrad.trace.eager import scoped
 from jitgrad.trace.holder import Holder, with_parameters
 from jitgrad.trace.inputs import flatten, host_array, is_array, is_number_list, subscripts
 from jitgrad.trace.scope import active
@@ -52,7 +53,7 @@ class _Checker:
         inputs, x = list(self.inputs), self.inputs[index]
         with self.restoring():
             inputs[index] = x.assign(x + shift) if isinstance(x, Variable) else np.asarray(x + shift)
-            return [np.array(y) for y in recorded(_traced)(function, inputs)]
+            return [np.array(y) for y in scoped(_traced)(function, inputs)]
 
     def slope(self, function: Flat, mode: str, index: int, direction: Any, weights: tuple[Any, ...]) -> float:
         """The derivative of the weighted sum of the results, as one input moves in a direction."""

@@ -4,14 +4,16 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jitgrad.autodiff.backward import backward_from
+from jitgrad.autodiff.backward import pullback
 from jitgrad.autodiff.bundles import closed_since, with_rule
 from jitgrad.autodiff.wrapping import transform
 from jitgrad.graph import build
 from jitgrad.graph.body import Body
-from jitgrad.graph.evaluate import evaluate_all
-from jitgrad.graph.node import Node, ancestors
+from jitgrad.graph.evaluate import computed
+from jitgrad.graph.node import Node
+from jitgrad.graph.primitive import Risk
 from jitgrad.trace.array import Array, lift
+from jitgrad.trace.eager import eager_trace
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.scope import active, current, now
 
@@ -23,26 +25,15 @@ def _afresh(x: Node) -> Node:
     """
     base = build.underlying(x)
     shared = base.op == "variable" if base.shape else base.dtype != build.INDEX
-    return build.marker("identity", x if shared else build.barrier(x))
+    return build.marker("identity", x if shared else build.marker("barrier", x, token=now()))
 
 
-def _keep_only(results: Sequence[Node], start: int) -> None:
-    """Eager nodes keep their values. This computes the results, and drops the other values from `start` on."""
-    if current().eager:
-        evaluate_all(results)
-        for node in set(ancestors(results, lambda node: node.number >= start)).difference(results):
-            if node.inputs:
-                node.value = None
-
-
-def _recompute(body: Body, dys: Any, ys: Any, *operands: Array, wanted: Sequence[bool]) -> tuple[Array | None, ...]:
-    start = now()
-    inputs = [Array(_afresh(x.node)).node for x in operands]
-    seeds = [(y, dy.node) for y, dy in zip(body.applied(inputs)[0], dys) if dy is not None]
-    sources = [x for x, needed in zip(inputs, wanted) if needed]
-    found = dict(zip(sources, backward_from(seeds, sources)))
-    _keep_only([part for part in found.values() if part is not None], start)
-    return tuple(None if part is None else Array(part) for part in map(found.get, inputs))
+def _recompute(body: Body, dys: Any, ys: Any, *operands: Array, wanted: Sequence[Risk]) -> list[Array | None]:
+    inputs = [_afresh(x.node) for x in operands]
+    risks = {x: risk for x, risk in zip(inputs, wanted) if risk}
+    seeds = [None if dy is None else dy.node for dy in dys]
+    found = dict(zip(risks, pullback(body.applied(inputs)[0], seeds, list(risks), list(risks.values()))))
+    return [Array(part) if part else None for part in map(found.get, inputs)]
 
 
 @transform
@@ -62,9 +53,12 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         places = [i for i, y in enumerate(leaves) if isinstance(y, Array) and y.dtype.kind == "f"]
         results = [lift(leaves[i]) for i in places]
         body, operands = closed_since(start, [], results)
-        _keep_only(results, start)
+        if current().eager:  # which would otherwise keep every value on the way
+            trace = eager_trace()
+            trace.evaluate(operands)
+            trace.values.update(zip(map(computed, results), trace.evaluate(results, keep=False)))
         ys = [leaves[i] for i in places]
-        for i, y in zip(places, with_rule(functools.partial(_recompute, body), ys, operands)):
+        for i, y in zip(places, with_rule(functools.partial(_recompute, body), ys, operands, risk=body.risk)):
             leaves[i] = y
         return structure.unflatten(leaves)
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
+from jitgrad.graph.body import Nodes
 from jitgrad.graph.node import Node, describe
 from jitgrad.interop import like, require_alike
 from jitgrad.trace import bodies
-from jitgrad.trace.array import Array, as_array, check, lift, recorded
-from jitgrad.trace.bodies import Nodes
+from jitgrad.trace.array import Array, as_array, check, lift
 from jitgrad.trace.draws import refusing_draws
+from jitgrad.trace.eager import scoped
 from jitgrad.trace.inputs import flatten, is_number_list, subscripts
 from jitgrad.trace.mutation import fresh
 from jitgrad.trace.operand import is_weak
@@ -38,8 +39,9 @@ class _Carry:
         while True:
             try:
                 return loop([lift(x) for x in self.leaves])
-            except _Retyped:
-                continue
+            except _Retyped as retyped:
+                for i, dtype in retyped.args:
+                    self.leaves[i] = float(self.leaves[i]) if dtype is None else Array(lift(self.leaves[i], dtype))
 
     def nest(self, nodes: Nodes) -> Any:
         weak = [is_weak(x) and node.dtype.kind == "f" for x, node in zip(self.leaves, nodes)]
@@ -52,17 +54,17 @@ class _Carry:
                 leaves, structure = self.structure.flatten_up_to(nest), self.structure
         if structure != self.structure:
             raise error(TypeError, f"the body of {self.name} takes the carry {self.structure} but returns {structure}")
-        nodes, retyped = [], False
+        nodes, retyped = [], list[tuple[int, np.dtype | None]]()
         for i, (first, leaf) in enumerate(zip(self.leaves, leaves)):
             require_alike(first, leaf, f"the carry of {self.name}")
             x, y = as_array(first), as_array(leaf)
             if type(first) is int and y.dtype.kind == "f":
-                self.leaves[i], retyped = float(first), True
+                retyped.append((i, None))
             elif x.weak and y.dtype.kind == "f" and not is_weak(leaf):
-                self.leaves[i], retyped = Array(lift(first, y.dtype)), True
+                retyped.append((i, y.dtype))
             nodes.append(_adapted(leaf, lift(y), x.dtype))
         if retyped:
-            raise _Retyped
+            raise _Retyped(*retyped)
         for path, old, new in zip(structure.paths(), map(lift, self.leaves), nodes):
             if (old.shape, old.dtype) != (new.shape, new.dtype):
                 change = f"from {describe(old.shape, old.dtype)} to {describe(new.shape, new.dtype)}"
@@ -97,7 +99,7 @@ def _count(value: Any, name: str) -> int:
     return operator.index(value)
 
 
-@recorded
+@scoped
 def scan(
     function: Callable[[Any, Any], Any], init: Any, xs: Any = None, length: int | None = None, reverse: bool = False
 ) -> tuple[Any, Any]:
@@ -130,7 +132,7 @@ def scan(
     return carry.nest(outputs[:count]), stacked.unflatten(map(Array, outputs[count:]))
 
 
-@recorded
+@scoped
 def cond(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., Any], *operands: Any) -> Any:
     """`if_true(*operands) if condition else if_false(*operands)`, for a scalar that is known only at run time.
 
@@ -163,7 +165,7 @@ def cond(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., An
     return shape.unflatten([Array(x, weak=is_weak(a) and is_weak(b) and x.dtype.kind == "f") for x, a, b in results])
 
 
-@recorded
+@scoped
 def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any, max_steps: int | None = None) -> Any:
     """Runs `carry = body(carry)` while `test(carry)` is true, and returns the last carry, which may be a nest.
 

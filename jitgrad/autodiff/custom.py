@@ -4,20 +4,63 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from jitgrad.autodiff.bundles import closed_since, filled, fitted, made_since, with_rule
+import numpy as np
+
+from jitgrad.autodiff.bundles import as_users_rule, closed_since, fitted, made_since, variable_reads, with_rule
+from jitgrad.autodiff.linear import WrongMode
 from jitgrad.errors import Line, TraceError, error, user_line
 from jitgrad.graph import build
-from jitgrad.graph.body import parameter
-from jitgrad.graph.node import Node
+from jitgrad.graph.body import Body, Nodes
+from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.origin import BACKWARD, in_phase
+from jitgrad.graph.primitive import Risk
 from jitgrad.interop import like
 from jitgrad.trace.array import Array, as_array, lift, passes_gradient, require
+from jitgrad.trace.eager import eager_trace
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.operand import Operand, is_weak
-from jitgrad.trace.scope import active, current, now, overriding
+from jitgrad.trace.scope import active, current, now, overriding, setting
 
+Gradients = Sequence[Array | None]
 # From the gradients of the outputs, and any further operands, to one gradient a traced input.
-Pullback = Callable[[Sequence[Array], Sequence[Array]], Sequence[Array | None]]
+Pullback = Callable[[Sequence[Array], Sequence[Array]], Gradients]
+
+
+def _refuse_unseen(label: str, line: Line, dys: Gradients, *arrays: Any, wanted: Sequence[Risk]) -> Gradients:
+    if any(wanted[len(dys) :]):
+        message = f"{label} takes values with .numpy(), so forward mode and higher derivatives cannot pass through it"
+        raise error(WrongMode, f"{message}: write it on the traced arrays", line)
+    return *dys, *[None] * (len(wanted) - len(dys))
+
+
+def guarded(
+    backward: Callable[[], Gradients], label: str, line: Line, earlier: Callable[[Nodes], Nodes] | None = None
+) -> Gradients:
+    """Runs a gradient of the user's. If it takes plain values, the graph cannot see how it depends on them, so to
+    differentiate it for those is an error. `earlier` gives such values of the forward pass, from the gradients."""
+    trace, unseen = current().trace, list[Node]()
+    trace.effects += 1
+    with setting(trace, escaped=unseen):
+        parts = backward()
+    given = [part for part in parts if part is not None]
+    nodes = [lift(part) for part in given]
+    unseen += earlier(nodes) if earlier else ()
+    if not (unseen and given):
+        return parts
+    marked = with_rule(functools.partial(_refuse_unseen, label, line), given, nodes + unseen)
+    return [None if part is None else marked.pop(0) for part in parts]
+
+
+def _may_use_plain_values(backward: Callable[..., Any], gradients: Nodes, start: int) -> bool:
+    """Whether `backward` may have used something that the forward pass computed outside the graph."""
+    cells = getattr(backward, "__closure__", None) or ()
+    held = [*(cell.cell_contents for cell in cells), *(getattr(backward, "__defaults__", None) or ())]
+    found, pending = set(), list(gradients)
+    for x in pending:
+        if x.number >= start and x not in found:
+            found.add(x)
+            pending += x.primitive.operands(x)
+    return any(x.op in ("data", "number") for x in found) or any(isinstance(x, float | np.floating) for x in held)
 
 
 def _pair(output: Any, name: str) -> tuple[Any, Callable[..., Any]]:
@@ -47,29 +90,40 @@ def _per_leaf(returned: Any, args: Any, name: str, line: Line) -> list[Array | N
     return found
 
 
+def _from_body(body: Body, present: Sequence[bool], dys: Sequence[Array], residuals: Sequence[Array]) -> Gradients:
+    results, checks = body.applied([x.node for x in (*dys, *residuals)], functools.partial(in_phase, BACKWARD))
+    for node in checks:
+        require(node)
+    return [Array(results.pop(0)) if there else None for there in present]
+
+
 def _traced_now(pullback: Pullback, ys: Sequence[Array], name: str) -> tuple[Pullback, list[Node]]:
     """The pullback as a body, which stays right when its node is copied, and the forward values that it reads."""
     scope, start = current(), now()
-    dys = [Array(parameter(y.node)) for y in ys]
-    parameters, writes, earlier = [dy.node for dy in dys], dict(scope.writes), len(scope.checks)
+    parameters, writes, earlier = [build.parameter(y.node) for y in ys], dict(scope.writes), len(scope.checks)
     with overriding(None):
-        parts = pullback(dys, ())
+        parts = pullback(list(map(Array, parameters)), ())
     if scope.writes != writes:
         message = f"{name} cannot assign a Variable in compiled code, a loop or vmap, nor draw random numbers there"
         raise error(TraceError, message)
     checks, scope.checks[earlier:] = scope.checks[earlier:], []
-    present = [part is not None for part in parts]
     body, residuals = closed_since(start, parameters, [lift(part) for part in parts if part is not None], checks)
-    for node in body.nodes:
-        node.line = in_phase(BACKWARD, node.line)
+    return functools.partial(_from_body, body, [part is not None for part in parts]), residuals
 
-    def applied(dys: Sequence[Array], residuals: Sequence[Array]) -> list[Array | None]:
-        results, checks = body.applied([x.node for x in (*dys, *residuals)])
-        for node in checks:
-            require(node)
-        return [Array(results.pop(0)) if there else None for there in present]
 
-    return applied, residuals
+def _from_trace(index: int, dys: Sequence[Array], residuals: Sequence[Array]) -> Gradients:
+    """Eager nodes serve many calls, so each call's own function is kept with its values."""
+    return eager_trace().rules[index](dys, residuals)
+
+
+def _rule(
+    pullback: Pullback, given: int, kept: int, name: str, line: Line, dys: Any, ys: Any, *operands: Array, wanted: Any
+) -> Gradients:
+    if any(wanted[given:kept]):
+        advice = "pass it as a positional argument, or wrap it in jg.stop_gradient"
+        message = f"{name} has a custom gradient, but uses a differentiated value or Variable from outside"
+        raise error(TraceError, f"{message}: {advice}", line)
+    return *as_users_rule(lambda seeds: pullback(seeds, operands[kept:]), dys, ys), *[None] * (len(operands) - given)
 
 
 def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -94,24 +148,31 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
             for x in leaves
         ]
         inputs, start = [x.node for x in leaves if isinstance(x, Array)], now()
-        output, backward = _pair(function(*structure.unflatten(leaves), **options), name)
+        escaped: list[Node] = []
+        with setting(current().trace, escaped=escaped):
+            output, backward = _pair(function(*structure.unflatten(leaves), **options), name)
         outputs, shape = flatten(output)
         ys = list(map(as_array, outputs))
-        hidden = [x for x in made_since(start, [lift(y) for y in ys], passes_gradient)[1] if x not in inputs]
+        is_own = made_since(start, variable_reads())
+        own = ancestors(map(lift, ys), lambda x: is_own(x) and passes_gradient(x))
+        read = dict.fromkeys([*(x for node in own for x in node.inputs), *map(lift, ys)])
+        hidden = [x for x in read if not is_own(x) and passes_gradient(x) and x not in inputs and x.op != "constant"]
 
-        def direct(dys: Sequence[Array], residuals: Sequence[Array]) -> list[Array | None]:
-            return _per_leaf(backward(shape.unflatten(dys)), structure.unflatten(leaves), label, line)
+        def direct(dys: Sequence[Array], residuals: Sequence[Array]) -> Gradients:
+            return guarded(
+                lambda: _per_leaf(backward(shape.unflatten(dys)), structure.unflatten(leaves), label, line),
+                label,
+                line,
+                lambda parts: escaped if escaped and _may_use_plain_values(backward, parts, start) else (),
+            )
 
-        pullback, residuals = (direct, []) if current().eager else _traced_now(direct, ys, label)
-        given, kept = len(inputs), len(inputs) + len(hidden)
-
-        def rule(dys: Any, ys: Any, *operands: Array, wanted: Sequence[bool]) -> tuple[Any, ...]:
-            if any(wanted[given:kept]):
-                advice = "pass it as a positional argument, or wrap it in jg.stop_gradient"
-                message = f"{name} has a custom gradient, but uses a differentiated value or Variable from outside"
-                raise error(TraceError, f"{message}: {advice}", line)
-            return *pullback(filled(dys, ys), operands[kept:]), *[None] * (len(operands) - given)
-
+        pullback: Pullback
+        if current().eager:
+            pullback, residuals = functools.partial(_from_trace, len(eager_trace().rules)), list[Node]()
+            eager_trace().rules.append(direct)
+        else:
+            pullback, residuals = _traced_now(direct, ys, label)
+        rule = functools.partial(_rule, pullback, len(inputs), len(inputs) + len(hidden), name, line)
         return shape.unflatten(with_rule(rule, ys, [*inputs, *hidden, *residuals]))
 
     return call

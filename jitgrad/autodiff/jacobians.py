@@ -5,22 +5,22 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from jitgrad.autodiff.batch_rules import Value, mapped, moved
-from jitgrad.autodiff.linear import Parts, WrongMode, filled, pullback, pushforward
-from jitgrad.autodiff.masks import masked
+from jitgrad.autodiff.backward import Parts, pullback
+from jitgrad.autodiff.batch import mapped
+from jitgrad.autodiff.linear import WrongMode, filled, pushforward
 from jitgrad.autodiff.transforms import grad, split_aux, with_sources
 from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import TraceError, error
-from jitgrad.graph import build
-from jitgrad.graph.body import parameter
-from jitgrad.graph.evaluate import evaluate
+from jitgrad.graph import build, masks
+from jitgrad.graph.body import Nodes
 from jitgrad.graph.node import Node, describe
+from jitgrad.graph.primitive import Batched, spread
 from jitgrad.trace import bodies
-from jitgrad.trace.array import Array, lift, recorded, require, settled_nest
-from jitgrad.trace.bodies import Nodes
+from jitgrad.trace.array import Array, lift, require
+from jitgrad.trace.eager import EagerTrace, eager_trace, scoped, settled
 from jitgrad.trace.holder import with_parameters
 from jitgrad.trace.inputs import flatten
-from jitgrad.trace.scope import Scope, active, current, watching
+from jitgrad.trace.scope import Scope, active, current, entered, watching
 from jitgrad.trace.variable import Variable
 
 Function = Callable[..., Any]
@@ -70,51 +70,54 @@ def _matching(nest: Any, structure: Any, likes: Nodes, name: str) -> list[Node]:
 
 
 @contextmanager
-def _resumed(scope: Scope) -> Iterator[None]:
-    """A custom gradient may use the traced arrays of its forward pass, which only their own scope can read."""
-    outer, active.scope = active.scope, scope
-    try:
-        yield
-    finally:
-        active.scope = outer
+def _resumed(scope: Scope) -> Iterator[EagerTrace]:
+    """A custom gradient may use the traced arrays of its forward pass, which only their own trace can read."""
+    trace = scope.trace
+    assert isinstance(trace, EagerTrace)
+    with trace.rewound(), entered(inner := Scope(trace)):
+        yield trace
+    inner.open = False
 
 
 def _imported(call: _Linearised, scope: Scope, seeds: Nodes) -> list[Node]:
     """The backward pass of an eager scope that has ended, as nodes of the current one."""
-    parameters = list(map(parameter, seeds))
-    with _resumed(scope):
+    with _resumed(scope) as eager:
+        parameters = list(map(build.parameter, seeds))
         trace = bodies.traced(lambda: call.backward(parameters))
-        (body,), residuals = bodies.closed(parameters, {}, (trace, trace.results), hoist=False)
-    gradients, checks = body.applied([*seeds, *(lift(evaluate(x)) for x in residuals)])
+        (body,), residuals = bodies.outline(parameters, {}, (trace, trace.results)).closed()
+        values = eager.evaluate(residuals)
+    gradients, checks = body.applied([*seeds, *map(lift, values)])
     for node in checks:
         require(node)
     return gradients
 
 
-@recorded
+@scoped
 def vjp(function: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]:
     """Returns `function(*primals)` and its pullback, and then `aux` with `has_aux`.
 
     The pullback takes a cotangent shaped like the output, and returns a tuple with a gradient for each primal.
     """
-    scope, eager = current(), current().eager
-    scope.loans = None  # the pullback may outlive the scope, so it needs copies of the arrays that it reads
+    scope = current()
     call = _Linearised(function, primals, range(len(primals)), has_aux)
+    if scope.eager:  # the pullback may be called many times, and needs the values on the way
+        eager_trace().evaluate(call.outputs)
 
     def pull(cotangent: Any) -> Any:
-        if active.scope is not scope and not eager:
+        is_own = active.scope is not None and active.scope.trace is scope.trace
+        if not (scope.open and (is_own or scope.eager)):
             raise error(TraceError, "a pullback was kept after its trace ended: call it in the same compiled function")
         if active.scope is None:
             with _resumed(scope):
-                return settled_nest(pull(cotangent))
+                return settled(pull(cotangent))
         seeds = _matching(cotangent, call.output_structure, call.outputs, "cotangent")
-        gradients = call.backward(seeds) if active.scope is scope else _imported(call, scope, seeds)
+        gradients = call.backward(seeds) if is_own else _imported(call, scope, seeds)
         return call.input_structure.unflatten(map(Array, gradients))
 
     return call.output(call.outputs), pull, *([call.aux] if has_aux else [])
 
 
-@recorded
+@scoped
 def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any], has_aux: bool = False) -> tuple[Any, ...]:
     """Returns `function(*primals)` and its derivative in the direction `tangents`, and then `aux` with `has_aux`."""
     if not (isinstance(primals, tuple | list) and isinstance(tangents, tuple | list)):
@@ -130,15 +133,15 @@ def _over_basis(product: Callable[[Parts], Nodes], likes: Nodes, index: int) -> 
 
     def one(unit: Nodes) -> Nodes:
         # As a `where`, the vector's zeros stay zero beside an infinite derivative.
-        vector = masked(unit[0], build.constant(1, like.dtype)) if unit else build.constant(1, like.dtype, like.shape)
+        vector = masks.applied(unit[0] if unit else None, build.constant(1, like.dtype, like.shape))
         return product([vector if i == index else None for i in range(len(likes))])
 
     if like.size == 1:
         return [build.reshape(y, (1, *y.shape)) for y in one([])]
     places = build.iota(like.size)
     units = build.elementwise("equal", build.reshape(places, (like.size, 1)), places)
-    basis = Value(build.reshape(units, (like.size, *like.shape)))
-    return [y.spread(like.size) for y in mapped(one, [basis], like.size)]
+    basis = Batched(build.reshape(units, (like.size, *like.shape)))
+    return [spread(y, like.size) for y in mapped(one, [basis], like.size)]
 
 
 def _blocks(call: _Linearised, mode: str) -> list[list[Node]]:
@@ -147,7 +150,7 @@ def _blocks(call: _Linearised, mode: str) -> list[list[Node]]:
         return [_over_basis(call.backward, call.outputs, j) for j in range(len(call.outputs))]
     columns = [_over_basis(call.forward, call.inputs, i) for i in range(len(call.inputs))]
     return [
-        [build.cast(moved(column[j], 0, len(y.shape)), x.dtype) for column, x in zip(columns, call.inputs)]
+        [build.cast(build.move_axis(column[j], 0, len(y.shape)), x.dtype) for column, x in zip(columns, call.inputs)]
         for j, y in enumerate(call.outputs)
     ]
 
@@ -175,7 +178,7 @@ def jacobian(
         raise error(ValueError, f'mode must be "forward", "reverse" or None, not {mode!r}')
     positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
 
-    @recorded
+    @scoped
     @functools.wraps(function, updated=())
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         call = _Linearised(functools.partial(function, **kwargs), args, positions, has_aux)
@@ -207,7 +210,7 @@ def hvp(function: Function) -> Function:
     """
     gradient = grad(function)
 
-    @recorded
+    @scoped
     def product(x: Any, v: Any, *args: Any, **kwargs: Any) -> Any:
         return jvp(lambda x: gradient(x, *args, **kwargs), (x,), (v,))[1]
 

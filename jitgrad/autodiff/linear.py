@@ -1,53 +1,46 @@
-"""Products with the Jacobian between nodes, from either side.
+"""Forward mode, which has no rules of its own.
 
-Forward mode has no rules of its own. The backward pass is linear in its seeds, so its own backward pass, from the
-gradients to the seeds, multiplies by the Jacobian itself. The first pass's values are never needed, so never computed.
+The backward pass is linear in its seeds, so its own backward pass, from the gradients to the seeds, multiplies by the
+Jacobian itself. The first pass's values are never needed, so never computed.
 """
 
-from collections.abc import Sequence
-from contextvars import ContextVar
-
-from jitgrad.autodiff.backward import backward_from
+from jitgrad.autodiff.backward import Parts, is_differentiable, pullback
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
+from jitgrad.graph.body import Nodes
 from jitgrad.graph.node import Node, ancestors
-
-Parts = Sequence[Node | None]  # None stands for zeros
-
-# True during a backward pass that is made only to be transposed.
-transposing = ContextVar("transposing", default=False)
+from jitgrad.trace.scope import active, replayed, setting
 
 
 class WrongMode(TraceError):
     """One of forward and reverse mode cannot pass through this function, though the other may."""
 
 
-def filled(parts: Parts, likes: Sequence[Node]) -> list[Node]:
+def filled(parts: Parts, likes: Nodes) -> list[Node]:
     return [part or build.zeros(like) for part, like in zip(parts, likes, strict=True)]
 
 
-def pullback(results: Parts, seeds: Parts, sources: Sequence[Node]) -> list[Node | None]:
-    """The seeds times the Jacobian."""
-    pairs = [(y, seed) for y, seed in zip(results, seeds, strict=True) if y and seed and y.dtype.kind == "f"]
-    return backward_from(pairs, sources)
+def require_linear(gradients: Nodes, seeds: Nodes) -> None:
+    """For the rules that users write. A linear one's own gradient has no use for the values of its seeds."""
+    found = pullback(gradients, [build.parameter(x) for x in gradients], seeds)
+    start, moved = min(x.number for x in seeds), {*seeds}
+    for x in ancestors(gradients, lambda x: x.number >= start):
+        moved.update([x] if not moved.isdisjoint(x.inputs) else [])
+    if not (
+        all(map(is_differentiable, moved))
+        and {*seeds}.isdisjoint(ancestors(filter(None, found), lambda x: x.number >= start))
+    ):
+        raise error(WrongMode, "forward mode cannot use a custom gradient that is not linear in dy: use jg.vjp")
 
 
-def _is_loop_mask(x: Node) -> bool:
-    """A scan's gradient returns masks beside its values. They come from a node that has the seeds, but ignore those."""
-    return x.op == "item" and x.dtype == build.BOOL and x.inputs[0].op == "scan"
+def _pushforward(results: Nodes, sources: Nodes, tangents: Nodes) -> Parts:
+    seeds = [build.marker("identity", build.zeros(y)) for y in results]
+    with setting(active, transposing=True):
+        gradients = pullback(results, seeds, sources)
+    return pullback(gradients, tangents, seeds)
 
 
-def pushforward(results: Sequence[Node], sources: Sequence[Node], tangents: Parts) -> list[Node | None]:
+def pushforward(results: Nodes, sources: Nodes, tangents: Parts) -> Parts:
     """The Jacobian times the tangents."""
     moving = [(x, tangent) for x, tangent in zip(sources, tangents, strict=True) if tangent]
-    seeds = [build.marker("identity", build.zeros(y)) for y in results]
-    token = transposing.set(True)
-    try:
-        gradients = pullback(results, seeds, [x for x, _ in moving])
-    finally:
-        transposing.reset(token)
-    found = pullback(gradients, [tangent for _, tangent in moving], seeds)
-    reached = ancestors(filter(None, found), lambda x: x.number >= seeds[0].number and not _is_loop_mask(x))
-    if not {*seeds}.isdisjoint(reached):
-        raise error(WrongMode, "forward mode cannot use a custom gradient that is not linear in dy: use jg.vjp")
-    return found
+    return replayed(_pushforward, results, [x for x, _ in moving], [tangent for _, tangent in moving])

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.autodiff.rules import RULES, gradient_of
+from jitgrad.autodiff.rules import gradient_of
 from jitgrad.trace import stable
 
 
@@ -17,11 +17,15 @@ def _correlation(dy: Any, y: Any, a: Any, v: Any) -> tuple[Any, Any]:
 gradient_of("root", elementwise=True)(lambda dy, y, x: (np.where(y == 0, 0, 0.5 * dy / y),))
 gradient_of("sigmoid", elementwise=True)(lambda dy, y, x: (dy * y * (1 - y),))
 gradient_of("log_sigmoid", elementwise=True)(lambda dy, y, x: (dy * stable.sigmoid(-x),))
-RULES["softmax"] = lambda dy, y, x, axis: (y * (dy - np.sum(dy * y, axis, keepdims=True)),)
-RULES["log_softmax"] = lambda dy, y, x, axis: (dy - np.exp(y) * np.sum(dy, axis, keepdims=True),)
+gradient_of("softmax", along="axis", fragile=True)(
+    lambda dy, y, x, axis: (y * (dy - np.sum(dy * y, axis, keepdims=True)),)
+)
+gradient_of("log_softmax", along="axis", fragile=True)(
+    lambda dy, y, x, axis: (dy - np.exp(y) * np.sum(dy, axis, keepdims=True),)
+)
 
 
-@gradient_of("logsumexp")
+@gradient_of("logsumexp", along="axis", fragile=True)
 def _logsumexp(dy: Any, y: Any, x: Any, axis: Any) -> tuple[Any]:
     if not x.size:
         return (x,)

@@ -11,9 +11,10 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from jitgrad.autodiff.bundles import filled, fitted, with_rule
-from jitgrad.autodiff.rules import Rule
-from jitgrad.errors import error, user_line
+from jitgrad.autodiff.bundles import as_users_rule, fitted, with_rule
+from jitgrad.autodiff.custom import guarded
+from jitgrad.errors import Line, error, user_line
+from jitgrad.graph.primitive import Rule
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.inputs import flatten, is_array
 from jitgrad.trace.operand import FUNCTIONS, SPECIAL_UFUNCS, Function
@@ -47,6 +48,18 @@ def _inputs(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: np.dt
     return [lift(x) for x in leaves if is_array(x) and not isinstance(x, np.integer)]
 
 
+def _apply(rule: Rule, label: str, line: Line, structure: Any, dys: Any, ys: Any, *inputs: Array, wanted: Any) -> Any:
+    def parts(seeds: list[Array]) -> list[Array | None]:
+        given = rule(structure.unflatten(seeds), structure.unflatten(ys), *inputs)
+        given = given if isinstance(given, tuple | list) else [given]
+        if len(given) != len(inputs):
+            message = f"{label} must return a tuple with one gradient for each of {len(inputs)} inputs"
+            raise error(TypeError, f"{message}, but returned {len(given)}", line)
+        return [fitted(part, x, label, line, ys[0].shape) for part, x in zip(given, inputs)]
+
+    return as_users_rule(lambda seeds: guarded(lambda: parts(seeds), label, line), dys, ys)
+
+
 class Overrides:
     """The rules in force, by the names of their ops."""
 
@@ -65,16 +78,7 @@ class Overrides:
         floating = [y.dtype for y in results if isinstance(y, Array) and y.dtype.kind == "f"]
         if not floating:
             return output
-        given, label, line = self.rules[name], f"the rule for {name!r}", user_line()
-
-        def rule(dys: Any, ys: Any, *inputs: Array, wanted: Any) -> tuple[Any, ...]:
-            parts = given(structure.unflatten(filled(dys, ys)), structure.unflatten(ys), *inputs)
-            parts = parts if isinstance(parts, tuple | list) else [parts]
-            if len(parts) != len(inputs):
-                message = f"{label} must return a tuple with one gradient for each of {len(inputs)} inputs"
-                raise error(TypeError, f"{message}, but returned {len(parts)}", line)
-            return tuple(fitted(part, x, label, line, ys[0].shape) for part, x in zip(parts, inputs))
-
+        rule = functools.partial(_apply, self.rules[name], f"the rule for {name!r}", user_line(), structure)
         return structure.unflatten(with_rule(rule, results, _inputs(op, args, kwargs, floating[0])))
 
 

@@ -1,59 +1,67 @@
 """`GradientTape` and `gradients`: derivatives of what has already been computed, with no function to wrap.
 
 A tape joins the recording in progress, or else starts an eager one. When that one's block ends, each array that is
-still alive trades its node for the node's value. The graph then belongs to the tape alone, and goes when the tape
+still alive trades its node for its value. The graph then belongs to the tape alone, and goes when the tape
 does, so a list of losses holds numbers only. `gradient` gives the arrays their nodes back while it runs.
 """
 
 import math
-from collections.abc import Callable, Collection, Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, Self
 
 import numpy as np
 
 from jitgrad.autodiff.transforms import require_floating, scalar_loss, source_gradients
-from jitgrad.errors import TraceError, error
+from jitgrad.errors import Refusals, TraceError, error
 from jitgrad.errors.tracebacks import trimmed
 from jitgrad.graph import build
-from jitgrad.graph.evaluate import evaluate_all
-from jitgrad.graph.node import Node, ancestors, describe
+from jitgrad.graph.node import Node, describe, new_node
 from jitgrad.interop import like
-from jitgrad.trace.array import Array, lift, settled_nest
+from jitgrad.trace.array import Array, lift
+from jitgrad.trace.eager import EagerTrace, settled
 from jitgrad.trace.holder import Holder, with_parameters
 from jitgrad.trace.inputs import flatten, subscripts
-from jitgrad.trace.loans import Loans
 from jitgrad.trace.operand import is_weak
-from jitgrad.trace.scope import ENDED, Reads, Scope, active, current, now
+from jitgrad.trace.scope import ENDED, Reads, Scope, active, current, entered, now
 from jitgrad.trace.variable import Variable
 
 
+class _TapeTrace(EagerTrace):
+    """The trace of an outermost tape, whose arrays outlive its block."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.arrays: list[weakref.ref[Array]] = []
+        self.suspended: list[tuple[weakref.ref[Array], Node, Any, bool]] = []  # what each of them was in the block
+
+
 @contextmanager
-def _resumed(scope: Scope) -> Iterator[None]:
-    assert scope.arrays is not None
-    values: dict[Node, Node] = {}  # what stands for each node while the scope is suspended
-    for reference, node, aliases, shared in scope.suspended:
+def _resumed(scope: Scope, rewinding: bool = False) -> Iterator[None]:
+    """With `rewinding`, what is recorded in the block is forgotten after it."""
+    trace = scope.trace
+    assert isinstance(trace, _TapeTrace)
+    known: dict[Node, np.ndarray] = {}
+    for reference, node, aliases, shared in trace.suspended:
         if (x := reference()) is not None:
-            values[node] = x.node
-            x.scope, x.node, x.aliases, x.shared = scope, node, aliases, shared
-            scope.arrays.append(reference)
+            x.scope, x.node, x.aliases, x.shared, known[node] = scope, node, aliases, shared, x.value
+            trace.arrays.append(reference)
     scope.state.clear()  # Variables may have changed since
-    active.scope, loans = scope, scope.loans
-    try:
-        yield
-    finally:
-        active.scope = None
-        alive = [(reference, x) for reference in scope.arrays if (x := reference()) is not None]
-        scope.arrays.clear()
-        scope.suspended = [(reference, x.node, x.aliases, x.shared) for reference, x in alive]
-        evaluate_all([x.node for _, x in alive])
-        for _, x in alive:
-            if (node := x.node) not in values:
-                value = loans.owned(node.value) if loans else node.value
-                values[node] = Node("data", (), node.shape, node.dtype, {}, node.line, value)
-            x.scope, x.node, x.aliases, x.shared = ENDED, values[node], None, True
-        if loans:
-            loans.verify()
+    with trace.rewound() if rewinding else nullcontext(), entered(scope), Refusals():
+        try:
+            yield
+        finally:
+            alive = [(reference, x) for reference in trace.arrays if (x := reference()) is not None]
+            trace.arrays.clear()
+            if not rewinding:
+                trace.suspended = [(reference, x.node, x.aliases, x.shared) for reference, x in alive]
+            if new := [x.node for _, x in alive if x.node not in known]:
+                known.update(zip(new, trace.evaluate(new)))
+            for _, x in alive:
+                node = x.node
+                x.node = new_node("data", (), node.shape, node.dtype, {}, node.line)
+                x.scope, x.value, x.aliases, x.shared = ENDED, known[node], None, True
 
 
 def _seed(target: Array, given: Any) -> Node:
@@ -81,26 +89,6 @@ def _nodes(sources: Any, node_of: Callable[[Any, str], Node]) -> dict[Any, Node 
         require_floating(x, name)
         nodes[x] = node
     return nodes
-
-
-@contextmanager
-def _through(target: Node, sources: Collection[Node | None]) -> Iterator[None]:
-    """Sends the gradient through the formula as it was written, wherever a stable rewrite went around a source."""
-    detours = {node: x for node, x in current().rewrites.items() if not x.around.isdisjoint(sources)}
-    for node, rewrite in detours.items():
-        node.inputs = node.inputs[0], rewrite.written
-    try:
-        if detours:  # a copy of a node cannot be redirected
-            direct, everything = {*ancestors([target], lambda x: x.op != "bundle")}, {*ancestors([target])}
-            for node, rewrite in detours.items():
-                if node not in direct and (rewrite.in_body or node in everything):
-                    message = "a stable rewrite inside a loop, a vmap or a checkpoint went around a source"
-                    advice = "write p = tape.watch(p) before it is used, or take it as the argument of jg.grad"
-                    raise error(TraceError, f"{message}: {advice}\n  made at {node.line}")
-        yield
-    finally:
-        for node in detours:
-            node.inputs = node.inputs[0], node.inputs[0]
 
 
 def _arranged(found: dict[Any, Array], sources: Any) -> Any:
@@ -132,34 +120,40 @@ class GradientTape:
         if self._block is not None:
             raise error(RuntimeError, "this tape is already recording: nest a new one")
         if self._scope is None and not self._spent:
-            self._scope = active.scope or Scope(eager=True, arrays=[], loans=None if self.persistent else Loans())
-            self._start = now()
+            self._scope = active.scope or Scope(_TapeTrace())
         block = self._joined()
         block.__enter__()
+        self._start = self._start or now()
         current().watchers.append(self._reads)
         self._block, self._end = block, math.inf
         return self
 
-    def __exit__(self, *failure: object) -> None:
+    def __exit__(self, *failure: Any) -> None:
         assert self._block is not None
-        block, self._block, self._end = self._block, None, now()
-        watchers = current().watchers
-        watchers[:] = [reads for reads in watchers if reads is not self._reads]
-        scope = current()
-        block.__exit__(None, None, None)
-        self._release()
-        if active.nans and active.scope is None and not any(failure):
-            active.nans.check_tape(scope, [node for _, node, *_ in scope.suspended])
+        block, scope, self._block = self._block, self._scope, None
+        if scope is None or active.scope is not scope:
+            message = (
+                "this tape's block outlasted that of the tape around it, as when two tasks await inside their tapes"
+            )
+            raise error(TraceError, f"{message}: a thread has one recording, so await or yield outside the block")
+        self._end = now()
+        scope.watchers[:] = [reads for reads in scope.watchers if reads is not self._reads]
+        try:
+            block.__exit__(*failure)
+        finally:
+            self._release()
+        if active.nans and isinstance(scope.trace, _TapeTrace) and active.scope is None and not any(failure):
+            active.nans.check_tape(scope, [node for _, node, *_ in scope.trace.suspended])
 
-    def _joined(self) -> AbstractContextManager[None]:
+    def _joined(self, rewinding: bool = False) -> AbstractContextManager[None]:
         if self._spent:
             raise error(RuntimeError, "this tape has given its one gradient: make it with persistent=True")
         if self._scope is None:
             raise error(RuntimeError, "this tape has recorded nothing: compute inside `with tape:` first")
         if self._scope is active.scope:
             return nullcontext()
-        if active.scope is None and self._scope.arrays is not None:
-            return _resumed(self._scope)
+        if active.scope is None and isinstance(self._scope.trace, _TapeTrace) and self._scope.eager:
+            return _resumed(self._scope, rewinding)
         advice = "put its `with` block and its .gradient() inside the same function or outer tape"
         raise error(TraceError, f"this tape belongs to another recording: {advice}")
 
@@ -204,15 +198,14 @@ class GradientTape:
         """
         sources = _listed(sources)
         outermost = active.scope is None
-        with self._joined():
+        with self._joined(rewinding=self.persistent):
             nodes = _nodes(sources, self._node_of)
             if not self._recorded(target):
                 advice = "compute it inside the block, from Variables or the results of tape.watch"
                 raise error(ValueError, f"the tape did not record the target ({_described(target)}): {advice}")
-            seeds = [(target.node, _seed(target, output_gradients))]
-            with _through(target.node, nodes.values()):
-                found = _arranged(source_gradients(seeds, nodes, self._reads, self._start, outermost), sources)
-            found = settled_nest(found) if outermost else found
+            seed = _seed(target, output_gradients)
+            found = _arranged(source_gradients(target.node, seed, nodes, self._reads, self._start), sources)
+            found = settled(found) if outermost else found
         self._spent = not self.persistent
         self._release()
         return found
@@ -234,8 +227,5 @@ def gradients(y: Any, xs: Any, output_gradients: Any = None) -> Any:
 
     xs = _listed(xs)
     target = Array(lift(y))
-    reads = {(variable, node): node for node, variable in current().values.items()}
-    seeds = [(target.node, _seed(target, output_gradients))]
-    nodes = _nodes(xs, node_of)
-    with _through(target.node, nodes.values()):
-        return _arranged(source_gradients(seeds, nodes, reads), xs)
+    reads = {(variable, node): node for node, variable in current().trace.variables.items()}
+    return _arranged(source_gradients(target.node, _seed(target, output_gradients), _nodes(xs, node_of), reads), xs)

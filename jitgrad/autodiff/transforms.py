@@ -4,14 +4,14 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from jitgrad.autodiff.backward import Seeds, backward_from
+from jitgrad.autodiff.backward import pullback
 from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import error
-from jitgrad.errors.tracebacks import trimmed
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe
 from jitgrad.interop import like
-from jitgrad.trace.array import Array, as_array, lift, lift_parameter, recorded
+from jitgrad.trace.array import Array, as_array, lift
+from jitgrad.trace.eager import scoped
 from jitgrad.trace.holder import Holder, with_parameters
 from jitgrad.trace.inputs import flatten, is_array
 from jitgrad.trace.operand import Operand, is_weak
@@ -19,7 +19,7 @@ from jitgrad.trace.scope import Reads, active, current, watching
 from jitgrad.trace.variable import Variable
 
 
-@recorded
+@scoped
 def stop_gradient(x: Any) -> Any:
     """The same value, or nest of values, with no gradient through it."""
     leaves, structure = flatten(x)
@@ -58,27 +58,27 @@ def require_floating(x: Operand, name: str) -> None:
 
 
 def source_gradients(
-    seeds: Seeds, sources: Mapping[Any, Node | None], reads: Reads, oldest: int = 0, final: bool = False
+    y: Node, seed: Node, sources: Mapping[Any, Node | None], reads: Reads, oldest: int = 0
 ) -> dict[Any, Array]:
     """The gradient of each source that the results depend on. A Variable has no node: it sums over its values."""
     pairs = [(x, node) for x, node in sources.items() if node is not None]
     pairs += [(variable, node) for (variable, _), node in reads.items() if variable in sources]
-    scope, losses = current(), [loss for loss, _ in seeds]
-    if not scope.eager:
-        scope.losses += losses
+    scope = current()
+    if not scope.trace.eager:
+        scope.trace.losses += [y] if scope.parent is None else []
     elif active.nans:
-        active.nans.check(scope, losses)
+        active.nans.check(scope, [y])
     found: dict[Any, Array] = {}
-    parts = backward_from(seeds, [node for _, node in pairs], oldest, final)
+    parts = pullback([y], [seed], [node for _, node in pairs], oldest=oldest)
     for (source, _), part in zip(pairs, parts):
         if part is not None:
             found[source] = found[source] + Array(part) if source in found else Array(part)
     return found
 
 
-def _gradients(loss: Array, sources: Iterable[Any], reads: Reads, final: bool = False) -> dict[Any, Array]:
+def _gradients(loss: Array, sources: Iterable[Any], reads: Reads) -> dict[Any, Array]:
     nodes = {x: x.node if isinstance(x, Array) else None for x in sources}
-    return source_gradients([(lift(loss), build.constant(1, loss.dtype))], nodes, reads, final=final)
+    return source_gradients(lift(loss), build.constant(1, loss.dtype), nodes, reads)
 
 
 def _source(leaf: Any, position: int) -> Operand | Holder:
@@ -86,7 +86,7 @@ def _source(leaf: Any, position: int) -> Operand | Holder:
     if isinstance(leaf, Holder):
         return leaf
     if not isinstance(leaf, Variable):
-        leaf = like(leaf, Array(build.marker("identity", lift_parameter(leaf)), weak=is_weak(leaf), shared=True))
+        leaf = like(leaf, Array(build.marker("identity", lift(leaf)), weak=is_weak(leaf), shared=True))
     require_floating(leaf, f"argument {position}")
     return leaf
 
@@ -126,28 +126,24 @@ def _differentiated(
 ) -> Callable[..., Any]:
     positions = (argnums,) if isinstance(argnums, int) else tuple(argnums)
 
-    @recorded
-    def run(final: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    @functools.wraps(function, updated=())
+    @scoped
+    def differentiated(*args: Any, **kwargs: Any) -> Any:
         arguments = with_sources(args, positions)
         chosen = arguments[argnums] if isinstance(argnums, int) else tuple(arguments[i] for i in positions)
         sources, structure = flatten(with_parameters(chosen))
         with watching() as reads:
             loss, aux = loss_and_aux(function(*arguments, **kwargs), has_aux)
-        found = _gradients(loss, sources, reads, final)
+        found = _gradients(loss, sources, reads)
         gradient = structure.unflatten([found[x] if x in found else Array(build.zeros(x)) for x in sources])
         if with_value:
             return (loss, aux) if has_aux else loss, gradient
         return (gradient, aux) if has_aux else gradient  # eager code computes only what the gradient needs of the loss
 
-    @functools.wraps(function, updated=())
-    @trimmed
-    def differentiated(*args: Any, **kwargs: Any) -> Any:
-        return run(active.scope is None, args, kwargs)
-
     return differentiated
 
 
-@recorded
+@scoped
 def variable_gradients(
     function: Callable[[], Any], variables: Iterable[Variable] | None, has_aux: bool
 ) -> tuple[Any, list[tuple[Array, Variable]]]:
@@ -157,7 +153,7 @@ def variable_gradients(
     if variables is None:
         variables = [variable for variable, _ in reads if variable.dtype.kind == "f"]
     variables = dict.fromkeys(variables)
-    current().consulted.update(variables)
+    current().trace.consulted.update(variables)
     trainable = [variable for variable in variables if variable.trainable]
     for variable in trainable:
         require_floating(variable, "a trainable Variable")

@@ -17,9 +17,8 @@ import numpy as np
 from jitgrad.backends import interface
 from jitgrad.backends.interrupts import interrupt_deferred
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
-from jitgrad.graph.evaluate import reduce
 from jitgrad.graph.node import Shape
-from jitgrad.graph.routines import ROUTINES
+from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.lower.layout import positions
 from jitgrad.lower.program import Access, Buffer, Check, Fused, Jump, Matmul, Program, Routine, changes_state
 from jitgrad.lower.tuning import Tuning
@@ -44,7 +43,9 @@ def _check(check: Check, failed: np.ndarray, value: np.ndarray) -> None:
 
 
 def _routine(routine: Routine, inputs: list[np.ndarray], outputs: list[np.ndarray]) -> None:
-    for output, value in zip(outputs, ROUTINES[routine.name](*inputs, **routine.options), strict=True):
+    for output, value in zip(
+        outputs, PRIMITIVES[routine.name].evaluate(*inputs, outputs=(), **routine.options), strict=True
+    ):
         output[...] = value
 
 
@@ -157,7 +158,7 @@ class Executable(interface.Executable):
             elif op in REDUCTIONS:
                 value = owned[i] = self._room(fused.kept + (1,) * len(fused.reduced), dtype)
                 axes = tuple(range(len(fused.kept), len(shape)))
-                self._call(_into, value, reduce, op, np.broadcast_to(args[0], shape), axes)
+                self._call(_into, value, PRIMITIVES[op].evaluate, np.broadcast_to(args[0], shape), axes)
             elif op == "product":
                 assert matmul
                 value = owned[i] = self._room(shape, dtype)

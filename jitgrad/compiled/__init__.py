@@ -4,6 +4,7 @@
 traces and runs them. `settings` reach functions that are already compiled, by closing their `shortcuts`.
 """
 
+from jitgrad.compiled import eager  # noqa: F401
 from jitgrad.compiled.function import Compiled, jit
 
 __all__ = ["Compiled", "jit"]

@@ -11,14 +11,14 @@ from jitgrad.compiled import effects
 from jitgrad.compiled.signatures import is_dynamic
 from jitgrad.errors import Refusals, TraceError, error
 from jitgrad.graph.node import Graph, Node
-from jitgrad.graph.origin import mark_updates
+from jitgrad.graph.origin import with_updates_marked
 from jitgrad.interop.arguments import call
 from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.draws import Draws
 from jitgrad.trace.guards import Guard, Reach
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.operand import Operand
-from jitgrad.trace.scope import Scope, active, opened
+from jitgrad.trace.scope import Scope, Trace, active, opened
 from jitgrad.trace.variable import Variable
 
 Parameters = Sequence[Dynamic | Static]  # a call's leaves
@@ -53,7 +53,7 @@ def _stand_in(parameter: Dynamic | Static) -> Any:
 
 
 def _run(function: Callable[..., Any], structure: Any, parameters: Parameters, flatten_call: Any) -> _Run:
-    with opened(eager=False) as scope, Refusals():
+    with opened(Trace()) as scope, Refusals():
         leaves = list(map(_stand_in, parameters))
         arguments = [leaf.node for leaf in leaves if isinstance(leaf, Array)]
         args, kwargs = interop.unmarked(structure, leaves)
@@ -63,9 +63,8 @@ def _run(function: Callable[..., Any], structure: Any, parameters: Parameters, f
         outputs, output_structure = flatten(output)
         outputs = [Array(as_array(x)._read()) if isinstance(x, Operand) or is_dynamic(x) else x for x in outputs]
         results = [x.node for x in outputs if isinstance(x, Array)]
-        graph = Graph(arguments, results, scope.writes, scope.checks, scope.losses)
-        mark_updates(graph)
-        return _Run(scope, graph, outputs, output_structure)
+        graph = Graph(arguments, results, scope.writes, scope.checks, scope.trace.losses)
+        return _Run(scope, with_updates_marked(graph), outputs, output_structure)
 
 
 def _assembler(outputs: list[Any], structure: Any) -> Callable[[Sequence[Any]], Any]:
@@ -102,16 +101,16 @@ def record(function: Callable[..., Any], structure: Any, parameters: Parameters,
         with Draws(start.generators) as draws:
             run = once()
         end = Reach(roots)
-        if not run.scope.created and not effects.keeps_traced(start.guards, end.guards):
+        if not run.scope.trace.created and not effects.keeps_traced(start.guards, end.guards):
             break
-    if run.scope.created:
+    if run.scope.trace.created:
         message = "this Variable is made anew on every call: make it outside the function"
-        raise error(TraceError, message, run.scope.created[0])
+        raise error(TraceError, message, run.scope.trace.created[0])
     draws.verify("on every call", again=once)
     effects.require_no_hidden_arrays(run.outputs, start)
     if start.advanced():
         raise error(TraceError, "the function advanced an iterator, so every call would get one item: pass it in")
-    guards, changed = _guards(start, end, run.scope.consulted), effects.changed_data(start)
+    guards, changed = _guards(start, end, run.scope.trace.consulted), effects.changed_data(start)
     guards += [Guard("attribute", assumption, "labels", True) for assumption in call.assumptions]
     if changed:  # the next call has to run the Python again
         guards.append(_NEVER)

@@ -21,7 +21,7 @@ def debug_nans(enabled: bool = True) -> Iterator[None]:
     if not isinstance(enabled, bool):
         raise error(TypeError, f"debug_nans takes True or False, not {type(enabled).__name__}")
     scope, watch = active.scope, Watch()
-    taping = scope is not None and scope.eager and scope.arrays is not None
+    taping = scope is not None and scope.eager and scope.trace.arrays is not None
     if scope and not taping and enabled != bool(active.nans):
         raise error(TraceError, "debug_nans cannot be switched inside a traced function: put it around the call")
     outer, active.nans = active.nans, watch if enabled else None
@@ -29,7 +29,7 @@ def debug_nans(enabled: bool = True) -> Iterator[None]:
         with shortcuts.held() if enabled else contextlib.nullcontext():
             yield
         if enabled and not outer and scope and taping:  # the tape's block ends after this one
-            watch.check_tape(scope, [x.node for ref in scope.arrays or () if (x := ref()) is not None])
+            watch.check_tape(scope, [x.node for ref in scope.trace.arrays or () if (x := ref()) is not None])
     finally:
         active.nans = outer
 

@@ -67,7 +67,7 @@ class Averaging:
         """
         recording = scope.current()
         layers = [x for x in recording.state if isinstance(x, Parameter | Buffer)]
-        new = [x for x in dict.fromkeys([*trained, *layers, *recording.statistics]) if x not in self._broadcast]
+        new = [x for x in dict.fromkeys([*trained, *layers, *recording.trace.statistics]) if x not in self._broadcast]
         if not new:
             return
         with _unrecorded():
@@ -86,7 +86,7 @@ class Averaging:
     def _averaged(self, world: ProcessGroup, pairs: Pairs) -> Pairs:
         optimizer = self._optimizer
         self._broadcast_new(world, [variable for _, variable in pairs])
-        statistics = list(scope.current().statistics)
+        statistics = list(scope.current().trace.statistics)
         variables = [*(variable for _, variable in pairs), *statistics]
         options = [(name, getattr(optimizer, name)) for name in ("accumulate", "clip_norm", "clip_value")]
         options += [*storable(optimizer._options()).items(), ("bucket_bytes", self.bucket_bytes)]

@@ -13,7 +13,7 @@ import numpy as np
 
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
-from jitgrad.graph.routines import HostFunction
+from jitgrad.graph.primitives.routines import HostFunction
 from jitgrad.trace.array import Array, lift
 from jitgrad.training.process_group import ProcessGroup
 

@@ -1,1 +1,3 @@
-"""The graph: immutable nodes, the few primitives that they apply, and what each means in NumPy."""
+"""The graph: immutable nodes, and a record for each primitive that says all that the passes need to know of it."""
+
+from jitgrad.graph import primitives  # noqa: F401

@@ -1,49 +1,124 @@
 """Bodies: the small graphs inside loops and branches."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from jitgrad.errors import Line
+from jitgrad.graph import build
+from jitgrad.graph.evaluate import Plan
 from jitgrad.graph.node import Node, ancestors
+from jitgrad.graph.primitive import Risk
+from jitgrad.graph.sizes import Size
+
+Nodes = Sequence[Node]
+Relabel = Callable[[Line | None], Line | None]
+
+CALL_COST = 1000  # of starting one NumPy call, in arithmetic operations
 
 
-def parameter(like: Node, shape: tuple[int, ...] | None = None) -> Node:
-    """A leaf that stands for an input of a body."""
-    return Node("parameter", (), like.shape if shape is None else shape, like.dtype)
-
-
-def substituted(nodes: Iterable[Node], found: dict[Node, Node]) -> dict[Node, Node]:
+def substituted(nodes: Iterable[Node], found: dict[Node, Node], relabel: Relabel | None = None) -> dict[Node, Node]:
     """Adds a fresh copy of each node, in order, to a mapping that already replaces what they start from."""
     for x in nodes:
         if x not in found:
-            found[x] = Node(x.op, tuple(found[y] for y in x.inputs), x.shape, x.dtype, x.attributes, x.line)
+            inputs, line = tuple([found[y] for y in x.inputs]), relabel(x.line) if relabel else x.line
+            found[x] = Node(x.op, inputs, x.shape, x.dtype, x.attributes, line)
     return found
 
 
-def enclosed(
-    parameters: Sequence[Node], own: Sequence[Node], roots: Iterable[Node], outer: dict[Node, Node]
-) -> dict[Node, Node]:
-    """Copies of a body's own nodes. Each other node that they or the roots read gets a parameter, kept in `outer`."""
-    found, known = {x: x for x in parameters}, {*own, *parameters}
-    for x in [*(x for node in own for x in node.inputs), *roots]:
-        if x not in known:
-            found[x] = outer[x] = outer.get(x) or parameter(x)
-    return substituted(own, found)
-
-
-@dataclass(eq=False)
+@dataclass(eq=False, frozen=True)
 class Body:
     """It is closed: its only leaves are its parameters, constants and iotas."""
 
-    parameters: Sequence[Node]
-    results: Sequence[Node]
-    checks: Sequence[Node] = ()
+    parameters: Nodes
+    results: Nodes
+    checks: Nodes = ()
 
     @cached_property
     def nodes(self) -> list[Node]:
         return ancestors([*self.checks, *self.results])
 
-    def applied(self, inputs: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+    @cached_property
+    def plan(self) -> Plan:
+        return Plan(self.parameters, self.results, self.checks)
+
+    @cached_property
+    def cost(self) -> float:
+        return sum(x.primitive.cost(x) + CALL_COST for x in self.nodes)
+
+    @cached_property
+    def risk(self) -> Risk:
+        floats = [x for x in self.nodes if x.inputs and (x.dtype.kind == "f" or x.primitive.several)]
+        return max([x.primitive.risk(x) for x in floats], default=Risk.LINEAR)
+
+    def applied(self, inputs: Nodes, relabel: Relabel | None = None) -> tuple[list[Node], list[Node]]:
         """Fresh copies of the results and the checks, computed from `inputs`."""
-        found = substituted(self.nodes, dict(zip(self.parameters, inputs, strict=True)))
+        found = substituted(self.nodes, dict(zip(self.parameters, inputs, strict=True)), relabel)
         return [found[x] for x in self.results], [found[x] for x in self.checks]
+
+    def scanned(self, inputs: Nodes, carries: int, slices: int, length: Size, reverse: bool) -> Node:
+        """A `scan` node. Its inputs are the first carries, the arrays that are sliced, and then any others.
+
+        The body takes the same, with one slice of each array, and returns the next carries and then values to stack.
+        """
+        outputs = (
+            *build.outputs_like(inputs[:carries]),
+            *(((length, *x.shape), x.dtype) for x in self.results[carries:]),
+        )
+        sizes = {"carries": carries, "slices": slices, "length": length}
+        return build.apply("scan", *inputs, outputs=outputs, body=self, **sizes, reverse=reverse)
+
+
+def enclosed(
+    parameters: Nodes, parts: Iterable[tuple[Nodes, Nodes]], is_own: Callable[[Node], bool], known: dict[Node, Node]
+) -> tuple[list[Body], list[Node]]:
+    """A body for each pair of results and checks, and the outer nodes that all of them take after `parameters`.
+
+    The bodies get copies of their own nodes and of literals. `known` replaces some of their own by others.
+    """
+    found, outer, pieces = {x: x for x in parameters}, dict[Node, Node](), []
+
+    def is_copied(x: Node) -> bool:
+        return x not in found and x not in known and (is_own(x) or build.viewed(x).primitive.generated)
+
+    for results, checks in parts:
+        own = ancestors([*results, *checks], is_copied)
+        for x in [*(x for node in own for x in node.inputs), *results]:
+            if x not in found and not is_copied(x):
+                source = known.get(x, x)
+                if source not in found:
+                    found[source] = outer[source] = build.parameter(source)
+                found[x] = found[source]
+        substituted(own, found)
+        pieces.append(([found[x] for x in results], [found[x] for x in checks]))
+    return [Body([*parameters, *outer.values()], *piece) for piece in pieces], list(outer)
+
+
+def varying(nodes: Iterable[Node], leaves: Iterable[Node]) -> set[Node]:
+    """The nodes of a loop's body that cannot be computed once, ahead of it, given the leaves that change.
+
+    Checks and inner loops are among them, since a loop that takes no step must neither fail nor hang.
+    """
+    found = set(leaves)
+    for x in nodes:
+        if x.primitive.control or x.op == "check" or not found.isdisjoint(x.inputs):
+            found.add(x)
+    return found
+
+
+def hoisted(bodies: Sequence[Body], changing: int, others: Nodes) -> tuple[list[Body], list[Node]]:
+    """Moves ahead of a loop what follows from `others` alone, which its bodies take after `changing` parameters.
+
+    Returns new bodies, and what they take in place of `others`. Views stay inside, as they cost nothing to repeat.
+    """
+    parameters = bodies[0].parameters
+    found = dict(zip(parameters[changing:], others)) | {x: x for x in parameters[:changing]}
+    inside: set[Node] = set()
+    for body in bodies:
+        stay = varying(body.nodes, parameters[:changing])
+        for x in reversed(body.nodes):
+            stay.update(y for y in x.inputs if x in stay and y.primitive.view)
+        substituted(body.nodes, found)
+        inside.update(found[x] for x in stay)
+    parts = [([found[x] for x in body.results], [found[x] for x in body.checks]) for body in bodies]
+    return enclosed(parameters[:changing], parts, inside.__contains__, {})

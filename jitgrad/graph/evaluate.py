@@ -1,144 +1,95 @@
-"""What each primitive means, in NumPy. Eager code runs on this, and constants are folded with it."""
+"""Runs nodes in NumPy. Eager code runs on this, and constants are folded with it."""
 
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections.abc import Callable, Container, Iterable, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import TraceError, error
-from jitgrad.graph.body import Body
-from jitgrad.graph.build import MARKERS, SEVERAL, Output, Window
-from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS, neutral
-from jitgrad.graph.node import Failure, Node, Shape, ancestors
-from jitgrad.graph.routines import ROUTINES
+from jitgrad.graph.node import Node
+
+Value = Any  # an ndarray, or a list of them for a node with several values
+
+_SMALL = 1024  # elements, which are not worth freeing early
 
 
-def reduce(op: str, x: np.ndarray, axes: Shape) -> np.ndarray:
-    # NumPy sums pairwise along a contiguous axis only; elsewhere a running float32 sum loses digits.
-    dtype = np.float64 if op == "sum" and x.dtype == np.float32 else x.dtype
-    combine: Any = ELEMENTWISE[REDUCTIONS[op]].function
-    return combine.reduce(x, axes, dtype, keepdims=True, initial=0 if op == "sum" else neutral(op, x.dtype))
+def computed(node: Node) -> Node:
+    """The node that computes this one's value, under any markers."""
+    while True:
+        if node.primitive.marker:
+            node = node.inputs[0]
+        elif node.op == "item" and node.inputs[0].op == "bundle":
+            node = node.inputs[0].inputs[node.attributes["index"]]
+        else:
+            return node
 
 
-def slices(window: Window) -> tuple[slice, ...]:
-    return tuple([slice(r.start, r.stop if r.stop >= 0 else None, r.step) if r else slice(0) for r in window])
+def needed(roots: Iterable[Node], known: Container[Node]) -> tuple[list[Node], list[Node]]:
+    """The nodes to compute for these roots, inputs first, and the known ones that they start from."""
+    found, inputs, pending = set(), {}, list(roots)
+    for node in map(computed, pending):
+        if node in known:
+            inputs[node] = node
+        elif node not in found:
+            found.add(node)
+            pending += node.inputs
+    return sorted(found, key=operator.attrgetter("number")), list(inputs)
 
 
-def _broadcast(x: np.ndarray, shape: Shape) -> np.ndarray:
-    """`np.broadcast_to`, whose checks take several times as long as making the view."""
-    x = np.asarray(x)
-    if not (x.size and x.flags.c_contiguous):
-        return np.broadcast_to(x, shape)
-    strides = [0] * (len(shape) - x.ndim) + [step * (length > 1) for length, step in zip(x.shape, x.strides)]
-    return np.ndarray(shape, x.dtype, x, 0, strides)
+def applied(node: Node, inputs: Sequence[Value]) -> Value:
+    value = node.primitive.evaluate(*inputs, **node.attributes)
+    return value if node.primitive.several else np.asarray(value, node.dtype)
 
 
-def _slide(x: np.ndarray, axis: int, count: int, size: int, stride: int, dilation: int) -> np.ndarray:
-    step = x.strides[axis]
-    shape = (*x.shape[:axis], count, size, *x.shape[axis + 1 :])
-    strides = (*x.strides[:axis], step * stride, step * dilation, *x.strides[axis + 1 :])
-    return np.lib.stride_tricks.as_strided(x, shape, strides, writeable=False)
+def _operands(node: Node) -> list[Node]:
+    """A ufunc broadcasts by itself, as long as one operand has the whole shape."""
+    inputs = list(map(computed, node.inputs))
+    broadcasts = isinstance(node.primitive.evaluate, np.ufunc) or node.op == "where"
+    if node.primitive.elementwise and broadcasts and any(x.op != "broadcast" for x in inputs):
+        return [computed(x.inputs[0]) if x.op == "broadcast" else x for x in inputs]
+    return inputs
 
 
-def _place(base: np.ndarray, piece: np.ndarray, window: Window, add: bool) -> np.ndarray:
-    result = base.copy()
-    result[slices(window)] = base[slices(window)] + piece if add else piece
-    return result
+class Plan:
+    """The steps from the values of some nodes to those of others. A large value is freed after its last use."""
 
+    def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node], checks: Sequence[Node] = ()) -> None:
+        slots = {x: i for i, x in enumerate(inputs)}
+        nodes, outputs = needed([*checks, *outputs], slots)[0], list(map(computed, outputs))
+        slots |= {x: i for i, x in enumerate(nodes, len(inputs))}
+        self._blank: list[Value] = [None] * len(nodes)
+        self._outputs = [slots[x] for x in outputs]
+        self._steps: list[tuple[int, Callable[..., Any], Any, np.dtype | None, list[int]]] = []
+        live = {*outputs, *checks}
+        for node in reversed(nodes):
+            if node.op == "constant":
+                self._blank[slots[node] - len(inputs)] = value = applied(node, ())
+                value.flags.writeable = False
+            elif node in live:
+                operands, function = _operands(node), node.primitive.evaluate
+                places = [slots[x] for x in operands]
+                first = places[0] if places else 0
+                fetch = operator.itemgetter(*places if len(places) > 1 else [slice(first, first + len(places))])
+                freed = [slots[x] for x in operands if x not in live and (x.size > _SMALL or x.primitive.several)]
+                function = partial(function, **node.attributes) if node.attributes else function
+                self._steps.append(
+                    (slots[node], function, fetch, None if node.primitive.several else node.dtype, freed)
+                )
+                live.update(operands)
+        self._steps.reverse()
 
-def positions(shape: Shape, index: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
-    places: list[np.ndarray] = list(np.indices(index.shape, sparse=True))
-    places[axis] = np.clip(index, 0, shape[axis] - 1)
-    return tuple(places)
-
-
-def _scatter(base: np.ndarray, index: np.ndarray, values: np.ndarray, axis: int) -> np.ndarray:
-    result = base.copy()
-    np.add.at(result, positions(base.shape, index, axis), values)
-    return result
-
-
-def _check(failed: np.ndarray, value: np.ndarray, failure: Failure) -> bool:
-    if failed:
-        raise failure.exception(int(value))
-    return False
-
-
-def _run(body: Body, *inputs: np.ndarray) -> list[np.ndarray]:
-    values: dict[Node, Any] = dict(zip(body.parameters, inputs))
-    for node in body.nodes:
-        if node not in values:
-            values[node] = applied(node, [values[x] for x in node.inputs])
-    return [values[x] for x in body.results]
-
-
-def _scan(
-    *inputs: np.ndarray, outputs: Sequence[Output], body: Body, carries: int, slices: int, length: int, reverse: bool
-) -> list[np.ndarray]:
-    carry, sliced, others = list(inputs[:carries]), inputs[carries : carries + slices], inputs[carries + slices :]
-    stacked = [np.empty(*output) for output in outputs[carries:]]
-    for i in range(length)[:: -1 if reverse else 1]:
-        results = _run(body, *carry, *(x[i, ...] for x in sliced), *others)
-        carry = results[:carries]
-        for array, value in zip(stacked, results[carries:]):
-            array[i] = value
-    return carry + stacked
-
-
-def _while(*inputs: np.ndarray, outputs: Sequence[Output], test: Body, body: Body) -> list[np.ndarray]:
-    carry, others = list(inputs[: len(outputs)]), inputs[len(outputs) :]
-    while _run(test, *carry, *others)[0]:
-        carry = _run(body, *carry, *others)
-    return carry
-
-
-PRIMITIVES: dict[str, Callable[..., Any]] = {
-    **{name: row.function for name, row in ELEMENTWISE.items()},
-    **{name: partial(reduce, name) for name in REDUCTIONS},
-    **dict.fromkeys(MARKERS, lambda x, *others, **attributes: x),
-    "constant": lambda value: value,
-    "iota": lambda length: np.arange(length),
-    "broadcast": _broadcast,
-    "reshape": lambda x, shape: x.reshape(shape),
-    "transpose": lambda x, axes: x.transpose(axes),
-    "slice": lambda x, window: x[slices(window)],
-    "slide": _slide,
-    "place": _place,
-    "concatenate": lambda *pieces, axis: np.concatenate(pieces, axis),
-    "gather": lambda x, index, axis: x[positions(x.shape, index, axis)],
-    "scatter": _scatter,
-    "matmul": np.matmul,
-    "check": _check,
-    "barrier": lambda x, token: x,
-    "item": lambda values, index: values[index],
-    "bundle": lambda *values, **attributes: values,
-    "routine": lambda *inputs, outputs, name, options: ROUTINES[name](*inputs, **dict(options)),
-    "scan": _scan,
-    "while": _while,
-    "cond": lambda condition, *inputs, outputs, if_true, if_false: _run(if_true if condition else if_false, *inputs),
-}
-
-
-def applied(node: Node, inputs: list[Any]) -> Any:
-    op = node.op
-    if op == "parameter":
-        raise error(TraceError, "an array was kept after the loop, branch or vmap that made it ended", node.line)
-    value = PRIMITIVES[op](*inputs, **node.attributes)
-    return value if op in SEVERAL else np.asarray(value, node.dtype)
-
-
-def evaluate_all(roots: Iterable[Node]) -> None:
-    """Gives the nodes their values. Only what they need is computed, and each node only once."""
-    roots = [node for node in roots if node.value is None]
-    if not roots:
-        return
-    with np.errstate(all="ignore"):  # a branch that `where` discards may hold anything
-        for node in ancestors(roots, lambda node: node.value is None):
-            node.value = applied(node, [x.value for x in node.inputs])
+    def __call__(self, *inputs: Value) -> list[Value]:
+        values, as_array = [*inputs, *self._blank], np.asarray
+        for slot, function, fetch, dtype, freed in self._steps:
+            value = function(*fetch(values))
+            values[slot] = value if dtype is None else as_array(value, dtype)
+            for slot in freed:
+                values[slot] = None
+        return [values[slot] for slot in self._outputs]
 
 
 def evaluate(root: Node) -> np.ndarray:
-    if root.value is None:
-        evaluate_all([root])
-    return root.value
+    """The value of a node whose leaves hold their own."""
+    with np.errstate(all="ignore"):
+        return Plan((), [root])()[0]

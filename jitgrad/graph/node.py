@@ -2,31 +2,86 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import operator
+import threading
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from jitgrad.errors import Line, error
+from jitgrad.graph.primitive import PRIMITIVES, Primitive
+from jitgrad.graph.sizes import Shape
 
-Shape = tuple[int, ...]
+__all__ = ["Failure", "Graph", "Node", "Shape", "ancestors", "building", "describe", "new_node", "next_number"]
 
-_counter = itertools.count()
+next_number = itertools.count().__next__
+
+_NOTHING: Mapping[str, Any] = MappingProxyType({})
+_number = operator.attrgetter("number")
 
 
-@dataclass(eq=False, slots=True, repr=False)
-class Node:
-    """One application of a primitive. Nodes are numbered as they are made, which is a topological order."""
+class _Building(threading.local):
+    line: Line | None = None  # of the nodes that are made without one
+    recorder: Callable[..., "Node"] | None = None  # a trace that makes the nodes itself, in place of `new_node`
 
-    op: str
+
+building = _Building()
+
+
+class _Fields:
+    __slots__ = ("attributes", "dtype", "inputs", "line", "memo", "number", "op", "primitive", "shape")
+
+    op: str  # the primitive's name
+    primitive: Primitive
     inputs: tuple["Node", ...]
     shape: Shape
     dtype: np.dtype
-    attributes: dict[str, Any] = field(default_factory=dict)
-    line: Line | None = None
-    value: Any = None  # filled in only by eager evaluation
-    number: int = field(default_factory=_counter.__next__)
+    attributes: Mapping[str, Any]
+    line: Line | None
+    number: int  # nodes are numbered as they are made, which is a topological order
+    memo: dict[Any, Any]  # facts that follow from the node alone, kept by whoever works them out
+
+
+def new_node(
+    op: str, inputs: tuple["Node", ...], shape: Shape, dtype: np.dtype, attributes: Mapping[str, Any], line: Line | None
+) -> "Node":
+    node: Any = _Fields()
+    node.op = op
+    node.primitive = PRIMITIVES[op]
+    node.inputs = inputs
+    node.shape = shape
+    node.dtype = dtype
+    node.attributes = MappingProxyType(attributes) if type(attributes) is dict else attributes
+    node.line = line
+    node.number = next_number()
+    node.memo = {}
+    node.__class__ = Node  # several times as quick as setting each field past `Node.__setattr__`
+    return node
+
+
+class Node(_Fields):
+    """One application of a primitive."""
+
+    __slots__ = ()
+
+    def __new__(
+        cls,
+        op: str,
+        inputs: tuple["Node", ...],
+        shape: Shape,
+        dtype: np.dtype,
+        attributes: Mapping[str, Any] = _NOTHING,
+        line: Line | None = None,
+    ) -> "Node":
+        return (building.recorder or new_node)(op, inputs, shape, dtype, attributes, line or building.line)
+
+    def __setattr__(self, name: str, value: Any = None) -> NoReturn:
+        raise AttributeError(f"a node is immutable, so its {name} cannot change")
+
+    __delattr__ = __setattr__
 
     @property
     def size(self) -> int:
@@ -37,9 +92,7 @@ class Node:
 
     def with_inputs(self, inputs: tuple["Node", ...]) -> "Node":
         """A new node, except of a leaf, whose identity is its meaning."""
-        if not inputs:
-            return self
-        return Node(self.op, inputs, self.shape, self.dtype, self.attributes, self.line)
+        return Node(self.op, inputs, self.shape, self.dtype, self.attributes, self.line) if inputs else self
 
 
 class Failure(NamedTuple):
@@ -77,13 +130,12 @@ def describe(shape: Shape, dtype: np.dtype) -> str:
     return f"{dtype}[{', '.join(map(str, shape))}]"
 
 
-def ancestors(roots: Iterable[Node], wanted: Callable[[Node], bool] = lambda node: True) -> list[Node]:
+def ancestors(roots: Iterable[Node], wanted: Callable[[Node], bool] | None = None) -> list[Node]:
     """The roots and all that they depend on, inputs first. The walk stops at nodes that are not wanted."""
     found = set()
     pending = list(roots)
-    while pending:
-        node = pending.pop()
-        if node not in found and wanted(node):
+    for node in pending:
+        if node not in found and (wanted is None or wanted(node)):
             found.add(node)
-            pending.extend(node.inputs)
-    return sorted(found, key=lambda node: node.number)
+            pending += node.inputs
+    return sorted(found, key=_number)

@@ -5,15 +5,17 @@ function and the layer that made the node. Nodes hand their lines on through eve
 """
 
 import sys
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
 from jitgrad.errors import PACKAGE, Line, user_line
-from jitgrad.graph.node import Graph, ancestors
+from jitgrad.graph.body import substituted
+from jitgrad.graph.node import Graph, Node, ancestors
 
 FORWARD, BACKWARD, UPDATE = PHASES = "forward", "backward", "update"
 
-_FUNCTION_FILES = tuple(PACKAGE + name for name in ("nn", "linalg.py", "random.py", "trace/stable.py"))
+_FUNCTION_FILES = tuple(PACKAGE + name for name in ("nn", "linalg.py", "random.py"))
 
 
 class Origin(Line):
@@ -45,7 +47,7 @@ class _Roles(dict[str, str]):
         if self._for_users:
             role = "layer" if name.endswith(".forward") else "function" * (name.isidentifier() and name[0] != "_")
         else:
-            role = {"dispatch": "numpy", "Optimizer.apply_gradients": "optimizer"}.get(name, "")
+            role = "optimizer" * (name == "Optimizer.apply_gradients")
         return self.setdefault(name, role)
 
 
@@ -57,27 +59,24 @@ class _Files(dict[str, _Roles]):
 _roles = _Files()  # every traced op walks a dozen frames, so each costs only two look-ups
 
 
-def origin(known: dict[Any, Origin]) -> Origin:
+def origin(known: dict[Any, Origin], op: str = "") -> Origin:
     """The user's line, with the outermost function and the innermost layer that are running under it.
 
-    Nodes of one origin share one object, which `known` keeps.
+    `op` is the function that is being called. Nodes of one origin share one object, which `known` keeps.
     """
-    line, op, phase = user_line(), "", FORWARD
+    line, phase = user_line(), FORWARD
     frame: FrameType | None = sys._getframe(1)
-    dispatching = owning = None
+    owning = None
     users = line.file
     while frame and (file := (code := frame.f_code).co_filename) != users:
         if role := _roles[file][code.co_qualname]:
-            if role == "numpy":
-                dispatching = frame
-            elif role == "function":
-                dispatching, op = None, code.co_name
+            if role == "function":
+                op = code.co_name
             elif role == "optimizer":
                 owning, phase = frame, UPDATE
             else:
                 owning = owning or frame
         frame = frame.f_back
-    op = dispatching.f_locals["original"].__name__ if dispatching else op
     layer = owning and owning.f_locals.get("self")
     if (key := (line, op, id(layer), phase)) not in known:
         known[key] = found = tuple.__new__(Origin, line)
@@ -85,13 +84,17 @@ def origin(known: dict[Any, Origin]) -> Origin:
     return known[key]
 
 
-def mark_updates(graph: Graph) -> None:
+def with_updates_marked(graph: Graph) -> Graph:
     """In a graph with a gradient, what only the Variables need is the update, whoever wrote it."""
     if not (graph.writes and graph.losses):
-        return
+        return graph
     nodes = ancestors(graph.writes.values())
     gradients = [x for x in nodes if getattr(x.line, "phase", None) == BACKWARD]
     others = {*ancestors([*graph.results, *graph.checks, *graph.losses, *gradients])}
-    for node in nodes:
-        if node.inputs and node not in others and getattr(node.line, "phase", None) == FORWARD:
-            node.line = in_phase(UPDATE, node.line)
+    updates = {x for x in nodes if x.inputs and x not in others and getattr(x.line, "phase", None) == FORWARD}
+    found: dict[Node, Node] = {}
+    for x in nodes if updates else ():
+        if x in others or not x.inputs:
+            found[x] = x
+        substituted([x], found, (lambda line: in_phase(UPDATE, line)) if x in updates else None)
+    return replace(graph, writes={variable: found.get(x, x) for variable, x in graph.writes.items()})

@@ -2,10 +2,9 @@
 
 from collections.abc import Iterable
 
-from jitgrad.graph.build import SEVERAL
 from jitgrad.graph.node import Node, ancestors, describe
 
-_SHOWN = ("value", "name", "axes", "axis", "index")
+_SHOWN = ("value", "axes", "axis", "index")
 
 
 def listing(roots: Iterable[Node]) -> str:
@@ -13,7 +12,7 @@ def listing(roots: Iterable[Node]) -> str:
     names = {node: f"%{i}" for i, node in enumerate(ancestors(roots))}
     lines = []
     for node, name in names.items():
-        kind = "several" if node.op in SEVERAL else describe(node.shape, node.dtype)
+        kind = "several" if node.primitive.several else describe(node.shape, node.dtype)
         details = [f"{key}={node.attributes[key]}" for key in _SHOWN if key in node.attributes]
         lines.append(
             f"{name}: {kind} = {node.op} {', '.join([*map(names.__getitem__, node.inputs), *details])}".strip()

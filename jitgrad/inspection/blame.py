@@ -10,18 +10,20 @@ A blame is a kind plus the number of one element of one cause. Where several mee
 import bisect
 import collections
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitgrad.errors import Line
-from jitgrad.graph import build
 from jitgrad.graph.body import Body
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
-from jitgrad.graph.evaluate import PRIMITIVES, applied, positions, slices
+from jitgrad.graph.evaluate import applied
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.origin import FORWARD, origin_of
+from jitgrad.graph.primitives.updates import positions
+from jitgrad.graph.sizes import slices
 
 _KIND = 1 << 56
 # HELD came in from outside and has only been moved, and GIVEN has been computed with. MADE is an op's own doing. MASK
@@ -29,8 +31,6 @@ _KIND = 1 << 56
 HELD, GIVEN, MADE, MASK, SWALLOWED, CLEAN = range(0, 6 * _KIND, _KIND)
 
 _SWALLOWING = ("divide", "power", "tanh", "arctan")
-_MOVING = {*build.VIEWS, "concatenate", "gather", "place", "where"}
-_PASSING = {*build.MARKERS, "barrier"}
 
 
 class Value(NamedTuple):
@@ -82,7 +82,7 @@ def _inherited(node: Node, inputs: Sequence[Value], y: np.ndarray) -> Any:
         return _least(blames)
     if op in REDUCTIONS:
         return np.min(blames[0], options["axes"], keepdims=True, initial=CLEAN)
-    if op == "matmul":
+    if node.primitive.product:
         return _least(np.min(x, axis, keepdims=True, initial=CLEAN) for x, axis in zip(blames, (-1, -2)))
     if op == "gather":
         blames[1] = inputs[1].array
@@ -91,11 +91,11 @@ def _inherited(node: Node, inputs: Sequence[Value], y: np.ndarray) -> Any:
         np.minimum.at(result, positions(y.shape, inputs[1].array, options["axis"]), blames[2])
         return result
     elif op == "place" and options["add"]:
-        blames[1], options = np.minimum(blames[0][slices(options["window"])], blames[1]), options | {"add": False}
-    elif op == "routine":  # a NaN goes everywhere, while an infinity may be in a mask
+        blames[1], options = np.minimum(blames[0][slices(options["window"])], blames[1]), {**options, "add": False}
+    elif not node.primitive.moves:  # a NaN goes everywhere, while an infinity may be in a mask
         nan = _least(np.min(_where(np.isnan(x.array), x.blames), initial=CLEAN) for x in inputs)
         return nan if nan < CLEAN else _least(np.min(x, initial=CLEAN) for x in blames)
-    return PRIMITIVES[op](*blames, **options)
+    return node.primitive.evaluate(*blames, **options)
 
 
 def _swallows(node: Node) -> bool:
@@ -107,7 +107,9 @@ def _swallows(node: Node) -> bool:
 class Search:
     """One evaluation, and the causes that it has found."""
 
-    def __init__(self) -> None:
+    def __init__(self, values: Mapping[Node, Any] = MappingProxyType({})) -> None:
+        self.values = values  # those that eager code has already
+        self.undo: dict[Any, np.ndarray] = {}  # and what it would give back to the Variables that it has assigned
         self.known: dict[Node, Any] = {}  # a Value, or a list of them
         self._causes: list[Cause] = []
         self._count = 0
@@ -146,7 +148,7 @@ class Search:
         if not (blamed or bad.any()):
             return Value(y)
         blame = np.array(np.broadcast_to(_inherited(node, inputs, y) if blamed else CLEAN, y.shape), np.int64)
-        if node.op not in _MOVING or node.attributes.get("add"):
+        if not (node.primitive.moves or node.op == "where") or node.attributes.get("add"):
             blame[_is_kind(blame, HELD)] += GIVEN - HELD
             if _swallows(node):
                 blame[~bad & _is_kind(blame, MADE)] += SWALLOWED - MADE
@@ -168,19 +170,19 @@ class Search:
 
     def _value(self, node: Node, inputs: list[Any]) -> Any:
         op, options = node.op, node.attributes
-        if op in build.CONTROL:
+        if node.primitive.control:
             return getattr(self, f"_{op}")(node, inputs, **options)
-        if op in _PASSING:
+        if node.primitive.marker or op == "barrier":
             return self._called(inputs[0], inputs[1:])
         if op in ("item", "bundle"):
             return inputs[0][options["index"]] if op == "item" else inputs
-        if node.value is not None:
-            y = node.value
-        elif op in ("variable", "captured"):
-            y = options["array"] if op == "captured" else options["variable"]._storage.read()
+        if node in self.values:
+            y = self.values[node]
+        elif op == "variable":
+            y = options["variable"]._storage.read()
         else:
             y = applied(node, [x.array for x in inputs])
-        if op == "routine":
+        if node.primitive.routine:
             return [self._judged(node, inputs, np.asarray(x, dtype)) for x, (_, dtype) in zip(y, options["outputs"])]
         return self._judged(node, inputs, np.asarray(y)) if inputs else self.leaf(node, y)
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from jitgrad.errors import error, user_line
 from jitgrad.graph.elementwise import ELEMENTWISE
-from jitgrad.graph.evaluate import evaluate_all
 from jitgrad.graph.node import Graph, Node, ancestors, describe
 from jitgrad.graph.origin import BACKWARD, FORWARD, origin_of
 from jitgrad.inspection.blame import CLEAN, Cause, Search
@@ -17,6 +16,7 @@ from jitgrad.inspection.names import Members, Names
 from jitgrad.inspection.state import saved
 from jitgrad.inspection.units import printable
 from jitgrad.trace import stream
+from jitgrad.trace.eager import EagerTrace
 from jitgrad.trace.scope import Scope
 from jitgrad.trace.variable import Variable
 
@@ -24,10 +24,10 @@ from jitgrad.trace.variable import Variable
 def _holder(node: Node, members: Members, arguments: dict[Node, str]) -> str:
     if node.op == "argument":
         return f"the argument `{arguments[node]}`"
-    if node.op == "data":
+    if node.op in ("data", "number"):
         return "an argument, or another array from outside"
-    kind, name = ("Variable", "variable") if node.op == "variable" else ("captured array", "array")
-    name = members.of(node.attributes[name])
+    kind = "Variable" if node.op == "variable" else "captured array"
+    name = members.of(node.attributes.get("variable") if node.op == "variable" else node.attributes["source"].array)
     return f"the {kind} `{name}`" if name else f"a {kind}"
 
 
@@ -39,7 +39,7 @@ def _explained(cause: Cause, element: int, members: Members, arguments: dict[Nod
     if not node.inputs and node.op != "constant":
         held = f"{what} was already in {_holder(node, members, arguments)}: {value}{place}"
         return error(FloatingPointError, printable(held), None if node.op == "argument" else node.line)
-    primitive = {"copy": "cast", "routine": node.attributes.get("name")}.get(node.op) or node.op
+    primitive = "cast" if node.op == "copy" else node.op
     op = origin.op or primitive
     subject = f"the gradient of {op}" if origin.phase == BACKWARD else op
     layer = "" if origin.layer is None else f" in {members.layer(origin.layer)}"
@@ -71,24 +71,25 @@ class Watch:
 
     def check(self, scope: Scope, roots: Sequence[Node], variable: Variable | None = None) -> None:
         """For eager code. If it raises, the Variables that this recording has assigned are as they were."""
-        if not scope.eager:
+        if not (scope.eager and isinstance(trace := scope.trace, EagerTrace)):
             return
-        search = scope.search = scope.search or Search()
-        evaluate_all(roots)
+        search = trace.search = trace.search or Search()
+        search.values = trace.values
         if found := _first(search, [search.fault(x, variable) for x in search.evaluate(roots, keep=True)]):
-            for assigned, value in scope.undo.items():
+            for assigned, value in search.undo.items():
                 assigned._storage.write(value)
                 scope.state.pop(assigned, None)
-            scope.undo.clear()
+            search.undo.clear()
             raise _explained(*found, Members(_visible()), {})
-        if variable is not None and variable not in scope.undo:
-            scope.undo[variable] = variable._storage.read()
+        if variable is not None and variable not in search.undo:
+            search.undo[variable] = variable._storage.read()
 
     def check_tape(self, scope: Scope, alive: Sequence[Node]) -> None:
         """At the end of a tape's block: the arrays that are still alive, and that no other was computed from."""
         used = {*ancestors(x for node in alive for x in node.inputs)}
         self.check(scope, [x for x in alive if x not in used and x.op != "identity" and x.inputs])
-        scope.undo.clear()
+        assert isinstance(scope.trace, EagerTrace)
+        scope.trace.search.undo.clear()
 
     def run(self, graph: Graph, names: Names, run: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> Any:
         """A compiled call. The graph is searched first, and then the program runs, so results are what they are
@@ -107,7 +108,7 @@ class Watch:
         """Raises, or tells which of the results and the writes are finite."""
         search, outputs = Search(), [*graph.results, *graph.writes.values()]
         search.known.update((x, search.leaf(x, value)) for x, value in zip(graph.arguments, arguments))
-        losses = [y for y in graph.losses if all(x.op != "parameter" for x in ancestors([y]))]
+        losses = graph.losses
         values = search.evaluate([*outputs, *losses, *graph.checks], keep=False)
         variables = [*[None] * len(graph.results), *graph.writes, *[None] * len(losses)]
         if found := _first(search, list(map(search.fault, values, variables))):

@@ -21,7 +21,7 @@ from jitgrad.lower.materialise import GENERATED, Read
 
 _FEEDING = frozenset({*ELEMENTWISE, "matmul", "gather"})  # kernels that elementwise work can join in their own shape
 _FOLLOWING = frozenset({*REDUCTIONS, "place", "join"})  # these work as well with their axes in any order
-_ORDERED = frozenset({"scatter", "put", *build.SEVERAL})  # these need C order
+_ORDERED = frozenset({"scatter", "put"})  # these need C order
 _SHORT_WINDOW = 7
 _WORTH_COPYING = 1 << 14  # reads
 
@@ -69,7 +69,7 @@ class _Arranger:
 
     def view(self, view: Node) -> Node:
         """Notes the strides of a new view. One that takes a copy counts as an array of its own."""
-        if view.op in build.VIEWS and view.size and view not in self._views:
+        if view.primitive.view and view.size and view not in self._views:
             source, layout = self.read(view.inputs[0])
             if strided := through_view(layout, view):
                 self._views[view] = Read(source, strided)
@@ -188,6 +188,6 @@ def arrange(graph: Graph) -> Graph:
         elif node.op in _FOLLOWING:
             done[node] = arranger.following(node, trees, free)
         else:
-            free = node.op not in _ORDERED and node.op != "reshape"
+            free = node.op not in _ORDERED and not node.primitive.several and node.op != "reshape"
             done[node] = arranger.view(node.with_inputs(tuple(arranger.settled(x, free) for x in trees)))
     return graph.map(done.__getitem__)

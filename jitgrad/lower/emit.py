@@ -61,7 +61,7 @@ class _Buffers:
         if node.op == "variable" or node in self._in_place:
             return self.of_variable(self._in_place.get(node, node.attributes.get("variable")), node)
         if node.op == "captured":
-            return self._add(node, "captured", node, node.attributes["array"])
+            return self._add(node, "captured", node, node.attributes["source"].array)
         return self._add(self._first.get(node, node), "temporary", node)
 
     def access(self, read: Read) -> Access:
@@ -248,12 +248,13 @@ def _several(work: Work, group: Group, buffers: _Buffers, lower: Lowering) -> li
     node, *items = group.members
     inputs = list(map(buffers.access, work.reads[node]))
     outputs = {item.attributes["index"]: buffers.of(item) for item in items}
-    if node.op != "routine":
+    if node.primitive.control:
         return Control(lower, node, inputs, outputs).instructions()
     items = build.items(node)
     written = [outputs.get(i) or buffers.of(item) for i, item in enumerate(items)]
-    shapes, options = [x.shape for x in node.inputs], dict(node.attributes["options"])
-    return [Routine(node.attributes["name"], inputs, shapes, written, [x.shape for x in items], options, node.line)]
+    shapes, options = [x.shape for x in node.inputs], dict(node.attributes)
+    del options["outputs"]
+    return [Routine(node.op, inputs, shapes, written, [x.shape for x in items], options, node.line)]
 
 
 def _copy(source: Buffer, target: Buffer) -> Fused:
@@ -269,7 +270,7 @@ def emit(work: Work, schedule: Schedule, lower: Lowering) -> Program:
     buffers = _Buffers(work, schedule.postponed)
     instructions: list[Instruction] = []
     for group in schedule.groups:
-        if group.space.kind in build.SEVERAL:
+        if group.members[0].primitive.several:
             instructions += _several(work, group, buffers, lower)
         elif group.space.kind != "join":
             instructions.append(_instruction(work, group, buffers, stored))

@@ -9,9 +9,9 @@ import math
 from functools import partial
 
 from jitgrad.graph import build
-from jitgrad.graph.build import Window
 from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.node import Graph, Node, Shape, ancestors
+from jitgrad.graph.sizes import Span, Window
 from jitgrad.lower.layout import squeezed
 from jitgrad.lower.rewrite import rewrite, table
 from jitgrad.lower.simplify import trivial_reduction
@@ -50,7 +50,7 @@ def _span(x: Node, axis: int, positions: range) -> Node:
 
 
 def _slides(x: Node) -> bool:
-    while x.op in build.VIEWS and x.op != "slide":
+    while x.primitive.view and x.op != "slide":
         x = x.inputs[0]
     return x.op == "slide"
 
@@ -109,7 +109,7 @@ def _split_product(tuning: Tuning, node: Node) -> Node | None:
 
     def product(left: Node, right: Node) -> Node:
         shape = (*right.shape[:-2], rows, columns)
-        return Node("matmul", (left, right), shape, node.dtype, node.attributes | {"split": True}, node.line)
+        return Node("matmul", (left, right), shape, node.dtype, {**node.attributes, "split": True}, node.line)
 
     left = build.reshape(_span(a, axis, range(whole)), (*a.shape[:axis], parts, whole // parts, *a.shape[axis + 1 :]))
     left = build.transpose(left, (*range(rank), axis, *range(rank, axis), *range(axis + 1, len(left.shape))))
@@ -133,10 +133,10 @@ def _concatenation(node: Node) -> Node:
     return _join(node, list(node.inputs), windows)
 
 
-def _apart(first: range, second: range) -> bool:
-    """Whether two ranges certainly share no position: they interleave, or one ends before the other starts."""
-    lower, upper = sorted(sorted((x[0], x[-1])) for x in (first, second))
-    return (first[0] - second[0]) % math.gcd(first.step, second.step) != 0 or lower[1] < upper[0]
+def _apart(first: Span, second: Span) -> bool:
+    """Whether two spans certainly share no position: they interleave, or one ends before the other starts."""
+    lower, upper = sorted(sorted((x.start, x.last)) for x in (first, second))
+    return (first.start - second.start) % math.gcd(first.step, second.step) != 0 or lower[1] < upper[0]
 
 
 def _tiling(node: Node) -> Node | None:

@@ -9,20 +9,20 @@ from collections import defaultdict
 import numpy as np
 
 from jitgrad.graph import build
-from jitgrad.graph.build import Window
-from jitgrad.graph.evaluate import slices
 from jitgrad.graph.node import Graph, Node, ancestors
+from jitgrad.graph.sizes import Span, Window, slices, whole, window_of
 from jitgrad.lower.simplify import simplify
 
 _MOST_PIECES = 8  # a read that spans more writes than this takes the array as it stands
 _SHORTEST_CHAIN = 4  # fewer updates than this do not repay the bookkeeping
 
 
-def _overlap(first: range, second: range) -> tuple[range, range]:
-    """Where the positions that two ranges have in common lie in each. There is at least one."""
+def _overlap(first: Span, second: Span) -> tuple[range, range]:
+    """Where the positions that two spans have in common lie in each. There is at least one."""
     if first == second:
-        return range(len(first)), range(len(first))
-    _, *places = np.intersect1d(first, second, assume_unique=True, return_indices=True)
+        return range(first.length), range(first.length)
+    mine, others = (x.start + x.step * np.arange(x.length) for x in (first, second))
+    _, *places = np.intersect1d(mine, others, assume_unique=True, return_indices=True)
     steps = [int(x[1] - x[0]) if len(x) > 1 else 1 for x in places]
     one, other = (range(int(x[0]), int(x[-1]) + step, step) for x, step in zip(places, steps))
     return one, other
@@ -54,8 +54,7 @@ class _History:
         for piece, written in (self.pieces[number - 1] for number in numbers if number):
             inside, taken = zip(*map(_overlap, window, written))
             part = build.slice_of(piece, taken)
-            whole = inside == tuple(map(range, result.shape))
-            result = part if whole else build.place(result, part, inside)
+            result = part if window_of(inside) == whole(result.shape) else build.place(result, part, inside)
         return result
 
 

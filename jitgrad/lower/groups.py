@@ -9,7 +9,6 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from jitgrad.graph.build import SEVERAL
 from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.node import Node, Shape
 from jitgrad.lower.layout import Layout, contiguous, squeezed
@@ -19,8 +18,8 @@ from jitgrad.lower.materialise import UPDATES, Read
 LARGEST_TREE = 48
 LARGEST_GROUP = 128
 
-_ALONE = frozenset({"scatter", "check", "join", *SEVERAL})
-_OPAQUE = frozenset({"matmul", "check", "barrier", "item", "join", *SEVERAL})  # these read memory, not values
+_ALONE = frozenset({"scatter", "check", "join", "several", "control"})
+_OPAQUE = frozenset({"matmul", "check", "barrier", "item", "join"})  # these read memory, not values
 
 Consumers = dict[Node, set[tuple[Node, Shape | None]]]  # each node's readers, and how each `repeats` it
 
@@ -60,6 +59,7 @@ def space_of(node: Node) -> Space:
         kind, axes = "reduce", node.attributes["axes"]
     else:
         kind = node.op if node.op in _ALONE or node.op == "matmul" else "map"
+        kind = "control" if node.primitive.control else "several" if node.primitive.several else kind
         axes = (node.attributes["axis"],) if node.op == "scatter" else ()
     reduced = tuple(i for i, axis in enumerate(squeezed(range(len(shape)), shape)) if axis in axes)
     return Space(squeezed(shape, shape), reduced, kind, node.attributes.get("parts", 1))
@@ -78,7 +78,9 @@ def common_space(a: Space, b: Space) -> Space | None:
 def repeats(node: Node, position: int, read: Read) -> Shape | None:
     """The axes along which a read repeats its source, if it takes the values in the order they are made."""
     source, layout = read
-    addressed = node.op in _OPAQUE or (position == 0 and (node.op == "gather" or node.op in UPDATES))
+    addressed = (
+        node.op in _OPAQUE or node.primitive.several or (position == 0 and (node.op == "gather" or node.op in UPDATES))
+    )
     if addressed or layout.offset or source.op in UPDATES or source.op == "item" or "parts" in source.attributes:
         return None
     shape = domain(node)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitgrad.graph.build import Window
 from jitgrad.graph.node import Node, Shape
+from jitgrad.graph.sizes import Window
 
 
 class Layout(NamedTuple):

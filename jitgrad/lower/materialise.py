@@ -7,11 +7,14 @@ of an array that is still needed, for results and writes to Variables, and for w
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from jitgrad.graph import build
 from jitgrad.graph.node import Graph, Node, ancestors
-from jitgrad.graph.routines import STRIDED
+from jitgrad.graph.primitive import Primitive
 from jitgrad.lower.layout import Layout, contiguous, is_ordered, through_view
 from jitgrad.lower.rewrite import count_uses
+
+Primitive("empty")  # memory that holds anything
+Primitive("put", update=True)  # the opposite of `gather`, for indices that do not repeat
+Primitive("join", update=True)  # an array that its inputs fill exactly, each in one of its `windows`
 
 GENERATED = frozenset({"constant", "iota"})  # leaves that kernels compute, with no memory behind them
 UPDATES = frozenset({"place", "put", "scatter", "join"})  # these change their first input's memory
@@ -67,7 +70,7 @@ class _Materialiser:
 
     def _owned(self, x: Node) -> Read:
         """`x` in memory that nothing else needs."""
-        computed = x.inputs and x.op not in build.VIEWS and x.op not in ("item", "barrier")
+        computed = x.inputs and not x.primitive.view and x.op not in ("item", "barrier")
         return self._found[x] if x.op == "empty" or (self._uses[x] == 1 and computed) else self.copied(x)
 
     def _compact(self, x: Node) -> Read:
@@ -96,15 +99,16 @@ class _Materialiser:
         """Each piece is placed by itself. The join, which is no instruction, only waits for them all."""
         memory, parts = _whole(_empty(node)), []
         for piece, window in zip(node.inputs, node.attributes["windows"]):
-            update = build.place(memory.source, piece, window)
-            update.line = node.line
+            update = Node(
+                "place", (memory.source, piece), node.shape, node.dtype, {"window": window, "add": False}, node.line
+            )
             parts.append(self._compute(update, [memory, self._found[piece]]))
         return self._compute(node.with_inputs(tuple(part.source for part in parts)), parts)
 
     def _input(self, node: Node, position: int) -> Read:
         x = node.inputs[position]
-        if node.op in build.SEVERAL:
-            any_strides = node.op == "routine" and node.attributes["name"] in STRIDED
+        if node.primitive.several:
+            any_strides = node.primitive.strided
             return self._strided(x) if any_strides else self._compact(x)
         if node.op == "check":
             return self.copied(x)
@@ -113,9 +117,9 @@ class _Materialiser:
         return self._owned(x) if node.op in UPDATES and position == 0 else self._found[x]
 
     def _read(self, node: Node) -> Read:
-        if node.op not in build.SEVERAL and not (node.inputs and node.size):
+        if not node.primitive.several and not (node.inputs and node.size):
             return _whole(node)
-        if node.op in build.VIEWS:
+        if node.primitive.view:
             return self._view(node)
         if node.op == "barrier" and self._found[node.inputs[0]].source not in self.work.reads:
             return self._found[node.inputs[0]]  # no kernel made it, so there is none to keep apart from
@@ -128,7 +132,7 @@ class _Materialiser:
         if not result.size:
             return _empty(result)
         source, layout = self._found[result]
-        pinned = source.op == "item" and not (routines_fill_results and source.inputs[0].op == "routine")
+        pinned = source.op == "item" and not (routines_fill_results and source.inputs[0].primitive.routine)
         free = source in self.work.reads and source not in self.work.results and not pinned
         is_all = source.size == result.size and is_ordered(layout, result.shape)
         return source if free and is_all else self.copied(result).source

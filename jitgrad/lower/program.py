@@ -197,7 +197,7 @@ class Check:
 
 @dataclass(eq=False)
 class Routine:
-    """One of `graph.routines`, on C-ordered arrays unless it is `STRIDED`. No output shares memory with an input, and
+    """A routine, on C-ordered arrays unless it is `strided`. No output shares memory with an input, and
     no input may change."""
 
     name: str

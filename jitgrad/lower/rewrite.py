@@ -3,7 +3,8 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
-from jitgrad.graph.node import Graph, Node, ancestors
+from jitgrad.graph.evaluate import computed, needed
+from jitgrad.graph.node import Graph, Node, building
 
 Rule = Callable[[Node], Node | None]  # a replacement for the node, if the rule applies
 Rules = Mapping[str, Sequence[Rule]]
@@ -22,7 +23,7 @@ def signature(node: Node) -> Hashable:
     """Equal for nodes that compute the same from the same inputs."""
     if node.op == "constant":
         return node.dtype, node.attributes["value"].tobytes()  # bytes tell -0.0 from 0.0, and match NaN
-    if node.op in ("argument", "captured", "variable", "empty", "call", "bundle"):
+    if node.op in ("argument", "captured", "variable", "empty"):
         return node
     return node.op, node.inputs, node.dtype, *node.attributes.values()
 
@@ -39,17 +40,23 @@ def rewrite(graph: Graph, rules: Rules) -> Graph:
 
     def visit(original: Node) -> Node:
         """Recurses only into the few nodes that a rule has just made."""
-        if original not in done:
+        if original not in done and (under := computed(original)) is not original:
+            done[original] = visit(under)
+        elif original not in done:
             # Even an unchanged node is made anew, so that numbers keep the order in which the work was written.
             node = original.with_inputs(tuple(map(visit, original.inputs)))
             key = signature(node)
             if key not in known:
+                building.line = node.line
                 replacement = next(filter(None, (rule(node) for rule in rules.get(node.op, ()))), None)
+                building.line = None
                 known[key] = node if replacement is None else visit(replacement)
-                known[key].line = known[key].line or node.line
             done[original] = done[known[key]] = known[key]
         return done[original]
 
-    for node in ancestors(graph.roots):
-        visit(node)
-    return graph.map(done.__getitem__)
+    try:
+        for node in needed(graph.roots, ())[0]:
+            visit(node)
+        return graph.map(visit)
+    finally:
+        building.line = None

@@ -9,7 +9,6 @@ import itertools
 from collections import Counter, defaultdict
 from typing import Any, NamedTuple
 
-from jitgrad.graph.build import CONTROL, SEVERAL
 from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.node import Node
 from jitgrad.lower.groups import Group, Space, in_space
@@ -42,14 +41,14 @@ def _is_heavy(node: Node) -> bool:
 
 def _hurried(work: Work, groups: list[Group]) -> set[Group]:
     """The urgent calls to the host, and the light work that leads up to them."""
-    calls = (x for x in work.reads if x.op == "routine" and x.attributes["name"] == "host")
-    pending = [x for x in calls if dict(x.attributes["options"])["function"].urgent]
+    calls = (x for x in work.reads if x.op == "host")
+    pending = [x for x in calls if x.attributes["function"].urgent]
     group_of = {node: group for group in groups for node in group.members} if pending else {}
     found = {group_of[x] for x in pending}
     while pending:
         for source, _ in work.reads[pending.pop()]:
             group = group_of.get(source)
-            if group and group not in found and not any(_is_heavy(x) or x.op in SEVERAL for x in group.members):
+            if group and group not in found and not any(_is_heavy(x) or x.primitive.several for x in group.members):
                 found.add(group)
                 pending += group.members
     return found
@@ -83,7 +82,7 @@ def _edges(work: Work, groups: list[Group], number: dict[Node, int], in_place: l
         consumers[earlier].add(later)
 
     # An interrupt may end a loop, so loops also come before any write.
-    first = {*checks[-1:], *(i for i, group in enumerate(groups) if group.space.kind in CONTROL)}
+    first = {*checks[-1:], *(i for i, group in enumerate(groups) if group.space.kind == "control")}
     writers: Edges = defaultdict(set)
     for write in in_place:
         for i in (readers[work.writes[write]] | first) - {number[write]}:

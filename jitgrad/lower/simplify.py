@@ -4,10 +4,10 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
-from jitgrad.graph.build import MARKERS, SEVERAL, VIEWS
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS, neutral
-from jitgrad.graph.evaluate import PRIMITIVES, evaluate
+from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Graph, Node
+from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.lower.rewrite import rewrite, table
 
 
@@ -95,17 +95,13 @@ def _sorted(node: Node) -> Node | None:
     """Values sort several times faster than their places do."""
     x, order = node.inputs
     routine = order.inputs[0] if order.op == "item" else order
-    if routine.op != "routine" or routine.attributes["name"] != "argsort" or node.attributes["axis"] < len(x.shape) - 1:
+    if routine.op != "argsort" or node.attributes["axis"] < len(x.shape) - 1:
         return None
     (keys,) = routine.inputs
     widened = keys.op == "copy" and keys.inputs[0] is x and np.can_cast(x.dtype, keys.dtype) and keys.dtype.kind == "i"
     if keys is not x and not widened:
         return None
     return build.cast(build.items(build.routine("sort", [keys], [(keys.shape, keys.dtype)]))[0], x.dtype)
-
-
-def _unbundled(node: Node) -> Node | None:
-    return node.inputs[0].inputs[node.attributes["index"]] if node.inputs[0].op == "bundle" else None
 
 
 def _escaped(node: Node) -> None:
@@ -119,11 +115,9 @@ def trivial_reduction(node: Node) -> Node | None:
 
 
 _RULES = table(
-    (PRIMITIVES.keys() - MARKERS - SEVERAL, _empty),
-    (MARKERS, lambda node: node.inputs[0]),
+    ([name for name, x in PRIMITIVES.items() if not x.several], _empty),
     (("parameter",), _escaped),
-    (("item",), _unbundled),
-    (VIEWS, _view_of_scalar),
+    ([name for name, x in PRIMITIVES.items() if x.view], _view_of_scalar),
     (("reshape", "broadcast", "transpose"), _repeated_view),
     (ELEMENTWISE, _fold),
     (ELEMENTWISE, _before_broadcast),

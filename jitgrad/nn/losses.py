@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.autodiff.rules import RULES, gradient_of
+from jitgrad.autodiff.rules import gradient_of
 from jitgrad.errors import error
 from jitgrad.nn.activations import log_softmax
 from jitgrad.nn.arguments import broadcasts_to, option_like
@@ -37,7 +37,7 @@ def label_score(scores: Any, labels: Any) -> Any:
     return np.where(_is_label(scores, labels), scores, 0).sum(-1)
 
 
-RULES["label_score"] = lambda dy, y, scores, labels: (np.where(_is_label(scores, labels), dy[..., None], 0), None)
+gradient_of("label_score")(lambda dy, y, scores, labels: (np.where(_is_label(scores, labels), dy[..., None], 0), None))
 
 
 def _reduced(losses: Any, reduction: str, total: Any = None) -> Any:

@@ -11,7 +11,8 @@ from jitgrad.nn.attention import attention_and_weights
 from jitgrad.nn.linear import Linear, linear
 from jitgrad.nn.module import Module
 from jitgrad.nn.parameter import filled
-from jitgrad.trace.array import as_array, recorded
+from jitgrad.trace.array import as_array
+from jitgrad.trace.eager import scoped
 from jitgrad.trace.functions.creation import offsets
 
 
@@ -125,7 +126,7 @@ class MultiheadAttention(Module):
             extras.append(np.zeros((), x.dtype, like=x))
         return np.concatenate([x, *(np.broadcast_to(y, (*x.shape[:2], 1, self.head_dim)) for y in extras)], 2)
 
-    @recorded
+    @scoped
     def forward(
         self,
         query: Any,

@@ -25,7 +25,7 @@ def standardise(x: Any, *, axes: tuple[int, ...], eps: float) -> Any:
     return (x - np.mean(x, axes, keepdims=True)) * _inverse_deviation(x, axes, eps)
 
 
-@gradient_of("standardise")
+@gradient_of("standardise", along="axes")
 def _standardise(dy: Any, y: Any, x: Any, axes: tuple[int, ...], eps: float) -> tuple[Any]:
     along = np.mean(dy * y, axes, keepdims=True)
     return ((dy - np.mean(dy, axes, keepdims=True) - y * along) * _inverse_deviation(x, axes, eps),)
@@ -83,7 +83,7 @@ def batch_norm(
             if not (isinstance(running_mean, Variable) and isinstance(running_var, Variable)):
                 raise error(TypeError, "in training, running_mean and running_var must be Variables")
             if active.scope:
-                active.scope.statistics.update(dict.fromkeys([running_mean, running_var]))
+                active.scope.trace.statistics.update(dict.fromkeys([running_mean, running_var]))
             running_mean += momentum * (x.mean(axes) - running_mean)
             running_var += momentum * (x.var(axes) * (count / (count - 1)) - running_var)
     return _affine(y, _by_channel(scale, x), _by_channel(bias, x))
@@ -126,7 +126,7 @@ def unit_mean_square(x: Any, *, axes: tuple[int, ...], eps: float) -> Any:
     return x * _inverse_root(x, axes, eps)
 
 
-@gradient_of("unit_mean_square")
+@gradient_of("unit_mean_square", along="axes")
 def _unit_mean_square(dy: Any, y: Any, x: Any, axes: tuple[int, ...], eps: float) -> tuple[Any]:
     return ((dy - y * np.mean(dy * y, axes, keepdims=True)) * _inverse_root(x, axes, eps),)
 

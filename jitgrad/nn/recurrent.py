@@ -12,7 +12,8 @@ from jitgrad.nn.arguments import cast_like, require_dropout, require_size
 from jitgrad.nn.dropout import dropout
 from jitgrad.nn.module import Module
 from jitgrad.nn.parameter import draw_initial, filled
-from jitgrad.trace.array import as_array, recorded
+from jitgrad.trace.array import as_array
+from jitgrad.trace.eager import scoped
 from jitgrad.trace.functions.indexing import check_range
 
 State = tuple[Any, ...]  # `h`, and for an LSTM also `c`
@@ -120,7 +121,7 @@ class _Cell(_Recurrent):
         self._add_parameters("", self.input_size, dtype)
         self.reset_parameters()
 
-    @recorded
+    @scoped
     def forward(self, input: Any, hx: Any = None) -> Any:
         """The next state, from an input of `(batch, input_size)` or `(input_size,)`. By default `hx` is zero."""
         x = self._input(input, 2, "batch")
@@ -202,7 +203,7 @@ class _Layers(_Recurrent):
 
         return scan(step, first, (xs, unpadded), reverse=suffix.endswith("_reverse"))
 
-    @recorded
+    @scoped
     def forward(self, input: Any, hx: Any = None, *, lengths: Any = None) -> tuple[Any, Any]:
         """The last layer's output at each step, and the last state of each layer and direction.
 

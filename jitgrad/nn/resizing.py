@@ -9,7 +9,8 @@ import numpy as np
 from jitgrad.errors import error
 from jitgrad.nn.module import Module
 from jitgrad.nn.windows import Sizes, each_axis
-from jitgrad.trace.array import as_array, recorded
+from jitgrad.trace.array import as_array
+from jitgrad.trace.eager import recorded
 from jitgrad.trace.functions.reductions import floating
 from jitgrad.trace.stable import overridable
 

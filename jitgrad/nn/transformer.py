@@ -17,7 +17,7 @@ from jitgrad.nn.module import Module
 from jitgrad.nn.multihead import MultiheadAttention
 from jitgrad.nn.normalisation_layers import LayerNorm
 from jitgrad.nn.parameter import floating_dtype
-from jitgrad.trace.array import recorded
+from jitgrad.trace.eager import scoped
 
 Function = Callable[[Any], Any]
 
@@ -84,7 +84,7 @@ class TransformerEncoderLayer(_Layer):
     dropout1: Module
     dropout2: Module
 
-    @recorded
+    @scoped
     def forward(self, src: Any, src_mask: Any = None, src_key_padding_mask: Any = None, is_causal: bool = False) -> Any:
         attend = _attending(self.self_attn, None, src_mask, src_key_padding_mask, is_causal)
         x = self._residual(src, attend, self.norm1, self.dropout1)
@@ -104,7 +104,7 @@ class TransformerDecoderLayer(_Layer):
     dropout2: Module
     dropout3: Module
 
-    @recorded
+    @scoped
     def forward(
         self,
         tgt: Any,
@@ -131,7 +131,7 @@ class _Stack(Module):
         self.layers = ModuleList(copy.deepcopy(layer) for _ in range(self.num_layers))
         self.norm = norm
 
-    @recorded
+    @scoped
     def _through(self, x: Any, *args: Any, **options: Any) -> Any:
         for layer in self.layers:
             x = layer(x, *args, **options)

@@ -10,7 +10,8 @@ import numpy as np
 from jitgrad.autodiff.transforms import require_floating
 from jitgrad.errors import error
 from jitgrad.optim.ranges import require_positive
-from jitgrad.trace.array import as_array, recorded
+from jitgrad.trace.array import as_array
+from jitgrad.trace.eager import scoped
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.variable import Variable
 
@@ -47,7 +48,7 @@ def _norm(gradients: list[Any], order: float) -> Any:
     return sum(((abs(x) ** order).sum() for x in gradients), zero) ** (1 / order)
 
 
-@recorded
+@scoped
 def clip_grad_norm(pairs: Iterable[tuple[Any, Variable]], max_norm: Any, norm_type: float = 2.0) -> tuple[Pairs, Any]:
     """Scales the gradients so that their norm, as one vector, is at most `max_norm`.
 
@@ -59,7 +60,7 @@ def clip_grad_norm(pairs: Iterable[tuple[Any, Variable]], max_norm: Any, norm_ty
     return [(gradient * scale.astype(variable.dtype), variable) for gradient, variable in pairs], norm
 
 
-@recorded
+@scoped
 def clip_grad_value(pairs: Iterable[tuple[Any, Variable]], clip_value: Any) -> Pairs:
     """The pairs, with each element of each gradient limited to `[-clip_value, clip_value]`."""
     limit = _limit("clip_value", clip_value)

@@ -19,7 +19,8 @@ from jitgrad.optim.ranges import require_count, require_positive, require_within
 from jitgrad.optim.schedules import as_schedule
 from jitgrad.optim.state import State
 from jitgrad.optim.step_number import at_step
-from jitgrad.trace.array import as_array, recorded
+from jitgrad.trace.array import as_array
+from jitgrad.trace.eager import scoped
 from jitgrad.trace.holder import Holder
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.scope import active
@@ -192,7 +193,7 @@ class Optimizer:
 
     def get_last_lr(self) -> list[Any]:
         """The rate of each group at the next update, with its schedule applied."""
-        rates = recorded(lambda: [self._rate(group) for group in self.groups])()
+        rates = scoped(lambda: [self._rate(group) for group in self.groups])()
         return rates if active.scope else list(map(float, rates))
 
     def _rate(self, group: Group) -> Any:
@@ -216,7 +217,7 @@ class Optimizer:
         """Assigns the variable and its slots their next values. `lr` is a float64 scalar."""
         raise NotImplementedError
 
-    @recorded
+    @scoped
     def compute_gradients(self, loss: Callable[..., Any], *batch: Any) -> Pairs:
         """A `(gradient, variable)` pair for each trainable variable that `loss(*batch)` depends on."""
         return self._differentiated(lambda: loss(*batch), has_aux=False)[1]
@@ -229,7 +230,7 @@ class Optimizer:
             raise error(ValueError, f"a Module has replaced some of this optimizer's Variables: {advice}")
         return output, pairs
 
-    @recorded
+    @scoped
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:
         """Updates each variable once, with the sum of its gradients, after any accumulation and clipping."""
         pairs = summed(pairs)

@@ -20,7 +20,8 @@ from typing import Any, Self
 import numpy as np
 
 from jitgrad.errors import Line, TraceError, error, in_library, package_of, user_line
-from jitgrad.trace.bodies import Nodes, traced
+from jitgrad.graph.body import Nodes
+from jitgrad.trace.bodies import traced
 from jitgrad.trace.guards import Reach
 
 _SHORTEST_PAUSE, _LONGEST_PAUSE = 0.05, 2.0  # seconds

@@ -22,7 +22,7 @@ class Holder:
 def _trainable(holder: Holder) -> dict[str, Any]:
     parameters = dict(holder.named_parameters())
     if active.scope:
-        active.scope.consulted.update(parameters.values())
+        active.scope.trace.consulted.update(parameters.values())
     return {name: x for name, x in parameters.items() if x.trainable}
 
 

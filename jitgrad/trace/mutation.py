@@ -4,37 +4,34 @@ Nodes never change, so a write makes a new node for the whole of the memory that
 array that looks at that memory is given its own view of the new node.
 """
 
+import copy
 import operator
-import threading
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
-from jitgrad.graph.evaluate import PRIMITIVES
 from jitgrad.graph.node import Node, ancestors, describe
+from jitgrad.graph.primitive import PRIMITIVES
+from jitgrad.graph.sizes import whole
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.operand import Operand, implements
-from jitgrad.trace.scope import now
+from jitgrad.trace.scope import current
 
 
-@dataclass(eq=False)
 class _Memory:
     """What an array and its views have in common."""
 
-    node: Node  # all of it, as it is now
-    born: int  # a node number, which tells whether it is older than a loop's body
-    variable: Any = None  # the Variable that it was read from
-    in_c_order: bool | None = None  # whether NumPy is sure to lay it out so; worked out when first needed
-    arrays: "weakref.WeakValueDictionary[int, Array]" = field(default_factory=weakref.WeakValueDictionary)
-
-    def __post_init__(self) -> None:
-        self.first = self.node  # which decides the layout, whatever is written later
+    def __init__(self, node: Node, born: int, variable: Any = None) -> None:
+        self.node = node  # all of it, as it is now
+        self.first = node  # which decides the layout, whatever is written later
+        self.born = born  # a node number, which tells whether it is older than a loop's body
+        self.variable = variable  # the Variable that it was read from
+        self.in_c_order: bool | None = None  # whether NumPy is sure to lay it out so; worked out when first needed
+        self.arrays: dict[int, weakref.ref[Array]] = {}  # by id, so a new array takes the place of a dead one
 
 
 class _Alias(NamedTuple):
@@ -52,26 +49,9 @@ class _Alias(NamedTuple):
         return steps[::-1]
 
 
-class _Seal(threading.local):
-    number = -1  # memory that was born before this node cannot change
-
-
-_seal = _Seal()
-
-
-@contextmanager
-def sealed() -> Iterator[None]:
-    """Refuses writes to arrays made before the block, which is traced once however often it will run."""
-    outer, _seal.number = _seal.number, now()
-    try:
-        yield
-    finally:
-        _seal.number = outer
-
-
 def _joined(x: Array, alias: _Alias) -> Array:
     x.aliases = alias
-    alias.memory.arrays[id(x)] = x
+    alias.memory.arrays[id(x)] = weakref.ref(x)
     return x
 
 
@@ -82,7 +62,8 @@ def _alias(x: Array) -> _Alias:
 def fresh(node: Node) -> Array:
     """A result that NumPy would give as a copy, although the node may be an old one."""
     result = Array(node)
-    return _joined(result, _Alias(_Memory(node, _seal.number))) if node.shape and node.number < _seal.number else result
+    start = result.scope.start
+    return _joined(result, _Alias(_Memory(node, start))) if node.shape and node.number < start else result
 
 
 def laid_out(x: Array, order: str) -> Array:
@@ -119,6 +100,42 @@ def view(x: Array, node: Node) -> Array:
     return _joined(result, alias)
 
 
+def remaker(result: Array, given: list[Operand], memories: dict[_Memory, Any]) -> Callable[[list[Operand]], Array]:
+    """A function that makes the result of a call again, from other arrays in place of those that it was given.
+
+    `memories` is shared by the results of one call, which may be views of one new array.
+    """
+    node, weak, shared, alias = result.node, result.weak, result.shared, result.aliases
+    for i, x in enumerate(given):
+        if x is result:
+            return operator.itemgetter(i)
+        memory = x.aliases.memory if type(x) is Array and x.aliases else None
+        if alias and (x is alias.memory.variable or memory is alias.memory) and _is_view_of(node, lift(x)):
+            return lambda given: view(viewable(given[i]), node)
+    if not alias:
+        return lambda given: Array(node, weak, shared)
+    steps, is_first = alias.steps(), alias.memory not in memories
+    model, latest = memories.setdefault(alias.memory, (copy.copy(alias.memory), []))
+    model.arrays = {}
+
+    def remake(given: list[Operand]) -> Array:
+        if is_first:
+            latest[:] = [_Memory(model.node, model.born)]
+            latest[0].in_c_order = model.in_c_order
+        alias = _Alias(latest[0])
+        for step in steps:
+            alias = _Alias(latest[0], alias, step)
+        return _joined(Array(node, weak, shared), alias)
+
+    return remake
+
+
+def _is_view_of(node: Node, base: Node) -> bool:
+    while node.number > base.number and node.inputs:
+        node = node.inputs[0]
+    return node is base
+
+
 def _followed(node: Node, steps: list[Node]) -> list[Node]:
     """The node, and its view after each step."""
     nodes = [node]
@@ -127,19 +144,19 @@ def _followed(node: Node, steps: list[Node]) -> list[Node]:
     return nodes
 
 
-def _stored(whole: Node, step: Node, part: Node) -> Node:
-    """`whole` after `part` is written over the view that `step` takes of it."""
+def _stored(base: Node, step: Node, part: Node) -> Node:
+    """`base` after `part` is written over the view that `step` takes of it."""
     if step.op == "slice":
-        return build.place(whole, part, step.attributes["window"])
+        return build.place(base, part, step.attributes["window"])
     if step.op == "transpose":
         return build.transpose(part, tuple(np.argsort(step.attributes["axes"]).tolist()))
     if step.op == "gather":
-        axis, rank = step.attributes["axis"], len(whole.shape)
-        places = build.reshape(build.iota(whole.shape[axis]), (whole.shape[axis], *[1] * (rank - axis - 1)))
-        return build.elementwise("where", build.elementwise("equal", places, step.inputs[1]), part, whole)
-    if whole.size != part.size:
+        axis, rank = step.attributes["axis"], len(base.shape)
+        places = build.reshape(build.iota(base.shape[axis]), (base.shape[axis], *[1] * (rank - axis - 1)))
+        return build.elementwise("where", build.elementwise("equal", places, step.inputs[1]), part, base)
+    if base.size != part.size:
         raise error(ValueError, "a broadcast array or a sliding window view is read-only: write to a .copy() of it")
-    return build.reshape(part, whole.shape)
+    return build.reshape(part, base.shape)
 
 
 def _merges_axes(step: Node) -> bool:
@@ -150,7 +167,9 @@ def _merges_axes(step: Node) -> bool:
 def _in_c_order(memory: _Memory) -> bool:
     """NumPy's results follow the layout of their operands, so anything made from a rearranged array is in doubt."""
     if memory.in_c_order is None:
-        sources = ancestors([memory.first], lambda x: sum(length > 1 for length in x.shape) > 1 and x.op != "matmul")
+        sources = ancestors(
+            [memory.first], lambda x: sum(length > 1 for length in x.shape) > 1 and not x.primitive.product
+        )
         memory.in_c_order = not any(x.op in ("transpose", "gather") for x in sources)
     return memory.in_c_order
 
@@ -161,8 +180,8 @@ def _examples(alias: _Alias) -> list[np.ndarray]:
     for step in alias.steps():
         op, options = step.op, step.attributes
         if op == "gather":
-            op, options = "slice", {"window": tuple(map(range, step.shape))}
-        examples.append(np.asarray(PRIMITIVES[op](examples[-1], **options)))
+            op, options = "slice", {"window": whole(step.shape)}
+        examples.append(np.asarray(PRIMITIVES[op].evaluate(examples[-1], **options)))
     return examples
 
 
@@ -195,12 +214,16 @@ def holds(x: Array, value: Any) -> bool:
 def write(x: Array, value: Node) -> None:
     """Overwrites `x` with a value of its shape and dtype, and so changes its base and the other views of that."""
     lift(x)
+    current().trace.effects += 1
     if x.shared:
         raise error(TraceError, "an argument or a plain array cannot change in place: start with x = x.copy()")
     alias = _alias(x)
     memory, steps = alias.memory, alias.steps()
-    variable, arrays = memory.variable, list(memory.arrays.values())
-    if variable is None and memory.born < _seal.number:
+    variable = memory.variable
+    arrays = [
+        y for ref in memory.arrays.values() if (y := ref()) is not None and y.aliases and y.aliases.memory is memory
+    ]
+    if variable is None and memory.born < current().start:
         raise error(TraceError, "a loop or branch cannot change an array from outside: carry it, and change a .copy()")
     if variable is not None and lift(variable) is not memory.node:
         raise error(TraceError, "the Variable has changed since this view was taken: write v[i] = x on the Variable")
@@ -208,14 +231,14 @@ def write(x: Array, value: Node) -> None:
         for array in arrays:
             _require_certain(array.aliases)
     elif steps and not any(step.op in ("broadcast", "slide") for step in steps):  # the rest of it is unseen
-        x.node = Array(value).node
+        x.node = value
         _joined(x, _Alias(_Memory(value, memory.born)))
         return
-    for whole, step in reversed(list(zip(_followed(memory.node, steps), steps))):
-        value = _stored(whole, step, value)
-    memory.node = Array(value).node if variable is None else lift(variable.assign(Array(value)))
+    for base, step in reversed(list(zip(_followed(memory.node, steps), steps))):
+        value = _stored(base, step, value)
+    memory.node = value if variable is None else lift(variable.assign(Array(value)))
     for array in arrays:
-        array.node = Array(_followed(memory.node, array.aliases.steps())[-1]).node
+        array.node = _followed(memory.node, array.aliases.steps())[-1]
 
 
 def require_castable(value: Any, x: Any, fits: bool = True) -> None:

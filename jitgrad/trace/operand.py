@@ -53,11 +53,13 @@ def dispatch(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     try:
         if active.overrides is not None:
             return active.overrides(original, function, args, kwargs)
-        return function(*args, **kwargs)
+        return active.scope.trace.call(function, args, kwargs, original)
     except Exception as failure:
         if isinstance(failure, TypeError) and (refusal := mismatched(original, function, args, kwargs)):
             raise refusal from None
-        if active.scope and active.scope.arrays is not None:  # in a tape's block, no call of ours encloses this one
+        if (
+            active.scope and active.scope.trace.arrays is not None
+        ):  # in a tape's block, no call of ours encloses this one
             trim(failure)
         raise
 

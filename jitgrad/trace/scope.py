@@ -1,79 +1,102 @@
-"""The recording in progress on this thread.
+"""The recording in progress on this thread: a stack of scopes, and the trace that they share.
 
-A compiled function's scope holds shapes only. An eager scope, which `grad` opens outside `jit`, holds values too.
-Whatever is called inside a scope joins it, so scopes never nest.
+`jit`, or an eager transform outside it, opens a trace and its outermost scope. Whatever is called inside joins that.
+The body of a loop, a branch or a `vmap` gets a scope of its own on top.
 """
 
 import threading
-import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import Line
+from jitgrad import limits
+from jitgrad.errors import Line, TraceError, error
 from jitgrad.graph import build
-from jitgrad.graph.node import Node
-from jitgrad.trace.loans import Loans
-
-LARGEST_WATCHED_BYTES = 4 << 20  # larger captured arrays are data sets, which are too costly to copy and compare
+from jitgrad.graph.node import Node, building, new_node, next_number
+from jitgrad.graph.origin import Origin, origin
+from jitgrad.graph.sizes import Shape
+from jitgrad.trace.captures import Capture
 
 # For one differentiation: each value that a Variable had, and the node that stood for it.
 Reads = dict[tuple[Any, Node], Node]
 
 
-class Rewrite(NamedTuple):
-    """A formula that was replaced by a stable one."""
+class Trace:
+    """A recording of shapes alone, for `jit`. `EagerTrace` has values too."""
 
-    written: Node
-    around: set[Node]  # the values in it that the stable form may not use
-    in_body: bool  # of a loop, a branch or a vmap, which keeps only a copy of the nodes
+    eager = False
+
+    def __init__(self) -> None:
+        self.variables: dict[Node, Any] = {}  # every value that a Variable has had, and the Variable
+        self.created: list[Line] = []  # where Variables were made
+        self.consulted: set[Any] = set()  # the Variables whose `trainable` has shaped the recording
+        self.statistics: dict[Any, None] = {}  # the running means that it moves, which ranks average
+        self.losses: list[Node] = []  # what has been differentiated
+        self.captures: dict[int, Capture] = {}  # by the array's id
+        self.arrays: list[Any] | None = None  # weak references to every traced array, if a tape opened the trace
+        self.effects = 0  # counts what calls do besides making nodes, and which a replay would leave out
+        self.escaped: list[Node] = []  # the floats whose values Python has taken, with no gradient
+        self._origins: dict[Any, Origin] = {}
+        self._operations = 0
+
+    def node(self, op: str, inputs: Any, shape: Shape, dtype: np.dtype, attributes: Any, line: Line | None) -> Node:
+        """Makes a node outside any `call`."""
+        return new_node(op, inputs, shape, dtype, attributes, line or origin(self._origins))
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], original: Any = None) -> Any:
+        """Runs a function of jitgrad's own, which stands for the user's call of `original`. Its nodes share a line."""
+        recorder, line = building.recorder, building.line
+        if recorder is None:
+            return function(*args, **kwargs)
+        self._operations += 1
+        if self._operations > limits.MOST_OPERATIONS and not self.eager:
+            advice = "a Python loop is traced step by step, so write it with jg.scan or on whole arrays"
+            raise error(TraceError, f"the trace has more than {limits.MOST_OPERATIONS:,} operations: {advice}")
+        building.recorder, building.line = None, line or origin(self._origins, original.__name__ if original else "")
+        try:
+            return function(*args, **kwargs)
+        finally:
+            building.recorder, building.line = recorder, line
+
+    def now(self) -> int:
+        return next_number()
+
+    def captured(self, array: np.ndarray, dtype: np.dtype) -> Node:
+        """The node for a plain array, as it is at this moment."""
+        if array.flags.f_contiguous and not array.flags.c_contiguous:
+            return build.transpose(self.captured(array.T, dtype), tuple(reversed(range(array.ndim))))
+        if id(array) not in self.captures or self.captures[id(array)].detach_if_changed():
+            self.captures[id(array)] = capture = Capture(array)
+            capture.node = Node("captured", (), array.shape, dtype, {"source": capture})
+        return self.captures[id(array)].node
+
+    def initial(self, variable: Any) -> Node:
+        """The node for the value that a Variable has in memory."""
+        return Node("variable", (), variable.shape, variable.dtype, {"variable": variable})
+
+    def close(self) -> None:
+        for capture in self.captures.values():
+            capture.detach_if_changed()
+            capture.snapshot = None
 
 
-class Capture:
-    """A plain array that a traced function uses. Programs read it by reference, so a refilled one is seen."""
-
-    def __init__(self, array: np.ndarray, dtype: np.dtype) -> None:
-        self._array = array
-        self._contents = array.tobytes() if array.nbytes <= LARGEST_WATCHED_BYTES else None
-        self.node = Node("captured", (), array.shape, dtype, {"array": array})
-
-    def detach_if_changed(self) -> bool:
-        """An array that the function itself overwrites is scratch space: each use keeps the values that it saw."""
-        if self._contents is None or self._contents == self._array.tobytes():
-            return False
-        self.node.attributes["array"] = np.frombuffer(self._contents, self._array.dtype).reshape(self.node.shape).copy()
-        return True
-
-
-@dataclass(eq=False)
 class Scope:
-    """All that one recording knows besides its nodes."""
+    """The state of one function or body while it is traced."""
 
-    eager: bool
-    state: dict[Any, Node] = field(default_factory=dict)  # each Variable's value at this point of the program
-    values: dict[Node, Any] = field(default_factory=dict)  # every value that a Variable has had, and the Variable
-    writes: dict[Any, Node] = field(default_factory=dict)
-    checks: list[Node] = field(default_factory=list)
-    captured: dict[int, Capture] = field(default_factory=dict)  # by the array's id
-    watchers: list[Reads] = field(default_factory=list)
-    created: list[Line] = field(default_factory=list)  # where Variables were made
-    consulted: set[Any] = field(default_factory=set)  # the Variables whose `trainable` has shaped the recording
-    statistics: dict[Any, None] = field(default_factory=dict)  # the running means that it moves, which ranks average
-    operations: int = 0  # so far, apart from those that transforms derive
-    origins: dict[Any, Any] = field(default_factory=dict)
-    losses: list[Node] = field(default_factory=list)  # what has been differentiated
-    search: Any = None  # what `debug_nans` has found out about an eager scope's nodes
-    undo: dict[Any, np.ndarray] = field(default_factory=dict)  # and the values that it would give back to Variables
-    blamed: Line | None = None  # the forward line that backward nodes take as theirs
-    rewrites: dict[Node, Rewrite] = field(default_factory=dict)  # by the node that stands for the formula
-    dead_ends: dict[int, int] = field(default_factory=dict)  # by number: nodes that no rewrite need search again
-    as_written: bool = False  # whether formulas are left alone
-    arrays: list[weakref.ref[Any]] | None = None  # every traced array, where they are to outlive the scope
-    loans: Loans | None = None  # where large arrays need no copy
-    suspended: list[tuple[Any, ...]] = field(default_factory=list)  # what those arrays were, after a tape's block
+    __slots__ = ("checks", "eager", "entries", "open", "parent", "start", "state", "trace", "watchers", "writes")
+
+    def __init__(self, trace: Trace, parent: "Scope | None" = None) -> None:
+        self.trace, self.parent = trace, parent
+        self.eager = trace.eager and parent is None  # whether its arrays have values
+        self.open = True  # whether they can still be used
+        self.start = trace.now() if parent else -1  # its own nodes have greater numbers
+        self.state: dict[Any, Node] = {}  # each Variable's value at this point of the program
+        self.entries: dict[Any, Node] = {}  # and in a body, its value on entry
+        self.writes: dict[Any, Node] = {}
+        self.checks: list[Node] = []
+        self.watchers: list[Reads] = [{}] if parent else []  # in a body, the first has the body's own reads
 
 
 class _Active(threading.local):
@@ -81,34 +104,71 @@ class _Active(threading.local):
     # What `gradient_override_map` has put in force, called as `overrides(op, function, args, kwargs)` in place of
     # an op. Equal maps are one object, so a trace can guard it by identity.
     overrides: Any = None
+    shadowed: tuple[Any, ...] = ()  # what was in force outside each such block
+    as_written = False  # whether formulas get no stable rewrite
+    transposing = False  # whether the backward pass in progress is made only to be transposed, for forward mode
     nans: Any = None  # the `Watch` of `debug_nans`
-    shadowed: tuple[Any, ...] = ()  # what was in force outside each block
 
 
 active = _Active()
 
-ENDED = Scope(eager=True)  # of the arrays that have outlived a tape's block, and are only values
+ENDED = Scope(Trace())  # of the arrays that have outlived a tape's block, and are only values
 
 
-@contextmanager
-def overriding(overrides: Any) -> Iterator[None]:
+class setting:
+    """A block in which attributes of a thread's state have other values."""
+
+    def __init__(self, owner: Any, **values: Any) -> None:
+        self._owner, self._values = owner, values
+
+    def __enter__(self, *failure: object) -> None:
+        for name, value in self._values.items():
+            self._values[name] = getattr(self._owner, name)
+            setattr(self._owner, name, value)
+
+    __exit__ = __enter__
+
+
+def overriding(overrides: Any) -> setting:
     """A block with other gradient overrides in force, or with none."""
-    outer, active.overrides = active.overrides, overrides
-    try:
-        yield
-    finally:
-        active.overrides = outer
+    return setting(active, overrides=overrides)
+
+
+def as_written() -> setting:
+    """A block whose formulas get no stable rewrite."""
+    return setting(active, as_written=True)
+
+
+class entered:
+    """A block in which an outermost scope records, or none does."""
+
+    def __init__(self, scope: Scope | None) -> None:
+        self._state: Any = scope, scope and scope.trace.node, None
+
+    def __enter__(self, *failure: object) -> None:
+        inner, self._state = self._state, (active.scope, building.recorder, building.line)
+        active.scope, building.recorder, building.line = inner
+
+    __exit__ = __enter__
 
 
 @contextmanager
-def as_written() -> Iterator[None]:
-    """A block whose formulas get no stable rewrite."""
-    scope = current()
-    outer, scope.as_written = scope.as_written, True
+def opened(trace: Trace) -> Iterator[Scope]:
+    """A new recording."""
+    with entered(scope := Scope(trace)):
+        yield scope
+        trace.close()
+
+
+@contextmanager
+def nested() -> Iterator[Scope]:
+    """A scope for a body, which is traced once on shapes alone, however often it will run."""
+    outer = current()
+    active.scope = scope = Scope(outer.trace, outer)
     try:
-        yield
+        yield scope
     finally:
-        scope.as_written = outer
+        active.scope, scope.open = outer, False
 
 
 @contextmanager
@@ -122,27 +182,17 @@ def watching() -> Iterator[Reads]:
         watchers.pop()
 
 
-@contextmanager
-def opened(eager: bool) -> Iterator[Scope]:
-    """A new recording, on a thread that has none."""
-    loans = Loans()
-    active.scope = scope = Scope(eager, loans=loans)
-    try:
-        yield scope
-        for capture in scope.captured.values():
-            capture.detach_if_changed()
-        loans.verify()
-    finally:
-        loans.give_back()
-        active.scope = None
-
-
 def now() -> int:
     """A number above that of every node made so far, and below that of every later one."""
-    return build.iota(0).number
+    return current().trace.now()
 
 
 def current() -> Scope:
-    """The recording in progress, for code that only runs in one."""
+    """The innermost scope, for code that only runs in one."""
     assert active.scope is not None
     return active.scope
+
+
+def replayed(function: Callable[..., Any], *args: Any) -> Any:
+    """Calls a function of nodes. Eager code that has come this way before gets the same result with no work."""
+    return current().trace.call(function, args, {})

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from jitgrad.graph import build
-from jitgrad.trace.array import Array, as_array, recorded
+from jitgrad.graph.primitives.markers import Call
+from jitgrad.trace.array import Array, as_array
+from jitgrad.trace.eager import scoped
 from jitgrad.trace.operand import Function
-from jitgrad.trace.scope import active, as_written
+from jitgrad.trace.scope import active, as_written, current
 
 NAMED: set[str] = set()
 
@@ -21,11 +23,11 @@ def overridable(function: Function) -> Function:
     """Makes `function` an op that `gradient_override_map` knows by its name."""
     NAMED.add(function.__name__)
 
-    @recorded
+    @scoped
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
         if active.overrides is None:
-            return function(*args, **options)
+            return current().trace.call(function, args, options, function)
         return active.overrides(call, function, args, options)
 
     return call  # type: ignore[return-value]
@@ -34,13 +36,15 @@ def overridable(function: Function) -> Function:
 def named(body: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a named call of `body`, whose positional arguments are arrays and whose keywords are options."""
 
+    Call(body.__name__)
+
     @overridable
     @functools.wraps(body)
     def call(*args: Any, **options: Any) -> Array:
         inputs = [as_array(x) for x in args]
         with as_written():
             result = body(*inputs, **options)
-        return Array(build.marker("call", result.node, *(x.node for x in inputs), name=body.__name__, options=options))
+        return Array(build.marker(body.__name__, result.node, *(x.node for x in inputs), **options))
 
     return call
 

@@ -57,6 +57,7 @@ def turn() -> Iterator[None]:
     """Keeps other threads from the stream. An eager scope forgets what it has read, which they may have changed."""
     with _lock:
         if active.scope and active.scope.eager:
+            active.scope.trace.effects += 1
             for variable in (KEY, COUNTER):
                 active.scope.state.pop(variable, None)
         yield

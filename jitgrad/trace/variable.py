@@ -6,13 +6,12 @@ import numpy as np
 
 from jitgrad.errors import error, user_line
 from jitgrad.graph import build
-from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Node, Shape, describe
 from jitgrad.limits import allocating
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.inputs import clean_array, host_array
 from jitgrad.trace.operand import Operand
-from jitgrad.trace.scope import active, current
+from jitgrad.trace.scope import Scope, active, current
 
 ALIGNMENT = 64
 
@@ -70,7 +69,7 @@ class Variable(Operand):
         self.trainable = trainable
         self.superseded = False  # guards check an object's own attribute faster than one of its class
         if active.scope:
-            active.scope.created.append(user_line())
+            active.scope.trace.created.append(user_line())
 
     @property
     def shape(self) -> Shape:
@@ -96,7 +95,7 @@ class Variable(Operand):
 
     def numpy(self) -> np.ndarray:
         """A copy of the value. Inside `grad`, where it would lose the gradient, it is an error."""
-        taping = active.scope is not None and active.scope.arrays is not None
+        taping = active.scope is not None and active.scope.trace.arrays is not None
         return self._concrete(".numpy()", "use the Variable itself", exact=not taping)
 
     def assign(self, value: Any) -> "Variable":
@@ -113,13 +112,14 @@ class Variable(Operand):
         if scope is None:
             self._storage.write(value)
             return self
-        node = Array(build.marker("stop_gradient", build.broadcast(lift(value, self.dtype), self.shape))).node
+        node = build.marker("stop_gradient", build.broadcast(lift(value, self.dtype), self.shape))
         if active.nans:
             active.nans.check(scope, [node], self)
         scope.state[self] = scope.writes[self] = node
-        scope.values[node] = self
+        scope.trace.variables[node] = self
+        scope.trace.effects += 1
         if scope.eager:
-            self._storage.write(evaluate(node))
+            self._storage.write(Array(node)._value())
         return self
 
     def __getstate__(self) -> dict[str, Any]:
@@ -129,17 +129,21 @@ class Variable(Operand):
     def __repr__(self) -> str:
         return f"Variable({self._storage.read()!r})"
 
-    def _read(self) -> Node:
-        scope = current()
+    def _read(self, scope: Scope | None = None) -> Node:
+        scope = scope or current()
+        outer = scope.parent and self._read(scope.parent)
         if self not in scope.state:
-            value = self._storage.read() if scope.eager else None
-            scope.state[self] = Node("variable", (), self.shape, self.dtype, {"variable": self}, value=value)
-            scope.values[scope.state[self]] = self
+            if self not in scope.entries or scope.eager:
+                scope.entries[self] = build.marker("stop_gradient", outer) if outer else scope.trace.initial(self)
+                scope.trace.variables[scope.entries[self]] = self
+            scope.state[self] = scope.entries[self]
         node = scope.state[self]
         for reads in scope.watchers:  # each differentiation sees its own node, so that nested ones stay apart
             if (self, node) not in reads:
-                reads[self, node] = build.marker("identity", node)
-            node = reads[self, node]
+                scope.trace.effects += 1
+                # The gradient of every value that it takes in a body goes to the one that it has outside.
+                reads[self, node] = build.marker("surrogate", node, outer) if outer else build.marker("identity", node)
+            node, outer = reads[self, node], None
         return node
 
     def _concrete(self, use: str, advice: str, exact: bool = True) -> np.ndarray:

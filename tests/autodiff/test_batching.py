@@ -5,8 +5,6 @@ from oracles import assert_same, eagerly, fetched, normal, raises_here
 
 import jitgrad as jg
 from jitgrad import nn
-from jitgrad.autodiff.batch_rules import BATCH_RULES
-from jitgrad.graph.evaluate import PRIMITIVES
 
 
 def stacked(function, in_axes):
@@ -87,10 +85,6 @@ def test_nested_vmap_has_second_derivatives(name):
 def test_an_empty_batch_gives_empty_results(name):
     results = jg.vmap(CASES[name], (0, None))(np.zeros((0, 3, 3)), normal(3, 3))
     assert any(len(y) == 0 for y in optree.tree_leaves(results))
-
-
-def test_every_primitive_with_inputs_has_a_rule():
-    assert set(PRIMITIVES) - set(BATCH_RULES) <= {"constant", "iota", "item", "parameter"}
 
 
 def test_axes_may_be_nests_and_results_may_be_shared():

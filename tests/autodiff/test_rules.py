@@ -4,10 +4,11 @@ from oracles import assert_same, finite_differences, normal
 
 import jitgrad as jg
 from jitgrad import nn
-from jitgrad.autodiff.rules import RULES
-from jitgrad.graph.build import SEVERAL
-from jitgrad.graph.evaluate import PRIMITIVES
+from jitgrad.autodiff import backward
+from jitgrad.graph.primitive import PRIMITIVES
+from jitgrad.graph.primitives.markers import Call
 from jitgrad.graph.special import ON_ARRAYS
+from jitgrad.trace.history import history
 from jitgrad.trace.operand import FUNCTIONS
 
 # Both lie between 0 and 1, inside every function's domain, and away from ties and jumps.
@@ -80,28 +81,17 @@ def test_float32_gradients_are_float32(source):
     assert_same(gradient(A.astype(np.float32), B.astype(np.float32)), expected, 1e-4)
 
 
-def noting_calls(table, monkeypatch):
-    """The names in the table, each of which leaves the set when its function is called."""
-    unreached = set(table)
-
-    def noting(name, function):
-        return lambda *args, **kwargs: unreached.discard(name) or function(*args, **kwargs)
-
-    for name, function in table.items():
-        monkeypatch.setitem(table, name, noting(name, function))
-    return unreached
-
-
-def test_the_cases_reach_every_rule_and_primitive(monkeypatch):
-    here = ("jitgrad.autodiff.rules", "jitgrad.graph.elementwise")
-    elsewhere = {name for name, rule in RULES.items() if rule.__module__ not in here}
-    elsewhere |= SEVERAL | {"item", "barrier", "slide", "threefry"}  # these have test files of their own
-    rules, primitives = noting_calls(RULES, monkeypatch), noting_calls(PRIMITIVES, monkeypatch)
+def test_the_cases_reach_every_rule(monkeypatch):
+    unreached = {
+        name
+        for name, x in PRIMITIVES.items()
+        if (x.derivative or x.transpose) and not (x.several or isinstance(x, Call))
+    }
+    step = backward._step
+    monkeypatch.setattr(backward, "_step", lambda node, *rest: unreached.discard(node.op) or step(node, *rest))
+    monkeypatch.setattr(history, "root", {})
     for source in UFUNCS + OTHERS:
         jg.value_and_grad(loss_of(source))(A, B)
         derivatives(loss_of(source))[1](A, B)
     jg.value_and_grad(lambda a: (a * B).sum() + (a.astype(int) // 2).sum())(A.astype(np.float32))
-    primitives -= elsewhere
-    assert rules - elsewhere == set()
-    # The tests of ufuncs take every one from the registry, and so reach those that have no gradient.
-    assert all(getattr(np, name, None) in FUNCTIONS and name not in RULES for name in primitives), primitives
+    assert unreached <= {"barrier", "slide", "surrogate", "rewritten"}  # these have test files of their own

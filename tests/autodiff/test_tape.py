@@ -28,7 +28,7 @@ def test_a_tape_follows_python_control_flow_and_its_arrays_outlive_it():
 
 @pytest.mark.parametrize("convert", [float, np.asarray, lambda x: np.array([x, x])])
 def test_a_conversion_in_the_block_that_would_lose_the_gradient_is_an_error(convert):
-    with jg.GradientTape() as tape, raises_here(jg.TraceError, "would lose the gradient"):
+    with raises_here(jg.TraceError, "would lose the gradient"), jg.GradientTape() as tape:
         convert(tape.watch(2.0))
 
 

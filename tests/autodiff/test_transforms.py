@@ -5,7 +5,7 @@ import pytest
 from oracles import assert_same, normal, raises_here
 
 import jitgrad as jg
-from jitgrad.graph.evaluate import PRIMITIVES
+from jitgrad.graph.primitive import PRIMITIVES
 
 Pair = collections.namedtuple("Pair", "weight bias")
 
@@ -109,7 +109,7 @@ def test_only_needed_paths_are_computed(monkeypatch):
     assert "sin" in program
     assert "cos" not in program
     products = []
-    monkeypatch.setitem(PRIMITIVES, "matmul", lambda a, b: products.append(a.shape) or a @ b)
+    monkeypatch.setattr(PRIMITIVES["matmul"], "evaluate", lambda a, b: products.append(a.shape) or a @ b)
     jg.grad(loss)(*args)
     assert products == [(3, 5)]
 

@@ -48,7 +48,6 @@ def test_a_refusal_that_was_caught_is_raised_with_its_own_line(transform, use):
     assert_allclose(transform(jg.grad(guarded(np.exp)))(X), 2 * X)
 
 
-@pytest.mark.xfail(strict=True, reason="a tape's block does not watch for refusals")
 def test_a_refusal_that_was_caught_is_raised_when_a_tape_ends():
     with pytest.raises(jg.TraceError), jg.GradientTape() as tape:
         guarded(np.asarray)(tape.watch(X))

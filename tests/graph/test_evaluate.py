@@ -4,23 +4,34 @@ from oracles import assert_same
 
 from jitgrad.graph import build
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS, neutral
-from jitgrad.graph.evaluate import PRIMITIVES, evaluate
+from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Node, ancestors
+from jitgrad.graph.primitive import PRIMITIVES
+from jitgrad.graph.primitives.leaves import Table
 
 
 def data(values):
     array = np.array(values)
-    return Node("data", (), array.shape, array.dtype, value=array)
+    return Node("captured", (), array.shape, array.dtype, {"source": Table(array)})
 
 
 def test_a_shared_node_is_computed_once(monkeypatch):
     calls = []
-    monkeypatch.setitem(PRIMITIVES, "add", lambda a, b: calls.append(a) or a + b)
+    monkeypatch.setattr(PRIMITIVES["add"], "evaluate", lambda a, b: calls.append(a) or a + b)
     node = data(1)
     for _ in range(40):
         node = build.elementwise("add", node, node)
-    assert evaluate(node) == evaluate(node) == 2**40
+    assert evaluate(node) == 2**40
     assert len(calls) == 40
+
+
+def test_a_node_cannot_change():
+    node = build.reduce("sum", data([1.0]), (0,))
+    for name in ("inputs", "line", "shape", "value"):
+        with pytest.raises(AttributeError, match="immutable"):
+            setattr(node, name, None)
+    with pytest.raises(TypeError):
+        node.attributes["axes"] = ()
 
 
 def test_ancestors_come_inputs_first():
@@ -35,7 +46,7 @@ def test_ancestors_come_inputs_first():
 def test_place_writes_or_adds_in_a_copy(add, expected):
     base = data([1, 2, 3, 4])
     assert_same(evaluate(build.place(base, data([10, 20]), (range(2, -1, -2),), add)), np.array(expected))
-    assert base.value.tolist() == [1, 2, 3, 4]
+    assert evaluate(base).tolist() == [1, 2, 3, 4]
 
 
 def test_gather_and_scatter_clip_their_indices():

@@ -3,7 +3,8 @@ import pytest
 from oracles import eagerly
 
 from jitgrad.interop import like
-from jitgrad.trace.array import Array, lift, recorded
+from jitgrad.trace.array import Array, lift
+from jitgrad.trace.eager import scoped
 
 
 def _eagerly(function):
@@ -12,7 +13,7 @@ def _eagerly(function):
     def traced(x):
         return like(x, Array(lift(x), shared=True)) if np.ndim(x) else x
 
-    return recorded(lambda *args: function(*map(traced, args)))
+    return scoped(lambda *args: function(*map(traced, args)))
 
 
 @pytest.fixture

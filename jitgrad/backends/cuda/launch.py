@@ -62,7 +62,7 @@ class Stack(NamedTuple):
 
 
 class LibrarySolve(NamedTuple):
-    """The `triangular_solve` of `graph.routines`, in place, by cuBLAS."""
+    """The `triangular_solve` of `graph.primitives.routines`, in place, by cuBLAS."""
 
     triangles: Stack
     sides: Stack

@@ -15,7 +15,7 @@ from jitgrad.lower.rewrite import count_uses, signature
 from jitgrad.lower.simplify import simplify
 
 _CHEAP = {"add", "subtract", "multiply", "negative", "where", "maximum", "minimum", "copy", "invert", "bitwise_and"}
-_CHEAP |= {"bitwise_or", *COMPARISONS, *build.VIEWS}
+_CHEAP |= {"bitwise_or", *COMPARISONS, "broadcast", "reshape", "transpose", "slice", "slide"}
 
 
 def _twins(scan: Scan, earlier: Scan) -> dict[Node, Node]:
@@ -38,14 +38,14 @@ def _twins(scan: Scan, earlier: Scan) -> dict[Node, Node]:
 def _reuse(scan: Scan, earlier: Scan) -> None:
     """Has the earlier scan keep the values that this one would compute again, unless they are cheap."""
     twins, nodes, varying = _twins(scan, earlier), scan.nodes, scan.depending_on(scan.sliced)
-    if not any(x.op in ("matmul", "routine") and x in twins and x in varying for x in nodes):
+    if not any((x.primitive.product or x.primitive.routine) and x in twins and x in varying for x in nodes):
         return
     # An inner loop keeps its steps for one outer step at a time.
-    known = {x for x in twins if x.op not in build.SEVERAL and (x.op != "item" or x.inputs[0].op == "routine")}
+    known = {x for x in twins if not x.primitive.several and (x.op != "item" or x.inputs[0].primitive.routine)}
     own = ancestors(scan.roots, lambda x: x not in known)
     wanted = {*scan.roots, *(y for x in own for y in x.inputs)}
     for x in reversed(nodes):
-        if x in wanted and x.op in build.VIEWS and x.op != "slice":
+        if x in wanted and x.primitive.view and x.op != "slice":
             wanted.update(x.inputs)
     kept, at_hand = [], set(scan.sliced)
     for x in nodes:
@@ -111,9 +111,9 @@ def _hoist(scan: Scan) -> None:
     """Computes once what no step changes. Views stay, except transposed weights, which each step would rearrange."""
     nodes = scan.nodes
     bound = scan.depending_on([*scan.first, *scan.sliced, *(x for x in nodes if x.inputs and x.op not in BATCHABLE)])
-    fixed = [x for x in nodes if x.inputs and x.op not in build.VIEWS]
+    fixed = [x for x in nodes if x.inputs and not x.primitive.view]
     for weights in (x.inputs[1] for x in nodes if x.op == "matmul"):
-        views = {x.op for x in ancestors([weights], lambda x: x.op in build.VIEWS)}
+        views = {x.op for x in ancestors([weights], lambda x: x.primitive.view)}
         if "transpose" in views and "broadcast" not in views:
             fixed.append(weights)
     scan.replace({x: scan.inside(scan.outside(x)) for x in fixed if x not in bound})

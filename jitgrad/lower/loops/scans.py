@@ -1,12 +1,13 @@
 """A scan taken apart, so that work can move across the edge of its body, and put together again."""
 
-from collections.abc import Callable, Container, Iterable
-from typing import Any
+from collections.abc import Container, Iterable
+from typing import cast
 
 from jitgrad.graph import build
 from jitgrad.graph.body import Body
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
 from jitgrad.graph.node import Graph, Node, Shape, ancestors
+from jitgrad.graph.primitive import Batched
 from jitgrad.lower.simplify import simplify
 
 MOST_STACKED = 1 << 30  # bytes that each kind of move may add to one loop
@@ -31,27 +32,6 @@ def copied(roots: Iterable[Node], found: dict[Node, Node]) -> dict[Node, Node]:
 
 def _placeholder(shape: Shape, like: Node) -> Node:
     return Node("argument", (), shape, like.dtype)
-
-
-def _batched(x: Node, inputs: list[Node]) -> Node:
-    """`x` with a new first axis, from inputs that have one."""
-    first, attributes = inputs[0], dict(x.attributes)
-    shape = (first.shape[0], *x.shape)
-    if x.op == "broadcast":
-        ones = (1,) * (len(shape) - len(first.shape))
-        return build.broadcast(build.reshape(first, (shape[0], *ones, *first.shape[1:])), shape)
-    shared = inputs[-1].op == "broadcast" and inputs[-1].inputs[0].shape == x.inputs[-1].shape
-    if x.op == "matmul" and shared and len(x.shape) == 2:
-        sides = build.reshape(first, (shape[0] * shape[1], first.shape[-1])), inputs[1].inputs[0]
-        return build.reshape(Node("matmul", sides, (shape[0] * shape[1], shape[2]), x.dtype, line=x.line), shape)
-    shifts: dict[str, Callable[[Any], Any]] = {
-        "shape": lambda _: shape,
-        "axis": lambda axis: axis + 1,
-        "axes": lambda axes: ((0,) if x.op == "transpose" else ()) + tuple(axis + 1 for axis in axes),
-        "window": lambda window: (range(shape[0]), *window),
-    }
-    attributes |= {name: shift(attributes[name]) for name, shift in shifts.items() if name in attributes}
-    return Node(x.op, tuple(inputs), shape, x.dtype, attributes, x.line)
 
 
 class Scan:
@@ -191,7 +171,8 @@ class Scan:
             return found.get(x) or self.sliced.get(x) or self._stack(x)
 
         for x in ancestors([root], lambda x: x in varying and (x in moved or is_free(x))):
-            found[x] = _batched(x, list(map(value, x.inputs)))
+            inputs = [Batched(value(y)) if y in varying else Batched(self.outside(y), False) for y in x.inputs]
+            found[x] = cast(Node, x.primitive.batch(x, self.length, inputs))
         return value(root)
 
     def closed(self) -> tuple[Node, dict[int, Node]]:
@@ -203,8 +184,9 @@ class Scan:
         leaves, outer = [*self.following, *sliced, *fixed], self.first | self.sliced | self.fixed
         body = Body(leaves, [*self.following.values(), *stacked], self.checks)
         counts = len(self.following), len(sliced), self.length
-        node = build.scan(body, [outer[x] for x in leaves], *counts, self.node.attributes["reverse"])
-        node.line, items = self.node.line, build.items(node)
+        node = body.scanned([outer[x] for x in leaves], *counts, self.node.attributes["reverse"])
+        node = Node(node.op, node.inputs, node.shape, node.dtype, node.attributes, self.node.line)
+        items = build.items(node)
         last, stacks = dict(zip(self.following, items)), dict(zip(stacked, items[len(self.following) :]))
         self.resolve({key: last[x] for key, x in self.finals.items()} | {k: stacks[x] for k, x in self.stacks.items()})
         return node, self.outputs

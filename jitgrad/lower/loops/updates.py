@@ -34,7 +34,7 @@ def _chosen_row(condition: Node) -> tuple[Node, int] | None:
         if iota.op != "iota" or index.size != 1 or comparison.size != iota.size:
             continue
         layout: Layout | None = contiguous(iota.shape)
-        for view in (view for x in (positions, condition) for view in ancestors([x], lambda x: x.op in build.VIEWS)):
+        for view in (view for x in (positions, condition) for view in ancestors([x], lambda x: x.primitive.view)):
             layout = layout and through_view(layout, view)
         moving = [i for i, length in enumerate(condition.shape) if layout and layout.strides[i] and length > 1]
         if layout and len(moving) == 1 and (layout.offset, layout.strides[moving[0]]) == (0, 1):

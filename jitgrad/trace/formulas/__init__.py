@@ -10,7 +10,7 @@ from jitgrad.graph.node import Node
 from jitgrad.trace.array import Array
 from jitgrad.trace.formulas import exponentials, squares
 from jitgrad.trace.formulas.matching import Recipe
-from jitgrad.trace.scope import Rewrite, as_written
+from jitgrad.trace.scope import active, as_written
 
 # Each takes a set, to which it adds the nodes that it looks through, and the node's inputs.
 REWRITES: dict[str, Callable[..., Recipe | None]] = {
@@ -24,8 +24,8 @@ REWRITES: dict[str, Callable[..., Recipe | None]] = {
 
 def stabilised(written: Array) -> Array:
     """A stable form of an array whose node has just been made, or else that array."""
-    node, scope = written.node, written.scope
-    if node.op not in REWRITES or node.dtype.kind != "f" or scope.blamed or scope.as_written:
+    node = written.node
+    if node.op not in REWRITES or node.dtype.kind != "f" or active.as_written:
         return written
     around: set[Node] = set()
     recipe = REWRITES[node.op](around, *node.inputs)
@@ -33,7 +33,5 @@ def stabilised(written: Array) -> Array:
         return written
     with as_written():
         value = build.broadcast(recipe().node, node.shape)
-    result = Array(build.marker("call", value, value, name="identity", options={}))
-    around.update(*[scope.rewrites[x].around for x in around if x in scope.rewrites])
-    scope.rewrites[result.node] = Rewrite(node, around, in_body=scope.arrays is not None and not scope.eager)
-    return result
+    around.update(*[x.attributes["around"] for x in around if x.op == "rewritten"])
+    return Array(build.marker("rewritten", value, written=node, stable=value, around=frozenset(around)))

@@ -17,7 +17,6 @@ from jitgrad.graph.node import Node
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.formulas.matching import Recipe, is_call, is_move, moved, same, unmoved
-from jitgrad.trace.scope import current
 
 # What is known of a node: it has an exponential in it, which may be large, and may have been added to others.
 _FOUND, _LARGE, _ADDED = 1, 2, 4
@@ -38,7 +37,7 @@ def _shift_of(x: Node) -> Node | None:
     if x.op != "subtract":
         return None
     shift = x.inputs[1]
-    while (shift.op in build.VIEWS or shift.op == "stop_gradient") and "shift" not in shift.attributes:
+    while (shift.primitive.view or shift.op == "stop_gradient") and "shift" not in shift.attributes:
         shift = shift.inputs[0]
     return shift if shift.op == "max" or "shift" in shift.attributes else None
 
@@ -153,7 +152,6 @@ class _Formula:
         self._kinds: dict[Node, int] = {}
         self._depths: dict[Node, int] = {}
         self._built: dict[Node, _Scaled] = {}
-        self._dead_ends = current().dead_ends
 
     def kind(self, x: Node) -> int:
         """Zero for a node that is to be used as it is."""
@@ -163,15 +161,15 @@ class _Formula:
     def _kind(self, x: Node) -> int:
         if x in self._kinds:
             return self._kinds[x]
-        kind = self._kinds[x] = self._dead_ends.get(x.number, 0)
-        if x.number in self._dead_ends or not (x.inputs and x.size) or len(self._kinds) > _MOST_NODES:
+        kind = self._kinds[x] = x.memo.get("dead end", 0)
+        if "dead end" in x.memo or not (x.inputs and x.size) or len(self._kinds) > _MOST_NODES:
             return kind
         if kind := self._search(x):
             self._depths[x] = 1 + max(self._depths.get(y, 0) for y in x.inputs)
             kind = self._kinds[x] = kind | _RECURRENT if self._depths[x] > _DEEPEST else kind
             self._around.add(x)
         if kind & _RECURRENT or not (kind or len(self._kinds) > _MOST_NODES):
-            self._dead_ends[x.number] = kind
+            x.memo["dead end"] = kind
         return kind
 
     def _search(self, x: Node) -> int:
@@ -203,8 +201,8 @@ class _Formula:
             return _FOUND if small else _FOUND | _LARGE
         if op in ("cosh", "sinh", "expm1"):
             return _FOUND | _LARGE | _ADDED
-        if op == "call":
-            return _FOUND if x.attributes["name"] in _LOGARITHMS else 0
+        if op in _LOGARITHMS:
+            return _FOUND
         return _FOUND | _LARGE | _POWER if _base(x) else 0
 
     def scaled(self, x: Node) -> _Scaled:
@@ -260,8 +258,8 @@ class _Formula:
     @staticmethod
     def _exponential(x: Node) -> _Scaled:
         argument: Any = Array(x.inputs[-1])
-        if x.op == "call":
-            return _Scaled(None, _LOGARITHMS[x.attributes["name"]](argument, **x.attributes["options"]))
+        if x.op in _LOGARITHMS:
+            return _Scaled(None, _LOGARITHMS[x.op](argument, **x.attributes))
         if x.op in ("cosh", "sinh"):
             shift = _as_shift(abs(argument))
             rising, falling = np.expm1(argument - shift), np.expm1(-argument - shift)
@@ -336,10 +334,9 @@ def ratio(around: set[Node], a: Node, b: Node) -> Recipe | None:
 
 def product(around: set[Node], a: Node, b: Node) -> Recipe | None:
     """A ratio that is written as `a * (1 / b)`."""
-    rewrites = current().rewrites
-    for x, reciprocal in ((a, b), (b, a)) if rewrites else ():
-        rewrite = rewrites.get(build.viewed(reciprocal))
-        if rewrite and rewrite.written.op == "divide" and build.is_constant(rewrite.written.inputs[0], 1):
+    for x, reciprocal in ((a, b), (b, a)):
+        written = build.viewed(reciprocal).attributes.get("written")
+        if written and written.op == "divide" and build.is_constant(written.inputs[0], 1):
             formula = _Formula(around)
             if formula.kind(x) & (_LARGE | _POWER) == _LARGE and formula.kind(reciprocal):
                 return functools.partial(formula.product, x, reciprocal)

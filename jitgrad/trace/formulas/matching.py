@@ -9,26 +9,25 @@ from jitgrad.trace.array import Array
 
 Recipe = Callable[[], Any]  # makes the nodes of a rewrite, once all of its formula has been recognised
 
-_MOVES = build.VIEWS | {"gather"}
 _DEEPEST_COMPARISON = 8
 MOST_MOVES = 32  # that a formula is followed through, as a loop may make a chain of any length
 
 
 def is_call(x: Node, name: str) -> bool:
-    return x.op == "call" and x.attributes["name"] == name
+    return x.op == name
 
 
 def is_move(x: Node) -> bool:
     """Whether each element is one of the first input's, so that an elementwise function can go before or after."""
     if x.op == "copy":
         return x.inputs[0].dtype.kind == "f"
-    return x.op in _MOVES or (x.op == "call" and x.attributes["name"] == "identity" and x.inputs[0] is x.inputs[1])
+    return x.primitive.view or x.op in ("gather", "rewritten")
 
 
 def moved(move: Node, x: Any) -> Any:
     """The same move, of another array."""
     node = build.broadcast(x.node, move.inputs[0].shape)
-    return Array(node if move.op == "call" else move.with_inputs((node, *move.inputs[1:])))
+    return Array(node if move.op == "rewritten" else move.with_inputs((node, *move.inputs[1:])))
 
 
 def unmoved(x: Node, around: set[Node]) -> tuple[Node, Callable[[Any], Any]]:
@@ -56,7 +55,7 @@ def same(a: Node, b: Node, twins: set[Node], depth: int = _DEEPEST_COMPARISON) -
         return True
     if not depth or (a.op, a.shape, a.dtype) != (b.op, b.shape, b.dtype) or len(a.inputs) != len(b.inputs):
         return False
-    if a.op in ("identity", "barrier") or a.op in build.SEVERAL or not (a.inputs or a.op == "constant"):
+    if a.op in ("identity", "barrier") or a.primitive.several or not (a.inputs or a.op == "constant"):
         return False  # each source of a gradient is its own
     twins.update((a, b))
     pairs = dict.fromkeys(zip(a.inputs, b.inputs))

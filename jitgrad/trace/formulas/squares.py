@@ -89,7 +89,7 @@ def _squared(way: list[Node], weight: Node | None) -> Any:
         return y if weight is None else Array(weight) * y
 
     length = way[0]
-    if length.op == "call":
+    if length.op == "root":
         return weighted(_carried(Array(length.inputs[1]), way, times=2))
     sides = [_carried(Array(side), way, times=1) for side in length.inputs]
     return functools.reduce(operator.add, [weighted(side) * side for side in sides])
@@ -97,7 +97,7 @@ def _squared(way: list[Node], weight: Node | None) -> Any:
 
 def product(around: set[Node], a: Node, b: Node) -> Recipe | None:
     """`r * r` and `c * r * r`."""
-    if (a is not b and b.op not in ("call", "absolute", "hypot")) or not (way := _way_to_length(b)):
+    if (a is not b and b.op not in ("root", "rewritten", "absolute", "hypot")) or not (way := _way_to_length(b)):
         return None
     around.update(way, [a])
     if same(a, b, around):

@@ -13,7 +13,6 @@ from jitgrad.trace.functions import (  # noqa: F401
     products,
     reductions,
     shapes,
-    shortcuts,
     special,
     statistics,
     ufuncs,

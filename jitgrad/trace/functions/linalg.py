@@ -14,6 +14,7 @@ from numpy.linalg import LinAlgError
 from jitgrad.errors import error
 from jitgrad.graph import build
 from jitgrad.graph.node import Shape
+from jitgrad.graph.primitive import Output
 from jitgrad.trace.array import Array, as_array, check, lift
 from jitgrad.trace.functions.shapes import broadcast_to, moveaxis
 from jitgrad.trace.functions.ufuncs import broadcast_shape, where
@@ -26,7 +27,7 @@ _SlogdetResult: Any = type(np.linalg.slogdet(np.eye(0)))
 _EighResult: Any = type(np.linalg.eigh(np.eye(0)))
 
 
-def _routine(name: str, inputs: list[Array], outputs: list[build.Output], **options: bool) -> list[Array]:
+def _routine(name: str, inputs: list[Array], outputs: list[Output], **options: bool) -> list[Array]:
     return list(map(Array, build.items(build.routine(name, [x.node for x in inputs], outputs, **options))))
 
 
@@ -66,7 +67,7 @@ def _refuse_singular(triangle: Array) -> None:
 def substitute(
     a: Array, b: Array, *, lower: bool, transposed: bool = False, unit: bool = False, right: bool = False
 ) -> Array:
-    """The triangular solve of `graph.routines`, with no check."""
+    """The triangular solve of `graph.primitives.routines`, with no check."""
     node, swap = a.node, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
     while node.op == "transpose" and node.attributes["axes"] == swap:  # which saves a copy
         node, lower, transposed = node.inputs[0], not lower, not transposed
@@ -75,7 +76,7 @@ def substitute(
 
 
 def _factorised(a: Array) -> tuple[Array, Array, Array]:
-    """The LU factors of `graph.routines`, the order of the rows, and its sign."""
+    """The LU factors of `graph.primitives.routines`, the order of the rows, and its sign."""
     outputs = [(a.shape, a.dtype), (a.shape[:-1], build.INDEX), (a.shape[:-2], a.dtype)]
     factors, order, sign = _routine("lu", [a.mT], outputs)
     return factors, order, sign
@@ -195,7 +196,7 @@ def cholesky(a: Any, *, upper: bool = False) -> Array:
 
 
 def eigen(transposed: Array, vectors: bool) -> list[Array]:
-    """The `eigh` of `graph.routines`, with no check."""
+    """The `eigh` of `graph.primitives.routines`, with no check."""
     shape, dtype = transposed.shape, transposed.dtype
     outputs = [(shape[:-1], dtype), (shape[:-2], _STATUS), *[(shape, dtype)] * vectors]
     return _routine("eigh", [transposed], outputs, vectors=vectors)

@@ -14,10 +14,11 @@ from jitgrad.backends.cuda.dispatch import plan
 from jitgrad.backends.cuda.launch import Launch
 from jitgrad.backends.cuda.tasks import Planner
 from jitgrad.graph import build
-from jitgrad.graph.body import Body, parameter
+from jitgrad.graph.body import Body
+from jitgrad.graph.build import parameter
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
-from jitgrad.graph.evaluate import PRIMITIVES
 from jitgrad.graph.node import Failure, Graph, Node
+from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.lower import lower
 from jitgrad.lower.program import Check, Jump, Matmul
 
@@ -67,12 +68,13 @@ def example(op):
     index, flag = Node("argument", (), (3, 3), build.INDEX), Node("argument", (), (), BOOL)
     state = parameter(x)
     doubled = build.elementwise("add", state, state)
+    like, twice = build.outputs_like([x]), Body([state], [doubled])
     window = range(2), range(1, 3)
     if op in ELEMENTWISE and op not in ("where", "copy"):
         node = build.elementwise(op, *[x, y][: 1 + ("{1}" in ELEMENTWISE[op].expression)])
     elif op in REDUCTIONS:
         node = build.reduce(op, x, (1,))
-    elif op in build.MARKERS:
+    elif PRIMITIVES[op].marker:
         node = build.marker(op, x)
     else:
         node = {
@@ -89,12 +91,14 @@ def example(op):
             "concatenate": lambda: build.concatenate([x, y], 1),
             "gather": lambda: build.gather(x, index, 0),
             "scatter": lambda: build.scatter(x, index, y, 0),
-            "barrier": lambda: build.barrier(x),
+            "barrier": lambda: build.marker("barrier", x, token=0),
             "bundle": lambda: build.bundle([x], y),
             "item": lambda: build.items(build.bundle([x], y))[0],
-            "scan": lambda: build.scan(Body([state], [doubled, doubled]), [x], 1, 0, 4, reverse=False),
-            "while": lambda: build.while_loop(Body([state], [build.constant(0, BOOL)]), Body([state], [doubled]), [x]),
-            "cond": lambda: build.cond(flag, Body([state], [doubled]), Body([state], [state]), [x]),
+            "scan": lambda: Body([state], [doubled, doubled]).scanned([x], 1, 0, 4, reverse=False),
+            "while": lambda: build.apply(
+                "while", x, outputs=like, test=Body([state], [build.constant(0, BOOL)]), body=twice
+            ),
+            "cond": lambda: build.apply("cond", flag, x, outputs=like, if_true=twice, if_false=Body([state], [state])),
             "matmul": lambda: build.matmul(x, y),
             "check": lambda: build.check(flag, build.constant(1, build.INDEX), Failure(IndexError, "{}", None)),
         }[op]()
@@ -106,11 +110,17 @@ def assembles(kernel):
     return compiler.assemble(compiler.ptx(kernel, HOPPER), HOPPER)[0].startswith(b"\x7fELF")
 
 
-@pytest.mark.parametrize("op", sorted(PRIMITIVES.keys() - {"routine"}))
+IN_MEMORY = {"argument", "variable", "captured", "data", "number", "parameter"}
+OF_LOWERING = {"empty", "put", "join"}
+
+
+@pytest.mark.parametrize(
+    "op", sorted({name for name, x in PRIMITIVES.items() if not x.routine} - IN_MEMORY - OF_LOWERING)
+)
 def test_every_primitive_has_a_lowering(op):
     node, arguments = example(op)
     assert node.op == op
-    results = build.items(node) if op in build.SEVERAL else [node]
+    results = build.items(node) if node.primitive.several else [node]
     graph = Graph(arguments, [], {}, [node]) if op == "check" else Graph(arguments, results, {}, [])
     kernels = kernels_of(lower(graph, TUNING))
     assert kernels

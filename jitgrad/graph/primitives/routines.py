@@ -9,13 +9,18 @@ zero on success, and its other outputs for a failed matrix may hold anything.
 `host` is the way back to Python in the middle of a program, and keeps none of these rules.
 """
 
+import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitgrad.graph import build
 from jitgrad.graph.attention import attend, attend_backward
-from jitgrad.graph.node import Shape
+from jitgrad.graph.node import Node
+from jitgrad.graph.primitive import Batched, Output, Primitive
+from jitgrad.graph.primitives.updates import with_batch_merged
+from jitgrad.graph.sizes import Shape, Size
 
 _SMALL = 32  # the side of a triangle that is not worth halving
 
@@ -138,16 +143,46 @@ def _host(due: np.ndarray, *inputs: np.ndarray, function: HostFunction) -> list[
     return outputs
 
 
-ROUTINES: dict[str, Callable[..., Sequence[np.ndarray]]] = {
-    "cumulate": _cumulate,
-    "argsort": _argsort,
-    "sort": _sort,
-    "cholesky": _cholesky,
-    "lu": _lu,
-    "triangular_solve": _triangular_solve,
-    "eigh": _eigh,
-    "host": _host,
-    "attention": attend,
-    "attention_gradient": attend_backward,
-}
-STRIDED = frozenset({"attention", "attention_gradient"})  # the others take their inputs in C order
+class Routine(Primitive):
+    """Its gradient is written in other routines, so `autodiff` supplies that."""
+
+    several = routine = True
+    function: Callable[..., Sequence[np.ndarray]]
+
+    def evaluate(self, *inputs: np.ndarray, outputs: Sequence[Output], **options: Any) -> Sequence[np.ndarray]:
+        return self.function(*inputs, **options)
+
+    def batch(self, node: Node, size: Size, inputs: Sequence[Batched]) -> Sequence[Batched]:
+        widened = super().batch(node, size, inputs)
+        assert isinstance(widened, Node)
+        return [Batched(y if size else build.zeros(y)) for y in build.items(widened)]
+
+    def cost(self, node: Node) -> float:
+        """A routine on matrices does about a side's worth of work for each element."""
+        return sum(x.size for x in node.inputs) * math.sqrt(max(node.inputs[0].shape[-1:], default=1))
+
+
+class TriangularSolve(Routine):
+    def batch(self, node: Node, size: Size, inputs: Sequence[Batched]) -> Sequence[Batched]:
+        """A shared triangle solves for all the examples at once, so it is not copied."""
+        if inputs[0].varies or not size:
+            return super().batch(node, size, inputs)
+        a, b = (x.node for x in inputs)
+
+        def solved(sides: Node) -> Node:
+            attributes = {**node.attributes, "outputs": build.outputs_like([sides])}
+            return build.items(build.apply(self.name, a, sides, **attributes))[0]
+
+        return [Batched(with_batch_merged(b, len(a.shape) - (2 if node.attributes["right"] else 1), solved))]
+
+
+Routine("cumulate", function=_cumulate)
+Routine("argsort", function=_argsort)
+Routine("sort", function=_sort)
+Routine("cholesky", function=_cholesky)
+Routine("lu", function=_lu)
+TriangularSolve("triangular_solve", function=_triangular_solve)
+Routine("eigh", function=_eigh)
+Routine("host", function=_host)
+Routine("attention", function=attend, strided=True)
+Routine("attention_gradient", function=attend_backward, strided=True)

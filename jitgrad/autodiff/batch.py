@@ -1,0 +1,102 @@
+"""Rewrites a graph for one example into the graph for a batch, by each primitive's batching rule.
+
+A value that differs between examples gains a first axis. One that does not is computed once.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from jitgrad.errors import TraceError, error
+from jitgrad.graph import build
+from jitgrad.graph.body import Body, Nodes
+from jitgrad.graph.node import Node, building
+from jitgrad.graph.primitive import Batched, Risk, Rule, spread
+from jitgrad.graph.primitives.markers import over_batch
+from jitgrad.graph.sizes import Size
+from jitgrad.trace import bodies, stream
+from jitgrad.trace.array import Array, lift, require
+from jitgrad.trace.scope import replayed, setting
+
+Values = Sequence[Batched]
+
+
+def _single(rule: Any, options: Any, dys: Any, ys: Any, *operands: Array, wanted: Sequence[Risk]) -> Any:
+    return rule(dys[0], ys[0], *operands, **options)
+
+
+def _batched_rule(
+    rule: Rule, size: Size, flags: Sequence[bool], dys: Any, ys: Any, *arrays: Array, wanted: Sequence[Risk]
+) -> list[Array | None]:
+    seeded, count = [j for j, dy in enumerate(dys) if dy is not None], len(ys)
+    reached: list[int] = []
+
+    def one(nodes: Nodes) -> Nodes:
+        given = [Array(x) for x in nodes]
+        seeds, inputs = dict(zip(seeded, given[count + len(arrays) :])), given[count : count + len(arrays)]
+        parts = rule(list(map(seeds.get, range(count))), given[:count], *inputs, wanted=wanted)
+        reached.extend(i for i, part in enumerate(parts) if wanted[i] and part is not None)
+        return [lift(parts[i], inputs[i].dtype) for i in reached]
+
+    values = [Batched(x.node, flag) for x, flag in zip([*ys, *arrays], [*[True] * count, *flags])]
+    parts = [Array(spread(x, size)) for x in mapped(one, values + [Batched(dys[j].node) for j in seeded], size)]
+    found = {i: part if flags[i] else part.sum(0) for i, part in zip(reached, parts)}
+    return list(map(found.get, range(len(arrays))))
+
+
+def _with_batched_rule(node: Node, size: Size, inputs: Values) -> Values:
+    """For a call or a bundle: its results, with the batched form of its gradient rule."""
+    count = len(node.inputs) - len(node.primitive.operands(node))
+    rule = (
+        node.attributes["rule"]
+        if node.primitive.several
+        else partial(_single, node.primitive.derivative, node.attributes)
+    )
+    rule = partial(_batched_rule, rule, size, [x.varies for x in inputs[count:]])
+    results = [spread(x, size) for x in inputs[:count]]
+    return list(map(Batched, build.items(build.bundle(results, *(x.node for x in inputs[count:]), rule=rule))))
+
+
+def batched(body: Body, inputs: Values, size: Size) -> list[Batched]:
+    """The body's results for a batch. Its checks join the scope."""
+    found: dict[Node, Any] = dict(zip(body.parameters, inputs, strict=True))
+    checks = {*body.checks}
+    with setting(building, line=building.line):
+        for node in (x for x in body.nodes if x.op != "parameter"):
+            building.line, operands = node.line or building.line, [found[x] for x in node.inputs]
+            if node.op == "item":
+                found[node] = operands[0][node.attributes["index"]]
+                continue
+            if varies := any(x.varies for x in operands):
+                result = node.primitive.batch(node, size, operands)
+                result = _with_batched_rule(node, size, operands) if result is None else result
+            else:
+                result = Node(node.op, tuple(x.node for x in operands), node.shape, node.dtype, node.attributes)
+            if isinstance(result, Node):
+                if node in checks:
+                    require(result)
+                result = [Batched(y, varies) for y in (build.items(result) if result.primitive.several else [result])]
+            found[node] = result if node.primitive.several else result[0]
+    return [found[y] for y in body.results]
+
+
+def _mapped(shape: bodies.Outline, inputs: Values, size: Size) -> list[Batched]:
+    (body,), others = shape.closed()
+    return batched(body, [*inputs, *(Batched(x, False) for x in others)], size)
+
+
+def mapped(function: Callable[[Nodes], Nodes], inputs: Values, size: Size) -> list[Batched]:
+    """Traces `function` for one example, and gives its results for the batch."""
+    parameters = [build.parameter(x.node, x.node.shape[1:] if x.varies else None) for x in inputs]
+    trace = bodies.traced(lambda: function(parameters))
+    shape = bodies.outline(parameters, {}, (trace, [*trace.results, *trace.writes.values()]))
+    results = replayed(_mapped, shape, inputs, size)
+    written = results[len(trace.results) :]
+    for i, (variable, node) in enumerate(trace.writes.items()):
+        if written[i].varies and variable is stream.COUNTER:  # it goes on from the example that drew the most
+            written[i] = Batched(build.elementwise("maximum", over_batch("max", written[i].node), lift(variable)))
+        elif written[i].varies:
+            advice = "return the values, and assign their mean outside"
+            raise error(TraceError, f"under vmap a Variable would get a value for each example: {advice}", node.line)
+    bodies.assign(trace.writes, [x.node for x in written])
+    return results[: len(trace.results)]

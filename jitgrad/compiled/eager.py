@@ -1,0 +1,62 @@
+"""Compiles the evaluations that eager code repeats."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from jitgrad import backends
+from jitgrad.errors import BackendError
+from jitgrad.graph import build
+from jitgrad.graph.body import Body, Nodes, substituted
+from jitgrad.graph.evaluate import Value, computed, needed
+from jitgrad.graph.node import Graph, Node
+from jitgrad.lower import lower
+from jitgrad.trace.evaluation import Evaluation, Runner
+from jitgrad.trace.history import BYTES_A_NODE, history
+from jitgrad.trace.scope import entered
+
+
+def _arrays(node: Node) -> list[Node]:
+    """A program takes and gives single arrays, so a node with several values stands for its items."""
+    return build.items(node) if node.primitive.several else [node]
+
+
+def _can_fail(node: Node) -> bool:
+    return node.op == "check" or any(isinstance(x, Body) and x.checks for x in node.attributes.values())
+
+
+def _graph(inputs: Nodes, outputs: Nodes) -> Graph:
+    found: dict[Node, Node] = {}
+    arguments: list[Node] = []
+    for x in inputs:
+        own = [Node("argument", (), y.shape, y.dtype) for y in _arrays(x)]
+        found[x] = build.bundle(own) if x.primitive.several else own[0]
+        arguments += own
+    nodes = needed(outputs, found)[0]
+    for x in nodes:
+        found.update((y, found[computed(y)]) for y in x.inputs)
+        substituted([x], found)
+    results = [y for x in outputs for y in ([build.zeros(x)] if x.op == "check" else _arrays(found[x]))]
+    return Graph(arguments, results, {}, [found[x] for x in nodes if _can_fail(x)])
+
+
+def _native(inputs: Nodes, outputs: Nodes) -> Runner | None:
+    try:
+        backend = backends.load("cpu")
+        with entered(None):
+            executable = backend.Executable(lower(_graph(inputs, outputs), backend.TUNING), backend.Workspace())
+    except BackendError:
+        return None
+    history.size += executable.nbytes // BYTES_A_NODE
+    history.longest = max(history.longest, executable.nbytes // BYTES_A_NODE)
+    counts = [len(x.attributes["outputs"]) if x.primitive.several else None for x in outputs]
+
+    def run(*values: Value) -> Sequence[Value]:
+        arrays = [x for value in values for x in ([value] if type(value) is np.ndarray else value)]
+        results = map(np.asarray, executable.run(*map(backend.as_argument, arrays)))
+        return [next(results) if count is None else [next(results) for _ in range(count)] for count in counts]
+
+    return run
+
+
+Evaluation.compiler = _native

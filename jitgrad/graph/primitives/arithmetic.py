@@ -1,0 +1,98 @@
+"""The elementwise primitives, whose records are made from the rows of their table, and the reductions."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jitgrad.graph import build, masks
+from jitgrad.graph.elementwise import COMPARISONS, ELEMENTWISE, REDUCTIONS, neutral
+from jitgrad.graph.masks import Mask
+from jitgrad.graph.node import Node
+from jitgrad.graph.primitive import PRIMITIVES, Output, Primitive, Risk
+from jitgrad.graph.sizes import Axes
+
+_RISKS = {
+    **dict.fromkeys(["add", "subtract", "negative", "where", "maximum", "minimum", "copy"], Risk.LINEAR),
+    "multiply": Risk.PRODUCT,
+    **dict.fromkeys(
+        ["sqrt", "cbrt", "log", "log1p", "divide", "power", "exp", "exp2", "expm1", "sinh", "cosh"], Risk.SINGULAR
+    ),
+    **dict.fromkeys(
+        ["arcsin", "arccos", "arccosh", "arctanh", "arctan2", "fmod", "gammaln", "digamma", "zeta"], Risk.SINGULAR
+    ),
+}
+
+
+class Elementwise(Primitive):
+    elementwise = True
+
+    def output(self, *inputs: Node) -> Output:
+        return inputs[0].shape, build.BOOL if self.name in COMPARISONS else inputs[-1].dtype
+
+    def risk(self, node: Node) -> Risk:
+        factors = {"multiply": node.inputs, "divide": node.inputs[1:]}.get(self.name, ())
+        scales = any(build.is_number(x) for x in factors)
+        return Risk.NONLINEAR if scales else _RISKS.get(self.name, Risk.NONLINEAR)
+
+    def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
+        """A product with bools selects too."""
+        for factor, risk in zip(node.inputs, risks[::-1]) if self.name == "multiply" else ():
+            cast = build.viewed(factor)
+            if risk == Risk.SINGULAR and cast.op == "copy" and cast.inputs[0].dtype == build.BOOL:
+                mask = masks.both(mask, build.cast(masks.compact(factor), build.BOOL))
+        return [mask] * len(risks)
+
+
+for _name, _row in ELEMENTWISE.items():
+    Elementwise(_name, evaluate=_row.function, derivative=_row.derivative)
+
+
+class Reduction(Primitive):
+    reduction = True
+
+    def output(self, x: Node, axes: Axes) -> Output:
+        return tuple([1 if axis in axes else length for axis, length in enumerate(x.shape)]), x.dtype
+
+    def evaluate(self, x: np.ndarray, axes: Axes) -> np.ndarray:
+        combine: Any = PRIMITIVES[REDUCTIONS[self.name]].evaluate
+        if self.name != "sum":
+            return combine.reduce(x, axes, x.dtype, keepdims=True, initial=neutral(self.name, x.dtype))
+        # NumPy sums pairwise along a contiguous axis only; elsewhere a running float32 sum loses digits.
+        return combine.reduce(x, axes, np.float64 if x.dtype == np.float32 else x.dtype, keepdims=True, initial=0)
+
+    def risk(self, node: Node) -> Risk:
+        return Risk.PRODUCT if self.name == "prod" else Risk.LINEAR
+
+    def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
+        return [mask]
+
+
+def _extreme(dy: Any, y: Any, x: Any, axes: Axes) -> tuple[Any]:
+    """Ties share equally."""
+    chosen = (x == y) | (x != x)
+    return (np.where(chosen, dy / chosen.sum(axes, x.dtype, keepdims=True), 0),)
+
+
+def _prod(dy: Any, y: Any, x: Any, axes: Axes) -> tuple[Any]:
+    """Multiplies pairs up a tree and the other halves back down, so that nothing is divided by a zero."""
+    if not x.size:
+        return (x,)
+    front = range(len(axes))
+    moved = np.moveaxis(x, axes, front)
+    level = moved.reshape(-1, *moved.shape[len(axes) :])
+    levels = []
+    while len(level) > 1:
+        even = np.concatenate([level, np.ones_like(level[:1])]) if len(level) % 2 else level
+        levels.append((len(level), even[: len(even) // 2], even[len(even) // 2 :]))
+        level = levels[-1][1] * levels[-1][2]
+    others = np.moveaxis(dy, axes, front).reshape(level.shape)
+    for length, low, high in reversed(levels):
+        others = np.concatenate([others * high, others * low])[:length]
+    return (np.moveaxis(others.reshape(moved.shape), front, axes),)
+
+
+Reduction("sum", transpose=lambda node, dy: [build.broadcast(dy, node.inputs[0].shape)])
+Reduction("prod", derivative=_prod)
+Reduction("max", derivative=_extreme)
+Reduction("min", derivative=_extreme)

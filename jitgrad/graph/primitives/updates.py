@@ -1,0 +1,142 @@
+"""Primitives that pick elements by position, or put them in place."""
+
+import itertools
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from jitgrad.graph import build, masks
+from jitgrad.graph.masks import Mask
+from jitgrad.graph.node import Node
+from jitgrad.graph.primitive import Batched, Output, Primitive, Risk, primitive, spread
+from jitgrad.graph.sizes import Shape, Size, Span, Window, slices
+
+
+def merged(x: Node, axis: int) -> Node:
+    """A batch, with its first axis merged into one of the example's."""
+    size, *shape = x.shape
+    return build.reshape(build.move_axis(x, 0, axis), (*shape[:axis], size * shape[axis], *shape[axis + 1 :]))
+
+
+def with_batch_merged(x: Node, axis: int, apply: Callable[[Node], Node]) -> Node:
+    """Applies to a whole batch an op that treats the places along `axis` separately."""
+    size, *shape = x.shape
+    y = apply(merged(x, axis))
+    return build.move_axis(build.reshape(y, (*y.shape[:axis], size, shape[axis], *y.shape[axis + 1 :])), axis, 0)
+
+
+def positions(shape: Shape, index: np.ndarray, axis: int) -> tuple[np.ndarray, ...]:
+    places: list[np.ndarray] = list(np.indices(index.shape, sparse=True))
+    places[axis] = np.minimum(np.maximum(index, 0), shape[axis] - 1)
+    return tuple(places)
+
+
+@primitive("place")
+class Place(Primitive):
+    """`base` with `piece` written over, or added to, a window of it."""
+
+    update = moves = True
+
+    def evaluate(self, base: np.ndarray, piece: np.ndarray, window: Window, add: bool) -> np.ndarray:
+        result, key = base.copy(), slices(window)
+        result[key] = base[key] + piece if add else piece
+        return result
+
+    def transpose(self, node: Node, dy: Node) -> Sequence[Node]:
+        window = node.attributes["window"]
+        part = build.slice_of(dy, window)
+        return [dy if node.attributes["add"] else build.place(dy, build.zeros(part), window), part]
+
+    def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
+        """What was overwritten is not selected."""
+        part = masks.sliced(mask, node.attributes["window"])
+        if node.attributes["add"] or risks[0] < Risk.NONLINEAR:
+            return [mask, part]
+        kept, window, shape = masks.in_window(mask, node.attributes["window"], node.shape)
+        cleared = build.constant(False, build.BOOL, tuple(span.length for span in window))
+        return [build.place(build.broadcast(kept, shape), cleared, window), part]
+
+
+@primitive("concatenate")
+class Concatenate(Primitive):
+    moves = True
+
+    def output(self, *pieces: Node, axis: int) -> Output:
+        shape = pieces[0].shape
+        return (*shape[:axis], sum(x.shape[axis] for x in pieces), *shape[axis + 1 :]), pieces[0].dtype
+
+    def evaluate(self, *pieces: np.ndarray, axis: int) -> np.ndarray:
+        return np.concatenate(pieces, axis)
+
+    @staticmethod
+    def windows(node: Node) -> list[Window]:
+        axis = node.attributes["axis"]
+        starts = itertools.accumulate((x.shape[axis] for x in node.inputs), initial=0)
+        return [build.along(node.shape, axis, Span(start, x.shape[axis])) for start, x in zip(starts, node.inputs)]
+
+    def transpose(self, node: Node, dy: Node) -> Sequence[Node]:
+        return [build.slice_of(dy, window) for window in self.windows(node)]
+
+    def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
+        return [masks.sliced(mask, window) for window in self.windows(node)] if mask else [None] * len(risks)
+
+
+@primitive("gather")
+class Gather(Primitive):
+    """`np.take_along_axis`. The other axes of the array and the index agree; indices are clipped, so always safe."""
+
+    moves = True
+
+    def output(self, x: Node, index: Node, axis: int) -> Output:
+        return index.shape, x.dtype
+
+    def evaluate(self, x: np.ndarray, index: np.ndarray, axis: int) -> np.ndarray:
+        line = index[tuple([slice(None) if i == axis else 0 for i in range(x.ndim)])] if index.size else index
+        if index.size and not any(step for i, step in enumerate(index.strides) if i != axis and index.shape[i] > 1):
+            return x.take(line, axis, mode="clip")
+        return x[positions(x.shape, index, axis)]
+
+    def transpose(self, node: Node, dy: Node) -> Sequence[Node | None]:
+        return [build.scatter(build.zeros(node.inputs[0]), node.inputs[1], dy, node.attributes["axis"]), None]
+
+    def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
+        """Counts the times that each element was picked."""
+        if risks[0] < Risk.PRODUCT:
+            return [None, None]
+        (x, index), axis = node.inputs, node.attributes["axis"]
+        picks = [masks.compact(index), build.cast(mask or masks.uniform(True, len(x.shape)), x.dtype)]
+        common = build.common_shape(*(y.shape for y in picks))
+        taken, shape = ((*common[:axis], y.shape[axis], *common[axis + 1 :]) for y in (index, x))
+        places, ones = (build.broadcast(y, taken) for y in picks)
+        counts = build.scatter(build.constant(0, x.dtype, shape), places, ones, axis)
+        return [build.cast(counts, build.BOOL), None]
+
+    def batch(self, node: Node, size: Size, inputs: Sequence[Batched]) -> Node:
+        x, index = inputs
+        axis = node.attributes["axis"]
+        if not x.varies:
+            return with_batch_merged(index.node, axis, lambda places: build.gather(x.node, places, axis))
+        return build.gather(x.node, spread(index, size), axis + 1)
+
+
+@primitive("scatter")
+class Scatter(Primitive):
+    """`base` with `values` added at the places that `gather` reads."""
+
+    update = True
+
+    def evaluate(self, base: np.ndarray, index: np.ndarray, values: np.ndarray, axis: int) -> np.ndarray:
+        result = base.copy()
+        np.add.at(result, positions(base.shape, index, axis), values)
+        return result
+
+    def transpose(self, node: Node, dy: Node) -> Sequence[Node | None]:
+        return [dy, None, build.gather(dy, node.inputs[1], node.attributes["axis"])]
+
+    def risk(self, node: Node) -> Risk:
+        return Risk.LINEAR
+
+    def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
+        if mask is None or mask.shape[node.attributes["axis"]] == 1:
+            return [mask, None, mask]
+        return [mask, *self.transpose(node, build.broadcast(mask, node.shape))[1:]]

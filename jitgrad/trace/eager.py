@@ -1,0 +1,278 @@
+"""Eager code: a trace that has the values of its leaves, and computes others when they are asked for.
+
+It records the nodes that `jit` would. The user's Python runs every time, but a call that the history has seen at the
+same place is replayed: so are a backward pass, and the plan that computes the values.
+"""
+
+import functools
+import math
+import sys
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from jitgrad.errors import Line, Refusals, in_library, user_line
+from jitgrad.errors.tracebacks import trim
+from jitgrad.graph.evaluate import Value, computed
+from jitgrad.graph.node import Node, building, new_node, next_number
+from jitgrad.graph.sizes import Shape
+from jitgrad.trace.array import Array, as_array, require
+from jitgrad.trace.captures import Capture
+from jitgrad.trace.evaluation import Evaluation
+from jitgrad.trace.history import BY_VALUE, BYTES_A_NODE, NoKey, Position, history, key_of
+from jitgrad.trace.inputs import flatten
+from jitgrad.trace.mutation import remaker
+from jitgrad.trace.operand import Function, Operand
+from jitgrad.trace.scope import ENDED, Scope, Trace, active, current, entered
+
+Remake = Callable[[list[Operand]], Any]  # a call's result, from the arrays among its arguments
+
+_COPIED_BYTES = 64 << 10  # a larger array is first compared with the copy from its last use
+_FLOATS = (float, np.float32, np.float64)
+
+
+def _remaker(result: Any, given: list[Operand], memories: dict[Any, Any]) -> Remake:
+    if type(result) is Array:
+        return remaker(result, given, memories)
+    if not isinstance(result, tuple | list):
+        key_of(result)
+        return lambda given: result
+    parts, make = [_remaker(x, given, memories) for x in result], getattr(result, "_make", type(result))
+    return lambda given: make([part(given) for part in parts])
+
+
+class EagerTrace(Trace):
+    eager = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.values: dict[Node, Value] = {}
+        self.rules: list[Callable[..., Any]] = []  # the backward functions of custom gradients
+        self.search: Any = None  # what `debug_nans` has found out about the nodes
+        self._position: Position = history.start()
+        self._tables: list[tuple[Node, np.ndarray]] = []  # the arrays that the call being recorded has made for itself
+        self._size = 0
+
+    def _step(self, key: Hashable, make: Callable[..., Any], *args: Any) -> Any:
+        """What `make(*args)` gave when the history first came this way."""
+        if building.recorder is None:  # within a call, which is one step
+            return make(*args)
+        if (step := self._position.get(key)) is None or active.nans:
+            return self._extend(key, make(*args), 1)
+        found, self._position = step
+        return found
+
+    def _extend(self, key: Hashable, found: Any, size: int) -> Any:
+        following: Position = {}
+        if not active.nans:  # whose nodes say more of where they came from
+            self._position[key] = found, following
+        self._position, self._size = following, self._size + size
+        history.size, history.longest = history.size + size, max(history.longest, self._size)
+        return found
+
+    def now(self) -> int:
+        return self._step("now", next_number)
+
+    def node(self, op: str, inputs: Any, shape: Shape, dtype: np.dtype, attributes: Any, line: Line | None) -> Node:
+        if active.nans:
+            return super().node(op, inputs, shape, dtype, attributes, line)
+        line = line or user_line()
+        key = op, inputs, shape, dtype, line, key_of(attributes, strict=False) if attributes else None
+        return self._step(key, new_node, op, inputs, shape, dtype, attributes, line)
+
+    def _leaf(self, op: str, value: np.ndarray, **attributes: Any) -> Node:
+        key = op, value.shape, value.dtype
+        node = self._step(key, new_node, op, (), value.shape, value.dtype, attributes, None)
+        self.values[node] = value
+        if building.recorder is None:
+            self._tables.append((node, value))
+        return node
+
+    def captured(self, array: np.ndarray, dtype: np.dtype) -> Node:
+        """It takes a copy, as the caller may overwrite the array before the backward pass."""
+        if array.nbytes <= _COPIED_BYTES or array.dtype != dtype or building.recorder is None:
+            return self._leaf("data", array.astype(dtype))
+        if id(array) not in self.captures or self.captures[id(array)].has_changed():
+            self.captures[id(array)] = capture = Capture(array)
+            capture.node = self._leaf("data", array if capture.snapshot is None else capture.snapshot)
+        return self.captures[id(array)].node
+
+    def initial(self, variable: Any) -> Node:
+        self.effects += 1
+        return self._leaf("variable", variable._storage.read(), **{"variable": variable} if active.nans else {})
+
+    def _keyed(self, args: Any, key: list[Any], given: list[Operand], scope: Scope, numbers: bool) -> list[Any]:
+        """Adds arguments to a key. Plain arrays become leaves, and with `numbers` so do floats that may well change."""
+        found = list(args)
+        for i, x in enumerate(found):
+            kind = type(x)
+            if kind is not Array or x.scope is not scope:
+                if kind in BY_VALUE:
+                    key.append(x)
+                    continue
+                if isinstance(x, tuple | list):
+                    key += kind, len(x)
+                    found[i] = getattr(kind, "_make", kind)(self._keyed(x, key, given, scope, False))
+                    continue
+                if numbers and kind in _FLOATS and _may_change(x):
+                    x = found[i] = Array(self._leaf("number", np.array(x)), weak=kind is float)
+                elif (kind is Array and x.scope is ENDED) or (
+                    kind is np.ndarray and (scope.eager or x.dtype.kind == "f")
+                ):
+                    x = found[i] = as_array(x)
+                    x.shared = True
+                elif not isinstance(x, Operand):
+                    key.append(key_of(x))
+                    continue
+                elif (node := x._read()) and kind is not Array:
+                    key += kind, node
+                    given.append(x)
+                    continue
+            key += x.node, x.weak, x.shared, x.aliases and x.aliases.step
+            given.append(x)
+        return found
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], original: Any = None) -> Any:
+        if building.recorder is None:
+            return self._watched(function, args, kwargs, building.line)
+        if active.overrides:  # whose rules are the user's own objects
+            return function(*args, **kwargs)
+        if active.nans:
+            self._position = {}
+            return super().call(function, args, kwargs, original)
+        frame, scope = sys._getframe(2), current()
+        while in_library(frame) and frame.f_back:
+            frame = frame.f_back
+        key = [function, frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti, building.line]
+        key += scope.eager, active.as_written, active.transposing
+        given: list[Operand] = []
+        try:
+            args = self._keyed(args, key, given, scope, type(original) is np.ufunc and original is not np.power)
+            if kwargs:
+                key += kwargs
+                kwargs = dict(zip(kwargs, self._keyed(kwargs.values(), key, given, scope, False)))
+        except NoKey:
+            return function(*args, **kwargs)
+        if (step := self._position.get(tuple(key))) is None:
+            return self._recorded(function, args, kwargs, tuple(key), given)
+        (remake, tables, checks), self._position = step
+        if tables:
+            self.values.update(tables)
+        for node in checks:
+            require(node)
+        return remake(given)
+
+    def _watched(self, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], line: Line | None) -> Any:
+        """Runs a call, and notes whether it has an effect."""
+        effects = self.effects
+        result = function(*args, **kwargs)
+        (history.impure.discard if effects == self.effects else history.impure.add)((function, line))
+        return result
+
+    def _recorded(
+        self, function: Any, args: Any, kwargs: Mapping[str, Any], key: Hashable, given: list[Operand]
+    ) -> Any:
+        """Runs a call that is new at this place. One with an effect runs every time, and its parts are the steps."""
+        scope, outer, line = current(), (building.recorder, building.line), building.line or user_line()
+        if (function, line) in history.impure:
+            building.line = line
+            try:
+                return self._watched(function, args, kwargs, line)
+            finally:
+                building.line = outer[1]
+        position, effects, start, earlier = self._position, self.effects, next_number(), len(scope.checks)
+        building.recorder, building.line, self._position, self._tables = None, line, {}, []
+        try:
+            result = self._watched(function, args, kwargs, line)
+        finally:
+            building.recorder, building.line = outer
+            checks, scope.checks[earlier:] = scope.checks[earlier:], []
+        try:
+            if effects == self.effects:
+                step, self._position = (_remaker(result, given, {}), self._tables, checks), position
+                self._extend(key, step, next_number() - start + sum(x.nbytes for _, x in self._tables) // BYTES_A_NODE)
+        except NoKey:
+            history.impure.add((function, line))
+        for node in checks:
+            require(node)
+        return result
+
+    def evaluate(self, roots: Sequence[Node], keep: bool = True) -> Sequence[Value]:
+        """The values of some nodes. Unless they are to be kept, each value on the way is freed after its last use."""
+        self.effects += 1
+        if active.scope is None or active.scope.trace is not self:
+            return Evaluation(roots, keep, self.values)(self.values)
+        key, position = (keep, *roots), self._position
+        evaluation = self._step(key, Evaluation, roots, keep, self.values)
+        if not all(map(self.values.__contains__, evaluation.inputs)):  # two tapes took turns on the same path
+            position[key] = (evaluation := Evaluation(roots, keep, self.values)), self._position
+        return evaluation(self.values)
+
+    @contextmanager
+    def rewound(self) -> Iterator[None]:
+        """A block after which the trace is as it was, so that each of many gradients of one recording starts alike."""
+        state = self._position, self.values.copy(), self.captures.copy(), self.rules.copy(), self.variables.copy()
+        try:
+            yield
+        finally:
+            self._position, self.values, self.captures, self.rules, self.variables = state
+
+
+def _may_change(number: float) -> bool:
+    """Rewrites look for constants such as 1 and 0.5. Any other float is data, so a new one needs no new nodes."""
+    return math.isfinite(number) and not (abs(number) <= 16 and 2 * number == int(2 * number))
+
+
+def eager_trace() -> EagerTrace:
+    """The trace in progress, for code that knows it to be eager."""
+    trace = current().trace
+    assert isinstance(trace, EagerTrace)
+    return trace
+
+
+def settled(nest: Any, keep: bool = False) -> Any:
+    """The nest with plain values, which belong to the caller, for its traced arrays."""
+    leaves, structure = flatten(nest)
+    trace, places = eager_trace(), [i for i, x in enumerate(leaves) if isinstance(x, Array)]
+    nodes = [leaves[i]._read() for i in places]
+    if active.nans:
+        active.nans.check(active.scope, nodes)
+    taken: set[Node] = set()
+    for i, node, value in zip(places, map(computed, nodes), trace.evaluate(nodes, keep)):
+        own = (
+            value.base is None and node.inputs and node.op != "item" and node not in taken and node not in trace.values
+        )
+        leaves[i] = value[()] if not value.ndim else value if own else value.copy()
+        taken.add(node)
+    return structure.unflatten(leaves)
+
+
+def scoped(function: Function) -> Function:
+    """Makes `function` join the scope that calls it, or else run in an eager one and return plain arrays."""
+
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        try:
+            if active.scope:
+                return function(*args, **kwargs)
+            with entered(Scope(EagerTrace())), Refusals():
+                return settled(function(*args, **kwargs))
+        except Exception as failure:
+            trim(failure)
+            raise
+
+    return run  # type: ignore[return-value]
+
+
+def recorded(function: Function) -> Function:
+    """As `scoped`, for a function that runs no code of the user's but what it is passed, so that it can be replayed."""
+
+    @scoped
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        trace = current().trace
+        return trace.call(function, args, kwargs) if trace.eager else function(*args, **kwargs)
+
+    return run  # type: ignore[return-value]

@@ -1,0 +1,69 @@
+"""What eager code has done on this thread, kept so that it need not be done again.
+
+The history is a tree. Each step from its root is a call or a new node, under a key that says all that the step depends
+on, and leads to the nodes that it made. Nodes hold no values, so a function that takes the same steps on other numbers
+gets the very same nodes, at the cost of one look-up a call. Where it takes another step, the tree gains a branch.
+"""
+
+import functools
+import threading
+from collections.abc import Hashable, Mapping
+from typing import Any
+
+import numpy as np
+
+from jitgrad.graph.body import Body
+from jitgrad.graph.node import Node
+from jitgrad.graph.primitive import Risk
+from jitgrad.trace.nests import Structure
+
+Position = dict[Hashable, tuple[Any, "Position"]]  # each step from here, with what it gave and where it leads
+
+# The tree is dropped when it has this many nodes beyond several times those of the longest recording in it.
+SPARE_NODES, RECORDINGS = 30_000, 8
+BYTES_A_NODE = 1024  # how arrays that the tree holds count against that
+
+BY_VALUE = frozenset({Node, Body, Structure, str, type, type(None), type(...)})
+_NUMBERS = (int, bool, Risk)
+
+
+class History(threading.local):
+    def __init__(self) -> None:
+        self.root: Position = {}
+        self.size = self.longest = 0
+        self.impure: set[Hashable] = set()  # calls that have an effect, so that only their own steps can be replayed
+        self.shared: set[Node] = set()  # values that one evaluation takes from an earlier one
+
+    def start(self) -> Position:
+        if self.size > SPARE_NODES + RECORDINGS * self.longest:
+            self.__init__()  # type: ignore[misc]
+        return self.root
+
+
+history = History()
+
+
+class NoKey(Exception):
+    """A value that a later call could not be compared with."""
+
+
+def key_of(value: Any, strict: bool = True) -> Hashable:
+    """What is equal only for values that no function can tell apart. Other objects go by identity, unless `strict`."""
+    kind: Any = type(value)
+    if kind in BY_VALUE or isinstance(value, np.dtype):
+        return value
+    if kind in _NUMBERS:
+        return kind, value
+    if isinstance(value, float | np.generic):
+        return kind, value.hex() if isinstance(value, float) else value.tobytes()
+    if isinstance(value, tuple | list):
+        return kind, *[key_of(x, strict) for x in value]
+    if kind is slice or kind is range:
+        return kind, key_of(value.start, strict), key_of(value.stop, strict), key_of(value.step, strict)
+    if isinstance(value, Mapping):
+        return kind, key_of(list(value.items()), strict)
+    if strict:
+        raise NoKey
+    if kind is functools.partial:
+        return value.func, key_of((value.args, value.keywords), strict)
+    return (value.shape, value.dtype, value.tobytes()) if kind is np.ndarray else id(value)
