@@ -273,6 +273,6 @@ def recorded(function: Function) -> Function:
     @functools.wraps(function)
     def run(*args: Any, **kwargs: Any) -> Any:
         trace = current().trace
-        return trace.call(function, args, kwargs) if trace.eager else function(*args, **kwargs)
+        return trace.call(function, args, kwargs, function) if trace.eager else function(*args, **kwargs)
 
     return run  # type: ignore[return-value]
