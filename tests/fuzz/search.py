@@ -18,7 +18,7 @@ _TUNINGS = {
     "cuda": ("cuda",),
 }
 _DEGENERATE_EVERY = 25
-_NAME = r"\b[acdfmpsv]\d+\b"
+_NAME = r"\b(?:[acdfmpsv]\d+|like)\b"
 
 
 def _end(lines, i):
