@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.autodiff import determinants  # noqa: F401
 from jitgrad.autodiff.rules import gradient_of
 from jitgrad.trace.functions import linalg
 from jitgrad.trace.functions.linalg import offsets, substitute
@@ -70,13 +71,13 @@ def _cholesky(dys: Any, ys: Any, a: Any, wanted: Any) -> tuple[Any]:
 
 @gradient_of("eigh")
 def _eigh(dys: Any, ys: Any, transposed: Any, wanted: Any, vectors: bool) -> tuple[Any]:
-    """Eigenvectors have no derivative where eigenvalues are equal, and there their gradient is infinite or NaN."""
+    """Pairs of equal eigenvalues are left out: whatever uses their vectors has a gradient that is NaN already."""
     values, _, rows = ys if vectors else linalg.eigen(transposed, vectors=True)
+    rows = linalg.undefined_at_ties(rows, values)  # for higher derivatives
     weighted = 0 if dys[0] is None else dys[0][..., None] * rows
     if vectors and dys[2] is not None:
-        same = offsets(rows.shape[-1]) == 0
-        gaps = np.where(same, 1, values[..., None] - values[..., None, :])
-        weighted = weighted + np.where(same, 0, dys[2] @ rows.mT / gaps) @ rows
+        gaps = values[..., None] - values[..., None, :]
+        weighted = weighted + (dys[2] @ rows.mT * np.where(gaps == 0, 0, 1 / gaps)) @ rows
     whole = rows.mT @ weighted
     return (_halved_diagonal(whole + whole.mT).mT,)
 
@@ -95,18 +96,3 @@ def _lu_inverse(dy: Any, y: Any, a: Any, factors: Any, order: Any) -> tuple[Any,
 @gradient_of("lu_log_determinant")
 def _lu_log_determinant(dy: Any, y: Any, a: Any, factors: Any, order: Any) -> tuple[Any, ...]:
     return dy[..., None, None] * linalg.lu_inverse(a, factors, order).mT, None, None
-
-
-@gradient_of("lu_determinant")
-def _lu_determinant(dy: Any, y: Any, a: Any, factors: Any, order: Any, sign: Any) -> tuple[Any, ...]:
-    """`det(a) * inv(a).T` stays accurate however near to singular `a` is, so a tiny pivot can stand in for a zero.
-
-    Higher derivatives would there be lost to cancellation. They pass through `a`, which makes them NaN.
-    """
-    pivots = abs(linalg.diagonal(factors))[..., None]
-    least = np.where(pivots == 0, np.inf, pivots).min(-2, keepdims=True)
-    tiny = np.finfo(a.dtype).eps * np.minimum(least, 1)
-    factors = np.where((offsets(a.shape[-1]) == 0) & (factors == 0), tiny, factors)
-    a = a * np.where((pivots == 0).any(-2, keepdims=True), np.nan, np.ones_like(least))
-    scale = dy * linalg.lu_determinant(a, factors, order, sign)
-    return scale[..., None, None] * linalg.lu_inverse(a, factors, order).mT, None, None, None

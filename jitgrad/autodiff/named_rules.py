@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.autodiff.rules import gradient_of
+from jitgrad.graph.elementwise import absorbing_multiply
 from jitgrad.trace import stable
 
 
@@ -12,6 +13,14 @@ from jitgrad.trace import stable
 def _correlation(dy: Any, y: Any, a: Any, v: Any) -> tuple[Any, Any]:
     """The rule of `slide` would write out a step for each tap."""
     return np.convolve(dy, v), np.correlate(a, dy)
+
+
+@gradient_of("times_logarithm", elementwise=True)
+def _times_logarithm(dy: Any, result: Any, x: Any, y: Any, plus_one: bool) -> tuple[Any, Any]:
+    """Where `x` is zero so is the result, whatever `y` is. The slope in `x` is the logarithm there too."""
+    base = 1 + y if plus_one else y
+    ratio = np.where((x == 0) & (base == 0), absorbing_multiply(x, np.inf), x / base)
+    return absorbing_multiply(dy, np.log1p(y) if plus_one else np.log(y)), dy * ratio
 
 
 gradient_of("root", elementwise=True)(lambda dy, y, x: (np.where(y == 0, 0, 0.5 * dy / y),))

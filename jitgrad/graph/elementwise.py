@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgrad.graph.special import ON_ARRAYS
+from jitgrad.graph.special import ON_ARRAYS, like_numpy
 from jitgrad.graph.threefry import threefry
 
 _erf, _erfc, _gammaln, _digamma, _zeta = (ON_ARRAYS[name] for name in ("erf", "erfc", "gammaln", "digamma", "zeta"))
@@ -39,9 +39,40 @@ def _arctan2(dy: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
     return dy * (b / length / length), -dy * (a / length / length)
 
 
-def _hypot(dy: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
-    """Zero at the origin, as for a norm."""
-    return np.where(y == 0, 0, dy * (a / y)), np.where(y == 0, 0, dy * (b / y))
+@like_numpy
+def absorbing_multiply(a: Any, b: Any) -> Any:
+    """A product in which zero wins over infinity and NaN."""
+    return np.where(a == 0, a, np.where(b == 0, b, a * b))
+
+
+@like_numpy
+def undefined(x: Any) -> Any:
+    """NaN. Its transpose, which forward mode takes, lets a direction that moves nothing pass."""
+    return x * np.nan
+
+
+@like_numpy
+def undefined_unless_zero(x: Any) -> Any:
+    return np.where(x == 0, x, np.nan)
+
+
+AT_KINKS = {f.__name__: f for f in (absorbing_multiply, undefined, undefined_unless_zero)}
+
+
+def _at_kink(dy: Any, zero: Any) -> Any:
+    """The gradient at a kink is zero. Its own derivatives are NaN, in each direction that moves the input off zero.
+
+    `expm1` is zero at zero, and none of its derivatives is.
+    """
+    return absorbing_multiply(np.expm1(zero), undefined(dy))
+
+
+def _absolute(dy: Any, y: Any, x: Any) -> tuple[Any]:
+    return (np.where(x == 0, _at_kink(dy, x), dy * np.sign(x)),)
+
+
+def _hypot(dy: Any, y: Any, *sides: Any) -> tuple[Any, ...]:
+    return tuple(np.where(y == 0, _at_kink(dy, side), dy * (side / y)) for side in sides)
 
 
 def _erf_slope(x: Any) -> Any:
@@ -64,13 +95,15 @@ def _quotient(a: Any, b: Any) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
+_NAN = "({0} - {0}) / ({0} - {0})"
+
 ELEMENTWISE = {
     "add": Elementwise(np.add, "{0} + {1}", lambda dy, y, a, b: (dy, dy)),
     "subtract": Elementwise(np.subtract, "{0} - {1}", lambda dy, y, a, b: (dy, -dy)),
     "multiply": Elementwise(np.multiply, "{0} * {1}", lambda dy, y, a, b: (dy * b, dy * a)),
     "divide": Elementwise(np.divide, "{0} / {1}", lambda dy, y, a, b: (dy / b, -(dy / b) * y)),
     "negative": Elementwise(np.negative, "-{0}", lambda dy, y, x: (-dy,)),
-    "absolute": Elementwise(np.absolute, "absolute({0})", lambda dy, y, x: (np.where(x == 0, 0, dy * np.sign(x)),)),
+    "absolute": Elementwise(np.absolute, "absolute({0})", _absolute),
     "copysign": Elementwise(
         np.copysign, "copysign({0}, {1})", lambda dy, y, a, b: (dy * np.sign(a) * np.sign(y), None)
     ),
@@ -109,6 +142,15 @@ ELEMENTWISE = {
     "zeta": Elementwise(_zeta, "zeta({0}, {1})", lambda dy, y, s, x: (None, -dy * s * _zeta(s + 1, x))),
     "ldexp": Elementwise(_ldexp, "ldexp({0}, {1})", lambda dy, y, x, exponent: (_ldexp(dy, exponent), None)),
     "nextafter": Elementwise(np.nextafter, "nextafter({0}, {1})", lambda dy, y, a, b: (dy, None)),
+    "absorbing_multiply": Elementwise(
+        absorbing_multiply,
+        "where({0} == -{0}, {0}, where({1} == -{1}, {1}, {0} * {1}))",
+        lambda dy, y, a, b: (absorbing_multiply(dy, b), absorbing_multiply(dy, a)),
+    ),
+    "undefined": Elementwise(undefined, _NAN, lambda dy, y, x: (undefined_unless_zero(dy),)),
+    "undefined_unless_zero": Elementwise(
+        undefined_unless_zero, f"where({{0}} == -{{0}}, {{0}}, {_NAN})", lambda dy, y, x: (undefined(dy),)
+    ),
     "floor": Elementwise(np.floor, "floor({0})"),
     "ceil": Elementwise(np.ceil, "ceil({0})"),
     "trunc": Elementwise(np.trunc, "trunc({0})"),

@@ -168,7 +168,7 @@ def zeta(m: Any, s: Any, x: Any) -> Any:
 DEFINITIONS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (erf, erfc, gammaln, digamma, zeta)}
 
 
-def _like_numpy(definition: Callable[..., Any]) -> Callable[..., Any]:
+def like_numpy(definition: Callable[..., Any], *first: Any) -> Callable[..., Any]:
     """The function on arrays. As NumPy's own do, it hands a call that meets a traced array to that array."""
 
     @functools.wraps(definition)
@@ -177,9 +177,9 @@ def _like_numpy(definition: Callable[..., Any]) -> Callable[..., Any]:
             if hasattr(x, "__array_function__") and not isinstance(x, np.ndarray):
                 return x.__array_function__(function, (type(x),), operands, {})
         with np.errstate(all="ignore"):
-            return definition(NUMPY, *operands)
+            return definition(*first, *operands)
 
     return function
 
 
-ON_ARRAYS = {name: _like_numpy(definition) for name, definition in DEFINITIONS.items()}
+ON_ARRAYS = {name: like_numpy(definition, NUMPY) for name, definition in DEFINITIONS.items()}

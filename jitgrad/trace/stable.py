@@ -49,6 +49,11 @@ def named(body: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def constant(x: Any) -> Any:
+    """The same value, with no gradient."""
+    return Array(build.marker("stop_gradient", x.node))
+
+
 def finite_maximum(x: Any, axis: Any) -> Any:
     """The shift that keeps `exp` in range. An infinite one would turn the whole row into NaN."""
     top = np.max(x, axis, keepdims=True)

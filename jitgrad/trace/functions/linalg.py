@@ -19,7 +19,7 @@ from jitgrad.trace.array import Array, as_array, check, lift
 from jitgrad.trace.functions.shapes import broadcast_to, moveaxis
 from jitgrad.trace.functions.ufuncs import broadcast_shape, where
 from jitgrad.trace.operand import implements
-from jitgrad.trace.stable import named
+from jitgrad.trace.stable import constant, named
 
 _STATUS = np.dtype(np.int32)
 # NumPy's named tuples, which it does not export.
@@ -98,22 +98,22 @@ def lu_inverse(a: Any, factors: Any, order: Any) -> Any:
     return lu_solve(a, identity_like(a), factors, order, transposed=False)
 
 
-def _log_size(factors: Array) -> Array:
+def log_size(factors: Array) -> Array:
     return np.log(abs(diagonal(factors).astype(np.float64))).sum(-1)
 
 
-def _sign(factors: Array, sign: Array) -> Array:
+def sign_of(factors: Array, sign: Array) -> Array:
     return sign * np.sign(diagonal(factors)).prod(-1) + 0  # never -0
 
 
 @named
 def lu_log_determinant(a: Any, factors: Any, order: Any) -> Any:
-    return _log_size(factors).astype(a.dtype)
+    return log_size(factors).astype(a.dtype)
 
 
 @named
 def lu_determinant(a: Any, factors: Any, order: Any, sign: Any) -> Any:
-    return _sign(factors, sign) * np.exp(_log_size(factors)).astype(a.dtype)
+    return sign_of(factors, sign) * np.exp(log_size(factors)).astype(a.dtype)
 
 
 def _solved(name: str, a: Array, b: Array, prepare: Callable[[Array], Callable[[Array, Shape], Array]]) -> Array:
@@ -181,7 +181,7 @@ def slogdet(a: Any) -> Any:
     if not a.size:
         return _SlogdetResult(a.prod((-2, -1)), a.sum((-2, -1)))
     factors, order, sign = _factorised(a)
-    return _SlogdetResult(_sign(factors, sign), lu_log_determinant(a, factors, order))
+    return _SlogdetResult(sign_of(factors, sign), lu_log_determinant(a, factors, order))
 
 
 @implements(np.linalg.cholesky)
@@ -202,6 +202,23 @@ def eigen(transposed: Array, vectors: bool) -> list[Array]:
     return _routine("eigh", [transposed], outputs, vectors=vectors)
 
 
+def _tie_tolerance(values: Any) -> Any:
+    """For each eigenvalue, the gap below which rounding has a large say in its vector."""
+    size = abs(values)
+    return (size + size.max(-1, keepdims=True) / 4) * float(np.finfo(values.dtype).eps) ** 0.75
+
+
+def undefined_at_ties(rows: Any, values: Any) -> Any:
+    """The same eigenvectors, but one whose eigenvalue ties with another has no finite derivative.
+
+    Any rotation of such vectors would do as well. The root of a zero has an infinite slope and changes no value. It is
+    elementwise, so a vector that is not selected contributes nothing.
+    """
+    close = abs(values[..., None] - values[..., None, :]) <= _tie_tolerance(values)[..., None]
+    change = rows - constant(rows)
+    return rows - np.sqrt(where(close.sum(-1, keepdims=True) > 1, change, 0))
+
+
 def _spectrum(name: str, a: Any, triangle: str, vectors: bool) -> list[Array]:
     (a,) = _operands(name, a)
     if triangle not in ("L", "U", "l", "u"):
@@ -214,7 +231,7 @@ def _spectrum(name: str, a: Any, triangle: str, vectors: bool) -> list[Array]:
     # A GPU runs on after a failed check, and an iteration on NaN might never end.
     values, status, *rows = eigen(where(finite, read, 0), vectors)
     _refuse(status != 0, "has eigenvalues that did not converge")
-    return [values, *(Array(x.mT.node) for x in rows)]
+    return [values, *(Array(undefined_at_ties(x, values).mT.node) for x in rows)]
 
 
 @implements(np.linalg.eigh)

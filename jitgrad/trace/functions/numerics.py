@@ -1,12 +1,15 @@
 """Differences, integrals, interpolation, polynomials, convolution, and choices and comparisons among arrays."""
 
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
+from jitgrad.graph.node import Node
+from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.functions.arrangement import pad
 from jitgrad.trace.functions.creation import full
@@ -18,6 +21,7 @@ from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
 from jitgrad.trace.stable import named
 
 _MOST_COMPARED = 32  # a table up to this long is searched by comparing with all of it
+_MOST_WINDOWED = 1 << 21  # elements in the windows that one step of a correlation reads
 _MOST_TAPS = 16  # a filter up to this long is a sum of shifted slices, which fuses into one kernel
 
 
@@ -124,15 +128,29 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Arr
         raise error(ValueError, f"interp has {xp.size} places for {fp.size} values")
     index = searchsorted(xp[1:-1], x, "right")
     x0, x1, f0, f1 = (_picked(table, index + step) for table in (xp, fp) for step in (0, 1))
-    inside = where(x1 == x0, f1, f0 + (f1 - f0) / (x1 - x0) * (x - x0))
+    start, height = where(x >= x1, x1, x0), where(x >= x1, f1, f0)  # so that the last value is met exactly
+    slope = (f1 - f0) / (x1 - x0)
+    line, backward = height + slope * (x - start), f1 + slope * (x - x1)
+    # Where a neighbour that is NaN or infinite spoils the line, NumPy tries these in turn.
+    flat = (x == start) | ((f0 == f1) & ((x == x) | (xp.size == 1)))
+    inside = where(line == line, line, where(flat, height, backward))
     inside = where(x > xp[-1], fp[-1] if right is None else right, inside)
     return where(x < xp[0], fp[0] if left is None else left, inside)
 
 
 @named
 def correlation(a: Any, v: Any) -> Any:
-    """The product of each whole window of `a` with `v`."""
-    return Array(build.slide(a.node, 0, a.size - v.size + 1, v.size)) @ v
+    """The product of each whole window of `a` with `v`. NumPy copies the windows, so a loop takes a few at a time."""
+    count, at_once = a.size - v.size + 1, max(_MOST_WINDOWED // v.size, 1)
+    if count <= at_once:
+        return Array(build.slide(a.node, 0, count, v.size)) @ v
+
+    def step(carries: Sequence[Node], starts: Sequence[Node]) -> list[Node]:
+        piece = _picked(a, Array(starts[0]) + Array(build.iota(at_once + v.size - 1)))
+        return [(Array(build.slide(piece.node, 0, at_once, v.size)) @ v).node]
+
+    starts = Array(build.iota(-(-count // at_once))) * at_once
+    return Array(bodies.scan(step, [], [starts.node], starts.size, reverse=False)[0]).reshape(-1)[:count]
 
 
 def _correlation(a: Array, v: Array, mode: str) -> Array:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.graph.elementwise import AT_KINKS
 from jitgrad.graph.special import ON_ARRAYS
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array, as_array, lift
@@ -45,12 +46,13 @@ def _log_ndtr(x: Any) -> Any:
     return np.where(x < edge, tail, np.where(x > 0, np.log1p(-smaller), np.log(smaller)))
 
 
-def _times_logarithm(logarithm: Callable[..., Any], pole: int, x: Any, y: Any) -> Any:
-    """Zero where x is. Only a y with no finite logarithm is replaced, so the derivatives stay the product's."""
-    return x * logarithm(np.where((x == 0) & ((y <= pole) | (y == np.inf)), pole + 1, y))
+@stable.named
+def times_logarithm(x: Any, y: Any, *, plus_one: bool) -> Any:
+    """`x * log(y)` or `x * log1p(y)`, but zero where `x` is, unless `y` is NaN."""
+    return np.where((x == 0) & (y == y), 0, x * (np.log1p(y) if plus_one else np.log(y)))
 
 
-for _name, _function in ON_ARRAYS.items():
+for _name, _function in (ON_ARRAYS | AT_KINKS).items():
     FUNCTIONS[_function] = partial(_on_floats, partial(_primitive, _name))
 
 _DEFINITIONS: dict[str, Callable[..., Any]] = {
@@ -61,7 +63,7 @@ _DEFINITIONS: dict[str, Callable[..., Any]] = {
     "expit": stable.sigmoid,
     "log_expit": stable.log_sigmoid,
     "logit": _logit,
-    "xlogy": partial(_times_logarithm, np.log, 0),
-    "xlog1py": partial(_times_logarithm, np.log1p, -1),
+    "xlogy": lambda x, y: times_logarithm(*np.broadcast_arrays(x, y), plus_one=False),
+    "xlog1py": lambda x, y: times_logarithm(*np.broadcast_arrays(x, y), plus_one=True),
 }
 SPECIAL_UFUNCS.update({name: partial(_on_floats, definition) for name, definition in _DEFINITIONS.items()})

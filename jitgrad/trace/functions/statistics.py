@@ -103,7 +103,10 @@ def _skipping_nan(function: Any, a: Any, axis: Any = None, dtype: Any = None, *,
 def _spread_skipping_nan(
     function: Any, a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Array:
-    return function(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=a == a)
+    spread = function(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=a == a)
+    if a.dtype.kind != "f":
+        return spread
+    return where((a == a).sum(axis, keepdims=keepdims) > ddof, spread, np.nan)
 
 
 def _extreme_skipping_nan(function: Any, worst: float, a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:

@@ -12,6 +12,7 @@ from jitgrad.graph import build
 from jitgrad.graph.elementwise import COMPARISONS, ELEMENTWISE
 from jitgrad.graph.node import Node, Shape
 from jitgrad.graph.special import NUMPY, polynomial
+from jitgrad.trace import stable
 from jitgrad.trace.array import Array, as_array, check, lift
 from jitgrad.trace.formulas import stabilised
 from jitgrad.trace.inputs import supported
@@ -105,7 +106,7 @@ def where(condition: Any, a: Any = None, b: Any = None) -> Array:
 
 @implements(np.astype)
 def astype(x: Any, dtype: Any, copy: bool = True) -> Array:
-    return Array(lift(x, supported(dtype)))
+    return x if not copy and x.dtype == supported(dtype) and not is_weak(x) else Array(lift(x, supported(dtype)))
 
 
 @implements(np.power)
@@ -190,7 +191,7 @@ def _logarithm(base: int, x: Any) -> Any:
     rough = np.log(x) / math.log(base)
     whole = np.rint(rough)
     near = abs(whole - rough) < abs(whole) * (2 * float(np.finfo(x.dtype).eps))
-    return rough + Array(build.marker("stop_gradient", where(near, whole - rough, 0).node))
+    return rough + stable.constant(where(near, whole - rough, 0))
 
 
 def _ignoring_nan(extreme: np.ufunc, a: Any, b: Any) -> Any:

@@ -1,0 +1,77 @@
+"""NumPy's and SciPy's functions beside NaN, at the ends of their ranges, and on long inputs."""
+
+import tracemalloc
+
+import numpy as np
+import pytest
+from oracles import assert_matches_numpy, assert_same, normal
+
+import jitgrad as jg
+from jitgrad.trace.functions import numerics
+
+
+def test_interp_beside_nan_and_infinity(transform):
+    x = np.array([-1, 0, 0.5, 1, 1.5, 2, 2.5, 3, 4, np.nan])
+    tables = np.array([[4, 5, np.nan, 6], [np.inf, np.inf, 1, -np.inf], [0, np.inf, -np.inf, 2], [0, 0, 1e20, 1]])
+
+    def function(x, tables):
+        return [np.interp(x, np.arange(4), table) for table in tables], np.interp(x, [1], tables[0, :1])
+
+    assert_matches_numpy(transform, function, x, tables)
+
+
+@pytest.mark.filterwarnings("ignore:Degrees of freedom")
+def test_a_spread_with_no_degree_of_freedom_left_is_nan(transform):
+    x = np.array([[1, 2, np.nan], [1, 2, 4], [1, np.nan, np.nan]])
+    assert_matches_numpy(transform, lambda x: (np.nanvar(x, 1, ddof=2), np.nanstd(x, 1, ddof=2), np.var(x[1], ddof=3)), x)
+
+
+@pytest.mark.parametrize("copy", [True, False])
+@pytest.mark.parametrize("dtype", [np.float32, float])
+def test_astype_shares_memory_as_numpy_does(copy, dtype):
+    def function(x):
+        y = x * 2
+        z = np.astype(y, dtype, copy=copy)
+        z += 1
+        return y
+
+    assert_matches_numpy(lambda f: jg.jit(f, "numpy"), function, np.ones(2))
+
+
+@pytest.mark.parametrize("mode", ["forward", "reverse"])
+def test_the_slopes_of_xlogy_at_zero(transform, mode):
+    special = pytest.importorskip("scipy.special")
+
+    def slopes(p):
+        entropy = jg.jacobian(lambda p: -special.xlogy(p, p), mode=mode)
+        poisson = jg.jacobian(lambda p: special.xlogy(0, p) + special.xlog1py(0, p - 1), mode=mode)
+        return entropy(p), jg.grad(entropy)(p), poisson(p), jg.grad(poisson)(p)
+
+    expected = np.array([np.inf, -1]), np.array([-np.inf, -1]), np.zeros(2), np.zeros(2)
+    assert_same(transform(jg.vmap(slopes))(np.array([0.0, 1])), expected)
+
+
+@pytest.mark.parametrize("mode", ["full", "valid"])
+def test_a_convolution_in_several_steps_is_the_same(transform, monkeypatch, mode):
+    monkeypatch.setattr(numerics, "_MOST_WINDOWED", 150)
+    a, v = normal(2, 70), normal(20)
+
+    def loss(a, v):
+        return (np.convolve(a, v, mode) ** 2).sum()
+
+    y = [np.convolve(row, v, mode) for row in a]
+    spread = [np.pad(2 * row, 19 * (mode == "valid")) for row in y]
+    slopes = np.stack([np.correlate(d, v) for d in spread]), np.stack([np.correlate(*pair) for pair in zip(spread, a)])
+    found = transform(jg.vmap(jg.value_and_grad(loss, (0, 1)), (0, None)))(a, v)
+    assert_same(found, (np.sum(np.square(y), 1), slopes), 1e-11)
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, lambda f: jg.jit(f, "numpy")], ids=["eager", "numpy"])
+def test_a_long_convolution_does_not_hold_every_window(wrap):
+    gradient, a, v = wrap(jg.grad(lambda a, v: (np.convolve(a, v) ** 2).sum(), (0, 1))), normal(6000), normal(5000)
+    tracemalloc.start()
+    try:
+        gradient(a, v)
+        assert tracemalloc.get_traced_memory()[1] < 100e6
+    finally:
+        tracemalloc.stop()
