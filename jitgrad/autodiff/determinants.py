@@ -44,7 +44,7 @@ def cofactors(a: Any, factors: Any, order: Any, sign: Any) -> Any:
 
 
 def _diagonalised(a: Any) -> tuple[Any, Any, Any, Any]:
-    """`left`, `right`, the diagonal of the diagonal matrix `left @ a @ right`, and `det(left @ right)`, which is a sign.
+    """`left` and `right` that make `left @ a @ right` diagonal; that diagonal; and the sign `det(left @ right)`.
 
     Each pivot is the largest entry that remains, so `left` and `right` are well conditioned even if `a` is not. The row
     and column operations on the first block of `[[a, 1], [1, 0]]` leave them in the blocks beside it.

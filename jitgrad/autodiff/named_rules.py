@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.autodiff.rules import gradient_of
-from jitgrad.graph.elementwise import absorbing_multiply
+from jitgrad.graph.elementwise import absorbing_multiply, undefined
 from jitgrad.trace import stable
 
 
@@ -23,9 +23,14 @@ def _times_logarithm(dy: Any, result: Any, x: Any, y: Any, plus_one: bool) -> tu
     return absorbing_multiply(dy, np.log1p(y) if plus_one else np.log(y)), dy * ratio
 
 
-gradient_of("root", elementwise=True)(lambda dy, y, x: (np.where(y == 0, 0, 0.5 * dy / y),))
+@gradient_of("root", elementwise=True)
+def _root(dy: Any, y: Any, square: Any, probe: Any) -> tuple[Any, Any]:
+    return np.where(y == 0, 0, 0.5 * dy / y), np.where(y == 0, undefined(dy), 0)
+
+
+gradient_of("logistic", elementwise=True)(lambda dy, y, x: (dy * y * stable.logistic(-x),))
 gradient_of("sigmoid", elementwise=True)(lambda dy, y, x: (dy * y * (1 - y),))
-gradient_of("log_sigmoid", elementwise=True)(lambda dy, y, x: (dy * stable.sigmoid(-x),))
+gradient_of("log_sigmoid", elementwise=True)(lambda dy, y, x: (dy * stable.logistic(-x),))
 gradient_of("softmax", along="axis", fragile=True)(
     lambda dy, y, x, axis: (y * (dy - np.sum(dy * y, axis, keepdims=True)),)
 )

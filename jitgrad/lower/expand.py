@@ -11,9 +11,10 @@ from functools import partial
 from jitgrad.graph import build
 from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.node import Graph, Node, Shape, ancestors
+from jitgrad.graph.patterns import table
 from jitgrad.graph.sizes import Span, Window
 from jitgrad.lower.layout import squeezed
-from jitgrad.lower.rewrite import rewrite, table
+from jitgrad.lower.rewrite import rewrite
 from jitgrad.lower.simplify import trivial_reduction
 from jitgrad.lower.tuning import Tuning
 

@@ -1,22 +1,11 @@
 """Applies a table of rewrite rules to a graph, sharing common subexpressions and dropping dead code as it goes."""
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable
 
 from jitgrad.graph.evaluate import computed, needed
 from jitgrad.graph.node import Graph, Node, building
-
-Rule = Callable[[Node], Node | None]  # a replacement for the node, if the rule applies
-Rules = Mapping[str, Sequence[Rule]]
-
-
-def table(*rows: tuple[Iterable[str], Rule]) -> Rules:
-    """The rules for each op, from rows of ops and a rule."""
-    rules: dict[str, list[Rule]] = {}
-    for ops, rule in rows:
-        for op in ops:
-            rules.setdefault(op, []).append(rule)
-    return rules
+from jitgrad.graph.patterns import Rules, replaced
 
 
 def signature(node: Node) -> Hashable:
@@ -48,7 +37,7 @@ def rewrite(graph: Graph, rules: Rules) -> Graph:
             key = signature(node)
             if key not in known:
                 building.line = node.line
-                replacement = next(filter(None, (rule(node) for rule in rules.get(node.op, ()))), None)
+                replacement = replaced(node, rules)
                 building.line = None
                 known[key] = node if replacement is None else visit(replacement)
             done[original] = done[known[key]] = known[key]

@@ -7,8 +7,9 @@ from jitgrad.graph import build
 from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS, neutral
 from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Graph, Node
+from jitgrad.graph.patterns import constant_value, rule, table
 from jitgrad.graph.primitive import PRIMITIVES
-from jitgrad.lower.rewrite import rewrite, table
+from jitgrad.lower.rewrite import rewrite
 
 
 def _unbroadcast(x: Node) -> Node:
@@ -16,15 +17,10 @@ def _unbroadcast(x: Node) -> Node:
     return x.inputs[0] if x.op == "broadcast" else x
 
 
-def _is_constant(x: Node, value: float) -> bool:
-    base = _unbroadcast(x)
-    return base.op == "constant" and base.attributes["value"] == value
-
-
 def _empty(node: Node) -> Node | None:
     """With this rule, no kernel meets an axis of length zero."""
     if not node.size:
-        return None if _is_constant(node, 0) else build.constant(0, node.dtype, node.shape)
+        return None if constant_value(node) == 0 else build.constant(0, node.dtype, node.shape)
     if all(x.size for x in node.inputs):
         return None
     if node.op in ("place", "scatter"):
@@ -65,26 +61,16 @@ def _fold(node: Node) -> Node | None:
     return build.constant(evaluate(node), node.dtype) if all(x.op == "constant" for x in node.inputs) else None
 
 
-def _by_one(node: Node) -> Node | None:
-    a, b = node.inputs
-    return a if _is_constant(b, 1) else b if node.op == "multiply" and _is_constant(a, 1) else None
-
-
-def _twice(node: Node) -> Node | None:
-    return node.inputs[0].inputs[0] if node.inputs[0].op == node.op else None
-
-
-def _settled_choice(node: Node) -> Node | None:
-    condition, a, b = node.inputs
-    if condition.op == "invert":
-        return build.elementwise("where", condition.inputs[0], b, a)
-    return a if a is b or _is_constant(condition, True) else b if _is_constant(condition, False) else None
+def _zero_at_kink(x: Node, z: Node, nan: Node, y: Node) -> Node | None:
+    """The gradient of `abs`, now that nothing will differentiate it."""
+    zero = build.zeros(y)
+    return build.elementwise("where", build.elementwise("equal", x, zero), zero, y) if x is z else None
 
 
 def _accumulate(node: Node) -> Node | None:
     """Adds a sparse gradient into a running total, so that n pieces cost n and not n times the whole."""
     for total, sparse in (node.inputs, node.inputs[::-1]):
-        if sparse.op in ("place", "scatter") and _is_constant(sparse.inputs[0], 0):
+        if sparse.op in ("place", "scatter") and constant_value(sparse.inputs[0]) == 0:
             if sparse.op == "scatter":
                 return sparse.with_inputs((total, *sparse.inputs[1:]))
             return build.place(total, sparse.inputs[1], sparse.attributes["window"], add=True)
@@ -121,11 +107,21 @@ _RULES = table(
     (("reshape", "broadcast", "transpose"), _repeated_view),
     (ELEMENTWISE, _fold),
     (ELEMENTWISE, _before_broadcast),
-    (("multiply", "divide"), _by_one),
-    (("negative", "invert"), _twice),
-    (("bitwise_and", "bitwise_or"), lambda node: node.inputs[0] if node.inputs[0] is node.inputs[1] else None),
+    rule("x * 1", lambda x: x),
+    rule("x / 1", lambda x: x),
+    rule("--x", lambda x: x),
+    rule("invert(invert(x))", lambda x: x),
+    rule("absolute(-x)", lambda x: build.elementwise("absolute", x)),
+    rule("bitwise_and(a, b)", lambda a, b: a if a is b else None),
+    rule("bitwise_or(a, b)", lambda a, b: a if a is b else None),
+    rule("where(invert(c), a, b)", lambda c, a, b: build.elementwise("where", c, b, a)),
+    rule("where(1, a, b)", lambda a, b: a),
+    rule("where(0, a, b)", lambda a, b: b),
+    rule("where(c, a, b)", lambda c, a, b: a if a is b else None),
+    rule("absorbing_multiply(0, x)", lambda x: build.zeros(x)),
+    rule("absorbing_multiply(x, 0)", lambda x: build.zeros(x)),
+    rule("where(equal(x, 0), absorbing_multiply(expm1(z), nan), y)", _zero_at_kink),
     (("gather",), _sorted),
-    (("where",), _settled_choice),
     (("add",), _accumulate),
     (REDUCTIONS, trivial_reduction),
     (("concatenate",), lambda node: node.inputs[0] if len(node.inputs) == 1 else None),
@@ -135,7 +131,7 @@ _RULES = table(
 def simplify(graph: Graph) -> Graph:
     """Also drops the checks that cannot fail, and the writes that change nothing."""
     graph = rewrite(graph, _RULES)
-    graph.checks = [x for x in dict.fromkeys(graph.checks) if x.op != "check" or not _is_constant(x.inputs[0], False)]
+    graph.checks = [x for x in dict.fromkeys(graph.checks) if x.op != "check" or constant_value(x.inputs[0]) != 0]
     graph.writes = {
         variable: node
         for variable, node in graph.writes.items()

@@ -67,6 +67,12 @@ def sigmoid(x: Any) -> Any:
 
 
 @named
+def logistic(x: Any) -> Any:
+    """`sigmoid`, with a gradient that keeps its digits where the result rounds to one."""
+    return sigmoid(x)
+
+
+@named
 def log_sigmoid(x: Any) -> Any:
     return np.minimum(x, 0) - np.log1p(np.exp(-abs(x)))
 
@@ -91,6 +97,6 @@ def logsumexp(x: Any, *, axis: Any) -> Any:
 
 
 @named
-def root(square: Any) -> Any:
-    """A square root whose gradient at zero is zero, as a norm's is."""
+def root(square: Any, probe: Any) -> Any:
+    """A square root with a kink at zero, as a norm has. `formulas.lengths` makes the probe."""
     return np.sqrt(square)

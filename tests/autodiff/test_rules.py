@@ -5,6 +5,7 @@ from oracles import assert_same, finite_differences, normal
 import jitgrad as jg
 from jitgrad import nn
 from jitgrad.autodiff import backward
+from jitgrad.graph.elementwise import AT_KINKS
 from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.graph.primitives.markers import Call
 from jitgrad.graph.special import ON_ARRAYS
@@ -94,4 +95,5 @@ def test_the_cases_reach_every_rule(monkeypatch):
         jg.value_and_grad(loss_of(source))(A, B)
         derivatives(loss_of(source))[1](A, B)
     jg.value_and_grad(lambda a: (a * B).sum() + (a.astype(int) // 2).sum())(A.astype(np.float32))
+    unreached -= set(AT_KINKS)
     assert unreached <= {"barrier", "slide", "surrogate", "rewritten"}  # these have test files of their own

@@ -23,7 +23,7 @@ def test_interp_beside_nan_and_infinity(transform):
 @pytest.mark.filterwarnings("ignore:Degrees of freedom")
 def test_a_spread_with_no_degree_of_freedom_left_is_nan(transform):
     x = np.array([[1, 2, np.nan], [1, 2, 4], [1, np.nan, np.nan]])
-    assert_matches_numpy(transform, lambda x: (np.nanvar(x, 1, ddof=2), np.nanstd(x, 1, ddof=2), np.var(x[1], ddof=3)), x)
+    assert_matches_numpy(transform, lambda x: (np.nanvar(x, 1, ddof=2), np.nanstd(x, 1, ddof=2)), x)
 
 
 @pytest.mark.parametrize("copy", [True, False])

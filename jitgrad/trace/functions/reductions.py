@@ -8,10 +8,11 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
-from jitgrad.graph.elementwise import neutral
+from jitgrad.graph.elementwise import neutral, undefined_unless_zero
 from jitgrad.graph.node import Node, Shape
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array, as_array, lift
+from jitgrad.trace.formulas import lengths
 from jitgrad.trace.functions.shapes import array, axes_of, axis_of, broadcast_to, ravel
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.operand import FUNCTIONS, implements
@@ -130,7 +131,7 @@ def var(
 def std(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
 ) -> Array:
-    return stable.root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=where))
+    return lengths.root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=where))
 
 
 @implements(np.linalg.vector_norm)
@@ -139,7 +140,7 @@ def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 
     if isinstance(ord, str):
         raise error(ValueError, f"vectors have no norm of order {ord!r}")
     if ord == 2:
-        return stable.root((x * x).sum(axis, keepdims=keepdims))
+        return lengths.root((x * x).sum(axis, keepdims=keepdims))
     if ord in (np.inf, -np.inf):
         initial = 0 if ord > 0 and not x.size else None
         return _extreme("max" if ord > 0 else "min", abs(x), axis, keepdims=keepdims, initial=initial)
@@ -147,8 +148,13 @@ def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 
         return (abs(x) if ord else x != 0).sum(axis, x.dtype, keepdims=keepdims)
     order = float(ord)
     powers = abs(x) ** order
-    total = (np.where(x == 0, 0, powers) if order > 0 else powers).sum(axis, keepdims=keepdims)
-    return np.where(total == 0, 0, total ** (1 / order)) if order > 0 else total ** (1 / order)
+    if order < 0:
+        return powers.sum(axis, keepdims=keepdims) ** (1 / order)
+    total = np.where(x == 0, 0, powers).sum(axis, keepdims=keepdims)
+    # Below order 2, the curvature is infinite at any zero. Above it, the only kink is at the origin.
+    probe = lengths.square_probe(x).sum(axis, keepdims=keepdims)
+    kink = undefined_unless_zero(probe if order < 2 else np.where(total == 0, probe, 0))
+    return np.where(total == 0, 0, total ** (1 / order)) + kink
 
 
 @implements(np.linalg.norm)

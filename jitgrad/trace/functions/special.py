@@ -60,7 +60,7 @@ _DEFINITIONS: dict[str, Callable[..., Any]] = {
     "psi": ON_ARRAYS["digamma"],  # the name of the ufunc `digamma`
     "ndtr": _ndtr,
     "log_ndtr": _log_ndtr,
-    "expit": stable.sigmoid,
+    "expit": stable.logistic,
     "log_expit": stable.log_sigmoid,
     "logit": _logit,
     "xlogy": lambda x, y: times_logarithm(*np.broadcast_arrays(x, y), plus_one=False),

@@ -15,6 +15,7 @@ from jitgrad.graph.special import NUMPY, polynomial
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array, as_array, check, lift
 from jitgrad.trace.formulas import stabilised
+from jitgrad.trace.formulas.lengths import is_length
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
 
@@ -123,6 +124,13 @@ def power(base: Any, exponent: Any) -> Array:
     number = float(exponent) if floating else int(exponent)
     if number == 0.5:
         return apply("sqrt", x)
+    if floating and number > 2 and number % 2 and is_length(x):  # such a power is flat where the length has its kink
+        return where(Array(x) == 0, 0, _constant_power(x, y, number))
+    return _constant_power(x, y, number)
+
+
+def _constant_power(x: Node, y: Node, number: float) -> Array:
+    floating = x.dtype.kind == "f"
     if floating and not (abs(number) <= _LONGEST_POWER_CHAIN and number == int(number)):
         return apply("power", x, y)
     if number < 0 and not floating:
