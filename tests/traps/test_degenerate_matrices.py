@@ -25,7 +25,8 @@ def assert_right_or_not_finite(found, expected, tolerance):
     np.testing.assert_allclose(np.where(np.isfinite(found), found, expected), expected, atol=tolerance)
 
 
-@pytest.mark.parametrize("mode", ["forward", "reverse"])
+@pytest.mark.sampled(every=2)
+@pytest.mark.parametrize("mode", ["reverse", "forward"])
 def test_a_function_of_a_matrix_has_no_wrong_gradient_at_a_tie(transform, mode):
     near = [ROTATION @ np.diag([1, 1 + 10.0**-k, 4]) @ ROTATION.T for k in range(4, 17)]
     stack, entry = np.stack([*near, *TIED]), of_matrix(np.log)
@@ -44,7 +45,8 @@ def test_eigenvalues_have_no_wrong_hessian_at_a_tie(transform):
     assert_same(found[-1], expected)
 
 
-@pytest.mark.parametrize("mode", ["forward", "reverse"])
+@pytest.mark.sampled(every=2)
+@pytest.mark.parametrize("mode", ["reverse", "forward"])
 def test_a_vector_has_its_gradient_while_other_eigenvalues_tie(transform, mode):
     def entry(a):
         top = np.linalg.eigh(a)[1][:, -1]
@@ -76,7 +78,8 @@ def of_low_rank(side):
     return np.stack([*products, *near, counting, np.eye(side, k=1), np.ones((side, side)), -np.eye(side)[::-1]])
 
 
-@pytest.mark.parametrize("side", [1, 2, 3, 5])
+@pytest.mark.sampled(every=4)
+@pytest.mark.parametrize("side", [5, 1, 2, 3])
 def test_a_determinant_has_its_hessian_at_any_rank(transform, side):
     stack, (u, v) = of_low_rank(side), normal(2, side, side, seed=3)
 

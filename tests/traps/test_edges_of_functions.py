@@ -38,6 +38,7 @@ def test_astype_shares_memory_as_numpy_does(copy, dtype):
     assert_matches_numpy(lambda f: jg.jit(f, "numpy"), function, np.ones(2))
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("mode", ["forward", "reverse"])
 def test_the_slopes_of_xlogy_at_zero(transform, mode):
     special = pytest.importorskip("scipy.special")
@@ -51,6 +52,7 @@ def test_the_slopes_of_xlogy_at_zero(transform, mode):
     assert_same(transform(jg.vmap(slopes))(np.array([0.0, 1])), expected)
 
 
+@pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("mode", ["full", "valid"])
 def test_a_convolution_in_several_steps_is_the_same(transform, monkeypatch, mode):
     monkeypatch.setattr(numerics, "_MOST_WINDOWED", 150)

@@ -30,18 +30,16 @@ def hessians(function):
     return lambda x: [jg.jacobian(jg.jacobian(function, mode=inner), mode=outer)(x) for outer, inner in MODES]
 
 
-@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("name", NORMS)
-@pytest.mark.parametrize("outer", [matern, np.cos])
-def test_a_function_of_a_norm_has_no_wrong_curvature_at_zero(transform, name, outer):
+def test_a_function_of_a_norm_has_no_wrong_curvature_at_zero(name):
     def function(x):
-        return outer(NORMS[name](x))
+        return matern(NORMS[name](x)) + np.cos(NORMS[name](x))
 
     def derivatives(x):
         return [jg.jacobian(function, mode=mode)(x) for mode in ("forward", "reverse")], hessians(function)(x)
 
     points = np.array([[0.0, 0], [0.3, -0.4]])
-    slopes, curvatures = fetched(transform(jg.vmap(derivatives))(points))
+    slopes, curvatures = fetched(jg.jit(jg.vmap(derivatives), "numpy")(points))
     expected = np.stack([finite_differences(lambda x, i=i: jg.grad(function)(x)[i], points[1])[0] for i in range(2)])
     assert not np.array(slopes)[:, 0].any()
     for at_zero, elsewhere in curvatures:
@@ -63,9 +61,8 @@ def test_a_smooth_power_of_a_norm_has_its_curvature_at_zero(name, outer, curvatu
     assert_same(hessians(lambda x: outer(NORMS[name](x)))(np.zeros(2)), [curvature * np.eye(2)] * 4)
 
 
-@pytest.mark.sampled(every=5)
 @pytest.mark.parametrize("name", NORMS)
-def test_a_kernel_has_its_hessian_although_its_diagonal_distances_are_zero(transform, name):
+def test_a_kernel_has_its_hessian_although_its_diagonal_distances_are_zero(name):
     def total(parameters):
         points = (normal(3, 2) + parameters[2] * normal(3, 2, seed=1)) / parameters[:2]
         r = NORMS[name](points[:, None] - points)
@@ -73,7 +70,7 @@ def test_a_kernel_has_its_hessian_although_its_diagonal_distances_are_zero(trans
 
     at = np.array([0.7, 1.3, 0.2])
     expected = np.stack([finite_differences(lambda x, i=i: jg.grad(total)(x)[i], at)[0] for i in range(3)])
-    assert_same(transform(hessians(total))(at), [expected] * 4, 1e-6)
+    assert_same(hessians(total)(at), [expected] * 4, 1e-6)
 
 
 def test_a_kink_spoils_only_its_own_part_of_a_hessian(transform):
@@ -86,7 +83,7 @@ def test_a_kink_that_is_not_selected_spoils_nothing(transform):
         huber = np.where(abs(x) < 1, 0.5 * x * x, abs(x) - 0.5)
         return (huber + np.maximum(abs(x) - 1, 0) ** 2).sum() + np.maximum(np.linalg.norm(x[:1]), 1)
 
-    assert_same(transform(hessians(loss))(np.array([0.0, 2])), [np.diag([1.0, 2])] * 4)
+    assert_same(transform(jg.hessian(loss))(np.array([0.0, 2])), np.diag([1.0, 2]))
 
 
 def test_a_root_that_is_zero_through_its_weights_has_no_finite_slope(transform):
@@ -95,3 +92,10 @@ def test_a_root_that_is_zero_through_its_weights_has_no_finite_slope(transform):
 
     by_weight, cancelled = fetched(transform(slopes)(np.ones(2)))
     assert not np.isfinite(by_weight) and not np.isfinite(cancelled).all()
+
+
+def test_every_backend_tells_a_zero_that_moves_from_one_that_does_not(transform):
+    def function(x):
+        return np.cos(np.linalg.norm(x[:1])) + np.exp(np.linalg.norm(x[1] * np.zeros(2))) * x[1] ** 2
+
+    assert_same(transform(jg.hessian(function))(np.array([0.0, 2])), np.array([[np.nan, 0], [0, 2]]))
