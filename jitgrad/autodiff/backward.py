@@ -14,9 +14,10 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build, masks
 from jitgrad.graph.body import Body, Nodes, substituted
 from jitgrad.graph.masks import Mask
-from jitgrad.graph.node import Node, building
+from jitgrad.graph.node import Node, ancestors, building
 from jitgrad.graph.origin import BACKWARD, in_phase
-from jitgrad.graph.primitive import PRIMITIVES, Output, Risk
+from jitgrad.graph.primitive import PRIMITIVES, Risk
+from jitgrad.graph.sizes import Shape
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.scope import Scope, Trace, active, entered, now, replayed, setting
 
@@ -42,22 +43,30 @@ class Gradient(NamedTuple):
         return masks.applied(self.mask, self.value)
 
 
-class _Total:
-    """A sum of gradients. Their masks are joined only at the end, which for many small windows is far cheaper."""
+class _Totals:
+    """The sum of the gradients so far, by node; or by node and index, for one value of several.
 
-    def __init__(self, first: Gradient) -> None:
-        self._sum, self._masks = first, [first.mask]
+    Their masks are joined only at the end, which for many small windows is far cheaper.
+    """
 
-    def add(self, other: Gradient) -> None:
-        a = self._sum
-        if a.mask is other.mask and len(self._masks) == 1:
-            self._sum = Gradient(build.elementwise("add", a.value, other.value), a.mask, a.zeroed and other.zeroed)
+    def __init__(self) -> None:
+        self._sums: dict[Hashable, Gradient] = {}
+        self._masks: dict[Hashable, list[Mask]] = {}
+
+    def add(self, key: Hashable, b: Gradient) -> None:
+        if (a := self._sums.get(key)) is None:
+            self._sums[key] = b
+        elif a.mask is b.mask and key not in self._masks:
+            self._sums[key] = Gradient(build.elementwise("add", a.value, b.value), a.mask, a.zeroed and b.zeroed)
         else:
-            self._sum = Gradient(build.elementwise("add", a.plain(), other.plain()))
-            self._masks.append(other.mask)
+            self._sums[key] = Gradient(build.elementwise("add", a.plain(), b.plain()))
+            self._masks.setdefault(key, [a.mask]).append(b.mask)
 
-    def gradient(self) -> Gradient:
-        return Gradient(self._sum.value, masks.union(self._masks), self._sum.zeroed)
+    def pop(self, key: Hashable) -> Gradient | None:
+        total = self._sums.pop(key, None)
+        if total is None or not (total.mask or key in self._masks):
+            return total
+        return Gradient(total.value, masks.union(self._masks.pop(key, [total.mask])), total.zeroed)
 
 
 def is_differentiable(node: Node) -> bool:
@@ -108,37 +117,40 @@ def _paths(results: Nodes, risks: dict[Node, Risk], oldest: int) -> dict[Node, t
     return steps
 
 
+class _Template(NamedTuple):
+    """An elementwise rule, traced once for all the nodes of the same shapes and dtypes."""
+
+    parameters: Nodes
+    literals: dict[Node, Node]  # which every copy shares
+    nodes: Nodes
+    parts: Sequence[Gradient | None]
+
+
 @functools.lru_cache(maxsize=4096)
-def _elementwise_rule(
-    op: str, options: tuple[tuple[str, Hashable], ...], outputs: tuple[Output, ...], wanted: tuple[bool, ...]
-) -> tuple[Body, list[Node | None]]:
-    """The rule, traced once for all the nodes of these shapes and dtypes; and the result for each input."""
+def _template(op: str, options: tuple[Any, ...], shape: Shape, dtypes: tuple[np.dtype, ...], wanted: tuple[bool, ...]) -> _Template:
     derivative = PRIMITIVES[op].derivative
     assert derivative
     with entered(Scope(Trace())), setting(building, recorder=None):
-        parameters = [Node("parameter", (), *output) for output in outputs]
-        parts = derivative(*map(Array, parameters), **dict(options))
-        found = [
-            lift(part, x.dtype) if part is not None and needed else None
-            for part, x, needed in zip(parts, parameters[2:], wanted, strict=True)
-        ]
-    return Body(parameters, list(filter(None, found))), found
+        parameters = [Node("parameter", (), shape, dtype) for dtype in (dtypes[0], *dtypes)]
+        results = zip(derivative(*map(Array, parameters), **dict(options)), dtypes[1:], wanted, strict=True)
+        parts = [Gradient.of(lift(x, dtype)) if needed and x is not None else None for x, dtype, needed in results]
+    nodes = ancestors([x for part in parts if part for x in (part.value, part.mask) if x], lambda x: x.op != "parameter")
+    literals = {x: x for x in nodes if build.viewed(x).primitive.generated}
+    return _Template(parameters, literals, [x for x in nodes if x not in literals], parts)
 
 
 def _elementwise_step(node: Node, dy: Gradient, operands: Nodes, risks: Sequence[Risk]) -> list[Gradient | None]:
     """What lies outside the mask is never looked at, so it need not be zeroed on the way."""
-    given = dy.value, node, *operands
-    kinds = build.outputs_like(given)
-    body, results = _elementwise_rule(node.op, tuple(node.attributes.items()), kinds, tuple(map(bool, risks)))
-    found = substituted(body.nodes, dict(zip(body.parameters, given)))
+    dtypes = (node.dtype, *[x.dtype for x in operands])
+    rule = _template(node.op, tuple(node.attributes.items()), node.shape, dtypes, tuple(map(bool, risks)))
+    found = substituted(rule.nodes, rule.literals | dict(zip(rule.parameters, (dy.value, node, *operands))))
     parts: list[Gradient | None] = []
-    for result, mask in zip(results, node.primitive.mask(node, dy.mask, risks)):
-        if result is None or result is body.parameters[0]:
-            parts.append(dy if result else None)
+    for part, mask in zip(rule.parts, node.primitive.mask(node, dy.mask, risks)):
+        if part is None or (part.value is rule.parameters[0] and not part.mask):
+            parts.append(part and dy)
         else:
-            part = Gradient.of(found[result])
-            mask = masks.both(mask, part.mask)
-            parts.append(Gradient(part.value, mask, mask is None))
+            mask = masks.both(mask, masks.compact(found[part.mask])) if part.mask else mask
+            parts.append(Gradient(found[part.value], mask, mask is None))
     return parts
 
 
@@ -147,11 +159,12 @@ def _is_state(x: Node) -> bool:
 
 
 def _step(node: Node, dy: Gradient, operands: Nodes, risks: Sequence[Risk]) -> Sequence[Gradient | None]:
-    primitive, start = node.primitive, now()
+    primitive = node.primitive
     if primitive.elementwise or primitive.pointwise:
         return _elementwise_step(node, dy, operands, risks)
     selected: Sequence[Mask] = [None] * len(operands)
     if max(risks) > Risk.LINEAR or (dy.mask and primitive.risk(node) > Risk.LINEAR):
+        start = now()
         pairs = zip(operands, primitive.mask(node, dy.mask, risks))
         selected = [masks.folded(mask, start) if x.size else None for x, mask in pairs]
     if primitive.transpose:
@@ -186,20 +199,9 @@ def _step_of_several(
 def _backward(results: Nodes, seeds: Nodes, sources: Nodes, given: Sequence[Risk], oldest: int) -> Parts:
     risks = dict(zip(sources, given))
     steps = _paths(results, risks, oldest)
-    totals: dict[Hashable, _Total] = {}  # by node; or by node and index, for one value of several
-    wanted, reached = {*sources}, dict[Node, Gradient]()
-
-    def add(key: Hashable, part: Gradient) -> None:
-        if key in totals:
-            totals[key].add(part)
-        else:
-            totals[key] = _Total(part)
-
-    def total(key: Hashable) -> Gradient | None:
-        return totals.pop(key).gradient() if key in totals else None
-
+    totals, wanted, reached = _Totals(), {*sources}, dict[Node, Gradient]()
     for result, seed in zip(results, seeds):
-        add(result, Gradient.of(seed))
+        totals.add(result, Gradient.of(seed))
     # An override belongs to the forward ops that ran under it.
     with (
         setting(active, overrides=None, as_written=True),
@@ -211,19 +213,19 @@ def _backward(results: Nodes, seeds: Nodes, sources: Nodes, given: Sequence[Risk
             behind = tuple([risks.get(x, Risk.NONE) for x in operands])
             parts: Sequence[Gradient | None] = ()
             if node.primitive.several:
-                dys = [total((node, i)) for i in range(len(node.attributes["outputs"]))]
+                dys = [totals.pop((node, i)) for i in range(len(node.attributes["outputs"]))]
                 parts = _step_of_several(node, dys, operands, behind) if any(dys) else ()
-            elif dy := total(node):
+            elif dy := totals.pop(node):
                 if node in wanted:
                     reached[node] = dy
                 if node.op == "item":
-                    add((operands[0], node.attributes["index"]), dy)
+                    totals.add((operands[0], node.attributes["index"]), dy)
                 else:
                     parts = _step(node, dy, operands, behind)
             for x, part, risk in zip(operands, parts, behind):
                 if part and risk:
-                    add(x, part)
-        reached |= {x: dy for x in wanted.difference(reached) if (dy := total(x))}
+                    totals.add(x, part)
+        reached |= {x: dy for x in wanted.difference(reached) if (dy := totals.pop(x))}
         return [
             (dy := reached.get(x)) and (dy.with_mask() if risk > Risk.LINEAR else dy.plain())
             for x, risk in zip(sources, given)

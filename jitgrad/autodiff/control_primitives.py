@@ -224,7 +224,7 @@ class Scan(Control):
         carry, sliced, others = list(inputs[:carries]), inputs[carries : carries + slices], inputs[carries + slices :]
         stacked = [np.empty(*output) for output in outputs[carries:]]
         for i in range(length)[:: -1 if reverse else 1]:
-            results = body.plan(*carry, *[x[i, ...] for x in sliced], *others)
+            results = body.evaluate(*carry, *[x[i] for x in sliced], *others)
             carry = results[:carries]
             for array, value in zip(stacked, results[carries:]):
                 array[i] = value
@@ -256,7 +256,7 @@ class Cond(Control):
     """The first input chooses. Both bodies take all the others, and return the same shapes and dtypes."""
 
     def evaluate(self, condition: np.ndarray, *inputs: np.ndarray, outputs: Any, if_true: Body, if_false: Body) -> Any:
-        return (if_true if condition else if_false).plan(*inputs)
+        return (if_true if condition else if_false).evaluate(*inputs)
 
     def derivative(self, dys: Arrays, ys: Any, *arrays: Array, wanted: Sequence[Risk], **branches: Body) -> Arrays:
         condition, *inputs = _nodes(arrays)
@@ -305,8 +305,8 @@ class While(Control):
 
     def evaluate(self, *inputs: np.ndarray, outputs: Sequence[Output], test: Body, body: Body) -> list[np.ndarray]:
         carry, others = list(inputs[: len(outputs)]), inputs[len(outputs) :]
-        while test.plan(*carry, *others)[0]:
-            carry = body.plan(*carry, *others)
+        while test.evaluate(*carry, *others)[0]:
+            carry = body.evaluate(*carry, *others)
         return carry
 
     def derivative(

@@ -61,7 +61,7 @@ def _resumed(scope: Scope, rewinding: bool = False) -> Iterator[None]:
             for _, x in alive:
                 node = x.node
                 x.node = new_node("data", (), node.shape, node.dtype, {}, node.line)
-                x.scope, x.value, x.aliases, x.shared = ENDED, known[node], None, True
+                x.scope, x.value, x.aliases, x.shared = ENDED, np.asarray(known[node]), None, True
 
 
 def _seed(target: Array, given: Any) -> Node:

@@ -52,7 +52,7 @@ def _native(inputs: Nodes, outputs: Nodes) -> Runner | None:
     counts = [len(x.attributes["outputs"]) if x.primitive.several else None for x in outputs]
 
     def run(*values: Value) -> Sequence[Value]:
-        arrays = [x for value in values for x in ([value] if type(value) is np.ndarray else value)]
+        arrays = [x for value in values for x in (value if type(value) in (list, tuple) else [value])]
         results = map(np.asarray, executable.run(*map(backend.as_argument, arrays)))
         return [next(results) if count is None else [next(results) for _ in range(count)] for count in counts]
 

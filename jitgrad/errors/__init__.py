@@ -44,7 +44,7 @@ class _InLibrary(dict[str | None, bool]):
         return self.setdefault(module, str(module).partition(".")[0] in _LIBRARIES)
 
 
-_in_library = _InLibrary()
+IN_LIBRARY = _InLibrary()  # by the name of a module
 
 
 def package_of(frame: FrameType) -> str:
@@ -54,13 +54,13 @@ def package_of(frame: FrameType) -> str:
 
 def in_library(frame: FrameType) -> bool:
     """Whether a frame is of jitgrad, or of a library that hands it arrays."""
-    return _in_library[frame.f_globals.get("__name__")]
+    return IN_LIBRARY[frame.f_globals.get("__name__")]
 
 
 def user_line() -> Line:
     """The innermost line being run that belongs to neither jitgrad nor a library that hands it arrays."""
     frame: FrameType = sys._getframe(1)
-    while _in_library[frame.f_globals.get("__name__")] and (outer := frame.f_back):
+    while IN_LIBRARY[frame.f_globals.get("__name__")] and (outer := frame.f_back):
         frame = outer
     return tuple.__new__(Line, (frame.f_code.co_filename, frame.f_lineno))  # eager code comes here for every op
 

@@ -9,9 +9,21 @@ import numpy as np
 
 from jitgrad.graph.node import Node
 
-Value = Any  # an ndarray, or a list of them for a node with several values
+Value = Any  # an ndarray or a NumPy scalar, or a list of them for a node with several values
 
 _SMALL = 1024  # elements, which are not worth freeing early
+# On NumPy's scalars these take a tenth of the time of the functions that they stand for.
+_ON_SCALARS: dict[Any, Callable[..., Any]] = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.divide: operator.truediv,
+    np.negative: operator.neg,
+    np.less: operator.lt,
+    np.greater: operator.gt,
+    np.equal: operator.eq,
+    np.where: lambda condition, a, b: a if condition else b,
+}
 
 
 def computed(node: Node) -> Node:
@@ -37,59 +49,55 @@ def needed(roots: Iterable[Node], known: Container[Node]) -> tuple[list[Node], l
     return sorted(found, key=operator.attrgetter("number")), list(inputs)
 
 
-def applied(node: Node, inputs: Sequence[Value]) -> Value:
+def applied(node: Node, *inputs: Value) -> Value:
     value = node.primitive.evaluate(*inputs, **node.attributes)
     return value if node.primitive.several else np.asarray(value, node.dtype)
 
 
-def _operands(node: Node) -> list[Node]:
-    """A ufunc broadcasts by itself, as long as one operand has the whole shape."""
-    inputs = list(map(computed, node.inputs))
-    broadcasts = isinstance(node.primitive.evaluate, np.ufunc) or node.op == "where"
-    if node.primitive.elementwise and broadcasts and any(x.op != "broadcast" for x in inputs):
-        return [computed(x.inputs[0]) if x.op == "broadcast" else x for x in inputs]
-    return inputs
+def _step(node: Node) -> tuple[Callable[..., Value], Sequence[Node]]:
+    """A function for the node, and its arguments. A ufunc broadcasts by itself, if one operand has the whole shape."""
+    function, inputs = node.primitive.evaluate, list(map(computed, node.inputs))
+    if not (node.primitive.elementwise and (type(function) is np.ufunc or function is np.where)):
+        return partial(applied, node), inputs
+    if not node.shape:
+        return _ON_SCALARS.get(function, function), inputs
+    small = [computed(x.inputs[0]) if x.op == "broadcast" else x for x in inputs]
+    return function, small if any(map(operator.is_, small, inputs)) else inputs
 
 
 class Plan:
-    """The steps from the values of some nodes to those of others. A large value is freed after its last use."""
+    """The steps that compute some roots. `nodes` are those that are `needed` for them."""
 
-    def __init__(self, inputs: Sequence[Node], outputs: Sequence[Node], checks: Sequence[Node] = ()) -> None:
-        slots = {x: i for i, x in enumerate(inputs)}
-        nodes, outputs = needed([*checks, *outputs], slots)[0], list(map(computed, outputs))
-        slots |= {x: i for i, x in enumerate(nodes, len(inputs))}
-        self._blank: list[Value] = [None] * len(nodes)
-        self._outputs = [slots[x] for x in outputs]
-        self._steps: list[tuple[int, Callable[..., Any], Any, np.dtype | None, list[int]]] = []
-        live = {*outputs, *checks}
+    def __init__(self, nodes: Sequence[Node], roots: Iterable[Node]) -> None:
+        self._constants: dict[Node, Value] = {}
+        self._steps: list[tuple[Node, Callable[..., Value], Sequence[Node], Sequence[Node]]] = []
+        live = set(map(computed, roots))
         for node in reversed(nodes):
             if node.op == "constant":
-                self._blank[slots[node] - len(inputs)] = value = applied(node, ())
-                value.flags.writeable = False
+                self._constants[node] = node.attributes["value"]
             elif node in live:
-                operands, function = _operands(node), node.primitive.evaluate
-                places = [slots[x] for x in operands]
-                first = places[0] if places else 0
-                fetch = operator.itemgetter(*places if len(places) > 1 else [slice(first, first + len(places))])
-                freed = [slots[x] for x in operands if x not in live and (x.size > _SMALL or x.primitive.several)]
-                function = partial(function, **node.attributes) if node.attributes else function
-                self._steps.append(
-                    (slots[node], function, fetch, None if node.primitive.several else node.dtype, freed)
-                )
-                live.update(operands)
+                function, inputs = _step(node)
+                last = []
+                for x in inputs:
+                    if x not in live:
+                        live.add(x)
+                        last += [x] if x.primitive.several or (x.shape and x.size > _SMALL) else ()
+                self._steps.append((node, function, inputs, last))
         self._steps.reverse()
 
-    def __call__(self, *inputs: Value) -> list[Value]:
-        values, as_array = [*inputs, *self._blank], np.asarray
-        for slot, function, fetch, dtype, freed in self._steps:
-            value = function(*fetch(values))
-            values[slot] = value if dtype is None else as_array(value, dtype)
-            for slot in freed:
-                values[slot] = None
-        return [values[slot] for slot in self._outputs]
+    def run(self, values: dict[Node, Value], kept: Container[Node] = ()) -> dict[Node, Value]:
+        """Adds to the values of its inputs. A large one is dropped after its last use, unless it is to be kept."""
+        values.update(self._constants)
+        value_of = values.__getitem__
+        for node, function, inputs, last in self._steps:
+            values[node] = function(*map(value_of, inputs))
+            for x in last:
+                if x not in kept:
+                    del values[x]
+        return values
 
 
+@np.errstate(all="ignore")
 def evaluate(root: Node) -> np.ndarray:
     """The value of a node whose leaves hold their own."""
-    with np.errstate(all="ignore"):
-        return Plan((), [root])()[0]
+    return np.asarray(Plan(needed([root], ())[0], [root]).run({})[computed(root)])

@@ -25,6 +25,8 @@ def uniform(value: bool, rank: int) -> Node:
 def compact(condition: Node) -> Node:
     """An array of bools as a mask."""
     rank = len(condition.shape)
+    if condition.op == "invert" and (inner := compact(condition.inputs[0])) is not condition.inputs[0]:
+        return build.elementwise("invert", inner)
     if condition.op != "broadcast":
         return condition
     inner = compact(condition.inputs[0])

@@ -32,9 +32,11 @@ def in_phase(phase: str, line: Line | None, op: str = "") -> Origin | None:
     """The same place in another phase. `op` stands in for a function that is not known."""
     if line is None:
         return None
-    result = tuple.__new__(Origin, line)
-    result.op, result.layer, result.phase = getattr(line, "op", "") or op, getattr(line, "layer", None), phase
-    return result
+    known = vars(line).setdefault("phases", {}) if type(line) is Origin else {}  # many nodes have one origin
+    if (phase, op) not in known:
+        known[phase, op] = result = tuple.__new__(Origin, line)
+        result.op, result.layer, result.phase = getattr(line, "op", "") or op, getattr(line, "layer", None), phase
+    return known[phase, op]
 
 
 class _Roles(dict[str, str]):

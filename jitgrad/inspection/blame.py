@@ -181,7 +181,7 @@ class Search:
         elif op == "variable":
             y = options["variable"]._storage.read()
         else:
-            y = applied(node, [x.array for x in inputs])
+            y = applied(node, *[x.array for x in inputs])
         if node.primitive.routine:
             return [self._judged(node, inputs, np.asarray(x, dtype)) for x, (_, dtype) in zip(y, options["outputs"])]
         return self._judged(node, inputs, np.asarray(y)) if inputs else self.leaf(node, y)

@@ -37,7 +37,7 @@ class Array(Operand):
     def __init__(self, node: Node, weak: bool = False, shared: bool = False) -> None:
         self.node = node
         self.scope: Scope = active.scope  # type: ignore[assignment]
-        self.weak = weak  # a Python float: it takes the precision of whatever it meets
+        self.weak = weak
         self.shared = shared  # in NumPy, its memory would belong to the caller or to a Variable
         self.aliases: Any = None  # how it looks at memory that other arrays may share
         if (arrays := self.scope.trace.arrays) is not None:
@@ -56,7 +56,7 @@ class Array(Operand):
         if self.scope is ENDED:
             return self.value
         trace: Any = self.scope.trace
-        return trace.evaluate([self.node])[0] if self.scope.eager and self.scope.open else _Unknown(self.node)
+        return np.asarray(trace.evaluate([self.node])[0]) if self.scope.eager and self.scope.open else _Unknown(self.node)
 
     def __repr__(self) -> str:
         return repr(self._value())
@@ -96,7 +96,7 @@ class Array(Operand):
             if exact and _carries_gradient(node):
                 raise error(TraceError, f"{use} would lose the gradient: {advice}, or call jg.stop_gradient first")
             self.scope.trace.escaped += [node] if node.dtype.kind == "f" else []
-        return self._value().copy()
+        return np.array(self._value())
 
     def _replaced(self, value: Any) -> Any:
         return value if self.scope is ENDED else FUNCTIONS[operator.iadd](self, value)

@@ -13,24 +13,26 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import Line, Refusals, in_library, user_line
+from jitgrad.errors import Line, IN_LIBRARY, Refusals, user_line
 from jitgrad.errors.tracebacks import trim
 from jitgrad.graph.evaluate import Value, computed
 from jitgrad.graph.node import Node, building, new_node, next_number
 from jitgrad.graph.sizes import Shape
-from jitgrad.trace.array import Array, as_array, require
+from jitgrad.trace.array import Array, require
 from jitgrad.trace.captures import Capture
 from jitgrad.trace.evaluation import Evaluation
 from jitgrad.trace.history import BY_VALUE, BYTES_A_NODE, NoKey, Position, history, key_of
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.mutation import remaker
-from jitgrad.trace.operand import Function, Operand
+from jitgrad.trace.operand import Function, Operand, is_weak
 from jitgrad.trace.scope import ENDED, Scope, Trace, active, current, entered
 
 Remake = Callable[[list[Operand]], Any]  # a call's result, from the arrays among its arguments
 
 _COPIED_BYTES = 64 << 10  # a larger array is first compared with the copy from its last use
-_FLOATS = (float, np.float32, np.float64)
+_FLOATS = frozenset({float, np.float32, np.float64})
+_FLOAT_DTYPES = frozenset(map(np.dtype, "fd"))
+_DTYPES = _FLOAT_DTYPES | frozenset(map(np.dtype, "?bBhHiIlLqQ"))
 
 
 def _remaker(result: Any, given: list[Operand], memories: dict[Any, Any]) -> Remake:
@@ -52,7 +54,7 @@ class EagerTrace(Trace):
         self.rules: list[Callable[..., Any]] = []  # the backward functions of custom gradients
         self.search: Any = None  # what `debug_nans` has found out about the nodes
         self._position: Position = history.start()
-        self._tables: list[tuple[Node, np.ndarray]] = []  # the arrays that the call being recorded has made for itself
+        self._leaves: list[Node] = []  # of the call being recorded: its plain arguments, and then its own tables
         self._size = 0
 
     def _step(self, key: Hashable, make: Callable[..., Any], *args: Any) -> Any:
@@ -87,12 +89,12 @@ class EagerTrace(Trace):
         node = self._step(key, new_node, op, (), value.shape, value.dtype, attributes, None)
         self.values[node] = value
         if building.recorder is None:
-            self._tables.append((node, value))
+            self._leaves.append(node)
         return node
 
     def captured(self, array: np.ndarray, dtype: np.dtype) -> Node:
         """It takes a copy, as the caller may overwrite the array before the backward pass."""
-        if array.nbytes <= _COPIED_BYTES or array.dtype != dtype or building.recorder is None:
+        if array.nbytes <= _COPIED_BYTES or array.dtype != dtype:
             return self._leaf("data", array.astype(dtype))
         if id(array) not in self.captures or self.captures[id(array)].has_changed():
             self.captures[id(array)] = capture = Capture(array)
@@ -103,63 +105,66 @@ class EagerTrace(Trace):
         self.effects += 1
         return self._leaf("variable", variable._storage.read(), **{"variable": variable} if active.nans else {})
 
-    def _keyed(self, args: Any, key: list[Any], given: list[Operand], scope: Scope, numbers: bool) -> list[Any]:
-        """Adds arguments to a key. Plain arrays become leaves, and with `numbers` so do floats that may well change."""
+    def _add_to_key(self, args: Any, key: list[Any], given: list[Any], plain: list[Value], numbers: bool) -> None:
+        """Traced arguments also go to `given`. Those that are to become leaves have their values go to `plain`."""
+        scope = current()
+        for x in args:
+            kind = type(x)
+            if kind is Array and x.scope is scope:
+                key += x.node, x.weak, x.shared, x.aliases and x.aliases.step
+                given.append(x)
+            elif kind in BY_VALUE:
+                key.append(x)
+            elif isinstance(x, tuple | list):
+                key += kind, len(x)
+                self._add_to_key(x, key, given, plain, False)
+            elif (value := _leaf_value(x, scope, numbers)) is None:
+                if isinstance(x, Operand):
+                    key += kind, x._read(), kind is Array and (x.weak, x.shared, x.aliases and x.aliases.step)
+                    given.append(x)
+                else:
+                    key.append(key_of(x))
+            elif value.nbytes > _COPIED_BYTES:
+                key += kind, self.captured(value, value.dtype)
+            else:
+                key += kind, value.shape, value.dtype, kind is Array and x.weak
+                plain.append(value.copy("K") if value.ndim else value[()])
+
+    def _with_leaves(self, args: Any, numbers: bool) -> list[Any]:
         found = list(args)
         for i, x in enumerate(found):
-            kind = type(x)
-            if kind is not Array or x.scope is not scope:
-                if kind in BY_VALUE:
-                    key.append(x)
-                    continue
-                if isinstance(x, tuple | list):
-                    key += kind, len(x)
-                    found[i] = getattr(kind, "_make", kind)(self._keyed(x, key, given, scope, False))
-                    continue
-                if numbers and kind in _FLOATS and _may_change(x):
-                    x = found[i] = Array(self._leaf("number", np.array(x)), weak=kind is float)
-                elif (kind is Array and x.scope is ENDED) or (
-                    kind is np.ndarray and (scope.eager or x.dtype.kind == "f")
-                ):
-                    x = found[i] = as_array(x)
-                    x.shared = True
-                elif not isinstance(x, Operand):
-                    key.append(key_of(x))
-                    continue
-                elif (node := x._read()) and kind is not Array:
-                    key += kind, node
-                    given.append(x)
-                    continue
-            key += x.node, x.weak, x.shared, x.aliases and x.aliases.step
-            given.append(x)
+            if isinstance(x, tuple | list):
+                found[i] = getattr(type(x), "_make", type(x))(self._with_leaves(x, False))
+            elif (value := _leaf_value(x, current(), numbers)) is not None:
+                is_number = type(x) in _FLOATS
+                node = self._leaf("number", value) if is_number else self.captured(value, value.dtype)
+                found[i] = Array(node, is_weak(x), shared=not is_number)
         return found
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], original: Any = None) -> Any:
         if building.recorder is None:
             return self._watched(function, args, kwargs, building.line)
-        if active.overrides:  # whose rules are the user's own objects
-            return function(*args, **kwargs)
         if active.nans:
             self._position = {}
             return super().call(function, args, kwargs, original)
-        frame, scope = sys._getframe(2), current()
-        while in_library(frame) and frame.f_back:
+        frame = sys._getframe(2)
+        while IN_LIBRARY[frame.f_globals.get("__name__")] and frame.f_back:
             frame = frame.f_back
-        key = [function, frame.f_code.co_filename, frame.f_code.co_firstlineno, frame.f_lasti, building.line]
-        key += scope.eager, active.as_written, active.transposing
-        given: list[Operand] = []
+        code, numbers = frame.f_code, type(original) is np.ufunc and original is not np.power
+        key = [function, code.co_filename, code.co_firstlineno, frame.f_lasti, building.line]
+        key += active.as_written, active.transposing, active.overrides
+        given, plain = list[Any](), list[Value]()
         try:
-            args = self._keyed(args, key, given, scope, type(original) is np.ufunc and original is not np.power)
+            self._add_to_key(args, key, given, plain, numbers)
             if kwargs:
-                key += kwargs
-                kwargs = dict(zip(kwargs, self._keyed(kwargs.values(), key, given, scope, False)))
+                self._add_to_key(kwargs.items(), key, given, plain, False)
         except NoKey:
             return function(*args, **kwargs)
-        if (step := self._position.get(tuple(key))) is None:
-            return self._recorded(function, args, kwargs, tuple(key), given)
-        (remake, tables, checks), self._position = step
-        if tables:
-            self.values.update(tables)
+        if (step := self._position.get(whole := tuple(key))) is None:
+            return self._recorded(function, args, kwargs, whole, given, numbers)
+        (remake, leaves, tables, checks), self._position = step
+        if leaves or tables:
+            self.values.update(zip(leaves, plain + tables))
         for node in checks:
             require(node)
         return remake(given)
@@ -171,30 +176,29 @@ class EagerTrace(Trace):
         (history.impure.discard if effects == self.effects else history.impure.add)((function, line))
         return result
 
-    def _recorded(
-        self, function: Any, args: Any, kwargs: Mapping[str, Any], key: Hashable, given: list[Operand]
-    ) -> Any:
+    def _recorded(self, function: Any, args: Any, kwargs: Any, key: Hashable, given: list[Any], numbers: bool) -> Any:
         """Runs a call that is new at this place. One with an effect runs every time, and its parts are the steps."""
-        scope, outer, line = current(), (building.recorder, building.line), building.line or user_line()
-        if (function, line) in history.impure:
-            building.line = line
-            try:
-                return self._watched(function, args, kwargs, line)
-            finally:
-                building.line = outer[1]
+        scope, recorder, outer = current(), building.recorder, building.line
         position, effects, start, earlier = self._position, self.effects, next_number(), len(scope.checks)
-        building.recorder, building.line, self._position, self._tables = None, line, {}, []
+        building.line = line = outer or user_line()
+        is_step = (function, line) not in history.impure
+        if is_step:
+            building.recorder, self._position, self._leaves = None, {}, []
         try:
+            args, kwargs = self._with_leaves(args, numbers), dict(self._with_leaves(kwargs.items(), False))
+            count = len(self._leaves)
             result = self._watched(function, args, kwargs, line)
         finally:
-            building.recorder, building.line = outer
+            building.recorder, building.line = recorder, outer
             checks, scope.checks[earlier:] = scope.checks[earlier:], []
-        try:
-            if effects == self.effects:
-                step, self._position = (_remaker(result, given, {}), self._tables, checks), position
-                self._extend(key, step, next_number() - start + sum(x.nbytes for _, x in self._tables) // BYTES_A_NODE)
-        except NoKey:
-            history.impure.add((function, line))
+        if is_step and effects == self.effects:
+            try:
+                remake, tables = _remaker(result, given, {}), [self.values[x] for x in self._leaves[count:]]
+            except NoKey:
+                history.impure.add((function, line))
+            else:
+                self._position, size = position, sum(x.nbytes for x in tables) // BYTES_A_NODE
+                self._extend(key, (remake, self._leaves, tables, checks), next_number() - start + size)
         for node in checks:
             require(node)
         return result
@@ -206,7 +210,7 @@ class EagerTrace(Trace):
             return Evaluation(roots, keep, self.values)(self.values)
         key, position = (keep, *roots), self._position
         evaluation = self._step(key, Evaluation, roots, keep, self.values)
-        if not all(map(self.values.__contains__, evaluation.inputs)):  # two tapes took turns on the same path
+        if not evaluation.can_start_from(self.values):  # two tapes took turns on the same path
             position[key] = (evaluation := Evaluation(roots, keep, self.values)), self._position
         return evaluation(self.values)
 
@@ -220,9 +224,18 @@ class EagerTrace(Trace):
             self._position, self.values, self.captures, self.rules, self.variables = state
 
 
-def _may_change(number: float) -> bool:
-    """Rewrites look for constants such as 1 and 0.5. Any other float is data, so a new one needs no new nodes."""
-    return math.isfinite(number) and not (abs(number) <= 16 and 2 * number == int(2 * number))
+def _leaf_value(x: Any, scope: Scope, numbers: bool) -> Value | None:
+    """The value of an argument that may differ from call to call with no need for new nodes.
+
+    With `numbers` a float is one, unless it is a constant that rewrites look for, such as 1 or 0.5. In a body there
+    are no values, so integer arrays, which may decide a shape, stay plain.
+    """
+    kind = type(x)
+    if kind in _FLOATS:
+        return np.array(x) if numbers and math.isfinite(x) and (abs(x) > 16 or 2 * x != int(2 * x)) else None
+    if kind is Array:
+        return x.value if x.scope is ENDED else None
+    return x if kind is np.ndarray and x.dtype in (_DTYPES if scope.eager else _FLOAT_DTYPES) else None
 
 
 def eager_trace() -> EagerTrace:

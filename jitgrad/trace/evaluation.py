@@ -15,6 +15,7 @@ Runner = Callable[..., Sequence[Value]]
 # The work in NumPy that makes it worth compiling, for any evaluation and for each of its nodes. An operation takes
 # about a nanosecond. Counting work, and not time, makes every run of a script compile at the same call.
 HOT, HOT_A_NODE = 2e8, 1e6
+FEWEST_COMPILED = 8  # small nodes; fewer take no longer than a native call does
 
 
 class Evaluation:
@@ -25,31 +26,37 @@ class Evaluation:
 
     def __init__(self, roots: Sequence[Node], keep: bool, values: dict[Node, Value]) -> None:
         self._roots, self._keep = list(map(computed, roots)), keep
-        self._nodes, self.inputs = needed(roots, values)
-        history.shared.update(self.inputs)
-        self._runs, self._hot = 0, 0
-        self._prepare([x for x in self._nodes if keep and x.inputs and not x.primitive.view])
+        self._nodes, self._inputs = needed(roots, values)
+        history.shared.update(self._inputs)
+        self._plan = Plan(self._nodes, roots)
+        self._native: Runner | None = None
+        self._kept = {x: None for x in self._nodes if x.inputs and not x.primitive.view} if keep else {}
+        self._runs = self._hot = 0
 
-    def _prepare(self, kept: list[Node]) -> None:
-        self._outputs = self._roots + kept
-        self._run: Runner = Plan(self.inputs, self._outputs)
-
-    def _repeated(self) -> None:
-        """By now it is known which values are needed later, so no others are kept."""
-        self._prepare([x for x in self._outputs[len(self._roots) :] if x in history.shared])
+    def _promote(self) -> None:
+        if self._hot:
+            self._native = Evaluation.compiler(self._inputs, [*self._roots, *self._kept])
+            return
+        # By the second run it is known which values are needed later, so no others are kept.
+        self._kept = {x: None for x in self._kept if x in history.shared and x not in self._roots}
         nodes = [x for x in self._nodes if x.inputs]
-        cost = sum(x.primitive.cost(x) + CALL_COST for x in nodes)
-        self._hot = max(2, int((HOT + HOT_A_NODE * len(nodes)) / cost)) if nodes else 0
+        cost = sum([x.primitive.cost(x) + CALL_COST for x in nodes])
+        self._hot = max(2, int((HOT + HOT_A_NODE * len(nodes)) / cost)) if len(nodes) > FEWEST_COMPILED or cost > HOT_A_NODE else -1
 
+    @np.errstate(all="ignore")  # a branch that `where` discards may hold anything
     def __call__(self, values: dict[Node, Value]) -> Sequence[Value]:
         """The values of the roots. If they are to be kept, they join `values`, with others that may be needed."""
-        if self._runs == 1:
-            self._repeated()
-        elif self._runs == self._hot > 0:
-            self._run = Evaluation.compiler(self.inputs, self._outputs) or self._run
+        if self._runs == (self._hot or 1):
+            self._promote()
         self._runs += 1
-        with np.errstate(all="ignore"):  # a branch that `where` discards may hold anything
-            results = self._run(*map(values.__getitem__, self.inputs))
+        if self._native:
+            results = self._native(*map(values.__getitem__, self._inputs))
+        else:
+            found = self._plan.run({x: values[x] for x in self._inputs}, self._kept)
+            results = list(map(found.__getitem__, [*self._roots, *self._kept]))
         if self._keep:
-            values.update(zip(self._outputs, results))
+            values.update(zip([*self._roots, *self._kept], results))
         return results[: len(self._roots)]
+
+    def can_start_from(self, values: dict[Node, Value]) -> bool:
+        return all(map(values.__contains__, self._inputs))

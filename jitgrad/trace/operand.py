@@ -42,7 +42,7 @@ def dispatch(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     for x in args:
         if FOREIGN[type(x)]:
             return mixed(original, args, kwargs)
-    if active.scope is None:
+    if (scope := active.scope) is None:
         args, kwargs = replacing((args, kwargs), Operand, _read_only)
         return original(*args, **kwargs)
     function = FUNCTIONS.get(original)
@@ -53,13 +53,11 @@ def dispatch(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     try:
         if active.overrides is not None:
             return active.overrides(original, function, args, kwargs)
-        return active.scope.trace.call(function, args, kwargs, original)
+        return scope.trace.call(function, args, kwargs, original)
     except Exception as failure:
         if isinstance(failure, TypeError) and (refusal := mismatched(original, function, args, kwargs)):
             raise refusal from None
-        if (
-            active.scope and active.scope.trace.arrays is not None
-        ):  # in a tape's block, no call of ours encloses this one
+        if scope.trace.arrays is not None:  # in a tape's block, no call of ours encloses this one
             trim(failure)
         raise
 
@@ -106,8 +104,8 @@ _CHANGING = frozenset({np.copyto, np.fill_diagonal, np.put, np.put_along_axis})
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
         result = dispatch(ufunc, operands[::-1] if reflected else operands, BY_OPERATOR)
-        if hasattr(result, "weak") and result.dtype == np.float64:
-            result.weak = all(map(is_weak, operands))
+        if is_weak(operands[0]) and isinstance(result, Operand) and result.dtype == np.float64:
+            result.weak = is_weak(operands[-1])
         return result
 
     return method
@@ -133,6 +131,7 @@ class Operand:
     """What traced arrays and Variables share: NumPy's operators and methods."""
 
     __slots__ = ()
+    weak = False  # whether it stands for a Python float, which takes the precision of whatever it meets
     __array_priority__ = __pandas_priority__ = 5000
 
     @property
@@ -304,7 +303,7 @@ explain_absence(Operand, ABSENT, stands_for=np.ndarray)
 
 
 def is_weak(x: Any) -> bool:
-    return type(x) in (bool, int, float) or (isinstance(x, Operand) and getattr(x, "weak", False))
+    return x.weak if isinstance(x, Operand) else type(x) in (bool, int, float)
 
 
 def replacing(nest: Any, kind: type, replace: Callable[[Any], Any]) -> Any:

@@ -27,6 +27,9 @@ class Matmul(Primitive):
         a, b = node.inputs
         return [build.matmul(dy, matrix_transpose(b)), build.matmul(matrix_transpose(a), dy)]
 
+    def risk(self, node: Node) -> Risk:
+        return Risk.PRODUCT
+
     def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
         """The rows of the left side, and the columns of the right, that give a selected element."""
         axes = len(node.shape) - 1, len(node.shape) - 2

@@ -38,7 +38,7 @@ class Place(Primitive):
     update = moves = True
 
     def evaluate(self, base: np.ndarray, piece: np.ndarray, window: Window, add: bool) -> np.ndarray:
-        result, key = base.copy(), slices(window)
+        result, key = np.array(base, order="C"), slices(window)
         result[key] = base[key] + piece if add else piece
         return result
 
