@@ -16,8 +16,7 @@ from jitgrad.graph.body import Body, Nodes, substituted
 from jitgrad.graph.masks import Mask
 from jitgrad.graph.node import Node, ancestors, building
 from jitgrad.graph.origin import BACKWARD, in_phase
-from jitgrad.graph.primitive import PRIMITIVES, Risk
-from jitgrad.graph.sizes import Shape
+from jitgrad.graph.primitive import PRIMITIVES, Output, Risk
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.scope import Scope, Trace, active, entered, now, replayed, setting
 
@@ -127,22 +126,26 @@ class _Template(NamedTuple):
 
 
 @functools.lru_cache(maxsize=4096)
-def _template(op: str, options: tuple[Any, ...], shape: Shape, dtypes: tuple[np.dtype, ...], wanted: tuple[bool, ...]) -> _Template:
+def _template(
+    op: str, options: tuple[tuple[str, Hashable], ...], outputs: tuple[Output, ...], wanted: tuple[bool, ...]
+) -> _Template:
     derivative = PRIMITIVES[op].derivative
     assert derivative
     with entered(Scope(Trace())), setting(building, recorder=None):
-        parameters = [Node("parameter", (), shape, dtype) for dtype in (dtypes[0], *dtypes)]
-        results = zip(derivative(*map(Array, parameters), **dict(options)), dtypes[1:], wanted, strict=True)
-        parts = [Gradient.of(lift(x, dtype)) if needed and x is not None else None for x, dtype, needed in results]
-    nodes = ancestors([x for part in parts if part for x in (part.value, part.mask) if x], lambda x: x.op != "parameter")
+        parameters = [Node("parameter", (), *output) for output in (outputs[0], *outputs)]
+        results = zip(derivative(*map(Array, parameters), **dict(options)), parameters[2:], wanted, strict=True)
+        parts = [Gradient.of(lift(y, x.dtype)) if needed and y is not None else None for y, x, needed in results]
+    nodes = ancestors(
+        [x for part in parts if part for x in (part.value, part.mask) if x], lambda x: x.op != "parameter"
+    )
     literals = {x: x for x in nodes if build.viewed(x).primitive.generated}
     return _Template(parameters, literals, [x for x in nodes if x not in literals], parts)
 
 
 def _elementwise_step(node: Node, dy: Gradient, operands: Nodes, risks: Sequence[Risk]) -> list[Gradient | None]:
     """What lies outside the mask is never looked at, so it need not be zeroed on the way."""
-    dtypes = (node.dtype, *[x.dtype for x in operands])
-    rule = _template(node.op, tuple(node.attributes.items()), node.shape, dtypes, tuple(map(bool, risks)))
+    outputs = build.outputs_like((node, *operands))
+    rule = _template(node.op, tuple(node.attributes.items()), outputs, tuple(map(bool, risks)))
     found = substituted(rule.nodes, rule.literals | dict(zip(rule.parameters, (dy.value, node, *operands))))
     parts: list[Gradient | None] = []
     for part, mask in zip(rule.parts, node.primitive.mask(node, dy.mask, risks)):

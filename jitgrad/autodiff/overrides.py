@@ -18,7 +18,7 @@ from jitgrad.graph.primitive import Rule
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.inputs import flatten, is_array
 from jitgrad.trace.operand import FUNCTIONS, SPECIAL_UFUNCS, Function
-from jitgrad.trace.scope import active, overriding
+from jitgrad.trace.scope import active, current, overriding
 from jitgrad.trace.stable import NAMED
 
 _SYNONYMS = {"amax": "max", "amin": "min", "around": "round", "expit": "sigmoid", "log_expit": "log_sigmoid"}
@@ -71,7 +71,7 @@ class Overrides:
         if op is np.dot and name not in self.rules and all(np.ndim(x) in (1, 2) for x in args):
             name = "matmul"
         with overriding(None):  # how an op is made of others is no concern of the user's
-            output = function(*args, **kwargs)
+            output = current().trace.call(function, args, kwargs, op)
         if name not in self.rules:
             return output
         results, structure = flatten(output)

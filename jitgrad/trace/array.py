@@ -56,7 +56,9 @@ class Array(Operand):
         if self.scope is ENDED:
             return self.value
         trace: Any = self.scope.trace
-        return np.asarray(trace.evaluate([self.node])[0]) if self.scope.eager and self.scope.open else _Unknown(self.node)
+        return (
+            np.asarray(trace.evaluate([self.node])[0]) if self.scope.eager and self.scope.open else _Unknown(self.node)
+        )
 
     def __repr__(self) -> str:
         return repr(self._value())

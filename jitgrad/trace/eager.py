@@ -6,6 +6,7 @@ same place is replayed: so are a backward pass, and the plan that computes the v
 
 import functools
 import math
+import operator
 import sys
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import Line, IN_LIBRARY, Refusals, user_line
+from jitgrad.errors import IN_LIBRARY, Line, Refusals, user_line
 from jitgrad.errors.tracebacks import trim
 from jitgrad.graph.evaluate import Value, computed
 from jitgrad.graph.node import Node, building, new_node, next_number
@@ -31,6 +32,8 @@ Remake = Callable[[list[Operand]], Any]  # a call's result, from the arrays amon
 
 _COPIED_BYTES = 64 << 10  # a larger array is first compared with the copy from its last use
 _FLOATS = frozenset({float, np.float32, np.float64})
+# A float is data to a ufunc, and an option to any other function, except to these. An exponent decides the nodes.
+_OTHERWISE = frozenset({np.power, np.where, np.clip, np.full, np.full_like, operator.setitem})
 _FLOAT_DTYPES = frozenset(map(np.dtype, "fd"))
 _DTYPES = _FLOAT_DTYPES | frozenset(map(np.dtype, "?bBhHiIlLqQ"))
 
@@ -150,7 +153,7 @@ class EagerTrace(Trace):
         frame = sys._getframe(2)
         while IN_LIBRARY[frame.f_globals.get("__name__")] and frame.f_back:
             frame = frame.f_back
-        code, numbers = frame.f_code, type(original) is np.ufunc and original is not np.power
+        code, numbers = frame.f_code, (type(original) is np.ufunc) != (original in _OTHERWISE)
         key = [function, code.co_filename, code.co_firstlineno, frame.f_lasti, building.line]
         key += active.as_written, active.transposing, active.overrides
         given, plain = list[Any](), list[Value]()

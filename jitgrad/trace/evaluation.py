@@ -41,7 +41,8 @@ class Evaluation:
         self._kept = {x: None for x in self._kept if x in history.shared and x not in self._roots}
         nodes = [x for x in self._nodes if x.inputs]
         cost = sum([x.primitive.cost(x) + CALL_COST for x in nodes])
-        self._hot = max(2, int((HOT + HOT_A_NODE * len(nodes)) / cost)) if len(nodes) > FEWEST_COMPILED or cost > HOT_A_NODE else -1
+        is_small = len(nodes) <= FEWEST_COMPILED and cost < HOT_A_NODE
+        self._hot = -1 if is_small else max(2, int((HOT + HOT_A_NODE * len(nodes)) / cost))
 
     @np.errstate(all="ignore")  # a branch that `where` discards may hold anything
     def __call__(self, values: dict[Node, Value]) -> Sequence[Value]:

@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 import pytest
 from oracles import assert_same, normal, raises_here
@@ -92,3 +94,54 @@ def test_a_gradient_for_something_from_outside_is_an_error(transform):
 def test_a_backward_function_that_does_not_fit_is_an_error(transform, function, kind, message):
     with raises_here(kind, message):
         transform(jg.grad(lambda x: jg.custom_gradient(function)(x, [x, x]).sum()))(np.ones(2))
+
+
+@jg.custom_gradient
+def outside_backward(x):
+    return np.exp(x.numpy()), lambda dy: dy.numpy() * np.exp(x.numpy())
+
+
+@jg.custom_gradient
+def outside_forward(x):
+    y = np.exp(x.numpy())
+    return y, lambda dy: dy * y
+
+
+@jg.custom_gradient
+def outside_number(x):
+    y = math.exp(x.numpy().sum())
+    return y + 0 * x, lambda dy: dy * y
+
+
+@jg.custom_gradient
+def outside_value_only(x):
+    return np.exp(x.numpy()), lambda dy: dy * outside_value_only(x)
+
+
+@pytest.mark.parametrize("function", [outside_backward, outside_forward, outside_number])
+@pytest.mark.parametrize("x", [np.zeros(1), np.full(1, 0.3)])
+def test_a_gradient_from_plain_values_refuses_higher_derivatives(function, x):
+    assert_same(jg.grad(lambda x: function(x).sum())(x), np.exp(x))
+    with raises_here(jg.TraceError, r"takes values with \.numpy\(\)"):
+        jg.hessian(lambda x: function(x).sum())(x)
+
+
+def test_forward_mode_refuses_a_gradient_that_takes_its_seed_as_a_plain_value():
+    x = normal(3)
+    with raises_here(jg.TraceError, r"\.numpy\(\)"):
+        jg.jvp(outside_backward, (x,), (x,))
+    with raises_here(jg.TraceError, r"\.numpy\(\)"):
+        jg.jacobian(lambda x: np.tile(outside_backward(x), 2))(x)
+    assert_same(jg.jvp(outside_forward, (x,), (x,))[1], x * np.exp(x))
+    assert_same(jg.jacobian(outside_forward)(x), np.diag(np.exp(x)))
+
+
+def test_a_gradient_on_traced_arrays_has_higher_derivatives_whatever_the_function_calls():
+    second = jg.grad(jg.grad(outside_value_only))
+    assert_same(second(np.float64(0.3)), np.exp(0.3))
+
+
+def test_forward_mode_refuses_a_gradient_that_is_piecewise_constant_in_its_seed():
+    signed = jg.custom_gradient(lambda x: (x, np.sign))
+    with raises_here(jg.TraceError, "not linear"):
+        jg.jvp(signed, (1.0,), (1.0,))

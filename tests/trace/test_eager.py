@@ -1,11 +1,17 @@
-"""Eager code has shorter ways than compiled code, forward and backward. They must give the same answers."""
+"""Eager code replays what it has recorded, and compiles what it repeats. Neither may change an answer."""
+
+import asyncio
+import gc
+import weakref
 
 import numpy as np
 import pytest
-from oracles import assert_same, normal
+from oracles import assert_same, normal, raises_here
 
 import jitgrad as jg
 from jitgrad import nn
+from jitgrad.graph import node
+from jitgrad.trace import evaluation, history
 
 CASES = [
     lambda x, w: np.sum(100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2),
@@ -22,3 +28,179 @@ CASES = [
 def test_eager_gradients_are_those_of_compiled_code(loss, rows, dtype):
     both, args = jg.value_and_grad(loss, (0, 1)), (normal(rows, 3, dtype=dtype), normal(3, 3, dtype=dtype))
     assert_same(both(*args), jg.jit(both, "numpy")(*args), 3000 * np.finfo(dtype).eps)
+
+
+def written_in_place(x, t):
+    y = x * t
+    y[0] = t
+    y[1:] += np.sin(y[:-1])
+    return (y.T @ y).sum()
+
+
+@jg.custom_gradient
+def scaled_back(x, *, by):
+    return x, lambda dy: dy * by
+
+
+def overridden(x, t):
+    with jg.gradient_override_map({"sign": straight}):
+        return (np.sign(x * t) * x).sum()
+
+
+def straight(dy, y, x):
+    return (dy,)
+
+
+WEIGHT = jg.Variable(normal(3, 3))
+PROGRAMS = {
+    "floats": lambda x, t: (np.tanh(x * t + 0.5) / (t + 3) - np.float64(t) * x).sum() ** t,
+    "plain arrays": lambda x, t: (x[np.argsort(np.cos([t, 2 * t, 5 * t]))] * np.full(3, t)).sum(),
+    "a layer and a Variable": lambda x, t: nn.cross_entropy(nn.relu(x * t @ WEIGHT.T), np.arange(3) * int(3 * t) % 3),
+    "writes": written_in_place,
+    "a loop": lambda x, t: jg.scan(lambda c, row: (np.sin(c * row + t), None), x[0], x)[0].sum(),
+    "a branch": lambda x, t: jg.cond(x[0, 0] > 0, lambda: x * t, lambda: x @ x).sum(),
+    "vmap": lambda x, t: jg.vmap(lambda row: np.linalg.norm(row * t))(x).sum(),
+    "a hessian": lambda x, t: jg.hessian(lambda row: np.sin(row * t).prod())(x[0]).sum(),
+    "a checkpoint": lambda x, t: jg.checkpoint(lambda y: np.tanh(y @ y * t))(x).sum(),
+    "a solve": lambda x, t: np.linalg.solve(x + 9 * t * np.eye(3), x[0]).sum(),
+    "a custom gradient": lambda x, t: np.sin(scaled_back(np.exp(x)[1:], by=t)).sum(),
+    "an override": overridden,
+}
+
+
+def by_tape(loss):
+    def both(x, t):
+        with jg.GradientTape() as tape:
+            x = tape.watch(x)
+            y = loss(x, t)
+        return y.numpy()[()], tape.gradient(y, x)
+
+    return both
+
+
+def assert_every_call_is_right(differentiate, loss):
+    for call in range(6):
+        x, t = abs(normal(3, 3, seed=call)) * np.array([(-1) ** call, 1, 1]), 0.3 + call / 7
+        WEIGHT.assign(normal(3, 3, seed=call + 9))
+        expected = jg.jit(lambda x, t=t: jg.value_and_grad(loss)(x, t), "numpy")(x)
+        assert_same(differentiate(x, t), expected, 1e-12)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("way", [jg.value_and_grad, by_tape])
+def test_each_call_has_its_own_values(way, name):
+    assert_every_call_is_right(way(PROGRAMS[name]), PROGRAMS[name])
+
+
+@pytest.mark.parametrize("name", ["a layer and a Variable", "a loop", "a solve", "a custom gradient"])
+@pytest.mark.parametrize("way", [jg.value_and_grad, by_tape])
+def test_code_that_is_repeated_runs_natively(monkeypatch, way, name):
+    compiled, compiler = [], evaluation.Evaluation.compiler
+    monkeypatch.setattr(
+        evaluation.Evaluation, "compiler", lambda *graph: compiled.append(compiler(*graph)) or compiled[-1]
+    )
+    monkeypatch.setattr(history.history, "root", {})
+    for limit in ("HOT", "HOT_A_NODE"):
+        monkeypatch.setattr(evaluation, limit, 1)
+    assert_every_call_is_right(way(PROGRAMS[name]), PROGRAMS[name])
+    assert compiled and all(compiled)
+
+
+@pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - {"floats"}))
+def test_a_call_that_repeats_its_steps_makes_no_nodes(name):
+    gradient, x = jg.grad(PROGRAMS[name]), normal(3, 3)
+    for call in range(6):
+        start = node.next_number()
+        gradient(x + call / 1000, 0.31 + call / 1000)
+    assert node.next_number() - start < 30
+
+
+def test_python_takes_its_own_way_on_every_call():
+    def loss(x):
+        for _ in range(5):
+            x = x * x if x < 1 else x / 3
+        return x
+
+    for x in np.random.default_rng(0).uniform(0.5, 20, 40).tolist():
+        assert jg.grad(loss)(x) == pytest.approx((loss(x + 1e-7) - loss(x - 1e-7)) / 2e-7, 1e-5)
+
+
+def test_a_view_that_is_replayed_still_shares_its_memory():
+    def loss(x):
+        y = x * 2
+        row, turned = y[0], y.T
+        row *= 3
+        return (turned * np.arange(2.0)[:, None]).sum()
+
+    for _ in range(4):
+        assert_same(jg.grad(loss)(np.ones((2, 2))), np.array([[0.0, 6], [0, 2]]))
+
+
+def test_a_check_that_is_replayed_still_fails_at_its_line():
+    def loss(x, index):
+        return x[index].sum()
+
+    for _ in range(3):
+        jg.grad(loss)(np.ones(3), np.array([2]))
+    with raises_here(IndexError, "index 7 is out of bounds"):
+        jg.grad(loss)(np.ones(3), np.array([7]))
+
+
+def test_a_result_is_the_callers_own():
+    gradient = jg.grad(lambda x, y: (x + y).sum() + jg.cond(True, lambda: x, lambda: y).sum(), (0, 1))
+    for _ in range(3):
+        first, second = gradient(np.ones(2), np.ones(2))
+        assert_same((first, second), (np.full(2, 2.0), np.ones(2)))
+        first[:], second[:] = 7, 8
+
+
+def test_tapes_that_take_turns_on_the_same_steps_keep_their_own_values():
+    def recorded(value):
+        with jg.GradientTape() as tape:
+            x = tape.watch(np.full(2, value))
+            y = np.sin(np.exp(x)).sum()
+        return tape, y, x
+
+    for value, (tape, y, x) in enumerate([recorded(float(value)) for value in range(4)]):
+        assert_same(tape.gradient(y, x), np.full(2, np.cos(np.exp(value)) * np.exp(value)))
+
+
+def test_the_history_holds_no_variable_or_array_of_the_users():
+    weight, data = jg.Variable(np.ones((200, 200))), np.ones((200, 200))
+    for _ in range(3):
+        jg.grad(lambda weight, data: scaled_back(weight.T @ data, by=data).sum())(weight, data)
+    references = weakref.ref(weight), weakref.ref(data)
+    del weight, data
+    gc.collect()
+    assert [reference() for reference in references] == [None, None]
+
+
+def test_the_history_is_bounded(monkeypatch):
+    monkeypatch.setattr(history, "SPARE_NODES", 500)
+    history.history.__init__()
+    for length in range(1, 400):
+        jg.grad(lambda x: np.sin(x).sum())(np.ones(length))
+        assert history.history.size < 1000
+
+
+def test_a_pullback_that_is_called_again_and_again_does_not_grow():
+    pull = jg.vjp(np.sin, np.zeros(3))[1]
+    sizes = [(pull(np.full(3, float(i)))[0][0], history.history.size) for i in range(5)]
+    assert sizes[2:] == [(i, sizes[1][1]) for i in range(2, 5)]
+
+
+def test_tasks_that_await_inside_their_tapes_get_a_worded_error():
+    async def task():
+        with jg.GradientTape() as tape:
+            x = tape.watch(2.0)
+            await asyncio.sleep(0)
+            y = x * x
+        return tape.gradient(y, x)
+
+    async def both():
+        return await asyncio.gather(task(), task(), return_exceptions=True)
+
+    first, second = asyncio.run(both())
+    assert first == 4
+    assert isinstance(second, jg.TraceError) and "await" in str(second)
+    assert jg.grad(np.square)(3.0) == 6
