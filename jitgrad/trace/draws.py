@@ -98,7 +98,9 @@ class Draws:
         self.unseeded: Line | None = None
 
     def _state(self) -> tuple[Any, ...]:
-        return random.getstate(), pickle.dumps([np.random.get_state(legacy=False), self._generators])
+        shared = np.random.get_state(legacy=False)
+        own = [x.tobytes() if type(x) is np.ndarray else x for x in shared.pop("state").values()]
+        return random.getstate(), shared, own, self._generators and pickle.dumps(self._generators)
 
     def __enter__(self) -> Self:
         _wrappers.acquire()
