@@ -13,17 +13,15 @@ from typing import Any, Self
 
 import numpy as np
 
-from jitgrad.autodiff.transforms import require_floating, scalar_loss, source_gradients
+from jitgrad.autodiff.transforms import as_sources, require_floating, scalar_loss, source_gradients
 from jitgrad.errors import Refusals, TraceError, error
 from jitgrad.errors.tracebacks import trimmed
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe, new_node
-from jitgrad.interop import like
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.eager import EagerTrace, settled
-from jitgrad.trace.holder import Holder, with_parameters
+from jitgrad.trace.holder import with_parameters
 from jitgrad.trace.inputs import flatten, subscripts
-from jitgrad.trace.operand import is_weak
 from jitgrad.trace.scope import ENDED, Reads, Scope, active, current, entered, now
 from jitgrad.trace.variable import Variable
 
@@ -74,26 +72,22 @@ def _seed(target: Array, given: Any) -> Node:
     return seed
 
 
-def _listed(sources: Any) -> Any:
-    """An iterator, such as `model.parameters()`, stands for a list."""
-    return list(sources) if isinstance(sources, Iterator) else sources
-
-
-def _nodes(sources: Any, node_of: Callable[[Any, str], Node]) -> dict[Any, Node | None]:
-    """The node that stands for each source. `node_of(source, name)` gives it for one that is not a Variable."""
-    leaves, structure = flatten(with_parameters(sources))
+def _gradients(
+    y: Node, seed: Node, sources: Any, node_of: Callable[[Any], Node | None], advice: str, reads: Reads, oldest: int = 0
+) -> Any:
+    """`node_of` gives the node that stands for a source that is not a Variable, if there is one."""
+    leaves, structure = flatten(with_parameters(list(sources) if isinstance(sources, Iterator) else sources))
     nodes = {}
-    for path, x in zip(structure.paths(), leaves):
-        name = "source" + subscripts(path)
-        node = None if isinstance(x, Variable) else node_of(x, name)
-        require_floating(x, name)
+    for i, x in enumerate(leaves):
+        node = None if isinstance(x, Variable) else node_of(x)
+        if not (node or isinstance(x, Variable)) or x.dtype.kind != "f":
+            name = "source" + subscripts(structure.paths()[i])
+            if node or isinstance(x, Variable):
+                require_floating(x, name)
+            raise error(ValueError, advice.format(f"{name} ({_described(x)})"))
         nodes[x] = node
-    return nodes
-
-
-def _arranged(found: dict[Any, Array], sources: Any) -> Any:
-    leaves, structure = flatten(with_parameters(sources))
-    return structure.unflatten([Array(found[x].node) if x in found else Array(build.zeros(x)) for x in leaves])
+    found = source_gradients(y, seed, nodes, reads, oldest)
+    return structure.unflatten([Array(found[x].node if x in found else build.zeros(x)) for x in leaves])
 
 
 def _described(x: Any) -> str:
@@ -114,7 +108,7 @@ class GradientTape:
         self._spent = False
         self._reads: Reads = {}
         self._watched: dict[Array, Node] = {}
-        self._start, self._end = 0, math.inf  # the numbers of the nodes that it has recorded
+        self._start, self._end = -1, math.inf  # the numbers of the nodes that it has recorded
 
     def __enter__(self) -> Self:
         if self._block is not None:
@@ -123,7 +117,7 @@ class GradientTape:
             self._scope = active.scope or Scope(_TapeTrace())
         block = self._joined()
         block.__enter__()
-        self._start = self._start or now()
+        self._start = now() if self._start < 0 else self._start
         current().watchers.append(self._reads)
         self._block, self._end = block, math.inf
         return self
@@ -165,29 +159,19 @@ class GradientTape:
         """Returns `x`, an array or a nest, in a form whose uses are recorded: write `x = tape.watch(x)`."""
         if self._block is None:
             raise error(RuntimeError, "tape.watch() belongs inside the tape's `with` block")
-        if type(x) is np.ndarray:
-            return self._watch(x)
         leaves, structure = flatten(x)
-        return structure.unflatten([y if isinstance(y, Variable | Holder) else self._watch(y) for y in leaves])
+        sources = as_sources(leaves, "a watched value")
+        for leaf, source in zip(leaves, sources):
+            if isinstance(source, Array):
+                self._watched[source] = source.node
+            if isinstance(leaf, Array) and leaf.scope is source.scope:  # its own uses are recorded already
+                self._watched.setdefault(leaf, leaf.node)
+        return structure.unflatten(sources)
 
-    def _watch(self, x: Any) -> Array:
-        result = like(x, Array(build.marker("identity", lift(x)), weak=is_weak(x), shared=True))
-        require_floating(result, "a watched value")
-        self._watched[result] = result.node
-        if isinstance(x, Array) and x.scope is result.scope:  # its own uses are recorded already
-            self._watched.setdefault(x, x.node)
-        return result
-
-    def _recorded(self, x: Any) -> bool:
+    def _node_of(self, x: Any) -> Node | None:
         if not isinstance(x, Array) or x.scope is not self._scope:
-            return False
-        return x in self._watched or self._start <= x.node.number < self._end
-
-    def _node_of(self, x: Any, name: str) -> Node:
-        if not self._recorded(x):
-            advice = "write x = tape.watch(x) in the block, and compute from the result"
-            raise error(ValueError, f"the tape never watched {name} ({_described(x)}): {advice}")
-        return self._watched.get(x, x.node)
+            return None
+        return self._watched.get(x) or (x.node if self._start <= x.node.number < self._end else None)
 
     @trimmed
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:
@@ -196,15 +180,14 @@ class GradientTape:
         A source is a Variable, a Module, a watched array or an array computed in the block. With `output_gradients`,
         the target may have any shape, and the result is the gradient of `sum(target * output_gradients)`.
         """
-        sources = _listed(sources)
         outermost = active.scope is None
         with self._joined(rewinding=self.persistent):
-            nodes = _nodes(sources, self._node_of)
-            if not self._recorded(target):
+            if not self._node_of(target):
                 advice = "compute it inside the block, from Variables or the results of tape.watch"
                 raise error(ValueError, f"the tape did not record the target ({_described(target)}): {advice}")
             seed = _seed(target, output_gradients)
-            found = _arranged(source_gradients(target.node, seed, nodes, self._reads, self._start), sources)
+            advice = "the tape never watched {}: write x = tape.watch(x) in the block, and compute from the result"
+            found = _gradients(target.node, seed, sources, self._node_of, advice, self._reads, self._start)
             found = settled(found) if outermost else found
         self._spent = not self.persistent
         self._release()
@@ -219,13 +202,10 @@ def gradients(y: Any, xs: Any, output_gradients: Any = None) -> Any:
     if active.scope is None:
         raise error(TraceError, "jg.gradients works inside a traced function: outside, use jg.grad or a GradientTape")
 
-    def node_of(x: Any, name: str) -> Node:
-        if not isinstance(x, Array) or x.scope is ENDED:
-            advice = "pass it as an argument of the function, or make it a Variable"
-            raise error(ValueError, f"{name} ({_described(x)}) is not traced: {advice}")
-        return lift(x)
+    def node_of(x: Any) -> Node | None:
+        return lift(x) if isinstance(x, Array) and x.scope is not ENDED else None
 
-    xs = _listed(xs)
     target = Array(lift(y))
     reads = {(variable, node): node for node, variable in current().trace.variables.items()}
-    return _arranged(source_gradients(target.node, _seed(target, output_gradients), _nodes(xs, node_of), reads), xs)
+    advice = "{} is not traced: pass it as an argument of the function, or make it a Variable"
+    return _gradients(target.node, _seed(target, output_gradients), xs, node_of, advice, reads)

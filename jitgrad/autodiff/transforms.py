@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from jitgrad.autodiff.backward import pullback
 from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import error
@@ -13,7 +15,7 @@ from jitgrad.interop import like
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.eager import scoped
 from jitgrad.trace.holder import Holder, with_parameters
-from jitgrad.trace.inputs import flatten, is_array
+from jitgrad.trace.inputs import flatten, host_array, is_array
 from jitgrad.trace.operand import Operand, is_weak
 from jitgrad.trace.scope import Reads, active, current, watching
 from jitgrad.trace.variable import Variable
@@ -81,14 +83,19 @@ def _gradients(loss: Array, sources: Iterable[Any], reads: Reads) -> dict[Any, A
     return source_gradients(lift(loss), build.constant(1, loss.dtype), nodes, reads)
 
 
-def _source(leaf: Any, position: int) -> Operand | Holder:
-    """What stands for a leaf of a differentiated argument. A node of its own keeps nested gradients apart."""
-    if isinstance(leaf, Holder):
-        return leaf
-    if not isinstance(leaf, Variable):
-        leaf = like(leaf, Array(build.marker("identity", lift(leaf)), weak=is_weak(leaf), shared=True))
-    require_floating(leaf, f"argument {position}")
-    return leaf
+def _identities(*leaves: Any) -> list[Array]:
+    return [Array(build.marker("identity", lift(x)), is_weak(x), shared=True) for x in leaves]
+
+
+def as_sources(leaves: list[Any], name: str) -> list[Any]:
+    """What stands for each leaf that is differentiated. A node of its own keeps nested gradients apart."""
+    arrays = [host_array(x) if type(x) is list else x for x in leaves if not isinstance(x, (Variable, Holder))]
+    made = iter(current().trace.call(_identities, arrays, {}, np.asarray))
+    sources = [x if isinstance(x, (Variable, Holder)) else like(x, next(made)) for x in leaves]
+    for x, source in zip(leaves, sources):
+        if not isinstance(x, Holder):
+            require_floating(source, name)
+    return sources
 
 
 def with_sources(args: Sequence[Any], positions: Sequence[int]) -> list[Any]:
@@ -98,7 +105,7 @@ def with_sources(args: Sequence[Any], positions: Sequence[int]) -> list[Any]:
         if not -len(args) <= position < len(args):
             raise error(TypeError, f"argnums has {position}, but the call has {len(args)} positional arguments")
         leaves, structure = flatten(args[position])
-        arguments[position] = structure.unflatten([_source(leaf, position) for leaf in leaves])
+        arguments[position] = structure.unflatten(as_sources(leaves, f"argument {position}"))
     return arguments
 
 

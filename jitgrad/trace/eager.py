@@ -33,7 +33,8 @@ Remake = Callable[[list[Operand]], Any]  # a call's result, from the arrays amon
 _COPIED_BYTES = 64 << 10  # a larger array is first compared with the copy from its last use
 _FLOATS = frozenset({float, np.float32, np.float64})
 # A float is data to a ufunc, and an option to any other function, except to these. An exponent decides the nodes.
-_OTHERWISE = frozenset({np.power, np.where, np.clip, np.full, np.full_like, operator.setitem})
+_OTHERWISE = frozenset({np.power, np.asarray, np.where, np.clip, np.full, np.full_like, operator.setitem})
+_SEQUENCES = (tuple, list)
 _FLOAT_DTYPES = frozenset(map(np.dtype, "fd"))
 _DTYPES = _FLOAT_DTYPES | frozenset(map(np.dtype, "?bBhHiIlLqQ"))
 
@@ -110,15 +111,15 @@ class EagerTrace(Trace):
 
     def _add_to_key(self, args: Any, key: list[Any], given: list[Any], plain: list[Value], numbers: bool) -> None:
         """Traced arguments also go to `given`. Those that are to become leaves have their values go to `plain`."""
-        scope = current()
+        scope: Any = active.scope
         for x in args:
             kind = type(x)
             if kind is Array and x.scope is scope:
                 key += x.node, x.weak, x.shared, x.aliases and x.aliases.step
                 given.append(x)
-            elif kind in BY_VALUE:
-                key.append(x)
-            elif isinstance(x, tuple | list):
+            elif kind in BY_VALUE or kind is int:
+                key += kind, x
+            elif isinstance(x, _SEQUENCES):
                 key += kind, len(x)
                 self._add_to_key(x, key, given, plain, False)
             elif (value := _leaf_value(x, scope, numbers)) is None:
@@ -131,12 +132,12 @@ class EagerTrace(Trace):
                 key += kind, self.captured(value, value.dtype)
             else:
                 key += kind, value.shape, value.dtype, kind is Array and x.weak
-                plain.append(value.copy("K") if value.ndim else value[()])
+                plain.append(value.copy("K") if value.ndim else value if kind in _FLOATS else value[()])
 
     def _with_leaves(self, args: Any, numbers: bool) -> list[Any]:
         found = list(args)
         for i, x in enumerate(found):
-            if isinstance(x, tuple | list):
+            if isinstance(x, _SEQUENCES):
                 found[i] = getattr(type(x), "_make", type(x))(self._with_leaves(x, False))
             elif (value := _leaf_value(x, current(), numbers)) is not None:
                 is_number = type(x) in _FLOATS
@@ -156,7 +157,8 @@ class EagerTrace(Trace):
         code, numbers = frame.f_code, (type(original) is np.ufunc) != (original in _OTHERWISE)
         key = [function, code.co_filename, code.co_firstlineno, frame.f_lasti, building.line]
         key += active.as_written, active.transposing, active.overrides
-        given, plain = list[Any](), list[Value]()
+        given: list[Operand] = []
+        plain: list[Value] = []
         try:
             self._add_to_key(args, key, given, plain, numbers)
             if kwargs:
@@ -235,7 +237,11 @@ def _leaf_value(x: Any, scope: Scope, numbers: bool) -> Value | None:
     """
     kind = type(x)
     if kind in _FLOATS:
-        return np.array(x) if numbers and math.isfinite(x) and (abs(x) > 16 or 2 * x != int(2 * x)) else None
+        return (
+            (np.float64(x) if kind is float else x)
+            if numbers and math.isfinite(x) and (abs(x) > 16 or 2 * x != int(2 * x))
+            else None
+        )
     if kind is Array:
         return x.value if x.scope is ENDED else None
     return x if kind is np.ndarray and x.dtype in (_DTYPES if scope.eager else _FLOAT_DTYPES) else None

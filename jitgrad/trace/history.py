@@ -7,7 +7,8 @@ gets the very same nodes, at the cost of one look-up a call. Where it takes anot
 
 import functools
 import threading
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -50,18 +51,20 @@ class NoKey(Exception):
 def key_of(value: Any, strict: bool = True) -> Hashable:
     """What is equal only for values that no function can tell apart. Other objects go by identity, unless `strict`."""
     kind: Any = type(value)
-    if kind in BY_VALUE or isinstance(value, np.dtype):
+    if kind in BY_VALUE:
         return value
     if kind in _NUMBERS:
         return kind, value
-    if isinstance(value, float | np.generic):
+    if isinstance(value, (float, np.generic)):
         return kind, value.hex() if isinstance(value, float) else value.tobytes()
-    if isinstance(value, tuple | list):
+    if isinstance(value, (tuple, list)):
         return kind, *[key_of(x, strict) for x in value]
     if kind is slice or kind is range:
         return kind, key_of(value.start, strict), key_of(value.stop, strict), key_of(value.step, strict)
-    if isinstance(value, Mapping):
+    if kind is dict or kind is MappingProxyType:
         return kind, key_of(list(value.items()), strict)
+    if isinstance(value, np.dtype):
+        return np.dtype, value
     if strict:
         raise NoKey
     if kind is functools.partial:
