@@ -6,10 +6,9 @@ function and the layer that made the node. Nodes hand their lines on through eve
 
 import sys
 from dataclasses import replace
-from types import FrameType
 from typing import Any
 
-from jitgrad.errors import PACKAGE, Line, user_line
+from jitgrad.errors import IN_LIBRARY, PACKAGE, Line
 from jitgrad.graph.body import substituted
 from jitgrad.graph.node import Graph, Node, ancestors
 
@@ -66,12 +65,10 @@ def origin(known: dict[Any, Origin], op: str = "") -> Origin:
 
     `op` is the function that is being called. Nodes of one origin share one object, which `known` keeps.
     """
-    line, phase = user_line(), FORWARD
-    frame: FrameType | None = sys._getframe(1)
-    owning = None
-    users = line.file
-    while frame and (file := (code := frame.f_code).co_filename) != users:
-        if role := _roles[file][code.co_qualname]:
+    frame, phase, owning = sys._getframe(2), FORWARD, None
+    while IN_LIBRARY[frame.f_globals.get("__name__")] and frame.f_back:
+        code = frame.f_code
+        if role := _roles[code.co_filename][code.co_qualname]:
             if role == "function":
                 op = code.co_name
             elif role == "optimizer":
@@ -79,9 +76,9 @@ def origin(known: dict[Any, Origin], op: str = "") -> Origin:
             else:
                 owning = owning or frame
         frame = frame.f_back
-    layer = owning and owning.f_locals.get("self")
-    if (key := (line, op, id(layer), phase)) not in known:
-        known[key] = found = tuple.__new__(Origin, line)
+    layer, code = owning and owning.f_locals.get("self"), frame.f_code
+    if (key := (code.co_filename, code.co_firstlineno, frame.f_lasti, op, id(layer), phase)) not in known:
+        known[key] = found = tuple.__new__(Origin, (code.co_filename, frame.f_lineno))
         found.op, found.layer, found.phase = op, layer, phase
     return known[key]
 

@@ -9,11 +9,18 @@ import numpy as np
 
 from jitgrad.errors import error
 from jitgrad.graph.node import Shape, describe
+from jitgrad.trace.scope import entered
 from jitgrad.trace.variable import Variable
 
 
 def _kept(value: Any) -> Variable:
     return Variable(value, trainable=False)
+
+
+def _made_once(value: Any) -> Variable:
+    """State that its first use makes. A trace need not run again to see that later uses find it."""
+    with entered(None):
+        return _kept(value)
 
 
 def _stored(variable: Variable) -> np.ndarray:
@@ -54,7 +61,8 @@ class Counters:
 
     def _separate(self, variables: list[Variable], value: int) -> Variable:
         """Gives variables that share a counter, or have none, a new one."""
-        old, new = self._counters.get(variables[0]), _kept(float(value))
+        old = self._counters.get(variables[0])
+        new = (_made_once if old is None and not self._revise_on_growth else _kept)(float(value))
         if old is not None:
             self._sharers[old] -= len(variables)
         if old is not None or self._revise_on_growth:
@@ -165,7 +173,7 @@ class State:
         """The variable's slot of this name, which is made on first use."""
         slots = self._slots[variable]
         if name not in slots:
-            slots[name] = _kept(np.full(like.shape, initial, like.dtype))
+            slots[name] = _made_once(np.full(like.shape, initial, like.dtype))
         self._initial[slots[name]] = initial
         return slots[name]
 

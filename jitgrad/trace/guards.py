@@ -128,6 +128,12 @@ def _position(iterator: Any, depth: int = 4) -> Iterator[Any]:
                 yield from _position(inner, depth - 1)
 
 
+def _stored(own: Any, inherited: dict[str, Any], name: str) -> Any:
+    """`inspect.getattr_static`, which takes several times as long, given the attributes of the owner and its classes."""
+    found = inherited.get(name, _MISSING)
+    return own[name] if name in own and not hasattr(type(found), "__set__") else found
+
+
 def _is_record(owner: Any) -> bool:
     return hasattr(type(owner), "__dataclass_fields__") or type(owner).__name__ in ("SimpleNamespace", "Namespace")
 
@@ -152,6 +158,7 @@ class Reach:
         self._read: set[tuple[int, Any]] = set()
         self._objects: list[Any] = []
         self._defined: set[tuple[int, str]] = set()  # the methods that have been followed
+        self._kinds: dict[type, tuple[list[type], set[str], dict[str, Any]]] = {}
         self._pending = list(roots)
         known, done = None, 0
         while self._pending:
@@ -311,7 +318,7 @@ class Reach:
     def _named(self, owner: Any, kind: type, own: Any, classes: list[type]) -> set[str]:
         """The attributes that code may read, by name or by reflection. `classes` are those not of a library."""
         ours = [_package(base.__module__) == "jitgrad" for base in classes]
-        present = {name for space in (own, *map(vars, classes)) for name in space}
+        present = self._kinds[kind][1].union(own)
         named = present & self._names
         if any(ours):
             named |= present & self._our_names
@@ -319,7 +326,7 @@ class Reach:
             named |= present & _OPERATORS
         if owner is kind:
             named |= present & {"__init__", "__post_init__"}
-        if isinstance(owner, _WRAPPERS) or any("__getattr__" in vars(base) for base in kind.__mro__):
+        if isinstance(owner, _WRAPPERS) or "__getattr__" in self._kinds[kind][2]:
             named.update(own)
         if isinstance(owner, Holder) or not (any(ours) or isinstance(owner, _DEFINITIONS)):
             named |= self._unnamed(owner, own, classes)
@@ -334,12 +341,16 @@ class Reach:
         if owner is kind and _is_library(kind):
             return
         own = getattr(owner, "__dict__", {})
-        classes = [base for base in kind.__mro__ if not _is_library(base)]
+        if kind not in self._kinds:  # its classes that are not of a library, their names, and all that it inherits
+            classes = [base for base in kind.__mro__ if not _is_library(base)]
+            inherited = {name: x for base in reversed(kind.__mro__) for name, x in vars(base).items()}
+            self._kinds[kind] = classes, {name for base in classes for name in vars(base)}, inherited
+        classes, _, inherited = self._kinds[kind]
         unnamed = set(owner._guarded()) if isinstance(owner, Holder) else set()
         for name in self._named(owner, kind, own, classes) | unnamed:
             if (id(owner), name) in self._read or name in ("__dict__", "__weakref__", "__doc__"):
                 continue
-            found = inspect.getattr_static(owner, name, _MISSING)
+            found = _stored({} if owner is kind else own, inherited, name)
             if isinstance(found, types.MemberDescriptorType) and owner is not kind:
                 found = getattr(owner, name, _MISSING)
             if found is _MISSING or (hasattr(type(found), "__get__") and (owner is kind or name not in own)):
