@@ -9,6 +9,8 @@ import numpy as np
 
 from jitgrad.autodiff import determinants  # noqa: F401
 from jitgrad.autodiff.rules import gradient_of
+from jitgrad.graph import masks
+from jitgrad.trace.array import Array
 from jitgrad.trace.functions import linalg
 from jitgrad.trace.functions.linalg import offsets, substitute
 
@@ -74,8 +76,11 @@ def _eigh(dys: Any, ys: Any, transposed: Any, wanted: Any, vectors: bool) -> tup
     """Pairs of equal eigenvalues are left out: whatever uses their vectors has a gradient that is NaN already."""
     values, _, rows = ys if vectors else linalg.eigen(transposed, vectors=True)
     rows = linalg.undefined_at_ties(rows, values)  # for higher derivatives
+    turning = vectors and dys[2] is not None
+    if not turning and (selected := masks.selection(dys[0].node)[1]):  # ties among the others then do no harm
+        rows = np.where(Array(selected)[..., None], rows, 0)
     weighted = 0 if dys[0] is None else dys[0][..., None] * rows
-    if vectors and dys[2] is not None:
+    if turning:
         gaps = values[..., None] - values[..., None, :]
         weighted = weighted + (dys[2] @ rows.mT * np.where(gaps == 0, 0, 1 / gaps)) @ rows
     whole = rows.mT @ weighted

@@ -25,7 +25,8 @@ def _times_logarithm(dy: Any, result: Any, x: Any, y: Any, plus_one: bool) -> tu
 
 @gradient_of("root", elementwise=True)
 def _root(dy: Any, y: Any, square: Any, probe: Any) -> tuple[Any, Any]:
-    return np.where(y == 0, 0, 0.5 * dy / y), np.where(y == 0, undefined(dy), 0)
+    slope = 0.5 * dy / np.where(y == np.inf, np.nan, y)  # squares that overflow leave it unknown, not zero
+    return np.where(y == 0, 0, slope), np.where(y == 0, undefined(dy), 0)
 
 
 gradient_of("logistic", elementwise=True)(lambda dy, y, x: (dy * y * stable.logistic(-x),))

@@ -31,7 +31,8 @@ def _larger(dy: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
 
 def _power(dy: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
     # The inner choices keep 0 ** 0 and 0 ** b away from 0 * inf.
-    return dy * b * a ** np.where((b == 0) & (a == 0), 1, b - 1), dy * y * np.log(np.where(a == 0, 1, a))
+    by_base = dy * b * a ** np.where((b == 0) & (a == 0), 1, b - 1)
+    return by_base, dy * y * np.log(np.where((a == 0) & (b > 0), 1, a))
 
 
 def _arctan2(dy: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
@@ -71,6 +72,10 @@ def _absolute(dy: Any, y: Any, x: Any) -> tuple[Any]:
     return (np.where(x == 0, _at_kink(dy, x), dy * np.sign(x)),)
 
 
+def _copysign(dy: Any, y: Any, a: Any, b: Any) -> tuple[Any, None]:
+    return _absolute(dy * np.sign(y), y, a)[0], None
+
+
 def _hypot(dy: Any, y: Any, *sides: Any) -> tuple[Any, ...]:
     return tuple(np.where(y == 0, _at_kink(dy, side), dy * (side / y)) for side in sides)
 
@@ -104,9 +109,7 @@ ELEMENTWISE = {
     "divide": Elementwise(np.divide, "{0} / {1}", lambda dy, y, a, b: (dy / b, -(dy / b) * y)),
     "negative": Elementwise(np.negative, "-{0}", lambda dy, y, x: (-dy,)),
     "absolute": Elementwise(np.absolute, "absolute({0})", _absolute),
-    "copysign": Elementwise(
-        np.copysign, "copysign({0}, {1})", lambda dy, y, a, b: (dy * np.sign(a) * np.sign(y), None)
-    ),
+    "copysign": Elementwise(np.copysign, "copysign({0}, {1})", _copysign),
     "maximum": Elementwise(np.maximum, "where({0} != {0}, {0}, where({0} > {1}, {0}, {1}))", _larger),
     "minimum": Elementwise(
         np.minimum, "where({0} != {0}, {0}, where({0} < {1}, {0}, {1}))", lambda dy, y, a, b: _larger(dy, y, b, a)

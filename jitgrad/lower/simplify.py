@@ -62,9 +62,9 @@ def _fold(node: Node) -> Node | None:
 
 
 def _zero_at_kink(x: Node, z: Node, nan: Node, y: Node) -> Node | None:
-    """The gradient of `abs`, now that nothing will differentiate it."""
-    zero = build.zeros(y)
-    return build.elementwise("where", build.elementwise("equal", x, zero), zero, y) if x is z else None
+    """The gradient of `abs` or `hypot`, now that nothing will differentiate it."""
+    zero, vanishes = build.zeros(y), x is z or (x.op == "hypot" and z in x.inputs)
+    return build.elementwise("where", build.elementwise("equal", x, zero), zero, y) if vanishes else None
 
 
 def _accumulate(node: Node) -> Node | None:
@@ -111,7 +111,7 @@ _RULES = table(
     rule("x / 1", lambda x: x),
     rule("--x", lambda x: x),
     rule("invert(invert(x))", lambda x: x),
-    rule("absolute(-x)", lambda x: build.elementwise("absolute", x)),
+    rule("absolute(-x)", lambda x: build.elementwise("absolute", x)),  # a sigmoid then shares work with its slope
     rule("bitwise_and(a, b)", lambda a, b: a if a is b else None),
     rule("bitwise_or(a, b)", lambda a, b: a if a is b else None),
     rule("where(invert(c), a, b)", lambda c, a, b: build.elementwise("where", c, b, a)),

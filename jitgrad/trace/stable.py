@@ -54,6 +54,11 @@ def constant(x: Any) -> Any:
     return Array(build.marker("stop_gradient", x.node))
 
 
+def surrogate(value: Any, x: Any) -> Any:
+    """The value of the first array, with the gradient of the second."""
+    return Array(build.marker("surrogate", value.node, x.node))
+
+
 def finite_maximum(x: Any, axis: Any) -> Any:
     """The shift that keeps `exp` in range. An infinite one would turn the whole row into NaN."""
     top = np.max(x, axis, keepdims=True)

@@ -111,3 +111,13 @@ def test_a_determinant_has_no_wrong_third_derivative():
 def test_cofactors_are_right_where_the_determinant_is_out_of_range(transform):
     found = transform(jg.grad(np.linalg.det))(np.eye(4, dtype=np.float32) * np.float32(1e-12))
     np.testing.assert_allclose(np.asarray(found), np.eye(4) * 1e-36, rtol=1e-5)
+
+
+def test_an_eigenvalue_has_its_hessian_while_others_tie():
+    def top(a):
+        return np.linalg.eigvalsh(a)[-1] ** 2
+
+    for a in (np.diag([1.0, 1, 4]), TIED[0], TIED[2]):
+        expected = finite_differences(lambda a: jg.grad(top)(a).sum(), a)[0]
+        assert_same(jg.jit(jg.hessian(top), "numpy")(a).sum((0, 1)), expected, 1e-6)
+        assert_same(jg.hvp(top)(a, np.ones((3, 3))), expected, 1e-6)

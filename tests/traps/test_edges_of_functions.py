@@ -77,3 +77,46 @@ def test_a_long_convolution_does_not_hold_every_window(wrap):
         assert tracemalloc.get_traced_memory()[1] < 100e6
     finally:
         tracemalloc.stop()
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_a_logarithm_is_whole_at_a_power_of_its_base_and_not_beside_one(transform, dtype):
+    digits = np.finfo(dtype).precision
+    for logarithm, base, count in ((np.log2, 2.0, 3 * digits + 3), (np.log10, 10.0, min(digits + 1, 15))):
+        whole = np.arange(2, count)[:, None]
+        x = (base**whole + [-1, 0, 1]).astype(dtype)
+        found = transform(lambda x, f=logarithm: (np.floor(f(x)), np.ceil(f(x))))(x)
+        assert_same(found, (dtype(whole - [1, 0, 0]), dtype(whole + [0, 0, 1])))
+    powers = np.arange(-30, 31).astype(dtype)
+    np.testing.assert_array_equal(np.asarray(transform(np.log10)(dtype([f"1e{k:.0f}" for k in powers]))), powers)
+
+
+def test_a_quantile_of_equal_values_is_that_value(transform):
+    x, q = normal(50, 1) * np.ones(3), np.linspace(0, 1, 14)
+    np.testing.assert_array_equal(np.asarray(transform(lambda x: np.quantile(x, q, 1))(x)), np.tile(x[:, 0], (14, 1)))
+
+
+def test_a_quantile_has_a_slope_in_its_fraction_at_a_sample():
+    slopes = jg.grad(lambda q: np.quantile(np.array([1.0, 2, 4]), q).sum())(np.array([0, 0.5, 1]))
+    assert_same(slopes, np.array([2.0, 4, 4]))
+
+
+def test_a_perfect_correlation_has_all_its_curvature():
+    def plainly(x):
+        x, y = x - x.mean(), np.array([-1.0, 0, 1])
+        return x @ y / np.sqrt(2 * (x @ x))
+
+    x = np.array([1.0, 2, 3])
+    assert_same(jg.hessian(lambda x: np.corrcoef(x, [1.0, 2, 3])[0, 1])(x), jg.hessian(plainly)(x))
+
+
+@pytest.mark.parametrize(
+    "derivative",
+    [
+        lambda: jg.grad(lambda x: x**x)(0.0),
+        lambda: jg.grad(np.linalg.norm)(np.float32([1e20, 1]))[0],
+        lambda: jg.grad(jg.grad(lambda x: np.cos(np.copysign(x, 1))))(0.0),
+    ],
+)
+def test_a_derivative_that_is_infinite_or_unknown_is_not_zero(derivative):
+    assert not np.isfinite(derivative())

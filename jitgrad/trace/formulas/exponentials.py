@@ -108,11 +108,13 @@ _COMBINING = {*_SUMS, "negative", "sqrt", "prod", "multiply", "divide", "where",
 
 @fact
 def _kind(x: Node) -> Steps[Kind | None]:
-    if not (x.inputs and x.size):
-        return None
-    if written := _quotient(x):  # it is in range, as a softmax is
+    if x.op == "rewritten" and (written := _quotient(x)):  # it is in range, as a softmax is
         return (kind := (yield written)) and Kind((written,), nesting=kind.nesting)
-    if (kind := _kind_of_exponential(x)) or _is_stable_sum(x) or not (x.op in _COMBINING or is_move(x)):
+    if not x.inputs or 0 in x.shape or _is_stable_sum(x):
+        return None
+    if x.op not in _COMBINING and not is_move(x):
+        return _kind_of_exponential(x)
+    if x.op == "subtract" and (kind := _kind_of_exponential(x)):
         return kind
     parts = x.inputs[:1] if is_move(x) else x.inputs[1:] if x.op == "where" else x.inputs
     found: dict[Node, Kind] = {}

@@ -44,7 +44,7 @@ def is_sum_of_squares(x: Node) -> Steps[bool]:
 
 def _change(x: Any, condition: Any) -> Any:
     """Zero, with the derivatives of `x` where the condition holds."""
-    return Array(build.marker("surrogate", build.zeros(x), np.where(condition, x, 0).node))
+    return stable.surrogate(Array(build.zeros(x)), np.where(condition, x, 0))
 
 
 def square_probe(z: Any) -> Any:

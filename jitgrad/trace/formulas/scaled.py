@@ -123,7 +123,8 @@ def _matmul(node: Node, a: Scaled, b: Scaled) -> Scaled:
 
 def _joined(node: Node, *parts: Scaled) -> Scaled:
     """A choice or a concatenation. A part with no exponent is zero."""
-    factors, exponents = [], []
+    factors: list[Any] = []
+    exponents: list[Any] = []
     for (factor, exponent), x in zip(parts, node.inputs[-len(parts) :]):
         factors.append(None if exponent is None else factor)
         exponents.append(_filled(-np.inf, x) if exponent is None else np.broadcast_to(exponent, x.shape))

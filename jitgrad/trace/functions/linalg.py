@@ -19,7 +19,7 @@ from jitgrad.trace.array import Array, as_array, check, lift
 from jitgrad.trace.functions.shapes import broadcast_to, moveaxis
 from jitgrad.trace.functions.ufuncs import broadcast_shape, where
 from jitgrad.trace.operand import implements
-from jitgrad.trace.stable import constant, named
+from jitgrad.trace.stable import constant, named, surrogate
 
 _STATUS = np.dtype(np.int32)
 # NumPy's named tuples, which it does not export.
@@ -211,12 +211,12 @@ def _tie_tolerance(values: Any) -> Any:
 def undefined_at_ties(rows: Any, values: Any) -> Any:
     """The same eigenvectors, but one whose eigenvalue ties with another has no finite derivative.
 
-    Any rotation of such vectors would do as well. The root of a zero has an infinite slope and changes no value. It is
-    elementwise, so a vector that is not selected contributes nothing.
+    Any rotation of such vectors would do as well. The root of a zero has an infinite slope. It is elementwise, so a
+    vector that is not selected contributes nothing.
     """
     close = abs(values[..., None] - values[..., None, :]) <= _tie_tolerance(values)[..., None]
     change = rows - constant(rows)
-    return rows - np.sqrt(where(close.sum(-1, keepdims=True) > 1, change, 0))
+    return surrogate(rows, rows - np.sqrt(where(close.sum(-1, keepdims=True) > 1, change, 0)))
 
 
 def _spectrum(name: str, a: Any, triangle: str, vectors: bool) -> list[Array]:
@@ -231,7 +231,8 @@ def _spectrum(name: str, a: Any, triangle: str, vectors: bool) -> list[Array]:
     # A GPU runs on after a failed check, and an iteration on NaN might never end.
     values, status, *rows = eigen(where(finite, read, 0), vectors)
     _refuse(status != 0, "has eigenvalues that did not converge")
-    return [values, *(Array(undefined_at_ties(x, values).mT.node) for x in rows)]
+    # Through a product, the gradient of the values reaches the rule with its mask.
+    return [values * 1, *(Array(undefined_at_ties(x, values).mT.node) for x in rows)]
 
 
 @implements(np.linalg.eigh)

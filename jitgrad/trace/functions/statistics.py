@@ -12,6 +12,7 @@ from jitgrad.trace.functions.reductions import floating, mean, std, var
 from jitgrad.trace.functions.shapes import array, axes_of, broadcast_to, concatenate, expand_dims, moveaxis
 from jitgrad.trace.functions.ufuncs import common_dtype, where
 from jitgrad.trace.operand import FUNCTIONS, implements
+from jitgrad.trace.stable import surrogate
 
 
 @implements(np.ptp)
@@ -61,7 +62,8 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     if not covariance.ndim:
         return covariance / covariance
     scale = np.sqrt(covariance.diagonal())
-    return (covariance / scale[:, None] / scale).clip(-1, 1)
+    correlation = covariance / scale[:, None] / scale
+    return surrogate(correlation.clip(-1, 1), correlation)  # the clip only undoes rounding
 
 
 @implements(np.quantile)
@@ -77,10 +79,13 @@ def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdi
     check(~((fraction >= 0) & (fraction <= 1)).all(), array(1), ValueError, "quantiles must lie between 0 and {}")
     ordered = moveaxis(FUNCTIONS[np.sort](x.reshape((*kept, length))), -1, 0)
     place = fraction * (length - 1)
-    below = array(np.floor(place), np.int64)
+    below = array(np.minimum(np.floor(place), max(length - 2, 0)), np.int64)
     low, high = ordered.take(below, 0, mode="clip"), ordered.take(below + 1, 0, mode="clip")
     weight = array(place - below, common_dtype(x, q)).reshape(fraction.shape + (1,) * len(kept))
-    result = where(weight == 0, array(low, weight.dtype), low * (1 - weight) + high * weight)
+    gap = high - low  # measured from the nearer end, equal values give just that value
+    result = where(weight < 0.5, low + gap * weight, high - gap * (1 - weight))
+    extreme = where(weight == 1, 0, low * (1 - weight)) + where(weight == 0, 0, high * weight)
+    result = where(np.isfinite(gap), result, extreme)
     result = where(ordered[-1] != ordered[-1], np.nan, result)  # NaN sorts last
     return expand_dims(result, [fraction.ndim + i for i in axes]) if keepdims else result
 

@@ -195,11 +195,13 @@ def _reciprocal(x: Any) -> Any:
 
 
 def _logarithm(base: int, x: Any) -> Any:
-    """A result within rounding of a whole number is that number, so that `floor(log10(1000))` is 3."""
-    rough = np.log(x) / math.log(base)
+    """Near a power of the base it is measured from that power, so `floor(log10(x))` steps from 2 to 3 at 1000."""
+    rough, eps = np.log(x) / math.log(base), float(np.finfo(x.dtype).eps)
     whole = np.rint(rough)
-    near = abs(whole - rough) < abs(whole) * (2 * float(np.finfo(x.dtype).eps))
-    return rough + stable.constant(where(near, whole - rough, 0))
+    excess = (apply("ldexp", x.node, (-whole).node) if base == 2 else x / base**whole) - 1
+    exact = whole + where(abs(excess) > (0 if base == 2 else 2 * eps), excess, 0) / math.log(base)
+    near = (abs(whole - rough) < abs(whole) * (4 * eps)) & (abs(excess) < 0.5)  # `x` may be out of range, if rewritten
+    return stable.surrogate(where(near, exact, rough), rough)
 
 
 def _ignoring_nan(extreme: np.ufunc, a: Any, b: Any) -> Any:
