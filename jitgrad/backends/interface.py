@@ -1,5 +1,6 @@
 """What a compiled function asks of a backend."""
 
+import types
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
@@ -10,6 +11,12 @@ from jitgrad.graph.node import Shape, describe
 from jitgrad.limits import allocating, readable
 from jitgrad.lower.program import Program
 from jitgrad.trace.guards import Guard
+from jitgrad.trace.nests import Structure
+
+# Takes `args` and `kwargs`. Returns the output, or NotImplemented if the call has to go through Python.
+Entry = Callable[[Any, Any], Any]
+
+BY_VALUE = (int, str, bytes, np.dtype, types.MethodType)  # the static arguments for which an equal one is the same
 
 
 class Dynamic(NamedTuple):
@@ -26,8 +33,38 @@ class Static(NamedTuple):
     value: Any
 
 
+class Output(NamedTuple):
+    """What a function returns: a nest, with a program's results in the places where `leaves` has None."""
+
+    structure: Structure
+    leaves: Sequence[Static | None]
+
+    def assemble(self, results: Sequence[Any]) -> Any:
+        if len(results) < len(self.leaves):
+            remaining = iter(results)
+            results = [next(remaining) if x is None else x.value for x in self.leaves]
+        return self.structure.unflatten(results)
+
+
+class Signature(NamedTuple):
+    """The calls that are like an example, for which a program stands for a function while the guards hold."""
+
+    example: tuple[tuple[Any, ...], dict[str, Any]]  # the positional arguments and the keywords
+    flatten: Callable[[Any], tuple[list[Any], Structure]]  # which takes it apart into the next two
+    structure: Structure
+    parameters: Sequence[Dynamic | Static]
+    guards: Sequence[Guard]
+    output: Output
+
+
 class Executable:
-    """A Program that is ready to run."""
+    """A Program that is ready to run.
+
+    Finding a call's trace takes tens of microseconds. So a backend may offer a fast path for each signature that a
+    function has lately been called with, and one entry that tries them in turn.
+    """
+
+    MOST_FAST_PATHS = 4  # of an entry
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -44,9 +81,36 @@ class Executable:
     def shortcut(
         self, parameters: Sequence[Dynamic | Static], guards: Sequence[Guard], single: bool
     ) -> Callable[..., Any]:
-        """A faster `run`, which takes the user's own leaves. It returns NotImplemented unless they are what the
-        parameters describe and the guards hold. With `single` it returns its one result bare."""
+        """For a backend that Python launches, a `run` that takes the user's own leaves. It returns NotImplemented
+        unless they are what the parameters describe and the guards hold. With `single` its one result comes bare."""
         return decline
+
+    def fast_path(self, signature: Signature) -> Any:
+        """What `entry` needs for this signature, or None. It does not keep the example."""
+        _, flatten, structure, parameters, guards, output = signature
+        single = output.structure.is_leaf() and output.leaves[0] is None
+        shortcut = self.shortcut(parameters, guards, single)
+        positional, keywords = structure.children
+        is_flat = not keywords.children and all(x.is_leaf() for x in positional.children)
+
+        def path(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            leaves, found = (args, structure) if is_flat and not kwargs else flatten((args, kwargs))
+            results = shortcut(*leaves) if found is structure or found == structure else NotImplemented
+            return results if single or results is NotImplemented else output.assemble(results)
+
+        return None if shortcut is decline else path
+
+    @staticmethod
+    def entry(paths: Sequence[Any]) -> Entry:
+        """A function that tries the paths in turn."""
+
+        def enter(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+            for path in paths:
+                if (output := path(args, kwargs)) is not NotImplemented:
+                    return output
+            return NotImplemented
+
+        return enter
 
 
 def memory_for(program: Program, more: int = 0, reused: int = 0) -> AbstractContextManager[None]:
@@ -66,5 +130,5 @@ def memory_for(program: Program, more: int = 0, reused: int = 0) -> AbstractCont
 
 
 def decline(*leaves: Any) -> Any:
-    """The shortcut of an executable that has none."""
+    """An entry or a shortcut that takes no call."""
     return NotImplemented

@@ -4,26 +4,27 @@ import collections
 import contextlib
 import functools
 import gc
+import itertools
 import os
 import threading
 import warnings
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, overload
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from jitgrad import backends
 from jitgrad.autodiff.wrapping import Wrapper, require_function
 from jitgrad.backends import progress
-from jitgrad.backends.interface import Dynamic, Executable, Static, decline
+from jitgrad.backends.interface import Dynamic, Entry, Executable, Output, Signature, Static, decline
+from jitgrad.compiled.entries import entries
 from jitgrad.compiled.recording import Parameters, record
-from jitgrad.compiled.shortcuts import shortcuts
 from jitgrad.compiled.signatures import flatten_call, flatten_to_objects, is_dynamic, key_of
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.errors.tracebacks import trim
 from jitgrad.graph.node import Graph
 from jitgrad.inspection.names import Names, function_name
 from jitgrad.inspection.retracing import Retracing
-from jitgrad.interop.arguments import marked
+from jitgrad.interop.arguments import Assumption, marked
 from jitgrad.lower import lower
 from jitgrad.lower.program import Program
 from jitgrad.trace import stream
@@ -46,32 +47,36 @@ class _Trace:
     graph: Graph
     program: Program
     guards: list[Guard]
-    assemble: Callable[[Sequence[Any]], Any]  # the function's output, from the program's results
-    single: bool  # whether that is the one result itself
+    output: Output
     names: Names
-    era: object = None  # of the settings that the next three were made under
+    version: object = None  # of the settings that the next three were made under
     executable: Executable | None = None
     run: Callable[..., Sequence[Any]] = decline
-    shortcut: Callable[..., Any] = decline  # of the leaves
+    fast_paths: dict[tuple[type, ...], Any] = field(default_factory=dict)  # by the types of the leaves
     nbytes: int = 0
     listing: "Listing | None" = None
 
+    @property
+    def draws(self) -> bool:
+        return stream.COUNTER in self.graph.writes
+
+    @functools.cached_property
+    def is_enterable(self) -> bool:
+        """An entry cannot tell the labels of a table that it is passed, nor return NotImplemented as a result."""
+        declines = any(x is not None and x.value is NotImplemented for x in self.output.leaves)
+        return not declines and not any(isinstance(guard.owner, Assumption) for guard in self.guards)
+
     def bind(self, backend: Any, workspace: Any) -> None:
         """Compiles the program's kernels, and plans their work."""
-        era, executable = shortcuts.era, backend.Executable(self.program, workspace)
-        self.executable, self.nbytes = executable, executable.nbytes
-        run, shortcut = executable.run, executable.shortcut(self.parameters, self.guards, self.single)
-        if stream.COUNTER in self.graph.writes:
-            run, shortcut = stream.exclusive(run), stream.exclusive(shortcut)
-        self.run, self.shortcut, self.era = run, shortcut if self.single else _assembling(shortcut, self.assemble), era
+        version, executable = entries.version, backend.Executable(self.program, workspace)
+        self.executable, self.nbytes, self.fast_paths = executable, executable.nbytes, {}
+        self.run, self.version = stream.exclusive(executable.run) if self.draws else executable.run, version
 
 
-def _assembling(shortcut: Callable[..., Any], assemble: Callable[[Sequence[Any]], Any]) -> Callable[..., Any]:
-    def run(*leaves: Any) -> Any:
-        results = shortcut(*leaves)
-        return results if results is NotImplemented else assemble(results)
-
-    return run
+class _Found(NamedTuple):
+    trace: _Trace
+    arguments: list[Any]  # for its `run`
+    parameters: Parameters  # of this call, whose leaves may have other types than those that were traced
 
 
 @contextlib.contextmanager
@@ -100,9 +105,8 @@ class Compiled(Wrapper):
         self._workspace: Any = None
         self._retracing = Retracing()
         self._locks: dict[int, Any] = collections.defaultdict(threading.RLock)  # by process: a fork may copy one held
-        # The last call's shortcut: taking the positional arguments as they come, or the leaves of one structure.
-        self._direct: Callable[..., Any] = decline
-        self._recent: tuple[Any, Callable[..., Any]] = None, decline
+        self._enter: Entry = decline  # tries the fast paths of the most recently used traces
+        self._entered: list[Any] = []  # those paths
         self._warned: dict[Any, Any] = {}
         self._changed: str | None = None  # the outside data that the last trace both read and changed
 
@@ -110,26 +114,41 @@ class Compiled(Wrapper):
         try:
             if active.scope:
                 return self.function(*args, **kwargs)
-            if not kwargs:
-                output = self._direct(*args)
-                if output is not NotImplemented:
-                    return output
-            return self._call(args, kwargs)
+            enter = self._enter  # Python looks up an attribute faster than what may be a method
+            output = enter(args, kwargs)
+            return self._call(args, kwargs) if output is NotImplemented else output
         except Exception as failure:
             trim(failure)
             raise
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        leaves, structure = self._flatten((args, kwargs))
-        recent, shortcut = self._recent
-        if recent == structure and (output := shortcut(*leaves)) is not NotImplemented:
-            return output
-        trace, arguments, leaves, structure = self._find_for(args, kwargs, bound=True)
+        trace, arguments, parameters = self._find_for(args, kwargs, bound=True)
         if active.nans:
-            return trace.assemble(active.nans.run(trace.graph, trace.names, trace.run, arguments))
-        flat = not kwargs and len(leaves) == len(args) and all(leaf is arg for leaf, arg in zip(leaves, args))
-        shortcuts.open(self, trace.era, trace.shortcut if flat else decline, (structure, trace.shortcut))
-        return trace.assemble(trace.run(*arguments))
+            return trace.output.assemble(active.nans.run(trace.graph, trace.names, trace.run, arguments))
+        if trace.is_enterable:
+            self._offer(trace, (args, kwargs), parameters)
+        return trace.output.assemble(trace.run(*arguments))
+
+    def _offer(self, trace: _Trace, call: Any, parameters: Parameters) -> None:
+        """Has the entry take the later calls that are like this one."""
+        kinds = tuple(x.kind for x in parameters if isinstance(x, Dynamic))
+        with self._locks[os.getpid()]:
+            assert trace.executable
+            if kinds not in trace.fast_paths:
+                structure = self._flatten(call)[1]  # without the leaf that `marked` may have added
+                leaves = parameters[: structure.num_leaves]
+                signature = Signature(call, self._flatten, structure, leaves, trace.guards, trace.output)
+                trace.fast_paths[kinds] = trace.executable.fast_path(signature)
+            path = trace.fast_paths[kinds]
+            if path is None or (self._enter is not decline and any(x is path for x in self._entered)):
+                return
+            traces = (x for variants in reversed(self._traces.values()) for x in variants if x.version is trace.version)
+            others = ((x, y) for x in traces for y in x.fast_paths.values() if y is not None and y is not path)
+            # The entry tries the last path to match and then those after it, which suits calls that come in a cycle.
+            recent = [(trace, path), *reversed([*itertools.islice(others, trace.executable.MOST_FAST_PATHS - 1)])]
+            self._entered = [path for _, path in recent]
+            entry = trace.executable.entry(self._entered)
+            entries.open(self, stream.exclusive(entry) if any(x.draws for x, _ in recent) else entry, trace.version)
 
     def program(self, *args: Any, **kwargs: Any) -> "Listing":
         """The instruction list for these arguments. Print it to read it. No kernel is compiled or run."""
@@ -149,7 +168,7 @@ class Compiled(Wrapper):
         """The time, GFLOP/s and GB/s of each instruction, over several calls that leave every Variable as it was."""
         from jitgrad.inspection.profiling import profile
 
-        trace, arguments, *_ = self._find_for(args, kwargs, bound=True)
+        trace, arguments, _ = self._find_for(args, kwargs, bound=True)
         assert trace.executable
         return profile(self._listing(trace), trace.executable, arguments)
 
@@ -169,26 +188,24 @@ class Compiled(Wrapper):
             raise error(ValueError, f'to_numba needs backend="cpu", not {self.backend!r}')
         leaves, structure = flatten_to_objects((args, {}))
         trace, paths = self._find(leaves, structure)[0], [path[1:] for path in structure.paths()]
-        return embedded(trace.program, trace.parameters, paths, len(args), trace.assemble)
+        return embedded(trace.program, trace.parameters, paths, len(args), trace.output.assemble)
 
-    def _find_for(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], bound: bool = False
-    ) -> tuple[_Trace, list[Any], list[Any], Any]:
-        """`_find`, and the leaves and structure. A function that needs a dataclass's values gets the object itself."""
+    def _find_for(self, args: tuple[Any, ...], kwargs: dict[str, Any], bound: bool = False) -> _Found:
+        """`_find`, for a call. A function that needs a dataclass's values gets the object itself."""
         leaves, structure = marked(self._flatten, args, kwargs)
         try:
-            return *self._find(leaves, structure, bound), leaves, structure
+            return self._find(leaves, structure, bound)
         except TraceError:
             objects, plain = marked(flatten_to_objects, args, kwargs)
             if plain != structure:
                 self._flatten = flatten_to_objects
                 with contextlib.suppress(TraceError):
-                    return *self._find(objects, plain, bound), objects, plain
+                    return self._find(objects, plain, bound)
                 self._flatten = flatten_call
             raise
 
-    def _find(self, leaves: list[Any], structure: Any, bound: bool = False) -> tuple[_Trace, list[Any]]:
-        """The trace that suits the leaves, and its arguments. A `bound` one is ready to run."""
+    def _find(self, leaves: list[Any], structure: Any, bound: bool = False) -> _Found:
+        """The trace that suits the leaves. A `bound` one is ready to run."""
         backend = backends.load(self.backend)
         parameters: list[Dynamic | Static] = []
         arguments = []
@@ -204,7 +221,8 @@ class Compiled(Wrapper):
             trace = next((x for x in variants if all(guard.holds() for guard in x.guards)), None)
             if variants:
                 self._traces.move_to_end(key)
-            if trace is None or (bound and trace.era is not shortcuts.era):
+            if trace is None or (bound and trace.version is not entries.version):
+                self._enter, self._entered = decline, []  # it would keep the traces that are dropped now
                 with progress.shown(function_name(self.function)), _collector_paused():
                     if trace is None:
                         trace = self._trace(backend, structure, parameters)
@@ -215,7 +233,7 @@ class Compiled(Wrapper):
                         self._bind(trace, backend)
                 if trace not in variants and not self._changed:  # which has a warning of its own
                     self._retracing.note(key, trace.names, variants[0].names if variants else None)
-        return trace, arguments
+        return _Found(trace, arguments, parameters)
 
     def _bind(self, trace: _Trace, backend: Any) -> None:
         self._workspace = self._workspace or backend.Workspace()
@@ -234,7 +252,7 @@ class Compiled(Wrapper):
         names = Names(self.function, structure, parameters, found.guards, found.cell_names)
         progress.stage("planning")
         program = lower(found.graph, backend.TUNING)
-        return _Trace(parameters, found.graph, program, found.guards, found.assemble, found.single, names)
+        return _Trace(parameters, found.graph, program, found.guards, found.output, names)
 
 
 @overload

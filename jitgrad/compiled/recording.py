@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitgrad import interop
-from jitgrad.backends.interface import Dynamic, Static
+from jitgrad.backends.interface import Dynamic, Output, Static
 from jitgrad.compiled import effects
 from jitgrad.compiled.signatures import is_dynamic
 from jitgrad.errors import Refusals, TraceError, error
@@ -31,8 +31,7 @@ class Recording:
     """What tracing found out. A backend has no part in it."""
 
     graph: Graph
-    assemble: Callable[[Sequence[Any]], Any]  # the function's output, from the graph's results
-    single: bool  # whether that is the one result itself
+    output: Output
     guards: list[Guard]
     cell_names: dict[int, str]
     changed: str | None  # the name of outside data that the function both read and changed
@@ -65,20 +64,6 @@ def _run(function: Callable[..., Any], structure: Any, parameters: Parameters, f
         results = [x.node for x in outputs if isinstance(x, Array)]
         graph = Graph(arguments, results, scope.writes, scope.checks, scope.trace.losses)
         return _Run(scope, with_updates_marked(graph), outputs, output_structure)
-
-
-def _assembler(outputs: list[Any], structure: Any) -> Callable[[Sequence[Any]], Any]:
-    fixed = [(i, x) for i, x in enumerate(outputs) if not isinstance(x, Array)]
-    if not fixed:
-        return structure.unflatten
-
-    def assemble(results: Sequence[Any]) -> Any:
-        leaves = list(results)
-        for i, value in fixed:
-            leaves.insert(i, value)
-        return structure.unflatten(leaves)
-
-    return assemble
 
 
 def _guards(start: Reach, end: Reach, consulted: set[Variable]) -> list[Guard]:
@@ -114,5 +99,5 @@ def record(function: Callable[..., Any], structure: Any, parameters: Parameters,
     guards += [Guard("attribute", assumption, "labels", True) for assumption in call.assumptions]
     if changed:  # the next call has to run the Python again
         guards.append(_NEVER)
-    single = run.structure.is_leaf() and len(run.graph.results) == 1
-    return Recording(run.graph, _assembler(run.outputs, run.structure), single, guards, end.cell_names, changed)
+    output = Output(run.structure, [None if isinstance(x, Array) else Static(x) for x in run.outputs])
+    return Recording(run.graph, output, guards, end.cell_names, changed)

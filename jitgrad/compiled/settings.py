@@ -4,7 +4,7 @@ import contextlib
 import operator
 from collections.abc import Iterator
 
-from jitgrad.compiled.shortcuts import shortcuts
+from jitgrad.compiled.entries import entries
 from jitgrad.errors import TraceError, error
 from jitgrad.trace.scope import active
 
@@ -26,7 +26,7 @@ def debug_nans(enabled: bool = True) -> Iterator[None]:
         raise error(TraceError, "debug_nans cannot be switched inside a traced function: put it around the call")
     outer, active.nans = active.nans, watch if enabled else None
     try:
-        with shortcuts.held() if enabled else contextlib.nullcontext():
+        with entries.suspended() if enabled else contextlib.nullcontext():
             yield
         if enabled and not outer and scope and taping:  # the tape's block ends after this one
             watch.check_tape(scope, [x.node for ref in scope.trace.arrays or () if (x := ref()) is not None])
@@ -54,4 +54,4 @@ def set_num_threads(count: int) -> None:
         raise error(ValueError, f"the number of threads must be from 1 to {pool.MOST_THREADS}, not {count}")
     if count != pool.shared.limit:
         pool.shared.limit = operator.index(count)
-        shortcuts.renew()
+        entries.invalidate()

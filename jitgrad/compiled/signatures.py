@@ -1,16 +1,12 @@
 """How `jit` takes a call apart, and which calls may share a trace."""
 
-import types
 from typing import Any
 
-import numpy as np
-
-from jitgrad.backends.interface import Dynamic, Static
+from jitgrad.backends.interface import BY_VALUE, Dynamic, Static
 from jitgrad.trace.holder import Holder
 from jitgrad.trace.inputs import flattener, is_array, is_number_list
 from jitgrad.trace.variable import Variable
 
-_BY_VALUE = (int, str, bytes, np.dtype, types.MethodType)
 _BY_TEXT = (range, frozenset)  # equal ones may differ, as {1} and {True} do
 
 
@@ -36,4 +32,4 @@ def key_of(parameter: Dynamic | Static) -> tuple[Any, ...]:
     value = parameter.value
     if isinstance(value, _BY_TEXT):
         return type(value), value, repr(value)
-    return type(value), value if isinstance(value, _BY_VALUE) else id(value)
+    return type(value), value if isinstance(value, BY_VALUE) else id(value)

@@ -251,7 +251,7 @@ def test_the_block_nests_and_covers_only_its_own_thread(backend):
             logarithm(X)
     assert len(results) == 2
     logarithm(X)
-    assert logarithm._direct is not jg.backends.interface.decline or backend == "numpy"
+    assert logarithm._enter is not jg.backends.interface.decline or backend == "numpy"
 
 
 def test_a_nan_from_the_backend_alone_is_reported_and_undone():

@@ -69,7 +69,7 @@ class Share(NamedTuple):
     private_count: int
     leaps: int  # the moves that take cursors to this band
     leap_count: int
-    clock: int  # as in a `Call`, for the one band that is timed; or else zero
+    clock: int  # as in a `Run`, for the one band that is timed; or else zero
     start: int  # the number of the body's first row
 
 
@@ -153,16 +153,28 @@ class RoutineJob(NamedTuple):
 ARGUMENT_BYTES = 64  # at the start of its work memory, for the integers that LAPACK takes by address
 
 
-class Parameter(NamedTuple):
+class Pattern(NamedTuple):
+    """One container, key or leaf of a call's arguments, or of its output.
+
+    | Form      | `operand`                       | `number`                     | Children                       |
+    | STATIC    | the object                      | whether an equal one will do |                                |
+    | SCALAR    |                                 | its slot                     |                                |
+    | ARRAY     | the dtype                       | its slot                     |                                |
+    | TUPLE     |                                 |                              | the items                      |
+    | DICT      |                                 |                              | each key, and then its value   |
+    | FILLED    | makes a container to return     | C's function to set an item  | each key, and then its value   |
+    | CONVERTED | a function between the two      |                              | the same thing in a plain form |
+    """
+
     form: int
-    expected: int  # the object itself if static, or else its type
-    slot: int
-    descriptor: int
-    rank: int
-    shape: int
+    kind: int  # the type that an argument must have, or zero
+    operand: int
+    number: int
+    length: int  # the number of children, or of an array's axes
+    start: int  # the row of the first child, or the address of the shape
 
 
-STATIC, SCALAR, ARRAY = range(3)
+STATIC, SCALAR, ARRAY, TUPLE, DICT, FILLED, CONVERTED = range(7)
 
 
 class GuardRow(NamedTuple):
@@ -183,23 +195,9 @@ class GuardRow(NamedTuple):
 SAME_ATTRIBUTE, SAME_ITEM, SAME_LENGTH, SAME_BYTES, SAME_ELEMENT, SAME_ENTRY, SAME_WORD, SKIP, NOTE = range(9)
 
 
-class Result(NamedTuple):
-    slot: int
-    descriptor: int
-    rank: int
-    shape: int
+class Run(NamedTuple):
+    """A program, as the runner sees it."""
 
-
-class Call(NamedTuple):
-    """All that the native entry needs."""
-
-    parameters: int
-    parameter_count: int
-    guards: int
-    guard_count: int
-    results: int
-    result_count: int
-    single: int
     rows: int
     row_count: int
     threads: int
@@ -207,25 +205,48 @@ class Call(NamedTuple):
     scratch: int
     pool: int
     workspace: int
+    autotuner: int  # zero, or the address of the words of one
+    clock: int  # a word that is zero, or the address of `CLOCK_WORDS` for each row
     arena_slot: int  # which holds where the arena lay at the last call
     placings: int  # the moves that take the temporaries' slots from that one
     placing_count: int
+
+
+class Call(NamedTuple):
+    """One way to call a program."""
+
+    arguments: int  # their `Pattern`s
+    argument_count: int
+    outputs: int
+    output_count: int
+    guards: int
+    guard_count: int
+    run: int
     releases_gil: int
-    autotuner: int  # zero, or the address of the words of one
-    clock: int  # a word that is zero, or the address of `CLOCK_WORDS` for each row
-    on_failure: int  # a Python function of the row's number, or of `REENTERED`, which raises unless it is a host call
+    stages: int  # whether Python has captured arrays to copy first
+    on_stop: int  # a Python function of a row's number, or of `REENTERED` or `STAGING`
+
+
+REENTERED, STAGING = -1, -2
+
+
+class Entry(NamedTuple):
+    """What the native entry starts from. The block goes on with the address of each `Call`."""
+
+    latest: int  # the number of the call that matched last, which is tried first
+    call_count: int
+    run_rows: int  # the runner's function
     declined: int  # NotImplemented
-    array_type: int
+    exception: int  # the class
     new_array: int  # NumPy's PyArray_NewFromDescr
-    as_scalar: int  # and its PyArray_Return
+    from_array: int  # PyArray_FromArray
+    as_scalar: int  # PyArray_Return
 
 
-REENTERED = -1
-
-# The words of a workspace. Its lock holds the generation of the process that took it, and `ARENA` the address of
-# a reference to an array.
-WORKSPACE_WORDS = 5
-LOCK, HOLDER, WAITING, ARENA, NEXT_TASK = range(WORKSPACE_WORDS)
+# The words of a workspace. Its lock is zero, or names the thread that holds it and the generation of its process.
+# `ARENA` is the address of a reference to an array.
+WORKSPACE_WORDS = 4
+LOCK, WAITING, ARENA, NEXT_TASK = range(WORKSPACE_WORDS)
 
 # The words of an autotuner, which chooses between one thread and several. `OTHER_BEST` is zero outside a trial.
 CALLS_LEFT, INTERVAL, ALONE, BEST, OTHER_BEST = range(5)

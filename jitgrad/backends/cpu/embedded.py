@@ -17,7 +17,7 @@ from jitgrad.lower.program import Check, Program, is_host_call
 
 Path = Sequence[Any]  # of a leaf, within the positional arguments
 
-_NATIVE = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64, ctypes.c_int64)
+_NATIVE = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)
 # Native code holds only addresses, and the caller's own kernels may outlive every Python reference.
 _alive: list[Any] = []
 
@@ -61,9 +61,9 @@ def embedded(
     if any(map(is_host_call, program.instructions)):
         raise error(ValueError, "a step of DataParallel returns to Python for MPI, so Numba code cannot call it")
     executable, direct = Executable(program), loader.load("direct")  # memory of its own: no Python caller can hold it
-    block, results = executable.direct_call(), program.of_kind("result")
-    _alive.append((executable, block))
-    names: dict[str, Any] = {"np": np, "run": _NATIVE(direct), "block": block.ctypes.data}
+    (block, runner), results = executable.direct_call(), program.of_kind("result")
+    _alive.append(executable)
+    names: dict[str, Any] = {"np": np, "run": _NATIVE(direct), "block": block, "runner": runner}
     inputs = [f"x{i}" for i, parameter in enumerate(parameters) if isinstance(parameter, Dynamic)]
     write = Writer()
     with write.block(f"def embedded({', '.join(f'argument{i}' for i in range(count))})"):
@@ -75,7 +75,7 @@ def embedded(
                 f"y{i} = np.empty({result.shape or (1,)}, result_dtype{i})",
                 f"addresses[{result.number}] = y{i}.ctypes.data",
             )
-        write("status = run(block, addresses.ctypes.data)")
+        write(f"status = run(block, runner, addresses.ctypes.data, {len(inputs) + len(results)})")
         write(*(f"keep({name})" for name in (*inputs, "addresses", *(f"y{i}" for i in range(len(results))))))
         write(
             "if status > 0:",

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import gc
 import importlib.metadata
 import itertools
 import os
@@ -15,7 +16,7 @@ from jitgrad.backends import cache, preparing
 from jitgrad.backends.cpu import target
 
 SYMBOL = "jitgrad_kernel"
-_RUNNER = ("entry",), ("worker",)  # the recipes that every program needs
+_RUNNER = ("run_rows",), ("worker",), ("entry",)  # the recipes that every program needs
 
 # Code stays loaded, since LLVM keeps most of the memory of what it unloads, and takes more to load it again.
 _loaded: "dict[tuple[str, ...], Code]" = {}
@@ -63,8 +64,11 @@ def _helper_process() -> "subprocess.Popen[bytes] | None":
 
 
 def cache_runner() -> None:
+    """All that the second process does. The first may be waiting for it, so it neither collects nor tidies up."""
+    gc.disable()
     for recipe in _RUNNER:
         cache.cached(_key(recipe), functools.partial(_compile, recipe))
+    os._exit(0)
 
 
 def _compile(recipe: tuple[str, ...]) -> bytes:

@@ -99,28 +99,38 @@ class Table:
         self.staged: list[tuple[np.ndarray, np.ndarray]] = []  # clean copies of awkward captured arrays
         self.clock = Clock(program, self.kept)
         needs_scratch = any(isinstance(instruction, Matmul | Routine) for instruction in program.instructions)
-        self.scratch = workspace.scratch if needs_scratch else 0
 
         rows = _Rows(program, self.kept, self.clock)
         for instruction in progress.compiling(program.instructions):
             rows.add(instruction)
-        self.rows, self.threads = self.kept.block(rows.all), max((row.threads for row in rows.all), default=1)
-        self.most_cycles = rows.cycles + rows.looped
-        self.autotuner = self.kept.block(blocks.NEW_AUTOTUNER) if self.most_cycles < AUTOTUNED_CYCLES else 0
-
-        self.arena_slot = rows.loops.slot_count  # the last
-        self.slots = self.kept.block(self._addresses())
-        placings = [blocks.Move(x.number, self.arena_slot, x.offset) for x in program.of_kind("temporary")]
-        self.placings, self.placing_count = self.kept.block(placings), len(placings)
+        self.threads, self.most_cycles = max((row.threads for row in rows.all), default=1), rows.cycles + rows.looped
+        arena_slot = rows.loops.slot_count  # the last
+        self.slots = self.kept.block(self._addresses(arena_slot + 1))
+        placings = [blocks.Move(x.number, arena_slot, x.offset) for x in program.of_kind("temporary")]
+        run = blocks.Run(
+            rows=self.kept.block(rows.all),
+            row_count=len(rows.all),
+            threads=self.threads,
+            slots=self.slots,
+            scratch=workspace.scratch if needs_scratch else 0,
+            pool=pool.shared.address,
+            workspace=workspace.address,
+            autotuner=self.kept.block(blocks.NEW_AUTOTUNER) if self.most_cycles < AUTOTUNED_CYCLES else 0,
+            clock=self.clock.address,
+            arena_slot=arena_slot,
+            placings=self.kept.block(placings),
+            placing_count=len(placings),
+        )
+        self.address = self.kept.block(run)
         self._host_calls = {
             row: host.HostCall(instruction, self.slots, functools.partial(self.clock.charge, row))
             for row, instruction in enumerate(program.instructions)
             if is_host_call(instruction)
         }
 
-    def _addresses(self) -> list[int]:
+    def _addresses(self, count: int) -> list[int]:
         """The slots of what never moves. The native entry fills in the rest."""
-        addresses = [0] * (self.arena_slot + 1)
+        addresses = [0] * count
         for buffer in self._program.of_kind("variable"):
             addresses[buffer.number] = self._borrowed.data(buffer.origin._storage.host)
         for buffer in self._program.of_kind("captured"):
@@ -133,10 +143,16 @@ class Table:
         self.staged.append((np.empty(array.shape, dtype), array))
         return self.kept.data(self.staged[-1][0])
 
+    def stage(self) -> None:
+        for copy, array in self.staged:
+            copy[...] = array
+
     def on_stop(self, row: int) -> None:
         """Handles a row at which the runner stopped. If this returns, the program goes on from the next."""
         if row in self._host_calls:
             return self._host_calls[row]()
+        if row == blocks.STAGING:
+            return self.stage()
         if row == blocks.REENTERED:
             advice = "have the handler set a flag, and make the call between steps"
             raise error(RuntimeError, f"a signal handler called the compiled function that it interrupted: {advice}")

@@ -57,11 +57,11 @@ def fence_everything(side):
             results = [empty(x.shape, x.dtype) for x in self.program.of_kind("result")]
             arrays = [*(fenced(x, side) for x in arguments), *results]
             addresses, block = np.array([*(x.ctypes.data for x in arrays), 0]), self.direct_call()
-            direct = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 3)(loader.load("direct"))
-            assert direct(block.ctypes.data, addresses.ctypes.data) == 0
+            direct = ctypes.CFUNCTYPE(*[ctypes.c_int64] * 5)(loader.load("direct"))
+            assert direct(*block, addresses.ctypes.data, len(arrays)) == 0
             return [x.copy()[()] for x in results]
 
-        shortcut = interface.Executable.shortcut
+        fast_path = interface.Executable.fast_path
 
     cpu.Executable = Executable
     for module in (blocks, loops, pool, variable, workspace):

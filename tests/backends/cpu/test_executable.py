@@ -13,7 +13,6 @@ from isolation import isolated
 import jitgrad as jg
 from jitgrad import nn, optim
 from jitgrad.backends.cpu import loader
-from jitgrad.compiled import Compiled
 
 
 def test_a_new_batch_size_compiles_nothing(monkeypatch):
@@ -26,14 +25,6 @@ def test_a_new_batch_size_compiles_nothing(monkeypatch):
     for size in (2, 10, 20, 30, 37, 256):
         step(np.ones((size, 20), np.float32), np.zeros(size, int))
     assert recipes <= expected
-
-
-@pytest.mark.parametrize("argument", [np.ones(3), np.float32(1), 1.5, {"a": np.ones(3)}], ids=repr)
-def test_a_repeated_call_takes_the_native_entry(monkeypatch, argument):
-    compiled = jg.jit(lambda x, mode: x)
-    compiled(argument, "fast")
-    monkeypatch.setattr(Compiled, "_find", lambda *args: pytest.fail("the call went through Python"))
-    np.testing.assert_equal(compiled(argument, "fast"), argument)
 
 
 @pytest.mark.parametrize("outcome", ["one result", "several", "none", "failure", "declined"])

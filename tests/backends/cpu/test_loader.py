@@ -14,7 +14,7 @@ def empty_cache(tmp_path, monkeypatch):
 
 def test_a_second_process_caches_the_runner_and_is_not_started_again():
     assert loader._helper_process.__wrapped__().wait() == 0
-    assert len(cache.entries()) == 2
+    assert len(cache.entries()) == len(loader._RUNNER)
     assert loader._helper_process.__wrapped__() is None
 
 

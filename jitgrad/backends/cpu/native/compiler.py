@@ -43,12 +43,16 @@ def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
     if kind == "attention":
         return attention_kernel(target, detail)
     if kind == "routine":
-        from jitgrad.backends.cpu.native.routines import routine_kernel  # importing it compiles its helpers
+        from jitgrad.backends.cpu.native.routines import routine_kernel  # importing these compiles their helpers
 
         return routine_kernel(target, *detail.split())
-    from jitgrad.backends.cpu.native import entry, runner  # importing these compiles their helpers
+    if kind in ("entry", "direct"):
+        from jitgrad.backends.cpu.native import entry
 
-    return getattr(runner if kind in ("worker", "band") else entry, kind)
+        return getattr(entry, kind)
+    from jitgrad.backends.cpu.native import runner
+
+    return getattr(runner, kind)
 
 
 def module(target: Target, symbol: str, kind: str, detail: str = "") -> Any:

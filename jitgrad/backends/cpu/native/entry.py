@@ -1,10 +1,12 @@
-"""The native entry: a METH_FASTCALL function that checks arguments and guards, makes the results and runs the rows."""
+"""The native entry: a builtin function that takes `args` and `kwargs`, and returns the output or NotImplemented.
+
+It looks for a way to call that matches the arguments and whose guards hold, makes the results, and has the rows run.
+"""
 
 from jitgrad.backends.cpu.blocks import (
     ARENA,
     ARRAY,
     GENERATION,
-    HOLDER,
     LOCK,
     NEXT_TASK,
     NOTE,
@@ -15,14 +17,18 @@ from jitgrad.backends.cpu.blocks import (
     SAME_ENTRY,
     SAME_LENGTH,
     SAME_WORD,
+    SCALAR,
     SIZE,
     SKIP,
-    STATIC,
+    STAGING,
     WAITING,
     WORD,
+    Call,
+    Entry,
     GuardRow,
-    Parameter,
-    Result,
+    Row,
+    Run,
+    Test,
 )
 from jitgrad.backends.cpu.native.intrinsics import (
     atomic_read,
@@ -35,33 +41,43 @@ from jitgrad.backends.cpu.native.intrinsics import (
     reader,
     words,
 )
-from jitgrad.backends.cpu.native.runner import move_slots, read_call, read_row, read_test, run_rows, sched_yield
+from jitgrad.backends.cpu.native.nests import (
+    DATA,
+    DTYPE,
+    HEADER,
+    TUPLE_ITEMS,
+    build,
+    call_with,
+    decref,
+    incref,
+    matches,
+    new_tuple,
+    next_entry,
+    read_pattern,
+)
+from jitgrad.backends.cpu.native.slots import move_slots
 from jitgrad.backends.native.vector import I32
 
-# An object's type is the last word of its header. A scalar's value follows the header, as do an array's fields.
-HEADER, TUPLE_ITEMS = object.__basicsize__, tuple.__basicsize__
-DATA, RANK, SHAPE, DESCRIPTOR, FLAGS = 0, 1, 2, 5, 6
-CONTIGUOUS_AND_ALIGNED = 0x101
+FLAGS, CONTIGUOUS_AND_ALIGNED = 12, 0x101  # an int of an array, and its bits
 GUARD_WORDS, EXPECTED = len(GuardRow._fields), GuardRow._fields.index("expected")
+ENTRY_WORDS, LATEST = len(Entry._fields), Entry._fields.index("latest")
+THREAD_BITS = 48  # of a lock's word. A thread's identity is an address or a small number
 
-read_parameter, read_guard, read_result = reader(Parameter), reader(GuardRow), reader(Result)
-incref, decref = c_function("Py_IncRef"), c_function("Py_DecRef")
+read_entry, read_call, read_run, read_guard, read_row, read_test = map(reader, (Entry, Call, Run, GuardRow, Row, Test))
 get_attribute, get_item, get_length = map(c_function, ("PyObject_GetAttr", "PyObject_GetItem", "PyObject_Size"))
-new_tuple, new_int, call_with = map(c_function, ("PyTuple_New", "PyLong_FromSsize_t", "PyObject_CallOneArg"))
+new_int, this_thread = c_function("PyLong_FromSsize_t"), c_function("PyThread_get_thread_ident")
 release_gil, take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
 clear_error, check_signals = c_function("PyErr_Clear"), c_function("PyErr_CheckSignals", I32)
-next_entry = c_function("PyDict_Next", I32)
-memcmp, usleep = c_function("memcmp", I32), c_function("usleep")
-this_thread = c_function("PyThread_get_thread_ident")
+error_occurred, error_matches = c_function("PyErr_Occurred"), c_function("PyErr_ExceptionMatches", I32)
+memcmp, usleep, sched_yield = c_function("memcmp", I32), c_function("usleep"), c_function("sched_yield")
 
 
 @native
-def holds(block: int) -> bool:
-    """Whether every guard finds what it expects."""
-    call = read_call(block, 0)
+def holds(guards: int, count: int) -> bool:
+    """Whether every guard finds what it expects. If not, a lookup may have set an exception."""
     i = 0
-    while i < call.guard_count:
-        form, owner, key, expected, position, room = read_guard(call.guards, i)
+    while i < count:
+        form, owner, key, expected, position, room = read_guard(guards, i)
         i += 1
         if form == SAME_ENTRY:
             words(room)[0] = position
@@ -78,7 +94,7 @@ def holds(block: int) -> bool:
             length, items = words(owner + HEADER)[0], words(owner + HEADER)[1]
             found = words(items)[key] if key < length else 0
         elif form == NOTE:
-            words(call.guards)[GUARD_WORDS * (i - key - 1) + EXPECTED] = words(owner)[0]  # in its `SKIP`
+            words(guards)[GUARD_WORDS * (i - key - 1) + EXPECTED] = words(owner)[0]  # in its `SKIP`
             continue
         elif form == SAME_BYTES:
             found = expected + memcmp(owner, expected, key)
@@ -88,110 +104,94 @@ def holds(block: int) -> bool:
             found = get_attribute(owner, key) if form == SAME_ATTRIBUTE else get_item(owner, key)
             decref(found)
         if found != expected:
-            clear_error()
             return False
     return True
 
 
 @native
-def accepts(block: int, arguments: int, count: int) -> bool:
-    call = read_call(block, 0)
-    # After a fork the pool is empty, and the general path starts it again.
-    if count != call.parameter_count or words(call.pool)[SIZE] < call.threads:
-        return False
-    for i in range(count):
-        parameter, given = read_parameter(call.parameters, i), words(arguments)[i]
-        fields = words(given + HEADER)
-        if (given if parameter.form == STATIC else fields[-1]) != parameter.expected:
-            return False
-        if parameter.form == ARRAY:
-            rank, flags = ints(given + HEADER)[2 * RANK], ints(given + HEADER)[2 * FLAGS]
-            if fields[DESCRIPTOR] != parameter.descriptor or rank != parameter.rank or ~flags & CONTIGUOUS_AND_ALIGNED:
-                return False
-            for axis in range(rank):
-                if words(fields[SHAPE])[axis] != words(parameter.shape)[axis]:
-                    return False
-    return holds(block)
-
-
-@native
 def attach_arena(block: int) -> int:
     """Readies the workspace, whose lock the caller holds, for a run of this program. Returns the arena's array."""
-    call = read_call(block, 0)
-    slots, workspace = words(call.slots), words(call.workspace)
+    run = read_run(block, 0)
+    slots, workspace = words(run.slots), words(run.workspace)
     workspace[NEXT_TASK] = 0
     arena = words(workspace[ARENA])[0]
-    if slots[call.arena_slot] != words(arena + HEADER)[DATA]:
-        slots[call.arena_slot] = words(arena + HEADER)[DATA]
-        move_slots(call.slots, call.placings, call.placing_count)
+    if slots[run.arena_slot] != words(arena + HEADER)[DATA]:
+        slots[run.arena_slot] = words(arena + HEADER)[DATA]
+        move_slots(run.slots, run.placings, run.placing_count)
     return arena
 
 
 @native
-def call_back(block: int, cause: int) -> bool:
-    """Hands a row that stopped the program to Python. If it returns False, an exception is set."""
+def call_back(function: int, cause: int) -> bool:
+    """Hands what stopped the program to Python. If it returns False, an exception is set."""
     number = new_int(cause)
-    result = call_with(read_call(block, 0).on_failure, number)
+    result = call_with(function, number)
     decref(number)
     decref(result)
     return result != 0
 
 
 @native
-def execute(block: int, arguments: int, items: int) -> bool:
-    """Fills the items of a tuple with the results. If it returns False, a Python exception is set."""
-    call = read_call(block, 0)
-    slots = words(call.slots)
-    for i in range(call.parameter_count):
-        parameter, value = read_parameter(call.parameters, i), words(arguments)[i] + HEADER
-        if parameter.form != STATIC:
-            slots[parameter.slot] = words(value)[DATA] if parameter.form == ARRAY else value
-    for i in range(call.result_count):
-        result = read_result(call.results, i)
-        incref(result.descriptor)
-        array = invoke(call.new_array, call.array_type, result.descriptor, result.rank, result.shape, 0, 0, 0, 0)
-        if not array:
-            return False
-        words(items)[i], slots[result.slot] = array, words(array + HEADER)[DATA]
+def execute(start: int, block: int, arguments: int, outputs: int) -> bool:
+    """Runs on the objects that matched, and puts the results among the outputs. If it fails, an exception is set."""
+    entry, call = read_entry(start, 0), read_call(block, 0)
+    run = read_run(call.run, 0)
+    for i in range(call.argument_count):
+        pattern, value = read_pattern(call.arguments, i), words(arguments)[i]
+        if pattern.form == SCALAR:
+            words(run.slots)[pattern.number] = value + HEADER
+        elif pattern.form == ARRAY:
+            unlike = words(value + HEADER)[DTYPE] ^ pattern.operand
+            if unlike | ~ints(value + HEADER)[FLAGS] & CONTIGUOUS_AND_ALIGNED:
+                incref(pattern.operand)
+                words(arguments)[i] = plain = invoke(entry.from_array, value, pattern.operand, CONTIGUOUS_AND_ALIGNED)
+                decref(value)
+                if not plain:
+                    return False
+            words(run.slots)[pattern.number] = words(words(arguments)[i] + HEADER)[DATA]
+    for i in range(call.output_count):
+        form, kind, dtype, slot, rank, shape = read_pattern(call.outputs, i)
+        if form == ARRAY:
+            incref(dtype)
+            words(outputs)[i] = array = invoke(entry.new_array, kind, dtype, rank, shape, 0, 0, 0, 0)
+            if not array:
+                return False
+            words(run.slots)[slot] = words(array + HEADER)[DATA]
+    if call.stages and not call_back(call.on_stop, STAGING):
+        return False
     number = 0
     while True:
         thread = release_gil() if call.releases_gil else 0
-        number = run_rows(block, number)
+        number = invoke(entry.run_rows, call.run, number)
         if thread:
             take_gil(thread)
-        if number == call.row_count:
-            break
+        if number == run.row_count:
+            return True
         if number < 0:
-            if not call_back(block, ~number):
+            if not call_back(call.on_stop, ~number):
                 return False
             number = ~number + 1
         elif check_signals():
             return False
-    for i in range(call.result_count):
-        words(items)[i] = invoke(call.as_scalar, words(items)[i])
-        if not words(items)[i]:
-            return False
-    return True
 
 
 @native
-def acquire(block: int) -> bool:
+def acquire(workspace: int, generation: int, on_stop: int) -> bool:
     """Takes the workspace's lock. If it returns False, a Python exception is set.
 
-    A newcomer lets a waiting caller go first: otherwise a thread that steps in a loop, and gives up the GIL only while
-    it holds the lock, would keep it for ever.
+    One word says both that it is held and by whom, so no thread can see one without the other. A newcomer lets a
+    waiting caller go first: otherwise a thread that steps in a loop, and gives up the GIL only while it holds the lock,
+    would keep it for ever.
     """
-    call = read_call(block, 0)
-    workspace = words(call.workspace)
-    defers = workspace[WAITING] != 0
+    lock, own = workspace + WORD * LOCK, generation << THREAD_BITS | this_thread() & ((1 << THREAD_BITS) - 1)
+    defers = words(workspace)[WAITING] != 0
     while True:
-        holder, generation = atomic_read(call.workspace + WORD * LOCK), words(call.pool)[GENERATION]
-        if holder == generation and workspace[HOLDER] == this_thread():
-            return call_back(block, REENTERED)
-        if not defers and holder != generation and atomic_swap_if(call.workspace + WORD * LOCK, holder, generation):
-            workspace[HOLDER] = this_thread()
+        holder = atomic_read(lock)
+        if holder == own:
+            return call_back(on_stop, REENTERED)
+        if not defers and holder >> THREAD_BITS != generation and atomic_swap_if(lock, holder, own):
             return True
-        workspace[WAITING], defers = not defers, False
+        words(workspace)[WAITING], defers = not defers, False
         thread = release_gil()
         usleep(20)
         take_gil(thread)
@@ -199,48 +199,61 @@ def acquire(block: int) -> bool:
             return False
 
 
-def direct(block: int, addresses: int) -> int:
+def direct(block: int, run_rows: int, addresses: int, count: int) -> int:
     """The entry for native callers, which pass the addresses of the arguments and the results, and need no GIL.
 
     Returns zero, or one if a Variable is on a GPU, or `~row` of a failed check, with its value in `addresses`.
     """
     call = read_call(block, 0)
+    run = read_run(call.run, 0)
     for i in range(call.guard_count):
         if words(read_guard(call.guards, i).owner)[0]:
             return 1
-    generation = words(call.pool)[GENERATION]
-    while atomic_swap(call.workspace + WORD * LOCK, generation) == generation:
+    held = words(run.pool)[GENERATION] << THREAD_BITS
+    while atomic_swap(run.workspace + WORD * LOCK, held) == held:
         sched_yield()
-    attach_arena(block)
-    for i in range(call.parameter_count + call.result_count):
-        words(call.slots)[i] = words(addresses)[i]
+    attach_arena(call.run)
+    for i in range(count):
+        words(run.slots)[i] = words(addresses)[i]
     number = 0
-    while 0 <= number < call.row_count:
-        number = run_rows(block, number)
+    while 0 <= number < run.row_count:
+        number = invoke(run_rows, call.run, number)
     if number < 0:
-        test = read_test(read_row(call.rows, ~number).words, 0)
-        words(addresses)[0] = words(words(call.slots)[test.value_slot])[0]
-    atomic_swap(call.workspace + WORD * LOCK, 0)
+        test = read_test(read_row(run.rows, ~number).words, 0)
+        words(addresses)[0] = words(words(run.slots)[test.value_slot])[0]
+    atomic_swap(run.workspace + WORD * LOCK, 0)
     return min(number, 0)
 
 
-def entry(owner: int, arguments: int, count: int) -> int:
-    block = words(words(owner + TUPLE_ITEMS)[0] + HEADER)[DATA]
-    call = read_call(block, 0)
-    if not accepts(block, arguments, count):
-        incref(call.declined)
-        return call.declined
-    if not acquire(block):
-        return 0
-    arena = attach_arena(block)
-    incref(arena)  # another thread may replace it with a larger one
-    results = new_tuple(call.result_count)
-    succeeded = results != 0 and execute(block, arguments, results + TUPLE_ITEMS)
-    atomic_swap(call.workspace + WORD * LOCK, 0)
-    decref(arena)
-    if succeeded and not call.single:
-        return results
-    only = words(results + TUPLE_ITEMS)[0] if succeeded else 0
-    incref(only)
-    decref(results)
-    return only
+def entry(owner: int, given: int, count: int) -> int:
+    start = words(words(owner + TUPLE_ITEMS)[0] + HEADER)[DATA]
+    entry = read_entry(start, 0)
+    for attempt in range(entry.latest, entry.latest + entry.call_count * (count == 2)):
+        number = attempt if attempt < entry.call_count else attempt - entry.call_count
+        block = words(start)[ENTRY_WORDS + number]
+        call = read_call(block, 0)
+        run = read_run(call.run, 0)
+        objects = new_tuple(call.argument_count + call.output_count)
+        if not objects:
+            return 0
+        arguments, outputs = objects + TUPLE_ITEMS, objects + TUPLE_ITEMS + WORD * call.argument_count
+        for i in range(count):
+            words(arguments)[i] = words(given)[i]
+            incref(words(given)[i])
+        # After a fork the pool is empty, and Python starts it again.
+        found = words(run.pool)[SIZE] >= run.threads and matches(call.arguments, call.argument_count, arguments)
+        found, output = found and holds(call.guards, call.guard_count), 0
+        if found and acquire(run.workspace, words(run.pool)[GENERATION], call.on_stop):
+            words(start)[LATEST], arena = number, attach_arena(call.run)
+            incref(arena)  # another thread may replace it with a larger one
+            succeeded = execute(start, block, arguments, outputs)
+            atomic_swap(run.workspace + WORD * LOCK, 0)
+            decref(arena)
+            if succeeded and build(call.outputs, call.output_count, outputs, entry.as_scalar):
+                output, words(outputs)[0] = words(outputs)[0], 0
+        decref(objects)
+        if found or (error_occurred() and not error_matches(entry.exception)):  # such as an interrupt
+            return output
+        clear_error()
+    incref(entry.declined)
+    return entry.declined

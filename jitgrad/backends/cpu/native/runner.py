@@ -39,10 +39,9 @@ from jitgrad.backends.cpu.blocks import (
     WORD,
     WORK_QUEUE_BYTES,
     Band,
-    Call,
-    Move,
     Private,
     Row,
+    Run,
     Share,
     Test,
 )
@@ -62,6 +61,7 @@ from jitgrad.backends.cpu.native.intrinsics import (
     two_words,
     words,
 )
+from jitgrad.backends.cpu.native.slots import move_slots
 
 MONOTONIC = time.CLOCK_MONOTONIC
 SPINS_PER_LOOK = 256  # between looks at the clock
@@ -69,8 +69,8 @@ YIELD_AFTER, SLEEP_AFTER, STALL = 100_000, 2_000_000, 500_000  # nanoseconds
 LONGEST_PENALTY, WIDEN_EVERY = 100_000_000, 10_000_000
 ROW_BYTES = WORD * len(Row._fields)
 
-read_call, read_row, read_test = reader(Call), reader(Row), reader(Test)
-read_move, read_band, read_share, read_private = map(reader, (Move, Band, Share, Private))
+read_run, read_row, read_test = reader(Run), reader(Row), reader(Test)
+read_band, read_share, read_private = map(reader, (Band, Share, Private))
 copy_bytes = c_function("memcpy")
 clock_gettime, sched_yield = c_function("clock_gettime"), c_function("sched_yield")
 acquire_lock, release_lock = c_function("PyThread_acquire_lock"), c_function("PyThread_release_lock")
@@ -166,13 +166,6 @@ def run_parallel(pool: int, address: int, begin: int, end: int, team: int, slots
 
 
 @native
-def move_slots(slots: int, moves: int, count: int) -> None:
-    for i in range(count):
-        move = read_move(moves, i)
-        words(slots)[move.slot] = words(slots)[move.source] + move.by
-
-
-@native
 def charge(clock: int, row: int, column: int, since: int) -> int:
     """Adds the time since then to a row's record, and returns the present."""
     present = now()
@@ -217,26 +210,25 @@ def band(block: int, slots: int, box: int, scratch: int) -> int:
     return 0
 
 
-@native
 def run_rows(block: int, number: int) -> int:
     """Runs from a row to the end, or until it is time to poll. Returns the next row, or `~row` of a failed check."""
-    call = read_call(block, 0)
-    state, progress = words(call.pool), words(call.workspace)
+    run = read_run(block, 0)
+    state, progress = words(run.pool), words(run.workspace)
     # The pool serves one caller at a time; any other works alone.
-    width = width_now(call.pool) if 1 < call.threads <= state[SIZE] and not state[STOPPING] else 1
-    began = now() if call.autotuner and width > 1 and number == 0 else 0
-    width = 1 if began and words(call.autotuner)[ALONE] else width
-    shares = width > 1 and atomic_swap_if(call.pool + WORD * TAKEN, 0, 1)
+    width = width_now(run.pool) if 1 < run.threads <= state[SIZE] and not state[STOPPING] else 1
+    began = now() if run.autotuner and width > 1 and number == 0 else 0
+    width = 1 if began and words(run.autotuner)[ALONE] else width
+    shares = width > 1 and atomic_swap_if(run.pool + WORD * TAKEN, 0, 1)
     looped, stalled = 0, state[LAST_STALL]
-    clock, timed, since = words(call.clock)[0], -1, 0
-    while 0 <= number < call.row_count:
+    clock, timed, since = words(run.clock)[0], -1, 0
+    while 0 <= number < run.row_count:
         if clock:
             timed, since = number, leave_row(clock, timed, number, since)
-        row = read_row(call.rows, number)
+        row = read_row(run.rows, number)
         if row.kernel == 0:
             test = read_test(row.words, 0)
-            move_slots(call.slots, test.moves, test.move_count)
-            held = words(call.slots)[test.slot]
+            move_slots(run.slots, test.moves, test.move_count)
+            held = words(run.slots)[test.slot]
             if test.skip == COUNTED:
                 taken = held > 0
             else:
@@ -255,11 +247,11 @@ def run_rows(block: int, number: int) -> int:
                 progress[NEXT_TASK] = end % row.tasks
             team = min(row.threads, end - begin, width) if shares else 1
             if team > 1:
-                run_parallel(call.pool, call.rows + number * ROW_BYTES, begin, end, team, call.slots, call.scratch)
-                width = width if state[LAST_STALL] == stalled else width_now(call.pool)
+                run_parallel(run.pool, run.rows + number * ROW_BYTES, begin, end, team, run.slots, run.scratch)
+                width = width if state[LAST_STALL] == stalled else width_now(run.pool)
             else:
                 for task in range(begin, end):
-                    invoke(row.kernel, row.words, call.slots, row.boxes + task * row.box_bytes, call.scratch)
+                    invoke(row.kernel, row.words, run.slots, row.boxes + task * row.box_bytes, run.scratch)
             if end < row.tasks:
                 break
         number += 1
@@ -268,9 +260,9 @@ def run_rows(block: int, number: int) -> int:
     if clock:
         leave_row(clock, timed, number, since)
     if shares:
-        atomic_swap(call.pool + WORD * TAKEN, 0)
-    if began and number == call.row_count:
-        note_call(call.autotuner, now() - began)
+        atomic_swap(run.pool + WORD * TAKEN, 0)
+    if began and number == run.row_count:
+        note_call(run.autotuner, now() - began)
     return number
 
 

@@ -1,0 +1,163 @@
+"""Describes the nests of a call and of its output to the native entry, which takes one apart and builds the other.
+
+A nest becomes a row for each container, key and leaf, with the children of each container side by side. Native code
+knows only tuples and dicts. Any other container has a row that converts it, by a builtin function wherever one serves.
+"""
+
+import collections
+import ctypes
+import dataclasses
+import functools
+import operator
+import sysconfig
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitgrad.backends.cpu import blocks
+from jitgrad.backends.interface import BY_VALUE, Dynamic, Output, Static
+from jitgrad.graph.node import Shape
+from jitgrad.lower.program import Buffer
+from jitgrad.trace.inputs import host_array, is_number_list
+from jitgrad.trace.nests import CATEGORIES, MAPPING, RECORD, Structure, members
+
+_SET_ITEM, _SET_ATTRIBUTE = (
+    ctypes.cast(function, ctypes.c_void_p).value or 0
+    for function in (ctypes.pythonapi.PyObject_SetItem, ctypes.pythonapi.PyObject_GenericSetAttr)
+)
+_FREE_THREADED = sysconfig.get_config_var("Py_GIL_DISABLED")
+
+
+class Tree(NamedTuple):
+    """A `blocks.Pattern`, before its objects are addresses and its children are rows."""
+
+    form: int
+    kind: type | None = None
+    operand: Any = None
+    children: Sequence["Tree"] = ()
+    number: int = 0
+    shape: Shape = ()
+
+
+def rows(kept: blocks.Words, roots: Sequence[Tree]) -> list[blocks.Pattern]:
+    """Breadth first, so that each row comes before its children."""
+    trees, patterns = list(roots), []
+    for form, kind, operand, children, number, shape in trees:
+        objects = kept.object(kind) if kind else 0, kept.object(operand)
+        sizes = (len(shape), kept.block(shape)) if form == blocks.ARRAY else (len(children), len(trees))
+        patterns.append(blocks.Pattern(form, *objects, number, *sizes))
+        trees += children
+    return patterns
+
+
+def _static(value: Any) -> Tree:
+    return Tree(blocks.STATIC, type(value), value, number=isinstance(value, BY_VALUE))
+
+
+def _key(key: Any) -> Tree:
+    return Tree(blocks.TUPLE, tuple, None, list(map(_key, key))) if type(key) is tuple else _static(key)
+
+
+def _converted(kind: type | None, convert: Callable[[Any], Any], result: Tree) -> Tree:
+    return Tree(blocks.CONVERTED, kind, convert, [result])
+
+
+def _dict(keys: Sequence[Any], values: Sequence[Tree]) -> Tree:
+    plain = Tree(blocks.DICT, dict, None, [x for pair in zip(map(_key, keys), values) for x in pair])
+    return _converted(dict, dict.copy, plain) if _FREE_THREADED else plain  # another thread may change the original
+
+
+def _array(slot: int, shape: Shape, dtype: np.dtype) -> Tree:
+    return Tree(blocks.ARRAY, np.ndarray, dtype, (), slot, shape)
+
+
+def _numbers(value: list[Any]) -> np.ndarray | None:
+    return host_array(value) if is_number_list(value) else None
+
+
+def _leaves(parameters: Sequence[Dynamic | Static]) -> Iterator[Tree]:
+    slot = 0
+    for parameter in parameters:
+        if isinstance(parameter, Static):
+            yield _static(parameter.value)
+            continue
+        kind, array = parameter.kind, _array(slot, parameter.shape, parameter.dtype)
+        if issubclass(kind, float | np.generic):
+            yield Tree(blocks.SCALAR, kind, number=slot)
+        else:
+            yield array if kind is np.ndarray else _converted(kind, _numbers if kind is list else host_array, array)
+        slot += 1
+
+
+def _record(record: Any, names: Sequence[str], fields: Sequence[Tree]) -> Tree:
+    kind, declared = type(record), dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
+    if all(x.name in names for x in declared):
+        if tuple(getattr(record, "__dict__", ())) == names:
+            return _converted(kind, vars, _dict(names, fields))
+        if names and not hasattr(record, "__dict__"):  # the last name makes a tuple even of one field
+            values = Tree(blocks.TUPLE, tuple, None, [*fields, _static(kind)])
+            return _converted(kind, operator.attrgetter(*names, "__class__"), values)
+    return _converted(kind, members, _dict(names, fields))
+
+
+def _with_setting(container: Any) -> tuple[Any, Any]:
+    if type(container) is collections.deque:
+        return container.maxlen, tuple(container)
+    return container.default_factory, dict(container)
+
+
+def _given(example: Any, structure: Structure, leaves: Iterator[Tree]) -> Tree:
+    kind = structure.kind
+    if kind is None or kind is types.NoneType:
+        return next(leaves) if kind is None else _static(None)
+    found = members(example)
+    children = [_given(found[key], child, leaves) for key, child in zip(structure.keys, structure.children)]
+    if CATEGORIES[kind] is RECORD:
+        return _record(example, structure.keys, children)
+    if CATEGORIES[kind] is MAPPING:
+        plain = _dict(structure.keys, children)
+    else:
+        plain = Tree(blocks.TUPLE, kind if issubclass(kind, tuple) else tuple, None, children)
+    if kind in (collections.deque, collections.defaultdict):
+        return _converted(kind, _with_setting, Tree(blocks.TUPLE, tuple, None, [_static(structure.setting), plain]))
+    return plain if kind is plain.kind else _converted(kind, tuple if kind is list else dict, plain)
+
+
+def of_call(example: Any, structure: Structure, parameters: Sequence[Dynamic | Static]) -> Sequence[Tree]:
+    """What matches the arguments and the keywords of calls like the example, which has this structure and leaves."""
+    return _given(example, structure, _leaves(parameters)).children
+
+
+def of_arrays(buffers: Sequence[Buffer]) -> Sequence[Tree]:
+    """What matches a tuple of arrays for these buffers, and None for keywords. One with no axes may be a scalar."""
+    arrays = [_array(x.number, x.shape, x.dtype) for x in buffers]
+    arrays = [x if x.shape else _converted(None, np.asarray, x) for x in arrays]
+    return Tree(blocks.TUPLE, tuple, None, arrays), _static(None)
+
+
+def of_results(buffers: Sequence[Buffer]) -> Tree:
+    """What builds a tuple of these results."""
+    return Tree(blocks.TUPLE, children=[_array(x.number, x.shape, x.dtype) for x in buffers])
+
+
+def _returned(structure: Structure, leaves: Iterator[Tree]) -> Tree:
+    kind = structure.kind
+    if kind is None or kind is types.NoneType:
+        return next(leaves) if kind is None else _static(None)
+    children = [_returned(child, leaves) for child in structure.children]
+    if issubclass(kind, tuple):
+        plain = Tree(blocks.TUPLE, children=children)
+        convert = functools.partial(tuple.__new__, kind) if hasattr(kind, "_fields") else kind
+        return plain if kind is tuple else _converted(None, convert, plain)
+    items = [x for pair in zip(map(_static, structure.keys), children) for x in pair]
+    if CATEGORIES[kind] is RECORD:
+        return Tree(blocks.FILLED, None, functools.partial(kind.__new__, kind), items, _SET_ATTRIBUTE)
+    return Tree(blocks.FILLED, None, structure.container([None] * len(children)).copy, items, _SET_ITEM)
+
+
+def of_output(output: Output, results: Sequence[Buffer]) -> Tree:
+    """What builds the output around the program's results."""
+    arrays = iter(of_results(results).children)
+    return _returned(output.structure, (next(arrays) if x is None else _static(x.value) for x in output.leaves))
