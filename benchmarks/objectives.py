@@ -136,7 +136,7 @@ def mixed_scalars(library, x, y, steps):
     for _ in range(int(steps)):
         a = xp.sin(x) * xp.cos(y) + xp.exp(-xp.square(x))
         b = xp.log1p(xp.abs(a - y)) / xp.sqrt(1 + x**2)
-        x = xp.tanh(xp.maximum(a, b)) + xp.arctan(y)
+        x = xp.tanh(xp.maximum(a, b)) + xp.arctan(0.5 * y)
         y = xp.where(a > b, xp.log(xp.cosh(a)), xp.expm1(b)) * 0.9
     return x
 

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from jitgrad import backends
 from jitgrad.autodiff.wrapping import Wrapper, require_function
-from jitgrad.backends import progress
+from jitgrad.backends import progress, toolchain
 from jitgrad.backends.interface import Dynamic, Entry, Executable, Output, Signature, Static, decline
 from jitgrad.compiled.entries import entries
 from jitgrad.compiled.recording import Parameters, record
@@ -29,6 +29,7 @@ from jitgrad.lower import lower
 from jitgrad.lower.program import Program
 from jitgrad.trace import stream
 from jitgrad.trace.guards import Guard
+from jitgrad.trace.nests import Structure
 from jitgrad.trace.scope import active
 
 if TYPE_CHECKING:
@@ -182,10 +183,15 @@ class Compiled(Wrapper):
         Arguments and results are arrays, numbers, and tuples of them. Variables are read and written in place. As
         with Numba's own globals, whatever else the function reads is fixed now.
         """
-        from jitgrad.backends.cpu.embedded import embedded
+        with toolchain.importable():
+            import numba
+
+            from jitgrad.backends.cpu.embedded import embedded
 
         if self.backend != "cpu":
             raise error(ValueError, f'to_numba needs backend="cpu", not {self.backend!r}')
+        if numba.config.DISABLE_JIT:  # its callers are then Python
+            return self
         leaves, structure = flatten_to_objects((args, {}))
         trace, paths = self._find(leaves, structure)[0], [path[1:] for path in structure.paths()]
         return embedded(trace.program, trace.parameters, paths, len(args), trace.output.assemble)
@@ -204,7 +210,7 @@ class Compiled(Wrapper):
                 self._flatten = flatten_call
             raise
 
-    def _find(self, leaves: list[Any], structure: Any, bound: bool = False) -> _Found:
+    def _find(self, leaves: list[Any], structure: Structure, bound: bool = False) -> _Found:
         """The trace that suits the leaves. A `bound` one is ready to run."""
         backend = backends.load(self.backend)
         parameters: list[Dynamic | Static] = []
@@ -242,7 +248,7 @@ class Compiled(Wrapper):
         while held > MOST_BYTES and len(self._traces) > FEWEST_SIGNATURES:
             held -= sum(x.nbytes for x in self._traces.popitem(last=False)[1])
 
-    def _trace(self, backend: Any, structure: Any, parameters: Parameters) -> _Trace:
+    def _trace(self, backend: Any, structure: Structure, parameters: Parameters) -> _Trace:
         found = record(self.function, structure, parameters, self._flatten)
         earlier, self._changed = self._changed, found.changed
         if earlier and earlier == found.changed:

@@ -17,6 +17,7 @@ from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.draws import Draws
 from jitgrad.trace.guards import Guard, Reach
 from jitgrad.trace.inputs import flatten
+from jitgrad.trace.nests import Structure
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import Scope, Trace, active, opened
 from jitgrad.trace.variable import Variable
@@ -42,7 +43,7 @@ class _Run:
     scope: Scope
     graph: Graph
     outputs: list[Any]
-    structure: Any  # of the outputs
+    structure: Structure  # of the outputs
 
 
 def _stand_in(parameter: Dynamic | Static) -> Any:
@@ -51,7 +52,7 @@ def _stand_in(parameter: Dynamic | Static) -> Any:
     return Array(Node("argument", (), parameter.shape, parameter.dtype), weak=parameter.kind is float, shared=True)
 
 
-def _run(function: Callable[..., Any], structure: Any, parameters: Parameters, flatten_call: Any) -> _Run:
+def _run(function: Callable[..., Any], structure: Structure, parameters: Parameters, flatten_call: Any) -> _Run:
     with opened(Trace()) as scope, Refusals():
         leaves = list(map(_stand_in, parameters))
         arguments = [leaf.node for leaf in leaves if isinstance(leaf, Array)]
@@ -75,7 +76,7 @@ def _guards(start: Reach, end: Reach, consulted: set[Variable]) -> list[Guard]:
     return guards + [Guard("attribute", variable, "trainable", variable.trainable) for variable in unreached]
 
 
-def record(function: Callable[..., Any], structure: Any, parameters: Parameters, flatten_call: Any) -> Recording:
+def record(function: Callable[..., Any], structure: Structure, parameters: Parameters, flatten_call: Any) -> Recording:
     """Traces a call that `flatten_call` took apart, and refuses whatever a program could not do again."""
     roots = [function, *(x.value for x in parameters if isinstance(x, Static))]
     roots += active.overrides.rules.values() if active.overrides else ()

@@ -140,6 +140,7 @@ def compile_in_an_odd_process():
     with mock.patch.object(cache, "cached", uncached_unless_the_runner):
         found = jg.jit(lambda x: np.sort(np.linalg.cholesky(x @ x) + 1))(x)
     np.testing.assert_allclose(found, np.sort(np.linalg.cholesky(x @ x) + 1))
+    assert jg.jit(np.negative).to_numba(1.0)(2.0) == -2
     print(sys.modules["numba"].config.DISABLE_JIT)
 
 

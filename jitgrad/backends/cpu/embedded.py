@@ -45,6 +45,8 @@ def _take_arguments(
         else:
             names[f"dtype{i}"], wanted = parameter.dtype, describe(parameter.shape, parameter.dtype)
             test = f"x{i}.shape != {parameter.shape or (1,)} or not holds(x{i}, dtype{i})"
+            if not parameter.shape and parameter.dtype.kind != "f":  # the conversion below may cut or wrap it
+                test += f" or x{i}[0] != {given}"
             write(
                 f"x{i} = np.ascontiguousarray({given})" if parameter.shape else f"x{i} = np.full(1, {given}, dtype{i})"
             )

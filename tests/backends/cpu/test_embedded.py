@@ -61,6 +61,14 @@ def test_arguments_unlike_the_examples_are_refused(x, power):
         native(x, power)
 
 
+def test_a_number_that_the_examples_dtype_cannot_hold_is_refused():
+    native = jg.jit(lambda count: count + 1).to_numba(np.int8(1))
+    assert native(5) == 6
+    for count in (2.5, 300):
+        with pytest.raises(ValueError, match=r"must be int8"):
+            native(count)
+
+
 def test_what_numba_cannot_pass_is_named():
     with pytest.raises(TypeError, match="no dicts"):
         jg.jit(lambda x: x["a"]).to_numba({"a": np.ones(2)})
