@@ -47,10 +47,9 @@ class Output(NamedTuple):
 
 
 class Signature(NamedTuple):
-    """The calls that are like an example, for which a program stands for a function while the guards hold."""
+    """The calls for which a program stands for a function while the guards hold."""
 
-    example: tuple[tuple[Any, ...], dict[str, Any]]  # the positional arguments and the keywords
-    flatten: Callable[[Any], tuple[list[Any], Structure]]  # which takes it apart into the next two
+    flatten: Callable[[Any], tuple[list[Any], Structure]]  # takes `(args, kwargs)` apart into the next two
     structure: Structure
     parameters: Sequence[Dynamic | Static]
     guards: Sequence[Guard]
@@ -86,8 +85,8 @@ class Executable:
         return decline
 
     def fast_path(self, signature: Signature) -> Any:
-        """What `entry` needs for this signature, or None. It does not keep the example."""
-        _, flatten, structure, parameters, guards, output = signature
+        """What `entry` needs for this signature, or None."""
+        flatten, structure, parameters, guards, output = signature
         single = output.structure.is_leaf() and output.leaves[0] is None
         shortcut = self.shortcut(parameters, guards, single)
         positional, keywords = structure.children

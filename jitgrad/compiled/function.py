@@ -24,7 +24,7 @@ from jitgrad.errors.tracebacks import trim
 from jitgrad.graph.node import Graph
 from jitgrad.inspection.names import Names, function_name
 from jitgrad.inspection.retracing import Retracing
-from jitgrad.interop.arguments import Assumption, marked
+from jitgrad.interop.arguments import MARK, Assumption, marked
 from jitgrad.lower import lower
 from jitgrad.lower.program import Program
 from jitgrad.trace import stream
@@ -78,6 +78,8 @@ class _Found(NamedTuple):
     trace: _Trace
     arguments: list[Any]  # for its `run`
     parameters: Parameters  # of this call, whose leaves may have other types than those that were traced
+    leaves: list[Any]
+    structure: Structure
 
 
 @contextlib.contextmanager
@@ -123,22 +125,25 @@ class Compiled(Wrapper):
             raise
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        trace, arguments, parameters = self._find_for(args, kwargs, bound=True)
+        trace, arguments, *_ = found = self._find_for(args, kwargs, bound=True)
         if active.nans:
             return trace.output.assemble(active.nans.run(trace.graph, trace.names, trace.run, arguments))
         if trace.is_enterable:
-            self._offer(trace, (args, kwargs), parameters)
+            self._offer(found)
         return trace.output.assemble(trace.run(*arguments))
 
-    def _offer(self, trace: _Trace, call: Any, parameters: Parameters) -> None:
+    def _offer(self, found: _Found) -> None:
         """Has the entry take the later calls that are like this one."""
+        trace, _, parameters, leaves, structure = found
         kinds = tuple(x.kind for x in parameters if isinstance(x, Dynamic))
         with self._locks[os.getpid()]:
             assert trace.executable
             if kinds not in trace.fast_paths:
-                structure = self._flatten(call)[1]  # without the leaf that `marked` may have added
-                leaves = parameters[: structure.num_leaves]
-                signature = Signature(call, self._flatten, structure, leaves, trace.guards, trace.output)
+                if MARK in structure.children[1].keys:  # a path tests the type of every leaf anyway
+                    args, kwargs = structure.unflatten(leaves)
+                    del kwargs[MARK]
+                    structure, parameters = self._flatten((args, kwargs))[1], parameters[:-1]
+                signature = Signature(self._flatten, structure, parameters, trace.guards, trace.output)
                 trace.fast_paths[kinds] = trace.executable.fast_path(signature)
             path = trace.fast_paths[kinds]
             if path is None or (self._enter is not decline and any(x is path for x in self._entered)):
@@ -169,7 +174,7 @@ class Compiled(Wrapper):
         """The time, GFLOP/s and GB/s of each instruction, over several calls that leave every Variable as it was."""
         from jitgrad.inspection.profiling import profile
 
-        trace, arguments, _ = self._find_for(args, kwargs, bound=True)
+        trace, arguments, *_ = self._find_for(args, kwargs, bound=True)
         assert trace.executable
         return profile(self._listing(trace), trace.executable, arguments)
 
@@ -239,7 +244,7 @@ class Compiled(Wrapper):
                         self._bind(trace, backend)
                 if trace not in variants and not self._changed:  # which has a warning of its own
                     self._retracing.note(key, trace.names, variants[0].names if variants else None)
-        return _Found(trace, arguments, parameters)
+        return _Found(trace, arguments, parameters, leaves, structure)
 
     def _bind(self, trace: _Trace, backend: Any) -> None:
         self._workspace = self._workspace or backend.Workspace()

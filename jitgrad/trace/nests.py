@@ -47,7 +47,7 @@ class Structure:
     """A nest without its leaves. `keys` and `children` are in the order of the leaves."""
 
     order: Sequence[Any] | None = None  # a dict's own, if `keys` are in another
-    setting: Any = None  # a defaultdict's factory, or a deque's greatest length
+    setting: Any = None  # a defaultdict's factory, a deque's greatest length, or whether `vars` lists a record
     spelling: str | None = None  # tells apart equal keys, such as 1, 1.0 and True
 
     def __init__(self, kind: Any, keys: Sequence[Any], children: Sequence["Structure"], num_leaves: int) -> None:
@@ -158,6 +158,7 @@ def take_apart(nest: Any, leaves: list[Any], is_leaf: Callable[[Any], bool], in_
         structure = Structure(kind, order := tuple(values), children, 0)
         if in_order:
             structure.spelling = repr(order)
+            structure.setting = tuple(getattr(nest, "__dict__", ())) == order if sort is RECORD else None
         elif len(order) > 1 and (kind is dict or kind is collections.defaultdict) and (keys := _sorted(order)) != order:
             structure.keys, structure.order = keys, order
         values = map(values.__getitem__, structure.keys)

@@ -89,7 +89,7 @@ class Executable(interface.Executable):
         return self._table.clock.timings()
 
     def fast_path(self, signature: Signature) -> _Call:
-        arguments = patterns.of_call(signature.example, signature.structure, signature.parameters)
+        arguments = patterns.of_call(signature.structure, signature.parameters)
         output = patterns.of_output(signature.output, self.program.of_kind("result"))
         return self._call(arguments, output, signature.guards)
 

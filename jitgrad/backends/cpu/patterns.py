@@ -91,14 +91,14 @@ def _leaves(parameters: Sequence[Dynamic | Static]) -> Iterator[Tree]:
         slot += 1
 
 
-def _record(record: Any, names: Sequence[str], fields: Sequence[Tree]) -> Tree:
-    kind, declared = type(record), dataclasses.fields(record) if dataclasses.is_dataclass(record) else ()
-    if all(x.name in names for x in declared):
-        if tuple(getattr(record, "__dict__", ())) == names:
-            return _converted(kind, vars, _dict(names, fields))
-        if names and not hasattr(record, "__dict__"):  # the last name makes a tuple even of one field
+def _record(structure: Structure, fields: Sequence[Tree]) -> Tree:
+    kind, names = structure.kind, structure.keys
+    if all(x.name in names for x in (dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ())):
+        if not kind.__dictoffset__:  # it has slots. The last name makes a tuple even of one field
             values = Tree(blocks.TUPLE, tuple, None, [*fields, _static(kind)])
             return _converted(kind, operator.attrgetter(*names, "__class__"), values)
+        if structure.setting:
+            return _converted(kind, vars, _dict(names, fields))
     return _converted(kind, members, _dict(names, fields))
 
 
@@ -108,14 +108,13 @@ def _with_setting(container: Any) -> tuple[Any, Any]:
     return container.default_factory, dict(container)
 
 
-def _given(example: Any, structure: Structure, leaves: Iterator[Tree]) -> Tree:
+def _given(structure: Structure, leaves: Iterator[Tree]) -> Tree:
     kind = structure.kind
     if kind is None or kind is types.NoneType:
         return next(leaves) if kind is None else _static(None)
-    found = members(example)
-    children = [_given(found[key], child, leaves) for key, child in zip(structure.keys, structure.children)]
+    children = [_given(child, leaves) for child in structure.children]
     if CATEGORIES[kind] is RECORD:
-        return _record(example, structure.keys, children)
+        return _record(structure, children)
     if CATEGORIES[kind] is MAPPING:
         plain = _dict(structure.keys, children)
     else:
@@ -125,9 +124,9 @@ def _given(example: Any, structure: Structure, leaves: Iterator[Tree]) -> Tree:
     return plain if kind is plain.kind else _converted(kind, tuple if kind is list else dict, plain)
 
 
-def of_call(example: Any, structure: Structure, parameters: Sequence[Dynamic | Static]) -> Sequence[Tree]:
-    """What matches the arguments and the keywords of calls like the example, which has this structure and leaves."""
-    return _given(example, structure, _leaves(parameters)).children
+def of_call(structure: Structure, parameters: Sequence[Dynamic | Static]) -> Sequence[Tree]:
+    """What matches the arguments and the keywords of the calls that have this structure and these leaves."""
+    return _given(structure, _leaves(parameters)).children
 
 
 def of_arrays(buffers: Sequence[Buffer]) -> Sequence[Tree]:

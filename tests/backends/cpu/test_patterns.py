@@ -142,6 +142,17 @@ def test_modules_methods_and_several_signatures_take_the_native_entry():
             np.testing.assert_allclose(apply(layer, x), layer(x), atol=1e-6)
 
 
+def test_a_table_takes_the_native_entry_unless_its_labels_matter():
+    pandas = pytest.importorskip("pandas")
+    x, turned = pandas.Series([1.0, 2.0]), pandas.Series([1.0, 2.0], index=[1, 0])
+    total, product = jg.jit(lambda x: x.sum()), jg.jit(lambda x, y: (x * y).sum())
+    assert total(x) == 3 and product(x, x + 0) == product(x, x + 0) == 5
+    with natively():
+        assert total(turned) == 3
+    with contextlib.suppress(jg.TraceError):
+        assert product(x, turned) == 4
+
+
 def test_a_strided_array_that_is_captured_is_read_afresh():
     whole = np.ones((1 << 14, 2))
     column = whole[:, 0]
