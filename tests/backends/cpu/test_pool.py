@@ -11,12 +11,12 @@ from isolation import isolated
 import jitgrad as jg
 from jitgrad import nn, optim
 from jitgrad.backends.cpu import blocks, pool, table, tasks
-from jitgrad.backends.cpu.native import race, runner
+from jitgrad.backends.cpu.native import autotuning, runner
 
 
 def hand_over_tiny_tasks(calls):
     tasks.CYCLES_PER_THREAD, tasks.CYCLES_PER_MOVED_BYTE, tasks.CYCLES_PER_TASK = 2, 0, 200
-    table.RACED_CYCLES = 0
+    table.AUTOTUNED_CYCLES = 0
 
     def function(x):
         for rows in (64, 3, 40, 2, 17, 64, 5) * 4:
@@ -91,7 +91,7 @@ def test_repeated_stalls_narrow_a_team_by_steps_and_it_widens_soon_after():
 
 @pytest.mark.parametrize("times", [(100, 250), (700, 300), (100, 900)], ids=str)
 def test_a_short_program_keeps_to_the_quicker_way_and_follows_a_change(times):
-    note_call, state = numba.njit(lambda *x: race.note_call(*x)), np.array(blocks.NEW_RACE)
+    note_call, state = numba.njit(lambda *x: autotuning.note_call(*x)), np.array(blocks.NEW_AUTOTUNER)
     for shared, alone in (times, times[::-1]):
         spent = []
         for _ in range(30_000):

@@ -121,7 +121,7 @@ def test_every_kind_of_kernel_compiles_for_arm():
     assert re.search(r"fmla\s+v\d+\.2d", assembly(NEON, "matmul", "float64 strided"))
 
 
-@pytest.mark.parametrize("kind", ["entry", "worker"])
+@pytest.mark.parametrize("kind", ["entry", "run_rows", "worker"])
 def test_the_entry_and_the_worker_compile_for_arm(kind):
     assert re.search(r"\byield\b", assembly(NEON, kind))
 
