@@ -122,8 +122,8 @@ def test_every_kind_of_kernel_compiles_for_arm():
 
 
 @pytest.mark.parametrize("kind", ["entry", "run_rows", "worker"])
-def test_the_entry_and_the_worker_compile_for_arm(kind):
-    assert re.search(r"\byield\b", assembly(NEON, kind))
+def test_the_entry_and_the_runner_compile_for_arm(kind):
+    assert re.search(r"\bret\b" if kind == "entry" else r"\byield\b", assembly(NEON, kind))  # the entry never spins
 
 
 def test_the_pause_on_arm_is_its_yield():
