@@ -72,7 +72,7 @@ def same(a: Node, b: Node) -> bool:
 
 def constant_value(x: Node) -> Any:
     """The number that fills the node, or None."""
-    while x.op == "broadcast":
+    while x.op in ("broadcast", "reshape"):
         x = x.inputs[0]
     return x.attributes["value"] if x.op == "constant" else None
 

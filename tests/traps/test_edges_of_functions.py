@@ -4,7 +4,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
-from oracles import assert_matches_numpy, assert_same, normal
+from oracles import assert_matches_numpy, assert_same, eagerly, normal
 
 import jitgrad as jg
 from jitgrad.trace.functions import numerics
@@ -86,7 +86,7 @@ def test_a_logarithm_is_whole_at_a_power_of_its_base_and_not_beside_one(transfor
         whole = np.arange(2, count)[:, None]
         x = (base**whole + [-1, 0, 1]).astype(dtype)
         found = transform(lambda x, f=logarithm: (np.floor(f(x)), np.ceil(f(x))))(x)
-        assert_same(found, (dtype(whole - [1, 0, 0]), dtype(whole + [0, 0, 1])))
+        assert_same(found, (dtype(whole - [1, 0, 0]), dtype(whole + np.array([0, 0, 1]))))
     powers = np.arange(-30, 31).astype(dtype)
     np.testing.assert_array_equal(np.asarray(transform(np.log10)(dtype([f"1e{k:.0f}" for k in powers]))), powers)
 
@@ -120,3 +120,14 @@ def test_a_perfect_correlation_has_all_its_curvature():
 )
 def test_a_derivative_that_is_infinite_or_unknown_is_not_zero(derivative):
     assert not np.isfinite(derivative())
+
+
+@pytest.mark.parametrize("make", [np.zeros_like, lambda x: np.ones((), like=x), lambda x: np.array(x, like=x), np.sin])
+def test_a_0d_array_changes_in_place_and_a_scalar_does_not(make):
+    def function(x):
+        total = alias = make(x[0, ...])
+        alias += x[1]
+        return total + 0, alias + 0
+
+    assert_matches_numpy(eagerly, function, normal(2))
+    assert_matches_numpy(lambda f: jg.jit(f, "numpy"), function, normal(2))

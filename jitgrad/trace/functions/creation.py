@@ -9,7 +9,16 @@ import numpy as np
 from jitgrad.errors import error
 from jitgrad.graph import build
 from jitgrad.trace.array import Array, as_array
-from jitgrad.trace.functions.shapes import array, broadcast_arrays, broadcast_to, concatenate, integers, moveaxis, ravel
+from jitgrad.trace.functions.shapes import (
+    array,
+    broadcast_arrays,
+    broadcast_to,
+    concatenate,
+    integers,
+    moveaxis,
+    new_array,
+    ravel,
+)
 from jitgrad.trace.functions.ufuncs import common_dtype
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
 
@@ -18,7 +27,7 @@ from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> Array:
     if min(integers(shape), default=0) < 0:
         raise error(ValueError, f"shape {shape} has a negative length")
-    return array(broadcast_to(array(fill_value, dtype), shape))
+    return new_array(broadcast_to(array(fill_value, dtype), shape))
 
 
 @implements(np.full_like)

@@ -53,10 +53,16 @@ def _is_type(x: Any) -> bool:
     return isinstance(x, np.dtype | type | str)
 
 
-@implements(np.array)
 def array(a: Any, dtype: Any = None, *, ndmin: int = 0) -> Array:
     x = lift(a, None if dtype is None else supported(dtype))
     return fresh(build.reshape(x, (1,) * (ndmin - len(x.shape)) + x.shape))
+
+
+@implements(np.array)
+def new_array(a: Any, dtype: Any = None, *, ndmin: int = 0) -> Array:
+    """Unlike a scalar, a 0-d array changes in place. Here it is a view of one element."""
+    x = array(a, dtype, ndmin=ndmin)
+    return x if x.shape else reshape(array(x, ndmin=1), ())
 
 
 @implements(np.copy)
