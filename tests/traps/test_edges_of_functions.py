@@ -35,7 +35,8 @@ def test_astype_shares_memory_as_numpy_does(copy, dtype):
         z += 1
         return y
 
-    assert_matches_numpy(lambda f: jg.jit(f, "numpy"), function, np.ones(2))
+    for transform in (eagerly, eagerly, lambda f: jg.jit(f, "numpy")):  # eager code replays its second call
+        assert_matches_numpy(transform, function, np.ones(2))
 
 
 @pytest.mark.sampled(every=2)
