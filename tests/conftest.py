@@ -11,6 +11,9 @@ from oracles import eagerly
 
 import jitgrad as jg
 from jitgrad.backends import cache
+from jitgrad.graph import validate
+
+validate.enabled = True
 
 BACKENDS = os.environ.get("JITGRAD_TEST_BACKENDS", "numpy,cpu").split(",")
 

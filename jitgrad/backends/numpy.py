@@ -16,9 +16,8 @@ import numpy as np
 
 from jitgrad.backends import interface
 from jitgrad.backends.interrupts import interrupt_deferred
-from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
-from jitgrad.graph.node import Shape
 from jitgrad.graph.primitive import PRIMITIVES
+from jitgrad.graph.sizes import Shape
 from jitgrad.lower.layout import positions
 from jitgrad.lower.program import Access, Buffer, Check, Fused, Jump, Matmul, Program, Routine, changes_state
 from jitgrad.lower.tuning import Tuning
@@ -90,7 +89,7 @@ class Executable(interface.Executable):
             return buffer.origin._storage.host
         if buffer.kind == "temporary":
             return np.ndarray(buffer.shape, buffer.dtype, self._arena, buffer.offset)
-        return np.empty(buffer.shape, buffer.dtype)
+        return np.array(buffer.origin, order="C") if buffer.constant else np.empty(buffer.shape, buffer.dtype)
 
     def _call(self, function: Callable[..., Any], *args: Any, **options: Any) -> None:
         self._calls[-1].append(partial(function, *args, **options))
@@ -116,7 +115,7 @@ class Executable(interface.Executable):
         return matrix
 
     def _map(self, op: str, dtype: str, args: list[np.ndarray]) -> np.ndarray:
-        function, out = ELEMENTWISE[op].function, self._room(np.broadcast_shapes(*(x.shape for x in args)), dtype)
+        function, out = PRIMITIVES[op].evaluate, self._room(np.broadcast_shapes(*(x.shape for x in args)), dtype)
         if isinstance(function, np.ufunc):
             self._call(function, *args, out=out)
         elif op == "where":
@@ -151,11 +150,11 @@ class Executable(interface.Executable):
             access = fused.operands[operand] if steps[i].is_access else Access(None, 0, ())
             spanned = tuple(length if stride else 1 for length, stride in zip(shape, access.strides))
             # A map may work in place. `where` first copies its last input, so it can take only that one's memory.
-            release(i, numbers[:2] if op == "where" else () if op in ELEMENTWISE else numbers)
+            release(i, numbers[:2] if op == "where" else () if steps[i].maps else numbers)
             value: Any = None
-            if op in ELEMENTWISE:
+            if steps[i].maps:
                 value = owned[i] = self._map(op, dtype, args)
-            elif op in REDUCTIONS:
+            elif steps[i].reduces:
                 value = owned[i] = self._room(fused.kept + (1,) * len(fused.reduced), dtype)
                 axes = tuple(range(len(fused.kept), len(shape)))
                 self._call(_into, value, PRIMITIVES[op].evaluate, np.broadcast_to(args[0], shape), axes)
@@ -207,7 +206,7 @@ class Executable(interface.Executable):
         with self._locks[os.getpid()], np.errstate(all="ignore"):
             results = []
             for buffer, memory in zip(self.program.buffers, self._memory):
-                if buffer.kind in ("argument", "captured"):
+                if buffer.kind in ("argument", "captured") and not buffer.constant:
                     memory[...] = arguments[buffer.number] if buffer.kind == "argument" else buffer.origin
                 elif buffer.kind == "variable":
                     buffer.origin._storage.bring_home()

@@ -111,19 +111,25 @@ def varying(nodes: Iterable[Node], leaves: Iterable[Node]) -> set[Node]:
     return found
 
 
+def staying(nodes: Nodes, leaves: Iterable[Node]) -> set[Node]:
+    """The nodes that are `varying`, and the views that they read, which cost nothing to repeat."""
+    found = varying(nodes, leaves)
+    for x in reversed(nodes):
+        if x in found:
+            found.update(y for y in x.inputs if y.primitive.view)
+    return found
+
+
 def hoisted(bodies: Sequence[Body], changing: int, others: Nodes) -> tuple[list[Body], list[Node]]:
     """Moves ahead of a loop what follows from `others` alone, which its bodies take after `changing` parameters.
 
-    Returns new bodies, and what they take in place of `others`. Views stay inside, as they cost nothing to repeat.
+    Returns new bodies, and what they take in place of `others`.
     """
     parameters = bodies[0].parameters
     found = dict(zip(parameters[changing:], others)) | {x: x for x in parameters[:changing]}
     inside: set[Node] = set()
     for body in bodies:
-        stay = varying(body.nodes, parameters[:changing])
-        for x in reversed(body.nodes):
-            stay.update(y for y in x.inputs if x in stay and y.primitive.view)
         substituted(body.nodes, found)
-        inside.update(found[x] for x in stay)
+        inside.update(found[x] for x in staying(body.nodes, parameters[:changing]))
     parts = [([found[x] for x in body.results], [found[x] for x in body.checks]) for body in bodies]
     return enclosed(parameters[:changing], parts, inside.__contains__, {})

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from jitgrad.graph.sizes import Shape, Size, Span
+from jitgrad.graph.sizes import Shape, Size, Span, Strides
 
 if TYPE_CHECKING:
     from jitgrad.graph.node import Node
@@ -61,6 +61,12 @@ class Primitive:
     routine = False  # it works on whole arrays, and never fuses
     strided = False  # as a routine, it takes inputs with any strides, and not only in C order
     control = False  # it holds bodies
+    indexed = False  # its second input holds positions along `axis` of its first
+    opaque = False  # it takes its inputs from memory, never straight from the kernel that makes them
+    alone = False  # it shares no kernel with other work
+    cheap = False  # computing it again costs less than storing it
+    extreme = False  # each element of the result is the largest or the smallest of some inputs
+    saturates = False  # it can hide an overflow, as `1 / inf` does
 
     # The gradient, as `derivative(dy, y, *inputs, **attributes)` on traced arrays. It returns one gradient, or None,
     # for each input. With several values it is `derivative(dys, ys, *inputs, wanted, **attributes)`: `dys` has None
@@ -108,6 +114,14 @@ class Primitive:
     def widened(self, attributes: Mapping[str, Any], size: Size) -> dict[str, Any]:
         return {name: _WIDENED[name](x, size) if name in _WIDENED else x for name, x in attributes.items()}
 
+    def restride(self, *args: Any, **attributes: Any) -> tuple[Size, Strides] | None:
+        """A view's offset and strides, given its input's strides and shape. None means that it takes a copy."""
+        raise NotImplementedError(f"{self.name} is not a view")
+
+    def flops(self, *shapes: Shape, **options: Any) -> float:
+        """A routine's floating-point operations, from the shapes of its inputs, for profiles."""
+        return 0
+
     def cost(self, node: "Node") -> float:
         """About the number of arithmetic operations."""
         return 0 if self.view or self.marker else max([x.size for x in (node, *node.inputs)])
@@ -121,6 +135,11 @@ def primitive(name: str) -> Callable[[Record], Record]:
         return record
 
     return register
+
+
+def named(trait: str) -> list[str]:
+    """The primitives that have a trait, of those defined so far."""
+    return [name for name, record in PRIMITIVES.items() if getattr(record, trait)]
 
 
 def spread(x: Batched, size: Size) -> "Node":

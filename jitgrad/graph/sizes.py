@@ -6,6 +6,7 @@ from typing import NamedTuple
 Size = int
 Shape = tuple[Size, ...]
 Axes = tuple[int, ...]
+Strides = tuple[Size, ...]  # in elements
 
 
 class Span(NamedTuple):

@@ -15,22 +15,25 @@ from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jitgrad.errors import Line
 from jitgrad.graph.body import Body
-from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
 from jitgrad.graph.evaluate import applied
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.origin import FORWARD, origin_of
+from jitgrad.graph.primitive import Output
 from jitgrad.graph.primitives.updates import positions
-from jitgrad.graph.sizes import slices
+from jitgrad.graph.sizes import Shape, Size, slices
+from jitgrad.trace.variable import Variable
 
 _KIND = 1 << 56
 # HELD came in from outside and has only been moved, and GIVEN has been computed with. MADE is an op's own doing. MASK
 # is an infinity that was put there on purpose. SWALLOWED is finite, but only as `x / inf` is.
 HELD, GIVEN, MADE, MASK, SWALLOWED, CLEAN = range(0, 6 * _KIND, _KIND)
 
-_SWALLOWING = ("divide", "power", "tanh", "arctan")
+Blames = np.ndarray | np.int64 | int  # one for each element, or one for all
+Outputs = Sequence[Output]
 
 
 class Value(NamedTuple):
@@ -52,35 +55,35 @@ class Cause(NamedTuple):
 
     first: int  # the number of the first of them
     node: Node
-    shape: tuple[int, ...]
+    shape: Shape
     places: np.ndarray  # flat indices
     values: np.ndarray
     operands: list[np.ndarray]  # at those places, for an elementwise op
     loops: tuple[tuple[str, int, Line | None], ...]  # each one that encloses it, with the step
 
 
-def _least(blames: Iterable[Any]) -> Any:
+def _least(blames: Iterable[Blames]) -> Blames:
     return functools.reduce(np.minimum, blames)
 
 
-def _where(condition: Any, blame: Any) -> np.ndarray:
+def _where(condition: np.ndarray, blame: Blames) -> np.ndarray:
     return np.where(condition, blame, CLEAN)
 
 
-def _is_kind(blame: Any, kind: int) -> Any:
+def _is_kind(blame: np.ndarray, kind: int) -> np.ndarray:
     return (kind <= blame) & (blame < kind + _KIND)
 
 
-def _inherited(node: Node, inputs: Sequence[Value], y: np.ndarray) -> Any:
+def _inherited(node: Node, inputs: Sequence[Value], y: np.ndarray) -> Blames:
     """The least blame among the elements that each element of `y` was computed from."""
     op, options, blames = node.op, node.attributes, [x.blames for x in inputs]
-    if op in ("maximum", "minimum", "max", "min"):
+    if node.primitive.extreme:
         blames = [_where((x.array == y) | np.isnan(x.array), x.blames) for x in inputs]
     if op == "where":
         return np.minimum(np.where(inputs[0].array, *blames[1:]), _where(np.isnan(y), blames[0]))
-    if op in ELEMENTWISE:
+    if node.primitive.elementwise:
         return _least(blames)
-    if op in REDUCTIONS:
+    if node.primitive.reduction:
         return np.min(blames[0], options["axes"], keepdims=True, initial=CLEAN)
     if node.primitive.product:
         return _least(np.min(x, axis, keepdims=True, initial=CLEAN) for x, axis in zip(blames, (-1, -2)))
@@ -101,7 +104,7 @@ def _inherited(node: Node, inputs: Sequence[Value], y: np.ndarray) -> Any:
 def _swallows(node: Node) -> bool:
     """Whether this is the user's own call of a function that turns an overflow into a finite, and suspect, number."""
     origin = origin_of(node.line)
-    return node.op in _SWALLOWING and (origin.op, origin.phase, origin.layer) == (node.op, FORWARD, None)
+    return node.primitive.saturates and (origin.op, origin.phase, origin.layer) == (node.op, FORWARD, None)
 
 
 class Search:
@@ -109,7 +112,7 @@ class Search:
 
     def __init__(self, values: Mapping[Node, Any] = MappingProxyType({})) -> None:
         self.values = values  # those that eager code has already
-        self.undo: dict[Any, np.ndarray] = {}  # and what it would give back to the Variables that it has assigned
+        self.undo: dict[Variable, np.ndarray] = {}  # and what it would give back to the Variables that it has assigned
         self.known: dict[Node, Any] = {}  # a Value, or a list of them
         self._causes: list[Cause] = []
         self._count = 0
@@ -129,7 +132,7 @@ class Search:
         self._count += len(cause.places)
         return np.arange(cause.first, self._count)
 
-    def leaf(self, node: Node, array: Any) -> Value:
+    def leaf(self, node: Node, array: ArrayLike) -> Value:
         """A value from outside, which is blamed for whatever in it is not finite."""
         y = np.asarray(array, node.dtype)
         if y.dtype.kind != "f" or not (bad := ~np.isfinite(y)).any():
@@ -156,7 +159,7 @@ class Search:
             infinities = [z for z in (-np.inf, np.inf) if any((x.array == z).any() for x in inputs)]
             still_mask = _is_kind(blame, MASK) & np.isin(y, infinities)
             if (fresh := bad & (blame >= MASK) & ~still_mask).any():
-                blame[fresh] = MADE + self._numbers(node, y, fresh, inputs if node.op in ELEMENTWISE else ())
+                blame[fresh] = MADE + self._numbers(node, y, fresh, inputs if node.primitive.elementwise else ())
         return Value(y, blame if (blame < CLEAN).any() else None)
 
     def _called(self, result: Value, arguments: Sequence[Value]) -> Value:
@@ -214,10 +217,10 @@ class Search:
         finally:
             self._loops.pop()
 
-    def _cond(self, node: Node, inputs: list[Value], outputs: Any, if_true: Body, if_false: Body) -> list[Value]:
+    def _cond(self, node: Node, inputs: list[Value], outputs: Outputs, if_true: Body, if_false: Body) -> list[Value]:
         return self._run(if_true if inputs[0].array else if_false, inputs[1:])
 
-    def _while(self, node: Node, inputs: list[Value], outputs: Any, test: Body, body: Body) -> list[Value]:
+    def _while(self, node: Node, inputs: list[Value], outputs: Outputs, test: Body, body: Body) -> list[Value]:
         carry, others, step = inputs[: len(outputs)], inputs[len(outputs) :], 0
         while self._run(test, carry + others)[0].array:
             carry, step = self._step(node, step, body, carry + others), step + 1
@@ -227,11 +230,11 @@ class Search:
         self,
         node: Node,
         inputs: list[Value],
-        outputs: Any,
+        outputs: Outputs,
         body: Body,
         carries: int,
         slices: int,
-        length: int,
+        length: Size,
         reverse: bool,
     ) -> list[Value]:
         carry, sliced, others = inputs[:carries], inputs[carries : carries + slices], inputs[carries + slices :]
@@ -246,7 +249,7 @@ class Search:
                     blame[i], stacked[j] = y.blame, Value(stacked[j].array, blame)
         return carry + stacked
 
-    def fault(self, value: Value, variable: Any = None) -> int:
+    def fault(self, value: Value, variable: Variable | None = None) -> int:
         """The blame that makes a result, or a new value of `variable`, worth reporting; or else CLEAN."""
         if value.blame is None or value.array.dtype.kind != "f":
             return CLEAN

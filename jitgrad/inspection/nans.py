@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import error, user_line
-from jitgrad.graph.elementwise import ELEMENTWISE
 from jitgrad.graph.node import Graph, Node, ancestors, describe
 from jitgrad.graph.origin import BACKWARD, FORWARD, origin_of
 from jitgrad.inspection.blame import CLEAN, Cause, Search
@@ -45,7 +44,7 @@ def _explained(cause: Cause, element: int, members: Members, arguments: dict[Nod
     layer = "" if origin.layer is None else f" in {members.layer(origin.layer)}"
     phase = f"{origin.phase} pass" if origin.phase in (FORWARD, BACKWARD) else origin.phase
     operands = ", ".join(str(x[element]) for x in cause.operands)
-    sum_ = f"{primitive}({operands}) = {value}" if node.op in ELEMENTWISE else f"{primitive} gave {value}"
+    sum_ = f"{primitive}({operands}) = {value}" if node.primitive.elementwise else f"{primitive} gave {value}"
     loops = "".join(f"\n  in step {step} of the {kind} at {line}" for kind, step, line in cause.loops)
     message = f"{subject}{layer} made {what} in the {phase}: {sum_}{place}"
     failure = error(FloatingPointError, printable(message), node.line)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from jitgrad.errors import Line
 from jitgrad.graph.origin import BACKWARD, FORWARD, PHASES, UPDATE, Origin, origin_of
+from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.inspection.names import Members, Names
 from jitgrad.lower.program import (
     STORES,
@@ -22,7 +23,6 @@ from jitgrad.lower.program import (
 )
 from jitgrad.trace import stream
 
-_MOVES = ("copy", "place", "put", "barrier")
 _MOVING_STEPS = ("load", "constant", "store")
 _PLUMBING = ("reshape", "transpose", "swapaxes", "astype", "cast_like", "broadcast", "identity", "item")
 
@@ -100,12 +100,17 @@ def _title(instruction: Instruction) -> str:
     return f"{instruction.name} {list(instruction.shapes[0])}" if isinstance(instruction, Routine) else str(instruction)
 
 
+def _copies(op: str) -> bool:
+    primitive = PRIMITIVES[op]
+    return op == "copy" or (primitive.moves and (primitive.update or primitive.opaque))
+
+
 def _origins(instruction: Instruction) -> list[tuple[str, Origin]]:
     if isinstance(instruction, Fused | Matmul):
         fused = instruction.epilogue if isinstance(instruction, Matmul) else instruction
         known = [(op, origin_of(line)) for op, line in fused.members if line]
         # A copy has the line of what it copies, which another kernel may have computed.
-        return [(op, x) for op, x in known if op not in _MOVES or x.phase == UPDATE] or known
+        return [(op, x) for op, x in known if not _copies(op) or x.phase == UPDATE] or known
     op = instruction.name if isinstance(instruction, Routine) else ""
     return [(op, origin_of(instruction.line))] if instruction.line else []
 
@@ -119,7 +124,7 @@ def _reads(instruction: Instruction) -> Iterable[Buffer | None]:
     if isinstance(instruction, Matmul):
         return [instruction.a.buffer, instruction.b.buffer, *_reads(instruction.epilogue)]
     if isinstance(instruction, Fused):
-        steps = (x for x in instruction.steps if x.operand >= 0 and x.op not in ("constant", *STORES))
+        steps = (x for x in instruction.steps if x.is_access and x.op not in STORES)
         return [instruction.operands[x.operand].buffer for x in steps]
     if isinstance(instruction, Jump):
         return [instruction.condition.buffer] if instruction.condition else []

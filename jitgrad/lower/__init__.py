@@ -3,7 +3,7 @@
 from jitgrad.graph.node import Graph
 from jitgrad.lower.arrange import arrange
 from jitgrad.lower.emit import emit
-from jitgrad.lower.expand import expand, split_reductions
+from jitgrad.lower.expand import expand
 from jitgrad.lower.forward import forward_reads
 from jitgrad.lower.fuse import fuse
 from jitgrad.lower.loops.bands import store_by_bands
@@ -15,14 +15,17 @@ from jitgrad.lower.program import Program
 from jitgrad.lower.recompute import recompute
 from jitgrad.lower.schedule import schedule
 from jitgrad.lower.simplify import simplify
+from jitgrad.lower.stages import after
 from jitgrad.lower.tuning import Tuning
 
 
 def _instructions(graph: Graph, tuning: Tuning, outermost: bool = False) -> Program:
     """The passes that a whole program and the body of a loop or a branch both go through."""
-    graph = move_out_of_loops(simplify(graph), batches_all=not tuning.counts_steps)
-    graph = split_reductions(arrange(expand(forward_reads(graph), tuning)), tuning)
-    work = materialise(graph, outermost and tuning.routines_fill_results)
+    graph = after("simplify", simplify(after("tracing", graph)))
+    graph = after("motion", move_out_of_loops(graph, batches_all=not tuning.counts_steps))
+    graph = after("forward", forward_reads(graph))
+    graph = after("expand", expand(graph, tuning))
+    work = materialise(after("arrange", arrange(graph)), tuning, outermost)
     return emit(work, schedule(work, recompute(work, fuse(work))), Lowering(_instructions, tuning))
 
 

@@ -5,34 +5,36 @@ So an activation stores its derivative, and not the several values that it is co
 
 from collections import defaultdict
 
-from jitgrad.graph.elementwise import ELEMENTWISE
 from jitgrad.graph.node import Node
-from jitgrad.lower.groups import LARGEST_GROUP, Consumers, Group, common_space, repeats, space_of
+from jitgrad.lower.groups import LARGEST_GROUP, Edges, Group, common_space, space_of
 from jitgrad.lower.materialise import Work
 
 
-def _movable(work: Work, group_of: dict[Node, Group]) -> dict[tuple[Group, Group], list[Node]]:
+def _movable(work: Work, group_of: dict[Node, Group], producers: Edges) -> dict[tuple[Group, Group], list[Node]]:
     """The nodes that could move, by the group that would take them and the one that has them."""
     origin: dict[Node, Group] = {}
     movable = defaultdict(list)
-    for node, reads in work.reads.items():
-        if node.op not in ELEMENTWISE or node in work.results or node in work.writes:
+    for node, sources in producers.items():
+        if not (sources and node.primitive.elementwise) or node in work.results or node in work.writes:
             continue
-        own, makers = group_of[node], set[Group | None]()
-        for position, read in enumerate(reads):
-            if read.source.op != "constant":
-                maker = origin.get(read.source) if group_of.get(read.source) is own else group_of.get(read.source)
-                makers.add(maker if repeats(node, position, read) == () else None)
-        if len(makers) == 1 and (maker := makers.pop()) and common_space(maker.space, space_of(node)):
-            origin[node] = maker
-            movable[maker, own].append(node)
+        own, maker = group_of[node], None
+        for source, axes in sources:
+            group = origin.get(source) if group_of[source] is own else group_of[source]
+            if axes != () or not group or (maker and maker is not group):
+                break
+            maker = group
+        else:
+            loads_leaf = any(x not in producers and x.op != "constant" for x, _ in work.reads[node])
+            if maker and not loads_leaf and common_space(maker.space, space_of(node)):
+                origin[node] = maker
+                movable[maker, own].append(node)
     return movable
 
 
-def advance(work: Work, group_of: dict[Node, Group], consumers: Consumers) -> None:
+def advance(work: Work, group_of: dict[Node, Group], producers: Edges, consumers: Edges) -> None:
     """Changes the groups and `group_of`."""
-    for (maker, own), nodes in _movable(work, group_of).items():
-        inputs = {read.source for node in nodes for read in work.reads[node] if group_of.get(read.source) is maker}
+    for (maker, own), nodes in _movable(work, group_of, producers).items():
+        inputs = {source for node in nodes for source, _ in producers[node] if group_of[source] is maker}
         inside = {*maker.members, *nodes}
         leaving = {x for x in (*inputs, *nodes) if x in work.results or any(y not in inside for y, _ in consumers[x])}
         saved, added = (sum(x.dtype.itemsize for x in each) for each in (inputs - leaving, leaving - inputs))

@@ -1,17 +1,20 @@
 """Writes each group as an instruction: its steps, and its operands over as few axes as their strides allow."""
 
+import functools
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Sequence
 
 import numpy as np
 
 from jitgrad.graph import build
-from jitgrad.graph.elementwise import REDUCTIONS
-from jitgrad.graph.node import Node, Shape
+from jitgrad.graph.node import Node
+from jitgrad.graph.primitive import PRIMITIVES
+from jitgrad.graph.primitives.leaves import Table
+from jitgrad.graph.sizes import Shape, Size, Strides
 from jitgrad.lower.groups import Group, domain, in_space
 from jitgrad.lower.layout import Layout, ceiling, contiguous, squeezed, windowed
 from jitgrad.lower.loops.control import Control, Lowering
-from jitgrad.lower.materialise import UPDATES, Read, Work
+from jitgrad.lower.materialise import Read, Work
 from jitgrad.lower.program import (
     STORES,
     Access,
@@ -29,7 +32,7 @@ from jitgrad.lower.program import (
 )
 from jitgrad.lower.schedule import Schedule
 
-Axis = tuple[int, tuple[int, ...]]  # a length, and each operand's stride
+Axis = tuple[Size, Strides]  # a length, and each operand's stride
 
 
 class _Buffers:
@@ -40,8 +43,9 @@ class _Buffers:
         self._of: dict[object, Buffer] = {}
         self._first: dict[Node, Node] = {}  # a chain of updates shares the memory of its first array
         for node, reads in work.reads.items():
-            if node.op in UPDATES:
+            if node.primitive.update:
                 self._first[node] = self._first.get(reads[0].source, reads[0].source)
+        self._known: dict[Node, Buffer] = {}
         self._in_place = {node: work.writes[node] for node in work.writes.keys() - set(postponed)}
         for node in work.arguments:
             self._add(node, "argument", node)
@@ -58,136 +62,160 @@ class _Buffers:
         return self._add(variable, "variable", like, variable)
 
     def of(self, node: Node) -> Buffer:
+        return self._known.get(node) or self._known.setdefault(node, self._find(node))
+
+    def _find(self, node: Node) -> Buffer:
         if node.op == "variable" or node in self._in_place:
             return self.of_variable(self._in_place.get(node, node.attributes.get("variable")), node)
         if node.op == "captured":
-            return self._add(node, "captured", node, node.attributes["source"].array)
+            buffer = self._add(node, "captured", node, node.attributes["source"].array)
+            buffer.constant = isinstance(node.attributes["source"], Table)
+            return buffer
         return self._add(self._first.get(node, node), "temporary", node)
 
     def access(self, read: Read) -> Access:
         return Access(self.of(read.source), *read.layout)
 
 
+@functools.lru_cache(maxsize=4096)
+def _step(op: str, dtype: np.dtype, args: tuple[int, ...], operand: int, inner: bool) -> Step:
+    """Kernels have most of their steps in common, and NumPy is slow to name a dtype."""
+    return Step(op, dtype.name, args, operand, inner)
+
+
 class _Kernel:
     """The steps of one group, in the order that its stores need them, so equal groups give equal steps."""
 
     def __init__(self, work: Work, group: Group, buffers: _Buffers) -> None:
-        self.work, self.group, self.buffers = work, group, buffers
+        self.work, self.space, self.buffers = work, group.space, buffers
         self.members = set(group.members)
         self.steps: list[Step] = []
-        self.operands: list[Access] = []
+        self.operands: list[tuple[Buffer | None, Size]] = []  # the buffer and the offset of each
+        self.strides: list[Strides] = []  # of each operand
         self.constants: list[np.generic] = []
         self.known: dict[object, int] = {}
+        self.inner: set[int] = set()  # the steps that vary along the reduced axes
 
-    def step(self, op: str, dtype: np.dtype, *args: int, operand: int = -1) -> int:
-        inner = op not in REDUCTIONS and any(self.steps[arg].inner for arg in args)
-        if operand >= 0 and op != "constant":
-            strides = self.operands[operand].strides
-            inner = inner or any(op == "scatter" or strides[axis] for axis in self.group.space.reduced)
-        self.steps.append(Step(op, dtype.name, args, operand, inner))
-        return len(self.steps) - 1
+    def step(self, op: str, dtype: np.dtype, args: tuple[int, ...] = (), operand: int = -1, inner: bool = False) -> int:
+        number = len(self.steps)
+        if inner:
+            self.inner.add(number)
+        self.steps.append(_step(op, dtype, args, operand, inner))
+        return number
 
-    def memory_step(self, op: str, node: Node, source: Node, layout: Layout, *args: int) -> int:
-        buffer = None if op == "iota" else self.buffers.of(source)
-        access = Access(buffer, *in_space(self.group, node, layout))
-        if (op, access, args) not in self.known:
-            self.operands.append(access)
-            self.known[op, access, args] = self.step(op, source.dtype, *args, operand=len(self.operands) - 1)
-        return self.known[op, access, args]
+    def compute(self, op: str, dtype: np.dtype, args: tuple[int, ...]) -> int:
+        return self.step(op, dtype, args, -1, not self.inner.isdisjoint(args) and not PRIMITIVES[op].reduction)
+
+    def memory_step(self, op: str, node: Node, source: Node, layout: Layout, args: tuple[int, ...] = ()) -> int:
+        place = None if op == "iota" else self.buffers.of(source), layout.offset
+        strides, reduced = in_space(self.space, node, layout.strides), self.space.reduced
+        if (number := self.known.get(key := (op, place, strides, args))) is None:
+            moves = bool(reduced) and (op == "scatter" or any(map(strides.__getitem__, reduced)))
+            inner = moves or not self.inner.isdisjoint(args)
+            number = self.known[key] = self.step(op, source.dtype, args, len(self.operands), inner)
+            self.operands.append(place)
+            self.strides.append(strides)
+        return number
 
     def constant(self, value: np.generic) -> int:
         self.constants.append(value)
-        return self.step("constant", value.dtype, operand=len(self.constants) - 1)
+        return self.step("constant", value.dtype, (), len(self.constants) - 1)
 
-    def read(self, node: Node, position: int) -> int:
-        source, layout = self.work.reads[node][position]
+    def read(self, node: Node, read: Read) -> int:
+        source, layout = read
+        if source in self.known:
+            return self.known[source]
         if source in self.members or source.op == "constant":
             return self.value(source)
         return self.memory_step("iota" if source.op == "iota" else "load", node, source, layout)
 
     def indexed(self, node: Node, *values: int) -> int:
         """A gather or scatter. Clipping the index here keeps every backend inside the array."""
-        (source, layout), axis = self.work.reads[node][0], node.attributes["axis"]
-        position = self.read(node, 1)
+        ((source, layout), index), axis = self.work.reads[node][:2], node.attributes["axis"]
+        position = self.read(node, index)
         for op, value in (
             ("maximum", 0),
             ("minimum", node.inputs[0].shape[axis] - 1),
             ("multiply", layout.strides[axis]),
         ):
-            position = self.step(op, build.INDEX, position, self.constant(np.int64(value)))
-        return self.memory_step(node.op, node, source, _along(layout, [axis]), *values, position)
+            position = self.compute(op, build.INDEX, (position, self.constant(np.int64(value))))
+        return self.memory_step(node.op, node, source, _along(layout, [axis]), (*values, position))
 
     def value(self, node: Node) -> int:
-        if node not in self.known:
-            if node.op == "constant":
-                step = self.constant(node.attributes["value"])
-            elif node.op == "matmul":
-                step = self.step("product", node.dtype)
-            elif node.op == "gather":
-                step = self.indexed(node)
-            else:
-                args = [self.read(node, position) for position in range(len(node.inputs))]
-                plain_copy = node.op in ("copy", "barrier") and node.dtype == node.inputs[0].dtype
-                step = args[0] if plain_copy else self.step(node.op, node.dtype, *args)
-            self.known[node] = step
-        return self.known[node]
+        """The step of a member or a constant that has none yet."""
+        op, primitive = node.op, node.primitive
+        if op == "constant":
+            step = self.constant(node.attributes["value"])
+        elif primitive.product:
+            step = self.step("product", node.dtype)
+        elif primitive.indexed:
+            step = self.indexed(node)
+        else:
+            args = tuple([self.read(node, read) for read in self.work.reads[node]])
+            plain_copy = (op == "copy" or primitive.moves) and node.dtype == node.inputs[0].dtype
+            step = args[0] if plain_copy else self.compute(op, node.dtype, args)
+        self.known[node] = step
+        return step
 
     def store(self, node: Node) -> None:
-        layout = contiguous(node.shape)
-        if node.op in ("put", "scatter"):
-            self.indexed(node, self.read(node, 2))
-        elif node.op == "place":
-            layout, value = windowed(layout, node.attributes["window"]), self.read(node, 1)
-            if node.attributes["add"]:
-                value = self.step("add", node.dtype, self.memory_step("load", node, node, layout), value)
-            self.memory_step("store", node, node, layout, value)
-        else:
-            if node.op in REDUCTIONS:
+        layout, primitive = contiguous(node.shape), node.primitive
+        if not primitive.update:
+            if primitive.reduction:
                 layout = _along(contiguous(node.shape[-len(domain(node)) :]), node.attributes["axes"])
-            self.memory_step("store", node, node, layout, self.value(node))
+            value = self.known[node] if node in self.known else self.value(node)
+            self.memory_step("store", node, node, layout, (value,))
+            return
+        value = self.read(node, self.work.reads[node][-1])
+        if primitive.indexed:
+            self.indexed(node, value)
+            return
+        layout = windowed(node.shape, node.attributes["window"])
+        if node.attributes["add"]:
+            value = self.compute("add", node.dtype, (self.memory_step("load", node, node, layout), value))
+        self.memory_step("store", node, node, layout, (value,))
 
 
-def _along(layout: Layout, axes: Iterable[int]) -> Layout:
+def _along(layout: Layout, axes: Container[int]) -> Layout:
     """The layout that stays put along these axes."""
-    return Layout(layout.offset, tuple(0 if i in axes else stride for i, stride in enumerate(layout.strides)))
+    return Layout(layout.offset, tuple([0 if i in axes else stride for i, stride in enumerate(layout.strides)]))
 
 
 def _merged(axes: list[Axis]) -> list[Axis]:
     """Joins neighbouring axes that every operand walks as one."""
     result: list[Axis] = []
     for length, strides in axes:
-        if result and all(outer == inner * length for outer, inner in zip(result[-1][1], strides)):
+        if result and result[-1][1] == tuple([stride * length for stride in strides]):
             length *= result.pop()[0]
         result.append((length, strides))
     return result
 
 
-def _arranged(axes: list[Axis], weights: list[float]) -> list[Axis]:
-    """Puts last the axis along which most operands are adjacent in memory."""
+def _arranged(axes: list[Axis], stored: Container[int]) -> list[Axis]:
+    """Puts last the axis along which most operands are adjacent in memory. Those that are stored count for more."""
+
+    def gaps(axis: Axis) -> float:
+        return sum([1.5 if i in stored else 1 for i, stride in enumerate(axis[1]) if abs(stride) > 1])
+
     axes = _merged(axes)
-    return _merged(sorted(axes, key=lambda axis: -sum(w for w, stride in zip(weights, axis[1]) if abs(stride) > 1)))
+    return _merged(sorted(axes, key=gaps, reverse=True)) if len(axes) > 1 else axes
 
 
-def _over(operands: list[Access], axes: list[Axis]) -> list[Access]:
-    return [x._replace(strides=tuple(strides[i] for _, strides in axes)) for i, x in enumerate(operands)]
+def _over(operands: Sequence[tuple[Buffer | None, Size]], axes: list[Axis]) -> list[Access]:
+    columns = zip(*[strides for _, strides in axes])
+    return [Access(buffer, offset, strides) for (buffer, offset), strides in zip(operands, columns)]
 
 
-def _lengths(axes: list[Axis]) -> tuple[int, ...]:
-    return tuple(length for length, _ in axes)
-
-
-def _axes(group: Group, operands: list[Access]) -> list[Axis]:
-    return [(length, tuple(x.strides[i] for x in operands)) for i, length in enumerate(group.space.shape)]
+def _lengths(axes: list[Axis]) -> Shape:
+    return tuple([length for length, _ in axes])
 
 
 def _fused(kernel: _Kernel) -> Fused:
-    space, operands = kernel.group.space, kernel.operands
+    space, operands = kernel.space, kernel.operands
     stored = {step.operand: step for step in kernel.steps if step.op in STORES}
-    weights = [1.5 if i in stored else 1 for i in range(len(operands))]
-    axes = _axes(kernel.group, operands)
-    kept = _arranged([axis for i, axis in enumerate(axes) if i not in space.reduced], weights)
+    axes = list(zip(space.shape, zip(*kernel.strides)))
+    kept = _arranged([axis for i, axis in enumerate(axes) if i not in space.reduced], stored)
     kept = kept or [(1, (0,) * len(operands))]
-    reduced = _arranged([axes[i] for i in space.reduced], weights)
+    reduced = _arranged([axes[i] for i in space.reduced], stored)
     chunk, chunked_axis = 0, -1
     if space.parts > 1:
         length = max(_lengths(reduced))
@@ -200,7 +228,7 @@ def _fused(kernel: _Kernel) -> Fused:
     return Fused(steps, operands, kernel.constants, _lengths(kept), _lengths(reduced), chunk, chunked_axis)
 
 
-def _fold(lengths: Shape, strides: tuple[int, ...]) -> Fold:
+def _fold(lengths: Shape, strides: Strides) -> Fold:
     axes = _merged([(length, (stride,)) for length, stride in zip(lengths, strides) if length > 1] or [(1, (0,))])
     return Fold(_lengths(axes), tuple(stride for _, (stride,) in axes))
 
@@ -215,32 +243,28 @@ def _matmul(kernel: _Kernel, node: Node) -> Matmul:
         gathered = _fold(shape[rows], a.strides[rows]), _fold(shape[depth], a.strides[depth])
         a = a._replace(strides=(*a.strides[:start], 0, 0))
     # Over the result's axes, `a` stays put along columns and `b` along rows. Rows then merge with a shared batch.
-    sides = [
-        a._replace(strides=squeezed((*a.strides[:-1], 0), node.shape)),
-        b._replace(strides=squeezed((*b.strides[:-2], 0, b.strides[-1]), node.shape)),
-    ]
-    axes, fixed = _axes(kernel.group, sides + kernel.operands), -2 if gathered else -1
+    sides = [squeezed(x, node.shape) for x in ((*a.strides[:-1], 0), (*b.strides[:-2], 0, b.strides[-1]))]
+    axes, fixed = list(zip(kernel.space.shape, zip(*sides, *kernel.strides))), -2 if gathered else -1
     axes = [*_merged(axes[:fixed]), *axes[fixed:]]
-    left, right, *operands = _over(sides + kernel.operands, axes)
-    left = left._replace(strides=(*left.strides[:-1], a.strides[-1]))
-    right = right._replace(strides=(*right.strides[:-2], *b.strides[-2:]))
+    left, right, *operands = _over([a[:2], b[:2], *kernel.operands], axes)
+    left = Access(a.buffer, a.offset, (*left.strides[:-1], a.strides[-1]))
+    right = Access(b.buffer, b.offset, (*right.strides[:-2], *b.strides[-2:]))
     epilogue = Fused(tuple(kernel.steps), operands, kernel.constants, _lengths(axes))
     return Matmul(left, right, node.inputs[1].shape[-2], epilogue, gathered=gathered)
 
 
 def _instruction(work: Work, group: Group, buffers: _Buffers, stored: set[Node]) -> Instruction:
-    lead = next((node for node in group.members if node.op in ("matmul", "check")), None)
-    instruction: Instruction
-    if lead and lead.op == "check":
-        failed, value = map(buffers.access, work.reads[lead])
-        instruction = Check(failed, value, lead.attributes["failure"])
-    else:
-        kernel = _Kernel(work, group, buffers)
-        for node in filter(stored.__contains__, group.members):
-            kernel.store(node)
-        instruction = _matmul(kernel, lead) if lead else _fused(kernel)
-        kernel_of(instruction).members = [(node.op, node.line) for node in group.members]
-    instruction.line = next(filter(None, (node.line for node in ([lead] if lead else group.members))), None)
+    members = group.members
+    if members[0].op == "check":
+        failed, value = map(buffers.access, work.reads[members[0]])
+        return Check(failed, value, members[0].attributes["failure"], members[0].line)
+    kernel = _Kernel(work, group, buffers)
+    for node in filter(stored.__contains__, members):
+        kernel.store(node)
+    products = [node for node in members if node.primitive.product] if group.space.kind == "product" else []
+    instruction = _matmul(kernel, *products) if products else _fused(kernel)
+    kernel_of(instruction).members = [(node.op, node.line) for node in members]
+    instruction.line = next((node.line for node in products or members if node.line), None)
     return instruction
 
 
@@ -263,17 +287,16 @@ def _copy(source: Buffer, target: Buffer) -> Fused:
 
 def emit(work: Work, schedule: Schedule, lower: Lowering) -> Program:
     """`lower` makes the instructions of a loop's or a branch's body."""
-    group_of = {node: group for group in schedule.groups for node in group.members}
     stored = {*work.results, *work.writes}
-    for node, reads in work.reads.items():
-        stored.update(source for source, _ in reads if group_of.get(source) is not group_of[node])
+    for group in schedule.groups:
+        stored |= {source for node in group.members for source, _ in work.reads[node]}.difference(group.members)
     buffers = _Buffers(work, schedule.postponed)
     instructions: list[Instruction] = []
     for group in schedule.groups:
         if group.members[0].primitive.several:
             instructions += _several(work, group, buffers, lower)
-        elif group.space.kind != "join":
+        elif group.members[0].op != "join":
             instructions.append(_instruction(work, group, buffers, stored))
     instructions += [_copy(buffers.of(x), buffers.of_variable(work.writes[x], x)) for x in schedule.postponed]
-    used = (access.buffer for instruction in instructions for access in instruction.accesses if access.buffer)
+    used = [buffer for instruction in instructions for buffer, _, _ in instruction.accesses if buffer]
     return Program(list(dict.fromkeys([*buffers.all, *used])), instructions)

@@ -17,14 +17,13 @@ _MOST_PIECES = 8  # a read that spans more writes than this takes the array as i
 _SHORTEST_CHAIN = 4  # fewer updates than this do not repay the bookkeeping
 
 
-def _overlap(first: Span, second: Span) -> tuple[range, range]:
+def _overlap(first: Span, second: Span) -> tuple[Span, Span]:
     """Where the positions that two spans have in common lie in each. There is at least one."""
     if first == second:
-        return range(first.length), range(first.length)
+        return Span(0, first.length), Span(0, first.length)
     mine, others = (x.start + x.step * np.arange(x.length) for x in (first, second))
     _, *places = np.intersect1d(mine, others, assume_unique=True, return_indices=True)
-    steps = [int(x[1] - x[0]) if len(x) > 1 else 1 for x in places]
-    one, other = (range(int(x[0]), int(x[-1]) + step, step) for x, step in zip(places, steps))
+    one, other = (Span(int(x[0]), len(x), int(x[1] - x[0]) if len(x) > 1 else 1) for x in places)
     return one, other
 
 

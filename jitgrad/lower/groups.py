@@ -5,39 +5,42 @@ value for each row, that is, each position on the axes that are kept. So map, re
 axes is one kernel, which makes a softmax or a batch norm. A matmul starts a kernel that elementwise work may join.
 """
 
+import functools
 import math
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from jitgrad.graph.elementwise import REDUCTIONS
-from jitgrad.graph.node import Node, Shape
-from jitgrad.lower.layout import Layout, contiguous, squeezed
-from jitgrad.lower.materialise import UPDATES, Read
+from jitgrad.graph.node import Node
+from jitgrad.graph.sizes import Axes, Shape, Strides
+from jitgrad.lower.layout import contiguous, squeezed
+from jitgrad.lower.materialise import Read, Work
 
 # Bounds on the size of a kernel keep its compile time short.
 LARGEST_TREE = 48
 LARGEST_GROUP = 128
 
-_ALONE = frozenset({"scatter", "check", "join", "several", "control"})
-_OPAQUE = frozenset({"matmul", "check", "barrier", "item", "join"})  # these read memory, not values
-
-Consumers = dict[Node, set[tuple[Node, Shape | None]]]  # each node's readers, and how each `repeats` it
+Kind = Literal["map", "reduce", "product", "alone"]
+# For each node, the nodes that compute its inputs, or that read its result; and how each read `repeats` its source.
+Edges = dict[Node, list[tuple[Node, Axes | None]]]
 
 
 class Space(NamedTuple):
     """The indices that a kernel walks, without axes of length one."""
 
     shape: Shape
-    reduced: Shape = ()
-    kind: str = "map"  # or reduce, matmul, or an op that stands alone
+    reduced: Axes = ()
+    kind: Kind = "map"
     parts: int = 1
 
     @property
     def kept(self) -> Shape:
-        return tuple(length for axis, length in enumerate(self.shape) if axis not in self.reduced)
+        return tuple([length for axis, length in enumerate(self.shape) if axis not in self.reduced])
 
 
-@dataclass(eq=False)
+SCALAR = Space(())
+
+
+@dataclass(eq=False, slots=True)
 class Group:
     """The nodes that become one instruction."""
 
@@ -49,52 +52,80 @@ class Group:
 
 def domain(node: Node) -> Shape:
     """The indices that one node walks, with axes of length one."""
-    return node.inputs[-1].shape if node.op in REDUCTIONS or node.op in UPDATES else node.shape
+    return node.inputs[-1].shape if node.primitive.reduction or node.primitive.update else node.shape
+
+
+@functools.lru_cache(maxsize=4096)
+def _space(shape: Shape, axes: Axes, kind: Kind, parts: int = 1) -> Space:
+    reduced = tuple([i for i, axis in enumerate(squeezed(range(len(shape)), shape)) if axis in axes])
+    return Space(squeezed(shape, shape), reduced, kind, parts)
 
 
 def space_of(node: Node) -> Space:
     """The space of a kernel that holds this node alone."""
-    shape = domain(node)
-    if node.op in REDUCTIONS:
-        kind, axes = "reduce", node.attributes["axes"]
-    else:
-        kind = node.op if node.op in _ALONE or node.op == "matmul" else "map"
-        kind = "control" if node.primitive.control else "several" if node.primitive.several else kind
-        axes = (node.attributes["axis"],) if node.op == "scatter" else ()
-    reduced = tuple(i for i, axis in enumerate(squeezed(range(len(shape)), shape)) if axis in axes)
-    return Space(squeezed(shape, shape), reduced, kind, node.attributes.get("parts", 1))
+    primitive = node.primitive
+    if primitive.elementwise:
+        return _space(node.shape, (), "map")
+    if primitive.reduction:
+        return _space(domain(node), node.attributes["axes"], "reduce", node.attributes.get("parts", 1))
+    if primitive.alone or primitive.several:  # indices may repeat, so one thread walks their axis
+        return _space(domain(node), (node.attributes["axis"],) if primitive.indexed else (), "alone")
+    return _space(domain(node), (), "product" if primitive.product else "map")
 
 
 def common_space(a: Space, b: Space) -> Space | None:
     """The space of a kernel that holds both."""
     a, b = (b, a) if a.kind == "map" else (a, b)
-    if a.kind in _ALONE:
+    if a.kind == "alone":
         return None
     if b.kind != "map":
         return a if a == b and a.kind == "reduce" else None
     return a if b.shape == a.shape or (a.kind == "reduce" and a.parts == 1 and b.shape == a.kept) else None
 
 
-def repeats(node: Node, position: int, read: Read) -> Shape | None:
-    """The axes along which a read repeats its source, if it takes the values in the order they are made."""
-    source, layout = read
-    addressed = (
-        node.op in _OPAQUE or node.primitive.several or (position == 0 and (node.op == "gather" or node.op in UPDATES))
-    )
-    if addressed or layout.offset or source.op in UPDATES or source.op == "item" or "parts" in source.attributes:
-        return None
-    shape = domain(node)
-    axes = list(zip(squeezed(shape, shape), squeezed(layout.strides, shape)))
-    made = squeezed(source.shape, source.shape)
+def is_addressed(node: Node, position: int) -> bool:
+    """Whether the node finds its way through an input's memory itself, and is not handed one value at a time."""
+    primitive = node.primitive
+    return primitive.opaque or primitive.several or (position == 0 and (primitive.indexed or primitive.update))
+
+
+@functools.lru_cache(maxsize=4096)
+def _repeated_axes(shape: Shape, strides: Strides, source: Shape) -> Axes | None:
+    axes, made = list(zip(squeezed(shape, shape), squeezed(strides, shape))), squeezed(source, source)
     if [axis for axis in axes if axis[1]] != list(zip(made, contiguous(made).strides)):
         return None
-    return tuple(i for i, (_, stride) in enumerate(axes) if not stride)
+    return tuple([i for i, (_, stride) in enumerate(axes) if not stride])
 
 
-def in_space(group: Group, node: Node, layout: Layout) -> Layout:
-    """A layout over a member's own indices, as one over its group's."""
-    space, strides = group.space, list(squeezed(layout.strides, domain(node)))
-    if len(strides) < len(space.shape):
+def repeats(node: Node, position: int, read: Read) -> Axes | None:
+    """The axes along which a read repeats its source, if it takes the values in the order they are made."""
+    source, (offset, strides) = read
+    if offset or source.primitive.update or source.op == "item" or "parts" in source.attributes:
+        return None
+    if node.primitive.elementwise:
+        return _repeated_axes(node.shape, strides, source.shape)
+    return None if is_addressed(node, position) else _repeated_axes(domain(node), strides, source.shape)
+
+
+def edges(work: Work) -> tuple[Edges, Edges]:
+    """The producers of each node, and its consumers. Leaves are in neither."""
+    producers: Edges = {}
+    consumers: Edges = {}
+    for node, reads in work.reads.items():
+        producers[node], consumers[node] = [], []
+        for position, read in enumerate(reads):
+            if (readers := consumers.get(read.source)) is not None:
+                axes = repeats(node, position, read)
+                producers[node].append((read.source, axes))
+                if not readers or readers[-1] != (node, axes):
+                    readers.append((node, axes))
+    return producers, consumers
+
+
+def in_space(space: Space, node: Node, strides: Strides) -> Strides:
+    """Strides over a member's own indices, as strides over its group's."""
+    found = squeezed(strides, domain(node))
+    if len(found) < len(space.shape):
         for axis in space.reduced:
-            strides.insert(axis, 0)
-    return Layout(layout.offset, tuple(strides))
+            found = (*found[:axis], 0, *found[axis:])
+    return found

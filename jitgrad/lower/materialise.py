@@ -1,23 +1,18 @@
 """Turns a graph into work: nodes that compute, each reading others through strides.
 
 Views vanish into the strides. Copies appear where strides cannot do: for a reshape across a gap, before an update
-of an array that is still needed, for results and writes to Variables, and for what a check reads.
+of an array that is still needed, for results and writes to Variables, and for what a check reads. A long
+reduction is split here too, since how it is best split depends on the order in memory that `arrange` has chosen.
 """
 
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jitgrad.graph.node import Graph, Node, ancestors
-from jitgrad.graph.primitive import Primitive
+from jitgrad.graph.node import Graph, Node, ancestors, new_node
 from jitgrad.lower.layout import Layout, contiguous, is_ordered, through_view
+from jitgrad.lower.primitives import empty
 from jitgrad.lower.rewrite import count_uses
-
-Primitive("empty")  # memory that holds anything
-Primitive("put", update=True)  # the opposite of `gather`, for indices that do not repeat
-Primitive("join", update=True)  # an array that its inputs fill exactly, each in one of its `windows`
-
-GENERATED = frozenset({"constant", "iota"})  # leaves that kernels compute, with no memory behind them
-UPDATES = frozenset({"place", "put", "scatter", "join"})  # these change their first input's memory
+from jitgrad.lower.tuning import Tuning
 
 
 class Read(NamedTuple):
@@ -35,20 +30,23 @@ class Work:
     checks: list[Node]  # in program order
     reads: dict[Node, list[Read]] = field(default_factory=dict)  # for each computing node, in order, one an input
     results: dict[Node, Node] = field(default_factory=dict)  # the node that fills each result, and the result
-    writes: dict[Node, Any] = field(default_factory=dict)  # the node that fills each Variable, and the Variable
+    writes: dict[Node, object] = field(default_factory=dict)  # the node that fills each Variable or carry, and that
 
 
 def _whole(node: Node) -> Read:
     return Read(node, contiguous(node.shape))
 
 
-def _empty(like: Node) -> Node:
-    return Node("empty", (), like.shape, like.dtype)
+def _parts(tuning: Tuning, reduction: Node) -> int:
+    (x,), axes = reduction.inputs, reduction.attributes["axes"]
+    along_rows = max([i for i, length in enumerate(x.shape) if length > 1]) in axes
+    most = max([x.shape[axis] for axis in axes])
+    return min(tuning.reduction_parts(reduction.size, x.size // reduction.size, along_rows), most)
 
 
 class _Materialiser:
-    def __init__(self, graph: Graph) -> None:
-        nodes = ancestors(graph.roots)
+    def __init__(self, graph: Graph, tuning: Tuning) -> None:
+        nodes, self._tuning = ancestors(graph.roots), tuning
         self.work = Work(graph.arguments, graph.checks)
         self._uses = count_uses(graph.roots, nodes)
         self._found: dict[Node, Read] = {}
@@ -60,23 +58,23 @@ class _Materialiser:
         return _whole(node)
 
     def copied(self, x: Node) -> Read:
-        return self._compute(Node("copy", (x,), x.shape, x.dtype, line=x.line), [self._found[x]])
+        return self._compute(new_node("copy", (x,), x.shape, x.dtype, {}, x.line), [self._found[x]])
 
     def _is_generated(self, x: Node) -> bool:
-        return self._found[x].source.op in GENERATED
+        return self._found[x].source.primitive.generated
 
     def _in_memory(self, x: Node) -> Read:
         return self.copied(x) if self._is_generated(x) else self._found[x]
 
     def _owned(self, x: Node) -> Read:
         """`x` in memory that nothing else needs."""
-        computed = x.inputs and not x.primitive.view and x.op not in ("item", "barrier")
-        return self._found[x] if x.op == "empty" or (self._uses[x] == 1 and computed) else self.copied(x)
+        computed = x.op == "join" or (x in self.work.reads and x.op not in ("item", "barrier"))
+        return self._found[x] if x.op == "empty" or (computed and self._uses[x] == 1) else self.copied(x)
 
     def _compact(self, x: Node) -> Read:
         """`x` in memory, in C order."""
         if not x.size:
-            return _whole(_empty(x))
+            return _whole(empty(x))
         source, layout = self._found[x]
         if self._is_generated(x) or not is_ordered(layout, x.shape):
             return self.copied(x)
@@ -97,7 +95,7 @@ class _Materialiser:
 
     def _joined(self, node: Node) -> Read:
         """Each piece is placed by itself. The join, which is no instruction, only waits for them all."""
-        memory, parts = _whole(_empty(node)), []
+        memory, parts = _whole(empty(node)), []
         for piece, window in zip(node.inputs, node.attributes["windows"]):
             update = Node(
                 "place", (memory.source, piece), node.shape, node.dtype, {"window": window, "add": False}, node.line
@@ -105,32 +103,44 @@ class _Materialiser:
             parts.append(self._compute(update, [memory, self._found[piece]]))
         return self._compute(node.with_inputs(tuple(part.source for part in parts)), parts)
 
-    def _input(self, node: Node, position: int) -> Read:
-        x = node.inputs[position]
-        if node.primitive.several:
-            any_strides = node.primitive.strided
-            return self._strided(x) if any_strides else self._compact(x)
-        if node.op == "check":
-            return self.copied(x)
-        if node.op == "matmul" or (node.op == "gather" and position == 0):
-            return self._in_memory(x)
-        return self._owned(x) if node.op in UPDATES and position == 0 else self._found[x]
+    def _reduced(self, node: Node) -> Read:
+        """In parts along a new first axis, if the backend asks for that, and then over the parts."""
+        reads, parts = [self._found[node.inputs[0]]], _parts(self._tuning, node)
+        if parts < 2:
+            return self._compute(node, reads)
+        attributes = {**node.attributes, "parts": parts}
+        partials = new_node(node.op, node.inputs, (parts, *node.shape), node.dtype, attributes, node.line)
+        total = new_node(node.op, (partials,), (1, *node.shape), node.dtype, {"axes": (0,)}, node.line)
+        self._compute(total, [self._compute(partials, reads)])
+        return Read(total, contiguous(node.shape))
+
+    def _inputs(self, node: Node) -> list[Read]:
+        primitive = node.primitive
+        if primitive.several:
+            return list(map(self._strided if primitive.strided else self._compact, node.inputs))
+        if primitive.product or node.op == "check":
+            return list(map(self._in_memory if primitive.product else self.copied, node.inputs))
+        reads = [self._found[x] for x in node.inputs]
+        if primitive.update or primitive.indexed:
+            reads[0] = (self._owned if primitive.update else self._in_memory)(node.inputs[0])
+        return reads
 
     def _read(self, node: Node) -> Read:
-        if not node.primitive.several and not (node.inputs and node.size):
+        primitive = node.primitive
+        if not primitive.several and (not node.inputs or 0 in node.shape):
             return _whole(node)
-        if node.primitive.view:
+        if primitive.view:
             return self._view(node)
+        if primitive.reduction:
+            return self._reduced(node)
         if node.op == "barrier" and self._found[node.inputs[0]].source not in self.work.reads:
             return self._found[node.inputs[0]]  # no kernel made it, so there is none to keep apart from
-        if node.op == "join":
-            return self._joined(node)
-        return self._compute(node, [self._input(node, position) for position in range(len(node.inputs))])
+        return self._joined(node) if node.op == "join" else self._compute(node, self._inputs(node))
 
     def filler(self, result: Node, routines_fill_results: bool) -> Node:
         """The node that writes a result's memory: the one that computes it, if that can."""
         if not result.size:
-            return _empty(result)
+            return empty(result)
         source, layout = self._found[result]
         pinned = source.op == "item" and not (routines_fill_results and source.inputs[0].primitive.routine)
         free = source in self.work.reads and source not in self.work.results and not pinned
@@ -138,11 +148,11 @@ class _Materialiser:
         return source if free and is_all else self.copied(result).source
 
 
-def materialise(graph: Graph, routines_fill_results: bool) -> Work:
+def materialise(graph: Graph, tuning: Tuning, outermost: bool) -> Work:
     """The work of a graph that has been simplified and expanded."""
-    materialiser = _Materialiser(graph)
+    materialiser = _Materialiser(graph, tuning)
     work = materialiser.work
     for result in graph.results:
-        work.results[materialiser.filler(result, routines_fill_results)] = result
+        work.results[materialiser.filler(result, outermost and tuning.routines_fill_results)] = result
     work.writes = {materialiser.copied(value).source: variable for variable, value in graph.writes.items()}
     return work

@@ -8,7 +8,9 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 
 from jitgrad.errors import Line
-from jitgrad.graph.node import Failure, Shape, describe
+from jitgrad.graph.node import Failure, describe
+from jitgrad.graph.primitive import PRIMITIVES
+from jitgrad.graph.sizes import Shape, Strides
 from jitgrad.lower.layout import contiguous, positions
 
 STORES = ("store", "put", "scatter")
@@ -24,6 +26,7 @@ class Buffer:
     dtype: np.dtype
     origin: Any = None  # the Variable, or the captured array
     offset: int = 0  # of a temporary in the arena, in bytes
+    constant: bool = False  # whether a captured array never changes, so that a backend may copy it just once
 
     @property
     def nbytes(self) -> int:
@@ -38,7 +41,7 @@ class Access(NamedTuple):
 
     buffer: Buffer | None
     offset: int
-    strides: tuple[int, ...]
+    strides: Strides
 
     @property
     def memory(self) -> Buffer:
@@ -73,6 +76,14 @@ class Step(NamedTuple):
     args: tuple[int, ...] = ()  # earlier steps
     operand: int = -1  # into the instruction's constants or operands
     inner: bool = False  # whether it varies along the reduced axes
+
+    @property
+    def maps(self) -> bool:
+        return self.op in PRIMITIVES and PRIMITIVES[self.op].elementwise
+
+    @property
+    def reduces(self) -> bool:
+        return self.op in PRIMITIVES and PRIMITIVES[self.op].reduction
 
     @property
     def is_access(self) -> bool:
@@ -126,7 +137,7 @@ class Fold(NamedTuple):
     """Several strided axes that are walked as one, in C order."""
 
     lengths: Shape
-    strides: tuple[int, ...]
+    strides: Strides
 
     def positions(self) -> np.ndarray:
         return positions(self.lengths, self.strides).ravel()

@@ -7,16 +7,14 @@ centred, scaled and rectified values all follow from its input, which its gradie
 from collections import defaultdict
 from typing import NamedTuple
 
-from jitgrad.graph.elementwise import COMPARISONS
-from jitgrad.graph.node import Node, Shape
+from jitgrad.graph.node import Node
+from jitgrad.graph.sizes import Shape
 from jitgrad.lower.groups import LARGEST_GROUP, Group, domain, repeats
 from jitgrad.lower.layout import contiguous, is_ordered, reshaped, squeezed
-from jitgrad.lower.materialise import GENERATED, Read, Work
+from jitgrad.lower.materialise import Read, Work
 
 _MOST_STEPS = 8
 _STORE_COST = 2  # in loads, since a line is read before it is written
-
-_CHEAP = frozenset({"add", "subtract", "multiply", "negative", "absolute", "where", *COMPARISONS})
 
 
 class _Recipe(NamedTuple):
@@ -24,8 +22,13 @@ class _Recipe(NamedTuple):
     loads: set[Node]  # the arrays of its own size that it starts from
 
 
+def _is_cheap(node: Node) -> bool:
+    """A copy is there to be stored."""
+    return node.primitive.cheap and node.op != "copy"
+
+
 def _spans(node: Node, read: Read) -> bool:
-    return read.source.op not in GENERATED and 0 not in squeezed(read.layout.strides, node.shape)
+    return not read.source.primitive.generated and 0 not in squeezed(read.layout.strides, node.shape)
 
 
 class _Recomputer:
@@ -41,9 +44,10 @@ class _Recomputer:
             self._note(node)
 
     def _note(self, node: Node) -> None:
-        for read in self.work.reads[node]:
-            self.readers[read.source][node] = None
-            self.loads[self.group_of[node]].add(read.source)
+        loads = self.loads[self.group_of[node]]
+        for source, _ in self.work.reads[node]:
+            self.readers[source][node] = None
+            loads.add(source)
 
     def _outside(self, node: Node) -> list[Node]:
         return [reader for reader in self.readers[node] if self.group_of[reader] is not self.group_of[node]]
@@ -53,7 +57,7 @@ class _Recomputer:
         recipe, pending = _Recipe([], set()), [value]
         while pending:
             node = pending.pop()
-            if node.op not in _CHEAP or len(recipe.steps) == _MOST_STEPS:
+            if not _is_cheap(node) or len(recipe.steps) == _MOST_STEPS:
                 return None
             recipe.steps.append(node)
             for source in (read.source for read in self.work.reads[node] if _spans(node, read)):
@@ -99,7 +103,7 @@ class _Recomputer:
 
     def consider(self, value: Node) -> None:
         readers = self._outside(value)
-        recipe = self._recipe(value) if readers and value not in self.work.results else None
+        recipe = self._recipe(value) if readers and value.size > 1 and value not in self.work.results else None
         if recipe is None or not all(self._fits(recipe, value, reader) for reader in readers):
             return
         groups = {self.group_of[reader] for reader in readers}
@@ -117,7 +121,7 @@ class _Recomputer:
 
     def drop_unread(self, nodes: list[Node]) -> None:
         for node in reversed(nodes):
-            if node.op in _CHEAP and not self.readers[node] and node not in self.work.results:
+            if not self.readers[node] and _is_cheap(node) and node not in self.work.results:
                 for source, _ in self.work.reads.pop(node):
                     self.readers[source].pop(node, None)
                 self.group_of[node].members.remove(node)
@@ -126,9 +130,10 @@ class _Recomputer:
 def recompute(work: Work, groups: list[Group]) -> list[Group]:
     """Changes the work and the groups, and returns those that still have members."""
     nodes, recomputer = list(work.reads), _Recomputer(work, groups)
-    for node in nodes:
-        if node.op in _CHEAP and node.size > 1:
-            recomputer.consider(node)
+    for node in filter(_is_cheap, nodes):
+        recomputer.consider(node)
+    if not recomputer.copies:
+        return groups
     nodes = [x for node in nodes for x in (*recomputer.preceding.get(node, ()), node)]
     work.reads = {node: work.reads[node] for node in nodes}
     recomputer.drop_unread(nodes)

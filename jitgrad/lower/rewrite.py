@@ -4,22 +4,24 @@ from collections import Counter
 from collections.abc import Hashable, Iterable
 
 from jitgrad.graph.evaluate import computed, needed
-from jitgrad.graph.node import Graph, Node, building
+from jitgrad.graph.node import Graph, Node, building, new_node
 from jitgrad.graph.patterns import Rules, replaced
+from jitgrad.graph.primitives.leaves import Table
 
 
 def signature(node: Node) -> Hashable:
     """Equal for nodes that compute the same from the same inputs."""
+    if node.inputs or node.op == "iota":
+        return node.op, node.inputs, node.dtype, *node.attributes.values()
     if node.op == "constant":
         return node.dtype, node.attributes["value"].tobytes()  # bytes tell -0.0 from 0.0, and match NaN
-    if node.op in ("argument", "captured", "variable", "empty"):
-        return node
-    return node.op, node.inputs, node.dtype, *node.attributes.values()
+    source = node.attributes.get("source")
+    return (node.dtype, node.shape, source.array.tobytes()) if isinstance(source, Table) else node
 
 
 def count_uses(roots: Iterable[Node], nodes: Iterable[Node]) -> Counter[Node]:
     """How often each node is a root, or an input of one of the nodes."""
-    return Counter([*roots, *(x for node in nodes for x in node.inputs)])
+    return Counter([*roots, *[x for node in nodes for x in node.inputs]])
 
 
 def rewrite(graph: Graph, rules: Rules) -> Graph:
@@ -28,24 +30,29 @@ def rewrite(graph: Graph, rules: Rules) -> Graph:
     known: dict[Hashable, Node] = {}
 
     def visit(original: Node) -> Node:
-        """Recurses only into the few nodes that a rule has just made."""
-        if original not in done and (under := computed(original)) is not original:
-            done[original] = visit(under)
-        elif original not in done:
-            # Even an unchanged node is made anew, so that numbers keep the order in which the work was written.
-            node = original.with_inputs(tuple(map(visit, original.inputs)))
-            key = signature(node)
-            if key not in known:
+        """For a node that is not done. It recurses only into the few nodes that a rule has just made."""
+        op, node, attributes = original.op, original, original.attributes
+        if (original.primitive.marker or op == "item") and (under := computed(original)) is not original:
+            return done.setdefault(original, done.get(under) or visit(under))
+        inputs = tuple([done.get(x) or visit(x) for x in original.inputs])
+        key = (op, inputs, original.dtype, *attributes.values()) if inputs else signature(original)
+        if not (found := known.get(key)):
+            if inputs:  # even an unchanged node is made anew, so that numbers keep the order of the work
+                node = new_node(op, inputs, original.shape, original.dtype, attributes, original.line)
+            found = node
+            if op in rules:
                 building.line = node.line
-                replacement = replaced(node, rules)
-                building.line = None
-                known[key] = node if replacement is None else visit(replacement)
-            done[original] = done[known[key]] = known[key]
-        return done[original]
+                if replacement := replaced(node, rules):
+                    found = done.get(replacement) or visit(replacement)
+            known[key] = done[found] = found
+        done[original] = found
+        return found
 
+    line = building.line
     try:
         for node in needed(graph.roots, ())[0]:
-            visit(node)
-        return graph.map(visit)
+            if node not in done:
+                visit(node)
+        return graph.map(lambda x: done.get(x) or visit(x))
     finally:
-        building.line = None
+        building.line = line

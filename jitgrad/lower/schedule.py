@@ -7,15 +7,14 @@ that itself reads the Variable at other positions, writes to a temporary, which 
 import heapq
 import itertools
 from collections import Counter, defaultdict
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.node import Node
-from jitgrad.lower.groups import Group, Space, in_space
+from jitgrad.lower.groups import SCALAR, Group, in_space, is_addressed
 from jitgrad.lower.layout import contiguous
 from jitgrad.lower.materialise import Work
 
-Edges = dict[int, set[int]]  # for each group, by number, those that wait for it
+Successors = dict[int, set[int]]  # for each group, by number, those that wait for it
 
 
 class Schedule(NamedTuple):
@@ -25,18 +24,18 @@ class Schedule(NamedTuple):
     postponed: list[Node]  # writes that go through a temporary
 
 
-def _overlaps_itself(work: Work, group: Group, write: Node) -> bool:
-    place = in_space(group, write, contiguous(write.shape))
-    return any(
-        node.op == "matmul" or (node.op == "gather" and position == 0) or in_space(group, node, read.layout) != place
-        for node in group.members
-        for position, read in enumerate(work.reads[node])
-        if read.source.attributes.get("variable") is work.writes[write]
-    )
+def _overlaps_itself(work: Work, group: Group, write: Node, readers: list[tuple[Node, int]]) -> bool:
+    """`readers` are the members of the group that read the Variable, each with the position of that input."""
+    place = 0, in_space(group.space, write, contiguous(write.shape).strides)
+    for node, position in readers:
+        offset, strides = work.reads[node][position].layout
+        if is_addressed(node, position) or (offset, in_space(group.space, node, strides)) != place:
+            return True
+    return False
 
 
 def _is_heavy(node: Node) -> bool:
-    return node.op == "matmul" or node.op in REDUCTIONS
+    return node.primitive.product or node.primitive.reduction
 
 
 def _hurried(work: Work, groups: list[Group]) -> set[Group]:
@@ -59,7 +58,7 @@ def _by_urgency(work: Work, groups: list[Group]) -> list[Group]:
     place, hurried = {node: i for i, node in enumerate(work.reads)}, _hurried(work, groups)
 
     def urgency(group: Group) -> int:
-        if group.space == Space(()) or group in hurried:  # such as a step size, which the updates wait for
+        if group.space == SCALAR or group in hurried:  # such as a step size, which the updates wait for
             return -1
         heavy = list(filter(_is_heavy, group.members))
         return min(map(place.__getitem__, heavy)) if heavy else max(map(place.__getitem__, group.members))
@@ -67,35 +66,52 @@ def _by_urgency(work: Work, groups: list[Group]) -> list[Group]:
     return sorted(groups, key=urgency)
 
 
-def _edges(work: Work, groups: list[Group], number: dict[Node, int], in_place: list[Node]) -> tuple[Edges, Edges]:
-    """The groups that cannot run before each group, and those that cannot overwrite a Variable before it."""
-    consumers: Edges = defaultdict(set)
-    readers: dict[Any, set[int]] = defaultdict(set)
+def _readers(work: Work) -> dict[object, list[tuple[Node, int]]]:
+    """The nodes that read each Variable, each with the position of that input."""
+    readers = defaultdict(list)
     for node, reads in work.reads.items():
-        for source, _ in reads:
+        for position, (source, _) in enumerate(reads):
             if source.op == "variable":
-                readers[source.attributes["variable"]].add(number[node])
-            elif source in number and number[source] != number[node]:
-                consumers[number[source]].add(number[node])
+                readers[source.attributes["variable"]].append((node, position))
+    return readers
+
+
+def _dependencies(work: Work, number: dict[Node, int]) -> Successors:
+    """The groups that cannot run before each group."""
+    consumers: Successors = defaultdict(set)
+    for node, reads in work.reads.items():
+        own = number[node]
+        for source, _ in reads:
+            if (earlier := number.get(source, own)) != own:
+                consumers[earlier].add(own)
     checks = [number[node] for node in work.checks]
     for earlier, later in itertools.pairwise(checks):  # of two failures, eager code raises the first
         consumers[earlier].add(later)
+    return consumers
 
+
+def _hazards(work: Work, groups: list[Group], number: dict[Node, int]) -> tuple[Successors, dict[Node, None]]:
+    """The groups that cannot overwrite a Variable before each group, and the writes that can never be in place."""
     # An interrupt may end a loop, so loops also come before any write.
-    first = {*checks[-1:], *(i for i, group in enumerate(groups) if group.space.kind == "control")}
-    writers: Edges = defaultdict(set)
-    for write in in_place:
-        for i in (readers[work.writes[write]] | first) - {number[write]}:
-            writers[i].add(number[write])
-    return consumers, writers
+    first = {i for i, group in enumerate(groups) if group.members[0].primitive.control}
+    first.update(number[node] for node in work.checks[-1:])
+    writers: Successors = defaultdict(set)
+    readers, postponed = _readers(work), dict[Node, None]()
+    for write, variable in work.writes.items():
+        own = number[write]
+        if _overlaps_itself(work, groups[own], write, [x for x in readers[variable] if number[x[0]] == own]):
+            postponed[write] = None
+            continue
+        for i in first.union([number[node] for node, _ in readers[variable]]) - {own}:
+            writers[i].add(own)
+    return writers, postponed
 
 
 def schedule(work: Work, groups: list[Group]) -> Schedule:
     """Takes the most urgent group that is ready. If all are held by their writes, one has its writes postponed."""
     groups = _by_urgency(work, groups)
     number = {node: i for i, group in enumerate(groups) for node in group.members}
-    postponed = {write: None for write in work.writes if _overlaps_itself(work, groups[number[write]], write)}
-    consumers, writers = _edges(work, groups, number, [write for write in work.writes if write not in postponed])
+    consumers, (writers, postponed) = _dependencies(work, number), _hazards(work, groups, number)
     missing = Counter(i for later in consumers.values() for i in later)
     held = Counter(i for later in writers.values() for i in later)
     ready = [i for i in range(len(groups)) if not missing[i] and not held[i]]
@@ -108,9 +124,12 @@ def schedule(work: Work, groups: list[Group]) -> Schedule:
             postponed.update(dict.fromkeys(node for node in groups[ready[0]].members if node in work.writes))
         i = heapq.heappop(ready)
         order.append(groups[i])
-        missing.subtract(consumers[i])
-        held.subtract(writers[i])
-        blocked.update(later for later in consumers[i] if not missing[later])
+        for later in writers[i]:
+            held[later] -= 1
+        for later in consumers[i]:
+            missing[later] -= 1
+            if not missing[later]:
+                blocked.add(later)
         for later in consumers[i] | writers[i]:
             if later in blocked and not held[later]:
                 blocked.remove(later)

@@ -1,37 +1,44 @@
 """Rewrites that give the same values with less work, on any backend."""
 
+import functools
+
 import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
-from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS, neutral
+from jitgrad.graph.elementwise import neutral
 from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Graph, Node
-from jitgrad.graph.patterns import constant_value, rule, table
-from jitgrad.graph.primitive import PRIMITIVES
+from jitgrad.graph.patterns import Rules, constant_value, rule, table
+from jitgrad.graph.primitive import PRIMITIVES, named
 from jitgrad.lower.rewrite import rewrite
 
 
-def _unbroadcast(x: Node) -> Node:
+def unbroadcast(x: Node) -> Node:
     """Every view of a scalar is rewritten as one broadcast, so no rule needs to walk down a chain of views."""
     return x.inputs[0] if x.op == "broadcast" else x
 
 
 def _empty(node: Node) -> Node | None:
     """With this rule, no kernel meets an axis of length zero."""
-    if not node.size:
+    if 0 in node.shape:
         return None if constant_value(node) == 0 else build.constant(0, node.dtype, node.shape)
-    if all(x.size for x in node.inputs):
-        return None
-    if node.op in ("place", "scatter"):
+    for x in node.inputs:
+        if 0 in x.shape:
+            return _of_empty_input(node)
+    return None
+
+
+def _of_empty_input(node: Node) -> Node:
+    if node.primitive.update:
         return node.inputs[0]
     if node.op == "concatenate":
         return build.concatenate([x for x in node.inputs if x.size], node.attributes["axis"])
-    return build.constant(neutral(node.op, node.dtype) if node.op in REDUCTIONS else 0, node.dtype, node.shape)
+    return build.constant(neutral(node.op, node.dtype) if node.primitive.reduction else 0, node.dtype, node.shape)
 
 
 def _view_of_scalar(node: Node) -> Node | None:
-    base = _unbroadcast(node.inputs[0])
+    base = unbroadcast(node.inputs[0])
     if base.shape or (node.op == "broadcast" and node.inputs[0] is base):
         return None
     return build.broadcast(base, node.shape)
@@ -48,9 +55,10 @@ def _repeated_view(node: Node) -> Node | None:
 
 def _before_broadcast(node: Node) -> Node | None:
     """Computes on the small arrays, and broadcasts the result."""
-    if any(x.op != "broadcast" for x in node.inputs):
-        return None
-    shape = np.broadcast_shapes(*(x.inputs[0].shape for x in node.inputs))
+    for x in node.inputs:
+        if x.op != "broadcast":
+            return None
+    shape = build.common_shape(*[x.inputs[0].shape for x in node.inputs])
     if shape == node.shape:
         return None
     inputs = tuple(build.broadcast(x.inputs[0], shape) for x in node.inputs)
@@ -58,7 +66,27 @@ def _before_broadcast(node: Node) -> Node | None:
 
 
 def _fold(node: Node) -> Node | None:
-    return build.constant(evaluate(node), node.dtype) if all(x.op == "constant" for x in node.inputs) else None
+    if node.shape or any(x.op != "constant" for x in node.inputs):
+        return None
+    return build.constant(evaluate(node), node.dtype)
+
+
+def _nested_choice(node: Node) -> Node | None:
+    """A gradient meets its mask again at each step that needs its zeros."""
+    condition, a, b = node.inputs
+    if a.op == "where" and a.inputs[0] is condition:
+        return node.with_inputs((condition, a.inputs[1], b))
+    return node.with_inputs((condition, a, b.inputs[2])) if b.op == "where" and b.inputs[0] is condition else None
+
+
+def _absorbed(node: Node) -> Node | None:
+    """For `&` and `|` of a value with itself, with the same op of it and another, or with a constant bool."""
+    for a, b in (node.inputs, node.inputs[::-1]):
+        if a is b or (a.op == node.op and b in a.inputs):
+            return a
+        if node.dtype == build.BOOL and (value := constant_value(b)) is not None:
+            return a if value == (node.op == "bitwise_and") else b
+    return None
 
 
 def _zero_at_kink(x: Node, z: Node, nan: Node, y: Node) -> Node | None:
@@ -100,37 +128,45 @@ def trivial_reduction(node: Node) -> Node | None:
     return node.inputs[0] if node.inputs[0].shape == node.shape else None
 
 
-_RULES = table(
-    ([name for name, x in PRIMITIVES.items() if not x.several], _empty),
+_BY_NAME = (
     (("parameter",), _escaped),
-    ([name for name, x in PRIMITIVES.items() if x.view], _view_of_scalar),
     (("reshape", "broadcast", "transpose"), _repeated_view),
-    (ELEMENTWISE, _fold),
-    (ELEMENTWISE, _before_broadcast),
     rule("x * 1", lambda x: x),
     rule("x / 1", lambda x: x),
     rule("--x", lambda x: x),
     rule("invert(invert(x))", lambda x: x),
     rule("absolute(-x)", lambda x: build.elementwise("absolute", x)),  # a sigmoid then shares work with its slope
-    rule("bitwise_and(a, b)", lambda a, b: a if a is b else None),
-    rule("bitwise_or(a, b)", lambda a, b: a if a is b else None),
+    (("bitwise_and", "bitwise_or"), _absorbed),
     rule("where(invert(c), a, b)", lambda c, a, b: build.elementwise("where", c, b, a)),
     rule("where(1, a, b)", lambda a, b: a),
     rule("where(0, a, b)", lambda a, b: b),
     rule("where(c, a, b)", lambda c, a, b: a if a is b else None),
+    (("where",), _nested_choice),
     rule("absorbing_multiply(0, x)", lambda x: build.zeros(x)),
     rule("absorbing_multiply(x, 0)", lambda x: build.zeros(x)),
     rule("where(equal(x, 0), absorbing_multiply(expm1(z), nan), y)", _zero_at_kink),
     (("gather",), _sorted),
     (("add",), _accumulate),
-    (REDUCTIONS, trivial_reduction),
     (("concatenate",), lambda node: node.inputs[0] if len(node.inputs) == 1 else None),
 )
 
 
+@functools.lru_cache(maxsize=1)
+def _rules(primitives: int) -> Rules:
+    """They are listed again when the number of primitives has grown."""
+    return table(
+        (PRIMITIVES.keys() - named("several"), _empty),
+        (named("view"), _view_of_scalar),
+        (named("elementwise"), _fold),
+        (named("elementwise"), _before_broadcast),
+        (named("reduction"), trivial_reduction),
+        *_BY_NAME,
+    )
+
+
 def simplify(graph: Graph) -> Graph:
     """Also drops the checks that cannot fail, and the writes that change nothing."""
-    graph = rewrite(graph, _RULES)
+    graph = rewrite(graph, _rules(len(PRIMITIVES)))
     graph.checks = [x for x in dict.fromkeys(graph.checks) if x.op != "check" or constant_value(x.inputs[0]) != 0]
     graph.writes = {
         variable: node

@@ -46,7 +46,7 @@ class Workspace:
 
 
 class _Places:
-    """Finds each buffer on the GPU, and allocates the spare ones that planning asks for."""
+    """Finds each buffer on the GPU, and allocates the constants and the spare ones that planning asks for."""
 
     def __init__(self, arena: Any, moving: dict[Buffer, Place]) -> None:
         self._known, self._allocate = moving, device.shared().driver.allocate
@@ -60,6 +60,8 @@ class _Places:
         if buffer not in self._known:
             self._memory.append(self._allocate(buffer.nbytes))
             self._known[buffer] = Place(0, self._memory[-1].address)
+            if buffer.constant:
+                device.shared().upload(self._memory[-1].address, np.ascontiguousarray(buffer.origin))
         return self._known[buffer]
 
 
@@ -114,8 +116,9 @@ class Graph(interface.Executable):
         results = program.of_kind("result")
         scalars = [buffer for buffer in results if not buffer.shape]
         numbers = {buffer: i for i, buffer in enumerate(scalars)}
-        self._inputs = program.of_kind("argument") + program.of_kind("captured")
-        self._captured = tuple(np.asarray(buffer.origin) for buffer in program.of_kind("captured"))
+        captured = [buffer for buffer in program.of_kind("captured") if not buffer.constant]
+        self._inputs = program.of_kind("argument") + captured
+        self._captured = tuple(np.asarray(buffer.origin) for buffer in captured)
         self._results = [(x.shape, x.dtype, x.nbytes, numbers.get(x, -1)) for x in results]
         self._storages = [buffer.origin._storage for buffer in program.of_kind("variable")]
         self._flags = [storage.on_device.data for storage in self._storages]

@@ -12,7 +12,7 @@ from jitgrad.lower.program import Buffer, Fused, Matmul, Program, Routine
 
 def _locate(buffer: Buffer) -> Place:
     """Addresses are a kernel's arguments. Its source depends only on whether they move from call to call."""
-    return Place(WORD * (buffer.kind in ("argument", "captured", "result")), buffer.offset)
+    return Place(WORD * (buffer.kind in ("argument", "captured", "result") and not buffer.constant), buffer.offset)
 
 
 def _largest_cluster() -> int:

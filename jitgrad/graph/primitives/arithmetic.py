@@ -22,6 +22,12 @@ _RISKS = {
         ["arcsin", "arccos", "arccosh", "arctanh", "arctan2", "fmod", "gammaln", "digamma", "zeta"], Risk.SINGULAR
     ),
 }
+_TRAITS = {
+    "cheap": {"add", "subtract", "multiply", "negative", "absolute", "where", "copy", *COMPARISONS}
+    | {"maximum", "minimum", "invert", "bitwise_and", "bitwise_or"},
+    "extreme": {"maximum", "minimum"},
+    "saturates": {"divide", "power", "tanh", "arctan"},
+}
 
 
 class Elementwise(Primitive):
@@ -45,7 +51,8 @@ class Elementwise(Primitive):
 
 
 for _name, _row in ELEMENTWISE.items():
-    Elementwise(_name, evaluate=_row.function, derivative=_row.derivative)
+    _traits = {trait: _name in names for trait, names in _TRAITS.items()}
+    Elementwise(_name, evaluate=_row.function, derivative=_row.derivative, **_traits)
 
 
 class Reduction(Primitive):
@@ -94,5 +101,5 @@ def _prod(dy: Any, y: Any, x: Any, axes: Axes) -> tuple[Any]:
 
 Reduction("sum", transpose=lambda node, dy: [build.broadcast(dy, node.inputs[0].shape)])
 Reduction("prod", derivative=_prod)
-Reduction("max", derivative=_extreme)
-Reduction("min", derivative=_extreme)
+Reduction("max", derivative=_extreme, extreme=True)
+Reduction("min", derivative=_extreme, extreme=True)

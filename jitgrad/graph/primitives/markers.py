@@ -35,7 +35,7 @@ Marker("surrogate")  # the value of one input, and the gradient of another
 Marker("rewritten")  # a stable form of the formula in its attribute `written`
 Marker("stop_gradient", transpose=None)
 # A copy: what is computed from it is neither shared nor fused with earlier work. Each has a `token` of its own.
-Marker("barrier", marker=False, moves=True)
+Marker("barrier", marker=False, moves=True, opaque=True)
 
 
 class Call(Primitive):
@@ -68,6 +68,8 @@ class Call(Primitive):
 
 @primitive("item")
 class Item(Primitive):
+    opaque = True
+
     def output(self, node: Node, index: int) -> Output:
         return node.attributes["outputs"][index]
 
@@ -84,6 +86,8 @@ class Item(Primitive):
 @primitive("check")
 class Check(Primitive):
     """Stops the program if the scalar `failed` is true, and reports the integer `value`."""
+
+    opaque = alone = True
 
     def evaluate(self, failed: np.ndarray, value: np.ndarray, failure: Failure) -> bool:
         if failed:

@@ -17,7 +17,7 @@ _SPEED = 16  # how many of its multiplications take the time of one elementwise 
 
 @primitive("matmul")
 class Matmul(Primitive):
-    product = True
+    product = opaque = True
     evaluate = staticmethod(np.matmul)
 
     def output(self, a: Node, b: Node) -> Output:

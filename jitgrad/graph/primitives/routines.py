@@ -11,6 +11,7 @@ zero on success, and its other outputs for a failed matrix may hold anything.
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -176,13 +177,25 @@ class TriangularSolve(Routine):
         return [Batched(with_batch_merged(b, len(a.shape) - (2 if node.attributes["right"] else 1), solved))]
 
 
-Routine("cumulate", function=_cumulate)
+def _cubes(share: float, a: Shape) -> float:
+    """The textbook count for a factorisation is a share of the side cubed."""
+    return share * math.prod(a) * a[-1]
+
+
+def _attention_flops(of_keys: int, of_values: int, q: Shape, k: Shape, v: Shape, *_: Shape, **options: Any) -> float:
+    """It makes so many products with the width of the keys, and so many with that of the values."""
+    square = min(q[-2], k[-2])
+    pairs = q[-2] * k[-2] - (square * k[-2] - square * (square + 1) // 2 if options["causal"] else 0)
+    return 2 * math.prod(q[:-2]) * pairs * (of_keys * q[-1] + of_values * v[-1])
+
+
+Routine("cumulate", function=_cumulate, flops=lambda x, op: math.prod(x))
 Routine("argsort", function=_argsort)
 Routine("sort", function=_sort)
-Routine("cholesky", function=_cholesky)
-Routine("lu", function=_lu)
-TriangularSolve("triangular_solve", function=_triangular_solve)
-Routine("eigh", function=_eigh)
+Routine("cholesky", function=_cholesky, flops=partial(_cubes, 1 / 3))
+Routine("lu", function=_lu, flops=partial(_cubes, 2 / 3))
+TriangularSolve("triangular_solve", function=_triangular_solve, flops=lambda a, b, **_: math.prod(b) * a[-1])
+Routine("eigh", function=_eigh, flops=lambda a, vectors: _cubes(9 if vectors else 4 / 3, a))
 Routine("host", function=_host)
-Routine("attention", function=attend, strided=True)
-Routine("attention_gradient", function=attend_backward, strided=True)
+Routine("attention", function=attend, strided=True, flops=partial(_attention_flops, 1, 1))
+Routine("attention_gradient", function=attend_backward, strided=True, flops=partial(_attention_flops, 3, 2))

@@ -85,7 +85,7 @@ class Concatenate(Primitive):
 class Gather(Primitive):
     """`np.take_along_axis`. The other axes of the array and the index agree; indices are clipped, so always safe."""
 
-    moves = True
+    moves = indexed = True
 
     def output(self, x: Node, index: Node, axis: int) -> Output:
         return index.shape, x.dtype
@@ -123,7 +123,7 @@ class Gather(Primitive):
 class Scatter(Primitive):
     """`base` with `values` added at the places that `gather` reads."""
 
-    update = True
+    update = indexed = alone = True
 
     def evaluate(self, base: np.ndarray, index: np.ndarray, values: np.ndarray, axis: int) -> np.ndarray:
         result = base.copy()

@@ -12,11 +12,11 @@ from jitgrad.graph import build, masks
 from jitgrad.graph.masks import Mask
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Batched, Output, Primitive, Risk, primitive
-from jitgrad.graph.sizes import Axes, Shape, Size, Span, Window, slices
+from jitgrad.graph.sizes import Axes, Shape, Size, Span, Strides, Window, slices
 
 
 class View(Primitive):
-    view = moves = True
+    view = moves = cheap = True
 
 
 def _inverse(axes: Axes) -> Axes:
@@ -39,6 +39,10 @@ class Broadcast(View):
             return np.broadcast_to(x, shape)
         strides = [0] * (len(shape) - x.ndim) + [step * (length > 1) for length, step in zip(x.shape, x.strides)]
         return np.ndarray(shape, x.dtype, x, 0, strides)
+
+    def restride(self, strides: Strides, source: Shape, shape: Shape) -> tuple[Size, Strides]:
+        kept = [0 if length == 1 else stride for stride, length in zip(strides, source)]
+        return 0, (0,) * (len(shape) - len(source)) + tuple(kept)
 
     @staticmethod
     def _repeated(node: Node) -> Axes:
@@ -74,6 +78,22 @@ class Reshape(View):
     def evaluate(self, x: np.ndarray, shape: Shape) -> np.ndarray:
         return x.reshape(shape)
 
+    def restride(self, strides: Strides, source: Shape, shape: Shape) -> tuple[Size, Strides] | None:
+        """Each new axis must lie within a run of old axes that is evenly spaced in memory."""
+        axes = [axis for axis in zip(source, strides) if axis[0] != 1]
+        found, left, stride = [], 1, 1  # what is left of the current run, and its next stride
+        for length in reversed(shape):
+            while left % length:
+                outer_length, outer_stride = axes.pop()
+                if left == 1:
+                    stride = outer_stride
+                elif outer_stride != stride * left:
+                    return None
+                left *= outer_length
+            found.append(stride)
+            left, stride = left // length, stride * length
+        return 0, tuple(found[::-1])
+
     def transpose(self, node: Node, dy: Node) -> Sequence[Node]:
         return [build.reshape(dy, node.inputs[0].shape)]
 
@@ -98,6 +118,9 @@ class Transpose(View):
     def evaluate(self, x: np.ndarray, axes: Axes) -> np.ndarray:
         return x.transpose(axes)
 
+    def restride(self, strides: Strides, source: Shape, axes: Axes) -> tuple[Size, Strides]:
+        return 0, tuple([strides[axis] for axis in axes])
+
     def transpose(self, node: Node, dy: Node) -> Sequence[Node]:
         axes, rank = node.attributes["axes"], len(node.shape)
         if dy.primitive.product and axes == (*range(rank - 2), rank - 1, rank - 2):
@@ -120,6 +143,10 @@ class Slice(View):
     def evaluate(self, x: np.ndarray, window: Window) -> np.ndarray:
         return x[slices(window)]
 
+    def restride(self, strides: Strides, source: Shape, window: Window) -> tuple[Size, Strides]:
+        pairs = list(zip(strides, window))
+        return sum([stride * x.start for stride, x in pairs]), tuple([stride * x.step for stride, x in pairs])
+
     def transpose(self, node: Node, dy: Node) -> Sequence[Node]:
         return [build.place(build.zeros(node.inputs[0]), dy, node.attributes["window"])]
 
@@ -137,10 +164,14 @@ class Slide(View):
         return (*x.shape[:axis], count, size, *x.shape[axis + 1 :]), x.dtype
 
     def evaluate(self, x: np.ndarray, axis: int, count: Size, size: Size, stride: int, dilation: int) -> np.ndarray:
-        step = x.strides[axis]
         shape = (*x.shape[:axis], count, size, *x.shape[axis + 1 :])
-        strides = (*x.strides[:axis], step * stride, step * dilation, *x.strides[axis + 1 :])
+        _, strides = self.restride(x.strides, x.shape, axis, stride, dilation)
         return np.lib.stride_tricks.as_strided(x, shape, strides, writeable=False)
+
+    def restride(
+        self, strides: Strides, source: Shape, axis: int, stride: int, dilation: int, **sizes: Size
+    ) -> tuple[Size, Strides]:
+        return 0, (*strides[:axis], strides[axis] * stride, strides[axis] * dilation, *strides[axis + 1 :])
 
     def transpose(self, node: Node, dy: Node) -> Sequence[Node]:
         """Adds up either the windows or the places in them, whichever are fewer."""

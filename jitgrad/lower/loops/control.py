@@ -11,8 +11,10 @@ from typing import NamedTuple
 from jitgrad.graph import build
 from jitgrad.graph.body import Body
 from jitgrad.graph.node import Graph, Node
+from jitgrad.graph.sizes import Shape, Size
 from jitgrad.lower.loops.bands import independent_rows
-from jitgrad.lower.loops.updates import partial_writes, put
+from jitgrad.lower.loops.updates import partial_writes
+from jitgrad.lower.primitives import put
 from jitgrad.lower.program import Access, Buffer, Cursor, Instruction, Jump, Program, rebound, whole
 from jitgrad.lower.simplify import simplify
 from jitgrad.lower.tuning import Tuning
@@ -93,7 +95,7 @@ class Control:
         """The buffer of each carry, and its first value."""
         return {self._outputs.get(i) or _temporary(x): x for i, x in enumerate(self._arguments[:count])}
 
-    def _scan(self, body: Body, carries: int, slices: int, length: int, reverse: bool) -> list[Instruction]:
+    def _scan(self, body: Body, carries: int, slices: int, length: Size, reverse: bool) -> list[Instruction]:
         if length and self._lower.tuning.counts_steps:
             return self._counted(body, carries, slices, length, reverse)
         carried, first = self._carries(carries), build.constant(length - 1 if reverse else 0, build.INDEX)
@@ -103,7 +105,7 @@ class Control:
             return start
         step = _state(counter)
 
-        def at_step(shape: tuple[int, ...]) -> Node:
+        def at_step(shape: Shape) -> Node:
             return build.broadcast(step, (1, *shape))
 
         sliced = self._arguments[carries : carries + slices]
@@ -120,7 +122,7 @@ class Control:
         loop = self._step(results, dict(zip(carried, values)) | {counter: following}, checks)
         return [*start, *loop, self._jump(-len(loop), whole(goes_on), trips=length)]
 
-    def _counted(self, body: Body, carries: int, slices: int, length: int, reverse: bool) -> list[Instruction]:
+    def _counted(self, body: Body, carries: int, slices: int, length: Size, reverse: bool) -> list[Instruction]:
         """A scan whose backend counts the steps, and moves a cursor along each sliced or stacked array."""
         carried, cursors = self._carries(carries), []
         start = self._block(carried)

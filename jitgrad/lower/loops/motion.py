@@ -7,15 +7,16 @@ large product before or after the loop. These trade memory for time, so they sto
 """
 
 from jitgrad.graph import build
-from jitgrad.graph.elementwise import COMPARISONS
+from jitgrad.graph.body import staying
 from jitgrad.graph.node import Graph, Node, ancestors
-from jitgrad.lower.loops.scans import BATCHABLE, Scan, copied, nbytes
+from jitgrad.graph.patterns import constant_value
+from jitgrad.graph.sizes import Span
+from jitgrad.lower.loops.pruning import pruned
+from jitgrad.lower.loops.scans import Scan, copied, is_batchable, nbytes
 from jitgrad.lower.loops.totals import sum_afterwards
+from jitgrad.lower.products import product
 from jitgrad.lower.rewrite import count_uses, signature
-from jitgrad.lower.simplify import simplify
-
-_CHEAP = {"add", "subtract", "multiply", "negative", "where", "maximum", "minimum", "copy", "invert", "bitwise_and"}
-_CHEAP |= {"bitwise_or", *COMPARISONS, "broadcast", "reshape", "transpose", "slice", "slide"}
+from jitgrad.lower.simplify import simplify, unbroadcast
 
 
 def _twins(scan: Scan, earlier: Scan) -> dict[Node, Node]:
@@ -49,7 +50,7 @@ def _reuse(scan: Scan, earlier: Scan) -> None:
             wanted.update(x.inputs)
     kept, at_hand = [], set(scan.sliced)
     for x in nodes:
-        if x not in varying or (x.op in _CHEAP and at_hand.issuperset(x.inputs)):
+        if x not in varying or (x.primitive.cheap and at_hand.issuperset(x.inputs)):
             at_hand.add(x)
         elif x in wanted and x in known and x not in at_hand:
             at_hand.add(x)
@@ -63,41 +64,71 @@ def _narrow(scan: Scan) -> None:
     nodes, changes = scan.nodes, {}
     uses = count_uses(scan.roots, nodes)
     for x in nodes:
-        if x.op == "slice" and x.inputs[0].op == "matmul" and uses[x.inputs[0]] == 1:
+        if x.op == "slice" and x.inputs[0].primitive.product and uses[x.inputs[0]] == 1:
             (a, b), (*batch, rows, columns) = x.inputs[0].inputs, x.attributes["window"]
-            depth = range(a.shape[-1])
+            depth = Span(0, a.shape[-1])
             sides = build.slice_of(a, (*batch, rows, depth)), build.slice_of(b, (*batch, depth, columns))
-            changes[x] = Node("matmul", sides, x.shape, x.dtype, line=x.inputs[0].line)
+            changes[x] = product(*sides, x.inputs[0].line)
     scan.replace(changes)
 
 
+def _is_masked(value: Node, mask: Node, filling: Node) -> bool:
+    """Whether the value is certainly one constant, the filling, wherever the mask is false."""
+    if value.op == "where" and unbroadcast(value.inputs[0]) is unbroadcast(mask):
+        value = value.inputs[2]
+    return bool(constant_value(mask)) or signature(unbroadcast(value)) == signature(filling)
+
+
+def _drop_repeated_masks(scan: Scan) -> None:
+    """A gradient that is carried beside its mask need not meet that again, if each step hands it on masked."""
+    changes = {}
+    for x in scan.nodes:
+        if x.op == "where":
+            mask, carry, filling = unbroadcast(x.inputs[0]), x.inputs[1], unbroadcast(x.inputs[2])
+            carried = mask in scan.following and carry in scan.following and filling.op == "constant"
+            if carried and all(_is_masked(of[carry], of[mask], filling) for of in (scan.first, scan.following)):
+                changes[x] = carry
+    if changes:
+        scan.replace(changes)
+
+
+def _values_ahead(scan: Scan, carry: Node) -> Node | None:
+    """The first value and all later ones, of a carry that counts steps or that each step sets to one constant."""
+    first, y = scan.first[carry], scan.following[carry]
+    numbers = build.reshape(build.iota(scan.length + 1), (scan.length + 1, *[1] * len(carry.shape)))
+    if constant_value(y) is not None and (carry.size == 1 or carry.dtype == build.BOOL):
+        return build.elementwise("where", build.cast(numbers, build.BOOL), y, first)
+    if carry.dtype.kind in "iu" and not carry.shape and y.op == "add" and carry in y.inputs:
+        step = y.inputs[1] if y.inputs[0] is carry else y.inputs[0]
+        if step.op == "constant":
+            changes = build.elementwise("multiply", build.cast(numbers, carry.dtype), step)
+            return build.elementwise("add", first, changes)
+    return None
+
+
 def _count_ahead(scan: Scan) -> None:
-    """A carry that counts steps becomes a slice, so that threads need not share it."""
-    for carry, y in list(scan.following.items()):
-        if carry.dtype.kind in "iu" and not carry.shape and y.op == "add" and carry in y.inputs:
-            step = y.inputs[1] if y.inputs[0] is carry else y.inputs[0]
-            if step.op == "constant" and scan.room >= nbytes([carry]):
-                numbers = build.cast(build.iota(scan.length + 1), carry.dtype)
-                values = build.elementwise("add", scan.first[carry], build.elementwise("multiply", numbers, step))
-                order = range(scan.length)[:: -1 if scan.node.attributes["reverse"] else 1]
-                last = build.reshape(build.slice_of(values, (range(scan.length, scan.length + 1),)), ())
-                scan.resolve({key: last for key, x in scan.finals.items() if x is carry})
-                scan.replace({carry: scan.slice_of(build.slice_of(values, (order,)))})
+    """A carry whose values are known ahead of the loop becomes a slice, so that threads need not share it."""
+    for carry in list(scan.following):
+        if scan.room >= nbytes([carry]) and (values := _values_ahead(scan, carry)):
+            order = Span(scan.length - 1, scan.length, -1) if scan.node.attributes["reverse"] else Span(0, scan.length)
+            last = build.slice_of(values, build.along(values.shape, 0, Span(scan.length, 1)))
+            scan.resolve({key: build.reshape(last, carry.shape) for key, x in scan.finals.items() if x is carry})
+            scan.replace({carry: scan.slice_of(build.slice_of(values, build.along(values.shape, 0, order)))})
     scan.prune()
 
 
 def _batch_products(scan: Scan, every: bool) -> None:
     """Does for all steps at once the products with fixed weights that no carry feeds, or that feed none."""
     nodes, varying = scan.nodes, scan.depending_on([*scan.first, *scan.sliced])
-    bound = scan.depending_on([*scan.first, *(x for x in nodes if x.inputs and x.op not in BATCHABLE)])
+    bound = scan.depending_on([*scan.first, *(x for x in nodes if x.inputs and not is_batchable(x))])
     room = scan.room // 4  # these moves gain the least
     # A step that has more rows than the weights do gains less from sharing them than it loses by leaving the cache.
-    products = [x for x in nodes if x.op == "matmul" and x.inputs[1] not in varying and x in varying]
+    products = [x for x in nodes if x.primitive.product and x.inputs[1] not in varying and x in varying]
     products = [x for x in products if len(x.shape) == 2 and (every or x.inputs[0].shape[1] > x.shape[0])]
     needed = set(ancestors([*scan.checks, *scan.following.values()]))
     late = scan.depending_on(x for x in products if x not in needed)
     inputs = {y for x in late for y in x.inputs if y in varying}
-    if all(x.op in BATCHABLE for x in late) and nbytes(late | inputs) <= room:
+    if all(is_batchable(x) for x in late) and nbytes(late | inputs) <= room:
         scan.resolve({key: scan.over_steps(x, varying, late) for key, x in list(scan.stacks.items()) if x in late})
     early = [x for x in products if x in needed and x not in bound]
     early += [x for x in nodes if x.size == 1 and x.inputs and x in varying and x not in bound]
@@ -110,22 +141,23 @@ def _batch_products(scan: Scan, every: bool) -> None:
 def _hoist(scan: Scan) -> None:
     """Computes once what no step changes. Views stay, except transposed weights, which each step would rearrange."""
     nodes = scan.nodes
-    bound = scan.depending_on([*scan.first, *scan.sliced, *(x for x in nodes if x.inputs and x.op not in BATCHABLE)])
-    fixed = [x for x in nodes if x.inputs and not x.primitive.view]
-    for weights in (x.inputs[1] for x in nodes if x.op == "matmul"):
+    stay = staying(nodes, [*scan.first, *scan.sliced, *(x for x in nodes if x.op == "barrier")])
+    moved = [x for x in nodes if x.inputs and x not in stay and not (x.primitive.view or x.primitive.several)]
+    for weights in (x.inputs[1] for x in nodes if x.primitive.product and x in stay):
         views = {x.op for x in ancestors([weights], lambda x: x.primitive.view)}
-        if "transpose" in views and "broadcast" not in views:
-            fixed.append(weights)
-    scan.replace({x: scan.inside(scan.outside(x)) for x in fixed if x not in bound})
+        if "transpose" in views and "broadcast" not in views and build.viewed(weights) not in stay:
+            moved.append(weights)
+    scan.replace({x: scan.inside(scan.outside(x)) for x in moved})
 
 
 def _improve(scan: Scan, scans: dict[Node, Scan], batches_all: bool) -> None:
+    _drop_repeated_masks(scan)
     scan.prune()
     for source in dict.fromkeys(x.inputs[0] for x in scan.sliced.values() if x.op == "item"):
         if source in scans and scans[source].length == scan.length:
             scans[source].checkpointed |= scan.checkpointed
             _reuse(scan, scans[source])
-    if any(x.op == "matmul" for x in scan.nodes):
+    if any(x.primitive.product for x in scan.nodes):
         scan.prune()
         sum_afterwards(scan, by_bands=not batches_all)
         _narrow(scan)
@@ -138,11 +170,12 @@ def _improve(scan: Scan, scans: dict[Node, Scan], batches_all: bool) -> None:
 def move_out_of_loops(graph: Graph, batches_all: bool) -> Graph:
     """The graph must be simplified. With `batches_all`, products leave their loops however many rows a step has."""
     nodes = ancestors(graph.roots)
-    scans = {x: Scan(x) for x in nodes if x.op == "scan" and x.attributes["length"] > 1}
-    if not scans:
+    items = {x: set[int]() for x in nodes if x.primitive.control}  # those of each that are used
+    if not items:
         return graph
-    # Later scans go first, since they decide what the earlier ones must keep.
-    live, items = set(graph.roots), {x: set[int]() for x in scans}
+    scans = {x: Scan(x) for x in items if x.op == "scan" and x.attributes["length"] > 1}
+    # Later nodes go first, since they decide what the earlier ones must keep.
+    live, checks = set(graph.roots), dict.fromkeys(graph.checks)
     replaced: dict[Node, Node] = {}
     for node in reversed(nodes):
         if node not in live:
@@ -151,21 +184,23 @@ def move_out_of_loops(graph: Graph, batches_all: bool) -> Graph:
         if scan := scans.get(node):
             scan.outputs = {i: x for i, x in scan.outputs.items() if i in items[node]}
             _improve(scan, scans, batches_all)
-            loop, outputs = scan.closed()
+            if not scan.checks:
+                checks.pop(node, None)
+        if change := scan.closed() if scan else node in items and pruned(node, items[node]):
+            new, outputs = change
             results = [outputs.get(i, build.constant(False, build.BOOL)) for i in range(max(outputs, default=0) + 1)]
             # A loop that can fail is a check, which must run even if no item is used.
-            replaced[node] = build.bundle(results, loop) if scan.checks else build.bundle(results)
+            replaced[node] = build.bundle(results, new) if node in checks else build.bundle(results)
             reached = ancestors([replaced[node]], lambda x: x.number > nodes[-1].number)
         for x in reached:
             live.update(x.inputs)
-            if x.op == "item" and x.inputs[0] in scans:
+            if x.op == "item" and x.inputs[0] in items:
                 items[x.inputs[0]].add(x.attributes["index"])
+    if not replaced:
+        return graph
     found: dict[Node, Node] = {}
     for node in filter(live.__contains__, nodes):
         found[node] = copied([replaced.get(node, node)], found)[replaced.get(node, node)]
-    checks = [
-        found[x].inputs[-1] if x in scans else found[x] for x in graph.checks if x not in scans or scans[x].checks
-    ]
     graph = graph.map(found.__getitem__)
-    graph.checks = checks
+    graph.checks = [found[x].inputs[-1] if x in replaced else found[x] for x in checks]
     return simplify(graph)

@@ -5,17 +5,20 @@ from typing import cast
 
 from jitgrad.graph import build
 from jitgrad.graph.body import Body
-from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
-from jitgrad.graph.node import Graph, Node, Shape, ancestors
+from jitgrad.graph.node import Graph, Node, ancestors, building
 from jitgrad.graph.primitive import Batched
+from jitgrad.graph.sizes import Shape
 from jitgrad.lower.simplify import simplify
+from jitgrad.trace.scope import setting
 
 MOST_STACKED = 1 << 30  # bytes that each kind of move may add to one loop
 
-# The ops that `Scan.over_steps` can apply to all steps at once.
-BATCHABLE = frozenset(
-    {*ELEMENTWISE, *REDUCTIONS, "broadcast", "reshape", "transpose", "slice", "concatenate", "matmul"}
-)
+
+def is_batchable(x: Node) -> bool:
+    """Whether `Scan.over_steps` can compute a node for all steps at once."""
+    primitive = x.primitive
+    copies = primitive.moves and not (primitive.update or primitive.indexed or primitive.opaque)
+    return primitive.elementwise or primitive.reduction or primitive.product or copies
 
 
 def nbytes(nodes: Iterable[Node]) -> int:
@@ -30,7 +33,7 @@ def copied(roots: Iterable[Node], found: dict[Node, Node]) -> dict[Node, Node]:
     return found
 
 
-def _placeholder(shape: Shape, like: Node) -> Node:
+def placeholder(shape: Shape, like: Node) -> Node:
     return Node("argument", (), shape, like.dtype)
 
 
@@ -43,24 +46,26 @@ class Scan:
     def __init__(self, node: Node) -> None:
         body, carries, slices = (node.attributes[name] for name in ("body", "carries", "slices"))
         self.node, self.length = node, node.attributes["length"]
-        self.first = {_placeholder(x.shape, x): x for x in node.inputs[:carries]}
+        self.first = {placeholder(x.shape, x): x for x in node.inputs[:carries]}
         self.sliced: dict[Node, Node] = {}
         self.fixed: dict[Node, Node] = {}
+        self._outside: dict[Node, Node] = {}
         self._leaves: dict[tuple[Node, bool], Node] = {}
         inputs = [*self.first, *map(self.slice_of, node.inputs[carries : carries + slices])]
         results, self.checks = body.applied([*inputs, *map(self.inside, node.inputs[carries + slices :])])
         self.following = dict(zip(self.first, results))
         # What is wanted of the loop, by the placeholder for it: the last value of a carry, or a value of every step.
-        self.finals = {_placeholder(x.shape, x): x for x in self.first}
-        self.stacks = {_placeholder((self.length, *y.shape), y): y for y in results[carries:]}
+        self.finals = {placeholder(x.shape, x): x for x in self.first}
+        self.stacks = {placeholder((self.length, *y.shape), y): y for y in results[carries:]}
         self.outputs = dict(enumerate([*self.finals, *self.stacks]))  # the outer node that replaces each item
         self.simplify()
         self.checkpointed = any(x.op == "barrier" for x in self.nodes)
 
     def _leaf(self, outer: Node, sliced: bool) -> Node:
         if (outer, sliced) not in self._leaves:
-            leaf = self._leaves[outer, sliced] = _placeholder(outer.shape[1:] if sliced else outer.shape, outer)
+            leaf = self._leaves[outer, sliced] = placeholder(outer.shape[1:] if sliced else outer.shape, outer)
             (self.sliced if sliced else self.fixed)[leaf] = outer
+            self._outside |= {} if sliced else {leaf: outer}
         return self._leaves[outer, sliced]
 
     def inside(self, outer: Node) -> Node:
@@ -141,27 +146,27 @@ class Scan:
         return Node("item", (self.node,), (self.length, *x.shape), x.dtype, {"index": index})
 
     def _stack(self, x: Node) -> Node:
-        key = next((key for key, y in self.stacks.items() if y is x), None) or _placeholder((self.length, *x.shape), x)
+        key = next((key for key, y in self.stacks.items() if y is x), None) or placeholder((self.length, *x.shape), x)
         self.stacks[key] = x
         return key
 
     def accumulated(self, x: Node) -> Node:
         """The sum of `x` over the steps, kept in a new carry."""
-        total, final = _placeholder(x.shape, x), _placeholder(x.shape, x)
+        total, final = placeholder(x.shape, x), placeholder(x.shape, x)
         self.first[total], self.finals[final] = build.constant(0, x.dtype, x.shape), total
         self.following[total] = build.elementwise("add", total, x)
         return final
 
     def outside(self, x: Node) -> Node:
         """The outer node for one that follows from fixed values alone."""
-        return copied([x], dict(self.fixed))[x]
+        return copied([x], self._outside)[x]
 
     def over_steps(self, root: Node, varying: Container[Node], moved: Container[Node] = ()) -> Node:
         """An outer node with the value of `root` at every step. What is `moved` is computed out there."""
 
         def is_free(x: Node) -> bool:
             """A slice of a value that would have to be stacked is smaller than that value."""
-            return build.viewed(x) in self.sliced if x.op == "slice" else x.op in ("broadcast", "reshape", "transpose")
+            return build.viewed(x) in self.sliced if x.op == "slice" else x.primitive.view and x.op != "slide"
 
         found: dict[Node, Node] = {}
 
@@ -172,7 +177,8 @@ class Scan:
 
         for x in ancestors([root], lambda x: x in varying and (x in moved or is_free(x))):
             inputs = [Batched(value(y)) if y in varying else Batched(self.outside(y), False) for y in x.inputs]
-            found[x] = cast(Node, x.primitive.batch(x, self.length, inputs))
+            with setting(building, line=x.line):
+                found[x] = cast(Node, x.primitive.batch(x, self.length, inputs))
         return value(root)
 
     def closed(self) -> tuple[Node, dict[int, Node]]:
@@ -184,8 +190,8 @@ class Scan:
         leaves, outer = [*self.following, *sliced, *fixed], self.first | self.sliced | self.fixed
         body = Body(leaves, [*self.following.values(), *stacked], self.checks)
         counts = len(self.following), len(sliced), self.length
-        node = body.scanned([outer[x] for x in leaves], *counts, self.node.attributes["reverse"])
-        node = Node(node.op, node.inputs, node.shape, node.dtype, node.attributes, self.node.line)
+        with setting(building, line=self.node.line):
+            node = body.scanned([outer[x] for x in leaves], *counts, self.node.attributes["reverse"])
         items = build.items(node)
         last, stacks = dict(zip(self.following, items)), dict(zip(stacked, items[len(self.following) :]))
         self.resolve({key: last[x] for key, x in self.finals.items()} | {k: stacks[x] for k, x in self.stacks.items()})

@@ -8,6 +8,7 @@ from jitgrad.graph import build
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.lower.loops.bands import band_count
 from jitgrad.lower.loops.scans import Scan, nbytes
+from jitgrad.lower.products import product
 
 _SMALL_STEP = 1 << 20  # bytes of a step's values that stay in cache
 
@@ -43,19 +44,19 @@ def _banded(wide: Node, narrow: Node, bands: int, line: Line | None) -> Node:
 
     The thread that took a band through the loop then reads it. The wide side is read where it lies.
     """
-    steps, rows, width = wide.shape
+    steps, rows, _ = wide.shape
     left, right = (build.reshape(x, (steps, bands, rows // bands, x.shape[-1])) for x in (wide, narrow))
     sides = build.transpose(left, (1, 3, 0, 2)), _by_rows(right)
-    parts = Node("matmul", sides, (bands, width, narrow.shape[-1]), wide.dtype, {"folds": (1, 2)}, line)
+    parts = product(*sides, line, folds=(1, 2))
     return build.reshape(build.reduce("sum", parts, (0,)), parts.shape[1:])
 
 
-def _summed_product(product: Node, a: Node, b: Node, by_bands: bool) -> Node:
+def _summed_product(node: Node, a: Node, b: Node, by_bands: bool) -> Node:
     """From the sides of every step, with the first transposed."""
-    bands = band_count(a.shape[-2]) if by_bands and len(product.shape) == 2 and 1 not in product.shape else 1
-    if bands == 1 or 2 * bands * product.size > a.size + b.size:  # partial results must be small beside their sides
-        return product.with_inputs((_swapped(_by_rows(a)), _by_rows(b)))
-    return _banded(a, b, bands, product.line) if a.size >= b.size else _swapped(_banded(b, a, bands, product.line))
+    bands = band_count(a.shape[-2]) if by_bands and len(node.shape) == 2 and 1 not in node.shape else 1
+    if bands == 1 or 2 * bands * node.size > a.size + b.size:  # partial results must be small beside their sides
+        return product(_swapped(_by_rows(a)), _by_rows(b), node.line)
+    return _banded(a, b, bands, node.line) if a.size >= b.size else _swapped(_banded(b, a, bands, node.line))
 
 
 def sum_afterwards(scan: Scan, by_bands: bool) -> None:
@@ -68,13 +69,15 @@ def sum_afterwards(scan: Scan, by_bands: bool) -> None:
     def is_linear(x: Node) -> bool:
         if x.op == "sum":
             return nbytes(x.inputs) <= _SMALL_STEP
-        rearranges = x.op in ("reshape", "transpose", "broadcast", "place", "concatenate")
+        # A slice is summed as it stands, since that is less work than summing its array.
+        primitive = x.primitive
+        rearranges = primitive.moves and not (primitive.indexed or primitive.opaque) and x.op != "slice"
         return rearranges or (x.op in ("add", "subtract", "negative") and x not in needed)
 
     ends = [scan.following[x] for x in totals]
     linear = ancestors(ends, is_linear)
     terms = [x for x in dict.fromkeys([*ends, *(y for x in linear for y in x.inputs)]) if not is_linear(x)]
-    products = [x for x in terms if x.op == "matmul" and x not in needed and varying.issuperset(x.inputs)]
+    products = [x for x in terms if x.primitive.product and x not in needed and varying.issuperset(x.inputs)]
     found, stacked = {x: scan.first[x] for x in totals}, set[Node]()
     for x in products:
         sides = set(map(build.viewed, x.inputs)).difference(scan.sliced)

@@ -1,11 +1,13 @@
 """Finds the carries of which a step changes only a small part, so that it need not write the rest."""
 
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from jitgrad.graph import build
 from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.lower.layout import Layout, contiguous, through_view
+from jitgrad.lower.primitives import put
+from jitgrad.lower.program import Buffer
 from jitgrad.lower.rewrite import count_uses
 
 _SMALLEST = 512  # elements: a shorter carry is written whole sooner than a second kernel starts
@@ -17,11 +19,6 @@ class Update(NamedTuple):
     base: Node
     operands: tuple[Node, ...]
     apply: Callable[..., Node]
-
-
-def put(memory: Node, index: Node, values: Node, axis: int) -> Node:
-    """The opposite of `gather`, for indices that do not repeat."""
-    return Node("put", (memory, index, values), memory.shape, memory.dtype, {"axis": axis})
 
 
 def _chosen_row(condition: Node) -> tuple[Node, int] | None:
@@ -43,7 +40,7 @@ def _chosen_row(condition: Node) -> tuple[Node, int] | None:
 
 
 def _update(node: Node) -> Update | None:
-    if node.op in ("place", "scatter"):
+    if node.primitive.update:
         return Update(node.inputs[0], node.inputs[1:], lambda memory, _, *rest: node.with_inputs((memory, *rest)))
     if node.op != "where" or not (chosen := _chosen_row(node.inputs[0])):
         return None
@@ -60,7 +57,7 @@ def _update(node: Node) -> Update | None:
     return Update(node.inputs[2], (index, build.gather(node.inputs[1], build.broadcast(index, shape), axis)), apply)
 
 
-def partial_writes(graph: Graph) -> Iterator[tuple[Any, list[Update]]]:
+def partial_writes(graph: Graph) -> Iterator[tuple[Buffer, list[Update]]]:
     """Each write that is a run of small updates of its own variable, whose results nothing else uses."""
     uses = count_uses(graph.roots, ancestors(graph.roots))
     for variable, node in graph.writes.items():

@@ -1,0 +1,34 @@
+"""The primitives that only lowering makes."""
+
+from collections.abc import Sequence
+
+from jitgrad.graph import build
+from jitgrad.graph.node import Node
+from jitgrad.graph.primitive import Output, Primitive, primitive
+from jitgrad.graph.sizes import Window
+
+Primitive("empty")
+Primitive("put", update=True, moves=True, indexed=True)
+
+
+@primitive("join")
+class Join(Primitive):
+    update = opaque = alone = True
+
+    def output(self, *pieces: Node, windows: Sequence[Window]) -> Output:
+        return tuple([1 + max(max(x.start, x.last) for x in spans) for spans in zip(*windows)]), pieces[0].dtype
+
+
+def empty(like: Node) -> Node:
+    """Memory that holds anything."""
+    return Node("empty", (), like.shape, like.dtype)
+
+
+def put(memory: Node, index: Node, values: Node, axis: int) -> Node:
+    """The opposite of `gather`, for indices that do not repeat."""
+    return build.apply("put", memory, index, values, axis=axis)
+
+
+def join(like: Node, pieces: Sequence[Node], windows: Sequence[Window]) -> Node:
+    """An array that its pieces fill exactly. They may be written in any order, or by one kernel."""
+    return Node("join", tuple(pieces), like.shape, like.dtype, {"windows": tuple(windows)}, like.line)

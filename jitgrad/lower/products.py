@@ -1,0 +1,126 @@
+"""Gives each matrix product the form that suits its shape.
+
+Lowering's products may have two attributes. With `folds`, the left side keeps several axes for its rows and for its
+depth, and the attribute counts them. With `split`, the product is one part of a longer one.
+"""
+
+import functools
+import math
+from functools import partial
+from typing import Any
+
+from jitgrad.errors import Line
+from jitgrad.graph import build
+from jitgrad.graph.node import Node
+from jitgrad.graph.primitive import Output
+from jitgrad.graph.sizes import Shape, Span
+from jitgrad.lower.layout import squeezed
+from jitgrad.lower.tuning import Tuning
+
+_TINY_SIDE = 4
+
+
+def product_output(a: Node, b: Node, folds: tuple[int, int] = (1, 1), split: bool = False) -> Output:
+    batch = len(b.shape) - 2
+    return (*a.shape[:batch], math.prod(a.shape[batch : batch + folds[0]]), b.shape[-1]), a.dtype
+
+
+def product(a: Node, b: Node, line: Line | None, **attributes: Any) -> Node:
+    return Node("matmul", (a, b), *product_output(a, b, **attributes), attributes, line)
+
+
+def _thin_product(node: Node) -> Node | None:
+    """A product with a vector reuses nothing, so it is better as a sum that fuses with its neighbours."""
+    a, b = node.inputs
+    if "folds" in node.attributes or 1 not in (*a.shape[-2:], b.shape[-1]):
+        return None
+    rank = len(a.shape)
+    terms = build.elementwise("multiply", build.reshape(a, (*a.shape, 1)), _with_axis(b, rank - 2))
+    return build.reshape(build.reduce("sum", terms, (rank - 1,)), node.shape)
+
+
+def _tiny_products(node: Node) -> Node | None:
+    """Stacks of tiny matrices fill no register tile. Written out term by term, several fit one vector."""
+    a, b = node.inputs
+    rank, depth = len(node.shape), a.shape[-1]
+    if "folds" in node.attributes or rank < 3 or max(depth, *node.shape[-2:]) > _TINY_SIDE:
+        return None
+    sides = ((_span(a, rank - 1, Span(k, 1)), _span(b, rank - 2, Span(k, 1))) for k in range(depth))
+    return functools.reduce(partial(build.elementwise, "add"), (build.elementwise("multiply", *x) for x in sides))
+
+
+def _with_axis(x: Node, axis: int) -> Node:
+    return build.reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def _span(x: Node, axis: int, positions: Span) -> Node:
+    return build.slice_of(x, build.along(x.shape, axis, positions))
+
+
+def _slides(x: Node) -> bool:
+    while x.primitive.view and x.op != "slide":
+        x = x.inputs[0]
+    return x.op == "slide"
+
+
+def _runs(lengths: Shape, products: Shape) -> list[Shape] | None:
+    """The lengths in consecutive runs with those products, if they part so."""
+    left, runs = list(lengths), []
+    for product in products:
+        run: Shape = ()
+        while math.prod(run) < product:
+            run += (left.pop(0),)
+        if math.prod(run) != product:
+            return None
+        runs.append(run)
+    return runs
+
+
+def _gathered_product(node: Node) -> Node | None:
+    """Reads sliding windows where they lie. As a matrix they would be several times their array's size."""
+    a, b = node.inputs
+    rank = len(node.shape)
+    swapped = a.op == "transpose" and a.attributes["axes"] == (*range(rank - 2), rank - 1, rank - 2)
+    matrix = a.inputs[0] if swapped else a
+    if "folds" in node.attributes or matrix.op != "reshape" or not _slides(matrix):
+        return None
+    (windows,) = matrix.inputs
+    runs = _runs(squeezed(windows.shape, windows.shape), matrix.shape)
+    if runs is None:
+        return None
+    first, second = runs[-2:]
+    left = build.reshape(windows, (*matrix.shape[:-2], *first, *second))
+    if swapped:
+        middle = rank - 2 + len(first)
+        left = build.transpose(left, (*range(rank - 2), *range(middle, len(left.shape)), *range(rank - 2, middle)))
+        first, second = second, first
+    return product(left, b, node.line, folds=(len(first), len(second)))
+
+
+def _split_product(tuning: Tuning, node: Node) -> Node | None:
+    """Turns a long inner axis into a batch of shorter ones, and sums over the batch."""
+    a, b = node.inputs
+    *batch, rows, columns = node.shape
+    rank, depth = len(batch), b.shape[-2]
+    axis = rank + node.attributes.get("folds", (1,))[0]  # the outermost of the depth, which is the one to cut
+    length = a.shape[axis]
+    transposed = "transpose" in (a.op, b.op) or "folds" in node.attributes
+    wanted = min(tuning.matmul_parts(math.prod(batch), rows, columns, depth, transposed), length)
+    if wanted < 2 or "split" in node.attributes:
+        return None
+    parts = next((n for n in range(wanted, wanted // 2, -1) if length % n == 0 and (n % 2 == 0 or n > 8)), wanted)
+    whole = length - length % parts
+    taken = whole * (depth // length)
+    part = partial(product, line=node.line, split=True, **node.attributes)
+    left = build.reshape(_span(a, axis, Span(0, whole)), (*a.shape[:axis], parts, whole // parts, *a.shape[axis + 1 :]))
+    left = build.transpose(left, (*range(rank), axis, *range(rank, axis), *range(axis + 1, len(left.shape))))
+    right = build.reshape(_span(b, rank, Span(0, taken)), (*batch, parts, taken // parts, columns))
+    total = build.reshape(build.reduce("sum", part(left, right), (rank,)), node.shape)
+    if whole == length:
+        return total
+    rest = part(_span(a, axis, Span(whole, length - whole)), _span(b, rank, Span(taken, depth - taken)))
+    return build.elementwise("add", total, rest)
+
+
+def suited_product(tuning: Tuning, node: Node) -> Node | None:
+    return _tiny_products(node) or _thin_product(node) or _gathered_product(node) or _split_product(tuning, node)
