@@ -31,7 +31,7 @@ def _view_claims(node: Node, x: Node) -> Claims:
 
 def _body_claims(node: Node, name: str, body: Body, output: Callable[[Node], Output]) -> Claims:
     carries, slices = node.attributes.get("carries", len(body.results)), node.attributes.get("slices", 0)
-    steps = (node.attributes.get("length"),)
+    steps = (node.attributes["length"],) if "length" in node.attributes else ()
 
     def stacked(nodes: list[Node], stop: int) -> tuple[Output, ...]:
         return tuple((steps * (carries <= i < stop) + x.shape, x.dtype) for i, x in enumerate(nodes))

@@ -70,8 +70,8 @@ def _where(condition: np.ndarray, blame: Blames) -> np.ndarray:
     return np.where(condition, blame, CLEAN)
 
 
-def _is_kind(blame: np.ndarray, kind: int) -> np.ndarray:
-    return (kind <= blame) & (blame < kind + _KIND)
+def _is_kind(blame: Blames, kind: int) -> np.ndarray:
+    return np.logical_and(kind <= blame, blame < kind + _KIND)
 
 
 def _inherited(node: Node, inputs: Sequence[Value], y: np.ndarray) -> Blames:

@@ -224,8 +224,8 @@ def _fused(kernel: _Kernel) -> Fused:
         chunk = ceiling(length, space.parts * grain) * grain
         totals = {i for i, step in stored.items() if not step.inner}  # each part stores its own
         kept.insert(0, (space.parts, tuple(math.prod(space.kept) if i in totals else 0 for i in range(len(operands)))))
-    steps, operands = tuple(kernel.steps), _over(operands, kept + reduced)
-    return Fused(steps, operands, kernel.constants, _lengths(kept), _lengths(reduced), chunk, chunked_axis)
+    steps, accesses = tuple(kernel.steps), _over(operands, kept + reduced)
+    return Fused(steps, accesses, kernel.constants, _lengths(kept), _lengths(reduced), chunk, chunked_axis)
 
 
 def _fold(lengths: Shape, strides: Strides) -> Fold:

@@ -20,7 +20,7 @@ from jitgrad.lower.tuning import Tuning
 _TINY_SIDE = 4
 
 
-def product_output(a: Node, b: Node, folds: tuple[int, int] = (1, 1), split: bool = False) -> Output:
+def product_output(a: Node, b: Node, *, folds: tuple[int, int] = (1, 1), split: bool = False) -> Output:
     batch = len(b.shape) - 2
     return (*a.shape[:batch], math.prod(a.shape[batch : batch + folds[0]]), b.shape[-1]), a.dtype
 
@@ -111,15 +111,15 @@ def _split_product(tuning: Tuning, node: Node) -> Node | None:
     parts = next((n for n in range(wanted, wanted // 2, -1) if length % n == 0 and (n % 2 == 0 or n > 8)), wanted)
     whole = length - length % parts
     taken = whole * (depth // length)
-    part = partial(product, line=node.line, split=True, **node.attributes)
+    attributes = {**node.attributes, "split": True}
     left = build.reshape(_span(a, axis, Span(0, whole)), (*a.shape[:axis], parts, whole // parts, *a.shape[axis + 1 :]))
     left = build.transpose(left, (*range(rank), axis, *range(rank, axis), *range(axis + 1, len(left.shape))))
     right = build.reshape(_span(b, rank, Span(0, taken)), (*batch, parts, taken // parts, columns))
-    total = build.reshape(build.reduce("sum", part(left, right), (rank,)), node.shape)
+    total = build.reshape(build.reduce("sum", product(left, right, node.line, **attributes), (rank,)), node.shape)
     if whole == length:
         return total
-    rest = part(_span(a, axis, Span(whole, length - whole)), _span(b, rank, Span(taken, depth - taken)))
-    return build.elementwise("add", total, rest)
+    left, right = _span(a, axis, Span(whole, length - whole)), _span(b, rank, Span(taken, depth - taken))
+    return build.elementwise("add", total, product(left, right, node.line, **attributes))
 
 
 def suited_product(tuning: Tuning, node: Node) -> Node | None:

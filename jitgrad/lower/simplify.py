@@ -152,8 +152,8 @@ _BY_NAME = (
 
 
 @functools.lru_cache(maxsize=1)
-def _rules(primitives: int) -> Rules:
-    """They are listed again when the number of primitives has grown."""
+def _rules(primitives: tuple[str, ...]) -> Rules:
+    """They are listed again when a primitive has been added."""
     return table(
         (PRIMITIVES.keys() - named("several"), _empty),
         (named("view"), _view_of_scalar),
@@ -166,7 +166,7 @@ def _rules(primitives: int) -> Rules:
 
 def simplify(graph: Graph) -> Graph:
     """Also drops the checks that cannot fail, and the writes that change nothing."""
-    graph = rewrite(graph, _rules(len(PRIMITIVES)))
+    graph = rewrite(graph, _rules(tuple(PRIMITIVES)))
     graph.checks = [x for x in dict.fromkeys(graph.checks) if x.op != "check" or constant_value(x.inputs[0]) != 0]
     graph.writes = {
         variable: node

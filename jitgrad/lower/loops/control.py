@@ -80,7 +80,7 @@ class Control:
         """A loop's body. Small changes to large carries are worked out with the rest, and then made in place."""
         graph = simplify(Graph(self._arguments, list(results.values()), writes, list(checks)))
         results, changes = dict(zip(results, graph.results)), []
-        for carry, updates in list(partial_writes(graph)):
+        for carry, updates in partial_writes(graph).items():
             del graph.writes[carry]
             for update in updates:
                 operands = {_temporary(x): x for x in update.operands}

@@ -1,6 +1,6 @@
 """Finds the carries of which a step changes only a small part, so that it need not write the rest."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jitgrad.graph import build
@@ -57,14 +57,16 @@ def _update(node: Node) -> Update | None:
     return Update(node.inputs[2], (index, build.gather(node.inputs[1], build.broadcast(index, shape), axis)), apply)
 
 
-def partial_writes(graph: Graph) -> Iterator[tuple[Buffer, list[Update]]]:
+def partial_writes(graph: Graph) -> dict[Buffer, list[Update]]:
     """Each write that is a run of small updates of its own variable, whose results nothing else uses."""
-    uses = count_uses(graph.roots, ancestors(graph.roots))
+    uses, found = count_uses(graph.roots, ancestors(graph.roots)), dict[Buffer, list[Update]]()
     for variable, node in graph.writes.items():
         updates: list[Update] = []
         while uses[node] == 1 and (update := _update(node)):
             updates.append(update)
             node = update.base
         written = sum(x.operands[-1].size for x in updates)
-        if updates and node.attributes.get("variable") is variable and node.size >= max(_SMALLEST, 4 * written):
-            yield variable, updates[::-1]
+        is_own = node.attributes.get("variable") is variable
+        if updates and is_own and node.size >= max(_SMALLEST, 4 * written):
+            found[variable] = updates[::-1]
+    return found

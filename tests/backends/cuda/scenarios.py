@@ -135,6 +135,15 @@ def attention_sorts_and_scans_match_numpy():
     assert_same(jg.jit(function, "cuda")(*args), jg.jit(function, "numpy")(*args), tolerance=1e-10)
 
 
+def a_static_mask_is_sent_once():
+    gradient = jg.jit(jg.grad(lambda x: np.sqrt(x)[::2].sum()), "cuda")
+    x = np.array([4.0, -1.0, 16.0])
+    assert_same(gradient(x), np.array([1 / 4, 0, 1 / 8]))
+    (table,) = gradient.program(x).of_kind("captured")
+    table.origin[...] = False  # which a later call would see, if it sent the table again
+    assert_same(gradient(4 * x), np.array([1 / 8, 0, 1 / 16]))
+
+
 SCENARIOS = [
     training_follows_the_reference,
     a_model_moves_between_the_gpu_and_the_cpu,
@@ -146,6 +155,7 @@ SCENARIOS = [
     a_convolution_matches_numpy,
     loops_and_branches_match_numpy,
     results_read_like_arrays_and_go_back_in,
+    a_static_mask_is_sent_once,
 ]
 
 # The simulator has quicker tests of the rest.
