@@ -18,7 +18,7 @@ from jitgrad.trace.draws import refusing_draws
 from jitgrad.trace.eager import scoped
 from jitgrad.trace.inputs import flatten, is_number_list, subscripts
 from jitgrad.trace.mutation import fresh
-from jitgrad.trace.operand import is_weak
+from jitgrad.trace.operand import is_weak, python_type
 from jitgrad.trace.scope import current
 
 Result = TypeVar("Result")
@@ -41,7 +41,7 @@ class _Carry:
                 return loop([lift(x) for x in self.leaves])
             except _Retyped as retyped:
                 for i, dtype in retyped.args:
-                    self.leaves[i] = float(self.leaves[i]) if dtype is None else Array(lift(self.leaves[i], dtype))
+                    self.leaves[i] = 1.0 * self.leaves[i] if dtype is None else Array(lift(self.leaves[i], dtype))
 
     def nest(self, nodes: Nodes) -> Any:
         weak = [is_weak(x) and node.dtype.kind == "f" for x, node in zip(self.leaves, nodes)]
@@ -58,7 +58,7 @@ class _Carry:
         for i, (first, leaf) in enumerate(zip(self.leaves, leaves)):
             require_alike(first, leaf, f"the carry of {self.name}")
             x, y = as_array(first), as_array(leaf)
-            if type(first) is int and y.dtype.kind == "f":
+            if python_type(first) is int and y.dtype.kind == "f":
                 retyped.append((i, None))
             elif x.weak and y.dtype.kind == "f" and not is_weak(leaf):
                 retyped.append((i, y.dtype))
@@ -81,9 +81,9 @@ def _copy(node: Node, weak: bool) -> Array:
 
 def _adapted(leaf: Any, node: Node, dtype: np.dtype) -> Node:
     """The node of a leaf. A Python number takes the dtype of its counterpart, if that can hold it."""
-    if not (is_weak(leaf) and (dtype.kind == "f" or (type(leaf) is int and dtype.kind != "b"))):
+    if not (is_weak(leaf) and (dtype.kind == "f" or (python_type(leaf) is int and dtype.kind != "b"))):
         return node
-    return build.cast(node, dtype) if isinstance(leaf, Array) else lift(leaf, dtype)
+    return build.cast(node, dtype) if isinstance(leaf, Array) and dtype.kind == "f" else lift(leaf, dtype)
 
 
 def _condition(value: Any, name: str) -> Node:

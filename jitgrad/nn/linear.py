@@ -11,9 +11,9 @@ from jitgrad.nn import init
 from jitgrad.nn.arguments import cast_like, require_size
 from jitgrad.nn.module import Module
 from jitgrad.nn.parameter import Parameter, draw_initial, filled
-from jitgrad.trace.array import Array, as_array
+from jitgrad.trace.array import Array, as_array, check_range
 from jitgrad.trace.eager import recorded
-from jitgrad.trace.functions.indexing import check_range, spread
+from jitgrad.trace.functions.indexing import spread
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.stable import overridable
 

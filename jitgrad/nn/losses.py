@@ -9,8 +9,7 @@ from jitgrad.errors import error
 from jitgrad.nn.activations import log_softmax
 from jitgrad.nn.arguments import broadcasts_to, option_like
 from jitgrad.trace import stable
-from jitgrad.trace.array import as_array, check
-from jitgrad.trace.functions.indexing import check_range
+from jitgrad.trace.array import as_array, check, check_range
 from jitgrad.trace.functions.reductions import floating
 
 

@@ -12,9 +12,8 @@ from jitgrad.nn.arguments import cast_like, require_dropout, require_size
 from jitgrad.nn.dropout import dropout
 from jitgrad.nn.module import Module
 from jitgrad.nn.parameter import draw_initial, filled
-from jitgrad.trace.array import as_array
+from jitgrad.trace.array import as_array, check_range
 from jitgrad.trace.eager import scoped
-from jitgrad.trace.functions.indexing import check_range
 
 State = tuple[Any, ...]  # `h`, and for an LSTM also `c`
 

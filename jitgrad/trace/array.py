@@ -11,6 +11,7 @@ from jitgrad.graph import build
 from jitgrad.graph.node import Failure, Node, ancestors, building, describe
 from jitgrad.graph.sizes import Shape
 from jitgrad.trace.inputs import flatten, host_array, supported
+from jitgrad.trace.integers import interval, limits
 from jitgrad.trace.operand import FUNCTIONS, Operand
 from jitgrad.trace.scope import ENDED, Scope, active, current
 
@@ -59,6 +60,10 @@ class Array(Operand):
         return (
             np.asarray(trace.evaluate([self.node])[0]) if self.scope.eager and self.scope.open else _Unknown(self.node)
         )
+
+    def __hash__(self) -> int:
+        """A Python int is looked up by its value, as in `i in {2, 3}`."""
+        return hash(operator.index(self)) if self.weak and self.dtype.kind != "f" else object.__hash__(self)
 
     def __repr__(self) -> str:
         return repr(self._value())
@@ -117,6 +122,9 @@ def lift(x: Any, dtype: np.dtype | None = None) -> Node:
     """Any array-like as a node of the current scope, cast if a dtype is given."""
     if isinstance(x, Operand):
         node = x._read()
+        if x.weak and dtype is not None and dtype.kind in "iu" and node.dtype.kind == "i":
+            low, high = limits(dtype)
+            check_range(Array(node), low, high + 1, OverflowError, f"Python integer {{}} out of bounds for {dtype}")
     elif type(x) is np.ndarray and x.dtype in _FLOATS:
         node = current().trace.captured(x, _FLOATS[x.dtype])
     elif type(x) in (bool, int, float) and dtype is not None:
@@ -135,8 +143,10 @@ def lift(x: Any, dtype: np.dtype | None = None) -> Node:
 
 
 def as_array(x: Any) -> Array:
+    """Only a float stays weak. An int or a bool, plain or traced, becomes NumPy's."""
     if type(x) is Array:
-        return Array(x._read(), weak=x.weak) if x.scope is ENDED else x
+        weak = x.weak and x.node.dtype.kind == "f"
+        return Array(x._read(), weak) if x.scope is ENDED or weak != x.weak else x
     return Array(lift(x), weak=type(x) is float)
 
 
@@ -155,3 +165,20 @@ def require(node: Node) -> None:
 def check(failed: Array, value: Array, kind: type[Exception], message: str) -> None:
     """Raises `kind` at run time if the scalar `failed` is true. The message's `{}` shows the integer `value`."""
     require(build.check(lift(failed), lift(value, build.INDEX), Failure(kind, message, user_line())))
+
+
+def check_range(values: Array, low: int, high: int, kind: type[Exception], message: str) -> None:
+    """Raises at run time unless `low <= values < high`. The message's `{}` shows the integer farthest out."""
+    values = Array(lift(values))
+    known = interval(values.node)
+    if not values.size or known.within(low, high - 1):
+        return
+    least, most = (values.min(), values.max()) if values.shape else (values, values)
+    if known.low >= low:
+        check(most >= high, most, kind, message)
+    elif known.high < high:
+        check(least < low, least, kind, message)
+    else:
+        check(
+            (least < low) | (most >= high), np.where(least < low, least, most) if values.shape else most, kind, message
+        )

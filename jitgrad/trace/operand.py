@@ -11,7 +11,7 @@ from jitgrad.errors import TraceError, error, explain_absence
 from jitgrad.errors.tracebacks import trim
 from jitgrad.graph.node import Node, Shape
 from jitgrad.trace.advice import ABSENT, PLAIN_TARGET, conversion, mismatched, unsupported
-from jitgrad.trace.inputs import flatten
+from jitgrad.trace.inputs import flatten, is_array
 from jitgrad.trace.kinds import FOREIGN
 from jitgrad.trace.scope import active
 
@@ -101,12 +101,27 @@ def _call_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], out: Any = None, where
 _CHANGING = frozenset({np.copyto, np.fill_diagonal, np.put, np.put_along_axis})
 
 
+_PYTHON_OPERATORS: dict[np.ufunc, Callable[..., Any]] = {
+    np.multiply: operator.mul,
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.divide: operator.truediv,
+    np.power: pow,
+    np.equal: operator.eq,
+    np.not_equal: operator.ne,
+}
+
+
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
-        result = dispatch(ufunc, operands[::-1] if reflected else operands, BY_OPERATOR)
-        if is_weak(operands[0]) and isinstance(result, Operand) and result.dtype == np.float64:
-            result.weak = is_weak(operands[-1])
-        return result
+        ordered = operands[::-1] if reflected else operands
+        if operands[0].weak:
+            if is_weak(operands[-1]) and len(operands) < 3:
+                return FUNCTIONS[is_weak](ufunc, ordered)
+            if python_type(operands[0]) is not float and not is_array(operands[-1]) and ufunc in _PYTHON_OPERATORS:
+                # As in `[0.0] * i`, `i == None` or `pow(i, 2, 7)`, which need the int itself.
+                return _PYTHON_OPERATORS[ufunc](*[operator.index(x) if isinstance(x, Operand) else x for x in ordered])
+        return dispatch(ufunc, ordered, BY_OPERATOR)
 
     return method
 
@@ -131,7 +146,7 @@ class Operand:
     """What traced arrays and Variables share: NumPy's operators and methods."""
 
     __slots__ = ()
-    weak = False  # whether it stands for a Python float, which takes the precision of whatever it meets
+    weak = False  # whether it stands for a Python bool, int or float, which takes the dtype of whatever it meets
     __array_priority__ = __pandas_priority__ = 5000
 
     @property
@@ -241,7 +256,7 @@ class Operand:
         return other // self, other % self
 
     def __round__(self, ndigits: int | None = None) -> Any:
-        return self.round().astype(np.int64) if ndigits is None else self.round(ndigits)
+        return dispatch(round, (self, ndigits), {})
 
     def __len__(self) -> int:
         if not self.shape:
@@ -269,7 +284,8 @@ class Operand:
 
     def __index__(self) -> int:
         advice = "pass sizes as Python ints; to index a plain array A, write np.asarray(A, like=i)[i]"
-        return operator.index(self._concrete("A Python integer", advice, exact=False))
+        value = self._concrete("A Python integer", advice, exact=False)
+        return operator.index(value.item() if self.weak else value)
 
     def __float__(self) -> float:
         advice = "keep it as an array and use NumPy's functions; for A[i] = x, make A with np.zeros(n, like=x)"
@@ -304,6 +320,13 @@ explain_absence(Operand, ABSENT, stands_for=np.ndarray)
 
 def is_weak(x: Any) -> bool:
     return x.weak if isinstance(x, Operand) else type(x) in (bool, int, float)
+
+
+def python_type(x: Any) -> type | None:
+    """Which of bool, int and float a weak value stands for."""
+    if not is_weak(x):
+        return None
+    return {"b": bool, "f": float}.get(x.dtype.kind, int) if isinstance(x, Operand) else type(x)
 
 
 def replacing(nest: Any, kind: type, replace: Callable[[Any], Any]) -> Any:

@@ -8,6 +8,7 @@ from jitgrad.trace.functions import (  # noqa: F401
     einsum,
     indexing,
     linalg,
+    numbers,
     numerics,
     ordering,
     products,

@@ -8,9 +8,9 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Shape
-from jitgrad.trace.array import Array, as_array, lift
+from jitgrad.trace.array import Array, as_array, check_range, lift
 from jitgrad.trace.functions.creation import full, offsets, positions
-from jitgrad.trace.functions.indexing import Selection, check_range, key_along_axis, selection, spread, take
+from jitgrad.trace.functions.indexing import Selection, key_along_axis, selection, spread, take
 from jitgrad.trace.functions.shapes import array, moveaxis, ravel
 from jitgrad.trace.functions.ufuncs import common_dtype, where
 from jitgrad.trace.inputs import is_array

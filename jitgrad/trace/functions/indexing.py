@@ -9,21 +9,15 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, Shape
-from jitgrad.trace.array import Array, as_array, check, lift
+from jitgrad.trace.array import Array, as_array, check_range, lift
 from jitgrad.trace.functions.shapes import array, axis_of, broadcast_to, moveaxis, ravel
 from jitgrad.trace.functions.ufuncs import broadcast_shape, where
 from jitgrad.trace.inputs import flatten, host_array
+from jitgrad.trace.integers import interval
 from jitgrad.trace.mutation import view, viewable
 from jitgrad.trace.operand import Operand, implements
 
 MASK_ADVICE = "keep the shape, as in np.where(mask, x, 0) for x[mask] and x = np.where(mask, x + 1, x) for x[mask] += 1"
-
-
-def check_range(values: Array, low: int, high: int, kind: type[Exception], message: str) -> None:
-    """Raises at run time unless `low <= values < high`. The message's `{}` shows the value farthest out."""
-    if values.size:
-        least, most = values.min(), values.max()
-        check((least < low) | (most >= high), where(least < low, least, most), kind, message)
 
 
 def _out_of_bounds(axis: int, length: int) -> str:
@@ -37,8 +31,8 @@ def checked(index: Array, axis: int, length: int) -> Array:
     if index.size and not length:
         raise error(IndexError, f"axis {axis} is empty, so it cannot be indexed")
     check_range(index, -length, length, IndexError, _out_of_bounds(axis, length))
-    index = index.astype(np.int64)
-    return where(index < 0, index + length, index)
+    known, index = interval(index.node), Array(lift(index, build.INDEX))
+    return index if known.low >= 0 else index + length if known.high < 0 else where(index < 0, index + length, index)
 
 
 def _item(item: Any) -> Any:

@@ -13,11 +13,12 @@ from jitgrad.graph.elementwise import COMPARISONS, ELEMENTWISE
 from jitgrad.graph.node import Node, Shape
 from jitgrad.graph.special import NUMPY, polynomial
 from jitgrad.trace import stable
-from jitgrad.trace.array import Array, as_array, check, lift
+from jitgrad.trace.array import Array, as_array, check_range, lift
 from jitgrad.trace.formulas import stabilised
 from jitgrad.trace.formulas.lengths import is_length
 from jitgrad.trace.inputs import supported
-from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
+from jitgrad.trace.integers import Interval, interval
+from jitgrad.trace.operand import FUNCTIONS, implements, is_weak, python_type
 
 _ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "multiply": "bitwise_and", "minimum": "bitwise_and"}
 _ROUNDINGS = ("floor", "ceil", "trunc")
@@ -39,17 +40,14 @@ def _kept_weak(x: Any) -> Any:
 
 def common_dtype(*operands: Any) -> np.dtype:
     """The dtype that NumPy gives to operands that meet."""
-    examples = [(0.0 if isinstance(x, Array) else x) if is_weak(x) else x.dtype for x in map(_kept_weak, operands)]
-    return np.result_type(*examples)
+    numbers = [kind() if type(x) is Array and (kind := python_type(x)) else x for x in operands]
+    return np.result_type(*[x if is_weak(x) else as_array(x).dtype for x in numbers])
 
 
 def promoted(ufunc: np.ufunc, *operands: Any) -> list[Node]:
     """The operands, cast as `ufunc` casts them."""
     operands = tuple(map(_kept_weak, operands))
-    kinds = [
-        type(x) if type(x) in (int, float) else float if is_weak(x) and type(x) is Array else None for x in operands
-    ]
-    given = [kind or as_array(x).dtype for kind, x in zip(kinds, operands)]
+    given = [build.BOOL if (kind := python_type(x)) is bool else kind or x.dtype for x in operands]
     try:
         dtypes = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))
     except TypeError:
@@ -77,6 +75,8 @@ def _primitive(name: str, *operands: Any) -> Array:
 def _compare(name: str, a: Any, b: Any) -> Array:
     """NumPy compares integers exactly, even where no dtype holds both."""
     a, b = _kept_weak(a), _kept_weak(b)
+    if (is_weak(a) or is_weak(b)) and common_dtype(a, b).kind != "f":
+        a, b = (x if type(x) is int else as_array(x) for x in (a, b))
     function = ELEMENTWISE[name].function
     for array, number, result in ((a, b, partial(function, 0)), (b, a, lambda number: function(number, 0))):
         if type(number) is int and array.dtype.kind in "iu":
@@ -117,10 +117,9 @@ def power(base: Any, exponent: Any) -> Array:
     if not isinstance(exponent, int | float | np.number):
         if floating:
             return apply("power", x, y)
-        lowest = np.min(Array(y)) if y.dtype.kind == "i" and y.size and x.size else None
-        if lowest is not None:
-            check(lowest < 0, lowest, ValueError, _NEGATIVE_POWER + ": {}")
-        return apply("power", x, lift(np.maximum(Array(y), 0)))
+        if x.size:
+            check_range(Array(y), 0, 2**64, ValueError, _NEGATIVE_POWER + ": {}")
+        return apply("power", x, y if interval(y).low >= 0 else lift(np.maximum(Array(y), 0)))
     number = float(exponent) if floating else int(exponent)
     if number == 0.5:
         return apply("sqrt", x)
@@ -163,15 +162,27 @@ def _signed_if_zero(x: Any, negative: Any) -> Array:
     return where(negative, -(0 - x), x + 0)
 
 
+def _never_negative(*operands: Array) -> bool:
+    return all(x.dtype.kind != "f" and interval(x.node).low >= 0 for x in operands)
+
+
 @_composite(np.remainder)
 def _remainder(a: Any, b: Any) -> Any:
     rest: Any = np.fmod(a, b)
+    if _never_negative(a, b):
+        return rest
     rest = where(_rounded_up(rest, b), rest + b, rest)
-    return _signed_if_zero(rest, b < 0) if a.dtype.kind == "f" else rest
+    if a.dtype.kind == "f":
+        return _signed_if_zero(rest, b < 0)
+    low, high = interval(b.node)
+    rest.node.memo[Interval] = Interval(min(low + 1, 0), max(high - 1, 0))
+    return rest
 
 
 @_composite(np.floor_divide)
 def _floor_divide(a: Any, b: Any) -> Any:
+    if _never_negative(a, b):
+        return apply("quotient", a.node, b.node)
     rest: Any = np.fmod(a, b)
     if a.dtype.kind == "f":
         return where(b == 0, np.floor(a / b), np.rint((a - rest) / b) - _rounded_up(rest, b))
