@@ -12,11 +12,12 @@ import numpy as np
 from jitgrad.backends.interface import Dynamic, Static
 from jitgrad.trace.guards import Guard
 from jitgrad.trace.holder import Holder
+from jitgrad.trace.nests import Structure
 from jitgrad.trace.scope import active
 from jitgrad.trace.variable import Variable
 
 
-def users_function(function: Callable[..., Any]) -> Any:
+def users_function(function: Callable[..., Any]) -> Callable[..., Any]:
     """The loss of an optimizer's step, and the `forward` of a Module."""
     if isinstance(function, functools.partial) and getattr(function.func, "__qualname__", "") == "Optimizer._step":
         function = function.args[0]
@@ -62,7 +63,7 @@ class Members:
                 self._add([(f"{role} of {owner}", variable)])
                 self.optimizer_state.add(variable)
 
-    def _add(self, named: Iterable[tuple[str, Any]]) -> None:
+    def _add(self, named: Iterable[tuple[str, object]]) -> None:
         for name, value in named:
             self._names.setdefault(id(value), name)
 
@@ -78,11 +79,11 @@ class Members:
             self._add((f"{name}.{key}" if key[:1].isdigit() else prefix + key, x) for key, x in root.named_modules())
             self._add((prefix + key, x) for key, x in (*root.named_parameters(), *root.named_buffers()))
 
-    def of(self, value: Any, default: str = "") -> str:
+    def of(self, value: object, default: str = "") -> str:
         """The name of an object, or `default`."""
         return self._names.get(id(value), default)
 
-    def layer(self, layer: Any, op: str = "") -> str:
+    def layer(self, layer: object, op: str = "") -> str:
         """As in `encoder.0 (Linear)`. Of a layer that is made of others, the op says more than the class does."""
         name, kind = self.of(layer), type(layer).__name__
         if op and isinstance(layer, Holder) and _has_children(layer):
@@ -96,7 +97,7 @@ class Names:
     def __init__(
         self,
         function: Callable[..., Any],
-        structure: Any,
+        structure: Structure,
         parameters: Sequence[Dynamic | Static],
         guards: Sequence[Guard],
         cells: Mapping[int, str],
@@ -118,7 +119,7 @@ class Names:
         return [self.leaf(i) for i, x in enumerate(self.parameters) if isinstance(x, Dynamic)]
 
     @functools.cached_property
-    def _static(self) -> list[tuple[str, Any]]:
+    def _static(self) -> list[tuple[str, object]]:
         return [(self.leaf(i), x.value) for i, x in enumerate(self.parameters) if isinstance(x, Static)]
 
     @functools.cached_property
@@ -127,7 +128,7 @@ class Names:
         found: dict[int, Guard | str] = {id(x.expected): x for x in reversed(self.guards)}
         return found | {id(value): name for name, value in self._static}
 
-    def _path(self, value: Any, depth: int) -> str:
+    def _path(self, value: object, depth: int) -> str:
         holder = self._holders.get(id(value), "") if depth else ""
         return holder if isinstance(holder, str) else self.guard(holder, depth - 1)
 

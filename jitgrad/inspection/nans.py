@@ -3,9 +3,9 @@
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jitgrad.errors import error, user_line
 from jitgrad.graph.node import Graph, Node, ancestors, describe
@@ -18,6 +18,8 @@ from jitgrad.trace import stream
 from jitgrad.trace.eager import EagerTrace
 from jitgrad.trace.scope import Scope
 from jitgrad.trace.variable import Variable
+
+Arrays = Sequence[ArrayLike]  # NumPy's or a device's
 
 
 def _holder(node: Node, members: Members, arguments: dict[Node, str]) -> str:
@@ -52,7 +54,7 @@ def _explained(cause: Cause, element: int, members: Members, arguments: dict[Nod
     return failure
 
 
-def _visible() -> Iterator[tuple[str, Any]]:
+def _visible() -> Iterator[tuple[str, object]]:
     """What the user's code can name just now. Eager code has no guards that would tell."""
     file, frame = user_line().file, sys._getframe()
     while frame.f_back and frame.f_code.co_filename != file:
@@ -90,7 +92,7 @@ class Watch:
         assert isinstance(scope.trace, EagerTrace)
         scope.trace.search.undo.clear()
 
-    def run(self, graph: Graph, names: Names, run: Callable[..., Sequence[Any]], arguments: Sequence[Any]) -> Any:
+    def run(self, graph: Graph, names: Names, run: Callable[..., Arrays], arguments: Arrays) -> Arrays:
         """A compiled call. The graph is searched first, and then the program runs, so results are what they are
         outside the block."""
         with stream.turn() if stream.COUNTER in graph.writes else contextlib.nullcontext():
@@ -103,7 +105,7 @@ class Watch:
                 raise error(FloatingPointError, f"{message}: look for a value at the very edge of an op's domain")
         return results
 
-    def _search(self, graph: Graph, names: Names, arguments: Sequence[Any]) -> list[bool]:
+    def _search(self, graph: Graph, names: Names, arguments: Arrays) -> list[bool]:
         """Raises, or tells which of the results and the writes are finite."""
         search, outputs = Search(), [*graph.results, *graph.writes.values()]
         search.known.update((x, search.leaf(x, value)) for x, value in zip(graph.arguments, arguments))

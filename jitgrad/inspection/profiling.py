@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from jitgrad.backends.interface import Executable
 from jitgrad.errors import Line
@@ -76,7 +77,7 @@ def _cut(text: str, width: int) -> str:
     return text if len(text) <= width else f"{text[: width - 3]}..."
 
 
-def _samples(executable: Executable, arguments: Sequence[Any]) -> list[np.ndarray]:
+def _samples(executable: Executable, arguments: Sequence[ArrayLike]) -> list[np.ndarray]:
     """Every call starts from the same state, so each takes the same branches and draws the same numbers."""
     written = {x.origin for y in executable.program.instructions for x in y.written if x.kind == "variable"}
     with stream.turn() if stream.COUNTER in written else contextlib.nullcontext():
@@ -98,7 +99,7 @@ def _samples(executable: Executable, arguments: Sequence[Any]) -> list[np.ndarra
     return samples
 
 
-def profile(listing: Listing, executable: Executable, arguments: Sequence[Any]) -> Profile:
+def profile(listing: Listing, executable: Executable, arguments: Sequence[ArrayLike]) -> Profile:
     """Times the program on these arguments, and leaves every Variable as it was."""
     samples, timings = _samples(executable, arguments), []
     for x, instruction, (seconds, runs) in zip(listing.outline.summaries, listing.instructions, np.median(samples, 0)):

@@ -143,7 +143,7 @@ class _Arranger:
     def _aligned(self, leaf: Node) -> Node:
         """A transposed array that is read several times over is transposed once, by a copy."""
         source, layout = read = self._reads[leaf]
-        if len(leaf.shape) < 3 or 0 not in layout.strides or not any(layout.strides) or source.primitive.generated:
+        if 0 not in layout.strides or not any(layout.strides) or source.primitive.generated:
             return leaf
         strides = [abs(stride) for stride in squeezed(layout.strides, leaf.shape)]
         if not (0 in strides and 1 in strides and strides[-1] > 1) or leaf.size < _WORTH_COPYING:
@@ -157,7 +157,8 @@ class _Arranger:
 
     def _built(self, tree: _Tree) -> Node:
         values: list[Node] = []
-        leaves, shape = iter(list(map(self._aligned, tree.leaves))), tree.leaves[0].shape
+        shape = tree.leaves[0].shape
+        leaves = iter([*map(self._aligned, tree.leaves)] if len(shape) > 2 else tree.leaves)
         for node in tree.steps:
             if node is None:
                 values.append(next(leaves))

@@ -1,14 +1,14 @@
 """Views as strides. Every stored array is C-ordered, and strides count elements."""
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Sequence
 from itertools import compress
 from typing import NamedTuple, cast
 
 import numpy as np
 
 from jitgrad.graph.node import Node
-from jitgrad.graph.primitive import PRIMITIVES
+from jitgrad.graph.primitive import PRIMITIVES, Primitive
 from jitgrad.graph.sizes import Shape, Size, Strides, Window
 
 
@@ -52,28 +52,21 @@ def is_ordered(layout: Layout, shape: Shape) -> bool:
     return squeezed(layout.strides, shape) == squeezed(contiguous(shape).strides, shape)
 
 
-def _viewed(op: str, layout: Layout, source: Shape, attributes: Mapping[str, object]) -> Layout | None:
-    found = PRIMITIVES[op].restride(layout.strides, source, **attributes)
+@functools.lru_cache(maxsize=4096)
+def _viewed(view: Primitive, layout: Layout, source: Shape, *attributes: tuple[str, Hashable]) -> Layout | None:
+    found = view.restride(layout.strides, source, **dict(attributes))
     return found and Layout(layout.offset + found[0], found[1])
 
 
 def through_view(layout: Layout, view: Node) -> Layout | None:
     """The layout of a view, given that of its input. None means that it takes a copy."""
-    source = view.inputs[0].shape
-    if not source:
-        return _of_scalar(layout.offset, len(view.shape))
-    return _viewed(view.op, layout, source, view.attributes)
-
-
-@functools.lru_cache(maxsize=256)
-def _of_scalar(offset: Size, rank: int) -> Layout:
-    return Layout(offset, (0,) * rank)
+    return _viewed(view.primitive, layout, view.inputs[0].shape, *view.attributes.items())
 
 
 def windowed(shape: Shape, window: Window) -> Layout:
     """The layout of a slice of a whole array."""
-    return cast(Layout, _viewed("slice", contiguous(shape), shape, {"window": window}))
+    return cast(Layout, _viewed(PRIMITIVES["slice"], contiguous(shape), shape, ("window", window)))
 
 
 def reshaped(layout: Layout, old: Shape, new: Shape) -> Layout | None:
-    return layout if old == new else _viewed("reshape", layout, old, {"shape": new})
+    return layout if old == new else _viewed(PRIMITIVES["reshape"], layout, old, ("shape", new))

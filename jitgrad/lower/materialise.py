@@ -55,7 +55,7 @@ class _Materialiser:
 
     def _compute(self, node: Node, reads: list[Read]) -> Read:
         self.work.reads[node] = reads
-        return _whole(node)
+        return Read(node, contiguous(node.shape))
 
     def copied(self, x: Node) -> Read:
         return self._compute(new_node("copy", (x,), x.shape, x.dtype, {}, x.line), [self._found[x]])

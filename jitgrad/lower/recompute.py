@@ -36,7 +36,6 @@ class _Recomputer:
         self.work = work
         self.group_of = {node: group for group in groups for node in group.members}
         self.readers: dict[Node, dict[Node, None]] = defaultdict(dict)
-        self.loads: dict[Group, set[Node]] = defaultdict(set)
         self.copies: dict[tuple[Group, Node, Shape], Node] = {}
         self.originals: dict[Node, Node] = {}
         self.preceding: dict[Node, list[Node]] = defaultdict(list)  # the copies that were made for each reader
@@ -44,10 +43,12 @@ class _Recomputer:
             self._note(node)
 
     def _note(self, node: Node) -> None:
-        loads = self.loads[self.group_of[node]]
         for source, _ in self.work.reads[node]:
-            self.readers[source][node] = None
-            loads.add(source)
+            if source.inputs:
+                self.readers[source][node] = None
+
+    def _loads(self, group: Group) -> set[Node]:
+        return {source for node in group.members for source, _ in self.work.reads[node]}
 
     def _outside(self, node: Node) -> list[Node]:
         return [reader for reader in self.readers[node] if self.group_of[reader] is not self.group_of[node]]
@@ -102,12 +103,13 @@ class _Recomputer:
         return self.copies[key]
 
     def consider(self, value: Node) -> None:
-        readers = self._outside(value)
-        recipe = self._recipe(value) if readers and value.size > 1 and value not in self.work.results else None
+        if not (readers := self._outside(value)) or value.size == 1 or value in self.work.results:
+            return
+        recipe = self._recipe(value)
         if recipe is None or not all(self._fits(recipe, value, reader) for reader in readers):
             return
         groups = {self.group_of[reader] for reader in readers}
-        added = sum(x.dtype.itemsize for group in groups for x in recipe.loads - self.loads[group])
+        added = sum(x.dtype.itemsize for group in groups for x in recipe.loads - self._loads(group))
         if added >= (len(groups) + _STORE_COST) * value.dtype.itemsize:
             return
         for reader in readers:
@@ -117,11 +119,10 @@ class _Recomputer:
             ]
             del self.readers[value][reader]
             self.readers[copy][reader] = None
-            self.loads[self.group_of[reader]].discard(value)
 
     def drop_unread(self, nodes: list[Node]) -> None:
         for node in reversed(nodes):
-            if not self.readers[node] and _is_cheap(node) and node not in self.work.results:
+            if not self.readers.get(node) and _is_cheap(node) and node not in self.work.results:
                 for source, _ in self.work.reads.pop(node):
                     self.readers[source].pop(node, None)
                 self.group_of[node].members.remove(node)
@@ -130,8 +131,9 @@ class _Recomputer:
 def recompute(work: Work, groups: list[Group]) -> list[Group]:
     """Changes the work and the groups, and returns those that still have members."""
     nodes, recomputer = list(work.reads), _Recomputer(work, groups)
-    for node in filter(_is_cheap, nodes):
-        recomputer.consider(node)
+    for node in nodes:
+        if node.shape and _is_cheap(node):
+            recomputer.consider(node)
     if not recomputer.copies:
         return groups
     nodes = [x for node in nodes for x in (*recomputer.preceding.get(node, ()), node)]

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from jitgrad.errors import TraceError, error
-from jitgrad.graph import build
+from jitgrad.graph import build, masks
 from jitgrad.graph.elementwise import neutral
 from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Graph, Node
@@ -55,9 +55,6 @@ def _repeated_view(node: Node) -> Node | None:
 
 def _before_broadcast(node: Node) -> Node | None:
     """Computes on the small arrays, and broadcasts the result."""
-    for x in node.inputs:
-        if x.op != "broadcast":
-            return None
     shape = build.common_shape(*[x.inputs[0].shape for x in node.inputs])
     if shape == node.shape:
         return None
@@ -66,9 +63,11 @@ def _before_broadcast(node: Node) -> Node | None:
 
 
 def _fold(node: Node) -> Node | None:
-    if node.shape or any(x.op != "constant" for x in node.inputs):
+    """For an elementwise op: of constants, it is a constant, and of broadcasts, a broadcast."""
+    kind = node.inputs[0].op
+    if kind not in ("constant", "broadcast") or any(x.op != kind for x in node.inputs):
         return None
-    return build.constant(evaluate(node), node.dtype)
+    return build.constant(evaluate(node), node.dtype) if kind == "constant" else _before_broadcast(node)
 
 
 def _nested_choice(node: Node) -> Node | None:
@@ -96,12 +95,21 @@ def _zero_at_kink(x: Node, z: Node, nan: Node, y: Node) -> Node | None:
 
 
 def _accumulate(node: Node) -> Node | None:
-    """Adds a sparse gradient into a running total, so that n pieces cost n and not n times the whole."""
+    """Adds a sparse gradient into a running total, so that n pieces cost n and not n times the whole.
+
+    If the gradient is under a mask, only its piece meets that.
+    """
     for total, sparse in (node.inputs, node.inputs[::-1]):
+        mask = None
+        if sparse.op == "where" and constant_value(sparse.inputs[2]) == 0:
+            mask, sparse, _ = sparse.inputs
         if sparse.op in ("place", "scatter") and constant_value(sparse.inputs[0]) == 0:
+            piece, attributes = sparse.inputs[-1], sparse.attributes
             if sparse.op == "scatter":
-                return sparse.with_inputs((total, *sparse.inputs[1:]))
-            return build.place(total, sparse.inputs[1], sparse.attributes["window"], add=True)
+                index, axis = sparse.inputs[1], attributes["axis"]
+                return build.scatter(total, index, masks.applied(mask and build.gather(mask, index, axis), piece), axis)
+            window = attributes["window"]
+            return build.place(total, masks.applied(mask and build.slice_of(mask, window), piece), window, add=True)
     return None
 
 
@@ -158,7 +166,6 @@ def _rules(primitives: tuple[str, ...]) -> Rules:
         (PRIMITIVES.keys() - named("several"), _empty),
         (named("view"), _view_of_scalar),
         (named("elementwise"), _fold),
-        (named("elementwise"), _before_broadcast),
         (named("reduction"), trivial_reduction),
         *_BY_NAME,
     )

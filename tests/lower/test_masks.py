@@ -49,6 +49,35 @@ def test_a_mask_is_applied_once(function):
     assert_same(compiled(X), function(X))
 
 
+@pytest.mark.parametrize("pick", [lambda table, i: table[i], lambda table, i: table[2]], ids=["gather", "slice"])
+def test_a_step_adds_only_the_row_that_it_picked_to_a_masked_total(backend, pick):
+    def loss(weights, indices):
+        table = np.sqrt(weights)
+        return jg.scan(lambda h, i: (np.tanh(h + pick(table, i)), None), np.zeros(64), indices)[0].sum()
+
+    weights, indices = abs(normal(100, 64)) / 100, np.array([2, 5, 2])
+    weights[7] = -1
+    instructions = jg.jit(jg.grad(loss), backend=backend).program(weights, indices).instructions
+    loops = [instructions[i + x.distance : i] for i, x in enumerate(instructions) if isinstance(x, Jump)]
+    assert all(x.size < weights.size for loop in loops for x in loop if isinstance(x, Fused))
+    h, slopes, expected = np.zeros(64), [], np.zeros_like(weights)
+    for i in indices:
+        h = np.tanh(h + np.sqrt(pick(weights, i)))
+        slopes.append(1 - h * h)
+    for step, i in enumerate(indices):
+        pick(expected, i)[...] += np.prod(slopes[step:], 0) / (2 * np.sqrt(pick(weights, i)))
+    assert_same(jg.jit(jg.grad(loss), backend=backend)(weights, indices), expected, 1e-12)
+
+
+def test_a_mask_that_no_step_changes_is_not_carried(backend):
+    def joined(mask, other):
+        return jg.scan(lambda m, _: (m | ~other, None), mask, None, length=3)[0]
+
+    compiled = jg.jit(joined, backend=backend)
+    assert not any(isinstance(x, Jump) for x in compiled.program(X > 5, X > 0).instructions)
+    assert_same(compiled(X > 5, X > 0), (X > 5) | (X <= 0))
+
+
 def carrying(first, fill, reverse=False):
     def function(w, h):
         def step(state, _):

@@ -12,7 +12,7 @@ from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.graph.patterns import constant_value
 from jitgrad.graph.sizes import Span
 from jitgrad.lower.loops.pruning import pruned
-from jitgrad.lower.loops.scans import Scan, copied, is_batchable, nbytes
+from jitgrad.lower.loops.scans import Scan, copied_with, is_batchable, nbytes
 from jitgrad.lower.loops.totals import sum_afterwards
 from jitgrad.lower.products import product
 from jitgrad.lower.rewrite import count_uses, signature
@@ -88,8 +88,7 @@ def _drop_repeated_masks(scan: Scan) -> None:
             carried = mask in scan.following and carry in scan.following and filling.op == "constant"
             if carried and all(_is_masked(of[carry], of[mask], filling) for of in (scan.first, scan.following)):
                 changes[x] = carry
-    if changes:
-        scan.replace(changes)
+    scan.replace(changes)
 
 
 def _values_ahead(scan: Scan, carry: Node) -> Node | None:
@@ -150,6 +149,16 @@ def _hoist(scan: Scan) -> None:
     scan.replace({x: scan.inside(scan.outside(x)) for x in moved})
 
 
+def _join_masks_once(scan: Scan) -> None:
+    """The last value of a carry that each step joins with one fixed mask needs no loop."""
+    varying, last = scan.depending_on([*scan.first, *scan.sliced]), {}
+    for key, carry in scan.finals.items():
+        y = scan.following[carry]
+        if y.op == "bitwise_or" and [x for x in y.inputs if x in varying] == [carry]:
+            last[key] = y.with_inputs(tuple(scan.first[x] if x is carry else scan.outside(x) for x in y.inputs))
+    scan.resolve(last)
+
+
 def _improve(scan: Scan, scans: dict[Node, Scan], batches_all: bool) -> None:
     _drop_repeated_masks(scan)
     scan.prune()
@@ -164,6 +173,7 @@ def _improve(scan: Scan, scans: dict[Node, Scan], batches_all: bool) -> None:
         _count_ahead(scan)
         _batch_products(scan, batches_all)
     _hoist(scan)
+    _join_masks_once(scan)
     scan.resolve({key: scan.sliced[x] for key, x in scan.stacks.items() if x in scan.sliced})
 
 
@@ -198,9 +208,7 @@ def move_out_of_loops(graph: Graph, batches_all: bool) -> Graph:
                 items[x.inputs[0]].add(x.attributes["index"])
     if not replaced:
         return graph
-    found: dict[Node, Node] = {}
-    for node in filter(live.__contains__, nodes):
-        found[node] = copied([replaced.get(node, node)], found)[replaced.get(node, node)]
+    found = copied_with(filter(live.__contains__, nodes), replaced)
     graph = graph.map(found.__getitem__)
     graph.checks = [found[x].inputs[-1] if x in replaced else found[x] for x in checks]
     return simplify(graph)

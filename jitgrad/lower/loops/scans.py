@@ -33,6 +33,17 @@ def copied(roots: Iterable[Node], found: dict[Node, Node]) -> dict[Node, Node]:
     return found
 
 
+def copied_with(nodes: Iterable[Node], changes: dict[Node, Node]) -> dict[Node, Node]:
+    """A copy of each node, in order, or of the new nodes that are to take its place."""
+    found: dict[Node, Node] = {}
+    for x in nodes:
+        if x in changes:
+            found[x] = copied([changes[x]], found)[changes[x]]
+        elif x not in found:
+            found[x] = x.with_inputs(tuple([found[y] for y in x.inputs]))
+    return found
+
+
 def placeholder(shape: Shape, like: Node) -> Node:
     return Node("argument", (), shape, like.dtype)
 
@@ -49,6 +60,7 @@ class Scan:
         self.first = {placeholder(x.shape, x): x for x in node.inputs[:carries]}
         self.sliced: dict[Node, Node] = {}
         self.fixed: dict[Node, Node] = {}
+        self._walked: tuple[list[Node], list[Node]] = [], []  # the roots when last asked, and their nodes
         self._outside: dict[Node, Node] = {}
         self._leaves: dict[tuple[Node, bool], Node] = {}
         inputs = [*self.first, *map(self.slice_of, node.inputs[carries : carries + slices])]
@@ -96,7 +108,9 @@ class Scan:
 
     @property
     def nodes(self) -> list[Node]:
-        return ancestors(self.roots)
+        if (roots := self.roots) != self._walked[0]:
+            self._walked = roots, ancestors(roots)
+        return self._walked[1]
 
     def depending_on(self, leaves: Iterable[Node]) -> set[Node]:
         """These nodes and all that follow from them."""
@@ -116,9 +130,9 @@ class Scan:
 
     def replace(self, changes: dict[Node, Node]) -> None:
         """Puts new nodes, made of the leaves alone or of nodes that do not change, in place of some of the body's."""
-        found: dict[Node, Node] = {}
-        for x in self.nodes:
-            found[x] = copied([changes.get(x, x)], found)[changes.get(x, x)]
+        if not changes:
+            return
+        found = copied_with(self.nodes, changes)
         self._set_roots([found[x] for x in self.checks], [found[x] for x in self.roots[len(self.checks) :]])
 
     def prune(self) -> None:
