@@ -65,8 +65,8 @@ def _merge(own: Group, merged: list[Group], group_of: dict[Node, Group]) -> None
     """The earliest of the groups takes in the rest, so a kernel that grows step by step is never copied."""
     host, *guests = *merged[::-1], own
     host.space, host.level, host.ceiling = own.space, own.level, own.ceiling
-    for guest in guests or [own]:
-        for member in guest.members:
+    for group in guests or [own]:
+        for member in group.members:
             group_of[member] = host
     for guest in guests:
         host.members += guest.members

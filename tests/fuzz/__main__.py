@@ -12,6 +12,7 @@ from fuzz.search import report
 from fuzz.tally import Tally
 
 from jitgrad import backends
+from jitgrad.graph import validate
 
 parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
 parser.add_argument("start", type=int, help="the first seed")
@@ -22,6 +23,7 @@ parser.add_argument("--tries", type=int, default=150, help="how many smaller scr
 parser.add_argument("--verbose", action="store_true", help="print each seed first, to find one that crashes")
 options = parser.parse_args()
 
+validate.enabled = True
 tally = Tally()
 for seed in range(options.start, options.stop):
     if options.largest and random_script(seed).size > options.largest:

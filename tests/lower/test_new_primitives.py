@@ -34,7 +34,7 @@ class Mirror(View):
 @pytest.fixture(autouse=True)
 def records():
     before = dict(PRIMITIVES)
-    Elementwise("root", evaluate=lambda x: np.sqrt(x + 9), derivative=lambda dy, y, x: (dy / (2 * y),))
+    Elementwise("lifted_root", evaluate=lambda x: np.sqrt(x + 9), derivative=lambda dy, y, x: (dy / (2 * y),))
     Mirror("mirror")
     Routine(
         "rotate",
@@ -42,14 +42,15 @@ def records():
         derivative=lambda dys, ys, x, wanted, by: (rotate(dys[0], -by),),
         flops=lambda x, by: 123,
     )
+    assert len(PRIMITIVES) == len(before) + 3, "a name is taken"
     yield
     for name in PRIMITIVES.keys() - before:
         del PRIMITIVES[name]
 
 
 @scoped
-def root(x):
-    return Array(build.apply("root", lift(x)))
+def lifted_root(x):
+    return Array(build.apply("lifted_root", lift(x)))
 
 
 @scoped
@@ -63,7 +64,7 @@ def rotate(x, by=1):
 
 
 def new(x):
-    return rotate(mirror(root(x @ WEIGHTS) * x))
+    return rotate(mirror(lifted_root(x @ WEIGHTS) * x))
 
 
 def old(x):
@@ -100,20 +101,20 @@ def test_they_agree_with_the_same_function_in_numpys_terms(name, run):
 def test_they_fuse_fold_and_count_by_their_traits():
     instructions = jg.jit(new, backend="numpy").program(X).instructions
     assert isinstance(instructions[0], Matmul)
-    assert "root" in [step.op for step in instructions[0].epilogue.steps]
+    assert "lifted_root" in [step.op for step in instructions[0].epilogue.steps]
     assert flops(instructions[-2]) == 123
-    (kernel,) = jg.jit(lambda x: mirror(x) * root(7.0), backend="numpy").program(X).instructions
+    (kernel,) = jg.jit(lambda x: mirror(x) * lifted_root(7.0), backend="numpy").program(X).instructions
     assert isinstance(kernel, Fused)
     assert kernel.constants == [4]
 
 
 @RUNS
 def test_they_take_empty_arrays(run):
-    assert_same(run(lambda x: mirror(root(x)))(X[:0]), X[:0])
+    assert_same(run(lambda x: mirror(lifted_root(x)))(X[:0]), X[:0])
 
 
 @RUNS
 def test_debug_nans_names_one_and_follows_the_others(run):
     x = np.array([0.0, -10.0, 1.0])
-    with jg.debug_nans(), pytest.raises(FloatingPointError, match=r"root\(-10.0\) = nan at \[1\]"):
-        np.asarray(run(lambda x: rotate(mirror(root(x))))(x))
+    with jg.debug_nans(), pytest.raises(FloatingPointError, match=r"lifted_root\(-10.0\) = nan at \[1\]"):
+        np.asarray(run(lambda x: rotate(mirror(lifted_root(x))))(x))
