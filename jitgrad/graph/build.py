@@ -131,6 +131,10 @@ def scatter(base: Node, index: Node, values: Node, axis: int) -> Node:
     return apply("scatter", base, index, values, axis=axis)
 
 
+def put(base: Node, index: Node, values: Node, axis: int) -> Node:
+    return apply("put", base, index, values, axis=axis)
+
+
 def matmul(a: Node, b: Node) -> Node:
     return apply("matmul", a, b)
 

@@ -87,7 +87,7 @@ def _inherited(node: Node, inputs: Sequence[Value], y: np.ndarray) -> Blames:
         return np.min(blames[0], options["axes"], keepdims=True, initial=CLEAN)
     if node.primitive.product:
         return _least(np.min(x, axis, keepdims=True, initial=CLEAN) for x, axis in zip(blames, (-1, -2)))
-    if op == "gather":
+    if op in ("gather", "put"):
         blames[1] = inputs[1].array
     elif op == "scatter":
         result = blames[0].copy()

@@ -7,7 +7,7 @@ import itertools
 import math
 from functools import partial
 
-from jitgrad.graph import build
+from jitgrad.graph import build, masks
 from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.patterns import table
 from jitgrad.graph.primitive import named
@@ -44,11 +44,24 @@ def _tiling(node: Node) -> Node | None:
     return join(node, pieces, windows)
 
 
+def _union(node: Node) -> Node | None:
+    """Kernels do not add bools. A put may repeat a place, if it writes the same there each time."""
+    if node.dtype != build.BOOL:
+        return None
+    (base, index, flags), axis = node.inputs, node.attributes["axis"]
+    if masks.compact(flags).shape[axis] > 1:  # those that are false take the place of one that is true
+        chosen = build.elementwise("where", flags, index, build.zeros(index))
+        index = build.elementwise("where", flags, index, build.reduce("max", chosen, (axis,)))
+        flags = build.reduce("max", flags, (axis,))
+    return build.put(base, index, build.elementwise("bitwise_or", build.gather(base, index, axis), flags), axis)
+
+
 def expand(graph: Graph, tuning: Tuning) -> Graph:
     """Gives each product the form that suits its shape, and turns what fills an array piece by piece into a join."""
     rules = table(
         (named("product"), partial(suited_product, tuning)),
         (("concatenate",), lambda node: join(node, node.inputs, Concatenate.windows(node))),
+        (("scatter",), _union),
         (("place",), _tiling),
         (named("reduction"), trivial_reduction),
     )

@@ -2,13 +2,11 @@
 
 from collections.abc import Sequence
 
-from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Output, Primitive, primitive
 from jitgrad.graph.sizes import Window
 
 Primitive("empty")
-Primitive("put", update=True, moves=True, indexed=True)
 
 
 @primitive("join")
@@ -22,11 +20,6 @@ class Join(Primitive):
 def empty(like: Node) -> Node:
     """Memory that holds anything."""
     return Node("empty", (), like.shape, like.dtype)
-
-
-def put(memory: Node, index: Node, values: Node, axis: int) -> Node:
-    """The opposite of `gather`, for indices that do not repeat."""
-    return build.apply("put", memory, index, values, axis=axis)
 
 
 def join(like: Node, pieces: Sequence[Node], windows: Sequence[Window]) -> Node:

@@ -113,6 +113,11 @@ def _accumulate(node: Node) -> Node | None:
     return None
 
 
+def _gather_of_scalar(node: Node) -> Node | None:
+    base = unbroadcast(node.inputs[0])
+    return None if base.shape else build.broadcast(base, node.shape)
+
+
 def _sorted(node: Node) -> Node | None:
     """Values sort several times faster than their places do."""
     x, order = node.inputs
@@ -153,6 +158,7 @@ _BY_NAME = (
     rule("absorbing_multiply(0, x)", lambda x: build.zeros(x)),
     rule("absorbing_multiply(x, 0)", lambda x: build.zeros(x)),
     rule("where(equal(x, 0), absorbing_multiply(expm1(z), nan), y)", _zero_at_kink),
+    (("gather",), _gather_of_scalar),
     (("gather",), _sorted),
     (("add",), _accumulate),
     (("concatenate",), lambda node: node.inputs[0] if len(node.inputs) == 1 else None),

@@ -151,9 +151,7 @@ def _stored(base: Node, step: Node, part: Node) -> Node:
     if step.op == "transpose":
         return build.transpose(part, tuple(np.argsort(step.attributes["axes"]).tolist()))
     if step.op == "gather":
-        axis, rank = step.attributes["axis"], len(base.shape)
-        places = build.reshape(build.iota(base.shape[axis]), (base.shape[axis], *[1] * (rank - axis - 1)))
-        return build.elementwise("where", build.elementwise("equal", places, step.inputs[1]), part, base)
+        return build.put(base, step.inputs[1], part, step.attributes["axis"])
     if base.size != part.size:
         raise error(ValueError, "a broadcast array or a sliding window view is read-only: write to a .copy() of it")
     return build.reshape(part, base.shape)

@@ -35,6 +35,7 @@ OTHERS = [
     "a[::-1, 1:] * b[:, ::2] * a[0, 0]",
     "np.concatenate([a, b[:, :1], a * b], 1) * np.stack([a[0, 0], b[1, 1]])[:, None]",
     "a[:, INDEX] * b[[0, 0], [1, 1]][:, None] + np.take_along_axis(b, INDEX, 1)",
+    "written(a, np.argmax(b[0]), np.sin(b[:, 0])) * b",
     "a @ b.T + a[0] @ b[1] + b @ a[0]",
     "(a[:, None] * b) @ a.T + b @ (a[:, None] * b).mT",
     "np.dot(a, (a[:, None] * b).mT) + np.outer(a[:, 0], b[:, 1])",
@@ -44,6 +45,12 @@ OTHERS = [
     "nn.cross_entropy(a, INDEX[:, 0]) * nn.cross_entropy(a, b)",
     "nn.batch_norm(a.T, b[:, 0], b[:, 1])",
 ]
+
+
+def written(x, column, values):
+    y = x.copy()
+    y[:, column] = values
+    return y
 
 
 def projected(function):
@@ -57,7 +64,9 @@ def projected(function):
 
 
 def loss_of(source):
-    return projected(eval(f"lambda a, b: {source}", {"np": np, "nn": nn, "INDEX": INDEX, **ON_ARRAYS}))
+    return projected(
+        eval(f"lambda a, b: {source}", {"np": np, "nn": nn, "INDEX": INDEX, "written": written, **ON_ARRAYS})
+    )
 
 
 def derivatives(loss):

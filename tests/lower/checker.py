@@ -39,11 +39,11 @@ def touches(instruction):
         return [("factor", instruction.a, left), ("factor", instruction.b, right), *touches(instruction.epilogue)]
     found = []
     for step in instruction.steps:
-        if step.op in ("load", "store", "gather", "scatter"):
+        if step.op in ("load", "store", "gather", "scatter", "put"):
             access = instruction.operands[step.operand]
             at = positions(access, instruction.kept + instruction.reduced)
             assert access.buffer.dtype == step.dtype
-            if step.op in ("gather", "scatter"):
+            if step.op in ("gather", "scatter", "put"):
                 at = np.unique(at)[:, None] + shifts(instruction, step)
             found.append((step.op, access, at))
     return found

@@ -31,6 +31,15 @@ def positions(shape: Shape, index: np.ndarray, axis: int) -> tuple[np.ndarray, .
     return tuple(places)
 
 
+def _by_lines(node: Node, mask: Mask) -> tuple[Node, Node, Shape]:
+    """For an indexed node: its index and its array's shape as a mask has them, and between those the mask."""
+    (x, index), axis = node.inputs[:2], node.attributes["axis"]
+    places, mask = masks.compact(index), mask or masks.uniform(True, len(x.shape))
+    lines = build.common_shape(*[(*y.shape[:axis], 1, *y.shape[axis + 1 :]) for y in (places, mask)])
+    taken, shape = ((*lines[:axis], y.shape[axis], *lines[axis + 1 :]) for y in (index, x))
+    return build.broadcast(places, taken), mask, shape
+
+
 @primitive("place")
 class Place(Primitive):
     """`base` with `piece` written over, or added to, a window of it."""
@@ -100,16 +109,16 @@ class Gather(Primitive):
         return [build.scatter(build.zeros(node.inputs[0]), node.inputs[1], dy, node.attributes["axis"]), None]
 
     def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
-        """Counts the times that each element was picked."""
         if risks[0] < Risk.PRODUCT:
             return [None, None]
-        (x, index), axis = node.inputs, node.attributes["axis"]
-        picks = [masks.compact(index), build.cast(mask or masks.uniform(True, len(x.shape)), x.dtype)]
-        common = build.common_shape(*(y.shape for y in picks))
-        taken, shape = ((*common[:axis], y.shape[axis], *common[axis + 1 :]) for y in (index, x))
-        places, ones = (build.broadcast(y, taken) for y in picks)
-        counts = build.scatter(build.constant(0, x.dtype, shape), places, ones, axis)
-        return [build.cast(counts, build.BOOL), None]
+        axis = node.attributes["axis"]
+        places, picked, shape = _by_lines(node, mask)
+        return [
+            build.scatter(
+                build.constant(False, build.BOOL, shape), places, build.broadcast(picked, places.shape), axis
+            ),
+            None,
+        ]
 
     def batch(self, node: Node, size: Size, inputs: Sequence[Batched]) -> Node:
         x, index = inputs
@@ -121,7 +130,7 @@ class Gather(Primitive):
 
 @primitive("scatter")
 class Scatter(Primitive):
-    """`base` with `values` added at the places that `gather` reads."""
+    """`base` with `values` added at the places that `gather` reads. To add bools is to join them by `or`."""
 
     update = indexed = alone = True
 
@@ -137,6 +146,40 @@ class Scatter(Primitive):
         return Risk.LINEAR
 
     def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
-        if mask is None or mask.shape[node.attributes["axis"]] == 1:
-            return [mask, None, mask]
-        return [mask, *self.transpose(node, build.broadcast(mask, node.shape))[1:]]
+        return [mask, None, _picked(node, mask)]
+
+
+@primitive("put")
+class Put(Primitive):
+    """`base` with `values` written over the places that `gather` reads, which must not repeat."""
+
+    update = indexed = moves = True
+
+    def evaluate(self, base: np.ndarray, index: np.ndarray, values: np.ndarray, axis: int) -> np.ndarray:
+        result = base.copy()
+        result[positions(base.shape, index, axis)] = values
+        return result
+
+    def transpose(self, node: Node, dy: Node) -> Sequence[Node | None]:
+        (_, index, values), axis = node.inputs, node.attributes["axis"]
+        return [build.put(dy, index, build.zeros(values), axis), None, build.gather(dy, index, axis)]
+
+    def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
+        """What was overwritten is not selected."""
+        if risks[0] < Risk.NONLINEAR:
+            return [mask, None, _picked(node, mask)]
+        places, kept, shape = _by_lines(node, mask)
+        cleared = build.constant(False, build.BOOL, places.shape)
+        return [
+            build.put(build.broadcast(kept, shape), places, cleared, node.attributes["axis"]),
+            None,
+            _picked(node, mask),
+        ]
+
+
+def _picked(node: Node, mask: Mask) -> Mask:
+    """The mask of the values that an update by index takes."""
+    if mask is None or mask.shape[node.attributes["axis"]] == 1:
+        return mask
+    places, _, shape = _by_lines(node, mask)
+    return build.gather(build.broadcast(mask, shape), places, node.attributes["axis"])

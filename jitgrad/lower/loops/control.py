@@ -14,7 +14,6 @@ from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.sizes import Shape, Size
 from jitgrad.lower.loops.bands import independent_rows
 from jitgrad.lower.loops.updates import partial_writes
-from jitgrad.lower.primitives import put
 from jitgrad.lower.program import Access, Buffer, Cursor, Instruction, Jump, Program, rebound, whole
 from jitgrad.lower.simplify import simplify
 from jitgrad.lower.tuning import Tuning
@@ -112,7 +111,7 @@ class Control:
         rows = [build.reshape(build.gather(x, at_step(x.shape[1:]), 0), x.shape[1:]) for x in sliced]
         values, checks = body.applied([*map(_state, carried), *rows, *self._arguments[carries + slices :]])
         results = {
-            buffer: put(_memory(buffer), at_step(y.shape), build.reshape(y, (1, *y.shape)), 0)
+            buffer: build.put(_memory(buffer), at_step(y.shape), build.reshape(y, (1, *y.shape)), 0)
             for i, y in enumerate(values[carries:], carries)
             if (buffer := self._outputs.get(i))
         }

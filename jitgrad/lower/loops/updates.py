@@ -6,7 +6,6 @@ from typing import NamedTuple
 from jitgrad.graph import build
 from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.lower.layout import Layout, contiguous, through_view
-from jitgrad.lower.primitives import put
 from jitgrad.lower.program import Buffer
 from jitgrad.lower.rewrite import count_uses
 
@@ -52,7 +51,8 @@ def _update(node: Node) -> Update | None:
         first, stop = build.constant(0, build.INDEX), build.constant(node.shape[axis], build.INDEX)
         bounds = build.elementwise("greater_equal", index, first), build.elementwise("less", index, stop)
         places, inside = build.broadcast(index, shape), build.elementwise("bitwise_and", *bounds)
-        return put(memory, places, build.elementwise("where", inside, row, build.gather(old, places, axis)), axis)
+        row = build.elementwise("where", inside, row, build.gather(old, places, axis))
+        return build.put(memory, places, row, axis)
 
     return Update(node.inputs[2], (index, build.gather(node.inputs[1], build.broadcast(index, shape), axis)), apply)
 

@@ -97,7 +97,7 @@ def setitem(a: Any, key: Any, value: Any) -> None:
     old, index, values = _operands(chosen, value, x.dtype)
     axis = chosen.start
     if index.size == 1:
-        _store(chosen, where(Array(spread(positions(old.shape[axis]) == index, old, axis)), values, old))
+        _store(chosen, Array(build.put(old.node, spread(index, old, axis), values.node, axis)))
     elif index.size:
         writers = spread(_last_writers(index, old.shape[axis]), old, axis)
         _store(chosen, where(Array(writers) >= 0, Array(build.gather(values.node, writers, axis)), old))

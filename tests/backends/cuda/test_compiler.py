@@ -90,6 +90,7 @@ def example(op):
             "place": lambda: build.place(x, build.slice_of(y, window), window, add=True),
             "concatenate": lambda: build.concatenate([x, y], 1),
             "gather": lambda: build.gather(x, index, 0),
+            "put": lambda: build.put(x, index, y, 0),
             "scatter": lambda: build.scatter(x, index, y, 0),
             "barrier": lambda: build.marker("barrier", x, token=0),
             "bundle": lambda: build.bundle([x], y),
@@ -111,7 +112,7 @@ def assembles(kernel):
 
 
 IN_MEMORY = {"argument", "variable", "captured", "data", "number", "parameter"}
-OF_LOWERING = {"empty", "put", "join"}
+OF_LOWERING = {"empty", "join"}
 
 
 @pytest.mark.parametrize(
