@@ -118,6 +118,10 @@ def _carries_gradient(node: Node) -> bool:
     return any(x.op == "identity" for x in ancestors([node], passes_gradient))
 
 
+def _holds_operand(items: Any) -> bool:
+    return bool(items) and (isinstance(items[-1], Operand) or any(isinstance(x, Operand) for x in flatten(items)[0]))
+
+
 def lift(x: Any, dtype: np.dtype | None = None) -> Node:
     """Any array-like as a node of the current scope, cast if a dtype is given."""
     if isinstance(x, Operand):
@@ -134,7 +138,7 @@ def lift(x: Any, dtype: np.dtype | None = None) -> Node:
             raise error(OverflowError, str(overflow)) from None
     elif isinstance(x, int | float | np.generic):
         node = build.constant(x, host_array(x).dtype)
-    elif isinstance(x, list | tuple) and any(isinstance(leaf, Operand) for leaf in flatten(x)[0]):
+    elif isinstance(x, list | tuple) and _holds_operand(x):
         node = FUNCTIONS[np.stack](x).node
     else:
         array = host_array(x)

@@ -11,7 +11,7 @@ zero and overflows as NumPy's floats do.
 import contextlib
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -24,6 +24,7 @@ from jitgrad.graph.node import Node, ancestors
 from jitgrad.trace.array import Array, check, check_range, lift
 from jitgrad.trace.integers import RULES, Interval, absolute, at_corners, interval
 from jitgrad.trace.operand import BY_OPERATOR, dispatch, implements, is_weak, python_type
+from jitgrad.trace.rows import grouped
 from jitgrad.trace.scope import active, current
 
 # No checked result reaches `LARGEST`. From there, steps of `_SMALL` would take days to wrap, so they need no check.
@@ -174,6 +175,18 @@ def to_int(x: Any) -> Array:
     else:
         check_range(value, -LARGEST, LARGEST, OverflowError, _TOO_LARGE)
     return Array(lift(value, build.INDEX), weak=True)
+
+
+def total(items: Iterable[Any], start: Any = 0) -> Any:
+    """Python's `sum`, with one reduction for all the rows of each stacked result."""
+    groups = grouped(items)[0]
+    result = sum((group.first for group in groups), start)
+    for rest in (Array(group.stacked)[1:] for group in groups if group.stacked is not None):
+        if python_type(result) is int and interval(rest.node).magnitude * len(rest) >= LARGEST:
+            _raise_if(abs(rest.astype(_FLOAT)).sum() >= float(LARGEST), OverflowError, _TOO_LARGE)
+        part = rest.any(0) if result.dtype == build.BOOL else rest.sum(0, result.dtype)
+        result = result + Array(part.node, is_weak(result))
+    return result
 
 
 def _rounded_float(x: Any, digits: int) -> Any:

@@ -2,7 +2,7 @@
 
 import math
 import operator
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 
@@ -11,6 +11,7 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Shape
+from jitgrad.trace import rows
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.functions.ufuncs import broadcast_shape, common_dtype
 from jitgrad.trace.inputs import supported
@@ -156,24 +157,38 @@ def _listed(pieces: list[Array]) -> str:
     return " and ".join(map(str, dict.fromkeys(x.shape for x in pieces)))
 
 
-@implements(np.concatenate)
-def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Array:
-    pieces = [ravel(x) if axis is None else as_array(x) for x in arrays]
+def _join(arrays: Any, shaped: Callable[[Any], Array], axis: int, dtype: Any = None) -> Array:
+    """Concatenates the arrays, each reshaped by a function."""
+    groups, numbers = rows.grouped(arrays)
+    pieces = [shaped(group.first) for group in groups]
     if not pieces:  # NumPy empties a generator while it looks for traced arrays
         raise error(TypeError, "the arrays to join must be in a list or tuple, with at least one")
-    along = axis_of(axis or 0, pieces[0].ndim)
+    along = axis_of(axis, pieces[0].ndim)
     if len({(x.ndim, x.shape[:along], x.shape[along + 1 :]) for x in pieces}) > 1:
         raise error(ValueError, f"cannot join shapes {_listed(pieces)} along axis {axis}")
     dtype = np.result_type(*{x.dtype for x in pieces}) if dtype is None else supported(dtype)
-    return Array(build.concatenate([lift(x, dtype) for x in pieces], along))
+    return Array(rows.joined([lift(x, dtype) for x in pieces], groups, numbers, along))
+
+
+@implements(np.concatenate)
+def concatenate(arrays: Any, axis: int | None = 0, *, dtype: Any = None) -> Array:
+    return _join(arrays, ravel if axis is None else as_array, axis or 0, dtype)
 
 
 @implements(np.stack)
 def stack(arrays: Any, axis: int = 0, *, dtype: Any = None) -> Array:
-    pieces = list(map(as_array, arrays))
-    if len({x.shape for x in pieces}) > 1:
-        raise error(ValueError, f"cannot stack shapes {_listed(pieces)}")
-    return concatenate([expand_dims(x, axis) for x in pieces], axis, dtype=dtype)
+    items, seen = list(arrays), list[Array]()
+    if rows.are_records(items):
+        flat = stack([x for item in items for x in item], dtype=dtype)
+        return array(moveaxis(reshape(flat, (len(items), len(items[0]), *flat.shape[1:])), 0, axis))
+
+    def expanded(item: Any) -> Array:
+        seen[1:] = [x := as_array(item)]
+        if x.shape != seen[0].shape:
+            raise error(ValueError, f"cannot stack shapes {_listed(seen)}")
+        return expand_dims(x, axis)
+
+    return _join(items, expanded, axis, dtype)
 
 
 def _at_least(rank: int, a: Any) -> Array:
@@ -194,23 +209,23 @@ for _rank, _function in enumerate((np.atleast_1d, np.atleast_2d, np.atleast_3d),
 
 @implements(np.hstack)
 def hstack(tup: Any, *, dtype: Any = None) -> Array:
-    pieces = [_at_least(1, x) for x in tup]
-    return concatenate(pieces, 0 if pieces[0].ndim == 1 else 1, dtype=dtype)
+    items = list(tup)
+    return _join(items, partial(_at_least, 1), int(bool(items) and as_array(items[0]).ndim > 1), dtype)
 
 
 @implements(np.vstack)
 def vstack(tup: Any, *, dtype: Any = None) -> Array:
-    return concatenate([_at_least(2, x) for x in tup], dtype=dtype)
+    return _join(tup, partial(_at_least, 2), 0, dtype)
 
 
 @implements(np.dstack)
 def dstack(tup: Any) -> Array:
-    return concatenate([_at_least(3, x) for x in tup], 2)
+    return _join(tup, partial(_at_least, 3), 2)
 
 
 @implements(np.column_stack)
 def column_stack(tup: Any) -> Array:
-    return concatenate([x if x.ndim > 1 else reshape(x, (x.size, 1)) for x in map(as_array, tup)], 1)
+    return _join(tup, lambda item: x if (x := as_array(item)).ndim > 1 else reshape(x, (x.size, 1)), 1)
 
 
 @implements(np.append)
