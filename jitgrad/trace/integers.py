@@ -1,4 +1,4 @@
-"""Range analysis: the least and greatest value that an integer node can have, so that needless checks are left out."""
+"""What is known of integer nodes: their ranges, which make checks needless, and their differences, which fix shapes."""
 
 import functools
 import itertools
@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitgrad.graph.node import Node
-from jitgrad.graph.patterns import Steps, fact
-from jitgrad.trace.scope import replayed
+from jitgrad.graph.patterns import Steps, fact, same
+from jitgrad.trace.scope import current, replayed
 
 
 class Interval(NamedTuple):
@@ -38,7 +38,7 @@ def limits(dtype: np.dtype) -> Interval:
 def bounded(node: Node, low: int, high: int) -> Node:
     """Declares that `low <= node <= high` always holds. Call it each time the node is made, and before it is used."""
     replayed(_declaration, node, low, high)
-    node.memo[Interval] = Interval(low, high)
+    node.memo[Interval], node.memo[bounded] = Interval(low, high), current().start
     return node
 
 
@@ -138,3 +138,52 @@ def _derived(x: Node) -> Steps[Interval]:
 def interval(x: Node) -> Interval:
     """The range of every element of a node of integers or bools."""
     return x.memo.get(Interval) or _derived(x)
+
+
+class _Affine(NamedTuple):
+    """A constant plus multiples of nodes, no two of which are the same expression."""
+
+    constant: int
+    terms: tuple[tuple[Node, int], ...] = ()
+
+    def plus(self, other: "_Affine", factor: int = 1) -> "_Affine":
+        terms = dict(self.terms)
+        for x, multiple in other.terms:
+            x = next((y for y in terms if same(x, y)), x)
+            terms[x] = terms.get(x, 0) + factor * multiple
+        return _Affine(self.constant + factor * other.constant, tuple(term for term in terms.items() if term[1]))
+
+
+_ZERO = _Affine(0)
+_SIGNS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,), "copy": (1,)}
+
+
+@fact
+def _affine(x: Node) -> Steps[_Affine]:
+    if x.op == "constant":
+        return _Affine(int(x.attributes["value"]))
+    # Signed integers of 32 bits wrap only far from any position in an array.
+    exact = (x.dtype.kind == "i" and x.dtype.itemsize >= 4) or interval(x) != limits(x.dtype)
+    if exact and bounded not in x.memo and all(y.dtype.kind in "iu" for y in x.inputs):
+        if x.op in _SIGNS:
+            total = _ZERO
+            for y, sign in zip(x.inputs, _SIGNS[x.op]):
+                total = total.plus((yield y), sign)
+            return total
+        if x.op == "multiply":
+            a, b = (yield x.inputs[0]), (yield x.inputs[1])
+            if not (a.terms and b.terms):
+                return _ZERO.plus(a, b.constant) if a.terms else _ZERO.plus(b, a.constant)
+    return _Affine(0, ((x, 1),))
+
+
+def difference(a: Node, b: Node) -> int | None:
+    """`a - b` for integer scalars, if it is the same at every run."""
+    form = _affine(a).plus(_affine(b), -1)
+    return None if form.terms else form.constant
+
+
+def fills_range(x: Node) -> bool:
+    """Whether a scalar is all but sure to reach both ends of its range: it follows from the index of this very loop."""
+    terms = _affine(x).terms
+    return len(terms) == 1 and terms[0][0].memo.get(bounded) == current().start

@@ -15,8 +15,10 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, ancestors, describe
+from jitgrad.graph.patterns import same
 from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.graph.sizes import whole
+from jitgrad.trace import windows
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.operand import Operand, implements
 from jitgrad.trace.scope import current
@@ -86,15 +88,15 @@ def viewable(x: Any) -> Array:
 def view(x: Array, node: Node) -> Array:
     """A result that NumPy would give as a view of `x`.
 
-    The node is made from that of `x` by view primitives, and by gathers of a single position.
+    The node is made from that of `x` by view primitives, and by windows at traced positions.
     """
     result = Array(node, shared=x.shared)
     if x.shared or not (x.shape or x.aliases):  # what cannot change needs no following
         return result
     alias, steps = _alias(x), []
     while node is not x.node:
-        steps.append(node)
-        node = node.inputs[0]
+        steps.append(windows.stepwise(node))
+        node = steps[-1].inputs[0]
     for step in reversed(steps):
         alias = _Alias(alias.memory, alias, step)
     return _joined(result, alias)
@@ -132,7 +134,7 @@ def remaker(result: Array, given: list[Operand], memories: dict[_Memory, Any]) -
 
 def _is_view_of(node: Node, base: Node) -> bool:
     while node.number > base.number and node.inputs:
-        node = node.inputs[0]
+        node = windows.stepwise(node).inputs[0]
     return node is base
 
 
@@ -141,7 +143,7 @@ def _followed(node: Node, steps: list[Node]) -> list[Node]:
     nodes = [node]
     for step in steps:
         nodes.append(step.with_inputs((nodes[-1], *step.inputs[1:])))
-    return nodes
+    return [*nodes[:-1], windows.direct(nodes[-1], node.number + 1)]
 
 
 def _stored(base: Node, step: Node, part: Node) -> Node:
@@ -155,6 +157,14 @@ def _stored(base: Node, step: Node, part: Node) -> Node:
     if base.size != part.size:
         raise error(ValueError, "a broadcast array or a sliding window view is read-only: write to a .copy() of it")
     return build.reshape(part, base.shape)
+
+
+def _written(node: Node, steps: list[Node], value: Node) -> Node:
+    """`node` after `value` is written over the view that the steps take of it."""
+    steps, value = windows.written(list(map(windows.stepwise, _followed(node, steps)[1:])), value)
+    for step in reversed(steps):
+        value = _stored(step.inputs[0], step, value)
+    return value
 
 
 def _merges_axes(step: Node) -> bool:
@@ -200,8 +210,9 @@ def _require_certain(alias: _Alias) -> None:
 
 
 def _same_view(a: _Alias, b: _Alias) -> bool:
-    first, second = ([(step.op, step.attributes, step.inputs[1:]) for step in alias.steps()] for alias in (a, b))
-    return a.memory is b.memory and first == second
+    first, second = ([(step.op, step.attributes) for step in alias.steps()] for alias in (a, b))
+    indices = [(x.inputs[1], y.inputs[1]) for x, y in zip(a.steps(), b.steps()) if x.op == y.op == "gather"]
+    return a.memory is b.memory and first == second and all(same(x, y) for x, y in indices)
 
 
 def holds(x: Array, value: Any) -> bool:
@@ -232,8 +243,7 @@ def write(x: Array, value: Node) -> None:
         x.node = value
         _joined(x, _Alias(_Memory(value, memory.born)))
         return
-    for base, step in reversed(list(zip(_followed(memory.node, steps), steps))):
-        value = _stored(base, step, value)
+    value = _written(memory.node, steps, value)
     memory.node = value if variable is None else lift(variable.assign(Array(value)))
     for array in arrays:
         array.node = _followed(memory.node, array.aliases.steps())[-1]

@@ -11,6 +11,7 @@ from jitgrad.graph.sizes import Span
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.scope import ENDED
+from jitgrad.trace.windows import spread
 
 
 class _Row(Node):
@@ -68,13 +69,12 @@ def _picked(source: Node, indices: list[int]) -> Node:
     step = indices[1] - indices[0]
     if step and indices == list(evenly := range(indices[0], indices[-1] + step, step)):
         return build.slice_of(source, build.along(source.shape, 0, evenly))
-    return taken(source, np.array(indices), 0)
+    return _taken(source, np.array(indices), 0)
 
 
-def taken(x: Node, places: np.ndarray, axis: int) -> Node:
+def _taken(x: Node, places: np.ndarray, axis: int) -> Node:
     """`np.take`, for places that are known to be in range."""
-    column = build.reshape(lift(places), (len(places), *[1] * (len(x.shape) - axis - 1)))
-    return build.gather(x, build.broadcast(column, (*x.shape[:axis], len(places), *x.shape[axis + 1 :])), axis)
+    return build.gather(x, spread(lift(places), x.shape, axis), axis)
 
 
 def grouped(items: Iterable[Any]) -> tuple[list[Group], list[int]]:
@@ -114,4 +114,4 @@ def joined(pieces: list[Node], groups: list[Group], numbers: list[int], axis: in
     owners = np.repeat(numbers, np.array([x.shape[axis] for x in pieces])[numbers])
     if (np.diff(owners) >= 0).all():
         return result
-    return taken(result, np.argsort(np.argsort(owners, kind="stable")), axis)
+    return _taken(result, np.argsort(np.argsort(owners, kind="stable")), axis)

@@ -9,13 +9,15 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, Shape
+from jitgrad.trace import windows
 from jitgrad.trace.array import Array, as_array, check_range, lift
 from jitgrad.trace.functions.shapes import array, axis_of, broadcast_to, moveaxis, ravel
 from jitgrad.trace.functions.ufuncs import broadcast_shape, where
 from jitgrad.trace.inputs import flatten, host_array
-from jitgrad.trace.integers import interval
+from jitgrad.trace.integers import Interval, difference, fills_range, interval
 from jitgrad.trace.mutation import view, viewable
 from jitgrad.trace.operand import Operand, implements
+from jitgrad.trace.scope import current
 
 MASK_ADVICE = "keep the shape, as in np.where(mask, x, 0) for x[mask] and x = np.where(mask, x + 1, x) for x[mask] += 1"
 
@@ -108,10 +110,51 @@ class Selection(NamedTuple):
 
 
 def spread(index: Array, x: Array, axis: int) -> Node:
-    """A vector of places on an axis of `x`, repeated over its other axes as `gather` and `scatter` need."""
-    after = x.shape[axis + 1 :]
-    column = build.reshape(index.node, (index.size, *[1] * len(after)))
-    return build.broadcast(column, (*x.shape[:axis], index.size, *after))
+    return windows.spread(index.node, x.shape, axis)
+
+
+class _Moving(NamedTuple):
+    """A slice whose position is traced: every `step` of the `span` positions from `first` on."""
+
+    first: Node
+    span: int
+    step: int
+
+    def of(self, x: Node, axis: int) -> Node:
+        x = windows.window(x, axis, self.first, self.span)
+        return build.slice_of(x, build.along(x.shape, axis, range(self.span)[:: self.step]))
+
+
+def _moving(part: slice, length: int) -> _Moving | None:
+    """The slice, if its bounds are traced and a fixed distance apart. Any other needs their values."""
+    bounds = part.start, part.stop
+    if current().eager or not all(isinstance(x, Operand) and not x.shape and x.dtype.kind in "iu" for x in bounds):
+        return None
+    step = 1 if part.step is None else operator.index(part.step)
+    start, stop = map(lift, bounds)
+    if not step or (distance := difference(stop, start)) is None or not (taken := range(0, distance, step)):
+        return None
+    span, known = abs(taken[-1]) + 1, interval(start)
+    # The starts, counted from the front and from the back, for which both bounds count alike and nothing is cut off.
+    front = Interval(0, length - span) if step > 0 else Interval(-distance, length - 1)
+    back = Interval(-length, -1 - distance) if step > 0 else Interval(span - 1 - length, -1)
+    possible = [x for x in (front, back) if max(x.low, known.low) <= min(x.high, known.high)]
+    if not possible or (fills_range(start) and not known.within(*possible[0])):
+        return None
+    first = tested = Array(build.cast(start, build.INDEX))
+    if len(possible) == 2:
+        tested = where((back.low <= first) & (first <= back.high), front.low, first)
+    message = f"a slice from the traced position {{}} is cut short by an end of its axis of size {length}"
+    check_range(tested, possible[0].low, possible[0].high + 1, OverflowError, message + ": pad the array")
+    if back in possible:
+        first = where(first < 0, first + length, first) if front in possible else first + length
+    return _Moving(lift(first if step > 0 else first + taken[-1]), span, step)
+
+
+def _direct(view: Node, x: Array) -> Node:
+    """In a body it may also pass over the views that `x` is made of, unless a tape could ask for their gradients."""
+    scope, oldest = current(), x.node.number + 1
+    return windows.direct(view, min(oldest, scope.start) if scope.parent and len(scope.watchers) == 1 else oldest)
 
 
 def selection(a: Array, key: Any) -> Selection:
@@ -119,6 +162,7 @@ def selection(a: Array, key: Any) -> Selection:
     window: list[range] = []
     shape: list[int] = []
     indices: dict[int, Array] = {}  # by axis of the sliced array
+    moving: dict[int, _Moving] = {}
     start = None  # where the axes of the indices go
     for part in parts:
         if part is None:
@@ -133,27 +177,37 @@ def selection(a: Array, key: Any) -> Selection:
                 window.append(range(part % length, part % length + 1))
                 continue
             if isinstance(part, Array):
-                indices[len(shape)] = checked(part, axis, length)
-            window.append(_positions(part, length) if isinstance(part, slice) else range(length))
+                indices[len(shape)], part = checked(part, axis, length), slice(None)
+            elif found := _moving(part, length):
+                moving[len(shape)], part = found, slice(None)
+            window.append(_positions(part, length))
             shape.append(len(window[-1]))
-    sliced = view(a, build.reshape(build.slice_of(lift(a), tuple(window)), tuple(shape)))
+    node = build.reshape(build.slice_of(lift(a), tuple(window)), tuple(shape))
+    for axis, found in moving.items():
+        node = found.of(node, axis)
+    if not any(index.ndim for index in indices.values()):  # a traced integer gives a view, as any other does
+        for axis, index in reversed(indices.items()):
+            node = build.reshape(windows.window(node, axis, index.node, 1), node.shape[:axis] + node.shape[axis + 1 :])
+        return Selection(view(a, _direct(node, a)), {}, 0)
     places = [i for i, part in enumerate(parts) if isinstance(part, int | Array)]
-    adjacent = bool(indices) and places[-1] - places[0] == len(places) - 1
-    return Selection(sliced, indices, start if adjacent and start else 0)
+    adjacent = places[-1] - places[0] == len(places) - 1
+    return Selection(view(a, _direct(node, a)), indices, start if adjacent and start else 0)
+
+
+def _is_ndarray(part: Any) -> bool:
+    """Eager code has by now made a leaf of a plain array."""
+    return isinstance(part, np.ndarray) or (type(part) is Array and part.shared and part.node.op == "data")
 
 
 @implements(operator.getitem)
 def getitem(a: Any, key: Any) -> Array:
     chosen = selection(viewable(a), key)
-    if any(index.ndim for index in chosen.indices.values()):
+    if chosen.indices:
         x, index, shape = chosen.flattened()
         return Array(build.reshape(build.gather(x.node, spread(index, x, chosen.start), chosen.start), shape))
     x, parts = chosen.view, key if isinstance(key, tuple) else (key,)
-    for axis, index in reversed(chosen.indices.items()):  # a traced integer gives a view, as any other does
-        gathered = build.gather(x.node, spread(index, x, axis), axis)
-        x = view(x, build.reshape(gathered, x.shape[:axis] + x.shape[axis + 1 :]))
     is_element = not x.shape and not any(part is Ellipsis for part in parts)
-    return array(x) if is_element or any(isinstance(part, np.ndarray) for part in parts) else x
+    return array(x) if is_element or any(map(_is_ndarray, parts)) else x
 
 
 def along(axis: int, part: Any) -> tuple[Any, ...]:
