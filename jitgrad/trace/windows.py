@@ -5,6 +5,7 @@ the array below them all. One gather reads just those, and one put writes them, 
 one element and not a row.
 """
 
+import functools
 import math
 from typing import NamedTuple
 
@@ -47,6 +48,10 @@ def _scaled(x: Node, factor: int) -> Node:
     return x if factor == 1 else build.elementwise("multiply", x, build.constant(factor, build.INDEX))
 
 
+def _sum(terms: list[Node]) -> Node:
+    return functools.reduce(functools.partial(build.elementwise, "add"), terms)
+
+
 class _Location(NamedTuple):
     """Where a view's elements lie in an array, counted in C order."""
 
@@ -77,14 +82,12 @@ class _Location(NamedTuple):
             axes, start = axes[shape[start] > 1 :], start + 1
         terms = [_scaled(x, stride // unit) for x, stride in self.shifts]
         terms += [build.constant(self.offset // unit, build.INDEX)] if self.offset else []
-        for i, (length, stride) in enumerate(axes):
-            column = build.reshape(build.iota(length), (length, *[1] * (len(axes) - i - 1)))
-            terms.append(_scaled(column, stride // unit))
-        places = terms[0]
-        for term in terms[1:]:
-            places = build.elementwise("add", places, term)
+        if axes:  # summed apart from what is traced, so that a loop does it once
+            steps = [_scaled(build.iota(length), stride // unit) for length, stride in axes]
+            grid = _sum([build.reshape(x, (x.size, *[1] * (len(axes) - i - 1))) for i, x in enumerate(steps)])
+            terms.append(build.reshape(grid, (grid.size,)))
         merged = (*shape[:start], math.prod(shape[start:end]), *shape[end:])
-        return build.reshape(self.base, merged), spread(places, merged, start), start
+        return build.reshape(self.base, merged), spread(_sum(terms), merged, start), start
 
 
 def _located(steps: list[Node]) -> tuple[_Location | None, int]:

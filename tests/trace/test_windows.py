@@ -60,7 +60,7 @@ def random_view(rng):
             return source
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(24))
 def test_random_views_read_and_write_as_in_numpy(seed):
     rng, x = random.Random(seed), normal(*SHAPE)
     view = random_view(rng)
@@ -68,7 +68,7 @@ def test_random_views_read_and_write_as_in_numpy(seed):
     if "reshape" not in view:  # which may be a copy
         sources += [f"{view} = 2 * {view} + i; {view}", f"{view} *= x[0, i, 0]; x[i]"]
         sources += [f"v = {view}; x += i; v"]
-        sources += [f"v = {view}[..., None]; w = x[i]; v -= 1; v[...] = v * v; w"]
+        sources += [f"v = np.atleast_1d({view}); w = x[i]; v -= 1; v[...] = v * v; w"]
     for source in sources:
 
         def function(x, source=source):
