@@ -10,6 +10,7 @@ import optree
 from jitgrad.autodiff.batch import mapped
 from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import error
+from jitgrad.follow import followed
 from jitgrad.graph import build
 from jitgrad.graph.body import Nodes
 from jitgrad.graph.primitive import Batched, spread
@@ -82,7 +83,7 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
             seen: list[Any] = [own[i] if i in own else _shared(x) for i, x in enumerate(leaves)]
             args, kwargs = structure.unflatten(seen)
             with stream.in_lane(examples[-1]):
-                output = function(*args, **kwargs)
+                output = followed(function)(*args, **kwargs)
             return [lift(y) for y in flatten(output)[0]]
 
         roots = [function, *(x for x in leaves if not is_array(x))]

@@ -8,6 +8,7 @@ import numpy as np
 
 from jitgrad.autodiff.jacobians import jvp, vjp
 from jitgrad.errors import TraceError, error
+from jitgrad.follow import followed
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.eager import scoped
 from jitgrad.trace.holder import Holder, with_parameters
@@ -126,7 +127,9 @@ def check_grads(
 
     def flat(*inputs: Any) -> tuple[Any, ...]:
         given = dict(enumerate(leaves)) | dict(zip(places, inputs))
-        results = tuple(filter(_is_floating, flatten(function(*structure.unflatten(map(given.get, range(count)))))[0]))
+        results = tuple(
+            filter(_is_floating, flatten(followed(function)(*structure.unflatten(map(given.get, range(count)))))[0])
+        )
         if not results:
             raise error(TypeError, "the function has no floating-point result to check")
         return results

@@ -7,6 +7,7 @@ from typing import Any
 from jitgrad.autodiff.backward import pullback
 from jitgrad.autodiff.bundles import closed_since, with_rule
 from jitgrad.autodiff.wrapping import transform
+from jitgrad.follow import followed
 from jitgrad.graph import build
 from jitgrad.graph.body import Body
 from jitgrad.graph.evaluate import computed
@@ -49,7 +50,7 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
         if active.scope is None:
             return function(*args, **kwargs)
         start = now()
-        leaves, structure = flatten(function(*args, **kwargs))
+        leaves, structure = flatten(followed(function)(*args, **kwargs))
         places = [i for i, y in enumerate(leaves) if isinstance(y, Array) and y.dtype.kind == "f"]
         results = [lift(leaves[i]) for i in places]
         body, operands = closed_since(start, [], results)

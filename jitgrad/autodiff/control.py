@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jitgrad.errors import TraceError, error
+from jitgrad.follow import followed
 from jitgrad.graph import build
 from jitgrad.graph.body import Nodes
 from jitgrad.graph.node import Node, describe
@@ -120,7 +121,7 @@ def scan(
     def step(carries: Nodes, slices: Nodes) -> Nodes:
         nonlocal stacked
         rows = [like(leaf, Array(x, shared=True), 0) for leaf, x in zip(leaves, slices)]
-        output = function(carry.nest(carries), structure.unflatten(rows))
+        output = followed(function)(carry.nest(carries), structure.unflatten(rows))
         if not (isinstance(output, tuple | list) and len(output) == 2):
             raise error(TypeError, "the body of scan must return a pair (carry, y): y may be None")
         ys, stacked = flatten(output[1])
@@ -145,7 +146,7 @@ def cond(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., An
     def branch(function: Callable[..., Any]) -> bodies.Traced:
         def run() -> Nodes:
             own = [like(x, _copy(lift(x), is_weak(x))) if isinstance(x, Array | np.ndarray) else x for x in leaves]
-            outputs.append(flatten(function(*structure.unflatten(own))))
+            outputs.append(flatten(followed(function)(*structure.unflatten(own))))
             return [lift(x) for x in outputs[-1][0]]
 
         return bodies.traced(run)
@@ -176,13 +177,13 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
 
     def holds(carries: Nodes) -> Node:
         writes = dict(current().writes)
-        result = _condition(test(carry.nest(carries)), "the test of while_loop")
+        result = _condition(followed(test)(carry.nest(carries)), "the test of while_loop")
         if current().writes != writes:
             message = "the test of while_loop cannot assign a Variable or draw random numbers: do that in the body"
             raise error(TraceError, message)
         return result
 
-    step = refusing_draws(lambda carries: carry.following(body(carry.nest(carries))), "at every step", [body])
+    step = refusing_draws(lambda carries: carry.following(followed(body)(carry.nest(carries))), "at every step", [body])
     if max_steps is None:
         return carry.nest(carry.settle(lambda first: bodies.while_loop(holds, step, first)))
 

@@ -9,6 +9,7 @@ import numpy as np
 from jitgrad.autodiff.bundles import as_users_rule, closed_since, fitted, made_since, variable_reads, with_rule
 from jitgrad.autodiff.linear import WrongMode
 from jitgrad.errors import Line, TraceError, error, user_line
+from jitgrad.follow import followed
 from jitgrad.graph import build
 from jitgrad.graph.body import Body, Nodes
 from jitgrad.graph.node import Node, ancestors
@@ -150,7 +151,7 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
         inputs, start = [x.node for x in leaves if isinstance(x, Array)], now()
         escaped: list[Node] = []
         with setting(current().trace, escaped=escaped):
-            output, backward = _pair(function(*structure.unflatten(leaves), **options), name)
+            output, backward = _pair(followed(function)(*structure.unflatten(leaves), **options), name)
         outputs, shape = flatten(output)
         ys = list(map(as_array, outputs))
         is_own = made_since(start, variable_reads())
@@ -160,7 +161,7 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
 
         def direct(dys: Sequence[Array], residuals: Sequence[Array]) -> Gradients:
             return guarded(
-                lambda: _per_leaf(backward(shape.unflatten(dys)), structure.unflatten(leaves), label, line),
+                lambda: _per_leaf(followed(backward)(shape.unflatten(dys)), structure.unflatten(leaves), label, line),
                 label,
                 line,
                 lambda parts: escaped if escaped and _may_use_plain_values(backward, parts, start) else (),

@@ -11,6 +11,7 @@ from jitgrad.autodiff.linear import WrongMode, filled, pushforward
 from jitgrad.autodiff.transforms import grad, split_aux, with_sources
 from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import TraceError, error
+from jitgrad.follow import followed
 from jitgrad.graph import build, masks
 from jitgrad.graph.body import Nodes
 from jitgrad.graph.node import Node, describe
@@ -35,7 +36,7 @@ class _Linearised:
         self.inputs = [build.zeros(x) for x in leaves]  # for their shapes and dtypes
         self._sources = [(i, x.node) for i, x in enumerate(leaves) if isinstance(x, Array)]
         with watching() as reads:
-            output, self.aux = split_aux(function(*arguments), has_aux, "output")
+            output, self.aux = split_aux(followed(function)(*arguments), has_aux, "output")
             outputs, self.output_structure = flatten(output)
             self.outputs = [lift(y) for y in outputs]
         places = [(i, x) for i, x in enumerate(leaves) if isinstance(x, Variable)]

@@ -14,6 +14,7 @@ import numpy as np
 from jitgrad.autodiff.bundles import as_users_rule, fitted, with_rule
 from jitgrad.autodiff.custom import guarded
 from jitgrad.errors import Line, error, user_line
+from jitgrad.follow import followed
 from jitgrad.graph.primitive import Rule
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.inputs import flatten, is_array
@@ -50,7 +51,7 @@ def _inputs(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: np.dt
 
 def _apply(rule: Rule, label: str, line: Line, structure: Any, dys: Any, ys: Any, *inputs: Array, wanted: Any) -> Any:
     def parts(seeds: list[Array]) -> list[Array | None]:
-        given = rule(structure.unflatten(seeds), structure.unflatten(ys), *inputs)
+        given = followed(rule)(structure.unflatten(seeds), structure.unflatten(ys), *inputs)
         given = given if isinstance(given, tuple | list) else [given]
         if len(given) != len(inputs):
             message = f"{label} must return a tuple with one gradient for each of {len(inputs)} inputs"

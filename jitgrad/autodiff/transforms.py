@@ -9,6 +9,7 @@ import numpy as np
 from jitgrad.autodiff.backward import pullback
 from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import error
+from jitgrad.follow import followed
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe
 from jitgrad.interop import like
@@ -140,7 +141,7 @@ def _differentiated(
         chosen = arguments[argnums] if isinstance(argnums, int) else tuple(arguments[i] for i in positions)
         sources, structure = flatten(with_parameters(chosen))
         with watching() as reads:
-            loss, aux = loss_and_aux(function(*arguments, **kwargs), has_aux)
+            loss, aux = loss_and_aux(followed(function)(*arguments, **kwargs), has_aux)
         found = _gradients(loss, sources, reads)
         gradient = structure.unflatten([found[x] if x in found else Array(build.zeros(x)) for x in sources])
         if with_value:

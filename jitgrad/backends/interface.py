@@ -64,6 +64,7 @@ class Executable:
     """
 
     MOST_FAST_PATHS = 4  # of an entry
+    IS_ASYNCHRONOUS = False  # whether `run` may return before a check has failed
 
     def __init__(self, program: Program) -> None:
         self.program = program
@@ -72,6 +73,9 @@ class Executable:
     def run(self, *arguments: Any) -> Sequence[Any]:
         """The results, for arguments that came through the backend's `as_argument`."""
         raise NotImplementedError
+
+    def finish(self) -> None:
+        """Waits for the runs so far, and raises if a check has failed."""
 
     def timed(self, *arguments: Any) -> np.ndarray:
         """Runs, and returns a row for each instruction: its seconds in all, and the number of times that it ran."""

@@ -8,8 +8,8 @@ import itertools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from jitgrad import backends
@@ -17,17 +17,20 @@ from jitgrad.autodiff.wrapping import Wrapper, require_function
 from jitgrad.backends import progress, toolchain
 from jitgrad.backends.interface import Dynamic, Entry, Executable, Output, Signature, Static, decline
 from jitgrad.compiled.entries import entries
-from jitgrad.compiled.recording import Parameters, record
+from jitgrad.compiled.recording import Call, Parameters, record
 from jitgrad.compiled.signatures import flatten_call, flatten_to_objects, is_dynamic, key_of
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.errors.tracebacks import trim
+from jitgrad.follow import followed
 from jitgrad.graph.node import Graph
 from jitgrad.inspection.names import Names, function_name
 from jitgrad.inspection.retracing import Retracing
 from jitgrad.interop.arguments import MARK, Assumption, marked
 from jitgrad.lower import lower
-from jitgrad.lower.program import Program
+from jitgrad.lower.program import Check, Program
 from jitgrad.trace import stream
+from jitgrad.trace.assumptions import EVERYWHERE, Diverged, Site
+from jitgrad.trace.assumptions import Assumption as Assumed
 from jitgrad.trace.guards import Guard
 from jitgrad.trace.nests import Structure
 from jitgrad.trace.scope import active
@@ -62,9 +65,16 @@ class _Trace:
         return stream.COUNTER in self.graph.writes
 
     @functools.cached_property
+    def assumes(self) -> bool:
+        """Whether a call can turn out to go another way."""
+        return any(isinstance(x, Check) and isinstance(x.failure, Assumed) for x in self.program.instructions)
+
+    @functools.cached_property
     def is_enterable(self) -> bool:
         """An entry cannot tell the labels of a table that it is passed, nor return NotImplemented as a result."""
         declines = any(x is not None and x.value is NotImplemented for x in self.output.leaves)
+        if self.assumes and self.executable and self.executable.IS_ASYNCHRONOUS:
+            return False
         return not declines and not any(isinstance(guard.owner, Assumption) for guard in self.guards)
 
     def bind(self, backend: Any, workspace: Any) -> None:
@@ -74,12 +84,17 @@ class _Trace:
         self.run, self.version = stream.exclusive(executable.run) if self.draws else executable.run, version
 
 
+Diverging = Mapping[_Trace, Site]  # the traces that a call has left, and where
+_NONE: Diverging = {}
+
+
 class _Found(NamedTuple):
     trace: _Trace
     arguments: list[Any]  # for its `run`
     parameters: Parameters  # of this call, whose leaves may have other types than those that were traced
     leaves: list[Any]
     structure: Structure
+    is_new: bool
 
 
 @contextlib.contextmanager
@@ -116,25 +131,56 @@ class Compiled(Wrapper):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
             if active.scope:
-                return self.function(*args, **kwargs)
+                return followed(self.function)(*args, **kwargs)
             enter = self._enter  # Python looks up an attribute faster than what may be a method
-            output = enter(args, kwargs)
+            try:
+                output = enter(args, kwargs)
+            except Diverged:
+                output = NotImplemented
             return self._call(args, kwargs) if output is NotImplemented else output
         except Exception as failure:
             trim(failure)
             raise
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        trace, arguments, *_ = found = self._find_for(args, kwargs, bound=True)
+        diverged: dict[_Trace, Site] = {}
+        while True:
+            found = self._find_for(args, kwargs, bound=True, diverged=diverged)
+            try:
+                return self._run(found, is_other_way=bool(diverged))
+            except Diverged as failure:
+                site = diverged[found.trace] = failure.site
+                if found.is_new and site is None:
+                    return self._run_unchecked(found)
+                if found.is_new and EVERYWHERE in diverged.values() and site is not EVERYWHERE:
+                    raise
+                if found.is_new and list(diverged.values()).count(site) > 1:
+                    diverged[found.trace] = EVERYWHERE
+
+    def _run(self, found: _Found, is_other_way: bool) -> Any:
+        trace, arguments, *_ = found
         if active.nans:
             return trace.output.assemble(active.nans.run(trace.graph, trace.names, trace.run, arguments))
+        results = trace.run(*arguments)
+        if trace.assumes:
+            assert trace.executable
+            trace.executable.finish()
+        if is_other_way:  # the next call most likely goes this way too
+            self._enter = decline
         if trace.is_enterable:
             self._offer(found)
-        return trace.output.assemble(trace.run(*arguments))
+        return trace.output.assemble(results)
+
+    def _run_unchecked(self, found: _Found) -> Any:
+        """A test is so close that NumPy, which chose the way, and the program round it differently."""
+        graph, backend = found.trace.graph, backends.load(self.backend)
+        checks = [x for x in graph.checks if getattr(x.attributes.get("failure"), "site", True) is not None]
+        executable = backend.Executable(lower(replace(graph, checks=checks), backend.TUNING), self._workspace)
+        return found.trace.output.assemble(executable.run(*found.arguments))
 
     def _offer(self, found: _Found) -> None:
         """Has the entry take the later calls that are like this one."""
-        trace, _, parameters, leaves, structure = found
+        trace, _, parameters, leaves, structure, _ = found
         kinds = tuple(x.kind for x in parameters if isinstance(x, Dynamic))
         with self._locks[os.getpid()]:
             assert trace.executable
@@ -201,22 +247,26 @@ class Compiled(Wrapper):
         trace, paths = self._find(leaves, structure)[0], [path[1:] for path in structure.paths()]
         return embedded(trace.program, trace.parameters, paths, len(args), trace.output.assemble)
 
-    def _find_for(self, args: tuple[Any, ...], kwargs: dict[str, Any], bound: bool = False) -> _Found:
+    def _find_for(
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], bound: bool = False, diverged: Diverging = _NONE
+    ) -> _Found:
         """`_find`, for a call. A function that needs a dataclass's values gets the object itself."""
         leaves, structure = marked(self._flatten, args, kwargs)
         try:
-            return self._find(leaves, structure, bound)
+            return self._find(leaves, structure, bound, diverged)
         except TraceError:
             objects, plain = marked(flatten_to_objects, args, kwargs)
             if plain != structure:
                 self._flatten = flatten_to_objects
                 with contextlib.suppress(TraceError):
-                    return self._find(objects, plain, bound)
+                    return self._find(objects, plain, bound, diverged)
                 self._flatten = flatten_call
             raise
 
-    def _find(self, leaves: list[Any], structure: Structure, bound: bool = False) -> _Found:
-        """The trace that suits the leaves. A `bound` one is ready to run."""
+    def _find(
+        self, leaves: list[Any], structure: Structure, bound: bool = False, diverged: Diverging = _NONE
+    ) -> _Found:
+        """The trace that suits the leaves. A `bound` one is ready to run. Those that have `diverged` do not suit."""
         backend = backends.load(self.backend)
         parameters: list[Dynamic | Static] = []
         arguments = []
@@ -229,14 +279,14 @@ class Compiled(Wrapper):
         key = structure, *map(key_of, parameters)
         with self._locks[os.getpid()]:
             variants = self._traces.get(key, [])
-            trace = next((x for x in variants if all(guard.holds() for guard in x.guards)), None)
+            trace = next((x for x in variants if x not in diverged and all(guard.holds() for guard in x.guards)), None)
             if variants:
                 self._traces.move_to_end(key)
             if trace is None or (bound and trace.version is not entries.version):
                 self._enter, self._entered = decline, []  # it would keep the traces that are dropped now
                 with progress.shown(function_name(self.function)), _collector_paused():
                     if trace is None:
-                        trace = self._trace(backend, structure, parameters)
+                        trace = self._trace(backend, Call(structure, parameters, arguments, self._flatten), diverged)
                         self._traces[key] = [trace, *variants][:MOST_VARIANTS]
                     if len(self._traces) > MOST_SIGNATURES:
                         self._traces.popitem(last=False)
@@ -244,7 +294,7 @@ class Compiled(Wrapper):
                         self._bind(trace, backend)
                 if trace not in variants and not self._changed:  # which has a warning of its own
                     self._retracing.note(key, trace.names, variants[0].names if variants else None)
-        return _Found(trace, arguments, parameters, leaves, structure)
+        return _Found(trace, arguments, parameters, leaves, structure, trace not in variants)
 
     def _bind(self, trace: _Trace, backend: Any) -> None:
         self._workspace = self._workspace or backend.Workspace()
@@ -253,8 +303,9 @@ class Compiled(Wrapper):
         while held > MOST_BYTES and len(self._traces) > FEWEST_SIGNATURES:
             held -= sum(x.nbytes for x in self._traces.popitem(last=False)[1])
 
-    def _trace(self, backend: Any, structure: Structure, parameters: Parameters) -> _Trace:
-        found = record(self.function, structure, parameters, self._flatten)
+    def _trace(self, backend: Any, call: Call, diverged: Diverging) -> _Trace:
+        structure, parameters = call.structure, call.parameters
+        found = record(self.function, call, set(diverged.values()) - {None})
         earlier, self._changed = self._changed, found.changed
         if earlier and earlier == found.changed:
             advice = "change it outside, or keep it in a Variable"

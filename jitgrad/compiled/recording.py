@@ -1,25 +1,32 @@
 """One trace of a function for `jit`: its graph, and the guards under which the graph stands for the function."""
 
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from jitgrad import interop
 from jitgrad.backends.interface import Dynamic, Output, Static
 from jitgrad.compiled import effects
 from jitgrad.compiled.signatures import is_dynamic
 from jitgrad.errors import Refusals, TraceError, error
+from jitgrad.follow import followed
+from jitgrad.follow.constructs import blamed
 from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.origin import with_updates_marked
-from jitgrad.interop.arguments import call
+from jitgrad.interop.arguments import call as marking
 from jitgrad.trace.array import Array, as_array
+from jitgrad.trace.assumptions import EVERYWHERE, Guess, Retrace, Site
 from jitgrad.trace.draws import Draws
 from jitgrad.trace.guards import Guard, Reach
 from jitgrad.trace.inputs import flatten
+from jitgrad.trace.journal import undo
 from jitgrad.trace.nests import Structure
 from jitgrad.trace.operand import Operand
-from jitgrad.trace.scope import Scope, Trace, active, opened
+from jitgrad.trace.scope import Scope, Trace, active, entered
 from jitgrad.trace.variable import Variable
 
 Parameters = Sequence[Dynamic | Static]  # a call's leaves
@@ -52,18 +59,46 @@ def _stand_in(parameter: Dynamic | Static) -> Any:
     return Array(Node("argument", (), parameter.shape, parameter.dtype), weak=parameter.kind is float, shared=True)
 
 
-def _run(function: Callable[..., Any], structure: Structure, parameters: Parameters, flatten_call: Any) -> _Run:
-    with opened(Trace()) as scope, Refusals():
-        leaves = list(map(_stand_in, parameters))
+class Call(NamedTuple):
+    """The call at hand."""
+
+    structure: Structure
+    parameters: Parameters
+    arguments: Sequence[Any]  # the values of the dynamic parameters
+    flatten: Any  # what took it apart
+
+
+def _run(function: Callable[..., Any], call: Call, plain: set[Site]) -> _Run:
+    """Traces a call, again and again until no more loops or branches have to run as plain Python."""
+    while True:
+        scope = Scope(Trace())
+        try:
+            return _attempt(function, call, plain, scope)
+        except (Retrace, Exception) as failure:
+            site = failure.site if isinstance(failure, Retrace) else blamed(scope.trace, failure)
+            if site is None or EVERYWHERE in plain:
+                raise
+            undo(scope)
+            plain.add(EVERYWHERE if site in plain else site)
+
+
+def _attempt(function: Callable[..., Any], call: Call, plain: set[Site], scope: Scope) -> _Run:
+    with entered(scope), Refusals():
+        leaves = list(map(_stand_in, call.parameters))
         arguments = [leaf.node for leaf in leaves if isinstance(leaf, Array)]
-        args, kwargs = interop.unmarked(structure, leaves)
-        given = effects.Arguments(args, kwargs, flatten_call)
-        output = function(*args, **kwargs)
+        values = dict(zip(arguments, call.arguments))
+        scope.journal, scope.trace.guess = {}, Guess(lambda x: np.asarray(values[x]), plain, id(sys._getframe()))
+        args, kwargs = interop.unmarked(call.structure, leaves)
+        given = effects.Arguments(args, kwargs, call.flatten)
+        output = followed(function)(*args, **kwargs)
+        if scope.trace.constructs:  # code that is not followed has caught an exception
+            raise Retrace(scope.trace.constructs[-1].site)
         given.verify(output)
         outputs, output_structure = flatten(output)
         outputs = [Array(as_array(x)._read()) if isinstance(x, Operand) or is_dynamic(x) else x for x in outputs]
         results = [x.node for x in outputs if isinstance(x, Array)]
         graph = Graph(arguments, results, scope.writes, scope.checks, scope.trace.losses)
+        scope.trace.close()
         return _Run(scope, with_updates_marked(graph), outputs, output_structure)
 
 
@@ -76,11 +111,11 @@ def _guards(start: Reach, end: Reach, consulted: set[Variable]) -> list[Guard]:
     return guards + [Guard("attribute", variable, "trainable", variable.trainable) for variable in unreached]
 
 
-def record(function: Callable[..., Any], structure: Structure, parameters: Parameters, flatten_call: Any) -> Recording:
-    """Traces a call that `flatten_call` took apart, and refuses whatever a program could not do again."""
-    roots = [function, *(x.value for x in parameters if isinstance(x, Static))]
+def record(function: Callable[..., Any], call: Call, plain: set[Site]) -> Recording:
+    """Traces a call, and refuses whatever a program could not do again. The `plain` sites run as plain Python."""
+    roots = [function, *(x.value for x in call.parameters if isinstance(x, Static))]
     roots += active.overrides.rules.values() if active.overrides else ()
-    once = functools.partial(_run, function, structure, parameters, flatten_call)
+    once = functools.partial(_run, function, call, set(plain))
     end = Reach(roots)
     for _ in range(2):  # state may be made once, on first use
         start = end
@@ -97,7 +132,7 @@ def record(function: Callable[..., Any], structure: Structure, parameters: Param
     if start.advanced():
         raise error(TraceError, "the function advanced an iterator, so every call would get one item: pass it in")
     guards, changed = _guards(start, end, run.scope.trace.consulted), effects.changed_data(start)
-    guards += [Guard("attribute", assumption, "labels", True) for assumption in call.assumptions]
+    guards += [Guard("attribute", assumption, "labels", True) for assumption in marking.assumptions]
     if changed:  # the next call has to run the Python again
         guards.append(_NEVER)
     output = Output(run.structure, [None if isinstance(x, Array) else Static(x) for x in run.outputs])

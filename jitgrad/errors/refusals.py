@@ -29,9 +29,9 @@ def refused(failure: BaseException) -> None:
     """Notes an exception that only tracing has caused."""
     if _noted.refusals is not None:
         frame = sys._getframe(1)
-        while _is_ours(frame) and frame.f_back:
+        while _is_ours(frame) and frame.f_back and frame.f_code.co_name != "operate":  # the hook of an operator
             frame = frame.f_back
-        _noted.refusals.append((failure, frame.f_code.co_code[frame.f_lasti] in _OPERATORS))
+        _noted.refusals.append((failure, _is_ours(frame) or frame.f_code.co_code[frame.f_lasti] in _OPERATORS))
 
 
 def _matters(failure: BaseException, by_operator: bool) -> bool:

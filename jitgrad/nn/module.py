@@ -14,6 +14,7 @@ import numpy as np
 
 from jitgrad.errors import error
 from jitgrad.errors.tracebacks import trim
+from jitgrad.follow import followed
 from jitgrad.nn.parameter import Buffer, floating_dtype
 from jitgrad.trace.holder import Holder
 from jitgrad.trace.inputs import is_array
@@ -133,7 +134,7 @@ class Module(Holder):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
-            return self.forward(*args, **kwargs)
+            return followed(self.forward)(*args, **kwargs)
         except Exception as failure:
             trim(failure)
             raise

@@ -11,6 +11,7 @@ import numpy as np
 from jitgrad.autodiff.transforms import loss_and_aux, variable_gradients
 from jitgrad.compiled import Compiled
 from jitgrad.errors import TraceError, error
+from jitgrad.follow import followed
 from jitgrad.graph.node import describe
 from jitgrad.optim import accumulation, stored
 from jitgrad.optim.clipping import Pairs, clip_grad_norm, clip_grad_value, summed
@@ -220,7 +221,7 @@ class Optimizer:
     @scoped
     def compute_gradients(self, loss: Callable[..., Any], *batch: Any) -> Pairs:
         """A `(gradient, variable)` pair for each trainable variable that `loss(*batch)` depends on."""
-        return self._differentiated(lambda: loss(*batch), has_aux=False)[1]
+        return self._differentiated(lambda: followed(loss)(*batch), has_aux=False)[1]
 
     def _differentiated(self, loss: Callable[[], Any], has_aux: bool) -> tuple[Any, Pairs]:
         output, pairs = variable_gradients(loss, self.variables, has_aux)
@@ -381,9 +382,13 @@ class Optimizer:
 
     def _step(self, loss: Callable[..., Any], jac: Any, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:
         if not jac:
-            output, pairs = self._differentiated(lambda: loss(*args, **kwargs), has_aux)
+            output, pairs = self._differentiated(lambda: followed(loss)(*args, **kwargs), has_aux)
         else:
-            both = loss(*args, **kwargs) if jac is True else (loss(*args, **kwargs), jac(*args, **kwargs))
+            both = (
+                followed(loss)(*args, **kwargs)
+                if jac is True
+                else (followed(loss)(*args, **kwargs), followed(jac)(*args, **kwargs))
+            )
             if not (isinstance(both, tuple | list) and len(both) == 2):
                 raise error(TypeError, "with jac=True the loss must return a pair (value, gradients)")
             value, aux = loss_and_aux(both[0], has_aux)

@@ -1,6 +1,7 @@
 """The traced array, and how other values become nodes."""
 
 import operator
+import sys
 import weakref
 from typing import Any
 
@@ -10,6 +11,7 @@ from jitgrad.errors import TraceError, error, user_line
 from jitgrad.graph import build
 from jitgrad.graph.node import Failure, Node, ancestors, building, describe
 from jitgrad.graph.sizes import Shape
+from jitgrad.trace.assumptions import checked_by_python, give_up, pinned
 from jitgrad.trace.inputs import flatten, host_array, supported
 from jitgrad.trace.integers import interval, limits
 from jitgrad.trace.operand import FUNCTIONS, Operand
@@ -61,18 +63,30 @@ class Array(Operand):
             np.asarray(trace.evaluate([self.node])[0]) if self.scope.eager and self.scope.open else _Unknown(self.node)
         )
 
-    def __hash__(self) -> int:
-        """A Python int is looked up by its value, as in `i in {2, 3}`."""
-        return hash(operator.index(self)) if self.weak and self.dtype.kind != "f" else object.__hash__(self)
+    def _shown(self) -> Any:
+        """Text that is made of a Python int or bool may be a key, so it has to be the real one."""
+        if self.weak and self.dtype.kind != "f" and active.scope and self.scope.open:
+            value = None if self.scope.eager else pinned(self._read(), may_vary=True)
+            return self._value() if value is None else value.item()
+        return self._value()
 
     def __repr__(self) -> str:
-        return repr(self._value())
+        return repr(self._shown())
 
     def __str__(self) -> str:
-        return str(self._value())
+        return str(self._shown())
 
     def __format__(self, specification: str) -> str:
-        return format(self._value(), specification)
+        return format(self._shown(), specification)
+
+    def __hash__(self) -> int:
+        """To the user's code a scalar is a key by its value. jitgrad's own tables hold arrays by identity."""
+        caller = str(sys._getframe(1).f_globals.get("__name__"))
+        if self.shape or (caller.startswith("jitgrad.") and not caller.startswith("jitgrad.follow.")):
+            return id(self) >> 4
+        value = None if self.scope.eager or self.scope is ENDED else pinned(self._read(), may_vary=True)
+        advice = "compare it with ==, or pass it as a Python int or a string"
+        return hash((self._concrete("A key of a set or dict", advice, exact=False) if value is None else value).item())
 
     def numpy(self) -> np.ndarray:
         """A copy of the value of an eager array. No gradient flows through it."""
@@ -92,6 +106,9 @@ class Array(Operand):
             return self.node
         if scope is ENDED:
             return lift(self.value)
+        if scope.site is not None and active.scope and scope.trace is active.scope.trace:
+            reason = "this array may or may not be the one that a loop or branch has changed in place"
+            give_up(scope.site, f"{reason}: work on a .copy()")
         advice = "return it from the function, or assign it to a Variable"
         raise error(TraceError, f"a traced array was kept after its trace ended: {advice}\n  made at {self.node.line}")
 
@@ -99,7 +116,9 @@ class Array(Operand):
         if self.scope is not ENDED:
             node = self._read()
             if not self.scope.eager:
-                raise error(TraceError, f"{use} needs a value, which a traced array does not have yet: {advice}")
+                if (value := pinned(node, may_vary=node.size == 1 and node.dtype.kind != "f")) is None:
+                    raise error(TraceError, f"{use} needs a value, which a traced array does not have yet: {advice}")
+                return np.array(value)
             if exact and _carries_gradient(node):
                 raise error(TraceError, f"{use} would lose the gradient: {advice}, or call jg.stop_gradient first")
             self.scope.trace.escaped += [node] if node.dtype.kind == "f" else []
@@ -122,6 +141,11 @@ def _holds_operand(items: Any) -> bool:
     return bool(items) and (isinstance(items[-1], Operand) or any(isinstance(x, Operand) for x in flatten(items)[0]))
 
 
+def shadowing(x: np.ndarray) -> Any:
+    """What stands for a plain array that holds traced values, or else the array. `jitgrad.follow` implements it."""
+    return FUNCTIONS[shadowing](x)
+
+
 def lift(x: Any, dtype: np.dtype | None = None) -> Node:
     """Any array-like as a node of the current scope, cast if a dtype is given."""
     if isinstance(x, Operand):
@@ -129,6 +153,8 @@ def lift(x: Any, dtype: np.dtype | None = None) -> Node:
         if x.weak and dtype is not None and dtype.kind in "iu" and node.dtype.kind == "i":
             low, high = limits(dtype)
             check_range(Array(node), low, high + 1, OverflowError, f"Python integer {{}} out of bounds for {dtype}")
+    elif type(x) is np.ndarray and current().trace.shadows and (shadow := shadowing(x)) is not x:
+        node = shadow._read()
     elif type(x) is np.ndarray and x.dtype in _FLOATS:
         node = current().trace.captured(x, _FLOATS[x.dtype])
     elif type(x) in (bool, int, float) and dtype is not None:
@@ -168,7 +194,9 @@ def require(node: Node) -> None:
 
 def check(failed: Array, value: Array, kind: type[Exception], message: str) -> None:
     """Raises `kind` at run time if the scalar `failed` is true. The message's `{}` shows the integer `value`."""
-    require(build.check(lift(failed), lift(value, build.INDEX), Failure(kind, message, user_line())))
+    nodes, failure = (lift(failed), lift(value, build.INDEX)), Failure(kind, message, user_line())
+    if not checked_by_python(*nodes, failure):
+        require(build.check(*nodes, failure))
 
 
 def check_range(values: Array, low: int, high: int, kind: type[Exception], message: str) -> None:

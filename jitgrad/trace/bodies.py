@@ -61,7 +61,7 @@ def outline(parameters: Nodes, carried: dict[Variable, Node], *parts: tuple[Trac
             if value is scope.entries.get(variable):
                 known.append((value, carried[variable]) if variable in carried else (read, read.inputs[1]))
     pieces: list[tuple[Nodes, Nodes]] = [(results, trace.scope.checks) for trace, results in parts]
-    return Outline(parts[0][0].scope.start, parameters, pieces, outer, known)
+    return Outline(min(trace.scope.start for trace, _ in parts), parameters, pieces, outer, known)
 
 
 def _finished(node: Node) -> list[Node]:
@@ -99,7 +99,13 @@ def scan(
     The node also stacks the first `kept` incoming carries, by default all, for the gradient.
     """
     carries, slices = [build.parameter(x) for x in init], [build.parameter(x, x.shape[1:]) for x in xs]
-    trace = traced(lambda: step(carries, slices))
+    return scanned(traced(lambda: step(carries, slices)), carries, slices, init, xs, length, reverse, kept)
+
+
+def scanned(
+    trace: Traced, carries: Nodes, slices: Nodes, init: Nodes, xs: Nodes, length: int, reverse: bool, kept: int | None
+) -> list[Node]:
+    """`scan`, for a step that has been traced on these parameters."""
     carried, values = _carried(trace)
     following, ys = trace.results[: len(init)], trace.results[len(init) :]
     history = [x for x, y in zip(carries[:kept], following) if x is not y] + list(carried.values())
@@ -118,7 +124,11 @@ def _while(shape: Outline, init: Nodes) -> list[Node]:
 
 def while_loop(test: Callable[[Nodes], Node], step: Callable[[Nodes], Nodes], init: Nodes) -> list[Node]:
     carries = [build.parameter(x) for x in init]
-    tested, trace = traced(lambda: [test(carries)]), traced(lambda: step(carries))
+    return repeated(traced(lambda: [test(carries)]), traced(lambda: step(carries)), carries, init)
+
+
+def repeated(tested: Traced, trace: Traced, carries: Nodes, init: Nodes) -> list[Node]:
+    """`while_loop`, for a test and a step that have been traced on these parameters."""
     carried, values = _carried(trace)
     parts = (tested, tested.results), (trace, [*trace.results, *trace.writes.values()])
     outputs = replayed(_while, outline([*carries, *carried.values()], carried, *parts), [*init, *values])

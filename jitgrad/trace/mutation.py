@@ -20,11 +20,12 @@ from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.graph.sizes import whole
 from jitgrad.trace import windows
 from jitgrad.trace.array import Array, as_array, lift
+from jitgrad.trace.journal import Place
 from jitgrad.trace.operand import Operand, implements
-from jitgrad.trace.scope import current
+from jitgrad.trace.scope import Scope, current
 
 
-class _Memory:
+class Memory:
     """What an array and its views have in common."""
 
     def __init__(self, node: Node, born: int, variable: Any = None) -> None:
@@ -35,11 +36,32 @@ class _Memory:
         self.in_c_order: bool | None = None  # whether NumPy is sure to lay it out so; worked out when first needed
         self.arrays: dict[int, weakref.ref[Array]] = {}  # by id, so a new array takes the place of a dead one
 
+    def users(self) -> list[Array]:
+        found = (reference() for reference in self.arrays.values())
+        return [x for x in found if x is not None and x.aliases and x.aliases.memory is self]
+
+
+class Elements(Place):
+    """All of a traced memory, whose value is a node."""
+
+    owner: Memory
+
+    def get(self) -> Node:
+        return self.owner.node
+
+    def set(self, value: Node) -> None:
+        self.owner.node = value
+        for array in self.owner.users():
+            array.node = _followed(value, array.aliases.steps())[-1]
+
+    def is_older_than(self, scope: Scope) -> bool:
+        return self.owner.born < scope.start
+
 
 class _Alias(NamedTuple):
     """How an array looks at its memory: by one view node applied to an earlier alias, or else at all of it."""
 
-    memory: _Memory
+    memory: Memory
     earlier: "_Alias | None" = None
     step: Node | None = None
 
@@ -58,14 +80,18 @@ def _joined(x: Array, alias: _Alias) -> Array:
 
 
 def _alias(x: Array) -> _Alias:
-    return (x if x.aliases else _joined(x, _Alias(_Memory(x.node, x.node.number)))).aliases
+    return (x if x.aliases else _joined(x, _Alias(Memory(x.node, x.node.number)))).aliases
+
+
+def memory_of(x: Array) -> Memory:
+    return _alias(x).memory
 
 
 def fresh(node: Node) -> Array:
     """A result that NumPy would give as a copy, although the node may be an old one."""
     result = Array(node)
     start = result.scope.start
-    return _joined(result, _Alias(_Memory(node, start))) if node.shape and node.number < start else result
+    return _joined(result, _Alias(Memory(node, start))) if node.shape and node.number < start else result
 
 
 def laid_out(x: Array, order: str) -> Array:
@@ -79,7 +105,7 @@ def viewable(x: Any) -> Array:
     """`x` as a traced array whose views belong to whatever `x` belongs to."""
     result = as_array(x)
     if isinstance(x, Operand) and not isinstance(x, Array):
-        return _joined(result, _Alias(_Memory(result.node, result.node.number, x)))
+        return _joined(result, _Alias(Memory(result.node, result.node.number, x)))
     if result is not x and not isinstance(x, list | tuple | int | float):
         result.shared = True
     return result
@@ -102,7 +128,7 @@ def view(x: Array, node: Node) -> Array:
     return _joined(result, alias)
 
 
-def remaker(result: Array, given: list[Operand], memories: dict[_Memory, Any]) -> Callable[[list[Operand]], Array]:
+def remaker(result: Array, given: list[Operand], memories: dict[Memory, Any]) -> Callable[[list[Operand]], Array]:
     """A function that makes the result of a call again, from other arrays in place of those that it was given.
 
     `memories` is shared by the results of one call, which may be views of one new array.
@@ -122,7 +148,7 @@ def remaker(result: Array, given: list[Operand], memories: dict[_Memory, Any]) -
 
     def remake(given: list[Operand]) -> Array:
         if is_first:
-            latest[:] = [_Memory(model.node, model.born)]
+            latest[:] = [Memory(model.node, model.born)]
             latest[0].in_c_order = model.in_c_order
         alias = _Alias(latest[0])
         for step in steps:
@@ -172,7 +198,7 @@ def _merges_axes(step: Node) -> bool:
     return step.op == "reshape" and not before <= after
 
 
-def _in_c_order(memory: _Memory) -> bool:
+def _in_c_order(memory: Memory) -> bool:
     """NumPy's results follow the layout of their operands, so anything made from a rearranged array is in doubt."""
     if memory.in_c_order is None:
         sources = ancestors(
@@ -228,25 +254,28 @@ def write(x: Array, value: Node) -> None:
         raise error(TraceError, "an argument or a plain array cannot change in place: start with x = x.copy()")
     alias = _alias(x)
     memory, steps = alias.memory, alias.steps()
-    variable = memory.variable
-    arrays = [
-        y for ref in memory.arrays.values() if (y := ref()) is not None and y.aliases and y.aliases.memory is memory
-    ]
-    if variable is None and memory.born < current().start:
-        raise error(TraceError, "a loop or branch cannot change an array from outside: carry it, and change a .copy()")
+    variable, arrays, scope = memory.variable, memory.users(), current()
+    is_outer, is_linked = memory.born < scope.start, id(memory) in scope.trace.links
+    while variable is None and scope.parent and memory.born < scope.start:
+        if scope.site is None:
+            message = "the body of jg.scan, jg.cond or vmap cannot change an array from outside"
+            raise error(TraceError, f"{message}: carry it, and change a .copy()")
+        scope = scope.parent
     if variable is not None and lift(variable) is not memory.node:
         raise error(TraceError, "the Variable has changed since this view was taken: write v[i] = x on the Variable")
     if len(arrays) > 1 or variable is not None:
         for array in arrays:
             _require_certain(array.aliases)
-    elif steps and not any(step.op in ("broadcast", "slide") for step in steps):  # the rest of it is unseen
+    elif steps and not (is_outer or is_linked or any(step.op in ("broadcast", "slide") for step in steps)):
+        # The rest of it is unseen.
         x.node = value
-        _joined(x, _Alias(_Memory(value, memory.born)))
+        _joined(x, _Alias(Memory(value, memory.born)))
         return
     value = _written(memory.node, steps, value)
-    memory.node = value if variable is None else lift(variable.assign(Array(value)))
-    for array in arrays:
-        array.node = _followed(memory.node, array.aliases.steps())[-1]
+    if variable is None:
+        Elements(memory).write(value)
+    else:
+        Elements(memory).set(lift(variable.assign(Array(value))))
 
 
 def require_castable(value: Any, x: Any, fits: bool = True) -> None:

@@ -270,17 +270,17 @@ class Operand:
         _change(operator.setitem, self, key, value)
 
     def __bool__(self) -> bool:
-        advice = (
-            "choose with np.where(test, a, b) or jg.cond, loop with jg.while_loop, write np.maximum for max and & for "
-            "`and`; or run it outside jit, where jg.grad and jg.GradientTape have values"
-        )
-        value = self._concrete("Python's `if`, `while`, `and` or `or`", advice, exact=False)
-        if value.size != 1:
-            raise error(ValueError, f"the truth of an array of shape {value.shape} is ambiguous: use .any() or .all()")
-        return bool(value)
+        if self.size != 1:
+            raise error(ValueError, f"the truth of an array of shape {self.shape} is ambiguous: use .any() or .all()")
+        advice = "choose with np.where(test, a, b) or jg.cond, or loop with jg.while_loop"
+        return bool(self._as(np.bool_)._concrete("Python's `if`, `while`, `and` or `or`", advice, exact=False))
+
+    def _as(self, dtype: type) -> "Operand":
+        """A trace holds for all calls that have the same converted value, which is more than have the same float."""
+        return self.astype(dtype) if self.dtype.kind == "f" and active.scope and not active.scope.eager else self
 
     def __int__(self) -> int:
-        return int(self._concrete("int()", "use .astype(int)", exact=False))
+        return int(self._as(np.int64)._concrete("int()", "use .astype(int)", exact=False))
 
     def __index__(self) -> int:
         advice = "pass sizes as Python ints; to index a plain array A, write np.asarray(A, like=i)[i]"

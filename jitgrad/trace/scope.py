@@ -38,8 +38,16 @@ class Trace:
         self.arrays: list[Any] | None = None  # weak references to every traced array, if a tape opened the trace
         self.effects = 0  # counts what calls do besides making nodes, and which a replay would leave out
         self.escaped: list[Node] = []  # the floats whose values Python has taken, with no gradient
+        self.guess: Any = None  # the `Guess` of a trace for `jit`
+        self.known: dict[Node, Any] = {}  # the values that have been computed from that
+        self.rolled: list[Any] = []  # the sites of the Python loops and branches that are in the graph
+        self.constructs: list[Any] = []  # those that are being traced, outermost first
+        self.unbound: dict[str, Any] = {}  # the variables that one of them could give no value, and its site
+        self.growing: dict[int, Any] = {}  # the lists that those loops append to
+        self.shadows: dict[int, Any] = {}  # the plain arrays that hold traced values, by the id of their memory
+        self.links: dict[int, list[Callable[[], None]]] = {}  # what to do before an object changes, by its id
         self._origins: dict[Any, Origin] = {}
-        self._operations = 0
+        self.operations = 0
 
     def node(self, op: str, inputs: Any, shape: Shape, dtype: np.dtype, attributes: Any, line: Line | None) -> Node:
         """Makes a node outside any `call`."""
@@ -50,8 +58,8 @@ class Trace:
         recorder, line = building.recorder, building.line
         if recorder is None:
             return function(*args, **kwargs)
-        self._operations += 1
-        if self._operations > limits.MOST_OPERATIONS and not self.eager:
+        self.operations += 1
+        if self.operations > limits.MOST_OPERATIONS and not self.eager:
             advice = "a Python loop is traced step by step, so write it with jg.scan or on whole arrays"
             raise error(TraceError, f"the trace has more than {limits.MOST_OPERATIONS:,} operations: {advice}")
         building.recorder, building.line = None, line or origin(self._origins, original.__name__ if original else "")
@@ -80,12 +88,15 @@ class Trace:
         for capture in self.captures.values():
             capture.detach_if_changed()
             capture.snapshot = None
+        self.guess, self.known = None, {}
 
 
 class Scope:
     """The state of one function or body while it is traced."""
 
-    __slots__ = ("checks", "eager", "entries", "open", "parent", "start", "state", "trace", "watchers", "writes")
+    site: Any = None  # the Python loop or branch that it is the body of
+    journal: Any = None  # what has been changed in place, where that can be undone
+    conditional = True  # whether it may not run when the scope around it does
 
     def __init__(self, trace: Trace, parent: "Scope | None" = None) -> None:
         self.trace, self.parent = trace, parent
@@ -94,6 +105,7 @@ class Scope:
         self.start = trace.now() if parent else -1  # its own nodes have greater numbers
         self.state: dict[Any, Node] = {}  # each Variable's value at this point of the program
         self.entries: dict[Any, Node] = {}  # and in a body, its value on entry
+        self.made: dict[int, Any] = {}  # the Python objects that were made in it, if it has a journal
         self.writes: dict[Any, Node] = {}
         self.checks: list[Node] = []
         self.watchers: list[Reads] = [{}] if parent else []  # in a body, the first has the body's own reads
@@ -150,14 +162,6 @@ class entered:
         active.scope, building.recorder, building.line = inner
 
     __exit__ = __enter__
-
-
-@contextmanager
-def opened(trace: Trace) -> Iterator[Scope]:
-    """A new recording."""
-    with entered(scope := Scope(trace)):
-        yield scope
-        trace.close()
 
 
 @contextmanager

@@ -14,6 +14,7 @@ import numpy as np
 
 from jitgrad.compiled import jit
 from jitgrad.errors import error
+from jitgrad.follow import followed
 from jitgrad.trace.array import as_array
 from jitgrad.trace.variable import Variable
 from jitgrad.training.examples import is_clean, is_mapped
@@ -25,7 +26,7 @@ Totals = dict[str, Variable]
 
 def _with_metrics(loss: Callable[..., Any], *batch: Any) -> tuple[Any, dict[str, Any]]:
     """The loss and its dict of metrics, which is empty if `loss` returns none."""
-    output = loss(*batch)
+    output = followed(loss)(*batch)
     if not isinstance(output, tuple):
         return output, {}
     if len(output) != 2 or not isinstance(output[1], Mapping):

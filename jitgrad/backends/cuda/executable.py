@@ -27,6 +27,13 @@ def _unchanged(guards: Sequence[Guard]) -> Callable[[], bool]:
 class Executable(Graph):
     """Its shortcut is Python, where the CPU's is native."""
 
+    IS_ASYNCHRONOUS = True
+
+    def finish(self) -> None:
+        self.gpu.driver.enter()
+        self.gpu.driver.synchronize()
+        self.gpu.raise_failure()
+
     def shortcut(
         self, parameters: Sequence[Dynamic | Static], guards: Sequence[Guard], single: bool
     ) -> Callable[..., Any]:

@@ -1,0 +1,21 @@
+"""Follows the user's Python, so that NumPy code is traced as it stands.
+
+Each Python function that a trace reaches is run as a twin: its source compiled again, with hooks on calls, operators,
+reads, writes, branches and loops. A twin on plain values does what the original does. On traced values its hooks do
+what NumPy's protocols cannot: they build arrays from lists, let plain arrays hold traced values, trace both sides of a
+branch, and roll loops.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+from jitgrad.follow import hooks, twins
+from jitgrad.follow.calls import callee
+from jitgrad.trace.scope import active
+
+twins.supply(hooks)
+
+
+def followed(function: Callable[..., Any]) -> Callable[..., Any]:
+    """What to call in place of a function of the user's, at this point of a trace or outside any."""
+    return callee(function) if active.scope else function

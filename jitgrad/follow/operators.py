@@ -1,0 +1,145 @@
+"""Python's operators, which may reach methods of the user's classes."""
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from jitgrad.follow import shadows
+from jitgrad.follow.calls import DIRECT, applied, holds_traced, special, used
+from jitgrad.follow.twins import is_followed_class
+from jitgrad.graph import build
+from jitgrad.trace.array import Array, lift
+from jitgrad.trace.assumptions import EVERYWHERE, give_up
+from jitgrad.trace.journal import Contents, note
+from jitgrad.trace.kinds import FOREIGN
+from jitgrad.trace.operand import Operand, python_type
+from jitgrad.trace.scope import active
+
+Operator = Callable[..., Any]
+
+_SYMBOLS = {
+    **{"add": "+", "sub": "-", "mul": "*", "truediv": "/", "floordiv": "//", "mod": "%", "pow": "** or pow()"},
+    **{"matmul": "@", "lshift": "<<", "rshift": ">>", "and": "&", "or": "|", "xor": "^"},
+    **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
+}
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+_SEQUENCES = (list, tuple, str, bytes, bytearray)  # whose `+` and `*` Python tries last
+
+
+def truth(x: Any, negated: bool = False) -> Any:
+    """`bool(x)`, as a traced Python bool if it has no value."""
+    if type(x) is not bool:
+        x, scope = shadows.present(x), active.scope
+        if isinstance(x, Operand) and x.size == 1 and scope and not scope.eager and not FOREIGN[type(x)]:
+            node = build.reshape(lift(x, build.BOOL), ())
+            return Array(build.elementwise("invert", node) if negated else node, weak=True)
+        if method := special(x, "__bool__"):
+            return truth(method(), negated)
+        x = bool(method() if (method := special(x, "__len__")) else used(x, deeply=False))
+    return x is not negated
+
+
+def not_(x: Any) -> Any:
+    return truth(x, negated=True)
+
+
+def _overloaded(name: str, a: Any, b: Any) -> Any:
+    """Python's rule for which method an operator calls, with each one followed."""
+    reflected = f"__{_MIRRORED[name]}__" if name in _MIRRORED else f"__r{name}__"
+    attempts = [(a, f"__{name}__", b), (b, reflected, a)]
+    if type(a) is type(b):
+        attempts = attempts[: 1 + (name in _MIRRORED)]
+    elif isinstance(b, type(a)):
+        is_overridden = getattr(type(b), reflected, None) is not getattr(type(a), reflected, None)
+        attempts = attempts[:: -1 if is_overridden or name in _MIRRORED else 1]
+    elif isinstance(a, Operand) and (not hasattr(b, "__array__") or getattr(b, "__array_ufunc__", True) is None):
+        attempts = attempts[1:] if not a.shape or hasattr(b, "__array_ufunc__") else attempts
+    for x, method, y in attempts:
+        if (bound := special(x, method, followed_only=False)) and (result := bound(y)) is not NotImplemented:
+            return result
+    if name in ("eq", "ne"):
+        return (a is b) == (name == "eq")
+    raise TypeError(f"unsupported operand type(s) for {_SYMBOLS[name]}: {type(a).__name__!r} and {type(b).__name__!r}")
+
+
+def binary(name: str) -> Operator:
+    function = getattr(operator, f"__{name}__")
+
+    def operate(a: Any, b: Any) -> Any:
+        if type(a) in DIRECT and type(b) in DIRECT:
+            return function(a, b)
+        if (is_followed_class(type(a)) or is_followed_class(type(b))) and (
+            special(a, f"__{name}__") or not isinstance(a, _SEQUENCES)
+        ):
+            return _overloaded(name, a, b)
+        return applied(function, (a, b), {})
+
+    return operate
+
+
+def in_place(name: str) -> Operator:
+    function, plain = getattr(operator, f"__i{name}__"), binary(name)
+
+    def operate(a: Any, b: Any) -> Any:
+        if type(a) in DIRECT and type(b) in DIRECT:
+            return function(a, b)
+        if type(a) is np.ndarray:
+            target = shadows.writable(a, holds_traced(b))
+            result = applied(function, (target, b), {})
+            return a if result is target else result
+        if method := special(a, f"__i{name}__"):
+            return result if (result := method(b)) is not NotImplemented else plain(a, b)
+        if not hasattr(type(a), f"__i{name}__") or (type(a) is Array and is_followed_class(type(b))):
+            return plain(a, b)
+        if isinstance(a, list | dict | set):
+            note(Contents(a))
+            if type(a) is list and name == "add" and type(b) in (list, tuple):
+                return function(a, used(b, deeply=False))
+        return applied(function, (a, b), {})
+
+    return operate
+
+
+def unary(name: str) -> Operator:
+    function = getattr(operator, name)
+
+    def operate(x: Any) -> Any:
+        if type(x) in DIRECT:
+            return function(x)
+        return method() if (method := special(x, f"__{name}__")) else applied(function, (x,), {})
+
+    return operate
+
+
+def is_(a: Any, b: Any) -> Any:
+    if a is not b and (scope := active.scope) and scope.trace.rolled:
+        if python_type(a) is bool and python_type(b) is bool:
+            return a == b
+        if isinstance(a, Array | np.ndarray | list | dict) and isinstance(b, Array | np.ndarray | list | dict):
+            give_up(EVERYWHERE, "`is` cannot tell what a loop or branch on traced values has chosen: keep a flag")
+    return a is b or shadows.present(a) is shadows.present(b)
+
+
+def is_not(a: Any, b: Any) -> Any:
+    return not_(is_(a, b))
+
+
+def is_in(x: Any, container: Any) -> Any:
+    if method := special(container, "__contains__"):
+        return truth(method(x))
+    if isinstance(x, Operand) and not x.shape and type(container) in (set, frozenset, tuple, list):
+        members = list(used(container))
+        if members and all(type(y) in DIRECT and not np.ndim(y) for y in members):
+            return truth(np.any(np.stack([x == y for y in members])))
+    return applied(operator.contains, (container, x), {})
+
+
+def is_not_in(x: Any, container: Any) -> Any:
+    return not_(is_in(x, container))
+
+
+BINARY = {name: binary(name) for name in _SYMBOLS}
+IN_PLACE = {name: in_place(name) for name in _SYMBOLS if name not in _MIRRORED}
+UNARY = {name: unary(name) for name in ("neg", "pos", "invert")}

@@ -1,0 +1,228 @@
+"""Rolls a loop: traces its body once, with a traced position, into a `scan` or a `while`.
+
+What the body changes is not known beforehand. So it is traced, undone, and traced again with a parameter for each
+thing that it changed, until an attempt finds nothing new.
+"""
+
+from collections.abc import Hashable, Iterator
+from types import FrameType
+from typing import Any, NoReturn
+
+from jitgrad.follow.carries import Carry, Growth
+from jitgrad.follow.constructs import Construct
+from jitgrad.follow.exits import CODE, CONTINUE, GOING, ONLY, RESULT, Variables, has_code
+from jitgrad.follow.links import freeze, link, spoil
+from jitgrad.follow.sequences import Sequence
+from jitgrad.follow.snapshots import Leaf, Snapshot
+from jitgrad.graph import build
+from jitgrad.graph.node import Node, ancestors
+from jitgrad.trace import bodies
+from jitgrad.trace.array import Array, lift
+from jitgrad.trace.assumptions import Site, give_up
+from jitgrad.trace.integers import bounded, interval
+from jitgrad.trace.journal import MISSING, Contents, Place, changes
+from jitgrad.trace.mutation import Elements, memory_of
+
+_MOST_ATTEMPTS = 12  # a body that still changes something new is unrolled
+
+Slot = tuple[Carry, int]  # one leaf of a carried place
+
+
+class Rolled(Construct):
+    """The steps of a loop from `first` on. With no sequence, it runs until it is left."""
+
+    def __init__(self, site: Site, variables: Variables | None, frame: FrameType, items: Sequence | None, first: int):
+        super().__init__(site, variables, frame)
+        self._items, self._first = items, first
+        self._carries: dict[Hashable, Carry] = {}
+        self._growths: dict[Hashable, Growth] = {}
+        self._names = {cell.key: name for name, cell in variables.cells.items()} if variables else {}
+        self._codes = self._entry_codes = variables.codes if variables else ONLY[GOING]
+        self._hidden = variables.hidden if variables else frozenset()
+        self._growing = dict(self.trace.growing)
+        for name, cell in variables.cells.items() if variables else ():
+            if cell.get() is MISSING or name == CODE:
+                self._carry(cell)
+
+    def __iter__(self) -> Iterator[Any]:
+        for _ in range(_MOST_ATTEMPTS):
+            yield self._begin()
+            if self._end():
+                return self._finish()
+        self._fail("changes something new at every step")
+
+    def _fail(self, reason: str) -> NoReturn:
+        give_up(self.site, f"this loop on traced values {reason}")
+
+    def _carry(self, place: Place) -> Carry:
+        if place.key not in self._carries:
+            self._carries[place.key] = Carry(place, Snapshot(place.get(), self.outer, place))
+            carry = self._carries[place.key]
+            carry.start.leaves[:] = [x._replace(is_inner=False, is_own=False) for x in carry.start.leaves]
+        return self._carries[place.key]
+
+    @property
+    def _is_counted(self) -> bool:
+        """Whether the number of steps is known."""
+        return self._codes == ONLY[GOING] and self._items is not None and type(self._items.length) is int
+
+    def _begin(self) -> Any:
+        scope, items = self.enter(), self._items
+        scope.conditional = False
+        self._position = build.parameter(build.constant(0, build.INDEX))
+        if items is not None:
+            most = items.length if type(items.length) is int else interval(lift(items.length)).high
+            bounded(self._position, self._first, max(self._first, min(most, 2**48) - 1))
+        first_values = {self._position: build.constant(self._first, build.INDEX)}
+        for carry in self._carries.values():
+            scope.journal.setdefault(carry.place.key, (carry.place, carry.place.get()))
+            carry.begin(self.site)
+            first_values.update(zip(carry.parameters.values(), carry.first()))
+        for key, growth in self._growths.items():
+            scope.journal[key] = Contents(growth.items), growth.before
+            growth.begin(Array(self._position, weak=True) - self._first, first_values)
+            self.trace.growing[id(growth.items)] = growth
+        if self.variables:
+            self.variables.exit(GOING)
+            hidden = {self._names.get(key) for key, carry in self._carries.items() if carry.is_hidden}
+            self.variables.hidden = self._hidden.union(filter(None, hidden))
+            self.trace.unbound.update(dict.fromkeys(self.variables.hidden - self._hidden, self.site))
+        return None if items is None else items.at(Array(self._position, weak=True), self.site)
+
+    def _end(self) -> bool:
+        """Undoes the body. Returns whether it was traced with all that it changes."""
+        self.require_innermost()
+        scope, codes = self.scope, self._codes
+        if self.variables:
+            self.variables.recode({CONTINUE: GOING})
+            self._codes, self.variables.hidden = codes | self.variables.codes, self._hidden
+        places = {key: place for key, (place, _) in changes(scope).items()}
+        if self._items and any(Contents(x).key in places for x in self._items.lists()):
+            self._fail("changes the list that it goes over")
+        for key, place in places.items():
+            if type(place.owner) is list and key not in self._growths and len(place.owner) > len(scope.journal[key][1]):
+                self._growths[key] = Growth(place.owner, self.site)
+                self._growths[key].before = scope.journal[key][1]
+        added = {key: Snapshot(growth.end(), scope) for key, growth in self._growths.items()}
+        places = {key: x.place for key, x in self._carries.items()} | places
+        ends = {key: Snapshot(place.get(), scope, place) for key, place in places.items() if key not in added}
+        self.leave()
+        self.trace.growing = dict(self._growing)
+        fits = [self._carry(places[key]).fit(end) for key, end in ends.items()]
+        fits += [self._fit_growth(self._growths[key], x) for key, x in added.items()]
+        for key, carry in self._carries.items():
+            if carry.is_hidden and key not in self._names:
+                self._fail("gives part of an object another shape or type: make it the same at every step")
+        return all(fits) and self._has_exact_aliases()
+
+    def _fit_growth(self, growth: Growth, added: Snapshot) -> bool:
+        if not self._is_counted:
+            self._fail("appends to a list, whose length would depend on them: write into an array")
+        fits = growth.fit(added)
+        if growth.wanted > len(growth.tail.get()):
+            growth.tail.set(tuple(growth.before[-growth.wanted :]))
+            self._carries.pop(growth.tail.key, None)
+            self._carry(growth.tail)
+            return False
+        return fits
+
+    def _results(self) -> list[Node]:
+        stacked = [x.node for growth in self._growths.values() for x in growth.stacked().values() if x.node]
+        return [x for carry in self._carries.values() for x in carry.following()] + stacked
+
+    def _has_exact_aliases(self) -> bool:
+        """Each carried array has memory of its own, where in Python it may be shared. That must make no difference."""
+        slots = [(x, i) for x in self._carries.values() for i in x.types if x.end.leaves[i].owner is not None]
+        given = {id(memory_of(x.given[i])): (x, i) for x, i in slots if not x.is_hidden}
+        written = [(x, i) for x, i in given.values() if memory_of(x.given[i]).node is not x.parameters[i]]
+        changed = {id(x.place.owner) for x in self._carries.values() if _is_written(x)}
+        appended = [x for growth in self._growths.values() for x in growth.stacked().values() if x.owner is not None]
+        if any(self._owner(x) in changed for x in appended):
+            self._fail("appends a view of an array that it changes: append a .copy()")
+        if not (written or (changed and given)):
+            return True
+        roots = [*self._results(), *self.scope.checks, *self.scope.writes.values()]
+        read = set(ancestors(roots, lambda x: x.number >= self.scope.start))
+        live = [(x, i) for x, i in given.values() if x.parameters[i] in read]
+        if any(self._owner(y.leaves[i]) in changed for x, i in live for y in (x.start, x.end)):
+            self._fail("keeps a view of an array that it changes: keep a .copy()")
+        for carry, i in written:  # the list grows: what flows into a written array is written a step later
+            if (source := given.get(id(carry.end.leaves[i].owner))) and source not in written:
+                written.append(source)
+        for slot in written:
+            start, end = (x.leaves[slot[1]] for x in (slot[0].start, slot[0].end))
+            others = [x.leaves[i] for carry, i in live if (carry, i) != slot for x in (carry.start, carry.end)]
+            is_whole = end.is_own and getattr(end.owner, "node", end.node) is end.node
+            if not is_whole or {self._owner(start), self._owner(end)} & set(map(self._owner, others + appended)):
+                self._fail("changes an array that two variables share: give each a .copy()")
+        return not sum(spoil(x.start.leaves[i].owner, self.site) for x, i in written)  # then a use of one would show
+
+    def _owner(self, leaf: Leaf) -> int:
+        shadow = self.trace.shadows.get(id(leaf.owner))
+        return id(shadow.memory if shadow else leaf.owner)
+
+    def _loop(self) -> list[Node]:
+        carries, items = self._carries.values(), self._items
+        parameters = [x for carry in carries for x in carry.parameters.values()]
+        first = [x for carry in carries for x in carry.first()]
+        step = bodies.Traced(self.scope, self._results())
+        if self._is_counted:
+            assert items
+            positions = build.slice_of(build.iota(items.length), [range(self._first, items.length)])
+            return bodies.scanned(step, parameters, [self._position], first, [positions], self._count, False, None)
+        if items is None and self._codes == ONLY[GOING]:
+            self._fail("has no way out")
+
+        def test() -> list[Node]:
+            code = next((x for key, x in self._carries.items() if self._names.get(key) == CODE and x.types), None)
+            going = has_code(Array(code.parameters[0]), GOING) if code else build.constant(True, build.BOOL)
+            if items is None:
+                return [going]
+            is_inside = build.elementwise("less", counter, lift(items.length, build.INDEX))
+            return [build.elementwise("bitwise_and", going, is_inside)]
+
+        counter, start = self._position, build.constant(self._first, build.INDEX)
+        step.results.append(build.elementwise("add", counter, build.constant(1, build.INDEX)))
+        return bodies.repeated(bodies.traced(test), step, [*parameters, counter], [*first, start])
+
+    @property
+    def _count(self) -> int:
+        assert self._items
+        return int(self._items.length - self._first)
+
+    def _finish(self) -> None:
+        results, holders = iter(self._loop()), dict[int, Any]()
+        given = [(x, i) for x in self._carries.values() if not x.is_hidden for i in x.types]
+        parameters = {id(memory_of(x.given[i])) for x, i in given if x.end.leaves[i].owner is not None}
+        starts = [x.start.leaves[i].owner for x, i in given if x.start.leaves[i].owner is not None]
+        for key, carry in self._carries.items():
+            leaves, containers = carry.finish(results)
+            if carry.is_hidden and not self._is_counted and self._names[key] != RESULT:
+                carry.place.set(MISSING)  # the loop may have taken no step
+                continue
+            for i, array in leaves.items():
+                if (end := carry.end.leaves[i]).owner is not None:
+                    sources = [holders.setdefault(id(end.owner), memory_of(array)) if end.is_own else end.owner]
+                    sources += starts if id(end.owner) in parameters else []
+                    sources += [] if self._is_counted or carry.is_hidden else [carry.start.leaves[i].owner]
+                    for source in sources:
+                        if source is not None:
+                            link(memory_of(array), source, self.site)
+            for new, old in zip(containers, carry.end.containers):
+                if (
+                    id(old) not in self.scope.made
+                    or holders.setdefault(id(old), new) is not new
+                    or not self._is_counted
+                ):
+                    freeze(new, self.site)
+        for growth in self._growths.values():
+            growth.finish(results, self._count)
+            for leaf in growth.stacked().values():
+                if (owner := holders.get(id(leaf.owner)) if leaf.is_own else leaf.owner) is not None:
+                    freeze(owner, self.site)
+        if self.variables:
+            self.variables.narrow(self._codes - ONLY[GOING] if self._items is None else self._codes)
+
+
+def _is_written(carry: Carry) -> bool:
+    return isinstance(carry.place, Elements) and carry.end.value is not carry.parameters.get(0)

@@ -1,0 +1,168 @@
+"""What a `for` loop goes over, in a form that also gives the item at a traced position."""
+
+import functools
+import operator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy as np
+
+from jitgrad.follow import access, lists
+from jitgrad.follow.calls import callee, used
+from jitgrad.trace.array import Array
+from jitgrad.trace.assumptions import Site
+from jitgrad.trace.operand import Operand
+from jitgrad.trace.scope import active
+
+
+class Sequence:
+    """A `length` of None stands for an iterable that can only be run through."""
+
+    length: Any = None  # an int, or a traced one
+
+    def __init__(self, source: Any, parts: Iterable["Sequence"] = ()) -> None:
+        self.source, self.parts = source, list(parts)
+
+    def plain(self) -> Any:
+        """The object that Python would have."""
+        return self.source
+
+    def __iter__(self) -> Iterator[Any]:
+        return iter(access.iterated(self.plain()))
+
+    def can_roll(self) -> bool:
+        return self.length is not None and all(x.can_roll() for x in self.parts)
+
+    def at(self, position: Array, site: Site) -> Any:
+        raise NotImplementedError
+
+    def lists(self) -> list[Any]:
+        """Those that the loop must not change."""
+        return [y for x in self.parts for y in x.lists()]
+
+
+def _as_int(x: Any) -> Any:
+    if not isinstance(x, Operand):
+        return operator.index(x)
+    if x.shape or x.dtype.kind == "f":
+        raise TypeError(f"{x.dtype} of shape {x.shape} cannot be interpreted as an integer")
+    return Array(x.astype(np.int64)._read(), weak=True)
+
+
+class _Range(Sequence):
+    def __init__(self, *bounds: Any) -> None:
+        super().__init__(bounds)
+        self._start, stop, step = map(_as_int, (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3])
+        self._step = operator.index(step)
+        range(0, 0, self._step)
+        distance = stop - self._start if self._step > 0 else self._start - stop
+        self.length = distance if abs(self._step) == 1 else (distance + abs(self._step) - 1) // abs(self._step)
+
+    def plain(self) -> range:
+        return range(*self.source)
+
+    def at(self, position: Array, site: Site) -> Any:
+        return self._start + self._step * position
+
+
+class _Rows(Sequence):
+    def __init__(self, array: Any) -> None:
+        super().__init__(array)
+        self.length = len(array)
+
+    def __iter__(self) -> Iterator[Any]:
+        return (access.item(self.source, i) for i in range(self.length))
+
+    def at(self, position: Array, site: Site) -> Any:
+        return access.item(self.source, position)
+
+
+class _Items(Sequence):
+    def __init__(self, items: Any) -> None:
+        super().__init__(used(items, deeply=False))
+        self.length = len(items)
+
+    @functools.cached_property
+    def _columns(self) -> lists.Columns:
+        return lists.Columns(self.source)
+
+    def can_roll(self) -> bool:
+        return len(self.source) == self.length and bool(self._columns)
+
+    def at(self, position: Array, site: Site) -> Any:
+        return self._columns.at(position, site)
+
+    def lists(self) -> list[Any]:
+        return [self.source]
+
+
+class _Enumerated(Sequence):
+    def __init__(self, iterable: Any, start: Any = 0) -> None:
+        super().__init__(_as_int(start), [sequence(iterable)])
+        self.length = self.parts[0].length
+
+    def plain(self) -> Any:
+        return enumerate(self.parts[0], self.source)
+
+    def at(self, position: Array, site: Site) -> Any:
+        return self.source + position, self.parts[0].at(position, site)
+
+
+class _Zipped(Sequence):
+    def __init__(self, *iterables: Any, strict: bool = False) -> None:
+        super().__init__(strict, map(sequence, iterables))
+        lengths = [x.length for x in self.parts]
+        if lengths and all(type(x) is int for x in lengths) and not (strict and len(set(lengths)) > 1):
+            self.length = min(lengths)
+
+    def plain(self) -> Any:
+        return zip(*self.parts, strict=self.source)
+
+    def at(self, position: Array, site: Site) -> Any:
+        return tuple([x.at(position, site) for x in self.parts])
+
+
+class _Reversed(Sequence):
+    def __init__(self, iterable: Any, /) -> None:
+        super().__init__(None, [sequence(iterable)])
+        self.length = self.parts[0].length if isinstance(self.parts[0], _Range | _Rows | _Items) else None
+
+    def plain(self) -> Any:
+        if isinstance(part := self.parts[0], _Rows):
+            return (access.item(part.source, i) for i in reversed(range(part.length)))
+        return callee(reversed)(part.plain())
+
+    def at(self, position: Array, site: Site) -> Any:
+        return self.parts[0].at(self.length - 1 - position, site)
+
+
+def sequence(x: Any) -> Sequence:
+    if isinstance(x, Sequence):
+        return x
+    if type(x) is range:
+        return _Range(x.start, x.stop, x.step)
+    if (type(x) is Array or (type(x) is np.ndarray and x.dtype.kind in "biuf")) and x.ndim:
+        return _Rows(x)
+    return _Items(x) if type(x) in (list, tuple) else Sequence(x)
+
+
+MAKERS: dict[int, Callable[..., Sequence]] = {
+    id(range): _Range,
+    id(enumerate): _Enumerated,
+    id(zip): _Zipped,
+    id(reversed): _Reversed,
+}
+
+
+def _with_plain(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return function(*(x.plain() if isinstance(x, Sequence) else x for x in args), **kwargs)
+
+
+def sequence_callee(function: Any) -> Any:
+    """As `callee`, for a call in the head of a loop."""
+    if id(function) in MAKERS and active.scope and not active.scope.eager:
+        return MAKERS[id(function)]
+    inner = callee(function)
+    return (
+        inner if inner is function and function in (super, vars, locals, dir) else functools.partial(_with_plain, inner)
+    )

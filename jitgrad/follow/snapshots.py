@@ -1,0 +1,156 @@
+"""A Python value as a structure and its leaves, so that two of them can be merged leaf by leaf."""
+
+import types
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jitgrad.follow.shadows import base_of, present
+from jitgrad.follow.twins import is_followed_class
+from jitgrad.graph import build
+from jitgrad.graph.node import Node
+from jitgrad.trace.array import Array, lift
+from jitgrad.trace.journal import Contents, Place
+from jitgrad.trace.mutation import fresh, memory_of
+from jitgrad.trace.operand import is_weak
+from jitgrad.trace.scope import ENDED, Scope
+
+_IMMUTABLE = (bool, int, float, complex, str, bytes, range, np.generic)
+_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
+_KINDS = "buif"  # each can hold the Python numbers of those before it
+
+
+class Type(NamedTuple):
+    """That of a traced array."""
+
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    weak: bool
+
+    def joined(self, other: "Type | None") -> "Type | None":
+        """A type for both. A Python number takes the dtype of what it is merged with, if that can hold it."""
+        if other is None or self.shape != other.shape:
+            return None
+        low, high = sorted((self, other), key=lambda x: (_KINDS.index(x.dtype.kind), not x.weak))
+        if low.dtype != high.dtype and not low.weak:
+            return None
+        return Type(self.shape, high.dtype, self.weak and other.weak)
+
+    def filler(self) -> Node:
+        """A value that nothing reads."""
+        return build.constant(np.nan if self.dtype.kind == "f" else 0, self.dtype, self.shape)
+
+    def array(self, node: Node) -> Array:
+        result = fresh(node)
+        result.weak = self.weak
+        return result
+
+
+class Leaf(NamedTuple):
+    value: Any
+    node: Node | None = None  # an array's, when the snapshot was taken
+    type: Type | None = None  # None for what a graph cannot hold
+    owner: Any = None  # the traced or plain memory of an array that can change in place
+    is_inner: bool = False  # whether it is an array of the scope, which ends with that
+    is_own: bool = False  # whether its memory was made in the scope
+
+    def matches(self, other: "Leaf") -> bool:
+        """Whether it is the same value, with no need of a graph."""
+        a, b = self.value, other.value
+        if self.is_inner or other.is_inner:
+            return False
+        return a is b or (type(a) is type(b) and isinstance(a, _IMMUTABLE) and repr(a) == repr(b))
+
+    def joined(self, other: "Leaf") -> Type | None:
+        return self.type and self.type.joined(other.type)
+
+    def node_as(self, kind: Type) -> Node:
+        return lift(self.value, kind.dtype) if self.node is None else build.cast(self.node, kind.dtype)
+
+    def like(self, node: Node, kind: Type) -> Any:
+        return node if type(self.value) is Node else kind.array(node)
+
+
+def _leaf(value: Any, scope: Scope) -> Leaf:
+    kind = type(value)
+    if kind is Node:  # all of a memory
+        return Leaf(value, value, Type(value.shape, value.dtype, False))
+    if kind is np.ndarray and value.dtype in _DTYPES:
+        base, shadow = base_of(value), scope.trace.shadows.get(id(base_of(value)))
+        if shadow and not (shadow.whole.scope.open or shadow.whole.scope is scope):
+            return Leaf(value)
+        owner, is_own = shadow.memory if shadow else base, id(base) in scope.made
+        node = lift(present(value))
+        return Leaf(value, node, Type(node.shape, node.dtype, False), owner, is_own and shadow is not None, is_own)
+    if kind is Array and (value.scope.open or value.scope is scope):
+        node = lift(value) if value.scope is ENDED else value.node
+        memory = memory_of(value) if value.shape or value.aliases else None
+        is_own = memory is not None and memory.born >= scope.start and not value.shared and memory.variable is None
+        return Leaf(value, node, Type(node.shape, node.dtype, value.weak), memory, value.scope is scope, is_own)
+    if kind in (bool, int, float) or isinstance(value, np.generic):
+        dtype = np.asarray(value).dtype
+        is_held = dtype in _DTYPES and (kind is not int or dtype.kind == "i")
+        return Leaf(value, None, Type((), dtype, is_weak(value)) if is_held else None)
+    return Leaf(value)
+
+
+def _is_record(value: Any, scope: Scope | None) -> bool:
+    """Whether an object that the trace has made is no more than its attributes."""
+    kind = type(value)
+    if kind is not types.SimpleNamespace and not (is_followed_class(kind) and kind.__new__ is object.__new__):
+        return False
+    while scope and id(value) not in scope.made:
+        scope = scope.parent
+    return scope is not None and not any("__slots__" in vars(x) and x.__slots__ for x in kind.__mro__[:-1])  # type: ignore[attr-defined]
+
+
+class Snapshot:
+    """A value as it is at the end of a scope."""
+
+    def __init__(self, value: Any, scope: Scope, place: Place | None = None) -> None:
+        self.value, self._scope = value, scope
+        self.leaves: list[Leaf] = []
+        self.containers: list[Any] = []  # those that can change, in the order that `rebuilt` makes them
+        self._is_copy = isinstance(place, Contents)
+        self.structure = self._opened(value, ())
+
+    def _opened(self, value: Any, above: tuple[int, ...]) -> Any:
+        kind = type(value)
+        if id(value) in above:
+            parts = None
+        elif kind in (list, tuple) or (isinstance(value, tuple) and hasattr(kind, "_make")):
+            keys, parts = None, value
+        elif kind is dict or _is_record(value, self._scope):
+            items = value if kind is dict else vars(value)
+            keys, parts = tuple(items), items.values()
+        else:
+            parts = None
+        if parts is None or (self._is_copy and above and kind is not tuple and id(value) not in self._scope.made):
+            self.leaves.append(_leaf(value, self._scope))
+            return None
+        children = [self._opened(part, (*above, id(value))) for part in parts]
+        if not isinstance(value, tuple) and (above or not self._is_copy):
+            self.containers.append(value)
+        return kind, keys, children
+
+    def rebuilt(self, leaves: Iterable[Any]) -> tuple[Any, list[Any]]:
+        """A value of the same structure, and its containers."""
+        containers: list[Any] = []
+        value = _rebuilt(self.structure, iter(leaves), containers)
+        return value, containers[:-1] if self._is_copy else containers
+
+
+def _rebuilt(structure: Any, leaves: Iterator[Any], containers: list[Any]) -> Any:
+    if structure is None:
+        return next(leaves)
+    kind, keys, children = structure
+    parts = [_rebuilt(child, leaves, containers) for child in children]
+    if issubclass(kind, tuple):
+        return tuple.__new__(kind, parts)
+    if kind in (list, dict):
+        containers.append(parts if kind is list else dict(zip(keys, parts)))
+    else:
+        containers.append(kind.__new__(kind))
+        vars(containers[-1]).update(zip(keys, parts))
+    return containers[-1]

@@ -1,0 +1,94 @@
+"""Twins: functions compiled again from their source, with hooks."""
+
+import functools
+import os
+import sys
+import sysconfig
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from jitgrad.follow.control_syntax import ControlRewriter
+from jitgrad.follow.sources import source_of
+from jitgrad.follow.syntax import HOOKS
+
+# Their functions work on traced arrays through NumPy's protocols, or not at all, and read none of the user's settings.
+LIBRARIES = {
+    *("jitgrad", "numpy", "scipy", "pandas", "numba", "llvmlite", "torch", "jax", "jaxlib", "cupy", "optree"),
+    *("tqdm", "matplotlib", "pytest", "_pytest"),
+}
+_STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
+_MOST_KEPT = 4096  # twins
+
+_hooks: list[ModuleType] = []
+
+
+def supply(hooks: ModuleType) -> None:
+    """Names the module of hooks, which in turn asks for twins."""
+    _hooks.append(hooks)
+
+
+def is_library(space: dict[str, Any]) -> bool:
+    """Whether a module, given by its `__dict__`, is one whose code is not followed."""
+    return _is_library(str(space.get("__name__")), space.get("__file__") or "")
+
+
+@functools.lru_cache(maxsize=_MOST_KEPT)
+def _is_library(name: str, file: str) -> bool:
+    package = name.partition(".")[0]
+    if package in sys.stdlib_module_names and package != "__main__":  # the user's own file may go by such a name
+        return not file.endswith(".py") or os.path.realpath(file).startswith(os.path.realpath(_STANDARD_FOLDER))
+    return package in LIBRARIES and not name.startswith("jitgrad.mnist")
+
+
+class _Followed(dict[type, bool]):
+    def __missing__(self, kind: type) -> bool:
+        if len(self) > _MOST_KEPT:  # which would keep classes that are made again and again alive
+            self.clear()
+        spaces = (getattr(sys.modules.get(x.__module__), "__dict__", {"__name__": x.__module__}) for x in kind.__mro__)
+        return self.setdefault(kind, not all(map(is_library, spaces)))
+
+
+is_followed_class = _Followed().__getitem__  # whether it, or a class that it derives from, is not a library's
+
+
+def _linked(code: CodeType) -> CodeType:
+    """The hooks are a constant of the code, so the user's module gains no name."""
+    constants = [
+        _linked(x) if type(x) is CodeType else _hooks[0] if type(x) is str and x == HOOKS else x for x in code.co_consts
+    ]
+    return code.replace(co_consts=tuple(constants))
+
+
+class _Key:
+    """A code object by its identity, since equal ones may be of different files."""
+
+    def __init__(self, code: CodeType, space: dict[str, Any]) -> None:
+        self.code, self.space = code, space
+
+    def __hash__(self) -> int:
+        return id(self.code)
+
+    def __eq__(self, other: Any) -> bool:
+        return self.code is other.code
+
+
+@functools.lru_cache(maxsize=_MOST_KEPT)
+def _twin_code(key: _Key) -> CodeType | None:
+    code, space, key.space = key.code, key.space, {}
+    if (source := source_of(code, space)) is None:
+        return None
+    return _linked(source.compiled(code, ControlRewriter(source, code).body()))
+
+
+def twin(function: FunctionType) -> FunctionType | None:
+    """None if the function has no source."""
+    code = _twin_code(_Key(function.__code__, function.__globals__))
+    if code is None:
+        return None
+    closure = function.__closure__
+    if code.co_freevars != function.__code__.co_freevars:
+        cells = dict(zip(function.__code__.co_freevars, closure or ()))
+        closure = tuple(cells[name] for name in code.co_freevars)
+    result = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+    result.__kwdefaults__, result.__qualname__ = function.__kwdefaults__, function.__qualname__
+    return result
