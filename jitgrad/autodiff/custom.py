@@ -8,6 +8,7 @@ import numpy as np
 
 from jitgrad.autodiff.bundles import as_users_rule, closed_since, fitted, made_since, variable_reads, with_rule
 from jitgrad.autodiff.linear import WrongMode
+from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import Line, TraceError, error, user_line
 from jitgrad.follow import followed
 from jitgrad.graph import build
@@ -127,6 +128,7 @@ def _rule(
     return *as_users_rule(lambda seeds: pullback(seeds, operands[kept:]), dys, ys), *[None] * (len(operands) - given)
 
 
+@transform
 def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
     """Decorates a function that returns `(y, backward)`, so that it returns `y` and has `backward` as its gradient.
 

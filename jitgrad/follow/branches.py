@@ -7,7 +7,6 @@ from types import CellType, FrameType
 from typing import Any, NamedTuple, NoReturn
 
 from jitgrad.errors import TraceError, error, user_line
-from jitgrad.follow.calls import callee
 from jitgrad.follow.constructs import Construct
 from jitgrad.follow.exits import GOING, ONLY, RESULT, RETURN, Variables, has_code
 from jitgrad.follow.links import link
@@ -249,7 +248,7 @@ def unless_raising(site: Site, test: Any, side: bool, make: Callable[[], Any] | 
     if can_retrace() and not (make and is_literal and not may_be_caught()):
         assume(failed, site)
         return not side
-    original = callee(make)() if make else RuntimeError("the function raises an exception here")
+    original = make() if make else RuntimeError("the function raises an exception here")
     original = original() if isinstance(original, type) else original
     failure = _Raising(type(original), str(original).replace("{", "{{").replace("}", "}}"), user_line())
     failure.original = original

@@ -118,6 +118,8 @@ def applied(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dee
 
 def _is_pure(function: Any, owner: Any) -> bool:
     """Whether a call changes nothing that the hooks do not see."""
+    if isinstance(function, type) and issubclass(function, BaseException):
+        return True
     source = function if owner is None or isinstance(owner, types.ModuleType) else type(owner)
     module = str(getattr(source, "__module__", None) or type(source).__module__)
     return module.partition(".")[0] in _PURE and "random" not in module and id(function) not in _IMPURE

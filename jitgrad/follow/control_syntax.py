@@ -197,13 +197,15 @@ class ControlRewriter(Rewriter):
     def _unless_raising(self, node: ast.stmt, test: ast.expr, side: bool, exception: ast.expr | None) -> ast.expr:
         """The test of a branch whose one `side` does nothing but raise."""
         is_free = exception is not None and _is_simple(exception) and self._may_bind
-        make = deferred(copy.deepcopy(exception)) if exception and is_free else None
+        may_bind, self._may_bind = self._may_bind, False
+        make = deferred(self.visit(copy.deepcopy(exception))) if exception and is_free else None
+        self._may_bind = may_bind
         parts = [*exception.args, *exception.keywords] if isinstance(exception, ast.Call) else []
         is_literal = isinstance(exception, ast.Call | ast.Name) and all(isinstance(x, ast.Constant) for x in parts)
         return hook(node, "unless_raising", self._site(node), self._test(test), side, make, is_literal)
 
     def visit_Assert(self, node: ast.Assert) -> ast.stmt:
-        exception = ast.Call(_load("AssertionError"), [node.msg] if node.msg else [], [])
+        exception = at(node, ast.Call(_load("AssertionError"), [node.msg] if node.msg else [], []))
         node.test, node.msg = self._unless_raising(node, node.test, False, exception), node.msg and self.visit(node.msg)
         return node
 

@@ -40,7 +40,7 @@ def _note_entropy() -> None:
     draws, frame = _watched.draws, sys._getframe(2)
     if draws is None or draws.unseeded:
         return
-    while package_of(frame) in _GENERATORS and frame.f_back:
+    while (package_of(frame) in _GENERATORS or frame.f_code.co_name in ("applied", "_call")) and frame.f_back:
         frame = frame.f_back
     if package_of(frame) not in _OWN_USERS and not draws.is_importing(frame):
         while _is_passed_over(frame) and frame.f_back:
