@@ -266,7 +266,7 @@ class Compiled(Wrapper):
     def _find(
         self, leaves: list[Any], structure: Structure, bound: bool = False, diverged: Diverging = _NONE
     ) -> _Found:
-        """The trace that suits the leaves. A `bound` one is ready to run. Those that have `diverged` do not suit."""
+        """The trace that suits the leaves. A `bound` one is ready to run. None that has `diverged` suits."""
         backend = backends.load(self.backend)
         parameters: list[Dynamic | Static] = []
         arguments = []

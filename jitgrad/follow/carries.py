@@ -6,7 +6,7 @@ from types import CellType
 from typing import Any, NoReturn
 
 from jitgrad.follow.links import freeze
-from jitgrad.follow.lists import Earlier, stacked_rows
+from jitgrad.follow.lists import Earlier
 from jitgrad.follow.snapshots import Leaf, Snapshot, Type
 from jitgrad.graph import build
 from jitgrad.graph.body import substituted
@@ -16,6 +16,7 @@ from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import Site, assume, give_up
 from jitgrad.trace.journal import MISSING, Cell, Place, made
 from jitgrad.trace.operand import Operand
+from jitgrad.trace.rows import rows
 
 
 class Carry:
@@ -158,10 +159,10 @@ class Growth:
         columns = [[x.value] * steps for x in self.added.leaves]
         for i, leaf in self.stacked().items():
             assert leaf.type
-            columns[i] = stacked_rows(next(results), leaf.type)
+            columns[i] = rows(next(results), leaf.type.weak)
             for row in columns[i] if leaf.owner is not None and not leaf.is_own else ():
                 row.shared = True  # in Python it is a view of another array
-        rows = zip(*columns) if columns else [()] * steps
-        if self.added.containers or any(self.added.structure[2]):
-            rows = (self.added.rebuilt(row)[0] for row in rows)  # type: ignore[assignment]
-        self.items[:] = self.before + [x for row in rows for x in row]
+        added: Any = zip(*columns) if columns else [()] * steps
+        if any(self.added.structure[2]):
+            added = (self.added.rebuilt(leaves)[0] for leaves in added)
+        self.items[:] = self.before + [x for step in added for x in step]

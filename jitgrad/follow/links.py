@@ -5,7 +5,8 @@ is then changed in place and another is used. So a change spoils the others, and
 branch or loop run as plain Python.
 """
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -30,7 +31,8 @@ def spoil(owner: Any, site: Site) -> bool:
     return bool(usable)
 
 
-class _Link(NamedTuple):
+@dataclass(eq=False)
+class _Link:
     owner: Any  # kept alive, so that no other object takes its id
     other: Any
     site: Site

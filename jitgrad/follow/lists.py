@@ -6,8 +6,6 @@ import numpy as np
 
 from jitgrad.follow.links import freeze
 from jitgrad.follow.snapshots import Snapshot, Type
-from jitgrad.graph import build
-from jitgrad.graph.node import Node
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import Site, give_up
 from jitgrad.trace.operand import Operand
@@ -51,7 +49,7 @@ class Columns:
             if all(x.node is None for x in column):
                 whole = Array(lift(np.array([x.value for x in column], kind.dtype)))
             else:
-                whole = np.stack([Array(x.node_as(kind)) for x in column])  # type: ignore[assignment, misc]
+                whole = np.stack([Array(x.node_as(kind)) for x in column])  # type: ignore[assignment]
             leaves[i] = Array(lift(whole[position]), kind.weak, shared=True)
             for owner in {id(x.owner): x.owner for x in column if x.owner is not None}.values():
                 freeze(owner, site)
@@ -70,7 +68,7 @@ class Earlier:
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
         give_up(self.site, "a list that a loop on traced values appends to can only be indexed from its end")
 
-    __getattr__ = __array__ = __bool__ = __eq__ = __float__ = __iter__ = __len__ = __repr__ = __hash__ = _refuse  # type: ignore[assignment]
+    __getattr__ = __array__ = __bool__ = __eq__ = __float__ = __iter__ = __len__ = __repr__ = __hash__ = _refuse
 
 
 def item(items: Any, key: Any) -> Any:
@@ -86,9 +84,3 @@ def item(items: Any, key: Any) -> Any:
         return Array(lift(Array(lift(np.array(items)))[key]), weak=True)
     site = scope.site if scope.site is not None else scope.trace.rolled[-1]
     return columns.at(key, site) if (columns := Columns(items)) else NotImplemented
-
-
-def stacked_rows(node: Node, kind: Type) -> list[Array]:
-    """Each row of a loop's stacked result, as an array of its own."""
-    whole = Array(node)
-    return [kind.array(build.reshape(lift(whole[i]), kind.shape)) for i in range(node.shape[0])]

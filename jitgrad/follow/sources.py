@@ -31,7 +31,7 @@ class Source(NamedTuple):
     def compiled(self, original: CodeType, body: ast.expr | list[ast.stmt] | None = None) -> CodeType:
         """Its code, with another body if one is given. Nothing is run."""
         definition = copy.copy(self.definition)
-        definition.body = definition.body if body is None else body  # type: ignore[assignment]
+        definition.body = definition.body if body is None else body
         statements: list[ast.stmt] = [ast.Expr(definition) if isinstance(definition, ast.Lambda) else definition]
         free = [name for name in original.co_freevars if name != "__class__" or not self.class_name]
         around = [(x.name, isinstance(x, ast.ClassDef)) for x in self.around if hasattr(x, "name")]

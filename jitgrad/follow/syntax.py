@@ -19,7 +19,7 @@ HOOKS = "<jitgrad's hooks>"  # a constant that the module of hooks replaces
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef, ast.Lambda)
 # The hook of each operator.
-_OPERATORS = {
+_OPERATORS: dict[type, str] = {
     **{ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.FloorDiv: "floordiv", ast.Mod: "mod"},
     **{ast.Pow: "pow", ast.MatMult: "matmul", ast.LShift: "lshift", ast.RShift: "rshift"},
     **{ast.BitAnd: "and", ast.BitOr: "or", ast.BitXor: "xor"},
@@ -209,7 +209,8 @@ class Rewriter(ast.NodeTransformer):
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         if len(node.ops) == 1:
             return self.compared(node, node.ops[0], self.visit(node.left), self.visit(node.comparators[0]))
-        node.left, *node.comparators = (hook(x, "used", self.visit(x)) for x in (node.left, *node.comparators))
+        node.left = hook(node, "used", self.visit(node.left))
+        node.comparators = [hook(x, "used", self.visit(x)) for x in node.comparators]
         return node
 
     def compared(self, place: ast.AST, op: ast.cmpop, left: ast.expr, right: ast.expr) -> ast.expr:

@@ -129,7 +129,7 @@ def _position(iterator: Any, depth: int = 4) -> Iterator[Any]:
 
 
 def _stored(own: Any, inherited: dict[str, Any], name: str) -> Any:
-    """`inspect.getattr_static`, which is much slower, given the attributes of the owner and its classes."""
+    """`inspect.getattr_static`, which is slower, given the attributes of the owner and its classes."""
     found = inherited.get(name, _MISSING)
     return own[name] if name in own and not hasattr(type(found), "__set__") else found
 

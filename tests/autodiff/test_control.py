@@ -232,7 +232,7 @@ V = jg.Variable(0.0)
         (TypeError, "must be a scalar", lambda: jg.cond(np.ones(2) > 0, lambda: 1, lambda: 2)),
         (TypeError, "different structures", lambda: jg.cond(True, lambda: 1, lambda: (1, 2))),
         (TypeError, r"\[2\] and float64\[3\]", lambda: jg.cond(True, lambda: np.ones(2), lambda: np.ones(3))),
-        (jg.TraceError, "needs a value", lambda: jg.scan(lambda c, x: (c if c > 0 else -c, x), 1.0, length=2)),
+        (jg.TraceError, "needs a value", lambda: jg.scan(lambda c, x: (c * len(range(int(c))), x), 1.0, length=2)),
         (jg.TraceError, "cannot assign", lambda: jg.while_loop(lambda c: V.assign(c) < 1, lambda c: c + 1, 0.0)),
         (jg.TraceError, "max_steps", lambda: jg.grad(root)(2.0)),
     ],

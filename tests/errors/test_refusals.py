@@ -12,10 +12,6 @@ import jitgrad as jg
 X = np.array([1.0, 2.0])
 
 
-def stored(x):
-    np.zeros(2)[0] = x[0]
-
-
 def guarded(use):
     def loss(x):
         try:
@@ -33,7 +29,6 @@ USES = {
     "a keyword": lambda x: np.exp(x, order="F"),
     "a dtype": lambda x: x * np.ones(2, np.float16),
     "an attribute": lambda x: x.tobytes(),
-    "a store": stored,
     "inside NumPy": lambda x: np.array_equal([x[0]], [1.0]),
     "inside a loop": lambda x: jg.scan(lambda c, y: (c + float(y), None), 0.0, x),
     "inside a gradient": lambda x: jg.grad(guarded(np.asarray))(x),
@@ -79,7 +74,7 @@ def test_a_probe_is_no_refusal(transform):
     assert_allclose(transform(function)(X), X + 2 * X + [1, 0] + X)
 
 
-def test_a_failed_factorisation_is_caught_eagerly_and_raised_when_compiled(backend):
+def test_a_failed_factorisation_is_caught_as_in_numpy(backend):
     def loss(a):
         try:
             np.linalg.cholesky(a)
@@ -90,5 +85,5 @@ def test_a_failed_factorisation_is_caught_eagerly_and_raised_when_compiled(backe
     assert jg.value_and_grad(loss)(-np.eye(2))[0] == 1e10 - 2
     compiled = jg.jit(loss, backend)
     assert compiled(np.eye(2)) == 2
-    with pytest.raises(np.linalg.LinAlgError):
-        np.asarray(compiled(-np.eye(2)))
+    assert compiled(-np.eye(2)) == 1e10 - 2
+    assert compiled(2 * np.eye(2)) == 4

@@ -54,15 +54,9 @@ def test_a_fault_in_the_compiler_says_how_to_report_it(monkeypatch):
     assert ("_trace", True) in frames(caught)
 
 
-def stored(x):
-    plain = np.zeros(4)
-    plain[0] = x.sum()
-
-
 @pytest.mark.parametrize(
     ("mistake", "advice"),
     [
-        (lambda x: x if x.sum() > 0 else -x, r"np\.where.*jg\.cond.*GradientTape"),
         (lambda x: x.sum().backward(), r"jg\.grad"),
         (lambda x: x.detach(), "stop_gradient"),
         (lambda x: x.view(-1), "reshape"),
@@ -70,8 +64,6 @@ def stored(x):
         (lambda x: x.size(0), r"x\.shape"),
         (lambda x: x.sum(dim=1), "axis="),
         (lambda x: nn.softmax(x, dim=1), "axis="),
-        (lambda x: np.zeros(x.argmax()), "Python ints"),
-        (stored, "like=x"),
         (lambda x: jg.grad(x.sum()), r"jg\.grad\(f\)\(x\)"),
         (lambda x: optim.SGD(lr=1).zero_grad(), "minimize"),
         (lambda x: nn.ReLU().cuda(), 'backend="cuda"'),

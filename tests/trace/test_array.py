@@ -10,21 +10,6 @@ import jitgrad as jg
 PLAIN = normal(3, 3)
 
 
-def store_element(x):
-    plain = np.zeros(3)
-    plain[0] = x[0]
-
-
-def store_row(x):
-    plain = np.zeros((2, 3))
-    plain[0] = x
-
-
-def add_into_plain(x):
-    plain = np.zeros(3)
-    plain += x
-
-
 def add_into_argument(x):
     x += 1
 
@@ -46,8 +31,6 @@ def add_into_argument(x):
         (lambda x: np.gcd.accumulate(x), "gcd.accumulate is not supported"),
         (lambda x: np.add.at(x, [0], 1), "add.at"),
         (lambda x: np.exp(x, out=x), "in place"),
-        (store_row, "plain NumPy array"),
-        (add_into_plain, r"a = a \+ b"),
         (add_into_argument, r"x = x\.copy"),
     ],
 )
@@ -57,28 +40,21 @@ def test_what_a_graph_cannot_see_is_an_error_with_the_line(wrap, function, messa
         wrap(function)(normal(3))
 
 
-def test_storing_a_traced_scalar_in_a_plain_array_is_an_error():
-    """NumPy wraps the error in one of its own."""
-    with pytest.raises((ValueError, jg.TraceError)) as caught:
-        jg.grad(store_element)(normal(3))
-    assert "plain[0] = x[0]" in str(caught.value.__cause__ or caught.value)
-
-
 @pytest.mark.parametrize(
-    ("function", "message"),
+    "function",
     [
-        (lambda i: i if i[0] > 0 else -i, "np.where"),
-        (lambda i: int(i[0]), "astype"),
-        (lambda i: PLAIN[i], r"like=i\)\[i\]"),
-        (lambda i: PLAIN[i[0]], r"like=i\)\[i\]"),
-        (lambda i: np.take(PLAIN, i), r"like=i\)\[i\]"),
-        (lambda i: i[: i[0]], "Python ints"),
-        (lambda i: i.reshape(i[0], -1), "Python ints"),
+        lambda i: i if i[0] > 1 else -i,
+        lambda i: int(i[0]),
+        lambda i: PLAIN[i],
+        lambda i: PLAIN[i[0]],
+        lambda i: i[: i[0]],
+        lambda i: i.reshape(i[0], -1),
     ],
 )
-def test_compiled_code_has_no_values_to_steer_python(function, message):
-    with raises_here(jg.TraceError, message):
-        jg.jit(function, "numpy")(np.array([1, 2]))
+def test_compiled_code_lets_integers_steer_python(function):
+    compiled = jg.jit(function, "numpy")
+    for i in np.array([[1, 0], [2, 1], [1, 1]]):
+        np.testing.assert_array_equal(compiled(i), function(i))
 
 
 def test_an_error_inside_scipy_names_the_callers_line():
