@@ -51,7 +51,7 @@ _PERMUTED = {
 }
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=512)
 def _memory_order(shape: Shape, strides: Strides) -> Axes | None:
     """The axes, outermost first, of an array that is not broadcast."""
     long = [axis for axis, length in enumerate(shape) if length > 1]

@@ -77,7 +77,7 @@ class _Buffers:
         return Access(self.of(read.source), *read.layout)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=2048)
 def _step(op: str, dtype: np.dtype, args: tuple[int, ...], operand: int, inner: bool) -> Step:
     """Kernels have most of their steps in common, and NumPy is slow to name a dtype."""
     return Step(op, dtype.name, args, operand, inner)

@@ -55,7 +55,7 @@ def domain(node: Node) -> Shape:
     return node.inputs[-1].shape if node.primitive.reduction or node.primitive.update else node.shape
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=512)
 def _space(shape: Shape, axes: Axes, kind: Kind, parts: int = 1) -> Space:
     reduced = tuple([i for i, axis in enumerate(squeezed(range(len(shape)), shape)) if axis in axes])
     return Space(squeezed(shape, shape), reduced, kind, parts)
@@ -89,7 +89,7 @@ def is_addressed(node: Node, position: int) -> bool:
     return primitive.opaque or primitive.several or (position == 0 and (primitive.indexed or primitive.update))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=512)
 def _repeated_axes(shape: Shape, strides: Strides, source: Shape) -> Axes | None:
     axes, made = list(zip(squeezed(shape, shape), squeezed(strides, shape))), squeezed(source, source)
     if [axis for axis in axes if axis[1]] != list(zip(made, contiguous(made).strides)):

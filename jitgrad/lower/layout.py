@@ -30,7 +30,7 @@ def positions(shape: Shape, strides: Sequence[int], offset: int = 0) -> np.ndarr
     return np.asarray(sum(steps, offset))
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=512)
 def contiguous(shape: Shape) -> Layout:
     """The layout of a whole array."""
     strides, size = [], 1
@@ -52,7 +52,7 @@ def is_ordered(layout: Layout, shape: Shape) -> bool:
     return squeezed(layout.strides, shape) == squeezed(contiguous(shape).strides, shape)
 
 
-@functools.lru_cache(maxsize=4096)
+@functools.lru_cache(maxsize=512)
 def _viewed(view: Primitive, layout: Layout, source: Shape, *attributes: tuple[str, Hashable]) -> Layout | None:
     found = view.restride(layout.strides, source, **dict(attributes))
     return found and Layout(layout.offset + found[0], found[1])
