@@ -159,7 +159,9 @@ def custom_gradient(function: Callable[..., Any]) -> Callable[..., Any]:
         is_own = made_since(start, variable_reads())
         own = ancestors(map(lift, ys), lambda x: is_own(x) and passes_gradient(x))
         read = dict.fromkeys([*(x for node in own for x in node.inputs), *map(lift, ys)])
-        hidden = [x for x in read if not is_own(x) and passes_gradient(x) and x not in inputs and x.op != "constant"]
+        hidden = [
+            x for x in read if not is_own(x) and passes_gradient(x) and x not in inputs and not build.number_in(x)
+        ]
 
         def direct(dys: Sequence[Array], residuals: Sequence[Array]) -> Gradients:
             return guarded(

@@ -19,7 +19,6 @@ from jitgrad.graph.primitive import Batched, spread
 from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, lift, require
 from jitgrad.trace.eager import EagerTrace, eager_trace, scoped, settled
-from jitgrad.trace.holder import with_parameters
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.scope import Scope, active, current, entered, watching
 from jitgrad.trace.variable import Variable
@@ -31,8 +30,7 @@ class _Linearised:
     """One call of a function, and the products with its Jacobian there. They take and give a node for each leaf."""
 
     def __init__(self, function: Function, args: Sequence[Any], positions: Sequence[int], has_aux: bool) -> None:
-        arguments = with_sources(args, positions)
-        leaves, self.input_structure = flatten(with_parameters(tuple(arguments[i] for i in positions)))
+        arguments, leaves, self.input_structure = with_sources(args, positions)
         self.inputs = [build.zeros(x) for x in leaves]  # for their shapes and dtypes
         self._sources = [(i, x.node) for i, x in enumerate(leaves) if isinstance(x, Array)]
         with watching() as reads:
@@ -75,9 +73,13 @@ def _resumed(scope: Scope) -> Iterator[EagerTrace]:
     """A custom gradient may use the traced arrays of its forward pass, which only their own trace can read."""
     trace = scope.trace
     assert isinstance(trace, EagerTrace)
-    with trace.rewound(), entered(inner := Scope(trace)):
-        yield trace
-    inner.open = False
+    rewind, inner = trace.rewinder(), Scope(trace)
+    try:
+        with entered(inner):
+            yield trace
+    finally:
+        rewind()
+        inner.open = False
 
 
 def _imported(call: _Linearised, scope: Scope, seeds: Nodes) -> list[Node]:

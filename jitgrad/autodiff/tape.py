@@ -5,19 +5,21 @@ still alive trades its node for its value. The graph then belongs to the tape al
 does, so a list of losses holds numbers only. `gradient` gives the arrays their nodes back while it runs.
 """
 
+import functools
 import math
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import numpy as np
 
 from jitgrad.autodiff.transforms import as_sources, require_floating, scalar_loss, source_gradients
-from jitgrad.errors import Refusals, TraceError, error
+from jitgrad.errors import Line, Refusals, TraceError, error
 from jitgrad.errors.tracebacks import trimmed
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe, new_node
+from jitgrad.graph.sizes import Shape
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.eager import EagerTrace, settled
 from jitgrad.trace.holder import with_parameters
@@ -35,36 +37,61 @@ class _TapeTrace(EagerTrace):
         self.suspended: list[tuple[weakref.ref[Array], Node, Any, bool]] = []  # what each of them was in the block
 
 
-@contextmanager
-def _resumed(scope: Scope, rewinding: bool = False) -> Iterator[None]:
-    """With `rewinding`, what is recorded in the block is forgotten after it."""
-    trace = scope.trace
-    assert isinstance(trace, _TapeTrace)
-    known: dict[Node, np.ndarray] = {}
-    for reference, node, aliases, shared in trace.suspended:
-        if (x := reference()) is not None:
-            x.scope, x.node, x.aliases, x.shared, known[node] = scope, node, aliases, shared, x.value
-            trace.arrays.append(reference)
-    scope.state.clear()  # Variables may have changed since
-    with trace.rewound() if rewinding else nullcontext(), entered(scope), Refusals():
+class _Resumed:
+    """A block in which an outermost tape records. With `rewinding`, what is recorded is forgotten after it."""
+
+    def __init__(self, scope: Scope, rewinding: bool) -> None:
+        assert isinstance(scope.trace, _TapeTrace)
+        self._scope, self._trace, self._entered, self._refusals = scope, scope.trace, entered(scope), Refusals()
+        self._rewind = scope.trace.rewinder() if rewinding else None
+        self._known: dict[Node, np.ndarray] = {}
+
+    def __enter__(self) -> None:
+        scope, trace, known = self._scope, self._trace, self._known
+        for reference, node, aliases, shared in trace.suspended:
+            if (x := reference()) is not None:
+                x.scope, x.node, x.aliases, x.shared, known[node] = scope, node, aliases, shared, x.value
+                trace.arrays.append(reference)
+        scope.state.clear()  # Variables may have changed since
+        self._entered.__enter__()
+        self._refusals.__enter__()
+
+    def __exit__(self, kind: type[BaseException] | None = None, *rest: object) -> None:
         try:
-            yield
+            self._suspend()
+        except BaseException as failure:
+            kind = type(failure)
+            raise
         finally:
-            alive = [(reference, x) for reference in trace.arrays if (x := reference()) is not None]
-            trace.arrays.clear()
-            if not rewinding:
-                trace.suspended = [(reference, x.node, x.aliases, x.shared) for reference, x in alive]
-            if new := [x.node for _, x in alive if x.node not in known]:
-                known.update(zip(new, trace.evaluate(new)))
-            for _, x in alive:
-                node = x.node
-                x.node = new_node("data", (), node.shape, node.dtype, {}, node.line)
-                x.scope, x.value, x.aliases, x.shared = ENDED, np.asarray(known[node]), None, True
+            self._entered.__exit__()
+            if self._rewind:
+                self._rewind()
+            self._refusals.__exit__(kind)
+
+    def _suspend(self) -> None:
+        trace, known = self._trace, self._known
+        alive = [(reference, x) for reference in trace.arrays if (x := reference()) is not None]
+        trace.arrays.clear()
+        if not self._rewind:
+            trace.suspended = [(reference, x.node, x.aliases, x.shared) for reference, x in alive]
+        if new := [x.node for _, x in alive if x.node not in known]:
+            known.update(zip(new, map(np.asarray, trace.evaluate(new))))
+        for _, x in alive:
+            node = x.node
+            x.node = _stand_in(node.shape, node.dtype, node.line)
+            x.scope, x.value, x.aliases, x.shared = ENDED, known[node], None, True
 
 
-def _seed(target: Array, given: Any) -> Node:
+@functools.lru_cache(maxsize=1024)
+def _stand_in(shape: Shape, dtype: np.dtype, line: Line | None) -> Node:
+    """The node of an array that is only a value. No graph ever holds it."""
+    return new_node("data", (), shape, dtype, {}, line)
+
+
+def _seed(target: Array, given: Any) -> Node | None:
     if given is None:
-        return build.constant(1, scalar_loss(target).dtype)
+        scalar_loss(target)
+        return None
     require_floating(target, "the target")
     seed = lift(given, target.dtype)
     if seed.shape != target.shape:
@@ -73,10 +100,18 @@ def _seed(target: Array, given: Any) -> Node:
 
 
 def _gradients(
-    y: Node, seed: Node, sources: Any, node_of: Callable[[Any], Node | None], advice: str, reads: Reads, oldest: int = 0
+    y: Node,
+    seed: Node | None,
+    sources: Any,
+    node_of: Callable[[Any], Node | None],
+    advice: str,
+    reads: Reads,
+    oldest: int = 0,
 ) -> Any:
     """`node_of` gives the node that stands for a source that is not a Variable, if there is one."""
-    leaves, structure = flatten(with_parameters(list(sources) if isinstance(sources, Iterator) else sources))
+    leaves, structure = flatten(sources := list(sources) if isinstance(sources, Iterator) else sources)
+    if not {*map(type, leaves)} <= {Array}:
+        leaves, structure = flatten(with_parameters(sources))
     nodes = {}
     for i, x in enumerate(leaves):
         node = None if isinstance(x, Variable) else node_of(x)
@@ -147,7 +182,7 @@ class GradientTape:
         if self._scope is active.scope:
             return nullcontext()
         if active.scope is None and isinstance(self._scope.trace, _TapeTrace) and self._scope.eager:
-            return _resumed(self._scope, rewinding)
+            return _Resumed(self._scope, rewinding)
         advice = "put its `with` block and its .gradient() inside the same function or outer tape"
         raise error(TraceError, f"this tape belongs to another recording: {advice}")
 
@@ -160,7 +195,7 @@ class GradientTape:
         if self._block is None:
             raise error(RuntimeError, "tape.watch() belongs inside the tape's `with` block")
         leaves, structure = flatten(x)
-        sources = as_sources(leaves, "a watched value")
+        sources = as_sources(leaves, lambda _: "a watched value")
         for leaf, source in zip(leaves, sources):
             if isinstance(source, Array):
                 self._watched[source] = source.node

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.autodiff.backward import pullback
+from jitgrad.autodiff.backward import Parts, pullback
 from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import error
 from jitgrad.follow import followed
@@ -17,9 +17,12 @@ from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.eager import scoped
 from jitgrad.trace.holder import Holder, with_parameters
 from jitgrad.trace.inputs import flatten, host_array, is_array
+from jitgrad.trace.nests import Structure
 from jitgrad.trace.operand import Operand, is_weak
-from jitgrad.trace.scope import Reads, active, current, watching
+from jitgrad.trace.scope import Reads, active, current, replayed, watching
 from jitgrad.trace.variable import Variable
+
+_STATE = (Variable, Holder)  # which stand for themselves
 
 
 @scoped
@@ -60,8 +63,12 @@ def require_floating(x: Operand, name: str) -> None:
         raise error(TypeError, f"{name} has dtype {x.dtype}, but only floating-point values have gradients: {advice}")
 
 
+def _pulled_back(y: Node, seed: Node | None, oldest: int, *sources: Node) -> Parts:
+    return pullback([y], [seed or build.constant(1, y.dtype)], sources, oldest=oldest)
+
+
 def source_gradients(
-    y: Node, seed: Node, sources: Mapping[Any, Node | None], reads: Reads, oldest: int = 0
+    y: Node, seed: Node | None, sources: Mapping[Any, Node | None], reads: Reads, oldest: int = 0
 ) -> dict[Any, Array]:
     """The gradient of each source that the results depend on. A Variable has no node: it sums over its values."""
     pairs = [(x, node) for x, node in sources.items() if node is not None]
@@ -72,7 +79,7 @@ def source_gradients(
     elif active.nans:
         active.nans.check(scope, [y])
     found: dict[Any, Array] = {}
-    parts = pullback([y], [seed], [node for _, node in pairs], oldest=oldest)
+    parts = replayed(_pulled_back, y, seed, oldest, *[node for _, node in pairs])
     for (source, _), part in zip(pairs, parts):
         if part is not None:
             found[source] = found[source] + Array(part) if source in found else Array(part)
@@ -81,33 +88,40 @@ def source_gradients(
 
 def _gradients(loss: Array, sources: Iterable[Any], reads: Reads) -> dict[Any, Array]:
     nodes = {x: x.node if isinstance(x, Array) else None for x in sources}
-    return source_gradients(lift(loss), build.constant(1, loss.dtype), nodes, reads)
+    return source_gradients(lift(loss), None, nodes, reads)
 
 
 def _identities(*leaves: Any) -> list[Array]:
     return [Array(build.marker("identity", lift(x)), is_weak(x), shared=True) for x in leaves]
 
 
-def as_sources(leaves: list[Any], name: str) -> list[Any]:
+def as_sources(leaves: list[Any], name: Callable[[int], str]) -> list[Any]:
     """What stands for each leaf that is differentiated. A node of its own keeps nested gradients apart."""
-    arrays = [host_array(x) if type(x) is list else x for x in leaves if not isinstance(x, (Variable, Holder))]
-    made = iter(current().trace.call(_identities, arrays, {}, np.asarray))
-    sources = [x if isinstance(x, (Variable, Holder)) else like(x, next(made)) for x in leaves]
-    for x, source in zip(leaves, sources):
-        if not isinstance(x, Holder):
-            require_floating(source, name)
+    arrays = [host_array(x) if type(x) is list else x for x in leaves if not isinstance(x, _STATE)]
+    made, sources = iter(current().trace.call(_identities, arrays, {}, np.asarray)), []
+    for i, x in enumerate(leaves):
+        sources.append(source := x if isinstance(x, _STATE) else like(x, next(made)))
+        if not isinstance(x, Holder) and source.dtype.kind != "f":
+            require_floating(source, name(i))
     return sources
 
 
-def with_sources(args: Sequence[Any], positions: Sequence[int]) -> list[Any]:
-    """The arguments, with each leaf of the differentiated ones replaced by what stands for it."""
-    arguments = list(args)
+def with_sources(args: Sequence[Any], positions: Sequence[int]) -> tuple[list[Any], list[Any], Structure]:
+    """The arguments, with each leaf of the differentiated ones replaced by what stands for it.
+
+    The leaves and the structure are those of the tuple of gradients.
+    """
     for position in positions:
         if not -len(args) <= position < len(args):
             raise error(TypeError, f"argnums has {position}, but the call has {len(args)} positional arguments")
-        leaves, structure = flatten(args[position])
-        arguments[position] = structure.unflatten(as_sources(leaves, f"argument {position}"))
-    return arguments
+    leaves, structure = flatten(tuple(map(args.__getitem__, positions)))
+    sources = as_sources(leaves, lambda i: f"argument {positions[structure.paths()[i][0]]}")
+    arguments = list(args)
+    for position, nest in zip(positions, structure.unflatten(sources)):
+        arguments[position] = nest
+    if {*map(type, sources)} == {Array} and len({i % len(args) for i in positions}) == len(positions):
+        return arguments, sources, structure
+    return arguments, *flatten(with_parameters(tuple(map(arguments.__getitem__, positions))))
 
 
 @transform
@@ -137,13 +151,12 @@ def _differentiated(
     @functools.wraps(function, updated=())
     @scoped
     def differentiated(*args: Any, **kwargs: Any) -> Any:
-        arguments = with_sources(args, positions)
-        chosen = arguments[argnums] if isinstance(argnums, int) else tuple(arguments[i] for i in positions)
-        sources, structure = flatten(with_parameters(chosen))
+        arguments, sources, structure = with_sources(args, positions)
         with watching() as reads:
             loss, aux = loss_and_aux(followed(function)(*arguments, **kwargs), has_aux)
         found = _gradients(loss, sources, reads)
         gradient = structure.unflatten([found[x] if x in found else Array(build.zeros(x)) for x in sources])
+        gradient = gradient[0] if isinstance(argnums, int) else gradient
         if with_value:
             return (loss, aux) if has_aux else loss, gradient
         return (gradient, aux) if has_aux else gradient  # eager code computes only what the gradient needs of the loss

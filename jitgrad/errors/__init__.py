@@ -68,7 +68,7 @@ def user_line() -> Line:
 def error(kind: type[Failure], message: str, line: Line | None = None) -> Failure:
     """An exception whose message ends with the user's line."""
     failure = kind(f"{message}\n  at {line or user_line()}")
-    if issubclass(kind, TraceError) or "not supported" in message:
+    if issubclass(kind, TraceError):
         refused(failure)
     return failure
 

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from jitgrad.errors import Line
 from jitgrad.graph import build
-from jitgrad.graph.evaluate import Plan, Value, computed, needed
+from jitgrad.graph.evaluate import Plan, Value
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.primitive import Risk
 from jitgrad.graph.sizes import Size
@@ -39,13 +39,13 @@ class Body:
         return ancestors([*self.checks, *self.results])
 
     @cached_property
-    def _plan(self) -> tuple[Plan, list[Node]]:
-        roots = [*self.checks, *self.results]
-        return Plan(needed(roots, set(self.parameters))[0], roots), list(map(computed, self.results))
+    def _plan(self) -> Plan:
+        plan = Plan([*self.checks, *self.results], set(self.parameters))
+        plan.inputs, plan.outputs = list(self.parameters), list(self.results)
+        return plan
 
     def evaluate(self, *inputs: Value) -> list[Value]:
-        plan, results = self._plan
-        return list(map(plan.run(dict(zip(self.parameters, inputs))).__getitem__, results))
+        return self._plan.run(*inputs)
 
     @cached_property
     def cost(self) -> float:

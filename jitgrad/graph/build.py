@@ -173,10 +173,16 @@ def underlying(x: Node) -> Node:
     return x
 
 
-def is_number(x: Node) -> bool:
-    """Whether it is one number that the code was written with, or that eager code was given in its place."""
+def number_in(x: Node) -> Node | None:
+    """The one number that fills a node: a constant, or what eager code was given in place of one."""
     base = viewed(x)
-    return base.op == "constant" or (base.inputs[0] if base.op == "copy" else base).op == "number"
+    leaf = base.inputs[0] if base.op == "copy" else base
+    return leaf if base.op == "constant" or leaf.op == "number" else None
+
+
+def is_positive_number(x: Node) -> bool:
+    leaf = number_in(x)
+    return leaf is not None and (leaf.attributes["positive"] if leaf.op == "number" else leaf.attributes["value"] > 0)
 
 
 def is_constant(x: Node, value: float) -> bool:

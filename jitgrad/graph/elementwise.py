@@ -6,6 +6,7 @@ the result, the result and the inputs, and returns one gradient an input; it is 
 traced and differentiated.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -185,6 +186,7 @@ COMPARISONS = frozenset({"equal", "not_equal", "less", "less_equal", "greater", 
 REDUCTIONS = {"sum": "add", "prod": "multiply", "max": "maximum", "min": "minimum"}
 
 
+@functools.cache
 def neutral(reduction: str, dtype: np.dtype) -> np.generic:
     """The value that a reduction starts from."""
     if reduction in ("sum", "prod"):

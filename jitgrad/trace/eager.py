@@ -8,8 +8,7 @@ import functools
 import math
 import operator
 import sys
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -59,6 +58,7 @@ class EagerTrace(Trace):
         self.search: Any = None  # what `debug_nans` has found out about the nodes
         self._position: Position = history.start()
         self._leaves: list[Node] = []  # of the call being recorded: its plain arguments, and then its own tables
+        self._numbers: dict[float, int] = {}  # each float that has become a leaf, and its place among them
         self._size = 0
 
     def _step(self, key: Hashable, make: Callable[..., Any], *args: Any) -> Any:
@@ -85,11 +85,11 @@ class EagerTrace(Trace):
         if active.nans:
             return super().node(op, inputs, shape, dtype, attributes, line)
         line = line or user_line()
-        key = op, inputs, shape, dtype, line, key_of(attributes, strict=False) if attributes else None
+        key = op, inputs, shape, dtype, line, *attributes, *[key_of(x, False) for x in attributes.values()]
         return self._step(key, new_node, op, inputs, shape, dtype, attributes, line)
 
     def _leaf(self, op: str, value: np.ndarray, **attributes: Any) -> Node:
-        key = op, value.shape, value.dtype
+        key = op, value.shape, value.dtype, op == "number" and tuple(attributes.values())
         node = self._step(key, new_node, op, (), value.shape, value.dtype, attributes, None)
         self.values[node] = value
         if building.recorder is None:
@@ -117,6 +117,8 @@ class EagerTrace(Trace):
             if kind is Array and x.scope is scope:
                 key += x.node, x.weak, x.shared, x.aliases and x.aliases.step
                 given.append(x)
+            elif kind is Node:
+                key.append(x)
             elif kind in BY_VALUE or kind is int:
                 key += kind, x
             elif isinstance(x, _SEQUENCES):
@@ -128,11 +130,14 @@ class EagerTrace(Trace):
                     given.append(x)
                 else:
                     key.append(key_of(x))
+            elif kind in _FLOATS:
+                key += kind, self._numbers.setdefault(x, len(self._numbers)), x > 0
+                plain.append(value)
             elif value.nbytes > _COPIED_BYTES:
                 key += kind, self.captured(value, value.dtype)
             else:
                 key += kind, value.shape, value.dtype, kind is Array and x.weak
-                plain.append(value.copy("K") if value.ndim else value if kind in _FLOATS else value[()])
+                plain.append(value.copy("K") if value.ndim else value[()])
 
     def _with_leaves(self, args: Any, numbers: bool) -> list[Any]:
         found = list(args)
@@ -140,9 +145,11 @@ class EagerTrace(Trace):
             if isinstance(x, _SEQUENCES):
                 found[i] = getattr(type(x), "_make", type(x))(self._with_leaves(x, False))
             elif (value := _leaf_value(x, current(), numbers)) is not None:
-                is_number = type(x) in _FLOATS
-                node = self._leaf("number", value) if is_number else self.captured(value, value.dtype)
-                found[i] = Array(node, is_weak(x), shared=not is_number)
+                if type(x) in _FLOATS:  # rewrites ask of it what they would of a constant
+                    node = self._leaf("number", value, place=self._numbers[x], positive=x > 0)
+                    found[i] = Array(node, type(x) is float)
+                else:
+                    found[i] = Array(self.captured(value, value.dtype), is_weak(x), shared=True)
         return found
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], original: Any = None) -> Any:
@@ -155,8 +162,16 @@ class EagerTrace(Trace):
         while IN_LIBRARY[frame.f_globals.get("__name__")] and frame.f_back:
             frame = frame.f_back
         code, numbers = frame.f_code, (type(original) is np.ufunc) != (original in _OTHERWISE)
-        key = [function, code.co_filename, code.co_firstlineno, frame.f_lasti, building.line]
-        key += active.as_written, active.transposing, active.overrides
+        key = [
+            function,
+            code.co_filename,
+            code.co_firstlineno,
+            frame.f_lasti,
+            building.line,
+            active.as_written,
+            active.transposing,
+            active.overrides,
+        ]
         given: list[Operand] = []
         plain: list[Value] = []
         try:
@@ -215,18 +230,14 @@ class EagerTrace(Trace):
             return Evaluation(roots, keep, self.values)(self.values)
         key, position = (keep, *roots), self._position
         evaluation = self._step(key, Evaluation, roots, keep, self.values)
-        if not evaluation.can_start_from(self.values):  # two tapes took turns on the same path
+        if not self.values.keys() >= evaluation.inputs:  # two tapes took turns on the same path
             position[key] = (evaluation := Evaluation(roots, keep, self.values)), self._position
         return evaluation(self.values)
 
-    @contextmanager
-    def rewound(self) -> Iterator[None]:
-        """A block after which the trace is as it was, so that each of many gradients of one recording starts alike."""
-        state = self._position, self.values.copy(), self.captures.copy(), self.rules.copy(), self.variables.copy()
-        try:
-            yield
-        finally:
-            self._position, self.values, self.captures, self.rules, self.variables = state
+    def rewinder(self) -> Callable[[], None]:
+        """A function that puts the trace back as it is now, so that many gradients of one recording start alike."""
+        state = {name: getattr(self, name).copy() for name in ("values", "captures", "rules", "variables", "_numbers")}
+        return functools.partial(vars(self).update, state, _position=self._position)
 
 
 def _leaf_value(x: Any, scope: Scope, numbers: bool) -> Value | None:

@@ -6,18 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import error
+from jitgrad.errors import TraceError, error
 from jitgrad.trace.nests import Structure, take_apart
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 _ROWS_OR_NUMBERS = (list, *_NUMBERS)
+_NATIVE = {x: np.dtype(x.str[1:]) for x in map(np.dtype, "fd?bBhHiIlLqQ")}
 
 
 def supported(dtype: Any) -> np.dtype:
     """The native form of a dtype that jitgrad computes in."""
     given = np.dtype(dtype)
+    if (found := _NATIVE.get(given)) is not None:
+        return found
     if given.kind not in "biu" and given.str[1:] not in ("f4", "f8"):
-        raise error(TypeError, f"dtype {given} is not supported: use float32, float64, an integer type or bool")
+        raise error(TraceError, f"dtype {given} is not supported: use float32, float64, an integer type or bool")
     return np.dtype(given.str[1:])
 
 
@@ -25,7 +28,7 @@ def host_array(value: Any) -> np.ndarray:
     """`value` as an ndarray, in its own memory where it has any."""
     masked = sys.modules.get("numpy.ma")
     if masked and isinstance(value, masked.MaskedArray):
-        raise error(TypeError, f"masked arrays (here of {value.dtype}) are not supported: use .filled() and np.where")
+        raise error(TraceError, f"masked arrays (here of {value.dtype}) are not supported: use .filled() and np.where")
     array = np.asarray(value) if hasattr(value, "__array__") or not is_array(value) else np.from_dlpack(value)
     if array.dtype.hasobject and not array.ndim and not is_array(value):
         raise error(TypeError, f"expected an array or a number, not {type(value).__name__} (dtype object)")

@@ -37,9 +37,8 @@ class Elementwise(Primitive):
         return inputs[0].shape, build.BOOL if self.name in COMPARISONS else inputs[-1].dtype
 
     def risk(self, node: Node) -> Risk:
-        factors = {"multiply": node.inputs, "divide": node.inputs[1:]}.get(self.name, ())
-        scales = any(build.is_number(x) for x in factors)
-        return Risk.NONLINEAR if scales else _RISKS.get(self.name, Risk.NONLINEAR)
+        factors = node.inputs if self.name == "multiply" else node.inputs[1:] if self.name == "divide" else ()
+        return Risk.NONLINEAR if any(map(build.number_in, factors)) else _RISKS.get(self.name, Risk.NONLINEAR)
 
     def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
         """A product with bools selects too."""

@@ -11,7 +11,8 @@ from jitgrad.graph.sizes import Size
 Primitive("argument")  # of a compiled function
 Primitive("variable")  # the value that a Variable has when it is first read
 Primitive("data")  # an array that eager code was given
-Primitive("number")  # a Python float that eager code was given, which may differ from call to call
+# A float that eager code was given, which may differ from call to call. Equal ones have the same attribute `place`.
+Primitive("number")
 
 
 class Source(Protocol):

@@ -67,7 +67,7 @@ def _probe(x: Node) -> Steps[Node]:
     probe = np.where(Array(x.inputs[0]), Array(a), Array(b)) if x.op == "where" else Array(a) + Array(b)
     for square, weight in (x.inputs, x.inputs[::-1]) if x.op == "multiply" else ():
         # The slope is infinite, and no kink, where a weight starts from zero or a negative one cancels other terms.
-        if not (is_sum_of_squares(weight) or (constant_value(weight) or 0) > 0):
+        if not (is_sum_of_squares(weight) or build.is_positive_number(weight)):
             w, s = Array(weight), Array(square)
             probe = probe + _change(w, (w == 0) & (s != 0)) + _change(Array(x), Array(x) < 0)
     return probe.node
