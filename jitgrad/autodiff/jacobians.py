@@ -8,7 +8,7 @@ from typing import Any
 from jitgrad.autodiff.backward import Parts, pullback
 from jitgrad.autodiff.batch import mapped
 from jitgrad.autodiff.linear import WrongMode, filled, pushforward
-from jitgrad.autodiff.transforms import grad, split_aux, with_sources
+from jitgrad.autodiff.transforms import grad, nodes_or_variables, source_nodes, split_aux, totals, with_sources
 from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import TraceError, error
 from jitgrad.follow import followed
@@ -21,7 +21,6 @@ from jitgrad.trace.array import Array, lift, require
 from jitgrad.trace.eager import EagerTrace, eager_trace, scoped, settled
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.scope import Scope, active, current, entered, watching
-from jitgrad.trace.variable import Variable
 
 Function = Callable[..., Any]
 
@@ -32,27 +31,21 @@ class _Linearised:
     def __init__(self, function: Function, args: Sequence[Any], positions: Sequence[int], has_aux: bool) -> None:
         arguments, leaves, self.input_structure = with_sources(args, positions)
         self.inputs = [build.zeros(x) for x in leaves]  # for their shapes and dtypes
-        self._sources = [(i, x.node) for i, x in enumerate(leaves) if isinstance(x, Array)]
+        sources = nodes_or_variables(leaves)
         with watching() as reads:
             output, self.aux = split_aux(followed(function)(*arguments), has_aux, "output")
             outputs, self.output_structure = flatten(output)
             self.outputs = [lift(y) for y in outputs]
-        places = [(i, x) for i, x in enumerate(leaves) if isinstance(x, Variable)]
-        self._sources += [(i, node) for (variable, _), node in reads.items() for i, x in places if x is variable]
+        self._places, self._sources = source_nodes(sources, reads)
 
     def output(self, parts: Parts) -> Any:
         return self.output_structure.unflatten(map(Array, filled(parts, self.outputs)))
 
     def backward(self, seeds: Parts) -> list[Node]:
-        totals: list[Node | None] = [None] * len(self.inputs)
-        for (i, _), part in zip(self._sources, pullback(self.outputs, seeds, [x for _, x in self._sources])):
-            earlier = totals[i]
-            totals[i] = build.elementwise("add", earlier, part) if earlier and part else earlier or part
-        return filled(totals, self.inputs)
+        return filled(totals(pullback(self.outputs, seeds, self._sources), self._places, len(self.inputs)), self.inputs)
 
     def forward(self, tangents: Parts) -> list[Node]:
-        found = pushforward(self.outputs, [x for _, x in self._sources], [tangents[i] for i, _ in self._sources])
-        return filled(found, self.outputs)
+        return filled(pushforward(self.outputs, self._sources, [tangents[i] for i in self._places]), self.outputs)
 
 
 def _matching(nest: Any, structure: Any, likes: Nodes, name: str) -> list[Node]:

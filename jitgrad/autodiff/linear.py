@@ -4,6 +4,9 @@ The backward pass is linear in its seeds, so its own backward pass, from the gra
 Jacobian itself. The first pass's values are never needed, so never computed.
 """
 
+from collections.abc import Sequence
+from typing import Any
+
 from jitgrad.autodiff.backward import Parts, is_differentiable, pullback
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
@@ -16,7 +19,7 @@ class WrongMode(TraceError):
     """One of forward and reverse mode cannot pass through this function, though the other may."""
 
 
-def filled(parts: Parts, likes: Nodes) -> list[Node]:
+def filled(parts: Parts, likes: Sequence[Any]) -> list[Node]:
     return [part or build.zeros(like) for part, like in zip(parts, likes, strict=True)]
 
 

@@ -14,10 +14,10 @@ from typing import Any, Self
 
 import numpy as np
 
+from jitgrad.autodiff.linear import filled
 from jitgrad.autodiff.transforms import as_sources, require_floating, scalar_loss, source_gradients
 from jitgrad.errors import Line, Refusals, TraceError, error
 from jitgrad.errors.tracebacks import trimmed
-from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe, new_node
 from jitgrad.graph.sizes import Shape
 from jitgrad.trace.array import Array, lift
@@ -78,14 +78,14 @@ class _Resumed:
             known.update(zip(new, map(np.asarray, trace.evaluate(new))))
         for _, x in alive:
             node = x.node
-            x.node = _stand_in(node.shape, node.dtype, node.line)
+            x.node = _stand_in(node.shape, node.dtype, *node.line or ("", 0))
             x.scope, x.value, x.aliases, x.shared = ENDED, known[node], None, True
 
 
 @functools.lru_cache(maxsize=1024)
-def _stand_in(shape: Shape, dtype: np.dtype, line: Line | None) -> Node:
+def _stand_in(shape: Shape, dtype: np.dtype, file: str, number: int) -> Node:
     """The node of an array that is only a value. No graph ever holds it."""
-    return new_node("data", (), shape, dtype, {}, line)
+    return new_node("data", (), shape, dtype, {}, Line(file, number))
 
 
 def _seed(target: Array, given: Any) -> Node | None:
@@ -112,17 +112,14 @@ def _gradients(
     leaves, structure = flatten(sources := list(sources) if isinstance(sources, Iterator) else sources)
     if not {*map(type, leaves)} <= {Array}:
         leaves, structure = flatten(with_parameters(sources))
-    nodes = {}
-    for i, x in enumerate(leaves):
-        node = None if isinstance(x, Variable) else node_of(x)
-        if not (node or isinstance(x, Variable)) or x.dtype.kind != "f":
+    nodes: list[Any] = [x if isinstance(x, Variable) else node_of(x) for x in leaves]
+    for i, node in enumerate(nodes):
+        if node is None or node.dtype.kind != "f":
             name = "source" + subscripts(structure.paths()[i])
-            if node or isinstance(x, Variable):
-                require_floating(x, name)
-            raise error(ValueError, advice.format(f"{name} ({_described(x)})"))
-        nodes[x] = node
-    found = source_gradients(y, seed, nodes, reads, oldest)
-    return structure.unflatten([Array(found[x].node if x in found else build.zeros(x)) for x in leaves])
+            if node is not None:
+                require_floating(leaves[i], name)
+            raise error(ValueError, advice.format(f"{name} ({_described(leaves[i])})"))
+    return structure.unflatten(map(Array, filled(source_gradients(y, seed, nodes, reads, oldest), nodes)))
 
 
 def _described(x: Any) -> str:
@@ -142,7 +139,7 @@ class GradientTape:
         self._block: AbstractContextManager[None] | None = None
         self._spent = False
         self._reads: Reads = {}
-        self._watched: dict[Array, Node] = {}
+        self._watched: dict[int, tuple[Array, Node]] = {}  # by id, with the node that each had then
         self._start, self._end = -1, math.inf  # the numbers of the nodes that it has recorded
 
     def __enter__(self) -> Self:
@@ -198,15 +195,17 @@ class GradientTape:
         sources = as_sources(leaves, lambda _: "a watched value")
         for leaf, source in zip(leaves, sources):
             if isinstance(source, Array):
-                self._watched[source] = source.node
+                self._watched[id(source)] = source, source.node
             if isinstance(leaf, Array) and leaf.scope is source.scope:  # its own uses are recorded already
-                self._watched.setdefault(leaf, leaf.node)
+                self._watched.setdefault(id(leaf), (leaf, leaf.node))
         return structure.unflatten(sources)
 
     def _node_of(self, x: Any) -> Node | None:
         if not isinstance(x, Array) or x.scope is not self._scope:
             return None
-        return self._watched.get(x) or (x.node if self._start <= x.node.number < self._end else None)
+        if id(x) in self._watched:
+            return self._watched[id(x)][1]
+        return x.node if self._start <= x.node.number < self._end else None
 
     @trimmed
     def gradient(self, target: Any, sources: Any, output_gradients: Any = None) -> Any:

@@ -1,16 +1,18 @@
 """`grad` and its relatives."""
 
 import functools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jitgrad.autodiff.backward import Parts, pullback
+from jitgrad.autodiff.linear import filled
 from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import error
 from jitgrad.follow import followed
 from jitgrad.graph import build
+from jitgrad.graph.body import Nodes
 from jitgrad.graph.node import Node, describe
 from jitgrad.interop import like
 from jitgrad.trace.array import Array, as_array, lift
@@ -63,32 +65,46 @@ def require_floating(x: Operand, name: str) -> None:
         raise error(TypeError, f"{name} has dtype {x.dtype}, but only floating-point values have gradients: {advice}")
 
 
-def _pulled_back(y: Node, seed: Node | None, oldest: int, *sources: Node) -> Parts:
-    return pullback([y], [seed or build.constant(1, y.dtype)], sources, oldest=oldest)
+def source_nodes(sources: Sequence[Node | Variable], reads: Reads) -> tuple[Sequence[int], Nodes]:
+    """The nodes that stand for the sources, after the place of each one's source. A Variable has one for each value."""
+    nodes = [x for x in sources if isinstance(x, Node)]
+    if len(nodes) == len(sources):
+        return range(len(nodes)), nodes
+    read: dict[Variable, list[Node]] = {}
+    for (variable, _), node in reads.items():
+        read.setdefault(variable, []).append(node)
+    pairs = [(i, node) for i, x in enumerate(sources) for node in ([x] if isinstance(x, Node) else read.get(x, ()))]
+    return [i for i, _ in pairs], [node for _, node in pairs]
+
+
+def totals(parts: Parts, places: Sequence[int], count: int) -> Parts:
+    """The gradient of each source, from those of its nodes."""
+    found: list[Node | None] = [None] * count
+    for i, part in zip(places, parts):
+        earlier = found[i]
+        found[i] = build.elementwise("add", earlier, part) if earlier and part else earlier or part
+    return found
+
+
+def _pulled_back(y: Node, seed: Node | None, oldest: int, places: Sequence[int], count: int, *nodes: Node) -> Parts:
+    return totals(pullback([y], [seed or build.constant(1, y.dtype)], nodes, oldest=oldest), places, count)
 
 
 def source_gradients(
-    y: Node, seed: Node | None, sources: Mapping[Any, Node | None], reads: Reads, oldest: int = 0
-) -> dict[Any, Array]:
-    """The gradient of each source that the results depend on. A Variable has no node: it sums over its values."""
-    pairs = [(x, node) for x, node in sources.items() if node is not None]
-    pairs += [(variable, node) for (variable, _), node in reads.items() if variable in sources]
+    y: Node, seed: Node | None, sources: Sequence[Node | Variable], reads: Reads, oldest: int = 0
+) -> Parts:
+    """The gradient of each source, or None if `y` does not depend on it. With no seed, `y` is a scalar."""
     scope = current()
     if not scope.trace.eager:
         scope.trace.losses += [y] if scope.parent is None else []
     elif active.nans:
         active.nans.check(scope, [y])
-    found: dict[Any, Array] = {}
-    parts = replayed(_pulled_back, y, seed, oldest, *[node for _, node in pairs])
-    for (source, _), part in zip(pairs, parts):
-        if part is not None:
-            found[source] = found[source] + Array(part) if source in found else Array(part)
-    return found
+    places, nodes = source_nodes(sources, reads)
+    return replayed(_pulled_back, y, seed, oldest, places, len(sources), *nodes)
 
 
-def _gradients(loss: Array, sources: Iterable[Any], reads: Reads) -> dict[Any, Array]:
-    nodes = {x: x.node if isinstance(x, Array) else None for x in sources}
-    return source_gradients(lift(loss), None, nodes, reads)
+def nodes_or_variables(sources: Iterable[Any]) -> list[Node | Variable]:
+    return [x.node if isinstance(x, Array) else x for x in sources]
 
 
 def _identities(*leaves: Any) -> list[Array]:
@@ -154,8 +170,8 @@ def _differentiated(
         arguments, sources, structure = with_sources(args, positions)
         with watching() as reads:
             loss, aux = loss_and_aux(followed(function)(*arguments, **kwargs), has_aux)
-        found = _gradients(loss, sources, reads)
-        gradient = structure.unflatten([found[x] if x in found else Array(build.zeros(x)) for x in sources])
+        found = source_gradients(lift(loss), None, nodes_or_variables(sources), reads)
+        gradient = structure.unflatten(map(Array, filled(found, sources)))
         gradient = gradient[0] if isinstance(argnums, int) else gradient
         if with_value:
             return (loss, aux) if has_aux else loss, gradient
@@ -178,5 +194,5 @@ def variable_gradients(
     trainable = [variable for variable in variables if variable.trainable]
     for variable in trainable:
         require_floating(variable, "a trainable Variable")
-    found = _gradients(loss, trainable, reads)
-    return (loss, aux) if has_aux else loss, [(found[x], x) for x in trainable if x in found]
+    found = source_gradients(lift(loss), None, trainable, reads)
+    return (loss, aux) if has_aux else loss, [(Array(part), x) for part, x in zip(found, trainable) if part]

@@ -25,7 +25,7 @@ from jitgrad.trace.history import BY_VALUE, BYTES_A_NODE, NoKey, Position, histo
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.mutation import remaker
 from jitgrad.trace.operand import Function, Operand, is_weak
-from jitgrad.trace.scope import ENDED, Scope, Trace, active, current, entered
+from jitgrad.trace.scope import ENDED, Scope, Trace, active, current, entered, setting
 
 Remake = Callable[[list[Operand]], Any]  # a call's result, from the arrays among its arguments
 
@@ -56,25 +56,28 @@ class EagerTrace(Trace):
         self.values: dict[Node, Value] = {}
         self.rules: list[Callable[..., Any]] = []  # the backward functions of custom gradients
         self.search: Any = None  # what `debug_nans` has found out about the nodes
-        self._position: Position = history.start()
+        self._position: Position | None = history.start()  # None once it has left the history
         self._leaves: list[Node] = []  # of the call being recorded: its plain arguments, and then its own tables
         self._numbers: dict[float, int] = {}  # each float that has become a leaf, and its place among them
         self._size = 0
 
     def _step(self, key: Hashable, make: Callable[..., Any], *args: Any) -> Any:
         """What `make(*args)` gave when the history first came this way."""
-        if building.recorder is None:  # within a call, which is one step
+        if active.nans:
+            self._position = None
+        if self._position is None or building.recorder is None:  # within a call, which is one step
             return make(*args)
-        if (step := self._position.get(key)) is None or active.nans:
-            return self._extend(key, make(*args), 1)
-        found, self._position = step
-        return found
+        if step := self._position.get(key):
+            found, self._position = step
+            return found
+        if self._position.is_worth_recording(key):
+            return self._extend(self._position, key, make(*args), 1)
+        self._position = None
+        return make(*args)
 
-    def _extend(self, key: Hashable, found: Any, size: int) -> Any:
-        following: Position = {}
-        if not active.nans:  # whose nodes say more of where they came from
-            self._position[key] = found, following
-        self._position, self._size = following, self._size + size
+    def _extend(self, position: Position, key: Hashable, found: Any, size: int) -> Any:
+        self._position, self._size = Position(position.forks + bool(position)), self._size + size
+        position[key] = found, self._position
         history.size, history.longest = history.size + size, max(history.longest, self._size)
         return found
 
@@ -82,7 +85,8 @@ class EagerTrace(Trace):
         return self._step("now", next_number)
 
     def node(self, op: str, inputs: Any, shape: Shape, dtype: np.dtype, attributes: Any, line: Line | None) -> Node:
-        if active.nans:
+        if self._position is None or active.nans:
+            self._position = None
             return super().node(op, inputs, shape, dtype, attributes, line)
         line = line or user_line()
         key = op, inputs, shape, dtype, line, *attributes, *[key_of(x, False) for x in attributes.values()]
@@ -92,7 +96,7 @@ class EagerTrace(Trace):
         key = op, value.shape, value.dtype, op == "number" and tuple(attributes.values())
         node = self._step(key, new_node, op, (), value.shape, value.dtype, attributes, None)
         self.values[node] = value
-        if building.recorder is None:
+        if building.recorder is None and self._position is not None:
             self._leaves.append(node)
         return node
 
@@ -152,12 +156,16 @@ class EagerTrace(Trace):
                     found[i] = Array(self.captured(value, value.dtype), is_weak(x), shared=True)
         return found
 
+    def _with_all_leaves(self, args: Any, kwargs: Any, numbers: bool) -> tuple[list[Any], dict[str, Any]]:
+        return self._with_leaves(args, numbers), dict(self._with_leaves(kwargs.items(), False)) if kwargs else {}
+
     def call(self, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], original: Any = None) -> Any:
         if building.recorder is None:
+            if self._position is None:
+                return function(*args, **kwargs)
             return self._watched(function, args, kwargs, building.line)
-        if active.nans:
-            self._position = {}
-            return super().call(function, args, kwargs, original)
+        if self._position is None or active.nans:  # whose nodes say more of where they came from
+            return self._unrecorded(function, args, kwargs, original)
         frame = sys._getframe(2)
         while IN_LIBRARY[frame.f_globals.get("__name__")] and frame.f_back:
             frame = frame.f_back
@@ -180,14 +188,33 @@ class EagerTrace(Trace):
                 self._add_to_key(kwargs.items(), key, given, plain, False)
         except NoKey:
             return function(*args, **kwargs)
-        if (step := self._position.get(whole := tuple(key))) is None:
-            return self._recorded(function, args, kwargs, whole, given, numbers)
-        (remake, leaves, tables, checks), self._position = step
-        if leaves or tables:
-            self.values.update(zip(leaves, plain + tables))
-        for node in checks:
+        position, whole = self._position, tuple(key)  # reading a Variable is a step too
+        if position is not None and (step := position.get(whole)):
+            (remake, leaves, tables, checks), self._position = step
+            if leaves:
+                self.values.update(zip(leaves, plain + tables))
+            for node in checks:
+                require(node)
+            return remake(given)
+        line = building.line or user_line()
+        if position is not None and (function, line) in history.impure:  # it runs every time, and its parts are steps
+            with setting(building, line=line):
+                return self._watched(function, *self._with_all_leaves(args, kwargs, numbers), line)
+        if position is not None and position.is_worth_recording(whole):
+            return self._recorded(function, args, kwargs, line, whole, given, numbers)
+        return self._unrecorded(function, args, kwargs, original)
+
+    def _unrecorded(self, function: Any, args: Any, kwargs: Any, original: Any) -> Any:
+        """Runs a call as `jit` would. The history has nothing on what follows."""
+        self._position, checks = None, current().checks
+        earlier = len(checks)
+        try:
+            result = Trace.call(self, function, args, kwargs, original)
+        finally:
+            made, checks[earlier:] = checks[earlier:], ()
+        for node in made:
             require(node)
-        return remake(given)
+        return result
 
     def _watched(self, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], line: Line | None) -> Any:
         """Runs a call, and notes whether it has an effect."""
@@ -196,29 +223,29 @@ class EagerTrace(Trace):
         (history.impure.discard if effects == self.effects else history.impure.add)((function, line))
         return result
 
-    def _recorded(self, function: Any, args: Any, kwargs: Any, key: Hashable, given: list[Any], numbers: bool) -> Any:
-        """Runs a call that is new at this place. One with an effect runs every time, and its parts are the steps."""
-        scope, recorder, outer = current(), building.recorder, building.line
-        position, effects, start, earlier = self._position, self.effects, next_number(), len(scope.checks)
-        building.line = line = outer or user_line()
-        is_step = (function, line) not in history.impure
-        if is_step:
-            building.recorder, self._position, self._leaves = None, {}, []
+    def _recorded(
+        self, function: Any, args: Any, kwargs: Any, line: Line, key: Hashable, given: list[Any], numbers: bool
+    ) -> Any:
+        """Runs a call that is new at this place, and makes it a step unless it has an effect."""
+        scope, recorder, outer, position = current(), building.recorder, building.line, self._position
+        effects, start, earlier = self.effects, next_number(), len(scope.checks)
+        assert position is not None
+        building.recorder, building.line, self._leaves = None, line, []
         try:
-            args, kwargs = self._with_leaves(args, numbers), dict(self._with_leaves(kwargs.items(), False))
+            args, kwargs = self._with_all_leaves(args, kwargs, numbers)
             count = len(self._leaves)
             result = self._watched(function, args, kwargs, line)
         finally:
-            building.recorder, building.line = recorder, outer
+            building.recorder, building.line, self._position = recorder, outer, Position()
             checks, scope.checks[earlier:] = scope.checks[earlier:], []
-        if is_step and effects == self.effects:
+        if effects == self.effects:
             try:
                 remake, tables = _remaker(result, given, {}), [self.values[x] for x in self._leaves[count:]]
             except NoKey:
                 history.impure.add((function, line))
             else:
-                self._position, size = position, sum(x.nbytes for x in tables) // BYTES_A_NODE
-                self._extend(key, (remake, self._leaves, tables, checks), next_number() - start + size)
+                size = next_number() - start + sum([x.nbytes for x in tables]) // BYTES_A_NODE
+                self._extend(position, key, (remake, self._leaves, tables, checks), size)
         for node in checks:
             require(node)
         return result
@@ -230,13 +257,16 @@ class EagerTrace(Trace):
             return Evaluation(roots, keep, self.values)(self.values)
         key, position = (keep, *roots), self._position
         evaluation = self._step(key, Evaluation, roots, keep, self.values)
-        if not self.values.keys() >= evaluation.inputs:  # two tapes took turns on the same path
+        if (
+            position is not None and not self.values.keys() >= evaluation.inputs
+        ):  # two tapes took turns on the same path
             position[key] = (evaluation := Evaluation(roots, keep, self.values)), self._position
         return evaluation(self.values)
 
     def rewinder(self) -> Callable[[], None]:
         """A function that puts the trace back as it is now, so that many gradients of one recording start alike."""
         state = {name: getattr(self, name).copy() for name in ("values", "captures", "rules", "variables", "_numbers")}
+        self._position = Position() if self._position is None else self._position
         return functools.partial(vars(self).update, state, _position=self._position)
 
 

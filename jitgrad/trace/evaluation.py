@@ -8,7 +8,6 @@ import numpy as np
 from jitgrad.graph.body import CALL_COST
 from jitgrad.graph.evaluate import Plan, Runner, Value, computed
 from jitgrad.graph.node import Node
-from jitgrad.trace.history import history
 
 # The work in NumPy that makes it worth compiling, for any evaluation and for each of its nodes. An operation takes
 # about a nanosecond. Counting work, and not time, makes every run of a script compile at the same call.
@@ -30,7 +29,8 @@ class Evaluation:
     def __init__(self, roots: Sequence[Node], keep: bool, values: dict[Node, Value]) -> None:
         self._plan = plan = Plan(map(computed, roots), values)
         self.inputs, self._count, self._keep = frozenset(plan.inputs), len(roots), keep
-        history.shared |= self.inputs
+        for x in plan.inputs:
+            x.memo[Evaluation] = True  # the evaluation that computes it is to keep it
         if keep:
             plan.outputs += [x for x in plan.steps if x.inputs and not x.primitive.view and computed(x) is x]
         self._native: Runner | None = None
@@ -43,7 +43,7 @@ class Evaluation:
             return
         # By the second run it is known which values are needed later, so no others are kept.
         roots, kept = plan.outputs[: self._count], plan.outputs[self._count :]
-        plan.outputs = roots + [x for x in kept if x in history.shared and x not in roots]
+        plan.outputs = roots + [x for x in kept if Evaluation in x.memo and x not in roots]
         nodes = [x for x in plan.steps if x.inputs and not x.primitive.marker]
         cost = sum([x.primitive.cost(x) + CALL_COST for x in nodes])
         is_small = len(nodes) <= FEWEST_COMPILED and cost < HOT_A_NODE

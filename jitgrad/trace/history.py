@@ -2,7 +2,10 @@
 
 The history is a tree. Each step from its root is a call or a new node, under a key that says all that the step depends
 on, and leads to the nodes that it made. Nodes hold no values, so a function that takes the same steps on other numbers
-gets the very same nodes, at the cost of one look-up a call. Where it takes another step, the tree gains a branch.
+gets the very same nodes, at the cost of one look-up a call.
+
+Where it takes another step, the tree may gain a branch. Code whose shapes or branches never repeat would only pay for
+that, so a new way is first taken with no recording: once for each fork that the path has, this one included.
 """
 
 import functools
@@ -18,8 +21,6 @@ from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Risk
 from jitgrad.trace.nests import Structure
 
-Position = dict[Hashable, tuple[Any, "Position"]]  # each step from here, with what it gave and where it leads
-
 # The tree is dropped when it has this many nodes beyond several times those of the longest recording in it.
 SPARE_NODES, RECORDINGS = 30_000, 8
 BYTES_A_NODE = 1024  # how arrays that the tree holds count against that
@@ -28,12 +29,29 @@ BY_VALUE = frozenset({Node, Body, Structure, str, type, type(None), type(...)})
 _NUMBERS = (int, bool, Risk)
 
 
+class Position(dict[Hashable, Any]):
+    """Each step from one point of the tree, with what it gave and the position that it leads to."""
+
+    __slots__ = ("forks",)
+
+    def __init__(self, forks: int = 0) -> None:
+        self.forks = forks  # on the way here, when it was recorded
+
+    def is_worth_recording(self, key: Hashable) -> bool:
+        """Counts a step that is not here yet."""
+        visits = self.pop((Position, key), 0)
+        if visits > self.forks or not (self or visits):
+            return True
+        self[Position, key] = visits + 1
+        history.size += not visits
+        return False
+
+
 class History(threading.local):
     def __init__(self) -> None:
-        self.root: Position = {}
+        self.root = Position()
         self.size = self.longest = 0
         self.impure: set[Hashable] = set()  # calls that have an effect, so that only their own steps can be replayed
-        self.shared: set[Node] = set()  # values that one evaluation takes from an earlier one
 
     def start(self) -> Position:
         if self.size > SPARE_NODES + RECORDINGS * self.longest:

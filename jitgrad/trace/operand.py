@@ -98,6 +98,7 @@ def _call_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], out: Any = None, where
     return out if ufunc.nout > 1 else out[0]
 
 
+_PYTHON_TYPES = {"b": bool, "f": float}
 _CHANGING = frozenset({np.copyto, np.fill_diagonal, np.put, np.put_along_axis})
 
 
@@ -324,9 +325,9 @@ def is_weak(x: Any) -> bool:
 
 def python_type(x: Any) -> type | None:
     """Which of bool, int and float a weak value stands for."""
-    if not is_weak(x):
-        return None
-    return {"b": bool, "f": float}.get(x.dtype.kind, int) if isinstance(x, Operand) else type(x)
+    if isinstance(x, Operand):
+        return _PYTHON_TYPES.get(x.dtype.kind, int) if x.weak else None
+    return type(x) if is_weak(x) else None
 
 
 def replacing(nest: Any, kind: type, replace: Callable[[Any], Any]) -> Any:

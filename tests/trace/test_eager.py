@@ -99,7 +99,7 @@ def test_code_that_is_repeated_runs_natively(monkeypatch, way, name):
     monkeypatch.setattr(
         evaluation.Evaluation, "compiler", lambda *graph: compiled.append(compiler(*graph)) or compiled[-1]
     )
-    monkeypatch.setattr(history.history, "root", {})
+    monkeypatch.setattr(history.history, "root", history.Position())
     for limit in ("HOT", "HOT_A_NODE"):
         monkeypatch.setattr(evaluation, limit, 1)
     assert_every_call_is_right(way(PROGRAMS[name]), PROGRAMS[name])

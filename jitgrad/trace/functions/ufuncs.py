@@ -1,8 +1,8 @@
 """NumPy's elementwise functions on traced arrays: dtypes as in NumPy 2, and the ufuncs made of primitives."""
 
 import math
-from collections.abc import Callable
-from functools import partial
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -31,7 +31,11 @@ def broadcast_shape(name: str, *shapes: Shape) -> Shape:
     try:
         return np.broadcast_shapes(*shapes)
     except ValueError:
-        raise error(ValueError, f"{name} cannot broadcast shapes {' and '.join(map(str, shapes))}") from None
+        raise _mismatch(name, shapes) from None
+
+
+def _mismatch(name: str, shapes: Sequence[Shape]) -> ValueError:
+    return error(ValueError, f"{name} cannot broadcast shapes {' and '.join(map(str, shapes))}")
 
 
 def _kept_weak(x: Any) -> Any:
@@ -46,26 +50,36 @@ def common_dtype(*operands: Any) -> np.dtype:
 
 def promoted(ufunc: np.ufunc, *operands: Any) -> list[Node]:
     """The operands, cast as `ufunc` casts them."""
-    operands = tuple(map(_kept_weak, operands))
-    given = [build.BOOL if (kind := python_type(x)) is bool else kind or x.dtype for x in operands]
+    kept, given = [], []
+    for x in operands:
+        kind = python_type(x)
+        kept.append(x := x if kind else as_array(x))
+        given.append(build.BOOL if kind is bool else kind or x.node.dtype)
+    return list(map(lift, kept, _resolved(ufunc, *given)))
+
+
+@lru_cache(maxsize=None, typed=True)  # float equals the dtype float64, but is weak
+def _resolved(ufunc: np.ufunc, *given: Any) -> list[np.dtype]:
     try:
         dtypes = ufunc.resolve_dtypes((*given, *[None] * ufunc.nout))
     except TypeError:
         names = " and ".join(str(np.dtype(dtype)) for dtype in given)
         raise error(TypeError, f"{ufunc.__name__} is not defined for {names}") from None
     # Where NumPy computes on small integers in float16, float32 stands in.
-    return [lift(x, supported(np.float32 if dtype == np.float16 else dtype)) for x, dtype in zip(operands, dtypes)]
+    return [supported(np.float32 if dtype == np.float16 else dtype) for dtype in dtypes[: len(given)]]
 
 
 def apply(op: str, *inputs: Node) -> Array:
-    if any(x.shape != inputs[0].shape for x in inputs):
-        broadcast_shape(op, *(x.shape for x in inputs))
-    dtype = inputs[-1].dtype
+    name, dtype = op, inputs[-1].dtype
     if dtype.kind == "b":
         op = _ON_BOOLS.get(op, op)
     if (op in _ROUNDINGS and dtype.kind != "f") or (op == "absolute" and dtype.kind in "bu"):
         return Array(inputs[0])
-    return stabilised(Array(build.elementwise(op, *inputs)))
+    try:
+        node = build.elementwise(op, *inputs)
+    except ValueError:
+        raise _mismatch(name, [x.shape for x in inputs]) from None
+    return stabilised(Array(node))
 
 
 def _primitive(name: str, *operands: Any) -> Array:
