@@ -12,8 +12,10 @@ from oracles import eagerly
 import jitgrad as jg
 from jitgrad.backends import cache
 from jitgrad.graph import validate
+from jitgrad.trace import history
 
 validate.enabled = True
+history.VISITS_A_FORK = 0  # few tests repeat a call, and a call that is not recorded runs as it does under `jit`
 
 BACKENDS = os.environ.get("JITGRAD_TEST_BACKENDS", "numpy,cpu").split(",")
 

@@ -34,7 +34,8 @@ _changed: list[str] = []
 
 def folder() -> Path:
     """Where entries are kept. It need not exist."""
-    return Path(os.environ.get("JITGRAD_CACHE_DIR") or platformdirs.user_cache_dir("jitgrad")) / "kernels"
+    root = os.environ.get("JITGRAD_CACHE_DIR") or platformdirs.user_cache_dir("jitgrad")
+    return Path(os.path.expanduser(root)) / "kernels"
 
 
 def _private_folder() -> Path | None:

@@ -25,6 +25,7 @@ from jitgrad.follow import followed
 from jitgrad.graph.node import Graph
 from jitgrad.inspection.names import Names, function_name
 from jitgrad.inspection.retracing import Retracing
+from jitgrad.inspection.units import printable
 from jitgrad.interop.arguments import MARK, Assumption, marked
 from jitgrad.lower import lower
 from jitgrad.lower.program import Check, Program
@@ -284,7 +285,7 @@ class Compiled(Wrapper):
                 self._traces.move_to_end(key)
             if trace is None or (bound and trace.version is not entries.version):
                 self._enter, self._entered = decline, []  # it would keep the traces that are dropped now
-                with progress.shown(function_name(self.function)), _collector_paused():
+                with progress.shown(printable(function_name(self.function))), _collector_paused():
                     if trace is None:
                         trace = self._trace(backend, Call(structure, parameters, arguments, self._flatten), diverged)
                         self._traces[key] = [trace, *variants][:MOST_VARIANTS]

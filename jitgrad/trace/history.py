@@ -23,6 +23,7 @@ from jitgrad.trace.nests import Structure
 
 # The tree is dropped when it has this many nodes beyond several times those of the longest recording in it.
 SPARE_NODES, RECORDINGS = 30_000, 8
+VISITS_A_FORK = 1
 BYTES_A_NODE = 1024  # how arrays that the tree holds count against that
 
 BY_VALUE = frozenset({Node, Body, Structure, str, type, type(None), type(...)})
@@ -40,7 +41,7 @@ class Position(dict[Hashable, Any]):
     def is_worth_recording(self, key: Hashable) -> bool:
         """Counts a step that is not here yet."""
         visits = self.pop((Position, key), 0)
-        if visits > self.forks or not (self or visits):
+        if visits >= VISITS_A_FORK * (self.forks + 1) or not (self or visits):
             return True
         self[Position, key] = visits + 1
         history.size += not visits

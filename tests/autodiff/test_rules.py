@@ -9,7 +9,7 @@ from jitgrad.graph.elementwise import AT_KINKS
 from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.graph.primitives.markers import Call
 from jitgrad.graph.special import ON_ARRAYS
-from jitgrad.trace.history import history
+from jitgrad.trace.history import Position, history
 from jitgrad.trace.operand import FUNCTIONS
 
 # Both lie between 0 and 1, inside every function's domain, and away from ties and jumps.
@@ -99,7 +99,7 @@ def test_the_cases_reach_every_rule(monkeypatch):
     }
     step = backward._step
     monkeypatch.setattr(backward, "_step", lambda node, *rest: unreached.discard(node.op) or step(node, *rest))
-    monkeypatch.setattr(history, "root", {})
+    monkeypatch.setattr(history, "root", Position())
     for source in UFUNCS + OTHERS:
         jg.value_and_grad(loss_of(source))(A, B)
         derivatives(loss_of(source))[1](A, B)

@@ -58,3 +58,9 @@ def test_the_oldest_entries_go_when_the_cache_is_full(empty_cache, monkeypatch):
     assert sum(entry.stat().st_size for entry in empty_cache.iterdir()) < 12_000
     assert cache.cached("29", bytes) == bytes(1000)
     assert cache.cached("0", bytes) == b""
+
+
+def test_a_tilde_in_the_setting_is_the_home_folder(monkeypatch, tmp_path):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv("JITGRAD_CACHE_DIR", "~/kept")
+    assert cache.folder() == tmp_path / "kept" / "kernels"

@@ -55,3 +55,16 @@ def test_nothing_is_shown_when_redirected_or_quick(monkeypatch, stream, delay):
         jg.jit(np.add, "numpy")(np.ones(2), np.ones(3))
     assert not sys.stderr.getvalue()
     assert "jitgrad progress" not in [x.name for x in threading.enumerate()]
+
+
+def test_an_escape_character_in_a_name_stays_text(monkeypatch):
+    monkeypatch.setattr(sys, "stderr", terminal := Terminal())
+    monkeypatch.setattr(progress, "DELAY", 0)
+
+    def slow(x):
+        sys.stderr.await_text("jitgrad: tracing")
+        return -x
+
+    slow.__name__ = "a\x1b[2Jb"
+    jg.jit(slow, "numpy")(1.0)
+    assert r"tracing a\x1b[2Jb" in terminal.getvalue()

@@ -42,8 +42,9 @@ _LOWERED_LIMITS = {
 @contextlib.contextmanager
 def tuned(backend, name):
     """With "split", small programs also get the threads and the rewrites that are meant for large ones."""
-    if name == "eager":
-        yield
+    if name == "eager":  # a script has too few calls to wait for its path to be recorded
+        with mock.patch("jitgrad.trace.history.VISITS_A_FORK", 0):
+            yield
         return
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.object(backends.load(backend), "TUNING", TUNINGS[name]))

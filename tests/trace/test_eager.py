@@ -3,13 +3,14 @@
 import asyncio
 import gc
 import weakref
+from unittest import mock
 
 import numpy as np
 import pytest
 from oracles import assert_same, normal, raises_here
 
 import jitgrad as jg
-from jitgrad import nn
+from jitgrad import backends, nn
 from jitgrad.graph import node
 from jitgrad.trace import evaluation, history
 
@@ -78,8 +79,16 @@ def by_tape(loss):
     return both
 
 
-def assert_every_call_is_right(differentiate, loss):
-    for call in range(6):
+@pytest.fixture
+def patient(monkeypatch):
+    """A history with a fork at its root, which waits as it does outside the tests."""
+    monkeypatch.setattr(history, "VISITS_A_FORK", 1)
+    history.history.__init__()
+    jg.grad(np.sin)(1.0)
+
+
+def assert_every_call_is_right(differentiate, loss, calls=6):
+    for call in range(calls):
         x, t = abs(normal(3, 3, seed=call)) * np.array([(-1) ** call, 1, 1]), 0.3 + call / 7
         WEIGHT.assign(normal(3, 3, seed=call + 9))
         expected = jg.jit(lambda x, t=t: jg.value_and_grad(loss)(x, t), "numpy")(x)
@@ -88,8 +97,8 @@ def assert_every_call_is_right(differentiate, loss):
 
 @pytest.mark.parametrize("name", PROGRAMS)
 @pytest.mark.parametrize("way", [jg.value_and_grad, by_tape])
-def test_each_call_has_its_own_values(way, name):
-    assert_every_call_is_right(way(PROGRAMS[name]), PROGRAMS[name])
+def test_each_call_has_its_own_values(way, name, patient):
+    assert_every_call_is_right(way(PROGRAMS[name]), PROGRAMS[name], calls=9)
 
 
 @pytest.mark.parametrize("name", ["a layer and a Variable", "a loop", "a solve", "a custom gradient"])
@@ -107,9 +116,9 @@ def test_code_that_is_repeated_runs_natively(monkeypatch, way, name):
 
 
 @pytest.mark.parametrize("name", sorted(PROGRAMS.keys() - {"floats"}))
-def test_a_call_that_repeats_its_steps_makes_no_nodes(name):
+def test_a_call_that_repeats_its_steps_makes_no_nodes(name, patient):
     gradient, x = jg.grad(PROGRAMS[name]), normal(3, 3)
-    for call in range(6):
+    for call in range(8):
         start = node.next_number()
         gradient(x + call / 1000, 0.31 + call / 1000)
     assert node.next_number() - start < 30
@@ -136,11 +145,13 @@ def test_a_view_that_is_replayed_still_shares_its_memory():
         assert_same(jg.grad(loss)(np.ones((2, 2))), np.array([[0.0, 6], [0, 2]]))
 
 
-def test_a_check_that_is_replayed_still_fails_at_its_line():
+@pytest.mark.parametrize("calls", [0, 1, 3])
+def test_a_check_fails_at_its_line_whether_or_not_it_is_replayed(calls, patient):
     def loss(x, index):
-        return x[index].sum()
+        x[np.asarray(index, like=x)]
+        return x.sum()
 
-    for _ in range(3):
+    for _ in range(calls):
         jg.grad(loss)(np.ones(3), np.array([2]))
     with raises_here(IndexError, "index 7 is out of bounds"):
         jg.grad(loss)(np.ones(3), np.array([7]))
@@ -183,7 +194,83 @@ def test_the_history_is_bounded(monkeypatch):
         assert history.history.size < 1000
 
 
-def test_a_pullback_that_is_called_again_and_again_does_not_grow():
+def test_shapes_and_branches_that_never_repeat_are_seldom_recorded(patient):
+    def loss(x, choices):
+        for choice in choices:
+            x = np.sin(x) if choice else np.cos(x)
+        return x.sum()
+
+    for length in range(1, 50):
+        jg.grad(loss)(np.ones(length), [True] * 40)
+    assert history.history.size < 100
+    for choices in np.random.default_rng(0).random((200, 40)) < 0.5:
+        jg.grad(loss)(np.ones(50), choices)
+    assert history.history.size < 50 * history.history.longest
+    assert history.history.size < history.SPARE_NODES / 2
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize(
+    "formula",
+    [
+        lambda x, a, b: np.exp(a * x) / (1 + np.exp(b * x)),
+        lambda x, a, b: np.exp(x / a) / (1 + np.exp(x / b)),
+        lambda x, a, b: np.cos(np.sqrt(a * x * x + b * x * x)),
+    ],
+)
+def test_rewrites_take_floats_as_they_do_in_compiled_code(formula, dtype):
+    for a, b in [(0.3, 0.3), (0.7, 0.7), (0.3, 0.7), (0.9, -0.7), (0.9, 0.9)]:
+        for x in map(dtype, (0, 0.4, 5000)):
+            both = jg.value_and_grad(jg.grad(lambda x, a=a, b=b: formula(x, a, b)))
+            assert_same(both(x), jg.jit(both, "numpy")(x), 1e-3)
+
+
+def repeated(monkeypatch):
+    monkeypatch.setattr(history.history, "root", history.Position())
+    for limit in ("HOT", "HOT_A_NODE"):
+        monkeypatch.setattr(evaluation, limit, 1)
+    gradient, x = jg.grad(lambda x: np.sin(x).sum()), normal(3)
+
+    def call():
+        for _ in range(5):
+            assert_same(gradient(x), np.cos(x))
+
+    return call
+
+
+def test_native_code_is_planned_again_for_another_number_of_threads(monkeypatch):
+    cpu, call, threads, limits = backends.load("cpu"), repeated(monkeypatch), jg.get_num_threads(), []
+    make = cpu.Executable
+    monkeypatch.setattr(cpu, "Executable", lambda *args: limits.append(jg.get_num_threads()) or make(*args))
+    call()
+    try:
+        jg.set_num_threads(threads + 1)
+        call()
+    finally:
+        jg.set_num_threads(threads)
+    assert limits == [threads, threads + 1]
+
+
+@pytest.mark.parametrize("failure", [ImportError, OSError, jg.BackendError])
+def test_repeated_code_stays_in_numpy_if_nothing_can_be_compiled(monkeypatch, failure):
+    monkeypatch.setattr(backends, "load", load := mock.Mock(side_effect=failure))
+    repeated(monkeypatch)()
+    load.assert_called_once()
+
+
+@pytest.mark.parametrize("given", [np.ones(2, np.float16), np.ma.ones(2)])
+def test_a_refusal_of_an_input_that_is_caught_is_raised_at_the_end(given):
+    def loss(x):
+        try:
+            return np.concatenate([x, np.asarray(given, like=x)]).sum()
+        except TypeError:
+            return x.sum()
+
+    with pytest.raises(jg.TraceError):
+        jg.grad(loss)(np.ones(2))
+
+
+def test_a_pullback_that_is_called_again_and_again_does_not_grow(patient):
     pull = jg.vjp(np.sin, np.zeros(3))[1]
     sizes = [(pull(np.full(3, float(i)))[0][0], history.history.size) for i in range(5)]
     assert sizes[2:] == [(i, sizes[1][1]) for i in range(2, 5)]
