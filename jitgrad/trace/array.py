@@ -211,6 +211,5 @@ def check_range(values: Array, low: int, high: int, kind: type[Exception], messa
     elif known.high < high:
         check(least < low, least, kind, message)
     else:
-        check(
-            (least < low) | (most >= high), np.where(least < low, least, most) if values.shape else most, kind, message
-        )
+        farthest: Any = np.where(least < low, least, most) if values.shape else most
+        check((least < low) | (most >= high), farthest, kind, message)

@@ -186,4 +186,5 @@ def difference(a: Node, b: Node) -> int | None:
 def fills_range(x: Node) -> bool:
     """Whether a scalar is all but sure to reach both ends of its range: it follows from the index of this very loop."""
     terms = _affine(x).terms
-    return len(terms) == 1 and terms[0][0].memo.get(bounded) == current().start
+    is_counted = interval(x).magnitude < 2**40  # a loop of unknown length declares a range that it never gets through
+    return is_counted and len(terms) == 1 and terms[0][0].memo.get(bounded) == current().start

@@ -42,7 +42,7 @@ _MONOTONIC: dict[np.ufunc, Callable[..., Any]] = {
     np.negative: operator.neg,
     np.positive: operator.pos,
 }
-_GROWING = {ufunc: ufunc.__name__ for ufunc in (np.add, np.subtract, np.multiply, np.power)}
+_GROWING: dict[np.ufunc, str] = {ufunc: ufunc.__name__ for ufunc in (np.add, np.subtract, np.multiply, np.power)}
 _GROWING[np.left_shift] = "bitwise_left_shift"
 
 
@@ -92,7 +92,7 @@ def _on_floats(ufunc: np.ufunc, operands: tuple[Any, ...], ranges: list[Any]) ->
     return result
 
 
-def _on_ints(ufunc: np.ufunc, operands: tuple[Any, ...], ranges: list[Any]) -> Array:
+def _on_ints(ufunc: np.ufunc, operands: tuple[Any, ...], ranges: list[Any]) -> Any:
     ints = [Array(lift(x, build.INDEX)) for x in operands]
     if ufunc in (np.left_shift, np.right_shift):
         check_range(ints[1], 0, 2**63, ValueError, "negative shift count")

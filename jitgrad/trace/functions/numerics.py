@@ -226,6 +226,6 @@ def isin(element: Any, test_elements: Any, *, invert: bool = False) -> Array:
     return ~found if invert else found
 
 
-FUNCTIONS[np.isposinf], FUNCTIONS[np.isneginf] = lambda x: x == np.inf, lambda x: x == -np.inf
+FUNCTIONS[np.isposinf], FUNCTIONS[np.isneginf] = lambda x: np.equal(x, np.inf), lambda x: np.equal(x, -np.inf)
 FUNCTIONS[np.real], FUNCTIONS[np.imag] = lambda val: asarray(val), lambda val: full(val.shape, 0, val.dtype)
 FUNCTIONS[np.iscomplexobj], FUNCTIONS[np.isrealobj] = lambda x: False, lambda x: True

@@ -11,7 +11,7 @@ from jitgrad.trace.array import Array, as_array, check
 from jitgrad.trace.functions.reductions import floating, mean, std, var
 from jitgrad.trace.functions.shapes import array, axes_of, broadcast_to, concatenate, expand_dims, moveaxis
 from jitgrad.trace.functions.ufuncs import common_dtype, where
-from jitgrad.trace.operand import FUNCTIONS, implements
+from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
 from jitgrad.trace.stable import surrogate
 
 
@@ -92,7 +92,7 @@ def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdi
 
 @implements(np.percentile)
 def percentile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Array:
-    fraction = q / 100 if isinstance(q, int | float) else as_array(q) / 100
+    fraction = q / 100 if isinstance(q, int | float) or is_weak(q) else as_array(q) / 100
     return quantile(a, fraction, axis, method=method, keepdims=keepdims)
 
 

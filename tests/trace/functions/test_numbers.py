@@ -155,6 +155,7 @@ def test_promotion_is_that_of_python_numbers(dtype, value):
         y[0] = i
         results = [x + i, i * x, x / i, x < 100 * i, -i < x, np.where(x > 1, x, i), np.maximum(x, i), x ** (i + 0), y]
         results += [np.clip(x, 0, i), np.full_like(x, i), np.stack([x[0], i]), x * (i / 2), x * np.add(i, 1)]
+        results += [~np.isposinf(i), np.percentile(x.astype(np.float32), i + 0)]
         return [*results, x * np.sum(i), x * np.abs(i), x * np.less(i, 2), x * np.where(i, i, 2), x * np.squeeze(i)]
 
     x = np.arange(4).astype(dtype)
