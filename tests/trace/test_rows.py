@@ -59,7 +59,7 @@ def test_gradients_reach_the_rows(arranged, join):
         return np.sum(np.sin(result) * normal(*result.shape))
 
     a, b = normal(5, 2), normal(5, 2, seed=1)
-    for _ in range(2):  # the second is replayed
+    for _ in range(3):  # the last is replayed
         assert_same(jg.grad(loss, argnums=(0, 1))(a, b), finite_differences(loss, a, b), 1e-6)
 
 

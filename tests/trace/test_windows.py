@@ -74,7 +74,7 @@ def test_random_views_read_and_write_as_in_numpy(seed):
         def function(x, source=source):
             return looped(statements(source), x, declared=seed % 2)
 
-        for run in [jg.jit(function, backend="numpy"), *[eagerly(function)] * 2]:
+        for run in [jg.jit(function, backend="numpy"), *[eagerly(function)] * 3]:
             assert_same(run(x), function(x), label=source)
 
 

@@ -186,6 +186,7 @@ def test_eager_code_does_not_replay_what_followed_from_another_range():
     def function(x, n):
         return jg.scan(lambda total, i: (total + x[weak(i, 0, n - 1)], None), 0.0, np.array([0, n - 1]))[0]
 
-    assert jg.grad(function)(np.ones(3), 3).tolist() == [1, 0, 1]
+    for _ in range(4):
+        assert jg.grad(function)(np.ones(3), 3).tolist() == [1, 0, 1]
     with pytest.raises(IndexError):
         jg.grad(function)(np.ones(3), 4)
