@@ -7,6 +7,7 @@ does, so a list of losses holds numbers only. `gradient` gives the arrays their 
 
 import functools
 import math
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
@@ -18,6 +19,7 @@ from jitgrad.autodiff.linear import filled
 from jitgrad.autodiff.transforms import as_sources, require_floating, scalar_loss, source_gradients
 from jitgrad.errors import Line, Refusals, TraceError, error
 from jitgrad.errors.tracebacks import trimmed
+from jitgrad.follow.blocks import Block
 from jitgrad.graph.node import Node, describe, new_node
 from jitgrad.graph.sizes import Shape
 from jitgrad.trace.array import Array, lift
@@ -152,9 +154,13 @@ class GradientTape:
         self._start = now() if self._start < 0 else self._start
         current().watchers.append(self._reads)
         self._block, self._end = block, math.inf
+        self._followed = Block(sys._getframe(1))
         return self
 
-    def __exit__(self, *failure: Any) -> None:
+    def __exit__(self, kind: Any = None, failure: BaseException | None = None, traceback: Any = None) -> bool:
+        return vars(self).pop("_followed").end(failure, self._close)
+
+    def _close(self, failure: BaseException | None) -> None:
         assert self._block is not None
         block, scope, self._block = self._block, self._scope, None
         if scope is None or active.scope is not scope:
@@ -165,10 +171,10 @@ class GradientTape:
         self._end = now()
         scope.watchers[:] = [reads for reads in scope.watchers if reads is not self._reads]
         try:
-            block.__exit__(*failure)
+            block.__exit__(failure and type(failure), failure, None)
         finally:
             self._release()
-        if active.nans and isinstance(scope.trace, _TapeTrace) and active.scope is None and not any(failure):
+        if active.nans and isinstance(scope.trace, _TapeTrace) and active.scope is None and failure is None:
             active.nans.check_tape(scope, [node for _, node, *_ in scope.trace.suspended])
 
     def _joined(self, rewinding: bool = False) -> AbstractContextManager[None]:

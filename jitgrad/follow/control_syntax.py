@@ -41,15 +41,15 @@ def _exits(node: ast.AST, in_loop: bool = False) -> Iterator[ast.AST]:
             yield from _exits(child, in_loop or id(child) in body)
 
 
-def _may_exit(*statements: ast.stmt) -> bool:
+def may_exit(*statements: ast.stmt) -> bool:
     return any(next(_exits(x), None) for x in statements)
 
 
 def _only_raises(block: list[ast.stmt]) -> bool:
-    return bool(block) and isinstance(block[-1], ast.Raise) and not _may_exit(*block)
+    return bool(block) and isinstance(block[-1], ast.Raise) and not may_exit(*block)
 
 
-def _is_reflective(node: ast.AST) -> bool:
+def is_reflective(node: ast.AST) -> bool:
     if isinstance(node, ast.Call) and getattr(node.func, "id", "") in ("vars", "dir"):
         return not node.args
     return getattr(node, "id", getattr(node, "attr", None)) in _REFLECTIVE
@@ -76,12 +76,12 @@ class ControlRewriter(Rewriter):
     def __init__(self, source: Source, code: CodeType) -> None:
         super().__init__(source, code)
         self._file, self._numbers = code.co_filename, itertools.count()
-        self._may_bind = not any(map(_is_reflective, self.nodes))  # variables of its own
+        self._may_bind = not any(map(is_reflective, self.nodes))  # variables of its own
         suspends = isinstance(source.definition, ast.AsyncFunctionDef) or any(
             isinstance(x, _SUSPENDING) for x in self.nodes
         )
         cleanups = [y for x in self.nodes for y in getattr(x, "finalbody", ())]
-        is_odd = _may_exit(*cleanups) or any(isinstance(x, ast.TryStar) for x in self.nodes)
+        is_odd = may_exit(*cleanups) or any(isinstance(x, ast.TryStar) for x in self.nodes)
         has_control = any(isinstance(x, ast.If | ast.For | ast.While) for x in self.nodes)
         self._has_frame = has_control and self._may_bind and not suspends and not is_odd
 
@@ -126,7 +126,7 @@ class ControlRewriter(Rewriter):
         if not self._has_frame:
             return super().block(statements)
         for i, statement in enumerate(statements[:-1]):
-            if _may_exit(statement):
+            if may_exit(statement):
                 return [*super().block(statements[: i + 1]), *self._unless_left(statements[i + 1 :])]
         return super().block(statements)
 
@@ -297,7 +297,7 @@ class ControlRewriter(Rewriter):
 
     def visit_Try(self, node: ast.Try) -> ast.stmt:
         checks = [self._check_catch(node, handler) for handler in node.handlers]
-        has_frame, is_guarded = self._has_frame, self._has_frame and node.orelse and _may_exit(*node.body)
+        has_frame, is_guarded = self._has_frame, self._has_frame and node.orelse and may_exit(*node.body)
         node.body, node.handlers = self.block(node.body), list(map(self.visit, node.handlers))
         node.orelse = self._unless_left(node.orelse) if is_guarded else self.block(node.orelse)
         self._has_frame = False  # a cleanup runs whatever the exit code is

@@ -43,7 +43,7 @@ def _stored(*roots: ast.AST) -> set[str]:
     return {x.id for x in own_nodes(*roots) if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)}
 
 
-def _bound(*roots: ast.AST) -> set[str]:
+def bound_names(*roots: ast.AST) -> set[str]:
     """The names that statements bind."""
     nodes, names = list(own_nodes(*roots)), set()
     targets = {id(y) for x in nodes if isinstance(x, ast.comprehension) for y in ast.walk(x.target)}
@@ -105,7 +105,7 @@ class Rewriter(ast.NodeTransformer):
         self.nodes = list(own_nodes(*roots))
         self.class_name, self.free = source.class_name.lstrip("_"), set(code.co_freevars)
         self.declared = {name for x in self.nodes if isinstance(x, ast.Global | ast.Nonlocal) for name in x.names}
-        self.assigned = _bound(*roots) - self.declared
+        self.assigned = bound_names(*roots) - self.declared
         parameters = {x.arg for x in ast.iter_child_nodes(source.definition.args) if isinstance(x, ast.arg)}
         self.locals = self.assigned | parameters
 

@@ -51,15 +51,19 @@ class _Followed(dict[type, bool]):
 is_followed_class = _Followed().__getitem__  # whether it, or a class that it derives from, is not a library's
 
 
-def _linked(code: CodeType) -> CodeType:
+def linked(code: CodeType) -> CodeType:
     """The hooks are a constant of the code, so the user's module gains no name."""
     constants = [
-        _linked(x) if type(x) is CodeType else _hooks[0] if type(x) is str and x == HOOKS else x for x in code.co_consts
+        linked(x) if type(x) is CodeType else _hooks[0] if type(x) is str and x == HOOKS else x for x in code.co_consts
     ]
     return code.replace(co_consts=tuple(constants))
 
 
-class _Key:
+def is_twin(code: CodeType) -> bool:
+    return any(x is _hooks[0] for x in code.co_consts)
+
+
+class Identity:
     """A code object by its identity, since equal ones may be of different files."""
 
     def __init__(self, code: CodeType, space: dict[str, Any]) -> None:
@@ -73,16 +77,16 @@ class _Key:
 
 
 @functools.lru_cache(maxsize=_MOST_KEPT)
-def _twin_code(key: _Key) -> CodeType | None:
+def _twin_code(key: Identity) -> CodeType | None:
     code, space, key.space = key.code, key.space, {}
     if (source := source_of(code, space)) is None:
         return None
-    return _linked(source.compiled(code, ControlRewriter(source, code).body()))
+    return linked(source.compiled(code, ControlRewriter(source, code).body()))
 
 
 def twin(function: FunctionType) -> FunctionType | None:
     """None if the function has no source."""
-    code = _twin_code(_Key(function.__code__, function.__globals__))
+    code = _twin_code(Identity(function.__code__, function.__globals__))
     if code is None:
         return None
     closure = function.__closure__

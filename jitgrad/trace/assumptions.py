@@ -16,7 +16,7 @@ import numpy as np
 
 from jitgrad.errors import Line, TraceError, error, in_library, user_line
 from jitgrad.graph import build
-from jitgrad.graph.evaluate import Plan, computed, needed
+from jitgrad.graph.evaluate import Plan, needed
 from jitgrad.graph.node import Failure, Node, ancestors
 from jitgrad.trace.scope import Scope, current
 
@@ -114,13 +114,12 @@ def value_of(node: Node, may_vary: bool) -> np.ndarray | None:
             raise Retrace(scope.site)
         if scope or not may_vary:
             return None
-    nodes = needed([node], trace.known)[0]
-    for x in nodes:
+    for x in needed([node], trace.known)[0]:
         if x.op in ("argument", "variable"):
             trace.known[x] = trace.guess.argument(x) if x.op == "argument" else x.attributes["variable"]._storage.read()
-    nodes = [x for x in nodes if x not in trace.known]
-    Plan(nodes, nodes).run(trace.known, set(nodes))
-    return np.asarray(trace.known[computed(node)])
+    plan = Plan([node, *needed([node], trace.known)[0]], trace.known)
+    trace.known.update(zip(plan.outputs, plan.run(*map(trace.known.__getitem__, plan.inputs))))
+    return np.asarray(trace.known[node])
 
 
 def pinned(node: Node, may_vary: bool) -> np.ndarray | None:
