@@ -11,6 +11,7 @@ from jitgrad.follow import access, lists
 from jitgrad.follow.calls import callee, used
 from jitgrad.trace.array import Array
 from jitgrad.trace.assumptions import Site
+from jitgrad.trace.journal import made
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active
 
@@ -102,7 +103,7 @@ class _Enumerated(Sequence):
         self.length = self.parts[0].length
 
     def plain(self) -> Any:
-        return enumerate(self.parts[0], self.source)
+        return made(enumerate(self.parts[0], self.source))
 
     def at(self, position: Array, site: Site) -> Any:
         return self.source + position, self.parts[0].at(position, site)
@@ -116,7 +117,7 @@ class _Zipped(Sequence):
             self.length = min(lengths)
 
     def plain(self) -> Any:
-        return zip(*self.parts, strict=self.source)
+        return made(zip(*self.parts, strict=self.source))
 
     def at(self, position: Array, site: Site) -> Any:
         return tuple([x.at(position, site) for x in self.parts])
@@ -129,7 +130,7 @@ class _Reversed(Sequence):
 
     def plain(self) -> Any:
         if isinstance(part := self.parts[0], _Rows):
-            return (access.item(part.source, i) for i in reversed(range(part.length)))
+            return made(access.item(part.source, i) for i in reversed(range(part.length)))
         return callee(reversed)(part.plain())
 
     def at(self, position: Array, site: Site) -> Any:
