@@ -20,9 +20,11 @@ from jitgrad.autodiff.transforms import as_sources, require_floating, scalar_los
 from jitgrad.errors import Line, Refusals, TraceError, error
 from jitgrad.errors.tracebacks import trimmed
 from jitgrad.follow.blocks import Block
+from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe, new_node
 from jitgrad.graph.sizes import Shape
 from jitgrad.trace.array import Array, lift
+from jitgrad.trace.assumptions import EVERYWHERE, give_up
 from jitgrad.trace.eager import EagerTrace, settled
 from jitgrad.trace.holder import with_parameters
 from jitgrad.trace.inputs import flatten, subscripts
@@ -121,7 +123,15 @@ def _gradients(
             if node is not None:
                 require_floating(leaves[i], name)
             raise error(ValueError, advice.format(f"{name} ({_described(leaves[i])})"))
+    if current().trace.rolled and any(_is_from_control(x) for x in nodes if isinstance(x, Node)):
+        give_up(EVERYWHERE, "a value from inside a loop or branch on traced values has no gradient of its own")
     return structure.unflatten(map(Array, filled(source_gradients(y, seed, nodes, reads, oldest), nodes)))
+
+
+def _is_from_control(node: Node) -> bool:
+    """Whether a value has come out of a loop or branch, inside which its uses are not uses of this node."""
+    source = build.viewed(node)
+    return source.op == "item" and source.inputs[0].primitive.control
 
 
 def _described(x: Any) -> str:

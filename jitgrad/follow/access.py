@@ -87,6 +87,8 @@ def store_item(owner: Any, key: Any, *value: Any) -> None:
     function: Any = operator.setitem if value else operator.delitem
     if method := special(owner, "__setitem__" if value else "__delitem__"):
         method(key, *value)
+    elif type(owner) is list and value and lists.store(owner, key, *value):
+        return
     elif isinstance(owner, CONTAINERS):
         note(Contents(used(owner, deeply=False)))
         function(owner, key, *value)

@@ -10,6 +10,7 @@ from jitgrad.errors import TraceError, error, user_line
 from jitgrad.follow.constructs import Construct
 from jitgrad.follow.exits import GOING, ONLY, RESULT, RETURN, Variables, has_code
 from jitgrad.follow.links import link
+from jitgrad.follow.lists import Maybe
 from jitgrad.follow.operators import truth
 from jitgrad.follow.snapshots import Leaf, Snapshot, Type
 from jitgrad.graph import build
@@ -17,7 +18,7 @@ from jitgrad.graph.node import Failure, Node
 from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, lift, require
 from jitgrad.trace.assumptions import Site, assume, can_retrace, give_up, is_plain, may_be_caught
-from jitgrad.trace.journal import MISSING, Cell, Place, changes, made, undo
+from jitgrad.trace.journal import MISSING, Cell, Place, changes, is_unchanged, made, undo
 from jitgrad.trace.mutation import memory_of
 from jitgrad.trace.scope import Scope
 
@@ -59,6 +60,12 @@ class _Merge(NamedTuple):
     def nodes(self, side: int) -> list[Node]:
         snapshot = self.snapshots[side]
         return [snapshot.leaves[i].node_as(kind) if snapshot else kind.filler() for i, kind in self.types.items()]
+
+
+def _alone(place: Place, snapshot: Snapshot, side: int) -> _Merge:
+    """For a value that only counts if one side is taken."""
+    types = {i: leaf.type for i, leaf in enumerate(snapshot.leaves) if leaf.is_inner and leaf.type}
+    return _Merge(place, [None, snapshot] if side else [snapshot, None], types)
 
 
 def _types(a: Snapshot, b: Snapshot) -> dict[int, Type] | None:
@@ -134,19 +141,35 @@ class Fork(Construct):
                 is_skipped = is_unbound and GOING not in side.codes and not self.variables.catches
                 is_unread = side.codes == ONLY[RETURN] or (is_skipped and name not in self.variables.hidden)
             if is_unread:
-                types = {j: leaf.type for j, leaf in enumerate(other.leaves) if leaf.is_inner and leaf.type}
-                return _Merge(place, [None, other] if i == 0 else [other, None], types)
+                return _alone(place, other, 1 - i)
         if name == RESULT:
             self._fail(place)
         self.trace.unbound[name] = self.site
         return None
 
+    def _appended_by_one(self, place: Place) -> tuple[int, int] | None:
+        """The side that alone has appended to a list, in a rolled loop, and the length that the list had."""
+        sides = [i for i, side in enumerate(self._sides) if place.key in side.changes]
+        loop = next((x for x in reversed(self.trace.constructs) if not isinstance(x, Fork)), None)
+        if type(place.owner) is not list or len(sides) > 1 or loop is None or not self._can_retrace:
+            return None
+        before, after = place.owner, self._sides[sides[0]].changes[place.key][1]
+        inside = self.trace.constructs[self.trace.constructs.index(loop) :]
+        is_appended = len(after) > len(before) and is_unchanged(place, before, after[: len(before)])
+        return (sides[0], len(before)) if is_appended and all(place.is_older_than(x.scope) for x in inside) else None
+
     def join(self, value: Any = None) -> Any:
         self._end(value)
         places = {key: place for side in self._sides for key, (place, _) in side.changes.items()}
         names = {cell.key: name for name, cell in self.variables.cells.items()} if self.variables else {}
+        uneven = {key: found for key, place in places.items() if (found := self._appended_by_one(place))}
         first, second = (self._snapshots(side, places) for side in self._sides)
-        plans = {key: self._planned(place, [first[key], second[key]], names.get(key)) for key, place in places.items()}
+        plans = {
+            key: _alone(place, (first, second)[uneven[key][0]][key], uneven[key][0])
+            if key in uneven
+            else self._planned(place, [first[key], second[key]], names.get(key))
+            for key, place in places.items()
+        }
         merges = [x for x in plans.values() if x]
         traces = [
             bodies.Traced(x.scope, [y for merge in merges for y in merge.nodes(i)]) for i, x in enumerate(self._sides)
@@ -156,6 +179,9 @@ class Fork(Construct):
         holders: dict[int, Any] = {}
         for merge in merges:
             merge.place.set(self._merged(merge, results, holders))
+        for key, (side, length) in uneven.items():
+            items, taken = places[key].owner, build.elementwise("invert", self._test) if side else self._test
+            items[length:] = [Maybe(Array(taken, weak=True), x) for x in items[length:]]
         for key in places.keys() - {x.place.key for x in merges}:
             places[key].set(MISSING)
         if self.variables:

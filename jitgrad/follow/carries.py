@@ -6,14 +6,14 @@ from types import CellType
 from typing import Any, NoReturn
 
 from jitgrad.follow.links import freeze
-from jitgrad.follow.lists import Earlier
+from jitgrad.follow.lists import Earlier, Maybe
 from jitgrad.follow.snapshots import Leaf, Snapshot, Type
 from jitgrad.graph import build
 from jitgrad.graph.body import substituted
 from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.trace.array import Array, lift
-from jitgrad.trace.assumptions import Site, assume, give_up
+from jitgrad.trace.assumptions import Site, assume, give_up, pinned
 from jitgrad.trace.journal import MISSING, Cell, Place, made
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.rows import rows
@@ -81,8 +81,19 @@ class Carry:
         return new, list(map(made, containers))
 
 
+def _flags(item: Any) -> list[Any]:
+    return [item.is_there, *_flags(item.item)] if type(item) is Maybe else []
+
+
+def _present(item: Any) -> list[Any]:
+    return [item] if type(item) is not Maybe else _present(item.item) if item.is_there else []
+
+
 class Growth:
-    """A list that each step appends the same number of items to. The last few are carried, if the body reads them."""
+    """A list that each step appends to. The last few items are carried, if the body reads them.
+
+    If some steps append more than others, the trace is specialised on which do.
+    """
 
     def __init__(self, items: list[Any], site: Site) -> None:
         self.items, self.site, self.before = items, site, list(items)
@@ -102,6 +113,8 @@ class Growth:
 
     def length(self) -> Any:
         assert self.added
+        if self.is_conditional:
+            self._refuse()
         return len(self.before) + len(self.items) - len(self._kept) + len(self.added.value) * self._steps
 
     def _from_end(self, key: Any) -> int:
@@ -115,7 +128,14 @@ class Growth:
         assume(build.elementwise("not_equal", offset, build.constant(found, build.INDEX)), self.site)
         return found
 
+    @property
+    def is_conditional(self) -> bool:
+        """Whether a step may or may not append an item."""
+        return self.added is not None and any(type(x) is Maybe for x in self.added.value)
+
     def item(self, key: Any) -> Any:
+        if self.is_conditional:
+            self._refuse()
         if type(key) is slice:
             if key.stop is not None or key.step is not None or type(key.start) is not int or key.start >= 0:
                 self._refuse()
@@ -141,6 +161,8 @@ class Growth:
         if len(self.items) < len(kept) or not all(map(operator.is_, self.items, kept)):
             self._refuse()
         if size := len(self.tail.get()):
+            if any(type(x) is Maybe for x in self.items):
+                self._refuse()
             self.tail.set(tuple(self.items[-size:]))
         return tuple(self.items[len(kept) :])
 
@@ -156,13 +178,20 @@ class Growth:
 
     def finish(self, results: Iterator[Node], steps: int) -> None:
         assert self.added
+        flags = {id(x) for item in self.added.value for x in _flags(item)}
         columns = [[x.value] * steps for x in self.added.leaves]
         for i, leaf in self.stacked().items():
             assert leaf.type
-            columns[i] = rows(next(results), leaf.type.weak)
+            node = next(results)
+            if id(leaf.value) in flags:
+                if (values := pinned(node, may_vary=True)) is None:
+                    self._refuse()
+                columns[i] = values.tolist()
+                continue
+            columns[i] = rows(node, leaf.type.weak)
             for row in columns[i] if leaf.owner is not None and not leaf.is_own else ():
                 row.shared = True  # in Python it is a view of another array
         added: Any = zip(*columns) if columns else [()] * steps
         if any(self.added.structure[2]):
             added = (self.added.rebuilt(leaves)[0] for leaves in added)
-        self.items[:] = self.before + [x for step in added for x in step]
+        self.items[:] = self.before + [y for step in added for x in step for y in _present(x)]

@@ -21,7 +21,7 @@ from typing import Any
 
 from jitgrad.follow.exits import BREAK, CONTINUE, FINISHED, RETURN
 from jitgrad.follow.sources import Source
-from jitgrad.follow.syntax import Comprehension, Rewriter, at, deferred, hook, method, own_nodes
+from jitgrad.follow.syntax import Comprehension, Rewriter, at, deferred, hook, method, own_nodes, stored_names
 
 _FRAME = "<frame>"  # these names cannot be the user's
 _REFLECTIVE = frozenset({"locals", "eval", "exec", "_getframe", "currentframe"})  # which would see them
@@ -270,25 +270,37 @@ class ControlRewriter(Rewriter):
         steps = hook(node, "steps", site, _load(_FRAME), bool(node.orelse))
         return self._loop(node, ast.Name(self._temporary(), ast.Store()), steps, body)
 
-    def visit_ListComp(self, node: Comprehension, is_consumed: bool = False) -> ast.expr:
-        first, *others = node.generators
-        rolls = isinstance(node, ast.ListComp) or is_consumed
-        if others or first.ifs or first.is_async or not (rolls and self._may_bind and _is_simple(node)):
+    def visit_ListComp(self, node: Comprehension, consumer: ast.expr | None = None) -> ast.expr:
+        """Its loops hand each item to a collector, so that they can roll. `consumer` is called on the result."""
+        rolls = isinstance(node, ast.ListComp) or consumer is not None
+        if any(x.is_async for x in node.generators) or not (rolls and self._may_bind and _is_simple(node)):
             return super().visit_ListComp(node)
         assert isinstance(node, ast.ListComp | ast.GeneratorExp)
-        name, iterable, first.iter = self._temporary(), self._sequence(first.iter), ast.Constant(None)
-        super().visit_ListComp(node)
-        node.elt, first.iter = method(node.elt, _load(name), "append", node.elt), at(node, _load(name))
-        collector = at(node, _bind(name, hook(node, "Collector", self._site(node), iterable)))
-        return hook(node, "collected", collector, node)
+        name, (first, *others), outer = self._temporary(), node.generators, self.locals
+        name_of_sum = self.visit(copy.copy(consumer)) if getattr(consumer, "id", None) == "sum" else None
+        collector = hook(node, "Collector", self._site(node), self._sequence(first.iter), name_of_sum)
+        first.iter, self.locals = at(node, _load(name)), outer | stored_names(*(x.target for x in node.generators))
+        self._may_bind = False  # Python allows no `:=` in the head of a comprehension's loop
+        for x in others:
+            x.iter = method(x.iter, _load(name), "inner", self._site(x.iter), self._sequence(x.iter))
+        self._may_bind = True
+        last, item = node.generators[-1], method(node.elt, _load(name), "append", self.visit(node.elt))
+        for test in reversed(last.ifs):
+            item = self._chosen(test, self._temporary(), self._test(test), item, ast.Constant(None))
+        for x in node.generators:
+            x.target, x.ifs = self.visit(x.target), [] if x is last else list(map(self._test, x.ifs))
+        node.elt, self.locals = item, outer
+        return hook(node, "collected", at(node, _bind(name, collector)), node)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
-        name = getattr(node.func, "id", getattr(node.func, "attr", None))
-        if not (name in _CONSUMERS and node.args and isinstance(generator := node.args[0], ast.GeneratorExp)):
+        name, consumer = getattr(node.func, "id", getattr(node.func, "attr", None)), node.func
+        if not (
+            name in _CONSUMERS and node.args and isinstance(items := node.args[0], ast.GeneratorExp | ast.ListComp)
+        ):
             return super().visit_Call(node)
         node.args[0] = ast.Constant(None)
         super().visit_Call(node)
-        node.args[0] = self.visit_ListComp(generator, is_consumed=True)
+        node.args[0] = self.visit_ListComp(items, consumer)
         return node
 
     def _check_catch(self, node: Any, place: ast.AST) -> ast.stmt:

@@ -1,18 +1,32 @@
-"""Python lists in rolled loops: those that a traced position indexes, and those that the loop appends to."""
+"""Python lists in rolled loops: those that a traced position reads or writes, and those that a loop appends to."""
 
-from typing import Any, NoReturn
+import itertools
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from jitgrad.follow.links import freeze
-from jitgrad.follow.snapshots import Snapshot, Type
+from jitgrad.follow.snapshots import Leaf, Snapshot, Type
+from jitgrad.graph import build
+from jitgrad.graph.node import Node
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import Site, give_up
+from jitgrad.trace.journal import Contents, made
+from jitgrad.trace.mutation import memory_of
 from jitgrad.trace.operand import Operand
-from jitgrad.trace.scope import active, current
+from jitgrad.trace.rows import rows
+from jitgrad.trace.scope import Scope, active, current
 
 # Stacking copies the items at every call, which is only worth it for many, or for small ones.
 _MANY, _SMALL = 64, 64
+
+
+def _stacked(column: list[Leaf], kind: Type) -> Node:
+    pieces = [
+        lift(np.array([x.value for x in run], kind.dtype) if is_plain else [Array(x.node_as(kind)) for x in run])
+        for is_plain, run in itertools.groupby(column, lambda x: x.node is None)
+    ]
+    return build.concatenate(pieces, 0) if pieces[1:] else pieces[0]
 
 
 class Columns:
@@ -40,17 +54,18 @@ class Columns:
     def __bool__(self) -> bool:
         return self._types is not None
 
+    @property
+    def kind(self) -> Type | None:
+        """That of every item, if each is one number or array."""
+        return self._types.get(0) if self._types and self._rows[0].structure is None else None
+
     def at(self, position: Any, site: Site) -> Any:
         """A copy of an item, which cannot be changed."""
         assert self._types is not None
         leaves = [x.value for x in self._rows[0].leaves]
         for i, kind in self._types.items():
             column = [row.leaves[i] for row in self._rows]
-            if all(x.node is None for x in column):
-                whole = Array(lift(np.array([x.value for x in column], kind.dtype)))
-            else:
-                whole = np.stack([Array(x.node_as(kind)) for x in column])  # type: ignore[assignment]
-            leaves[i] = Array(lift(whole[position]), kind.weak, shared=True)
+            leaves[i] = Array(lift(Array(_stacked(column, kind))[position]), kind.weak, shared=True)
             for owner in {id(x.owner): x.owner for x in column if x.owner is not None}.values():
                 freeze(owner, site)
         value, containers = self._rows[0].rebuilt(leaves)
@@ -69,6 +84,73 @@ class Earlier:
         give_up(self.site, "a list that a loop on traced values appends to can only be indexed from its end")
 
     __getattr__ = __array__ = __bool__ = __eq__ = __float__ = __iter__ = __len__ = __repr__ = __hash__ = _refuse
+
+
+class Maybe(NamedTuple):
+    """An item that only one side of a branch has appended, in a rolled loop."""
+
+    is_there: Any
+    item: Any
+
+
+class Buffer:
+    """A list of numbers, or of arrays that are alike, that a rolled loop writes by a traced position.
+
+    Until the loop ends an array stands for it, and the list itself is not used.
+    """
+
+    def __init__(self, items: list[Any], kind: Type, loop: Scope) -> None:
+        self.items, self.site, self._kind = items, loop.site, kind
+        leaves = [Snapshot(x, loop).leaves[0] for x in items]
+        self._whole = Array(_stacked(leaves, kind))
+        self._whole.scope, memory_of(self._whole).born = loop.parent or loop, (loop.parent or loop).start
+        for leaf in leaves:
+            self._keep(leaf)
+
+    def _keep(self, leaf: Leaf) -> None:
+        """The list has a copy of an array, where in Python it has the array."""
+        if leaf.owner is not None:
+            freeze(leaf.owner, self.site)
+
+    def _refuse(self) -> NoReturn:
+        give_up(self.site, "a list that a loop on traced values writes to must keep one type of item")
+
+    def length(self) -> int:
+        return len(self.items)
+
+    def item(self, key: Any) -> Any:
+        if type(key) is slice:
+            return made([self.item(i) for i in range(len(self.items))[key]])
+        return Array(lift(self._whole[key]), self._kind.weak, shared=True)
+
+    def store(self, key: Any, value: Any) -> None:
+        snapshot = Snapshot(value, current())
+        if type(key) is slice or snapshot.structure or self._kind.joined(snapshot.leaves[0].type) != self._kind:
+            self._refuse()
+        self._keep(snapshot.leaves[0])
+        self._whole[key] = value
+
+    def finish(self) -> None:
+        Contents(self.items).write(rows(lift(self._whole), self._kind.weak))
+
+
+def store(items: list[Any], key: Any, value: Any) -> bool:
+    """`items[key] = value` in a rolled loop. Returns False if a plain store is right."""
+    scope = active.scope
+    if scope is None or not scope.trace.constructs:
+        return False
+    if id(items) not in scope.trace.growing and isinstance(key, Operand) and not key.shape:
+        place, older = Contents(items), list[Any]()
+        for construct in reversed(scope.trace.constructs):
+            if not place.is_older_than(construct.scope):
+                break
+            older += [construct] if hasattr(construct, "buffers") else []
+        columns = Columns([*items, value])
+        if older and columns.kind and place.key not in older[-1].scope.journal:
+            scope.trace.growing[id(items)] = older[-1].buffers[id(items)] = Buffer(items, columns.kind, older[-1].scope)
+    if is_buffer := isinstance(found := scope.trace.growing.get(id(items)), Buffer):
+        found.store(key, value)
+    return is_buffer
 
 
 def item(items: Any, key: Any) -> Any:

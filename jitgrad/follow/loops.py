@@ -3,22 +3,22 @@
 import itertools
 import sys
 from collections.abc import Iterable, Iterator
-from types import FrameType
+from types import CellType, FrameType
 from typing import Any
 
 from jitgrad.follow.access import iterated
 from jitgrad.follow.exits import BREAK, BROKEN, CONTINUE, FINISHED, GOING, ONLY, Variables, has_code
+from jitgrad.follow.operators import BINARY
 from jitgrad.follow.rolling import Rolled
 from jitgrad.follow.sequences import Sequence, sequence
 from jitgrad.trace.array import Array
 from jitgrad.trace.assumptions import Site, is_plain
-from jitgrad.trace.journal import Contents, made, note
+from jitgrad.trace.journal import Cell, Contents, made, note
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active
 
 # A short loop is faster unrolled, where its steps fuse. These bound the operations that it may be unrolled into.
 FEWEST_STEPS, FEWEST_OPERATIONS = 8, 300
-MOST_UNCOUNTED_OPERATIONS = 2000  # for a `while` with a plain test, whose number of steps is not known
 
 _ENDLESS: Any = object()
 
@@ -26,7 +26,7 @@ _ENDLESS: Any = object()
 def _is_worth_rolling(items: Sequence | None, taken: int, last: int, total: int) -> bool:
     """`last` and `total` count the operations of the last step, and of all those taken."""
     if items is None:
-        return taken >= FEWEST_STEPS and last > 0 and total > MOST_UNCOUNTED_OPERATIONS
+        return taken >= FEWEST_STEPS and last > 0 and total > FEWEST_OPERATIONS
     return items.length - taken >= FEWEST_STEPS and (items.length - taken) * last > FEWEST_OPERATIONS
 
 
@@ -94,29 +94,42 @@ def steps(site: Site, variables: Variables, has_else: bool, iterable: Any = _END
 
 
 class Collector:
-    """The loop of a comprehension, and the list of its items."""
+    """The loops of a comprehension, and its items. If `consumer` is the builtin `sum`, traced items are added up."""
 
-    def __init__(self, site: Site, iterable: Any) -> None:
+    def __init__(self, site: Site, iterable: Any, consumer: Any) -> None:
         self.items: list[Any] = made([])
-        self.scope = active.scope
-        self._steps = _started(site, None, sys._getframe(1), iterable)
+        self.scope, self._frame = active.scope, sys._getframe(1)
+        self.total = Cell(made(CellType(0)))
+        self._adds = consumer is sum and self.scope is not None and not self.scope.eager
+        self._steps = self.inner(site, iterable)
 
     def __iter__(self) -> Iterator[Any]:
         return self._steps
 
+    def inner(self, site: Site, iterable: Any) -> Iterator[Any]:
+        return _started(site, None, self._frame, iterable)
+
     def append(self, item: Any) -> None:
-        if active.scope is not self.scope:
+        if self._adds and (isinstance(item, Operand) or active.scope is not self.scope):
+            self.total.write(BINARY["add"](self.total.get(), item))
+        else:
             note(Contents(self.items))
-        self.items.append(item)
+            self.items.append(item)
+
+    def rest(self) -> list[Any]:
+        self._frame = None  # type: ignore[assignment]
+        total = self.total.get()
+        return self.items if type(total) is int and not total else [*self.items, total]
 
 
 def _as_they_come(collector: Collector, steps: Iterable[None]) -> Iterator[Any]:
     for _ in steps:
         if active.scope is collector.scope or not (active.scope and active.scope.site):
-            yield collector.items.pop()
-    yield from collector.items
+            items, collector.items[:] = collector.items[:], []
+            yield from items
+    yield from collector.rest()
 
 
 def collected(collector: Collector, steps: Iterable[None]) -> Any:
     """The value of a comprehension, given the list or the generator that has run its steps."""
-    return collector.items if type(steps) is list else made(_as_they_come(collector, steps))
+    return collector.rest() if type(steps) is list else made(_as_they_come(collector, steps))

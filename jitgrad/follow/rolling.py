@@ -12,20 +12,21 @@ from jitgrad.follow.carries import Carry, Growth
 from jitgrad.follow.constructs import Construct
 from jitgrad.follow.exits import CODE, CONTINUE, GOING, ONLY, RESULT, Variables, has_code
 from jitgrad.follow.links import freeze, link, spoil
+from jitgrad.follow.lists import Buffer
 from jitgrad.follow.sequences import Sequence
 from jitgrad.follow.snapshots import Leaf, Snapshot
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, lift
-from jitgrad.trace.assumptions import Site, give_up
+from jitgrad.trace.assumptions import Site, assume, give_up, value_of
 from jitgrad.trace.integers import bounded, interval
 from jitgrad.trace.journal import MISSING, Contents, Place, changes
 from jitgrad.trace.mutation import Elements, memory_of
+from jitgrad.trace.scope import active, setting
 
 _MOST_ATTEMPTS = 12  # a body that still changes something new is unrolled
-
-Slot = tuple[Carry, int]  # one leaf of a carried place
+_MOST_UNUSED_BYTES = 256 << 20  # that are stacked at every step, for a list that only some steps append to
 
 
 class Rolled(Construct):
@@ -37,8 +38,9 @@ class Rolled(Construct):
         self._carries: dict[Hashable, Carry] = {}
         self._growths: dict[Hashable, Growth] = {}
         self._names = {cell.key: name for name, cell in variables.cells.items()} if variables else {}
-        self._codes = self._entry_codes = variables.codes if variables else ONLY[GOING]
+        self._codes = variables.codes if variables else ONLY[GOING]
         self._hidden = variables.hidden if variables else frozenset()
+        self.buffers: dict[int, Buffer] = {}
         self._growing = dict(self.trace.growing)
         for name, cell in variables.cells.items() if variables else ():
             if cell.get() is MISSING or name == CODE:
@@ -107,7 +109,9 @@ class Rolled(Construct):
         places = {key: x.place for key, x in self._carries.items()} | places
         ends = {key: Snapshot(place.get(), scope, place) for key, place in places.items() if key not in added}
         self.leave()
-        self.trace.growing = dict(self._growing)
+        for growth in self._growths.values():  # an outer loop may be appending to it too
+            self.trace.growing.pop(id(growth.items), None)
+        self.trace.growing.update(self._growing)
         fits = [self._carry(places[key]).fit(end) for key, end in ends.items()]
         fits += [self._fit_growth(self._growths[key], x) for key, x in added.items()]
         for key, carry in self._carries.items():
@@ -116,8 +120,6 @@ class Rolled(Construct):
         return all(fits) and self._has_exact_aliases()
 
     def _fit_growth(self, growth: Growth, added: Snapshot) -> bool:
-        if not self._is_counted:
-            self._fail("appends to a list, whose length would depend on them: write into an array")
         fits = growth.fit(added)
         if growth.wanted > len(growth.tail.get()):
             growth.tail.set(tuple(growth.before[-growth.wanted :]))
@@ -161,37 +163,49 @@ class Rolled(Construct):
         shadow = self.trace.shadows.get(id(leaf.owner))
         return id(shadow.memory if shadow else leaf.owner)
 
-    def _loop(self) -> list[Node]:
-        carries, items = self._carries.values(), self._items
+    def _goes_on(self, code: Node | None, position: Node) -> Node:
+        going = has_code(Array(code), GOING) if code else build.constant(True, build.BOOL)
+        if self._items is None:
+            return going
+        is_inside = build.elementwise("less", position, lift(self._items.length, build.INDEX))
+        return build.elementwise("bitwise_and", going, is_inside)
+
+    def _loop(self) -> tuple[list[Node], int]:
+        """The last carries and then the stacked values, and the number of steps if there are any of those."""
+        carries, items, position = self._carries.values(), self._items, self._position
         parameters = [x for carry in carries for x in carry.parameters.values()]
-        first = [x for carry in carries for x in carry.first()]
-        step = bodies.Traced(self.scope, self._results())
-        if self._is_counted:
-            assert items
-            positions = build.slice_of(build.iota(items.length), [range(self._first, items.length)])
-            return bodies.scanned(step, parameters, [self._position], first, [positions], self._count, False, None)
-        if items is None and self._codes == ONLY[GOING]:
+        first, results = [x for carry in carries for x in carry.first()], self._results()
+        if items and self._is_counted:
+            count = items.length - self._first
+        elif items is None and self._codes == ONLY[GOING]:
             self._fail("has no way out")
-
-        def test() -> list[Node]:
+        else:
             code = next((x for key, x in self._carries.items() if self._names.get(key) == CODE and x.types), None)
-            going = has_code(Array(code.parameters[0]), GOING) if code else build.constant(True, build.BOOL)
-            if items is None:
-                return [going]
-            is_inside = build.elementwise("less", counter, lift(items.length, build.INDEX))
-            return [build.elementwise("bitwise_and", going, is_inside)]
-
-        counter, start = self._position, build.constant(self._first, build.INDEX)
-        step.results.append(build.elementwise("add", counter, build.constant(1, build.INDEX)))
-        return bodies.repeated(bodies.traced(test), step, [*parameters, counter], [*first, start])
-
-    @property
-    def _count(self) -> int:
-        assert self._items
-        return int(self._items.length - self._first)
+            following, start = build.elementwise("add", position, _index(1)), _index(self._first)
+            test = bodies.traced(lambda: [self._goes_on(code and code.parameters[0], position)])
+            step = bodies.Traced(self.scope, [*results[: len(first)], following])
+            if not self._growths:
+                return bodies.repeated(test, step, [*parameters, position], [*first, start]), 0
+            # A list needs a length, so the trace is specialised on the number of steps that this call takes.
+            aside = bodies.traced(lambda: bodies.repeated(test, step, [*parameters, position], [*first, start]))
+            if (last := value_of(aside.results[-1], may_vary=True)) is None or last == self._first:
+                self._fail("appends to a list, whose length would depend on them: write into an array")
+            count, site = int(last) - self._first, (self.site, "steps")
+            assume(build.elementwise("invert", self._goes_on(code and code.first()[0], start)), site)
+            with setting(active, scope=self.scope):
+                is_before_last = build.elementwise("less", following, _index(int(last)))
+                going = self._goes_on(code and code.following()[0], following)
+                assume(build.elementwise("not_equal", going, is_before_last), site)
+        stacked = sum(x.size * x.dtype.itemsize for x in results[len(first) :])
+        if any(x.is_conditional for x in self._growths.values()) and stacked * count > _MOST_UNUSED_BYTES:
+            self._fail("appends large arrays at only some steps: write into an array")
+        positions = build.slice_of(build.iota(self._first + count), [range(self._first, self._first + count)])
+        step = bodies.Traced(self.scope, results)
+        return bodies.scanned(step, parameters, [position], first, [positions], count, False, None), count
 
     def _finish(self) -> None:
-        results, holders = iter(self._loop()), dict[int, Any]()
+        outputs, count = self._loop()
+        results, holders = iter(outputs), dict[int, Any]()
         given = [(x, i) for x in self._carries.values() if not x.is_hidden for i in x.types]
         parameters = {id(memory_of(x.given[i])) for x, i in given if x.end.leaves[i].owner is not None}
         starts = [x.start.leaves[i].owner for x, i in given if x.start.leaves[i].owner is not None]
@@ -216,12 +230,19 @@ class Rolled(Construct):
                 ):
                     freeze(new, self.site)
         for growth in self._growths.values():
-            growth.finish(results, self._count)
+            growth.finish(results, count)
             for leaf in growth.stacked().values():
                 if (owner := holders.get(id(leaf.owner)) if leaf.is_own else leaf.owner) is not None:
                     freeze(owner, self.site)
+        for key, buffer in self.buffers.items():
+            del self.trace.growing[key]
+            buffer.finish()
         if self.variables:
             self.variables.narrow(self._codes - ONLY[GOING] if self._items is None else self._codes)
+
+
+def _index(value: int) -> Node:
+    return build.constant(value, build.INDEX)
 
 
 def _is_written(carry: Carry) -> bool:

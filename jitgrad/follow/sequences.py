@@ -1,6 +1,8 @@
 """What a `for` loop goes over, in a form that also gives the item at a traced position."""
 
 import functools
+import itertools
+import math
 import operator
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -14,6 +16,8 @@ from jitgrad.trace.assumptions import Site
 from jitgrad.trace.journal import made
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active
+
+_MOST_LISTED = 100_000  # combinations, which are listed so that a loop over them can roll
 
 
 class Sequence:
@@ -137,6 +141,33 @@ class _Reversed(Sequence):
         return self.parts[0].at(self.length - 1 - position, site)
 
 
+class _Product(Sequence):
+    """Of loops over plain values, which Python reads whole before it starts."""
+
+    def __init__(self, *iterables: Any, repeat: int = 1) -> None:
+        parts = [x if isinstance(x := sequence(each), _Range | _Rows) else _Items(tuple(x)) for each in iterables]
+        super().__init__(None, parts * repeat)
+        self._lengths = [max(operator.index(x.length), 0) for x in self.parts]
+        self.length = math.prod(self._lengths) if math.prod(self._lengths) < 2**48 else None
+
+    def plain(self) -> Any:
+        return made(itertools.product(*self.parts))
+
+    def at(self, position: Array, site: Site) -> Any:
+        strides = (math.prod(self._lengths[i + 1 :]) for i in range(len(self.parts)))
+        return tuple([x.at(position // step % n, site) for x, step, n in zip(self.parts, strides, self._lengths)])
+
+
+def _indices(*shape: Any) -> Sequence:
+    return _Product(*map(_Range, shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape))
+
+
+def _combinations(iterable: Any, r: int) -> Sequence:
+    items = tuple(sequence(iterable))
+    found = made(itertools.combinations(items, r))
+    return _Items(tuple(found)) if math.comb(len(items), r) <= _MOST_LISTED else Sequence(found)
+
+
 def sequence(x: Any) -> Sequence:
     if isinstance(x, Sequence):
         return x
@@ -151,6 +182,9 @@ MAKERS: dict[int, Callable[..., Sequence]] = {
     id(range): _Range,
     id(enumerate): _Enumerated,
     id(zip): _Zipped,
+    id(itertools.product): _Product,
+    id(itertools.combinations): _combinations,
+    id(np.ndindex): _indices,
     id(reversed): _Reversed,
 }
 

@@ -11,6 +11,7 @@ from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.trace.array import Array, lift
+from jitgrad.trace.functions.numbers import LARGEST
 from jitgrad.trace.journal import Contents, Place
 from jitgrad.trace.mutation import fresh, memory_of
 from jitgrad.trace.operand import is_weak
@@ -90,7 +91,7 @@ def _leaf(value: Any, scope: Scope) -> Leaf:
         return Leaf(value, node, Type(node.shape, node.dtype, value.weak), memory, value.scope is scope, is_own)
     if kind in (bool, int, float) or isinstance(value, np.generic):
         dtype = np.asarray(value).dtype
-        is_held = dtype in _DTYPES and (kind is not int or dtype.kind == "i")
+        is_held = dtype in _DTYPES and (kind is not int or abs(value) < LARGEST)
         return Leaf(value, None, Type((), dtype, is_weak(value)) if is_held else None)
     return Leaf(value)
 

@@ -39,7 +39,7 @@ def own_nodes(*roots: ast.AST) -> Iterator[ast.AST]:
         pending += [x for x in ast.iter_child_nodes(node) if id(x) not in inner]
 
 
-def _stored(*roots: ast.AST) -> set[str]:
+def stored_names(*roots: ast.AST) -> set[str]:
     return {x.id for x in own_nodes(*roots) if isinstance(x, ast.Name) and not isinstance(x.ctx, ast.Load)}
 
 
@@ -229,7 +229,7 @@ class Rewriter(ast.NodeTransformer):
     def visit_ListComp(self, node: Comprehension) -> ast.expr:
         first = node.generators[0]
         iterable, outer = self.iterable(first), self.locals
-        first.iter, self.locals = ast.Constant(None), outer | _stored(*(x.target for x in node.generators))
+        first.iter, self.locals = ast.Constant(None), outer | stored_names(*(x.target for x in node.generators))
         self.generic_visit(node)
         first.iter, self.locals = iterable, outer
         return hook(node, "made", node)

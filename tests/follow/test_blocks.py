@@ -115,3 +115,17 @@ def test_a_debugger_sees_the_lines_in_and_after_the_block():
         sys.settrace(earlier)
     assert (result, after) == (2, tracer)
     assert {2, 3, 4} <= set(lines)
+
+
+def test_a_value_from_a_long_loop_has_its_whole_gradient_when_compiled():
+    def sensitivity(x):
+        with jg.GradientTape() as tape:
+            x, states = tape.watch(x), []
+            for _ in range(200):
+                x = np.sin(x) * 1.01
+                states.append(x)
+            loss = x.sum()
+        return tape.gradient(loss, states[190])
+
+    assert_allclose(jg.jit(sensitivity, "numpy")(X), sensitivity(X))
+    assert sensitivity(X).min() > 0.5
