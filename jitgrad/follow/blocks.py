@@ -8,8 +8,10 @@ A block that cannot be moved into a function runs as it is, and only the Modules
 import __future__
 
 import ast
+import ctypes
 import dis
 import functools
+import gc
 import itertools
 import linecache
 import sys
@@ -159,6 +161,7 @@ class Block:
         for name in self._twin.assigned.intersection(cells):
             if (value := Cell(cells[name]).get()) is not MISSING:
                 variables[name] = present(value)
+        _release_overwritten(frame)
         raise _Skipped
 
     def _run(self, twin: FunctionType) -> None:
@@ -189,6 +192,17 @@ class Block:
         if isinstance(real, Exception):
             trim(real)
         return is_skipped
+
+
+def _release_overwritten(frame: FrameType) -> None:
+    """From Python 3.14 a frame keeps each value that is overwritten from outside, in case its stack has borrowed it.
+
+    Between two statements it has not, and a training loop would keep every step's arrays.
+    """
+    for kept in (x for x in gc.get_referents(frame) if type(x) is tuple) if sys.version_info >= (3, 14) else ():
+        words = (ctypes.c_size_t * (FrameType.__basicsize__ // ctypes.sizeof(ctypes.c_size_t))).from_address(id(frame))
+        words[list(words).index(id(kept))] = 0
+        ctypes.pythonapi.Py_DecRef(ctypes.py_object(kept))
 
 
 def _untraced(frame: FrameType, event: str, argument: Any) -> None:

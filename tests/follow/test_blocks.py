@@ -4,6 +4,7 @@ import contextlib
 import runpy
 import sys
 import traceback
+import weakref
 
 import numpy as np
 import pytest
@@ -129,3 +130,12 @@ def test_a_value_from_a_long_loop_has_its_whole_gradient_when_compiled():
 
     assert_allclose(jg.jit(sensitivity, "numpy")(X), sensitivity(X))
     assert sensitivity(X).min() > 0.5
+
+
+def test_the_values_of_earlier_steps_are_freed():
+    references = []
+    for _ in range(5):
+        with jg.GradientTape() as tape:
+            y = 2 * tape.watch(X)
+        references.append(weakref.ref(y))
+    assert sum(reference() is not None for reference in references) <= 2
