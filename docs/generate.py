@@ -39,7 +39,7 @@ def _numpy_functions() -> str:
         "np.lib": [name.removeprefix("lib.") for name in names if name.startswith("lib.")],
         "scipy.special": list(SPECIAL_UFUNCS),
         "Methods and attributes of arrays": [
-            x for x in dir(Operand) if x[0] != "_" and x not in {*DATA_DEPENDENT, *ABSENT}
+            x for x in dir(Operand) if x[0] != "_" and x not in {*DATA_DEPENDENT, *ABSENT, "weak"}
         ],
     }
     return "".join(_paragraph(*group) for group in groups.items())

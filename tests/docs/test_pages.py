@@ -43,7 +43,10 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
         monkeypatch.setattr(backends, "load", lambda name: reference)
     text, names = text_of(page), {} if page in STANDALONE else {"np": np, "jg": jg, "nn": jg.nn, "optim": jg.optim}
     for block in CODE.finditer(text):
-        code = compile("\n" * text.count("\n", 0, block.start("code")) + block["code"], ROOT / page, "exec")
+        line = text.count("\n", 0, block.start("code"))
+        file = tmp_path / f"line_{line + 1}.py"  # code is followed through its source
+        file.write_text(block["code"])
+        code = compile(block["code"], file, "exec")
         if block["error"]:
             with pytest.raises(getattr(builtins, block["error"]), match=re.escape(block["message"])):
                 exec(code, names)
