@@ -11,7 +11,7 @@ from oracles import eagerly
 
 import jitgrad as jg
 from jitgrad.backends import cache
-from jitgrad.graph import validate
+from jitgrad.lower import validate
 from jitgrad.trace import history
 
 validate.enabled = True

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-import optree
 
 from jitgrad.autodiff.batch import mapped
 from jitgrad.autodiff.wrapping import transform
@@ -20,18 +19,26 @@ from jitgrad.trace.array import Array, lift
 from jitgrad.trace.draws import refusing_draws
 from jitgrad.trace.eager import scoped
 from jitgrad.trace.inputs import flatten, is_array
+from jitgrad.trace.nests import LEAF, Structure, flatten_containers
 
 
 def _axes(axes: Any, nest: Any, name: str) -> list[int | None]:
     """An axis for each leaf of the nest. One axis may stand for a whole branch."""
-    leaves, structure = optree.tree_flatten(axes, none_is_leaf=True)
-    if not all(axis is None or type(axis) is int for axis in leaves):
+    leaves, structure = flatten_containers(axes)
+    if not all(type(axis) is int for axis in leaves):
         raise error(TypeError, f"{name} must be an int, None, or a nest of those, not {axes!r}")
+
+    def spread_over(structure: Structure, axes: Any, nest: Any) -> list[int | None]:
+        if axes is None or structure.is_leaf():
+            return [axes] * len(flatten(nest)[0])
+        outermost = Structure(structure.kind, structure.keys, [LEAF] * len(structure.keys), len(structure.keys))
+        parts = zip(structure.children, *map(outermost.flatten_up_to, (axes, nest)))
+        return [axis for part in parts for axis in spread_over(*part)]
+
     try:
-        branches = structure.flatten_up_to(nest)
+        return spread_over(structure, axes, nest)
     except ValueError:
         raise error(ValueError, f"{name} is {axes!r}, which does not fit the structure {flatten(nest)[1]}") from None
-    return [axis for axis, branch in zip(leaves, branches) for _ in flatten(branch)[0]]
 
 
 def _position(axis: int, rank: int, name: str) -> int:

@@ -6,7 +6,6 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import numpy as np
-import optree
 
 from jitgrad import saving
 from jitgrad.errors import error
@@ -14,6 +13,7 @@ from jitgrad.graph.node import describe
 from jitgrad.optim import stored
 from jitgrad.optim.optimizer import Optimizer
 from jitgrad.trace.inputs import host_array, is_array
+from jitgrad.trace.nests import flatten_containers
 from jitgrad.trace.variable import Variable
 from jitgrad.training.process_group import ProcessGroup
 
@@ -67,8 +67,8 @@ def optimizers_differ(world: ProcessGroup, optimizer: Optimizer) -> bool:
 
 
 def _by_path(values: Any) -> tuple[dict[str, Any], Any]:
-    paths, leaves, structure = optree.tree_flatten_with_path(values)
-    return dict(zip(map(repr, paths), leaves)), structure
+    leaves, structure = flatten_containers(values)
+    return dict(zip(map(repr, structure.paths()), leaves)), structure
 
 
 def write(world: ProcessGroup, path: str | os.PathLike[str], state: Any) -> None:

@@ -13,7 +13,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 
 FULL = "JITGRAD_FULL_TRACEBACK"
-_HIDDEN = frozenset({"jitgrad", "numba", "llvmlite", "optree", "contextlib"})
+_HIDDEN = frozenset({"jitgrad", "numba", "llvmlite", "contextlib"})
 # These do what the user's line says, so Python's errors in them are the user's.
 _HOOKS = frozenset(f"jitgrad.follow.{name}" for name in ("access", "calls", "loops", "operators", "sequences"))
 

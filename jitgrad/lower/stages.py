@@ -1,10 +1,10 @@
 """What a graph may hold after each pass, for the validator."""
 
-from jitgrad.graph import validate
 from jitgrad.graph.evaluate import computed
 from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.patterns import constant_value
 from jitgrad.graph.primitive import Output
+from jitgrad.lower import validate
 from jitgrad.lower.products import product_output
 
 

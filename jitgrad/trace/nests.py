@@ -137,6 +137,12 @@ def _sorted(keys: tuple[Any, ...]) -> tuple[Any, ...]:
     return keys
 
 
+def flatten_containers(nest: Any) -> tuple[list[Any], Structure]:
+    """Opens every list, even one of numbers, and no record."""
+    leaves: list[Any] = []
+    return leaves, take_apart(nest, leaves, is_record, False)
+
+
 def take_apart(nest: Any, leaves: list[Any], is_leaf: Callable[[Any], bool], in_order: bool) -> Structure:
     """Appends the leaves, and returns the structure. `is_leaf` is asked of lists and records only.
 

@@ -4,24 +4,23 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import optree
-
 from jitgrad.errors import error
 from jitgrad.nn.module import Module
+from jitgrad.trace.nests import flatten_containers
 from jitgrad.trace.scope import current
 from jitgrad.trace.variable import Variable
 
 
 def require_model(model: Any) -> None:
     """Raises unless there is something to train, and nothing else."""
-    leaves = optree.tree_leaves(model)
+    leaves = flatten_containers(model)[0]
     if not leaves or not all(isinstance(x, Module | Variable) for x in leaves):
         raise error(TypeError, f"the model must be a Module, or a nest of them and of Variables, not {model!r:.60}")
 
 
 def variables_of(nest: Any) -> list[Variable]:
     """All those in a nest and in its Modules, in an order that is the same on every rank."""
-    held = ([*x.parameters(), *x.buffers()] if isinstance(x, Module) else [x] for x in optree.tree_leaves(nest))
+    held = ([*x.parameters(), *x.buffers()] if isinstance(x, Module) else [x] for x in flatten_containers(nest)[0])
     return list(dict.fromkeys(x for part in held for x in part if isinstance(x, Variable)))
 
 
@@ -38,7 +37,7 @@ def confined(step: Callable[..., Any], variables: frozenset[Variable], *batch: A
 @contextlib.contextmanager
 def in_mode(model: Any, training: bool) -> Iterator[None]:
     """A model that is training already keeps any part that the user has put in eval mode."""
-    roots = [x for x in optree.tree_leaves(model) if isinstance(x, Module)]
+    roots = [x for x in flatten_containers(model)[0] if isinstance(x, Module)]
     before = [(module, module.training) for root in roots for module in root.modules()]
     try:
         for root in roots:

@@ -12,7 +12,7 @@ from fuzz.search import report
 from fuzz.tally import Tally
 
 from jitgrad import backends
-from jitgrad.graph import validate
+from jitgrad.lower import validate
 
 parser = argparse.ArgumentParser(prog="python -m fuzz", description=__doc__)
 parser.add_argument("start", type=int, help="the first seed")

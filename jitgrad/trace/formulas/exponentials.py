@@ -133,11 +133,11 @@ def _combined(x: Node, parts: tuple[Node, ...], found: dict[Node, Kind]) -> Kind
     elif x.op in ("add", "subtract"):
         joins = not plain or (large and build.viewed(plain[0]).size == 1)  # which leaves `p + eps` alone
     else:
-        joins = large or x.op != "matmul"
+        joins = large or not x.primitive.product
     if kinds and joins:
         added = x.op in _SUMS or any(kind.added for kind in kinds)
         return Kind(parts, large, added, any(kind.exact for kind in kinds), nesting)
-    recurring = any(kind.nesting for kind in found.values()) and (kinds or x.op == "matmul" or is_move(x))
+    recurring = any(kind.nesting for kind in found.values()) and (kinds or x.primitive.product or is_move(x))
     return Kind(nesting=nesting, ordinary=True) if recurring else None
 
 

@@ -22,8 +22,8 @@ from jitgrad.trace.formulas.moves import is_move, moved
 
 def _root_of_square(x: Node) -> Node | None:
     """The `z` of `z * z`, or of `z @ z` for a vector."""
-    if x.op == "multiply" or (x.op == "matmul" and x.size == 1):
-        a, b = (y.inputs[0] if x.op == "matmul" and y.op == "reshape" else y for y in x.inputs)
+    if x.op == "multiply" or (x.primitive.product and x.size == 1):
+        a, b = (y.inputs[0] if x.primitive.product and y.op == "reshape" else y for y in x.inputs)
         return a if same(a, b) else None
     return None
 
