@@ -5,10 +5,11 @@ import pytest
 
 import jitgrad as jg
 from jitgrad import lower
-from jitgrad.graph import build, validate
+from jitgrad.graph import build
 from jitgrad.graph.body import Body
 from jitgrad.graph.node import Graph, Node, new_node
 from jitgrad.graph.sizes import Span
+from jitgrad.lower import validate
 
 FLOAT = np.dtype(np.float64)
 X, ROW, STRAY = (Node("argument", (), shape, FLOAT) for shape in [(3, 4), (4,), (3, 4)])
