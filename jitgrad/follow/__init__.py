@@ -9,7 +9,7 @@ branch, and roll loops.
 from collections.abc import Callable
 from typing import Any
 
-from jitgrad.follow import hooks, twins
+from jitgrad.follow import hooks, table, twins  # noqa: F401
 from jitgrad.follow.calls import callee
 from jitgrad.trace.scope import active
 

@@ -14,8 +14,8 @@ from jitgrad.follow.calls import CONTAINERS, DIRECT, applied, callee, holds_trac
 from jitgrad.follow.constructs import require_plain
 from jitgrad.follow.operators import IN_PLACE
 from jitgrad.follow.twins import is_followed_class
-from jitgrad.trace.array import Array
-from jitgrad.trace.journal import Attribute, Cell, Contents, Global, note
+from jitgrad.trace.array import Array, stands_for
+from jitgrad.trace.journal import Attribute, Cell, Contents, Global, made, note
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active
 
@@ -33,7 +33,7 @@ def _property(owner: Any, name: str) -> Any:
 def attribute(owner: Any, name: str) -> Any:
     kind = type(owner)
     if kind is types.ModuleType or kind is Array:
-        return getattr(owner, name)
+        return stands_for(owner) if name == "__class__" and kind is Array else getattr(owner, name)
     if kind is np.ndarray:
         return getattr(shadows.present(owner), name)
     if (found := _property(owner, name)) and found.fget and not hasattr(kind, "__getattr__"):
@@ -55,6 +55,8 @@ def item(owner: Any, key: Any) -> Any:
             return owner[key]
     elif method := special(owner, "__getitem__"):
         return method(key)
+    elif owner is np.r_ or owner is np.c_:
+        return callee(owner.__getitem__)(key)
     elif isinstance(owner, dict):
         if hasattr(owner, "__missing__"):
             note(Contents(owner))
@@ -64,6 +66,8 @@ def item(owner: Any, key: Any) -> Any:
 
 def iterated(x: Any) -> Any:
     """What to iterate over in place of a value."""
+    if type(x) is np.ndarray and x.ndim and x.dtype.kind in "biuf":  # which may come to hold traced values
+        return made(map(functools.partial(item, x), range(len(x))))
     return method() if (method := special(x, "__iter__")) else used(x, deeply=False)
 
 

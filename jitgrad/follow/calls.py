@@ -29,6 +29,8 @@ DIRECT = frozenset({Array, float, int, bool, str, np.float64, np.float32, np.int
 CONTAINERS = (list, dict, set, collections.deque)
 
 _TABLE: dict[int, tuple[Any, Callable[..., Any]]] = {}  # by identity, so any name for a function will do
+_BY_KIND: dict[type | str, Callable[..., Any]] = {}
+_UNTRACED = DIRECT - {Array, slice}
 # These look at the frame that calls them.
 _IN_FRAME = frozenset(
     map(id, (super, locals, globals, vars, dir, eval, exec, sys._getframe, breakpoint, warnings.warn))
@@ -58,10 +60,20 @@ def follows(*originals: Any) -> Callable[[Function], Function]:
     return register
 
 
+def follows_kind(*kinds: type | str) -> Callable[[Function], Function]:
+    """As `follows`, for all opaque functions of some types. A string stands for the types of the module so named."""
+
+    def register(form: Function) -> Function:
+        _BY_KIND.update(dict.fromkeys(kinds, form))
+        return form
+
+    return register
+
+
 def holds_traced(x: Any) -> bool:
     """Whether a value is traced, or is a list or tuple with a traced value at any depth."""
     if isinstance(x, list | tuple):
-        return any(map(holds_traced, x))
+        return not _UNTRACED.issuperset(map(type, x)) and any(map(holds_traced, x))
     if type(x) is slice:
         return holds_traced((x.start, x.stop, x.step))
     return isinstance(shadows.present(x), Operand)
@@ -126,7 +138,9 @@ def _is_pure(function: Any, owner: Any) -> bool:
 
 
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    if (entry := _TABLE.get(id(function))) and (result := entry[1](function, *args, **kwargs)) is not NotImplemented:
+    entry, kind = _TABLE.get(id(function)), type(function)
+    form = entry[1] if entry else _BY_KIND.get(kind) or _BY_KIND.get(kind.__module__)
+    if form and (result := form(function, *args, **kwargs)) is not NotImplemented:
         return result
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     if isinstance(owner, CONTAINERS):
@@ -150,7 +164,7 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return applied(function, args, kwargs)
 
 
-def _construct(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+def construct(kind: type, /, *args: Any, **kwargs: Any) -> Any:
     new: Any = kind.__new__
     instance = made(new(kind)) if new is object.__new__ else callee(new)(kind, *args, **kwargs)
     if (
@@ -177,11 +191,13 @@ def callee(function: Any) -> Any:
         return twin(function) or _without_source(function)
     if kind is types.MethodType and type(inner := callee(function.__func__)) is types.FunctionType:
         return types.MethodType(inner, function.__self__)
+    if kind is types.MethodType and id(function.__func__) in _TABLE:
+        return functools.partial(_call, function.__func__, function.__self__)
     if kind is functools.partial:
         return functools.partial(callee(function.func), *function.args, **function.keywords)
     if isinstance(function, type) and is_followed_class(function) and kind.__call__ is type.__call__:
         if isinstance(function.__init__, types.FunctionType):  # type: ignore[misc]
-            return functools.partial(_construct, function)
+            return functools.partial(construct, function)
     elif method := special(function, "__call__"):
         return method
     if id(function) in _IN_FRAME or not callable(function):

@@ -41,7 +41,6 @@ REWRITES = {
     "argpartition": "write np.argsort(x)",
     "place": "write x = np.where(mask, values, x)",
     "putmask": "write x = np.where(mask, values, x)",
-    "apply_along_axis": "write jg.vmap(f)(x), or give axis= to the functions inside",
     "polyfit": "solve the normal equations of A = np.vander(x, degree + 1) with np.linalg.solve",
     "linalg.lstsq": "write np.linalg.solve(A.T @ A, A.T @ b)",
     "linalg.pinv": "write np.linalg.solve(A.T @ A, A.T)",
@@ -119,6 +118,11 @@ def conversion() -> tuple[str, str]:
             return "This method of pandas'", _FOR_PANDAS
         frame = frame.f_back
     return "A plain NumPy array", _FOR_NUMPY
+
+
+def is_explained(function: Callable[..., Any]) -> bool:
+    """Whether it is known not to work on traced arrays."""
+    return name_of(function) in DATA_DEPENDENT or name_of(function) in REWRITES
 
 
 def unsupported(function: Callable[..., Any]) -> TraceError:

@@ -14,7 +14,7 @@ from jitgrad.graph.sizes import Shape
 from jitgrad.trace.assumptions import checked_by_python, give_up, pinned
 from jitgrad.trace.inputs import flatten, host_array, supported
 from jitgrad.trace.integers import interval, limits
-from jitgrad.trace.operand import FUNCTIONS, Operand
+from jitgrad.trace.operand import FUNCTIONS, Operand, python_type
 from jitgrad.trace.scope import ENDED, Scope, active, current
 
 _FLOATS = {dtype: dtype for dtype in map(np.dtype, (np.float32, np.float64))}
@@ -119,7 +119,7 @@ class Array(Operand):
                 if (value := pinned(node, may_vary=node.size == 1 and node.dtype.kind != "f")) is None:
                     raise error(TraceError, f"{use} needs a value, which a traced array does not have yet: {advice}")
                 return np.array(value)
-            if exact and _carries_gradient(node):
+            if exact and carries_gradient(node):
                 raise error(TraceError, f"{use} would lose the gradient: {advice}, or call jg.stop_gradient first")
             self.scope.trace.escaped += [node] if node.dtype.kind == "f" else []
         return np.array(self._value())
@@ -132,9 +132,17 @@ def passes_gradient(node: Node) -> bool:
     return (node.dtype.kind == "f" or node.primitive.several) and node.op != "stop_gradient"
 
 
-def _carries_gradient(node: Node) -> bool:
+def carries_gradient(node: Node) -> bool:
     """Whether a source of differentiation, which is always an identity node, can move this one."""
-    return any(x.op == "identity" for x in ancestors([node], passes_gradient))
+    for x in ancestors([node], lambda x: carries_gradient not in x.memo):
+        is_moved = x.op == "identity" or any(y.memo[carries_gradient] for y in x.inputs)
+        x.memo[carries_gradient] = is_moved and passes_gradient(x)
+    return bool(node.memo[carries_gradient])
+
+
+def stands_for(x: Array) -> type:
+    """The type that the value has when the function runs on NumPy's arrays."""
+    return python_type(x) or (np.ndarray if x.shape or x.aliases else x.dtype.type)
 
 
 def _holds_operand(items: Any) -> bool:

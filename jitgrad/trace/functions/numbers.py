@@ -53,25 +53,25 @@ def _range(x: Any) -> Interval | None:
     return x.node.memo.get(_range) if x.dtype.kind == "f" else interval(lift(x))
 
 
-def _raise_if(failed: Any, kind: type[Exception], message: str) -> None:
+def raise_if(failed: Any, kind: type[Exception], message: str) -> None:
     check(failed, Array(build.constant(0, build.INDEX)), kind, message)
 
 
 def _require_divisor(x: Any) -> None:
     if (known := _range(x)) and known.holds(0):
-        _raise_if(Array(lift(x, _FLOAT)) == 0, ZeroDivisionError, "division by zero")
+        raise_if(Array(lift(x, _FLOAT)) == 0, ZeroDivisionError, "division by zero")
 
 
 def _float_power(base: Array, exponent: Array, result: Any, a: Interval, b: Interval, whole: bool) -> Interval | None:
     if a.holds(0) and b.low < 0:
-        _raise_if((base == 0) & (exponent < 0), ZeroDivisionError, "zero cannot be raised to a negative power")
+        raise_if((base == 0) & (exponent < 0), ZeroDivisionError, "zero cannot be raised to a negative power")
     if a.low < 0 and not whole:
-        _raise_if((base < 0) & (np.floor(exponent) < exponent), OverflowError, "the power is a complex number")
+        raise_if((base < 0) & (np.floor(exponent) < exponent), OverflowError, "the power is a complex number")
     with contextlib.suppress(OverflowError, ZeroDivisionError):
         sizes = at_corners(lambda x, y: float(x) ** y, absolute(a), b)
         if math.isfinite(sizes.high):
             return sizes if a.low >= 0 else Interval(-sizes.high, sizes.high)
-    _raise_if(np.isinf(result) & np.isfinite(base) & np.isfinite(exponent), OverflowError, "the power is too large")
+    raise_if(np.isinf(result) & np.isfinite(base) & np.isfinite(exponent), OverflowError, "the power is too large")
     return None
 
 
@@ -103,7 +103,7 @@ def _on_ints(ufunc: np.ufunc, operands: tuple[Any, ...], ranges: list[Any]) -> A
         if (near_limit or not counts) and not (known and known.magnitude < LARGEST):
             a, b = (Array(lift(x, _FLOAT)) for x in ints)
             estimate = a * np.exp2(b) if ufunc is np.left_shift else ufunc(a, b)
-            _raise_if(abs(estimate) >= float(LARGEST), OverflowError, _TOO_LARGE)
+            raise_if(abs(estimate) >= float(LARGEST), OverflowError, _TOO_LARGE)
     if ufunc is np.power and type(operands[1]) is Array:
         if type(operands[0]) is int and operands[0] == -1:
             return 1 - 2 * (ints[1] & 1)
@@ -170,8 +170,8 @@ def to_int(x: Any) -> Array:
         raise error(TypeError, f"only a scalar converts to a Python int, not an array of shape {value.shape}")
     if value.dtype.kind == "f":
         if not ((known := _range(value)) and known.magnitude < LARGEST):
-            _raise_if(value != value, ValueError, "cannot convert float NaN to integer")
-            _raise_if(abs(value) >= float(LARGEST), OverflowError, _TOO_LARGE)
+            raise_if(value != value, ValueError, "cannot convert float NaN to integer")
+            raise_if(abs(value) >= float(LARGEST), OverflowError, _TOO_LARGE)
     else:
         check_range(value, -LARGEST, LARGEST, OverflowError, _TOO_LARGE)
     return Array(lift(value, build.INDEX), weak=True)
@@ -183,7 +183,7 @@ def total(items: Iterable[Any], start: Any = 0) -> Any:
     result = sum((group.first for group in groups), start)
     for rest in (Array(group.stacked)[1:] for group in groups if group.stacked is not None):
         if python_type(result) is int and interval(rest.node).magnitude * len(rest) >= LARGEST:
-            _raise_if(abs(rest.astype(_FLOAT)).sum() >= float(LARGEST), OverflowError, _TOO_LARGE)
+            raise_if(abs(rest.astype(_FLOAT)).sum() >= float(LARGEST), OverflowError, _TOO_LARGE)
         part = rest.any(0) if result.dtype == build.BOOL else rest.sum(0, result.dtype)
         result = result + Array(part.node, is_weak(result))
     return result

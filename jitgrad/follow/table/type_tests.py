@@ -1,0 +1,69 @@
+"""Questions about a value's type, which get the answer that NumPy's value would give."""
+
+import sys
+import types
+import typing
+from typing import Any
+
+import numpy as np
+
+from jitgrad.errors import in_library
+from jitgrad.follow.calls import follows, holds_traced, used
+from jitgrad.interop.standin import StandIn
+from jitgrad.trace.array import Array, stands_for
+from jitgrad.trace.operand import Operand
+
+
+def example(x: Any) -> Any:
+    """A plain value of the same type, shape and dtype, which takes no memory."""
+    if type(x) in (list, tuple) and holds_traced(x):
+        return type(x)(map(example, x))
+    if not isinstance(x, Operand):
+        return x
+    if type(x) is Array and (kind := stands_for(x)) is not np.ndarray:
+        return kind(0)
+    return np.broadcast_to(np.zeros((), x.dtype), x.shape)
+
+
+def type_of(x: Any) -> type:
+    return x._kind if isinstance(x, StandIn) else stands_for(x) if type(x) is Array else type(x)
+
+
+def _is_ours(kinds: Any) -> bool:
+    if isinstance(kinds, tuple) or typing.get_origin(kinds) in (types.UnionType, typing.Union):
+        return any(map(_is_ours, kinds if isinstance(kinds, tuple) else typing.get_args(kinds)))
+    return kinds in (Array, Operand, StandIn)
+
+
+@follows(isinstance)
+def _is_instance(original: Any, x: Any, kinds: Any, /) -> bool:
+    if not isinstance(x, Array) or (_is_ours(kinds) and isinstance(x, kinds)):
+        return isinstance(x, kinds)
+    return issubclass(x._kind, kinds) if isinstance(x, StandIn) else isinstance(example(x), kinds)
+
+
+@follows(type)
+def _type(original: Any, *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and not kwargs:
+        return type_of(args[0])
+    if len(args) != 3:
+        return NotImplemented
+    frame = sys._getframe(1)  # a new class belongs to the module that makes it
+    while in_library(frame) and frame.f_back:
+        frame = frame.f_back
+    return type(args[0], args[1], {"__module__": frame.f_globals.get("__name__"), **args[2]}, **kwargs)
+
+
+def has_attribute(x: Array, name: str) -> bool:
+    if isinstance(x, StandIn):
+        return hasattr(x._kind, name) or (not name.startswith("_") and hasattr(x, name))
+    return hasattr(example(x), name)
+
+
+@follows(np.isscalar, np.iterable, np.ndim, np.shape, np.size, np.iscomplexobj, np.isrealobj, np.result_type)
+@follows(np.can_cast, np.common_type, np.finfo, np.iinfo)
+def _on_examples(original: Any, *args: Any, **kwargs: Any) -> Any:
+    return original(*(x if type(x) is np.ndarray else example(used(x, deeply=False)) for x in args), **kwargs)
+
+
+follows(id, callable)(lambda original, x, /: original(x))
