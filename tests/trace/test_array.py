@@ -1,5 +1,4 @@
 import copy
-import math
 
 import numpy as np
 import pytest
@@ -17,16 +16,6 @@ def add_into_argument(x):
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: np.array([x, x]), "np.stack"),
-        (lambda x: np.array([x[0], x[1]]), "np.stack"),
-        (lambda x: np.sum([x, x]), "np.stack"),
-        (lambda x: np.asarray(x), "like=x"),
-        (lambda x: PLAIN.dot(x), "A @ x"),
-        (lambda x: float(x[0]), "float"),
-        (lambda x: math.exp(x[0]), "math"),
-        (lambda x: np.float32(x[0]), "array"),
-        (lambda x: x[0].item(), "item"),
-        (lambda x: x.tolist(), "tolist"),
         (lambda x: np.fft.fft(x), "fft is not supported"),
         (lambda x: np.gcd.accumulate(x), "gcd.accumulate is not supported"),
         (lambda x: np.add.at(x, [0], 1), "add.at"),

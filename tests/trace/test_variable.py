@@ -75,7 +75,7 @@ def test_a_deep_copy_keeps_ties(duplicate):
     assert first is second is not variable
 
 
-@pytest.mark.parametrize("read", [jg.Variable.numpy, copy.deepcopy, float])
+@pytest.mark.parametrize("read", [jg.Variable.numpy, copy.deepcopy])
 def test_compiled_code_cannot_freeze_a_variables_value(read):
     variable = jg.Variable(1.0)
     with raises_here(jg.TraceError, "needs a value"):

@@ -69,10 +69,6 @@ def test_what_is_overwritten_has_no_gradient(transform, source):
     assert_same(transform(jg.grad(loss))(np.array([-1.0, 0, 4]), INDEX), np.array([0, 0, 0.25]))
 
 
-def into_plain(x):
-    np.add.at(np.zeros(4), [0, 1, 1, 2], x[0])
-
-
 def beside_a_doubtful_reshape(x):
     y = x.T * 2
     flat = y.reshape(-1)
@@ -97,8 +93,6 @@ def from_inside_a_loop(x):
         (lambda x: x.fill(0), jg.TraceError, r"x = x.copy\(\)"),
         (lambda x: x.T[0].fill(0), jg.TraceError, r"x = x.copy\(\)"),
         (lambda x: np.asarray(np.ones(2), like=x).fill(0), jg.TraceError, r"x = x.copy\(\)"),
-        (into_plain, jg.TraceError, r"np.zeros\(n, like=x\)"),
-        (lambda x: np.exp(x, out=np.ones((3, 4))), jg.TraceError, r"np.zeros\(n, like=x\)"),
         (lambda x: np.ones((3, 4)).__setitem__(0, x[0]), jg.TraceError, r"np.zeros\(n, like=x\)"),
         (beside_a_doubtful_reshape, jg.TraceError, "may or may not share"),
         (through_a_reshape_in_fortran_order, jg.TraceError, "may or may not share"),

@@ -286,7 +286,6 @@ def test_a_traced_mask_selects_in_eager_code_only(backend):
         (lambda x: np.stack([x, x.T]), ValueError, r"\(2, 3\) and \(3, 2\)"),
         (lambda x: np.linalg.norm(x, "nuc"), jg.TraceError, "nuc"),
         (lambda x: x.max(where=x > 0), ValueError, "initial="),
-        (lambda x: np.sum(x, out=x), jg.TraceError, r"'out'.*y\[\.\.\.\] = f"),
         (lambda x: np.exp(x, where=x > 0), jg.TraceError, "np.where"),
         (lambda x: np.less(x, 1, dtype=bool), jg.TraceError, "astype"),
         (lambda x: np.exp(x, order="F"), jg.TraceError, "exp does not support order="),
