@@ -16,6 +16,7 @@ from fuzz.tally import PLAIN
 
 DIGITS, STEP = 120, decimal.Decimal("1e-30")
 DEGENERATE = 1000  # roundings: a point so near to a degenerate one may be refused
+TIED = 0.75  # eigenvalues count as tied up to this power of a rounding, and to its root for a second derivative
 AMPLIFIED = 100  # roundings, over a power of the distance: the error of any method that divides by it
 WORST = 0.01  # a larger error, as a share of the largest element, is wrong at any distance
 
@@ -127,6 +128,7 @@ def verdict(case, backend):
     eps, power = np.finfo(dtype).eps, case.formula.powers[order - 1]
     divisor = case.distance**power
     refusable = divisor <= DEGENERATE * eps or (order == 2 and not case.distance)
+    refusable |= case.formula.point == "tie" and case.distance <= 2 * eps ** (TIED / max(power, 1))
     try:
         with warnings.catch_warnings(action="ignore"):
             found = execute(case.source(backend), {})["found"]

@@ -21,6 +21,7 @@ from jitgrad.trace.functions.ufuncs import broadcast_shape, where
 from jitgrad.trace.operand import implements
 from jitgrad.trace.stable import constant, named, surrogate
 
+_HIGHEST_ORDER = 8  # of a derivative that is checked for near ties
 _STATUS = np.dtype(np.int32)
 # NumPy's named tuples, which it does not export.
 _SlogdetResult: Any = type(np.linalg.slogdet(np.eye(0)))
@@ -202,21 +203,25 @@ def eigen(transposed: Array, vectors: bool) -> list[Array]:
     return _routine("eigh", [transposed], outputs, vectors=vectors)
 
 
-def _tie_tolerance(values: Any) -> Any:
-    """For each eigenvalue, the gap below which rounding has a large say in its vector."""
-    size = abs(values)
-    return (size + size.max(-1, keepdims=True) / 4) * float(np.finfo(values.dtype).eps) ** 0.75
+def _first_unreliable_order(values: Any) -> Any:
+    """For each eigenvalue, the order of the first derivative of its vector in which rounding has a large say.
+
+    Each order divides the error once more by the gap to the nearest other eigenvalue.
+    """
+    size, distances = abs(values), abs(values[..., None] - values[..., None, :])
+    gap = where(offsets(values.shape[-1]) == 0, np.inf, distances).min(-1)
+    share = np.minimum(gap / (size + size.max(-1, keepdims=True) / 4), 0.5)
+    return where(gap == 0, 1, np.ceil(0.75 * math.log(np.finfo(values.dtype).eps) / np.log(share)).clip(1))
 
 
 def undefined_at_ties(rows: Any, values: Any) -> Any:
-    """The same eigenvectors, but one whose eigenvalue ties with another has no finite derivative.
+    """The same eigenvectors, with no finite derivative of an order that a tie, or a near one, makes unreliable.
 
-    Any rotation of such vectors would do as well. The root of a zero has an infinite slope. It is elementwise, so a
-    vector that is not selected contributes nothing.
+    At a tie, any rotation of the vectors would do as well. At zero, the derivatives of `x ** (n - 0.5)` are zero below
+    order `n`, and infinite from there on. This is elementwise, so a vector that is not selected contributes nothing.
     """
-    close = abs(values[..., None] - values[..., None, :]) <= _tie_tolerance(values)[..., None]
-    change = rows - constant(rows)
-    return surrogate(rows, rows - np.sqrt(where(close.sum(-1, keepdims=True) > 1, change, 0)))
+    order, change = constant(_first_unreliable_order(values))[..., None], rows - constant(rows)
+    return surrogate(rows, rows - where(order <= _HIGHEST_ORDER, change, 0) ** (order - 0.5))
 
 
 def _spectrum(name: str, a: Any, triangle: str, vectors: bool) -> list[Array]:
