@@ -165,6 +165,8 @@ def lift(x: Any, dtype: np.dtype | None = None) -> Node:
         node = shadow._read()
     elif type(x) is np.ndarray and x.dtype in _FLOATS:
         node = current().trace.captured(x, _FLOATS[x.dtype])
+    elif isinstance(x, (float, np.float32)) and (number := current().trace.number(x)):
+        node = number
     elif type(x) in (bool, int, float) and dtype is not None:
         try:
             return build.constant(x, dtype)

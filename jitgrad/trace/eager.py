@@ -7,21 +7,20 @@ same place is replayed: so are a backward pass, and the plan that computes the v
 import functools
 import math
 import operator
-import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import IN_LIBRARY, Line, Refusals, user_line
+from jitgrad.errors import Line, Refusals, user_line
 from jitgrad.errors.tracebacks import trim
 from jitgrad.graph.evaluate import Value, computed
 from jitgrad.graph.node import Node, building, new_node, next_number
 from jitgrad.graph.sizes import Shape
-from jitgrad.trace.array import Array, require
+from jitgrad.trace.array import Array, require, shadowing
 from jitgrad.trace.captures import Capture
 from jitgrad.trace.evaluation import Evaluation
-from jitgrad.trace.history import BY_VALUE, BYTES_A_NODE, NoKey, Position, history, key_of
+from jitgrad.trace.history import BY_VALUE, BYTES_A_NODE, NoKey, Position, Site, history, key_of
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.mutation import remaker
 from jitgrad.trace.operand import Function, Operand, is_weak
@@ -33,7 +32,7 @@ _COPIED_BYTES = 64 << 10  # a larger array is first compared with the copy from 
 _FLOATS = frozenset({float, np.float32, np.float64})
 # A float is data to a ufunc, and an option to any other function, except to these. An exponent decides the nodes.
 _OTHERWISE = frozenset({np.power, np.asarray, np.where, np.clip, np.full, np.full_like, operator.setitem})
-_SEQUENCES = (tuple, list)
+_SEQUENCES, _NODES = (tuple, list), frozenset({Node})
 _FLOAT_DTYPES = frozenset(map(np.dtype, "fd"))
 _DTYPES = _FLOAT_DTYPES | frozenset(map(np.dtype, "?bBhHiIlLqQ"))
 
@@ -63,21 +62,19 @@ class EagerTrace(Trace):
 
     def _step(self, key: Hashable, make: Callable[..., Any], *args: Any) -> Any:
         """What `make(*args)` gave when the history first came this way."""
-        if active.nans:
-            self._position = None
-        if self._position is None or building.recorder is None:  # within a call, which is one step
+        if (position := self._position) is None or building.recorder is None:  # within a call, which is one step
             return make(*args)
-        if step := self._position.get(key):
-            found, self._position = step
-            return found
-        if self._position.is_worth_recording(key):
-            return self._extend(self._position, key, make(*args), 1)
-        self._position = None
-        return make(*args)
+        if active.nans or not ((step := position.get(key)) or position.is_worth_recording(key)):
+            self._position = None
+            return make(*args)
+        if step is None:
+            return self._extend(position, key, None, make(*args), 1)
+        found, self._position, _ = step
+        return found
 
-    def _extend(self, position: Position, key: Hashable, found: Any, size: int) -> Any:
+    def _extend(self, position: Position, key: Hashable, site: Site | None, found: Any, size: int) -> Any:
         self._position, self._size = Position(position.forks + bool(position)), self._size + size
-        position[key] = found, self._position
+        position[key] = found, self._position, site
         history.size, history.longest = history.size + size, max(history.longest, self._size)
         return found
 
@@ -85,12 +82,25 @@ class EagerTrace(Trace):
         return self._step("now", next_number)
 
     def node(self, op: str, inputs: Any, shape: Shape, dtype: np.dtype, attributes: Any, line: Line | None) -> Node:
-        if self._position is None or active.nans:
-            self._position = None
-            return super().node(op, inputs, shape, dtype, attributes, line)
-        line = line or user_line()
-        key = op, inputs, shape, dtype, line, *attributes, *[key_of(x, False) for x in attributes.values()]
-        return self._step(key, new_node, op, inputs, shape, dtype, attributes, line)
+        if (position := self._position) is not None and not active.nans:
+            key: Hashable = op, inputs, shape, dtype, line, key_of(attributes, False) if attributes else None
+            step, key, site = position.find(key)
+            if step:
+                found, self._position, _ = step
+                return found
+            if position.is_worth_recording(key):
+                node = new_node(op, inputs, shape, dtype, attributes, line or user_line())
+                return self._extend(position, key, site, node, 1)
+        self._position = None
+        return super().node(op, inputs, shape, dtype, attributes, line)
+
+    def number(self, x: Any) -> Node | None:
+        value = _leaf_value(x, ENDED, True) if building.recorder and self._position is not None else None
+        return None if value is None else self._number(x, value)
+
+    def _number(self, x: Any, value: Value) -> Node:
+        """Rewrites ask of it what they would of a constant."""
+        return self._leaf("number", value, place=self._numbers.setdefault(x, len(self._numbers)), positive=x > 0)
 
     def _leaf(self, op: str, value: np.ndarray, **attributes: Any) -> Node:
         key = op, value.shape, value.dtype, op == "number" and tuple(attributes.values())
@@ -121,13 +131,14 @@ class EagerTrace(Trace):
             if kind is Array and x.scope is scope:
                 key += x.node, x.weak, x.shared, x.aliases and x.aliases.step
                 given.append(x)
-            elif kind is Node:
-                key.append(x)
             elif kind in BY_VALUE or kind is int:
                 key += kind, x
             elif isinstance(x, _SEQUENCES):
                 key += kind, len(x)
-                self._add_to_key(x, key, given, plain, False)
+                if _NODES.issuperset(map(type, x)):
+                    key += x
+                else:
+                    self._add_to_key(x, key, given, plain, False)
             elif (value := _leaf_value(x, scope, numbers)) is None:
                 if isinstance(x, Operand):
                     key += kind, x._read(), kind is Array and (x.weak, x.shared, x.aliases and x.aliases.step)
@@ -149,9 +160,8 @@ class EagerTrace(Trace):
             if isinstance(x, _SEQUENCES):
                 found[i] = getattr(type(x), "_make", type(x))(self._with_leaves(x, False))
             elif (value := _leaf_value(x, current(), numbers)) is not None:
-                if type(x) in _FLOATS:  # rewrites ask of it what they would of a constant
-                    node = self._leaf("number", value, place=self._numbers[x], positive=x > 0)
-                    found[i] = Array(node, type(x) is float)
+                if type(x) in _FLOATS:
+                    found[i] = Array(self._number(x, value), type(x) is float)
                 else:
                     found[i] = Array(self.captured(value, value.dtype), is_weak(x), shared=True)
         return found
@@ -166,20 +176,8 @@ class EagerTrace(Trace):
             return self._watched(function, args, kwargs, building.line)
         if self._position is None or active.nans:  # whose nodes say more of where they came from
             return self._unrecorded(function, args, kwargs, original)
-        frame = sys._getframe(2)
-        while IN_LIBRARY[frame.f_globals.get("__name__")] and frame.f_back:
-            frame = frame.f_back
-        code, numbers = frame.f_code, (type(original) is np.ufunc) != (original in _OTHERWISE)
-        key = [
-            function,
-            code.co_filename,
-            code.co_firstlineno,
-            frame.f_lasti,
-            building.line,
-            active.as_written,
-            active.transposing,
-            active.overrides,
-        ]
+        numbers = (type(original) is np.ufunc) != (original in _OTHERWISE)
+        key = [function, building.line, active.as_written, active.transposing, active.overrides]
         given: list[Operand] = []
         plain: list[Value] = []
         try:
@@ -188,21 +186,24 @@ class EagerTrace(Trace):
                 self._add_to_key(kwargs.items(), key, given, plain, False)
         except NoKey:
             return function(*args, **kwargs)
-        position, whole = self._position, tuple(key)  # reading a Variable is a step too
-        if position is not None and (step := position.get(whole)):
-            (remake, leaves, tables, checks), self._position = step
+        if (position := self._position) is None:  # reading a Variable is a step too
+            return self._unrecorded(function, args, kwargs, original)
+        step, whole, site = position.find(tuple(key))
+        if step:
+            (remake, leaves, tables, checks), self._position, _ = step
             if leaves:
                 self.values.update(zip(leaves, plain + tables))
             for node in checks:
                 require(node)
             return remake(given)
         line = building.line or user_line()
-        if position is not None and (function, line) in history.impure:  # it runs every time, and its parts are steps
+        if (function, line) in history.impure:  # it runs every time, and its parts are the steps
             with setting(building, line=line):
                 return self._watched(function, *self._with_all_leaves(args, kwargs, numbers), line)
-        if position is not None and position.is_worth_recording(whole):
-            return self._recorded(function, args, kwargs, line, whole, given, numbers)
-        return self._unrecorded(function, args, kwargs, original)
+        if not position.is_worth_recording(whole):
+            return self._unrecorded(function, args, kwargs, original)
+        extend = functools.partial(self._extend, position, whole, site)
+        return self._recorded(function, args, kwargs, line, given, numbers, extend)
 
     def _unrecorded(self, function: Any, args: Any, kwargs: Any, original: Any) -> Any:
         """Runs a call as `jit` would. The history has nothing on what follows."""
@@ -224,12 +225,11 @@ class EagerTrace(Trace):
         return result
 
     def _recorded(
-        self, function: Any, args: Any, kwargs: Any, line: Line, key: Hashable, given: list[Any], numbers: bool
+        self, function: Any, args: Any, kwargs: Any, line: Line, given: list[Any], numbers: bool, extend: Any
     ) -> Any:
         """Runs a call that is new at this place, and makes it a step unless it has an effect."""
-        scope, recorder, outer, position = current(), building.recorder, building.line, self._position
+        scope, recorder, outer = current(), building.recorder, building.line
         effects, start, earlier = self.effects, next_number(), len(scope.checks)
-        assert position is not None
         building.recorder, building.line, self._leaves = None, line, []
         try:
             args, kwargs = self._with_all_leaves(args, kwargs, numbers)
@@ -245,7 +245,7 @@ class EagerTrace(Trace):
                 history.impure.add((function, line))
             else:
                 size = next_number() - start + sum([x.nbytes for x in tables]) // BYTES_A_NODE
-                self._extend(position, key, (remake, self._leaves, tables, checks), size)
+                extend((remake, self._leaves, tables, checks), size)
         for node in checks:
             require(node)
         return result
@@ -257,10 +257,8 @@ class EagerTrace(Trace):
             return Evaluation(roots, keep, self.values)(self.values)
         key, position = (keep, *roots), self._position
         evaluation = self._step(key, Evaluation, roots, keep, self.values)
-        if (
-            position is not None and not self.values.keys() >= evaluation.inputs
-        ):  # two tapes took turns on the same path
-            position[key] = (evaluation := Evaluation(roots, keep, self.values)), self._position
+        if position and not self.values.keys() >= evaluation.inputs:  # two tapes took turns on the same path
+            position[key] = (evaluation := Evaluation(roots, keep, self.values)), self._position, None
         return evaluation(self.values)
 
     def rewinder(self) -> Callable[[], None]:
@@ -283,9 +281,11 @@ def _leaf_value(x: Any, scope: Scope, numbers: bool) -> Value | None:
             if numbers and math.isfinite(x) and (abs(x) > 16 or 2 * x != int(2 * x))
             else None
         )
-    if kind is Array:
-        return x.value if x.scope is ENDED else None
-    return x if kind is np.ndarray and x.dtype in (_DTYPES if scope.eager else _FLOAT_DTYPES) else None
+    if kind is not np.ndarray:
+        return x.value if kind is Array and x.scope is ENDED else None
+    if scope.trace.shadows and shadowing(x) is not x:
+        raise NoKey
+    return x if x.dtype in (_DTYPES if scope.eager else _FLOAT_DTYPES) else None
 
 
 def eager_trace() -> EagerTrace:

@@ -1,5 +1,6 @@
 """The values that eager code asks for: computed in NumPy at first, and natively once that has been asked often."""
 
+import contextvars
 from collections.abc import Callable, Sequence
 from typing import ClassVar
 
@@ -15,9 +16,9 @@ HOT, HOT_A_NODE = 2e8, 1e6
 FEWEST_COMPILED = 8  # small nodes; fewer take no longer than a native call does
 
 
-@np.errstate(all="ignore")  # a branch that `where` discards may hold anything
-def _in_numpy(plan: Plan, given: list[Value]) -> list[Value]:
-    return plan.run(*given)
+# A branch that `where` discards may hold anything. To run in a copy of this is far quicker than `np.errstate`.
+_QUIET = contextvars.Context()
+_QUIET.run(np.seterr, all="ignore")
 
 
 class Evaluation:
@@ -55,8 +56,8 @@ class Evaluation:
             self._promote()
         self._runs += 1
         plan = self._plan
-        given = [*map(values.__getitem__, plan.inputs)]
-        results = self._native(*given) if self._native else _in_numpy(plan, given)
+        given = map(values.__getitem__, plan.inputs)
+        results = self._native(*given) if self._native else _QUIET.copy().run(plan.run, *given)
         if self._keep:
             values.update(zip(plan.outputs, results))
         return results[: self._count]

@@ -9,17 +9,21 @@ that, so a new way is first taken with no recording: once for each fork that the
 """
 
 import functools
+import sys
 import threading
 from collections.abc import Hashable
-from types import MappingProxyType
+from types import CodeType, MappingProxyType
 from typing import Any
 
 import numpy as np
 
+from jitgrad.errors import in_library, user_line
 from jitgrad.graph.body import Body
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Risk
 from jitgrad.trace.nests import Structure
+
+Site = tuple[int, CodeType, int]  # how far up the stack the user's frame is, its code, and the instruction in that
 
 # The tree is dropped when it has this many nodes beyond several times those of the longest recording in it.
 SPARE_NODES, RECORDINGS = 30_000, 8
@@ -31,12 +35,31 @@ _NUMBERS = (int, bool, Risk)
 
 
 class Position(dict[Hashable, Any]):
-    """Each step from one point of the tree, with what it gave and the position that it leads to."""
+    """Each step from one point of the tree, with what it gave, the position that it leads to, and its site."""
 
     __slots__ = ("forks",)
 
     def __init__(self, forks: int = 0) -> None:
         self.forks = forks  # on the way here, when it was recorded
+
+    def find(self, key: Hashable) -> tuple[Any, Hashable, Site | None]:
+        """For a step whose nodes have the user's line: the step or None, its whole key, and the site of a new one.
+
+        Most keys come from one line only. Looking at that frame alone takes a fraction of the time of a search for it.
+        """
+        if step := self.get(key):
+            depth, code, instruction = step[2]
+            try:
+                frame = sys._getframe(depth)
+                if frame.f_code is code and frame.f_lasti == instruction:
+                    return step, key, None
+            except ValueError:  # the stack is not so deep
+                pass
+            return self.get(key := (key, user_line())), key, None
+        depth, frame = 1, sys._getframe(1)
+        while in_library(frame) and frame.f_back:
+            depth, frame = depth + 1, frame.f_back
+        return None, key, (depth, frame.f_code, frame.f_lasti)
 
     def is_worth_recording(self, key: Hashable) -> bool:
         """Counts a step that is not here yet."""
@@ -81,7 +104,7 @@ def key_of(value: Any, strict: bool = True) -> Hashable:
     if kind is slice or kind is range:
         return kind, key_of(value.start, strict), key_of(value.stop, strict), key_of(value.step, strict)
     if kind is dict or kind is MappingProxyType:
-        return kind, key_of(list(value.items()), strict)
+        return kind, *[key_of(x, strict) for x in (*value, *value.values())]
     if isinstance(value, np.dtype):
         return np.dtype, value
     if strict:

@@ -71,6 +71,10 @@ class Trace:
     def now(self) -> int:
         return next_number()
 
+    def number(self, x: Any) -> Node | None:
+        """A leaf for a float that may differ from call to call, or None if it is to be a constant."""
+        return None
+
     def captured(self, array: np.ndarray, dtype: np.dtype) -> Node:
         """The node for a plain array, as it is at this moment."""
         if array.flags.f_contiguous and not array.flags.c_contiguous:

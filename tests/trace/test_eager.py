@@ -157,6 +157,38 @@ def test_a_check_fails_at_its_line_whether_or_not_it_is_replayed(calls, patient)
         jg.grad(loss)(np.ones(3), np.array([7]))
 
 
+def test_the_same_steps_from_another_line_name_that_line():
+    def first(x, index):
+        return x[index].sum()
+
+    def second(x, index):
+        return x[index].sum()
+
+    for loss in [first, second] * 3:
+        jg.grad(loss)(np.ones(3), np.array([2]))
+        with pytest.raises(IndexError, match=f":{loss.__code__.co_firstlineno + 1}:"):
+            jg.grad(loss)(np.ones(3), np.array([7]))
+
+
+def test_a_loop_that_starts_from_other_floats_makes_no_nodes():
+    for call in range(6):
+        start, first = node.next_number(), 0.31 + call / 100
+        last = jg.scan(lambda y, _: (y * 1.1, None), first, length=3)[0]
+        slope = jg.jvp(np.sin, (0.0,), (first,))[1]
+        assert (last, slope) == pytest.approx((first * 1.1**3, first))
+    assert node.next_number() - start < 5
+
+
+def test_a_plain_array_in_a_nest_is_replayed_with_the_traced_values_that_it_holds():
+    def loss(x):
+        held = np.zeros(2)
+        held[0] = x
+        return jg.grad(lambda nest: (nest["held"] ** 3).sum())({"held": held})["held"].sum()
+
+    for x in (1.1, 2.2, 3.3):
+        assert jg.value_and_grad(loss)(x) == pytest.approx((3 * x * x, 6 * x))
+
+
 def test_a_result_is_the_callers_own():
     gradient = jg.grad(lambda x, y: (x + y).sum() + jg.cond(True, lambda: x, lambda: y).sum(), (0, 1))
     for _ in range(3):
