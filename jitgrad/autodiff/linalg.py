@@ -3,13 +3,18 @@
 Where NumPy reads one triangle of a matrix, the gradient lies in that triangle, as finite differences would find it.
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jitgrad.autodiff import determinants  # noqa: F401
 from jitgrad.autodiff.rules import gradient_of
-from jitgrad.graph import masks
+from jitgrad.graph import build, masks
+from jitgrad.graph.node import Node
+from jitgrad.graph.primitive import Batched, spread
+from jitgrad.graph.primitives.updates import merged, with_batch_merged
+from jitgrad.graph.sizes import Size
 from jitgrad.trace.array import Array
 from jitgrad.trace.functions import linalg
 from jitgrad.trace.functions.linalg import offsets, substitute
@@ -87,7 +92,17 @@ def _eigh(dys: Any, ys: Any, transposed: Any, wanted: Any, vectors: bool) -> tup
     return (_halved_diagonal(whole + whole.mT).mT,)
 
 
-@gradient_of("lu_solve")
+def _batched_solve(node: Node, size: Size, inputs: Sequence[Batched]) -> Node | None:
+    """Right sides that share a matrix become the columns of one, so that the matrix's gradient is one product."""
+    y, a, b, factors, order = inputs
+    if a.varies:
+        return None
+    axis = len(node.shape) - 1
+    others = a.node, merged(spread(b, size), axis), factors.node, order.node
+    return with_batch_merged(spread(y, size), axis, lambda x: build.marker(node.op, x, *others, **node.attributes))
+
+
+@gradient_of("lu_solve", batch=_batched_solve)
 def _lu_solve(dy: Any, y: Any, a: Any, b: Any, factors: Any, order: Any, transposed: bool) -> tuple[Any, ...]:
     db = linalg.lu_solve(a, dy, factors, order, transposed=not transposed)
     return -(y @ db.mT if transposed else db @ y.mT), db, None, None
