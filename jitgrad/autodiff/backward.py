@@ -157,8 +157,11 @@ def _elementwise_step(node: Node, dy: Gradient, operands: Nodes, risks: Sequence
     return parts
 
 
-def _is_state(x: Node) -> bool:
-    return build.underlying(x).op == "variable"
+def _screened(x: Node, mask: Mask) -> Node:
+    """Dropped data may hold NaN, which must not reach the other side of a product. A Variable is not data."""
+    if mask is None or build.underlying(x).op == "variable":
+        return x
+    return build.marker("screened", kept := masks.applied(mask, x), mask, x, kept)
 
 
 def _step(node: Node, dy: Gradient, operands: Nodes, risks: Sequence[Risk]) -> Sequence[Gradient | None]:
@@ -171,10 +174,8 @@ def _step(node: Node, dy: Gradient, operands: Nodes, risks: Sequence[Risk]) -> S
         pairs = zip(operands, primitive.mask(node, dy.mask, risks))
         selected = [masks.folded(mask, start) if x.size else None for x, mask in pairs]
     if primitive.transpose:
-        if primitive.product and any(selected):  # dropped data may hold NaN, which must not reach the other side
-            node = node.with_inputs(
-                tuple(x if _is_state(x) else masks.applied(m, x) for x, m in zip(operands, selected))
-            )
+        if primitive.product and any(selected):
+            node = node.with_inputs(tuple(map(_screened, operands, selected)))
         return [part and Gradient(part, mask) for part, mask in zip(primitive.transpose(node, dy.plain()), selected)]
     assert primitive.derivative
     parts = primitive.derivative(*map(Array, (dy.plain(), node, *operands)), **node.attributes)

@@ -7,10 +7,12 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from jitgrad.errors import TraceError, error
-from jitgrad.graph import build
-from jitgrad.graph.body import Body, Nodes
-from jitgrad.graph.node import Node, building
+from jitgrad.graph import build, masks
+from jitgrad.graph.body import Body, Nodes, substituted
+from jitgrad.graph.node import Node, ancestors, building
 from jitgrad.graph.primitive import Batched, Risk, Rule, spread
 from jitgrad.graph.primitives.markers import over_batch
 from jitgrad.graph.sizes import Size
@@ -19,6 +21,8 @@ from jitgrad.trace.array import Array, lift, require
 from jitgrad.trace.scope import replayed, setting
 
 Values = Sequence[Batched]
+
+_FEWEST_SHARED = 2048  # multiplications, below which a product fuses with its neighbours and a branch costs more
 
 
 def _single(rule: Any, options: Any, dys: Any, ys: Any, *operands: Array, wanted: Sequence[Risk]) -> Any:
@@ -57,6 +61,30 @@ def _with_batched_rule(node: Node, size: Size, inputs: Values) -> Values:
     return list(map(Batched, build.items(build.bundle(results, *(x.node for x in inputs[count:]), rule=rule))))
 
 
+def _shared_product(node: Node, size: Size, found: dict[Node, Any]) -> Node | None:
+    """A product with a matrix that differs between examples only by its mask, as each row of a Jacobian has.
+
+    If the matrix is finite the mask changes nothing, and one product serves the whole batch.
+    """
+    for side, x in enumerate(node.inputs):
+        if (marker := build.viewed(x)).op == "screened" and size * marker.size >= _FEWEST_SHARED:
+            given = *marker.inputs[1:3], node.inputs[1 - side]
+            if found[given[0]].varies and not found[given[1]].varies:
+                break
+    else:
+        return None
+    mask, matrix, other = parameters = list(map(build.parameter, given))
+
+    def product(operand: Node) -> Nodes:
+        views = ancestors([x], lambda y: y.primitive.view)
+        inputs = substituted(views, {marker: operand})[x], other
+        body = Body(parameters, [node.with_inputs(inputs[::-1] if side else inputs)])
+        return [spread(batched(body, [found[y] for y in given], size)[0], size)]
+
+    finite = np.isfinite(Array(found[given[1]].node)).all().node
+    return bodies.cond(finite, lambda: product(matrix), lambda: product(masks.applied(mask, matrix)))[0]
+
+
 def batched(body: Body, inputs: Values, size: Size) -> list[Batched]:
     """The body's results for a batch. Its checks join the scope."""
     found: dict[Node, Any] = dict(zip(body.parameters, inputs, strict=True))
@@ -68,7 +96,8 @@ def batched(body: Body, inputs: Values, size: Size) -> list[Batched]:
                 found[node] = operands[0][node.attributes["index"]]
                 continue
             if varies := any(x.varies for x in operands):
-                result = node.primitive.batch(node, size, operands)
+                shared = _shared_product(node, size, found) if node.primitive.product else None
+                result = shared or node.primitive.batch(node, size, operands)
                 result = _with_batched_rule(node, size, operands) if result is None else result
             else:
                 result = Node(node.op, tuple(x.node for x in operands), node.shape, node.dtype, node.attributes)

@@ -63,6 +63,12 @@ class Array(Operand):
             np.asarray(trace.evaluate([self.node])[0]) if self.scope.eager and self.scope.open else _Unknown(self.node)
         )
 
+    def __bool__(self) -> bool:
+        scope: Any = self.scope
+        if scope is active.scope and scope.eager and self.node.dtype is build.BOOL and not self.node.shape:
+            return bool(scope.trace.evaluate((self.node,))[0])  # eager code comes here for every `if`
+        return super().__bool__()
+
     def _shown(self) -> Any:
         """Text that is made of a Python int or bool may be a key, so it has to be the real one."""
         if self.weak and self.dtype.kind != "f" and active.scope and self.scope.open:

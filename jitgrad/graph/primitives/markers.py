@@ -33,6 +33,8 @@ class Marker(Primitive):
 Marker("identity")  # a node of its own, which a gradient can be taken for
 Marker("surrogate")  # the value of one input, and the gradient of another
 Marker("rewritten")  # a stable form of the formula in its attribute `written`
+# `where(mask, x, 0)`, with the mask and `x` as further inputs. Its products do not need the mask if `x` is finite.
+Marker("screened")
 Marker("stop_gradient", transpose=None)
 # A copy: what is computed from it is neither shared nor fused with earlier work. Each has a `token` of its own.
 Marker("barrier", marker=False, moves=True, opaque=True)
