@@ -81,7 +81,7 @@ def _shared_product(node: Node, size: Size, found: dict[Node, Any]) -> Node | No
         body = Body(parameters, [node.with_inputs(inputs[::-1] if side else inputs)])
         return [spread(batched(body, [found[y] for y in given], size)[0], size)]
 
-    finite = np.isfinite(Array(found[given[1]].node)).all().node
+    finite = lift(np.isfinite(Array(found[given[1]].node)).all())
     return bodies.cond(finite, lambda: product(matrix), lambda: product(masks.applied(mask, matrix)))[0]
 
 

@@ -181,7 +181,7 @@ class GradientTape:
         self._end = now()
         scope.watchers[:] = [reads for reads in scope.watchers if reads is not self._reads]
         try:
-            block.__exit__(failure and type(failure), failure, None)
+            block.__exit__(None if failure is None else type(failure), failure, None)
         finally:
             self._release()
         if active.nans and isinstance(scope.trace, _TapeTrace) and active.scope is None and failure is None:

@@ -117,7 +117,7 @@ def as_sources(leaves: list[Any], name: Callable[[int], str]) -> list[Any]:
     made, sources = iter(current().trace.call(_identities, arrays, {}, np.asarray)), []
     for i, x in enumerate(leaves):
         sources.append(source := x if isinstance(x, _STATE) else like(x, next(made)))
-        if not isinstance(x, Holder) and source.dtype.kind != "f":
+        if not isinstance(source, Holder) and source.dtype.kind != "f":
             require_floating(source, name(i))
     return sources
 

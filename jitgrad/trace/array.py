@@ -64,9 +64,9 @@ class Array(Operand):
         )
 
     def __bool__(self) -> bool:
-        scope: Any = self.scope
-        if scope is active.scope and scope.eager and self.node.dtype is build.BOOL and not self.node.shape:
-            return bool(scope.trace.evaluate((self.node,))[0])  # eager code comes here for every `if`
+        trace: Any = self.scope.trace
+        if self.scope is active.scope and self.scope.eager and self.node.dtype is build.BOOL and not self.node.shape:
+            return bool(trace.evaluate((self.node,))[0])  # eager code comes here for every `if`
         return super().__bool__()
 
     def _shown(self) -> Any:

@@ -141,7 +141,7 @@ class EagerTrace(Trace):
                     self._add_to_key(x, key, given, plain, False)
             elif (value := _leaf_value(x, scope, numbers)) is None:
                 if isinstance(x, Operand):
-                    key += kind, x._read(), kind is Array and (x.weak, x.shared, x.aliases and x.aliases.step)
+                    key += kind, x._read(), type(x) is Array and (x.weak, x.shared, x.aliases and x.aliases.step)
                     given.append(x)
                 else:
                     key.append(key_of(x))
