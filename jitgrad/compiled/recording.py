@@ -91,8 +91,8 @@ def _attempt(function: Callable[..., Any], call: Call, plain: set[Site], scope: 
         args, kwargs = interop.unmarked(call.structure, leaves)
         given = effects.Arguments(args, kwargs, call.flatten)
         output = followed(function)(*args, **kwargs)
-        if scope.trace.constructs:  # code that is not followed has caught an exception
-            raise Retrace(scope.trace.constructs[-1].site)
+        if scope.trace.abandoned or scope.trace.constructs:  # code that is not followed has caught an exception
+            raise Retrace(scope.trace.abandoned or scope.trace.constructs[-1].site)
         given.verify(output)
         outputs, output_structure = flatten(output)
         outputs = [Array(as_array(x)._read()) if isinstance(x, Operand) or is_dynamic(x) else x for x in outputs]

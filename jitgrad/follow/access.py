@@ -127,7 +127,9 @@ def module() -> _Globals:
     return _Globals(sys._getframe(1).f_globals)
 
 
-def cell_of(closure: Callable[[], Any]) -> types.CellType:
+def cell_of(closure: Callable[[], Any], is_read: bool = False) -> types.CellType:
+    if is_read:
+        closure()  # which raises Python's own error for an unbound variable
     assert closure.__closure__
     return closure.__closure__[0]
 

@@ -9,17 +9,16 @@ from typing import Any, NamedTuple, NoReturn
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.follow.constructs import Construct
 from jitgrad.follow.exits import GOING, ONLY, RESULT, RETURN, Variables, has_code
-from jitgrad.follow.links import link
+from jitgrad.follow.links import link, link_array, reopened, set_open
 from jitgrad.follow.lists import Maybe
 from jitgrad.follow.operators import truth
-from jitgrad.follow.snapshots import Leaf, Snapshot, Type
+from jitgrad.follow.snapshots import Snapshot, Type
 from jitgrad.graph import build
 from jitgrad.graph.node import Failure, Node
 from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, lift, require
-from jitgrad.trace.assumptions import Site, assume, can_retrace, give_up, is_plain, may_be_caught
+from jitgrad.trace.assumptions import Site, assume, can_retrace, give_up, is_fixed, is_plain, may_be_caught
 from jitgrad.trace.journal import MISSING, Cell, Place, changes, is_unchanged, made, undo
-from jitgrad.trace.mutation import memory_of
 from jitgrad.trace.scope import Scope
 
 
@@ -44,6 +43,7 @@ class _Side(NamedTuple):
     scope: Scope
     changes: dict[Hashable, tuple[Place, Any]]
     codes: frozenset[int]
+    filled: dict[str, Site]
 
 
 class _Merge(NamedTuple):
@@ -87,21 +87,27 @@ class Fork(Construct):
         self._can_retrace, self._line = can_retrace(), user_line()
         codes = variables.codes if variables else ONLY[GOING]
         self._codes = [ONLY[GOING], codes - ONLY[GOING]] if going else [codes, codes]
+        filled = variables.filled if variables else {}
+        self._filled = [{} if going else filled, filled]
         self._begin()
 
     def _begin(self) -> None:
         self.enter().journal[self._value.key] = self._value, MISSING
         if self.variables:
+            self.variables.filled = dict(self._filled[len(self._sides)])
             self.variables.narrow(self._codes[len(self._sides)])
 
     def _end(self, value: Any) -> None:
         self.require_innermost()
         self._value.set(value)
-        self._sides.append(_Side(self.scope, changes(self.scope), self.variables.codes if self.variables else ONLY[0]))
+        codes, filled = (self.variables.codes, self.variables.filled) if self.variables else (ONLY[GOING], {})
+        self._sides.append(_Side(self.scope, changes(self.scope), codes, filled))
         self.leave()
 
     def second(self, value: Any = None) -> bool:
         self._end(value)
+        self._spoiled_by_first = list(self.spoiled)
+        set_open(self._spoiled_by_first, True)
         self._begin()
         return True
 
@@ -121,11 +127,24 @@ class Fork(Construct):
     def _snapshots(self, side: _Side, places: dict[Hashable, Place]) -> dict[Hashable, Snapshot]:
         for place, value in side.changes.values():
             place.set(value)
-        side.scope.open = True
-        found = {key: Snapshot(place.get(), side.scope, place) for key, place in places.items()}
-        side.scope.open = False
+        with reopened([side.scope, *([] if side is self._sides[0] else self._spoiled_by_first)]):
+            found = {key: Snapshot(place.get(), side.scope, place) for key, place in places.items()}
         undo(side.scope)
         return found
+
+    def _may_fill(self, name: str, side: int) -> bool:
+        """Whether a variable that is unbound on one side can have the other side's value.
+
+        If that side has left, it can until the loop goes on. Where it is read later, the side is taken not to run.
+        """
+        assert self.variables
+        if GOING in self._sides[side].codes or self.variables.cleans_up or name in self.variables.hidden:
+            return False
+        if is_plain((self.site, name)) and self._can_retrace:
+            assume(build.elementwise("invert", self._test) if side else self._test, self.site)
+        else:
+            self._sides[side].filled[name] = self.site, name
+        return True
 
     def _planned(self, place: Place, snapshots: list[Snapshot], name: str | None) -> _Merge | None:
         """None leaves a variable unbound, which is no loss unless it is used."""
@@ -138,9 +157,8 @@ class Fork(Construct):
             if name == RESULT:
                 is_unread = RETURN not in side.codes
             else:
-                is_skipped = is_unbound and GOING not in side.codes and not self.variables.catches
-                is_unread = side.codes == ONLY[RETURN] or (is_skipped and name not in self.variables.hidden)
-            if is_unread:
+                is_unread = side.codes == ONLY[RETURN] and not self.variables.cleans_up
+            if is_unread or (is_unbound and name != RESULT and self._may_fill(name, i)):
                 return _alone(place, other, 1 - i)
         if name == RESULT:
             self._fail(place)
@@ -160,6 +178,7 @@ class Fork(Construct):
 
     def join(self, value: Any = None) -> Any:
         self._end(value)
+        set_open(self._spoiled_by_first, False)
         places = {key: place for side in self._sides for key, (place, _) in side.changes.items()}
         names = {cell.key: name for name, cell in self.variables.cells.items()} if self.variables else {}
         uneven = {key: found for key, place in places.items() if (found := self._appended_by_one(place))}
@@ -176,48 +195,41 @@ class Fork(Construct):
         ]
         is_needed = any(x.results or x.writes or x.scope.checks for x in traces)
         results = iter(bodies.branched(self._test, *traces) if is_needed else ())
-        holders: dict[int, Any] = {}
         for merge in merges:
-            merge.place.set(self._merged(merge, results, holders))
+            merge.place.set(self._merged(merge, results))
         for key, (side, length) in uneven.items():
             items, taken = places[key].owner, build.elementwise("invert", self._test) if side else self._test
             items[length:] = [Maybe(Array(taken, weak=True), x) for x in items[length:]]
         for key in places.keys() - {x.place.key for x in merges}:
             places[key].set(MISSING)
         if self.variables:
+            self.variables.filled = self._sides[0].filled | self._sides[1].filled
             self.variables.narrow(self._sides[0].codes | self._sides[1].codes)
         return self._value.get()
 
-    def _merged(self, merge: _Merge, results: Any, holders: dict[int, Any]) -> Any:
-        """`holders` has, for each memory or container that a side has made, the merged one that may be it."""
+    def _merged(self, merge: _Merge, results: Any) -> Any:
         given = merge.given
         if not merge.types and all(x.value is given[0].value for x in given):
             return given[0].value
         leaves = [x.value for x in given[0].leaves]
         for i, kind in merge.types.items():
             leaves[i] = given[0].leaves[i].like(next(results), kind)
-            sources: list[Leaf] = [x.leaves[i] for x in given if x.leaves[i].owner is not None]
-            for leaf in sources:
-                self._link(memory_of(leaves[i]), leaf.owner, leaf.is_own, holders)
+            for snapshot in given:
+                link_array(leaves[i], snapshot.leaves[i], self.site)
         value, containers = given[0].rebuilt(leaves)
         for snapshot in given:
             for new, old in zip(map(made, containers), snapshot.containers):
-                self._link(new, old, any(id(old) in side.scope.made for side in self._sides), holders)
+                link(new, old, self.site, any(id(old) in side.scope.made for side in self._sides))
         return value
-
-    def _link(self, new: Any, old: Any, is_own: bool, holders: dict[int, Any]) -> None:
-        other = holders.setdefault(id(old), new) if is_own else old
-        if other is not new:
-            link(new, other, self.site)
 
 
 def _decided(site: Site, test: Any) -> Any:
     """The truth of a test: a bool, or a node if both sides are to be traced."""
     test = test if type(test) is bool else truth(test)
-    if type(test) is bool or is_plain(site):
+    if type(test) is bool or (is_plain(site) and (can_retrace() or is_fixed(lift(test)))):
         return bool(test)
     for side in (True, False):
-        if is_plain((site, side)):
+        if is_plain((site, side)) and can_retrace():
             assume(lift(test if side else truth(test, negated=True)), site)
             return not side
     return lift(test)

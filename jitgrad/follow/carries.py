@@ -40,7 +40,7 @@ class Carry:
             leaves = [x.value for x in self.start.leaves]
             self.given = {i: self.start.leaves[i].like(x, self.types[i]) for i, x in self.parameters.items()}
             value, containers = self.start.rebuilt(self.given.get(i, x) for i, x in enumerate(leaves))
-            for container in containers:
+            for container in containers + self.start.containers:
                 freeze(container, site)
             self.place.set(value)
 

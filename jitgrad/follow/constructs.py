@@ -17,6 +17,7 @@ class Construct:
         self.outer = current()
         self.trace = self.outer.trace
         self.trace.rolled.append(site)
+        self.spoiled: list[Scope] = []  # those of the arrays that it has made unusable
 
     def enter(self) -> Scope:
         active.scope = self.scope = scope = Scope(self.trace, self.outer)

@@ -27,6 +27,7 @@ _FRAME = "<frame>"  # these names cannot be the user's
 _REFLECTIVE = frozenset({"locals", "eval", "exec", "_getframe", "currentframe"})  # which would see them
 _SUSPENDING = (ast.Yield, ast.YieldFrom, ast.Await)
 _CONSUMERS = frozenset({"sum", "fsum", "prod", "list", "tuple", "max", "min"})  # of a whole generator, at once
+_MOST_NESTED = 16  # branches on the exit code, after which the next is put beside them
 _LOOPS = (ast.For, ast.AsyncFor, ast.While)
 _DEFINITIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 
@@ -91,8 +92,8 @@ class ControlRewriter(Rewriter):
         assert isinstance(self.original, list)
         first, last = self.original[0], self.original[-1]
         variables = deferred(ast.Tuple(list(map(_load, sorted(self.assigned))), ast.Load()))
-        catches = any(isinstance(x, ast.ExceptHandler) for x in self.nodes)
-        start = ast.Assign([ast.Name(_FRAME, ast.Store())], hook(first, "Frame", variables, catches))
+        cleans_up = any(getattr(x, "finalbody", ()) for x in self.nodes)
+        start = ast.Assign([ast.Name(_FRAME, ast.Store())], hook(first, "Frame", variables, cleans_up))
         declarations = [x for x in self.nodes if isinstance(x, ast.Global | ast.Nonlocal)]
         body = self.block([*self.original, at(last, ast.Return(None))])
         return [*declarations, at(first, start), *body, at(last, ast.Return(self._frame(last, "returned")))]
@@ -125,10 +126,12 @@ class ControlRewriter(Rewriter):
     def block(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         if not self._has_frame:
             return super().block(statements)
-        for i, statement in enumerate(statements[:-1]):
-            if may_exit(statement):
-                return [*super().block(statements[: i + 1]), *self._unless_left(statements[i + 1 :])]
-        return super().block(statements)
+        ends = [i for i, statement in enumerate(statements[:-1], 1) if may_exit(statement)]
+        cuts = [*ends[::_MOST_NESTED], len(statements)]
+        result = super().block(statements[: cuts[0]])
+        return result + [
+            x for start, stop in itertools.pairwise(cuts) for x in self._unless_left(statements[start:stop])
+        ]
 
     def _unless_left(self, statements: list[ast.stmt]) -> list[ast.stmt]:
         first = statements[0]
@@ -147,7 +150,7 @@ class ControlRewriter(Rewriter):
             return self._either(node, node.op, node.values, self._test)
         if isinstance(node, ast.UnaryOp) and isinstance(node.op, ast.Not):
             return hook(node, "not_", self._test(node.operand))
-        return hook(node, "truth", self.visit(node))
+        return hook(node, "truth", self.visit_Compare(node, True) if type(node) is ast.Compare else self.visit(node))
 
     def _chosen(self, place: ast.AST, name: str, test: ast.expr, first: ast.expr, second: ast.expr) -> ast.expr:
         nothing = ast.Constant(None)
@@ -176,7 +179,7 @@ class ControlRewriter(Rewriter):
         node.test, node.body, node.orelse = self._test(node.test), self.visit(node.body), self.visit(node.orelse)
         return self._chosen(node, self._temporary(), node.test, node.body, node.orelse) if is_simple else node
 
-    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+    def visit_Compare(self, node: ast.Compare, is_test: bool = False) -> ast.expr:
         if len(node.ops) == 1 or not (self._may_bind and _is_simple(*node.comparators[1:])):
             return super().visit_Compare(node)
         left, links = self.visit(node.left), []
@@ -184,7 +187,7 @@ class ControlRewriter(Rewriter):
             name = self._temporary()
             links.append(self.compared(node, op, left, at(right, _bind(name, self.visit(right)))))
             left = _load(name)
-        result = links.pop()
+        *links, result = [hook(node, "truth", x) for x in links] if is_test else links
         for link in reversed(links):
             result = self._short_circuit(node, ast.And(), link, result)
         return result
@@ -279,17 +282,20 @@ class ControlRewriter(Rewriter):
         name, (first, *others), outer = self._temporary(), node.generators, self.locals
         name_of_sum = self.visit(copy.copy(consumer)) if getattr(consumer, "id", None) == "sum" else None
         collector = hook(node, "Collector", self._site(node), self._sequence(first.iter), name_of_sum)
-        first.iter, self.locals = at(node, _load(name)), outer | stored_names(*(x.target for x in node.generators))
+        kept = self._temporary()  # a generator may outlive the variable, so it has its own
+        first.iter, self.locals = at(node, _load(kept)), outer | stored_names(*(x.target for x in node.generators))
         self._may_bind = False  # Python allows no `:=` in the head of a comprehension's loop
         for x in others:
-            x.iter = method(x.iter, _load(name), "inner", self._site(x.iter), self._sequence(x.iter))
+            x.iter = method(x.iter, _load(kept), "inner", self._site(x.iter), self._sequence(x.iter))
         self._may_bind = True
-        last, item = node.generators[-1], method(node.elt, _load(name), "append", self.visit(node.elt))
+        last, item = node.generators[-1], method(node.elt, _load(kept), "append", self.visit(node.elt))
         for test in reversed(last.ifs):
             item = self._chosen(test, self._temporary(), self._test(test), item, ast.Constant(None))
         for x in node.generators:
             x.target, x.ifs = self.visit(x.target), [] if x is last else list(map(self._test, x.ifs))
         node.elt, self.locals = item, outer
+        head = ast.Name(kept, ast.Store()), ast.Tuple([_load(name)], ast.Load())
+        node.generators.insert(0, ast.comprehension(*(at(node, x) for x in head), [], 0))  # type: ignore[call-overload]
         return hook(node, "collected", at(node, _bind(name, collector)), node)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:

@@ -13,7 +13,8 @@ import numpy as np
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.trace.array import Array, lift
-from jitgrad.trace.journal import Cell
+from jitgrad.trace.journal import MISSING, Cell
+from jitgrad.trace.scope import current
 
 # FINISHED is a `while` whose test is false, and BROKEN a `break` on its way past the loop's `else`.
 GOING, CONTINUE, BREAK, RETURN, FINISHED, BROKEN = range(6)
@@ -28,13 +29,14 @@ def has_code(code: Any, value: int) -> Node:
 class Variables:
     """`closure` is a function that mentions every variable that the twin assigns, and so has their cells."""
 
-    def __init__(self, closure: Callable[[], Any], catches: bool) -> None:
+    def __init__(self, closure: Callable[[], Any], cleans_up: bool) -> None:
         self._closure, self._cells = closure, dict[str, Cell]()
-        self.catches = catches  # whether it has a handler, which could tell that a variable is unbound
+        self.cleans_up = cleans_up  # whether it has a `finally`, which reads variables whatever the exit code is
         self.code, self.result = CellType(GOING), CellType()
         self.codes = ONLY[GOING]
         self.depth = 0  # of its sides and rolled bodies that are being traced
         self.hidden: frozenset[str] = frozenset()  # unbound in a rolled body, though an earlier step may bind them
+        self.filled: dict[str, Any] = {}  # those with a value only if the code is going on, and the branch to blame
 
     @property
     def cells(self) -> dict[str, Cell]:
@@ -62,11 +64,18 @@ class Variables:
     def narrow(self, codes: frozenset[int]) -> None:
         """Notes that the code is one of these."""
         self.codes = codes
+        if codes == ONLY[GOING]:
+            self.filled = {}
         if len(codes) == 1:
             (self.code.cell_contents,) = codes
 
     def recode(self, changes: Mapping[int, int]) -> None:
         codes = frozenset(changes.get(code, code) for code in self.codes)
+        if any(changes.get(code) == GOING for code in self.codes):
+            for name, site in self.filled.items():
+                self.cells[name].set(MISSING)
+                current().trace.unbound[name] = site
+            self.filled = {}
         for old in sorted(self.codes.intersection(changes)) if len(codes) > 1 else ():
             code, new = self.code.cell_contents, build.constant(changes[old], np.dtype(np.int64))
             self.code.cell_contents = Array(build.elementwise("where", has_code(code, old), new, lift(code)), weak=True)

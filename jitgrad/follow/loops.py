@@ -12,7 +12,7 @@ from jitgrad.follow.operators import BINARY
 from jitgrad.follow.rolling import Rolled
 from jitgrad.follow.sequences import Sequence, sequence
 from jitgrad.trace.array import Array
-from jitgrad.trace.assumptions import Site, is_plain
+from jitgrad.trace.assumptions import Site, can_retrace, is_plain
 from jitgrad.trace.journal import Cell, Contents, made, note
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active
@@ -34,9 +34,8 @@ def _steps(
     site: Site, variables: Variables | None, frame: FrameType, items: Sequence | None, plain: Any
 ) -> Iterator[Any]:
     scope = active.scope
-    may_roll = (
-        scope is not None and not scope.eager and not is_plain(site) and (items is None or items.length is not None)
-    )
+    may_roll = scope is not None and not scope.eager and (items is None or items.length is not None)
+    may_roll = may_roll and not (is_plain(site) and can_retrace())
     if plain is None:  # the number of steps is traced
         yield from Rolled(site, variables, frame, items, 0)
         return
@@ -52,7 +51,9 @@ def _steps(
         if may_roll and (items is None or taken < items.length):
             assert scope
             now = scope.trace.operations
-            is_due = is_in_doubt or (scope.trace.guess and _is_worth_rolling(items, taken, now - before, now - first))
+            is_due = is_in_doubt or (
+                scope.trace.guess and _is_worth_rolling(items, taken, now - before, now - first) and not is_plain(site)
+            )
             if is_due and (may_roll := items is None or items.can_roll()):
                 yield from Rolled(site, variables, frame, items, taken)
                 return
@@ -74,7 +75,7 @@ def _started(site: Site, variables: Variables | None, frame: FrameType, iterable
     items = sequence(iterable)
     if not isinstance(items.length, Operand):
         return _steps(site, variables, frame, items, iter(items))
-    if is_plain(site) or not items.can_roll():
+    if (is_plain(site) and can_retrace()) or not items.can_roll():
         items.length = None
         return _steps(site, variables, frame, items, iter(items))
     return _steps(site, variables, frame, items, None)

@@ -61,7 +61,10 @@ def _overloaded(name: str, a: Any, b: Any) -> Any:
             return result
     if name in ("eq", "ne"):
         return (a is b) == (name == "eq")
-    raise TypeError(f"unsupported operand type(s) for {_SYMBOLS[name]}: {type(a).__name__!r} and {type(b).__name__!r}")
+    kinds = f"{type(a).__name__!r} and {type(b).__name__!r}"
+    if name in _MIRRORED:
+        raise TypeError(f"{_SYMBOLS[name]!r} not supported between instances of {kinds}")
+    raise TypeError(f"unsupported operand type(s) for {_SYMBOLS[name]}: {kinds}")
 
 
 def binary(name: str) -> Operator:

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from jitgrad.follow.carries import Carry, Growth
 from jitgrad.follow.constructs import Construct
 from jitgrad.follow.exits import CODE, CONTINUE, GOING, ONLY, RESULT, Variables, has_code
-from jitgrad.follow.links import freeze, link, spoil
+from jitgrad.follow.links import freeze, link, link_array, possible, reopened, spoil
 from jitgrad.follow.lists import Buffer
 from jitgrad.follow.sequences import Sequence
 from jitgrad.follow.snapshots import Leaf, Snapshot
@@ -40,6 +40,7 @@ class Rolled(Construct):
         self._names = {cell.key: name for name, cell in variables.cells.items()} if variables else {}
         self._codes = variables.codes if variables else ONLY[GOING]
         self._hidden = variables.hidden if variables else frozenset()
+        self._filled = variables.filled if variables else {}
         self.buffers: dict[int, Buffer] = {}
         self._growing = dict(self.trace.growing)
         for name, cell in variables.cells.items() if variables else ():
@@ -58,7 +59,8 @@ class Rolled(Construct):
 
     def _carry(self, place: Place) -> Carry:
         if place.key not in self._carries:
-            self._carries[place.key] = Carry(place, Snapshot(place.get(), self.outer, place))
+            with reopened(self.spoiled):
+                self._carries[place.key] = Carry(place, Snapshot(place.get(), self.outer, place))
             carry = self._carries[place.key]
             carry.start.leaves[:] = [x._replace(is_inner=False, is_own=False) for x in carry.start.leaves]
         return self._carries[place.key]
@@ -86,6 +88,7 @@ class Rolled(Construct):
             self.trace.growing[id(growth.items)] = growth
         if self.variables:
             self.variables.exit(GOING)
+            self.variables.filled = {}
             hidden = {self._names.get(key) for key, carry in self._carries.items() if carry.is_hidden}
             self.variables.hidden = self._hidden.union(filter(None, hidden))
             self.trace.unbound.update(dict.fromkeys(self.variables.hidden - self._hidden, self.site))
@@ -134,34 +137,47 @@ class Rolled(Construct):
 
     def _has_exact_aliases(self) -> bool:
         """Each carried array has memory of its own, where in Python it may be shared. That must make no difference."""
-        slots = [(x, i) for x in self._carries.values() for i in x.types if x.end.leaves[i].owner is not None]
+        carries = self._carries.values()
+        slots = [(x, i) for x in carries for i in x.types if x.end.leaves[i].owner is not None]
         given = {id(memory_of(x.given[i])): (x, i) for x, i in slots if not x.is_hidden}
-        written = [(x, i) for x, i in given.values() if memory_of(x.given[i]).node is not x.parameters[i]]
-        changed = {id(x.place.owner) for x in self._carries.values() if _is_written(x)}
-        appended = [x for growth in self._growths.values() for x in growth.stacked().values() if x.owner is not None]
-        if any(self._owner(x) in changed for x in appended):
+        self._written = written = [(x, i) for x, i in given.values() if self._is_changed(x.given[i], x.parameters[i])]
+        changed = {id(x.place.owner) for x in carries if _is_written(x)}
+        appended = [x for growth in self._growths.values() for x in growth.stacked().values()]
+        if self._owners(*appended) & changed:
             self._fail("appends a view of an array that it changes: append a .copy()")
+        objects = {id(x.place.owner) for x in carries} | {id(x.items) for x in self._growths.values()}
+        if any(id(y) in objects for x in carries if x.types for y in x.end.containers):
+            self._fail("changes an object that two variables share: give each a copy")
         if not (written or (changed and given)):
             return True
         roots = [*self._results(), *self.scope.checks, *self.scope.writes.values()]
         read = set(ancestors(roots, lambda x: x.number >= self.scope.start))
         live = [(x, i) for x, i in given.values() if x.parameters[i] in read]
-        if any(self._owner(y.leaves[i]) in changed for x, i in live for y in (x.start, x.end)):
+        if any(self._owners(x.start.leaves[i], x.end.leaves[i]) & changed for x, i in live):
             self._fail("keeps a view of an array that it changes: keep a .copy()")
         for carry, i in written:  # the list grows: what flows into a written array is written a step later
-            if (source := given.get(id(carry.end.leaves[i].owner))) and source not in written:
-                written.append(source)
+            sources = self._owners(carry.end.leaves[i])
+            written += [slot for key, slot in given.items() if key in sources and slot not in written]
+        doomed = []
         for slot in written:
             start, end = (x.leaves[slot[1]] for x in (slot[0].start, slot[0].end))
             others = [x.leaves[i] for carry, i in live if (carry, i) != slot for x in (carry.start, carry.end)]
             is_whole = end.is_own and getattr(end.owner, "node", end.node) is end.node
-            if not is_whole or {self._owner(start), self._owner(end)} & set(map(self._owner, others + appended)):
+            if not is_whole or self._owners(start, end) & self._owners(*others, *appended):
                 self._fail("changes an array that two variables share: give each a .copy()")
-        return not sum(spoil(x.start.leaves[i].owner, self.site) for x, i in written)  # then a use of one would show
+            if getattr(start.value, "shared", False):
+                self._fail("changes an argument in place: start with a .copy()")
+            doomed += [x for leaf in (start, end) if leaf.owner is not None for x in possible(leaf.owner)]
+        return not sum(spoil(x, self.site) for x in doomed)  # then a use of one would show
 
-    def _owner(self, leaf: Leaf) -> int:
-        shadow = self.trace.shadows.get(id(leaf.owner))
-        return id(shadow.memory if shadow else leaf.owner)
+    def _is_changed(self, given: Array, parameter: Node) -> bool:
+        """Whether the body has written to a carried array, or to one that may be it."""
+        return memory_of(given).node is not parameter or given.scope is not self.scope
+
+    def _owners(self, *leaves: Leaf) -> set[int]:
+        """The ids of the traced memories that some arrays may have, or else of the plain ones."""
+        owners = [x for leaf in leaves if leaf.owner is not None for x in possible(leaf.owner) if x is not None]
+        return {id(shadow.memory if (shadow := self.trace.shadows.get(id(x))) else x) for x in owners}
 
     def _goes_on(self, code: Node | None, position: Node) -> Node:
         going = has_code(Array(code), GOING) if code else build.constant(True, build.BOOL)
@@ -205,39 +221,36 @@ class Rolled(Construct):
 
     def _finish(self) -> None:
         outputs, count = self._loop()
-        results, holders = iter(outputs), dict[int, Any]()
+        results = iter(outputs)
         given = [(x, i) for x in self._carries.values() if not x.is_hidden for i in x.types]
         parameters = {id(memory_of(x.given[i])) for x, i in given if x.end.leaves[i].owner is not None}
-        starts = [x.start.leaves[i].owner for x, i in given if x.start.leaves[i].owner is not None]
+        starts = [y.leaves[i] for x, i in given if (x, i) not in self._written for y in (x.start, x.end)]
         for key, carry in self._carries.items():
             leaves, containers = carry.finish(results)
             if carry.is_hidden and not self._is_counted and self._names[key] != RESULT:
                 carry.place.set(MISSING)  # the loop may have taken no step
                 continue
             for i, array in leaves.items():
-                if (end := carry.end.leaves[i]).owner is not None:
-                    sources = [holders.setdefault(id(end.owner), memory_of(array)) if end.is_own else end.owner]
-                    sources += starts if id(end.owner) in parameters else []
-                    sources += [] if self._is_counted or carry.is_hidden else [carry.start.leaves[i].owner]
-                    for source in sources:
-                        if source is not None:
-                            link(memory_of(array), source, self.site)
+                sources = [carry.end.leaves[i]]
+                if (carry, i) not in self._written and self._owners(*sources) & parameters:
+                    sources += starts  # it may be any array that an earlier step had
+                for source in sources + ([] if self._is_counted or carry.is_hidden else [carry.start.leaves[i]]):
+                    link_array(array, source, self.site)
             for new, old in zip(containers, carry.end.containers):
-                if (
-                    id(old) not in self.scope.made
-                    or holders.setdefault(id(old), new) is not new
-                    or not self._is_counted
-                ):
+                link(new, old, self.site, id(old) in self.scope.made)
+                if not self._is_counted:
                     freeze(new, self.site)
         for growth in self._growths.values():
             growth.finish(results, count)
-            for leaf in growth.stacked().values():
-                if (owner := holders.get(id(leaf.owner)) if leaf.is_own else leaf.owner) is not None:
-                    freeze(owner, self.site)
+            assert growth.added
+            for owner in [x.owner for x in growth.stacked().values() if x.owner is not None] + growth.added.containers:
+                for other in possible(owner):
+                    freeze(other, self.site)
         for key, buffer in self.buffers.items():
             del self.trace.growing[key]
             buffer.finish()
         if self.variables:
+            self.variables.filled = self._filled
             self.variables.narrow(self._codes - ONLY[GOING] if self._items is None else self._codes)
 
 

@@ -19,6 +19,7 @@ from jitgrad.trace.scope import ENDED, Scope
 
 _IMMUTABLE = (bool, int, float, complex, str, bytes, range, np.generic)
 _DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
+_WRAPPING = "bBhHILQ"  # dtypes that a Python int would too soon overflow
 _KINDS = "buif"  # each can hold the Python numbers of those before it
 
 
@@ -35,6 +36,8 @@ class Type(NamedTuple):
             return None
         low, high = sorted((self, other), key=lambda x: (_KINDS.index(x.dtype.kind), not x.weak))
         if low.dtype != high.dtype and not low.weak:
+            return None
+        if low.weak and high.dtype.char in _WRAPPING:
             return None
         return Type(self.shape, high.dtype, self.weak and other.weak)
 

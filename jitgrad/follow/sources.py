@@ -3,17 +3,25 @@
 import __future__
 
 import ast
+import contextlib
 import copy
 import functools
+import inspect
 import linecache
+import re
 import warnings
+from collections.abc import Iterator
 from types import CodeType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 Definition = ast.FunctionDef | ast.AsyncFunctionDef | ast.Lambda
 
 _FUTURE = __future__.annotations.compiler_flag
 _ENCLOSING = "<enclosing>"
+_NAMED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
+_HEADS = ("def ", "async def ", "class ", "@")
+_IMPORT = re.compile(r"\n(?:from \S+ )?import( \([^)]*| [^\n#]*)")
+_KIND = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
 
 
 class Source(NamedTuple):
@@ -52,50 +60,80 @@ class Source(NamedTuple):
         while depth:  # its own code comes after that of any lambda among its defaults
             code = [x for x in code.co_consts if isinstance(x, CodeType)][-1]
             depth -= not code.co_name.startswith("<generic parameters")
-        return code.replace(co_qualname=original.co_qualname)
+        flags = code.co_flags | original.co_flags & inspect.CO_ITERABLE_COROUTINE  # which a decorator sets
+        return code.replace(co_qualname=original.co_qualname, co_flags=flags)
 
 
 @functools.lru_cache(maxsize=64)
-def _definitions(text: str) -> dict[int, list[Source]]:
-    """The functions in a file, by the line at which their code starts."""
+def _parsed(text: str) -> ast.Module:
     try:
         with warnings.catch_warnings(action="ignore"):
-            pending: list[tuple[ast.AST, tuple[ast.AST, ...]]] = [(ast.parse(text), ())]
+            return ast.parse(text)
     except (SyntaxError, ValueError):
-        return {}
-    found, imported = [], []
+        return ast.Module([], [])
+
+
+def _first_line(node: Any) -> int:
+    return int(min(x.lineno for x in [node, *getattr(node, "decorator_list", ())]))
+
+
+def _definitions(tree: ast.Module, line: int) -> Iterator[tuple[Definition, tuple[ast.AST, ...]]]:
+    """The functions whose code starts at a line, each with the definitions that it is in."""
+    pending: list[tuple[Any, tuple[ast.AST, ...]]] = [(tree, ())]
     for node, around in pending:
-        if isinstance(node, ast.alias) and not around and node.name != "*":
-            imported.append(node.asname or node.name.partition(".")[0])
-        elif isinstance(node, Definition):
-            found.append((node, around))
-        inside = isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef) and set(map(id, node.body))
-        pending += [(x, (*around, node) if inside and id(x) in inside else around) for x in ast.iter_child_nodes(node)]
-    definitions: dict[int, list[Source]] = {}
-    for node, around in found:
-        first = min(x.lineno for x in [node, *getattr(node, "decorator_list", ())])
-        definitions.setdefault(first, []).append(Source(node, around, tuple(imported)))
-    return definitions
+        if isinstance(node, Definition) and _first_line(node) == line:
+            yield node, around
+        body = set(map(id, node.body)) if isinstance(node, _NAMED) else ()
+        for child in ast.iter_child_nodes(node):
+            if not hasattr(child, "lineno") or _first_line(child) <= line <= getattr(child, "end_lineno", line):
+                pending.append((child, (*around, node) if id(child) in body else around))
+
+
+def _imported(tree: ast.Module) -> tuple[str, ...]:
+    pending: list[ast.AST] = [tree]
+    for node in pending:
+        pending += [x for x in ast.iter_child_nodes(node) if not isinstance(x, (*_NAMED, ast.expr))]
+    return tuple(x.asname or x.name.partition(".")[0] for x in pending if isinstance(x, ast.alias) and x.name != "*")
+
+
+def _readings(lines: list[str], code: CodeType) -> Iterator[tuple[ast.Module, tuple[str, ...]]]:
+    """Trees that may hold a function, each with the names that may have been imports when it was compiled.
+
+    A long file takes long to parse, so the first is a guess from the text: the outermost definition around it.
+    """
+    last = max(line or 0 for *_, line in code.co_lines())
+    heads = (i for i in reversed(range(min(code.co_firstlineno, len(lines)))) if lines[i].startswith(_HEADS))
+    start, stop = next(heads, 0), next((i for i in range(last, len(lines)) if lines[i].startswith(_HEADS)), None)
+    imports = "".join(_IMPORT.findall("".join(["\n", *lines])))
+    yield _parsed("\n" * start + "".join(lines[start:stop])), tuple(set(re.findall(r"[^\W\d]\w*", imports)))
+    tree = _parsed("".join(lines))
+    yield tree, _imported(tree)
+    yield tree, ()  # a notebook compiles each statement of a cell by itself
 
 
 def _essence(code: CodeType) -> tuple[object, ...]:
     constants = [
-        _essence(x) if isinstance(x, CodeType) else x if type(x) is frozenset else repr(x) for x in code.co_consts
+        _essence(x) if isinstance(x, CodeType) else sorted(map(repr, x)) if type(x) is frozenset else repr(x)
+        for x in code.co_consts
     ]
-    return code.co_code, constants, code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    signature = code.co_argcount, code.co_posonlyargcount, code.co_kwonlyargcount, code.co_flags & _KIND
+    names = code.co_names, code.co_varnames, code.co_freevars, code.co_cellvars
+    return code.co_code, code.co_exceptiontable, constants, signature, names
 
 
 def source_of(code: CodeType, module: dict[str, object]) -> Source | None:
     """None if there is no source, or if the file has been edited since the function was defined."""
-    for _ in range(2):
-        for source in _definitions("".join(linecache.getlines(code.co_filename, module))).get(code.co_firstlineno, ()):
-            if getattr(source.definition, "name", "<lambda>") == code.co_name:
-                # A notebook compiles each statement of a cell by itself.
-                for each in (source, source._replace(imported=())):
-                    try:
-                        if _essence(each.compiled(code)) == _essence(code):
-                            return each
-                    except SyntaxError:  # as for `nonlocal` of a variable that the running code does not have
-                        break
+    expected, lines = _essence(code), None
+    for _ in range(2):  # the lines that Python has kept may be older than the code
+        if lines is (lines := linecache.getlines(code.co_filename, module)):
+            break
+        for tree, imported in _readings(lines, code):
+            for definition, around in _definitions(tree, code.co_firstlineno):
+                source = Source(definition, around, imported)
+                # `nonlocal` is an error for a variable that the running code does not have.
+                with contextlib.suppress(SyntaxError):
+                    is_named = getattr(definition, "name", "<lambda>") == code.co_name
+                    if is_named and _essence(source.compiled(code)) == expected:
+                        return source
         linecache.checkcache(code.co_filename)
     return None

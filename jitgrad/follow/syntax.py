@@ -139,7 +139,8 @@ class Rewriter(ast.NodeTransformer):
         """A global or nonlocal variable, as a target whose changes are seen."""
         name = self.mangled(node.id)
         if name in self.free:
-            owner = hook(node, "cell_of", deferred(ast.Name(node.id, ast.Load())))
+            is_read = proxy == "Updated" or isinstance(node.ctx, ast.Del)
+            owner = hook(node, "cell_of", deferred(ast.Name(node.id, ast.Load())), is_read)
             return at(node, ast.Attribute(hook(node, proxy, owner), "cell_contents", node.ctx))
         return at(node, ast.Attribute(hook(node, proxy, hook(node, "module")), name, node.ctx))
 

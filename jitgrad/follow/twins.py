@@ -1,9 +1,11 @@
 """Twins: functions compiled again from their source, with hooks."""
 
+import contextlib
 import functools
 import os
 import sys
 import sysconfig
+import threading
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -18,7 +20,9 @@ LIBRARIES = {
 }
 _STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
 _MOST_KEPT = 4096  # twins
+_MORE_FRAMES = 10_000
 
+_deepening = threading.Lock()
 _hooks: list[ModuleType] = []
 
 
@@ -76,12 +80,23 @@ class Identity:
         return self.code is other.code
 
 
+def _compiled(code: CodeType, space: dict[str, Any]) -> CodeType | None:
+    source = source_of(code, space)
+    return source and linked(source.compiled(code, ControlRewriter(source, code).body()))
+
+
 @functools.lru_cache(maxsize=_MOST_KEPT)
 def _twin_code(key: Identity) -> CodeType | None:
     code, space, key.space = key.code, key.space, {}
-    if (source := source_of(code, space)) is None:
-        return None
-    return linked(source.compiled(code, ControlRewriter(source, code).body()))
+    with contextlib.suppress(RecursionError):
+        return _compiled(code, space)
+    with _deepening, contextlib.suppress(RecursionError):  # a generated formula may have a thousand terms
+        sys.setrecursionlimit((limit := sys.getrecursionlimit()) + _MORE_FRAMES)
+        try:
+            return _compiled(code, space)
+        finally:
+            sys.setrecursionlimit(limit)
+    return None
 
 
 def twin(function: FunctionType) -> FunctionType | None:

@@ -28,7 +28,7 @@ class Retrace(BaseException):
     """Abandons a trace, to make it again with a site run as plain Python."""
 
     def __init__(self, site: Site) -> None:
-        self.site = site
+        self.site = current().trace.abandoned = site
 
 
 class Diverged(TraceError):
