@@ -21,7 +21,7 @@ _DEGENERATE_EVERY = 25
 _NAME = r"\b(?:[acdfmpsv]\d+|like)\b"
 
 
-def _end(lines, i):
+def end_of(lines, i):
     """Of a line and the block that it opens."""
     return next((j for j in range(i + 1, len(lines)) if lines[j].depth <= lines[i].depth), len(lines))
 
@@ -31,9 +31,9 @@ def _pruned(script):
     lines = list(script.lines)
     for i in reversed(range(len(lines))):
         made = re.match(r"def \w+|(\w+|\[.*?\])(, \w+|, \[.*?\])? = ", lines[i].text)
-        later = {*script.outputs, *(x for line in lines[_end(lines, i) :] for x in re.findall(_NAME, line.text))}
+        later = {*script.outputs, *(x for line in lines[end_of(lines, i) :] for x in re.findall(_NAME, line.text))}
         if made and later.isdisjoint(re.findall(_NAME, made[0])):
-            del lines[i : _end(lines, i)]
+            del lines[i : end_of(lines, i)]
     needed = {*script.outputs, *(x for line in lines for x in re.findall(_NAME, line.text))}
     return replace(script, lines=lines, inputs=[x for x in script.inputs if x.name in needed])
 
