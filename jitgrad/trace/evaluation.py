@@ -6,13 +6,13 @@ from typing import ClassVar
 
 import numpy as np
 
-from jitgrad.graph.body import CALL_COST
 from jitgrad.graph.evaluate import Plan, Runner, Value, computed
 from jitgrad.graph.node import Node
 
 # The work in NumPy that makes it worth compiling, for any evaluation and for each of its nodes. An operation takes
 # about a nanosecond. Counting work, and not time, makes every run of a script compile at the same call.
-HOT, HOT_A_NODE = 2e8, 1e6
+HOT, HOT_A_NODE = 1e8, 1e6
+_ARRAY_STEP, _SCALAR_STEP = 3000, 200  # the cost of a step of a plan, besides its arithmetic
 FEWEST_COMPILED = 8  # small nodes; fewer take no longer than a native call does
 
 
@@ -46,7 +46,7 @@ class Evaluation:
         roots, kept = plan.outputs[: self._count], plan.outputs[self._count :]
         plan.outputs = roots + [x for x in kept if Evaluation in x.memo and x not in roots]
         nodes = [x for x in plan.steps if x.inputs and not x.primitive.marker]
-        cost = sum([x.primitive.cost(x) + CALL_COST for x in nodes])
+        cost = sum([x.primitive.cost(x) + (_ARRAY_STEP if x.shape else _SCALAR_STEP) for x in nodes])
         is_small = len(nodes) <= FEWEST_COMPILED and cost < HOT_A_NODE
         self._hot = -1 if is_small else max(2, int((HOT + HOT_A_NODE * len(nodes)) / cost))
 
