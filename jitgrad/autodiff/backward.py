@@ -127,7 +127,7 @@ class _Template(NamedTuple):
 
 @functools.lru_cache(maxsize=4096)
 def _template(
-    op: str, options: tuple[tuple[str, Hashable], ...], outputs: tuple[Output, ...], wanted: tuple[bool, ...]
+    op: str, options: tuple[tuple[str, Hashable], ...], outputs: tuple[Output, ...], wanted: Sequence[Risk]
 ) -> _Template:
     derivative = PRIMITIVES[op].derivative
     assert derivative
@@ -144,8 +144,8 @@ def _template(
 
 def _elementwise_step(node: Node, dy: Gradient, operands: Nodes, risks: Sequence[Risk]) -> list[Gradient | None]:
     """What lies outside the mask is never looked at, so it need not be zeroed on the way."""
-    outputs = build.outputs_like((node, *operands))
-    rule = _template(node.op, tuple(node.attributes.items()), outputs, tuple(map(bool, risks)))
+    options = tuple(node.attributes.items()) if node.attributes else ()
+    rule = _template(node.op, options, build.outputs_like((node, *operands)), risks)
     found = substituted(rule.nodes, rule.literals | dict(zip(rule.parameters, (dy.value, node, *operands))))
     parts: list[Gradient | None] = []
     for part, mask in zip(rule.parts, node.primitive.mask(node, dy.mask, risks)):

@@ -39,7 +39,8 @@ class _Carry:
     def settle(self, loop: Callable[[Nodes], Result]) -> Result:
         while True:
             try:
-                return loop([lift(x) for x in self.leaves])
+                self._first = [lift(x) for x in self.leaves]
+                return loop(self._first)
             except _Retyped as retyped:
                 for i, dtype in retyped.args:
                     self.leaves[i] = 1.0 * self.leaves[i] if dtype is None else Array(lift(self.leaves[i], dtype))
@@ -56,20 +57,22 @@ class _Carry:
         if structure != self.structure:
             raise error(TypeError, f"the body of {self.name} takes the carry {self.structure} but returns {structure}")
         nodes, retyped = [], list[tuple[int, np.dtype | None]]()
-        for i, (first, leaf) in enumerate(zip(self.leaves, leaves)):
+        for i, (first, x, leaf) in enumerate(zip(self.leaves, self._first, leaves)):
             require_alike(first, leaf, f"the carry of {self.name}")
-            x, y = as_array(first), as_array(leaf)
-            if python_type(first) is int and y.dtype.kind == "f":
+            y, kind = lift(leaf), python_type(first)
+            if kind is int and y.dtype.kind == "f":
                 retyped.append((i, None))
-            elif x.weak and y.dtype.kind == "f" and not is_weak(leaf):
+            elif kind is float and y.dtype.kind == "f" and not is_weak(leaf):
                 retyped.append((i, y.dtype))
-            nodes.append(_adapted(leaf, lift(y), x.dtype))
+            nodes.append(_adapted(leaf, y, x.dtype))
         if retyped:
             raise _Retyped(*retyped)
-        for path, old, new in zip(structure.paths(), map(lift, self.leaves), nodes):
+        for i, (old, new) in enumerate(zip(self._first, nodes)):
             if (old.shape, old.dtype) != (new.shape, new.dtype):
                 change = f"from {describe(old.shape, old.dtype)} to {describe(new.shape, new.dtype)}"
-                raise error(TypeError, f"the body of {self.name} changes carry{subscripts(path)} {change}")
+                raise error(
+                    TypeError, f"the body of {self.name} changes carry{subscripts(structure.paths()[i])} {change}"
+                )
         return nodes
 
 

@@ -1,5 +1,6 @@
 """Runs nodes in NumPy. Eager code runs on this, and constants are folded with it."""
 
+import itertools
 import operator
 from collections.abc import Callable, Container, Iterable, Sequence
 from functools import lru_cache, partial
@@ -76,7 +77,7 @@ def _step(node: Node) -> tuple[Callable[..., Value], Sequence[Node]]:
         small = [x.inputs[0] if x.op == "broadcast" else x for x in inputs]
         return function, small if any(map(operator.is_, small, inputs)) else inputs
     if node.op == "constant":
-        return partial(_same, node.attributes["value"]), ()
+        return itertools.repeat(node.attributes["value"]).__next__, ()
     return (_bound(node), inputs) if (source := computed(node)) is node else (_same, (source,))
 
 

@@ -295,20 +295,18 @@ def eager_trace() -> EagerTrace:
     return trace
 
 
-def settled(nest: Any, keep: bool = False) -> Any:
+def settled(nest: Any) -> Any:
     """The nest with plain values, which belong to the caller, for its traced arrays."""
     leaves, structure = flatten(nest)
     trace, places = eager_trace(), [i for i, x in enumerate(leaves) if isinstance(x, Array)]
     nodes = [leaves[i]._read() for i in places]
     if active.nans:
         active.nans.check(active.scope, nodes)
-    taken: set[Node] = set()
-    for i, node, value in zip(places, map(computed, nodes), trace.evaluate(nodes, keep)):
-        own = (
-            value.base is None and node.inputs and node.op != "item" and node not in taken and node not in trace.values
-        )
-        leaves[i] = value[()] if not value.ndim else value if own else value.copy()
-        taken.add(node)
+    taken: set[int] = set()
+    for i, node, value in zip(places, map(computed, nodes), trace.evaluate(nodes, keep=False)):
+        is_new = value.base is None and node.inputs and node.op != "item" and node not in trace.values
+        leaves[i] = value[()] if not value.ndim else value if is_new and id(value) not in taken else value.copy()
+        taken.add(id(value))
     return structure.unflatten(leaves)
 
 

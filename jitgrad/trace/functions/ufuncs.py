@@ -89,6 +89,8 @@ def _primitive(name: str, *operands: Any) -> Array:
 def _compare(name: str, a: Any, b: Any) -> Array:
     """NumPy compares integers exactly, even where no dtype holds both."""
     a, b = _kept_weak(a), _kept_weak(b)
+    if type(a) is Array and a.node.dtype.kind == "f":
+        return _primitive(name, a, b)
     if (is_weak(a) or is_weak(b)) and common_dtype(a, b).kind != "f":
         a, b = (x if type(x) is int else as_array(x) for x in (a, b))
     function = ELEMENTWISE[name].function
