@@ -19,7 +19,7 @@ from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.origin import with_updates_marked
 from jitgrad.interop.arguments import call as marking
 from jitgrad.trace.array import Array, as_array
-from jitgrad.trace.assumptions import EVERYWHERE, Guess, Retrace, Site
+from jitgrad.trace.assumptions import EVERYWHERE, SHOWN, Guess, Retrace, Site
 from jitgrad.trace.draws import Draws
 from jitgrad.trace.guards import Guard, Reach
 from jitgrad.trace.inputs import flatten
@@ -77,7 +77,9 @@ def _run(function: Callable[..., Any], call: Call, plain: set[Site]) -> _Run:
         except (Retrace, Exception) as failure:
             site = failure.site if isinstance(failure, Retrace) else blamed(scope.trace, failure)
             if site is None or EVERYWHERE in plain:
-                raise
+                if SHOWN in plain or isinstance(failure, TraceError) or "Traced(" not in repr(failure.args):
+                    raise
+                site = SHOWN
             undo(scope)
             plain.add(EVERYWHERE if site in plain else site)
 

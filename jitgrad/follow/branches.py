@@ -1,6 +1,5 @@
 """Branches on traced values: both sides are traced, and what they leave behind is merged by a `cond`."""
 
-import copy
 import sys
 from collections.abc import Callable, Hashable
 from types import CellType, FrameType
@@ -269,8 +268,11 @@ class _Raising(Failure):
     original: BaseException
 
     def exception(self, value: int) -> Any:
-        failure = copy.copy(self.original)
-        failure.__notes__ = [f"  at {self.line}"]
+        """A copy. The user's `__init__` may take other arguments than those that it passes on."""
+        base: Any = next(x for x in self.kind.__mro__ if x.__module__ == "builtins" and issubclass(x, BaseException))
+        args = base.__reduce__(self.original)[1]
+        base.__init__(failure := base.__new__(self.kind, *args), *args)
+        vars(failure).update(vars(self.original), __notes__=[f"  at {self.line}"])
         return failure
 
 

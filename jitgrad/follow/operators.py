@@ -51,7 +51,7 @@ def _overloaded(name: str, a: Any, b: Any) -> Any:
     attempts = [(a, f"__{name}__", b), (b, reflected, a)]
     if type(a) is type(b):
         attempts = attempts[: 1 + (name in _MIRRORED)]
-    elif isinstance(b, type(a)):
+    elif type(a) in type(b).__mro__:
         is_overridden = getattr(type(b), reflected, None) is not getattr(type(a), reflected, None)
         attempts = attempts[:: -1 if is_overridden or name in _MIRRORED else 1]
     elif isinstance(a, Operand) and (not hasattr(b, "__array__") or getattr(b, "__array_ufunc__", True) is None):

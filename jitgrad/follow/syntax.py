@@ -61,6 +61,8 @@ def at(place: ast.AST, node: Syntax) -> Syntax:
     """Gives a new node, and the new ones in it, the position of another."""
     if not hasattr(node, "lineno"):
         ast.copy_location(node, place)
+        if isinstance(node, ast.Attribute) and node.end_lineno != node.lineno:  # or it would be read at the last line
+            node.end_lineno, node.end_col_offset = node.lineno, node.col_offset
         for child in ast.iter_child_nodes(node):
             at(place, child)
     return node
