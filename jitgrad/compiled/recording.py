@@ -14,7 +14,7 @@ from jitgrad.compiled import effects
 from jitgrad.compiled.signatures import is_dynamic
 from jitgrad.errors import Refusals, TraceError, error
 from jitgrad.follow import followed
-from jitgrad.follow.constructs import blamed
+from jitgrad.follow.constructs import Fallbacks, blamed
 from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.origin import with_updates_marked
 from jitgrad.interop.arguments import call as marking
@@ -70,6 +70,7 @@ class Call(NamedTuple):
 
 def _run(function: Callable[..., Any], call: Call, plain: set[Site]) -> _Run:
     """Traces a call, again and again until no more loops or branches have to run as plain Python."""
+    fallbacks = Fallbacks(plain)
     while True:
         scope = Scope(Trace())
         try:
@@ -81,7 +82,7 @@ def _run(function: Callable[..., Any], call: Call, plain: set[Site]) -> _Run:
                     raise
                 site = SHOWN
             undo(scope)
-            plain.add(EVERYWHERE if site in plain else site)
+            fallbacks.add(site, scope.trace)
 
 
 def _attempt(function: Callable[..., Any], call: Call, plain: set[Site], scope: Scope) -> _Run:

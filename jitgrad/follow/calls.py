@@ -42,7 +42,7 @@ _CHANGING = {
 }
 _PURE = {
     *("builtins", "math", "cmath", "operator", "_operator", "itertools", "functools", "_functools", "collections"),
-    *("copy", "numpy", "scipy", "jitgrad", "types", "typing", "numbers", "statistics", "dataclasses"),
+    *("copy", "numpy", "scipy", "jitgrad", "types", "typing", "numbers", "statistics", "dataclasses", "_bisect"),
 }
 _IMPURE = frozenset(map(id, (print, open, input, builtins.__import__)))
 
@@ -133,6 +133,7 @@ def _is_pure(function: Any, owner: Any) -> bool:
     if isinstance(function, type) and issubclass(function, BaseException):
         return True
     source = function if owner is None or isinstance(owner, types.ModuleType) else type(owner)
+    source = getattr(function, "__objclass__", source)  # the class that has a special method written in C
     module = str(getattr(source, "__module__", None) or type(source).__module__)
     return module.partition(".")[0] in _PURE and "random" not in module and id(function) not in _IMPURE
 

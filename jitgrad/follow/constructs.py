@@ -1,5 +1,7 @@
 """What branches and loops share: a scope whose changes are undone, and the choice of what to blame for an exception."""
 
+import collections
+import itertools
 import sys
 from types import FrameType
 
@@ -54,6 +56,27 @@ def blamed(trace: Trace, failure: BaseException) -> Site | None:
     if trace.constructs:
         return trace.constructs[-1].blamed()
     return EVERYWHERE if trace.rolled else None
+
+
+class Fallbacks:
+    """The sites that run as plain Python, as the attempts at one trace find them."""
+
+    def __init__(self, plain: set[Site]) -> None:
+        self.plain = plain
+        self._inside: dict[Site, set[Site]] = collections.defaultdict(set)
+        self._retried: set[tuple[Site, Site]] = set()
+
+    def add(self, site: Site, trace: Trace) -> None:
+        """A site that failed inside another gets a second chance once that is plain, as it may have failed for want of
+        the other's index."""
+        site = EVERYWHERE if site in self.plain else site
+        for inner in self._inside.pop(site, ()):
+            self.plain.discard(inner)
+            self._retried.add((inner, site))
+        self.plain.add(site)
+        for outer in itertools.takewhile(lambda x: x.site != site, trace.constructs):
+            if (site, outer.site) not in self._retried:
+                self._inside[outer.site].add(site)
 
 
 def _retrace(trace: Trace, failure: BaseException) -> None:

@@ -102,3 +102,17 @@ def test_the_program_does_not_grow_with_the_number_of_steps(function):
     compiled = jg.jit(function, "numpy")
     short, long = (len(compiled.program(POINTS[0], n).details().splitlines()) for n in (600, 1200))
     assert long < 1.2 * short
+
+
+def test_an_inner_loop_rolls_when_only_the_outer_one_has_to_be_unrolled():
+    def layered(p, n):
+        total = 0.0
+        for i in range(12):
+            for j in range(n):
+                total = np.sin(total + p[: i % 2 + 1].sum() * j)
+        return total
+
+    compiled = jg.jit(layered, "numpy")
+    short, long = (len(compiled.program(POINTS[0], n).details().splitlines()) for n in (100, 200))
+    assert long < 1.2 * short
+    assert_allclose(compiled(POINTS[0] / 100, 100), layered(POINTS[0] / 100, 100))
