@@ -113,7 +113,8 @@ class Script:
         return [x for x in self.inputs if x.name[0] == letter]
 
     def numbers(self, call):
-        return {x.name: float(x.value(call)) for x in self.named("p")}
+        """Each is exact in float32, to which NumPy rounds a Python float that meets such an array."""
+        return {x.name: float(np.float32(x.value(call))) for x in self.named("p")}
 
     def function(self, rounding=False):
         """The source of `main`. Its first argument is an array to give to `like=`."""
@@ -135,7 +136,7 @@ class Script:
         outer += [f"{x.name} = jg.Variable({x.source()})\n" for x in self.named("s")]
         arguments = "".join(f"        {x.source()},  # {x.name}\n" for x in self.named("a"))
         calls = f"for call in range({self.calls}):\n    arguments = [\n        np.zeros(1),\n{arguments}    ]\n"
-        numbers = "".join(f", {x.name}=float({x.source()})" for x in self.named("p"))
+        numbers = "".join(f", {x.name}=float(float32({x.source()}))" for x in self.named("p"))
         run = f"ready = prepared(main, {self.mode!r}, {backend!r})\n{calls}"
         run += f"    with tuned({backend!r}, {tuning!r}):\n        print(ready(*arguments{numbers}))\n"
         return f"{HEADER}from fuzz.judge import prepared, tuned\n\n{''.join(outer)}\n\n{self.function()}\n\n{run}"
