@@ -13,6 +13,7 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build, masks
 from jitgrad.graph.body import Body, Nodes, substituted
+from jitgrad.graph.buffers import summed
 from jitgrad.graph.masks import Mask
 from jitgrad.graph.node import Node, ancestors, building
 from jitgrad.graph.origin import BACKWARD, in_phase
@@ -32,14 +33,14 @@ class Gradient(NamedTuple):
     def of(node: Node) -> "Gradient":
         """A rule or a seed gives its mask by having the form `where(mask, value, 0)`."""
         value, mask = masks.selection(node) if node.size else (node, None)
-        return Gradient(value, mask, mask is None)
+        return Gradient(value, mask, mask is None or node.op == "masked")
 
     def plain(self) -> Node:
         return self.value if self.zeroed else masks.applied(self.mask, self.value)
 
     def with_mask(self) -> Node:
         """The form that `of` reads."""
-        return masks.applied(self.mask, self.value)
+        return build.marker("masked", self.value, self.mask) if self.mask and self.zeroed else self.plain()
 
 
 class _Totals:
@@ -56,9 +57,9 @@ class _Totals:
         if (a := self._sums.get(key)) is None:
             self._sums[key] = b
         elif a.mask is b.mask and key not in self._masks:
-            self._sums[key] = Gradient(build.elementwise("add", a.value, b.value), a.mask, a.zeroed and b.zeroed)
+            self._sums[key] = Gradient(summed(a.value, b.value), a.mask, a.zeroed and b.zeroed)
         else:
-            self._sums[key] = Gradient(build.elementwise("add", a.plain(), b.plain()))
+            self._sums[key] = Gradient(summed(a.plain(), b.plain()))
             self._masks.setdefault(key, [a.mask]).append(b.mask)
 
     def pop(self, key: Hashable) -> Gradient | None:
@@ -77,7 +78,7 @@ def is_differentiable(node: Node) -> bool:
 
 def _detours(results: Nodes, sources: Nodes) -> set[Node]:
     """The stable rewrites that went around a source. There the gradient follows the formula as it was written."""
-    inner = {x for x in sources if x.inputs and x.op != "identity"}
+    inner = {x for x in sources if x.inputs and x.op not in ("identity", "transient")}
     if not inner:
         return inner
     direct, seen, pending, found = set[Node](), set[Node](), [(x, True) for x in results], set[Node]()
@@ -187,17 +188,20 @@ def _step(node: Node, dy: Gradient, operands: Nodes, risks: Sequence[Risk]) -> S
 
 
 def _step_of_several(
-    node: Node, dys: Sequence[Gradient | None], operands: Nodes, risks: Sequence[Risk]
+    node: Node, dys: Sequence[Gradient | None], operands: Nodes, risks: Sequence[Risk], totals: _Totals
 ) -> list[Gradient | None]:
     primitive = node.primitive
     assert primitive.derivative
     seeds = [dy and Array(dy.plain() if primitive.routine else dy.with_mask()) for dy in dys]
     options = {name: value for name, value in node.attributes.items() if name != "outputs"}
+    taken = {i: total for i in primitive.absorbed(node) if risks[i] and (total := totals.pop(operands[i]))}
+    if taken:
+        options["totals"] = {i: total.with_mask() for i, total in taken.items()}
     parts = primitive.derivative(
         seeds, list(map(Array, build.items(node))), *map(Array, operands), wanted=risks, **options
     )
-    pairs = zip(parts, operands, strict=True)
-    return [None if part is None else Gradient.of(lift(part, x.dtype)) for part, x in pairs]
+    pairs = enumerate(zip(parts, operands, strict=True))
+    return [taken.get(i) if part is None else Gradient.of(lift(part, x.dtype)) for i, (part, x) in pairs]
 
 
 def _backward(results: Nodes, seeds: Nodes, sources: Nodes, given: Sequence[Risk], oldest: int) -> Parts:
@@ -218,7 +222,7 @@ def _backward(results: Nodes, seeds: Nodes, sources: Nodes, given: Sequence[Risk
             parts: Sequence[Gradient | None] = ()
             if node.primitive.several:
                 dys = [totals.pop((node, i)) for i in range(len(node.attributes["outputs"]))]
-                parts = _step_of_several(node, dys, operands, behind) if any(dys) else ()
+                parts = _step_of_several(node, dys, operands, behind, totals) if any(dys) else ()
             elif dy := totals.pop(node):
                 if node in wanted:
                     reached[node] = dy

@@ -12,11 +12,12 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.body import Nodes
 from jitgrad.graph.node import Node, ancestors
+from jitgrad.graph.primitive import Risk
 from jitgrad.trace.scope import active, replayed, setting
 
 
 class WrongMode(TraceError):
-    """One of forward and reverse mode cannot pass through this function, though the other may."""
+    """Forward mode cannot pass through this function, though reverse mode may."""
 
 
 def filled(parts: Parts, likes: Sequence[Any]) -> list[Node]:
@@ -36,14 +37,14 @@ def require_linear(gradients: Nodes, seeds: Nodes) -> None:
         raise error(WrongMode, "forward mode cannot use a custom gradient that is not linear in dy: use jg.vjp")
 
 
-def _pushforward(results: Nodes, sources: Nodes, tangents: Nodes) -> Parts:
+def _pushforward(results: Nodes, sources: Nodes, tangents: Nodes, risk: Risk) -> Parts:
     seeds = [build.marker("identity", build.zeros(y)) for y in results]
     with setting(active, transposing=True):
         gradients = pullback(results, seeds, sources)
-    return pullback(gradients, tangents, seeds)
+    return pullback(gradients, tangents, seeds, [risk] * len(seeds))
 
 
-def pushforward(results: Nodes, sources: Nodes, tangents: Parts) -> Parts:
-    """The Jacobian times the tangents."""
+def pushforward(results: Nodes, sources: Nodes, tangents: Parts, risk: Risk = Risk.LINEAR) -> Parts:
+    """The Jacobian times the tangents. With a `risk` ahead of them, the results have their masks."""
     moving = [(x, tangent) for x, tangent in zip(sources, tangents, strict=True) if tangent]
-    return replayed(_pushforward, results, [x for x, _ in moving], [tangent for _, tangent in moving])
+    return replayed(_pushforward, results, [x for x, _ in moving], [tangent for _, tangent in moving], risk)

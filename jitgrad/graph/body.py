@@ -26,6 +26,16 @@ def substituted(nodes: Iterable[Node], found: dict[Node, Node], relabel: Relabel
     return found
 
 
+def copied(roots: Iterable[Node], found: dict[Node, Node], start: int = 0) -> dict[Node, Node]:
+    """Extends a mapping to copies of the roots, and of all between them and its keys.
+
+    Other leaves stay, and so do the nodes numbered below `start`.
+    """
+    for x in ancestors(roots, lambda x: x not in found and x.number >= start):
+        found[x] = x.with_inputs(tuple([found.get(y, y) for y in x.inputs]))
+    return found
+
+
 @dataclass(eq=False, frozen=True)
 class Body:
     """It is closed: its only leaves are its parameters, constants and iotas."""
@@ -33,6 +43,7 @@ class Body:
     parameters: Nodes
     results: Nodes
     checks: Nodes = ()
+    extends: "Body | None" = None  # a body whose work is part of this one's; see `graph.extension`
 
     @cached_property
     def nodes(self) -> list[Node]:
@@ -72,6 +83,10 @@ class Body:
         )
         sizes = {"carries": carries, "slices": slices, "length": length}
         return build.apply("scan", *inputs, outputs=outputs, body=self, **sizes, reverse=reverse)
+
+
+def bodies_of(node: Node) -> dict[str, Body]:
+    return {name: x for name, x in node.attributes.items() if isinstance(x, Body)}
 
 
 def enclosed(

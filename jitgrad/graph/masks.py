@@ -10,12 +10,15 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from jitgrad.graph import build
+from jitgrad.graph.buffers import summed
 from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.primitives.leaves import Table
 from jitgrad.graph.sizes import Axes, Shape, Span, Window, slices
 
 Mask = Node | None
+
+_FEW_WINDOWS = 8
 
 
 def uniform(value: bool, rank: int) -> Node:
@@ -74,12 +77,14 @@ def union(masks: Sequence[Mask]) -> Mask:
         return masks[0] if len(masks) == 1 else None
     shape = build.common_shape(*[x.shape for x in parts])
     known, dense, sparse = None, [], []
+    # A few windows go into a mask that is computed anyway, which in a loop costs less than joining a table to it.
+    few = len(parts) <= _FEW_WINDOWS and not all(is_sparse(x) or is_static(x) for x in parts)
     for mask in dict.fromkeys(parts):
         piece, window = mask, None
         if is_sparse(mask):
             spans = zip(mask.attributes["window"], mask.shape, shape)
             piece, window = mask.inputs[1], tuple(span if own == full else Span(0, full) for span, own, full in spans)
-        if is_static(piece):
+        if is_static(piece) and not (few and window):
             known = np.zeros(shape, bool) if known is None else known
             known[slices(window) if window else ...] |= build.is_constant(piece, True) or evaluate(piece)
         elif window:
@@ -90,7 +95,7 @@ def union(masks: Sequence[Mask]) -> Mask:
         return None
     if known is not None and (known.any() or not dense):
         dense += filter(None, [_static(known)])
-    total = functools.reduce(functools.partial(build.elementwise, "bitwise_or"), dense or [uniform(False, len(shape))])
+    total = functools.reduce(summed, dense or [uniform(False, len(shape))])
     for piece, window in sparse:
         total = build.broadcast(total, shape)
         total = build.place(total, build.elementwise("bitwise_or", build.slice_of(total, window), piece), window)
@@ -125,7 +130,9 @@ def applied(mask: Mask, x: Node) -> Node:
 
 
 def selection(x: Node) -> tuple[Node, Mask]:
-    """The value and the mask of a gradient that was written as `where(mask, value, 0)`, or with the sides swapped."""
+    """The value and the mask of a gradient that is `masked`, or is `where(mask, value, 0)` either way round."""
+    if x.op == "masked":
+        return x.inputs[0], compact(x.inputs[1])
     if x.op == "where":
         condition, a, b = x.inputs
         if build.is_constant(b, 0):

@@ -1,6 +1,6 @@
 """The record of a primitive. Passes read a node's record, and ask for its traits and rules, not for its name."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from enum import IntEnum
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -94,6 +94,10 @@ class Primitive:
     def operands(self, node: "Node") -> tuple["Node", ...]:
         """The inputs that its gradient goes to."""
         return node.inputs
+
+    def absorbed(self, node: "Node") -> Iterable[int]:
+        """The operands whose gradients so far its rule takes, as the option `totals`, and adds to in place."""
+        return ()
 
     def risk(self, node: "Node") -> Risk:
         return Risk.LINEAR if self.moves or self.marker else Risk.NONLINEAR

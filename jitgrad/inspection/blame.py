@@ -23,6 +23,7 @@ from jitgrad.graph.evaluate import applied
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.origin import FORWARD, origin_of
 from jitgrad.graph.primitive import Output
+from jitgrad.graph.primitives.stacks import new_heap
 from jitgrad.graph.primitives.updates import positions
 from jitgrad.graph.sizes import Shape, Size, slices
 from jitgrad.trace.variable import Variable
@@ -219,6 +220,10 @@ class Search:
 
     def _cond(self, node: Node, inputs: list[Value], outputs: Outputs, if_true: Body, if_false: Body) -> list[Value]:
         return self._run(if_true if inputs[0].array else if_false, inputs[1:])
+
+    def _adjoint(self, node: Node, inputs: list[Value], outputs: Outputs, body: Body) -> list[Value]:
+        with new_heap():
+            return self._run(body, inputs)
 
     def _while(self, node: Node, inputs: list[Value], outputs: Outputs, test: Body, body: Body) -> list[Value]:
         carry, others, step = inputs[: len(outputs)], inputs[len(outputs) :], 0

@@ -8,7 +8,9 @@ from jitgrad.lower.forward import forward_reads
 from jitgrad.lower.fuse import fuse
 from jitgrad.lower.loops.bands import store_by_bands
 from jitgrad.lower.loops.control import Lowering
+from jitgrad.lower.loops.flattening import flattened
 from jitgrad.lower.loops.motion import move_out_of_loops
+from jitgrad.lower.loops.pruning import pruned
 from jitgrad.lower.materialise import materialise
 from jitgrad.lower.memory import plan_arena
 from jitgrad.lower.program import Program
@@ -22,6 +24,8 @@ from jitgrad.lower.tuning import Tuning
 def _instructions(graph: Graph, tuning: Tuning, outermost: bool = False) -> Program:
     """The passes that a whole program and the body of a loop or a branch both go through."""
     graph = after("simplify", simplify(after("tracing", graph)))
+    if outermost:
+        graph = after("simplify", pruned(flattened(graph)))
     graph = after("motion", move_out_of_loops(graph, batches_all=not tuning.counts_steps))
     graph = after("forward", forward_reads(graph))
     graph = after("expand", expand(graph, tuning))

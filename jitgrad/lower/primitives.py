@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Output, Primitive, primitive
 from jitgrad.graph.sizes import Window
+from jitgrad.lower.program import Buffer
 
 Primitive("empty")
 
@@ -17,7 +18,7 @@ class Join(Primitive):
         return tuple([1 + max(max(x.start, x.last) for x in spans) for spans in zip(*windows)]), pieces[0].dtype
 
 
-def empty(like: Node) -> Node:
+def empty(like: Node | Buffer) -> Node:
     """Memory that holds anything."""
     return Node("empty", (), like.shape, like.dtype)
 

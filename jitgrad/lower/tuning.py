@@ -21,3 +21,5 @@ class Tuning(NamedTuple):
     counts_steps: bool = False
     # Whether a routine can write to memory that moves from call to call, so that its results need no copy.
     routines_fill_results: bool = False
+    # Whether the backend has routines for stacks. If not, they are kept by the host.
+    has_heaps: bool = False

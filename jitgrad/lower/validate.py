@@ -40,7 +40,10 @@ def _body_claims(node: Node, name: str, body: Body, output: Callable[[Node], Out
     yield stacked([*body.parameters], carries + slices) == given, f"has inputs that do not fit its {name}"
     outputs = (((), build.BOOL),) if name == "test" else node.attributes["outputs"]
     yield stacked([*body.results], len(body.results)) == outputs, f"has outputs that do not fit its {name}"
-    yield node.op == "cond" or name == "test" or outputs[:carries] == given[:carries], "changes the type of a carry"
+    yield (
+        node.op in ("cond", "adjoint") or name == "test" or outputs[:carries] == given[:carries],
+        "changes the type of a carry",
+    )
     leaves = {x for x in body.nodes if not (x.inputs or x.primitive.generated or x.primitive.control)}
     yield leaves.issubset(body.parameters), f"has a {name} that is not closed"
     for x in body.nodes:

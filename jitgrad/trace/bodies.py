@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from jitgrad.graph import build
 from jitgrad.graph.body import Body, Nodes, enclosed, hoisted
+from jitgrad.graph.buffers import is_buffer
 from jitgrad.graph.node import Node
 from jitgrad.trace.array import Array, lift, require
 from jitgrad.trace.scope import Scope, nested, replayed
@@ -96,7 +97,7 @@ def scan(
 ) -> list[Node]:
     """`step(carries, slices)` returns the next carries and then values to stack, and so does this.
 
-    The node also stacks the first `kept` incoming carries, by default all, for the gradient.
+    The node also stacks the first `kept` incoming carries, by default all, for the gradient, unless they are buffers.
     """
     carries, slices = [build.parameter(x) for x in init], [build.parameter(x, x.shape[1:]) for x in xs]
     return scanned(traced(lambda: step(carries, slices)), carries, slices, init, xs, length, reverse, kept)
@@ -108,7 +109,8 @@ def scanned(
     """`scan`, for a step that has been traced on these parameters."""
     carried, values = _carried(trace)
     following, ys = trace.results[: len(init)], trace.results[len(init) :]
-    history = [x for x, y in zip(carries[:kept], following) if x is not y] + list(carried.values())
+    changes = *zip(carries[:kept], following), *zip(carried.values(), trace.writes.values())
+    history = [x for x, y in changes if x is not y and not is_buffer(x, y)]
     state, results = [*carries, *carried.values()], [*following, *trace.writes.values(), *ys, *history]
     shape = outline([*state, *slices], carried, (trace, results))
     outputs = replayed(_scan, shape, [*init, *values], xs, length, reverse)

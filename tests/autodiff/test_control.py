@@ -234,7 +234,6 @@ V = jg.Variable(0.0)
         (TypeError, r"\[2\] and float64\[3\]", lambda: jg.cond(True, lambda: np.ones(2), lambda: np.ones(3))),
         (jg.TraceError, "needs a value", lambda: jg.scan(lambda c, x: (c * len(range(int(c))), x), 1.0, length=2)),
         (jg.TraceError, "cannot assign", lambda: jg.while_loop(lambda c: V.assign(c) < 1, lambda c: c + 1, 0.0)),
-        (jg.TraceError, "max_steps", lambda: jg.grad(root)(2.0)),
     ],
 )
 def test_misuse_is_an_error_that_names_the_line(kind, message, call):

@@ -31,10 +31,12 @@ class Marker(Primitive):
 
 
 Marker("identity")  # a node of its own, which a gradient can be taken for
+Marker("transient")  # the same, for a buffer that the gradient of a loop would rather not store
 Marker("surrogate")  # the value of one input, and the gradient of another
 Marker("rewritten")  # a stable form of the formula in its attribute `written`
 # `where(mask, x, 0)`, with the mask and `x` as further inputs. Its products do not need the mask if `x` is finite.
 Marker("screened")
+Marker("masked", operands=lambda node: node.inputs[:1])  # a gradient that is zero outside its second input, a mask
 Marker("stop_gradient", transpose=None)
 # A copy: what is computed from it is neither shared nor fused with earlier work. Each has a `token` of its own.
 Marker("barrier", marker=False, moves=True, opaque=True)

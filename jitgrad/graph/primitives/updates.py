@@ -11,6 +11,8 @@ from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Batched, Output, Primitive, Risk, primitive, spread
 from jitgrad.graph.sizes import Shape, Size, Span, Window, slices
 
+_FEW_PICKS = 16  # for which a mask costs next to nothing
+
 
 def merged(x: Node, axis: int) -> Node:
     """A batch, with its first axis merged into one of the example's."""
@@ -109,9 +111,9 @@ class Gather(Primitive):
         return [build.scatter(build.zeros(node.inputs[0]), node.inputs[1], dy, node.attributes["axis"]), None]
 
     def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
-        if risks[0] < Risk.PRODUCT:
-            return [None, None]
         axis = node.attributes["axis"]
+        if risks[0] < (Risk.NONLINEAR if node.shape[axis] <= _FEW_PICKS else Risk.PRODUCT):
+            return [None, None]
         places, picked, shape = _by_lines(node, mask)
         return [
             build.scatter(

@@ -13,7 +13,10 @@ from jitgrad.graph.body import Body
 from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.sizes import Shape, Size
 from jitgrad.lower.loops.bands import independent_rows
-from jitgrad.lower.loops.updates import partial_writes
+from jitgrad.lower.loops.heaps import with_heap
+from jitgrad.lower.loops.motion import move_out_of_loops
+from jitgrad.lower.loops.updates import Change, has_buffers, stages, state, temporary
+from jitgrad.lower.primitives import empty
 from jitgrad.lower.program import Access, Buffer, Cursor, Instruction, Jump, Program, rebound, whole
 from jitgrad.lower.simplify import simplify
 from jitgrad.lower.tuning import Tuning
@@ -39,25 +42,13 @@ class Lowering(NamedTuple):
         return self._replace(tuning=self.tuning._replace(matmul_parts=parts))
 
 
-def _state(buffer: Buffer) -> Node:
-    return Node("variable", (), buffer.shape, buffer.dtype, {"variable": buffer})
-
-
-def _memory(buffer: Buffer) -> Node:
-    """What a result that fills the buffer starts from, which is whatever it holds."""
-    return Node("empty", (), buffer.shape, buffer.dtype)
-
-
-def _temporary(like: Node) -> Buffer:
-    return Buffer(-1, "temporary", like.shape, like.dtype)
-
-
 class Control:
-    """Writes the instructions of one `scan`, `while` or `cond` node."""
+    """Writes the instructions of one control node. An output that is also an input is changed in place."""
 
     def __init__(self, lower: Lowering, node: Node, inputs: Sequence[Access], outputs: Outputs) -> None:
         self._lower, self._node, self._inputs, self._outputs = lower, node, list(inputs), outputs
         self._arguments = [Node("argument", (), x.shape, x.dtype) for x in node.inputs]
+        self._in_place = {x.buffer: i for i, x in enumerate(inputs) if x.buffer in outputs.values()}
 
     def instructions(self) -> list[Instruction]:
         write: Callable[..., list[Instruction]] = getattr(self, f"_{self._node.op}")
@@ -76,42 +67,61 @@ class Control:
     def _step(
         self, results: dict[Buffer, Node], writes: dict[Buffer, Node], checks: Sequence[Node]
     ) -> list[Instruction]:
-        """A loop's body. Small changes to large carries are worked out with the rest, and then made in place."""
+        """A body. Its buffers are changed in place, between blocks that do the rest."""
+        writes = {buffer: build.reshape(x, buffer.shape) for buffer, x in writes.items()}
         graph = simplify(Graph(self._arguments, list(results.values()), writes, list(checks)))
-        results, changes = dict(zip(results, graph.results)), []
-        for carry, updates in partial_writes(graph).items():
-            del graph.writes[carry]
-            for update in updates:
-                operands = {_temporary(x): x for x in update.operands}
-                results |= operands
-                changes += self._block({carry: update.apply(_memory(carry), _state(carry), *map(_state, operands))})
-        return [*self._block(results, graph.writes, graph.checks), *changes]
+        if has_buffers(graph):
+            graph = move_out_of_loops(graph, batches_all=not self._lower.tuning.counts_steps)
+        found: list[Instruction] = []
+        for stage in stages(graph, list(results)):
+            found += self._change(stage) if isinstance(stage, Change) else self._block(*stage)
+        return found
+
+    def _change(self, change: Change) -> list[Instruction]:
+        node, outputs = change
+        if not node.primitive.control:
+            return self._block({outputs[0]: node.with_inputs((empty(node), *node.inputs[1:]))})
+        given = dict(zip(self._arguments, self._inputs))
+        inputs = [given.get(x) or whole(x.attributes["variable"]) for x in map(build.viewed, node.inputs)]
+        return Control(self._lower, node, inputs, outputs).instructions()
+
+    def _once(self, body: Body, first: int) -> list[Instruction]:
+        """A body that takes the inputs from `first` on, and gives the outputs."""
+        held = {i: build.reshape(state(buffer), self._arguments[i].shape) for buffer, i in self._in_place.items()}
+        values, checks = body.applied([held.get(i, x) for i, x in enumerate(self._arguments)][first:])
+        results = {buffer: values[i] for i, buffer in self._outputs.items()}
+        writes = {buffer: results.pop(buffer) for buffer in self._in_place}
+        return self._step(results, writes, checks)
 
     def _jump(self, distance: int, condition: Access | None = None, when: bool = True, trips: int = 0) -> Jump:
         return Jump(distance, condition, when, trips, self._node.line)
 
     def _carries(self, count: int) -> dict[Buffer, Node]:
-        """The buffer of each carry, and its first value."""
-        return {self._outputs.get(i) or _temporary(x): x for i, x in enumerate(self._arguments[:count])}
+        """The buffer of each carry, and the node that reads it."""
+        buffers = [self._outputs.get(i) or temporary(x) for i, x in enumerate(self._arguments[:count])]
+        return {buffer: build.reshape(state(buffer), x.shape) for buffer, x in zip(buffers, self._arguments)}
+
+    def _first(self, carried: dict[Buffer, Node]) -> dict[Buffer, Node]:
+        return {buffer: x for buffer, x in zip(carried, self._arguments) if buffer not in self._in_place}
 
     def _scan(self, body: Body, carries: int, slices: int, length: Size, reverse: bool) -> list[Instruction]:
         if length and self._lower.tuning.counts_steps:
             return self._counted(body, carries, slices, length, reverse)
         carried, first = self._carries(carries), build.constant(length - 1 if reverse else 0, build.INDEX)
-        counter, goes_on = _temporary(first), Buffer(-1, "temporary", (), build.BOOL)
-        start = self._block(carried | {counter: first})
+        counter, goes_on = temporary(first), Buffer(-1, "temporary", (), build.BOOL)
+        start = self._block(self._first(carried) | {counter: first})
         if not length:
             return start
-        step = _state(counter)
+        step = state(counter)
 
         def at_step(shape: Shape) -> Node:
             return build.broadcast(step, (1, *shape))
 
         sliced = self._arguments[carries : carries + slices]
         rows = [build.reshape(build.gather(x, at_step(x.shape[1:]), 0), x.shape[1:]) for x in sliced]
-        values, checks = body.applied([*map(_state, carried), *rows, *self._arguments[carries + slices :]])
+        values, checks = body.applied([*carried.values(), *rows, *self._arguments[carries + slices :]])
         results = {
-            buffer: build.put(_memory(buffer), at_step(y.shape), build.reshape(y, (1, *y.shape)), 0)
+            buffer: build.put(empty(buffer), at_step(y.shape), build.reshape(y, (1, *y.shape)), 0)
             for i, y in enumerate(values[carries:], carries)
             if (buffer := self._outputs.get(i))
         }
@@ -124,7 +134,7 @@ class Control:
     def _counted(self, body: Body, carries: int, slices: int, length: Size, reverse: bool) -> list[Instruction]:
         """A scan whose backend counts the steps, and moves a cursor along each sliced or stacked array."""
         carried, cursors = self._carries(carries), []
-        start = self._block(carried)
+        start = self._block(self._first(carried))
 
         def row(array: Access, like: Node) -> Buffer:
             first, step = (like.size * (length - 1), -like.size) if reverse else (0, like.size)
@@ -134,7 +144,7 @@ class Control:
 
         for i, x in enumerate(body.parameters[carries : carries + slices], carries):
             self._arguments[i], self._inputs[i] = Node("argument", (), x.shape, x.dtype), whole(row(self._inputs[i], x))
-        values, checks = body.applied([*map(_state, carried), *self._arguments[carries:]])
+        values, checks = body.applied([*carried.values(), *self._arguments[carries:]])
         results = {row(whole(buffer), values[i]): values[i] for i, buffer in self._outputs.items() if i >= carries}
         self._lower = self._lower.by_rows()
         loop = self._step(results, dict(zip(carried, values)), checks)
@@ -145,20 +155,19 @@ class Control:
 
     def _while(self, test: Body, body: Body) -> list[Instruction]:
         carried = self._carries(len(body.results))
-        inputs = [*map(_state, carried), *self._arguments[len(carried) :]]
+        inputs = [*carried.values(), *self._arguments[len(carried) :]]
         (condition,), checks = test.applied(inputs)
-        goes_on = _temporary(condition)
+        goes_on = temporary(condition)
         ask = self._block({goes_on: condition}, checks=checks)
         values, checks = body.applied(inputs)
         loop = self._step({}, dict(zip(carried, values)), checks)
         leave, again = self._jump(len(loop) + 2, whole(goes_on), when=False), self._jump(-len(ask) - len(loop) - 1)
-        return [*self._block(carried), *ask, leave, *loop, again]
+        return [*self._block(self._first(carried)), *ask, leave, *loop, again]
 
     def _cond(self, if_true: Body, if_false: Body) -> list[Instruction]:
-        def branch(body: Body) -> list[Instruction]:
-            values, checks = body.applied(self._arguments[1:])
-            return self._block({buffer: values[i] for i, buffer in self._outputs.items()}, checks=checks)
-
-        chosen, yes, no = _temporary(self._arguments[0]), branch(if_true), branch(if_false)
+        chosen, yes, no = temporary(self._arguments[0]), self._once(if_true, 1), self._once(if_false, 1)
         choice = [*self._block({chosen: self._arguments[0]}), self._jump(len(yes) + 2, whole(chosen), when=False)]
         return [*choice, *yes, self._jump(len(no) + 1), *no]
+
+    def _adjoint(self, body: Body) -> list[Instruction]:
+        return with_heap(self._once(body, 0), self._lower.tuning, self._node.line)

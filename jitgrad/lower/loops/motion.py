@@ -11,12 +11,12 @@ from jitgrad.graph.body import staying
 from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.graph.patterns import constant_value
 from jitgrad.graph.sizes import Span
-from jitgrad.lower.loops.pruning import pruned
+from jitgrad.lower.loops.counters import slice_by_counters
 from jitgrad.lower.loops.scans import Scan, copied_with, is_batchable, nbytes
 from jitgrad.lower.loops.totals import sum_afterwards
 from jitgrad.lower.products import product
 from jitgrad.lower.rewrite import count_uses, signature
-from jitgrad.lower.simplify import simplify, unbroadcast
+from jitgrad.lower.simplify import simplify
 
 
 def _twins(scan: Scan, earlier: Scan) -> dict[Node, Node]:
@@ -69,25 +69,6 @@ def _narrow(scan: Scan) -> None:
             depth = Span(0, a.shape[-1])
             sides = build.slice_of(a, (*batch, rows, depth)), build.slice_of(b, (*batch, depth, columns))
             changes[x] = product(*sides, x.inputs[0].line)
-    scan.replace(changes)
-
-
-def _is_masked(value: Node, mask: Node, filling: Node) -> bool:
-    """Whether the value is certainly one constant, the filling, wherever the mask is false."""
-    if value.op == "where" and unbroadcast(value.inputs[0]) is unbroadcast(mask):
-        value = value.inputs[2]
-    return bool(constant_value(mask)) or signature(unbroadcast(value)) == signature(filling)
-
-
-def _drop_repeated_masks(scan: Scan) -> None:
-    """A gradient that is carried beside its mask need not meet that again, if each step hands it on masked."""
-    changes = {}
-    for x in scan.nodes:
-        if x.op == "where":
-            mask, carry, filling = unbroadcast(x.inputs[0]), x.inputs[1], unbroadcast(x.inputs[2])
-            carried = mask in scan.following and carry in scan.following and filling.op == "constant"
-            if carried and all(_is_masked(of[carry], of[mask], filling) for of in (scan.first, scan.following)):
-                changes[x] = carry
     scan.replace(changes)
 
 
@@ -160,12 +141,12 @@ def _join_masks_once(scan: Scan) -> None:
 
 
 def _improve(scan: Scan, scans: dict[Node, Scan], batches_all: bool) -> None:
-    _drop_repeated_masks(scan)
     scan.prune()
     for source in dict.fromkeys(x.inputs[0] for x in scan.sliced.values() if x.op == "item"):
         if source in scans and scans[source].length == scan.length:
             scans[source].checkpointed |= scan.checkpointed
             _reuse(scan, scans[source])
+    slice_by_counters(scan)
     if any(x.primitive.product for x in scan.nodes):
         scan.prune()
         sum_afterwards(scan, by_bands=not batches_all)
@@ -180,10 +161,10 @@ def _improve(scan: Scan, scans: dict[Node, Scan], batches_all: bool) -> None:
 def move_out_of_loops(graph: Graph, batches_all: bool) -> Graph:
     """The graph must be simplified. With `batches_all`, products leave their loops however many rows a step has."""
     nodes = ancestors(graph.roots)
-    items = {x: set[int]() for x in nodes if x.primitive.control}  # those of each that are used
-    if not items:
+    scans = {x: Scan(x) for x in nodes if x.op == "scan" and x.attributes["length"] > 1}
+    if not scans:
         return graph
-    scans = {x: Scan(x) for x in items if x.op == "scan" and x.attributes["length"] > 1}
+    items = {x: set[int]() for x in scans}  # those of each that are used
     # Later nodes go first, since they decide what the earlier ones must keep.
     live, checks = set(graph.roots), dict.fromkeys(graph.checks)
     replaced: dict[Node, Node] = {}
@@ -196,8 +177,7 @@ def move_out_of_loops(graph: Graph, batches_all: bool) -> Graph:
             _improve(scan, scans, batches_all)
             if not scan.checks:
                 checks.pop(node, None)
-        if change := scan.closed() if scan else node in items and pruned(node, items[node]):
-            new, outputs = change
+            new, outputs = scan.closed()
             results = [outputs.get(i, build.constant(False, build.BOOL)) for i in range(max(outputs, default=0) + 1)]
             # A loop that can fail is a check, which must run even if no item is used.
             replaced[node] = build.bundle(results, new) if node in checks else build.bundle(results)
@@ -206,8 +186,6 @@ def move_out_of_loops(graph: Graph, batches_all: bool) -> Graph:
             live.update(x.inputs)
             if x.op == "item" and x.inputs[0] in items:
                 items[x.inputs[0]].add(x.attributes["index"])
-    if not replaced:
-        return graph
     found = copied_with(filter(live.__contains__, nodes), replaced)
     graph = graph.map(found.__getitem__)
     graph.checks = [found[x].inputs[-1] if x in replaced else found[x] for x in checks]

@@ -1,46 +1,84 @@
-"""Drops from a `while` loop or a branch the values that nothing uses, and the inputs that only those need."""
+"""Drops from loops and branches, at every depth, the values that nothing uses and the inputs that only those need."""
 
-from collections.abc import Collection, Iterable
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import NamedTuple
 
 from jitgrad.graph import build
-from jitgrad.graph.body import Body
-from jitgrad.graph.evaluate import needed
-from jitgrad.graph.node import Graph, Node
-from jitgrad.lower.loops.scans import placeholder
-from jitgrad.lower.simplify import simplify
+from jitgrad.graph.body import Body, Nodes, bodies_of
+from jitgrad.graph.buffers import offset_of
+from jitgrad.graph.extension import sections
+from jitgrad.graph.node import Graph, Node, ancestors
+from jitgrad.lower.loops.flattening import with_outputs
 
 
-def _inputs_of(body: Body, results: Iterable[int]) -> set[int]:
-    """The positions of the parameters that the checks and these results need."""
-    positions = {x: i for i, x in enumerate(body.parameters)}
-    return {positions[x] for x in needed([*body.checks, *(body.results[i] for i in results)], positions)[1]}
+class _Needs(NamedTuple):
+    """Positions among a control node's results and its bodies' parameters."""
+
+    results: list[int]
+    parameters: list[int]
 
 
-def _narrowed(body: Body, inputs: list[int], results: Iterable[int]) -> Body:
-    parameters = [placeholder(x.shape, x) for x in body.parameters]
-    values, checks = body.applied(parameters)
-    graph = simplify(Graph(parameters, [values[i] for i in results], {}, checks))
-    return Body([parameters[i] for i in inputs], graph.results, graph.checks)
+class _Pruner:
+    def __init__(self) -> None:
+        self._read: dict[tuple[Body, frozenset[int]], set[int]] = {}
+
+    def _live(self, roots: Nodes) -> tuple[list[Node], dict[Node, _Needs]]:
+        """The nodes that the roots need, and what is needed of each control node."""
+        live, used, needs = set(roots), defaultdict(set), {}
+        for x in reversed(nodes := ancestors(roots)):
+            if x in live and x.primitive.control:
+                needs[x], first = self._needs(x, used[x]), offset_of(x)
+                live.update(x.inputs[:first], [x.inputs[first + i] for i in needs[x].parameters])
+            elif x in live:
+                live.update(x.inputs)
+                used[x.inputs[0]].add(x.attributes["index"]) if x.op == "item" else None
+        return [x for x in nodes if x in live], needs
+
+    def _parameters(self, body: Body, results: Iterable[int]) -> set[int]:
+        if (key := (body, frozenset(results))) not in self._read:
+            live = set(self._live([*body.checks, *(body.results[i] for i in key[1])])[0])
+            self._read[key] = {i for i, x in enumerate(body.parameters) if x in live}
+        return self._read[key]
+
+    def _needs(self, node: Node, used: set[int]) -> _Needs:
+        carries = sections(node)[1] if node.op in ("scan", "while") else 0
+        while True:
+            read = {i for i in used if i < carries}
+            for name, body in bodies_of(node).items():
+                read |= self._parameters(body, [0] if name == "test" else used)
+            if used >= (carried := {i for i in read if i < carries}):
+                return _Needs(sorted(used), sorted(read))
+            used = used | carried
+
+    def _body(self, body: Body, parameters: list[int], results: list[int]) -> Body:
+        graph = self.pruned(Graph(list(body.parameters), [body.results[i] for i in results], {}, list(body.checks)))
+        return Body([body.parameters[i] for i in parameters], graph.results, graph.checks)
+
+    def _node(self, node: Node, needs: _Needs) -> tuple[Node, Nodes]:
+        """A carry that never changes becomes a fixed input."""
+        (results, parameters), attributes, first, values = needs, dict(node.attributes), offset_of(node), {}
+        if node.op in ("scan", "while"):
+            body, carries, rest = sections(node)
+            values = {i: node.inputs[i] for i in results if i < carries and body.results[i] is body.parameters[i]}
+            results = [i for i in results if i not in values]
+            parameters = [*(i for i in parameters if i not in values), *values]
+        if node.op == "scan":
+            attributes["carries"] = sum(i < carries for i in results)
+            attributes["slices"] = sum(carries <= i < rest for i in parameters)
+        for name, body in bodies_of(node).items():
+            attributes[name] = self._body(body, parameters, [0] if name == "test" else results)
+        attributes["outputs"] = tuple(node.attributes["outputs"][i] for i in results)
+        inputs = (*node.inputs[:first], *(node.inputs[first + i] for i in parameters))
+        new = Node(node.op, inputs, (), node.dtype, attributes, node.line)
+        values |= zip(results, build.items(new))
+        return new, [values.get(i) or build.constant(False, build.BOOL) for i in range(max(values, default=0) + 1)]
+
+    def pruned(self, graph: Graph) -> Graph:
+        nodes, needs = self._live(graph.roots)
+        return with_outputs(graph, nodes, {x: self._node(x, each) for x, each in needs.items()}) if needs else graph
 
 
-def pruned(node: Node, used: Collection[int]) -> tuple[Node, dict[int, Node]] | None:
-    """A new node and what replaces each item that is `used`, if anything can go."""
-    if node.op == "cond":
-        kept, leading = sorted(used), node.inputs[:1]
-        results = dict.fromkeys(("if_true", "if_false"), kept)
-        taken = {i for name in results for i in _inputs_of(node.attributes[name], kept)}
-    elif node.op == "while":
-        body, leading = node.attributes["body"], ()
-        taken, kept = {*used, *_inputs_of(node.attributes["test"], [0]), *_inputs_of(body, [])}, []
-        while more := [i for i in taken.difference(kept) if i < len(body.results)]:
-            taken, kept = taken | _inputs_of(body, more), sorted(kept + more)
-        results = {"test": [0], "body": kept}
-    else:
-        return None
-    outputs, others, inputs = node.attributes["outputs"], node.inputs[len(leading) :], sorted(taken)
-    if not (leading or inputs) or (len(kept), len(inputs)) == (len(outputs), len(others)):
-        return None
-    attributes = {"outputs": tuple(outputs[i] for i in kept)}
-    bodies = {name: _narrowed(node.attributes[name], inputs, wanted) for name, wanted in results.items()}
-    new = Node(node.op, (*leading, *(others[i] for i in inputs)), (), node.dtype, attributes | bodies, node.line)
-    return new, dict(zip(kept, build.items(new)))
+def pruned(graph: Graph) -> Graph:
+    """The graph and its bodies must be simplified."""
+    return _Pruner().pruned(graph)

@@ -4,7 +4,7 @@ from collections.abc import Container, Iterable
 from typing import cast
 
 from jitgrad.graph import build
-from jitgrad.graph.body import Body
+from jitgrad.graph.body import Body, copied
 from jitgrad.graph.node import Graph, Node, ancestors, building
 from jitgrad.graph.primitive import Batched
 from jitgrad.graph.sizes import Shape
@@ -24,13 +24,6 @@ def is_batchable(x: Node) -> bool:
 def nbytes(nodes: Iterable[Node]) -> int:
     """The size of these nodes in all."""
     return sum(x.size * x.dtype.itemsize for x in nodes)
-
-
-def copied(roots: Iterable[Node], found: dict[Node, Node]) -> dict[Node, Node]:
-    """Extends a mapping to copies of the roots, and of all between them and its keys. Other leaves stay."""
-    for x in ancestors(roots, lambda x: x not in found):
-        found[x] = x.with_inputs(tuple(found[y] for y in x.inputs))
-    return found
 
 
 def copied_with(nodes: Iterable[Node], changes: dict[Node, Node]) -> dict[Node, Node]:

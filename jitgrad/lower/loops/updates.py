@@ -1,72 +1,179 @@
-"""Finds the carries of which a step changes only a small part, so that it need not write the rest."""
+"""Cuts a body into stages, between which its buffers change in place, so that a step need not write the rest of them.
 
-from collections.abc import Callable
+A change is an update, or an inner loop or branch that makes some. It waits for all that reads the version before it.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from jitgrad.graph import build
+from jitgrad.graph.body import copied
+from jitgrad.graph.buffers import SMALLEST, earlier, lineage, updated_input
 from jitgrad.graph.node import Graph, Node, ancestors
-from jitgrad.lower.layout import Layout, contiguous, through_view
 from jitgrad.lower.program import Buffer
-from jitgrad.lower.rewrite import count_uses
 
-_SMALLEST = 512  # elements: a shorter carry is written whole sooner than a second kernel starts
+_SMALLEST_PLACED = 512  # elements: with fixed windows, a shorter carry is written whole sooner than a kernel starts
 
-
-class Update(NamedTuple):
-    """A change to an array. `apply(memory, old, *operands)` writes it into `memory`, which `old` reads."""
-
-    base: Node
-    operands: tuple[Node, ...]
-    apply: Callable[..., Node]
+Changes = dict[Node, dict[int, tuple[int, Buffer]]]  # for each output that is made in place, the input and the buffer
 
 
-def _chosen_row(condition: Node) -> tuple[Node, int] | None:
-    """The index and the axis of a condition that is true for one position on that axis."""
-    comparison = build.viewed(condition)
-    if comparison.op != "equal":
-        return None
-    for positions, index in (comparison.inputs, comparison.inputs[::-1]):
-        iota, index = build.viewed(positions), build.viewed(index)
-        if iota.op != "iota" or index.size != 1 or comparison.size != iota.size:
-            continue
-        layout: Layout | None = contiguous(iota.shape)
-        for view in (view for x in (positions, condition) for view in ancestors([x], lambda x: x.primitive.view)):
-            layout = layout and through_view(layout, view)
-        moving = [i for i, length in enumerate(condition.shape) if layout and layout.strides[i] and length > 1]
-        if layout and len(moving) == 1 and (layout.offset, layout.strides[moving[0]]) == (0, 1):
-            return build.reshape(index, ()), moving[0]
-    return None
+class Block(NamedTuple):
+    """Work that fills buffers. `writes` are those that it may also read."""
+
+    results: dict[Buffer, Node]
+    writes: dict[Buffer, Node]
+    checks: Sequence[Node]
 
 
-def _update(node: Node) -> Update | None:
-    if node.primitive.update:
-        return Update(node.inputs[0], node.inputs[1:], lambda memory, _, *rest: node.with_inputs((memory, *rest)))
-    if node.op != "where" or not (chosen := _chosen_row(node.inputs[0])):
-        return None
-    index, axis = chosen
-    shape = (*node.shape[:axis], 1, *node.shape[axis + 1 :])
+class Change(NamedTuple):
+    """An update or a control node, whose inputs are views of leaves, and where its outputs go."""
 
-    def apply(memory: Node, old: Node, index: Node, row: Node) -> Node:
-        """Kernels clip an index, so one that is out of range puts back what is there."""
-        first, stop = build.constant(0, build.INDEX), build.constant(node.shape[axis], build.INDEX)
-        bounds = build.elementwise("greater_equal", index, first), build.elementwise("less", index, stop)
-        places, inside = build.broadcast(index, shape), build.elementwise("bitwise_and", *bounds)
-        row = build.elementwise("where", inside, row, build.gather(old, places, axis))
-        return build.put(memory, places, row, axis)
-
-    return Update(node.inputs[2], (index, build.gather(node.inputs[1], build.broadcast(index, shape), axis)), apply)
+    node: Node
+    outputs: dict[int, Buffer]
 
 
-def partial_writes(graph: Graph) -> dict[Buffer, list[Update]]:
-    """Each write that is a run of small updates of its own variable, whose results nothing else uses."""
-    uses, found = count_uses(graph.roots, ancestors(graph.roots)), dict[Buffer, list[Update]]()
-    for variable, node in graph.writes.items():
-        updates: list[Update] = []
-        while uses[node] == 1 and (update := _update(node)):
-            updates.append(update)
-            node = update.base
-        written = sum(x.operands[-1].size for x in updates)
-        is_own = node.attributes.get("variable") is variable
-        if updates and is_own and node.size >= max(_SMALLEST, 4 * written):
-            found[variable] = updates[::-1]
-    return found
+def state(buffer: Buffer) -> Node:
+    return Node("variable", (), buffer.shape, buffer.dtype, {"variable": buffer})
+
+
+def temporary(like: Node) -> Buffer:
+    return Buffer(-1, "temporary", like.shape, like.dtype)
+
+
+def _versions(buffer: Buffer, last: Node) -> list[Node]:
+    """The updates and the items that lead to a carry's last value, if they are worth making in place."""
+    first, found = lineage(last).origin, []
+    if first.attributes.get("variable") is not buffer or 4 * lineage(last).written > last.size:
+        return []
+    while step := earlier(last):
+        found += [last] * (last.op != "reshape")
+        last = step[0]
+    return found if first.size >= (_SMALLEST_PLACED if all(x.op == "place" for x in found) else SMALLEST) else []
+
+
+def has_buffers(graph: Graph) -> bool:
+    return any(_versions(*write) for write in graph.writes.items())
+
+
+def _maker(x: Node) -> Node:
+    """The node whose work fills the memory that `x` reads."""
+    base = build.viewed(x)
+    return base.inputs[0] if base.op == "item" else base
+
+
+def _is_whole(x: Node) -> bool:
+    while x.op == "reshape":
+        x = x.inputs[0]
+    return not (x.primitive.view or x.primitive.generated)
+
+
+class _Stages:
+    def __init__(self, graph: Graph, buffers: Iterable[Buffer]) -> None:
+        self.changes: Changes = defaultdict(dict)
+        self.homes: dict[Node, Buffer] = {}  # of each version that a change makes
+        for buffer in buffers:
+            for x in _versions(buffer, graph.writes[buffer]):
+                index = x.attributes["index"] if x.op == "item" else 0
+                update = updated_input(x.inputs[0], index) if x.op == "item" else None
+                self.changes[_maker(x)][index], self.homes[x] = (update[0] if update else 0, buffer), buffer
+        self.replaced = {build.viewed(x.inputs[i]): x for x, each in self.changes.items() for i, _ in each.values()}
+        # A root that is an earlier version is copied while that lasts.
+        self.graph = graph.map(
+            lambda x: Node("copy", (x,), x.shape, x.dtype) if build.viewed(x) in self.replaced else x
+        )
+        self.nodes = ancestors(self.graph.roots)
+        self.work = [x for x in self.nodes if x.primitive.several or (x.inputs and x is _maker(x))]
+        self.waits = self._waits()
+
+    def _waits(self) -> dict[Node, set[Node]]:
+        """What must be done before each piece of work. Checks keep their order, and come before later changes."""
+        waits: dict[Node, set[Node]] = {x: set() for x in self.work}
+        checks, last = set(self.graph.checks), None
+        for x in self.work:
+            for y in x.inputs:
+                waits[x].add(_maker(y))
+                if (change := self.replaced.get(build.viewed(y), x)) is not x:
+                    waits[change].add(x)
+            if last and (x in checks or x in self.changes or x.primitive.control):
+                waits[x].add(last)
+            last = x if x in checks else last
+        return {x: before.intersection(waits) for x, before in waits.items()}
+
+    def order(self) -> list[list[Node]] | Buffer:
+        """Runs of work, each with one change at its end; or a buffer that cannot be changed in place."""
+        needed, pending = set(), list(self.changes)
+        for x in pending:
+            if x not in needed:
+                needed.add(x)
+                pending += self.waits[x]
+        runs, done, pending = [], set[Node](), [x for x in self.work if x in needed]
+        while pending:
+            run = []
+            for x in pending:
+                if x not in self.changes and self.waits[x] <= done:
+                    run.append(x)
+                    done.add(x)
+            changes = [x for x in pending if x in self.changes]
+            if not (change := next((x for x in changes if self.waits[x] <= done), None)):
+                return next(iter(self.changes[changes[0]].values()))[1]
+            runs.append([*run, change])
+            done.add(change)
+            pending = [x for x in pending if x not in done]
+        return runs
+
+    def stages(self, runs: list[list[Node]], results: Sequence[Buffer]) -> Iterator[Block | Change]:
+        graph, held = self.graph, dict[Node, Node]()  # the leaf for each value that is in memory
+        places = {x: i for i, run in enumerate(runs) for x in run[:-1]}
+        later = [y for x in self.work for y in x.inputs if places.get(x, -1) != places.get(_maker(y))]
+        stored = defaultdict(list)  # the values of each piece of work that another stage reads
+        for x in dict.fromkeys(map(build.viewed, [*later, *graph.results, *graph.writes.values()])):
+            stored[_maker(x)].append(x)
+        wanted = dict(zip(graph.results, results))  # a result that is made early goes straight to its buffer
+        early = set[Buffer]()
+        for *run, change in runs:
+            checks, values = [x for x in graph.checks if x in run], [y for x in run for y in stored[x]]
+            operands = self._copied_operands(change)
+            filled = {wanted.pop(x, None) or temporary(x): x for x in [*values, *operands.values()]}
+            found = copied([*filled.values(), *checks], dict(held))
+            if filled or checks:
+                yield Block({buffer: found[x] for buffer, x in filled.items()}, {}, [found[x] for x in checks])
+            early.update(filled)
+            leaves = [build.reshape(state(buffer), x.shape) for buffer, x in filled.items()]
+            held |= zip(values, leaves)
+            copies = dict(zip(operands, leaves[len(values) :]))
+            inputs = [copies.get(i) or copied([x], dict(held))[x] for i, x in enumerate(change.inputs)]
+            outputs = {index: buffer for index, (_, buffer) in self.changes[change].items()}
+            for x in stored[change]:
+                buffer = outputs.setdefault(x.attributes["index"] if x.op == "item" else 0, temporary(x))
+                held[x] = build.reshape(state(buffer), x.shape)
+            yield Change(change.with_inputs(tuple(inputs)), outputs)
+        checks = [x for x in graph.checks if x not in places and x not in self.changes]
+        writes = {buffer: x for buffer, x in graph.writes.items() if self.homes.get(build.viewed(x)) is not buffer}
+        found = copied([*graph.results, *writes.values(), *checks], held)
+        yield Block(
+            {buffer: found[x] for buffer, x in zip(results, graph.results) if buffer not in early},
+            {buffer: found[x] for buffer, x in writes.items()},
+            [found[x] for x in checks],
+        )
+
+    def _copied_operands(self, change: Node) -> dict[int, Node]:
+        """Those that look at what it overwrites, and for a control node those that do not lie in memory as they are."""
+        bases = {i for i, _ in self.changes[change].values()}
+        return {
+            i: x
+            for i, x in enumerate(change.inputs)
+            if i not in bases
+            and (self.replaced.get(build.viewed(x)) is change or (change.primitive.control and not _is_whole(x)))
+        }
+
+
+def stages(graph: Graph, results: Sequence[Buffer]) -> Iterable[Block | Change]:
+    """The graph must be simplified, and its writes be to buffers."""
+    buffers = [buffer for buffer, x in graph.writes.items() if _versions(buffer, x)]
+    while buffers:
+        plan = _Stages(graph, buffers)
+        if not isinstance(runs := plan.order(), Buffer):
+            return plan.stages(runs, results)
+        buffers.remove(runs)
+    return [Block(dict(zip(results, graph.results)), graph.writes, graph.checks)]

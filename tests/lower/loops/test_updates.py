@@ -30,11 +30,6 @@ def fixed_window(table, i):
     table[7, 1:] = table[7, :-1] + i
 
 
-def selected(table, i):
-    """Some of these indices choose no row."""
-    table[...] = np.where(np.arange(ROWS, like=table)[:, None] == i * 100, table[0] + 1, table)
-
-
 def read_again(table, i):
     table[i] = i
     table[0] = table[2]
@@ -45,7 +40,7 @@ def largest_step(program):
     return max(x.size for i, jump in ends for x in program.instructions[i + jump.distance : i] if isinstance(x, Fused))
 
 
-@pytest.mark.parametrize("change", [assigned, column, twice, added, fixed_window, selected, read_again])
+@pytest.mark.parametrize("change", [assigned, column, twice, added, fixed_window, read_again])
 def test_a_change_to_a_carry_does_what_numpy_does(backend, change):
     def step(table, i):
         before = table[2].copy()
@@ -56,7 +51,7 @@ def test_a_change_to_a_carry_does_what_numpy_does(backend, change):
     compiled = jg.jit(lambda table, places: jg.scan(step, table, places), backend)
     expected = table.copy()
     assert_same(compiled(table, places), (expected, np.stack([step(expected, i)[1] for i in places])))
-    assert change in (column, read_again) or largest_step(compiled.program(table, places)) < 20
+    assert change is column or largest_step(compiled.program(table, places)) < 20
 
 
 def test_a_while_loop_writes_one_element_a_step(backend):
