@@ -90,7 +90,9 @@ def gauss_seidel(each, p, b):
 
 def warping(each, p, x):
     def cell(i, j, d):
-        d[i, j] = (p[0] * x[i] - p[1] * x[j] + p[2]) ** 2 + np.minimum(np.minimum(d[i - 1, j], d[i, j - 1]), d[i - 1, j - 1])
+        d[i, j] = (p[0] * x[i] - p[1] * x[j] + p[2]) ** 2 + np.minimum(
+            np.minimum(d[i - 1, j], d[i, j - 1]), d[i - 1, j - 1]
+        )
         return d
 
     n = len(x)

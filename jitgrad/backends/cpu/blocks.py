@@ -25,6 +25,7 @@ class Row(NamedTuple):
     threads: int = 0
     polls: int = False  # whether signals are handled after it
     wave: int = 0  # if it is so long that they are also handled within it, the tasks in between
+    jumps: int = False  # whether it enters a region, whose words are a `Region`, and whose box is where to start
 
 
 class Test(NamedTuple):
@@ -41,6 +42,25 @@ class Test(NamedTuple):
 
 
 NEVER, COUNTED = 2, 3  # a counted jump is taken while its slot holds a positive number
+
+
+class Region(NamedTuple):
+    """Instructions that are one native function."""
+
+    cycles: int  # that it may still take before signals are handled
+    first_row: int
+    words: int
+    saved: int  # room for what it holds in registers
+    runs: int  # a count for each instruction
+
+
+class Heap(NamedTuple):
+    """The memory of some stacks. Its sizes are in bytes."""
+
+    start: int = 0
+    size: int = 0
+    used: int = 0
+    grow: int = 0  # a function of the size that is needed
 
 
 class Move(NamedTuple):

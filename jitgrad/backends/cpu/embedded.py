@@ -93,6 +93,7 @@ def embedded(
                 }
                 value = " + str(addresses[0])" * ("{}" in check.failure.message)
                 write(f"if status == {~row}:", f"    raise kind{row}(before{row}{value} + after{row})")
+        write("if status < 0:", '    raise MemoryError("there is no room to keep the steps of a while loop")')
         write(f"return {_output(assemble([f'y{i}' + '[0]' * (not x.shape) for i, x in enumerate(results)]))}")
     names |= {"keep": _keep, "holds": _holds}
     exec(str(write), names)

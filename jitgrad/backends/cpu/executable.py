@@ -84,9 +84,7 @@ class Executable(interface.Executable):
         return results
 
     def timed(self, *arguments: np.ndarray) -> np.ndarray:
-        with self._table.clock.running():
-            self.run(*arguments)
-        return self._table.clock.timings()
+        return self._table.timed(lambda: self.run(*arguments))
 
     def fast_path(self, signature: Signature) -> _Call:
         arguments = patterns.of_call(signature.structure, signature.parameters)

@@ -73,7 +73,7 @@ class Form(NamedTuple):
         return dict(zip(reversed(axes), reversed(self.window)))
 
 
-def _cycles(step: Step) -> float:
+def cycles_of_step(step: Step) -> float:
     return _CYCLES_PER_VECTOR.get(step.op, 0.4)
 
 
@@ -114,7 +114,7 @@ def _saved(steps: tuple[Step, ...]) -> tuple[int, ...]:
         passes = plan_passes(steps, saved)
         return [i for i in candidates if sum(i in each.loop for each in passes) > 1]
 
-    costly = repeated([i for i, step in enumerate(steps) if _cycles(step) >= _CYCLES_WORTH_SAVING], [])
+    costly = repeated([i for i, step in enumerate(steps) if cycles_of_step(step) >= _CYCLES_WORTH_SAVING], [])
     return tuple(repeated(costly, costly)[:MOST_SAVED])  # one that only feeds another need not be saved
 
 
@@ -124,8 +124,10 @@ def _extent(length: int, lanes: int) -> str:
 
 def _together(form: Form, target: Target) -> int:
     """A light reduction waits on its total, and a function such as `exp` on its own long chain."""
-    waits = form.rank > form.kept_rank or any(_cycles(x) > _CYCLES_WORTH_SAVING and x.operand < 0 for x in form.steps)
-    work = sum(map(_cycles, form.steps))
+    waits = form.rank > form.kept_rank or any(
+        cycles_of_step(x) > _CYCLES_WORTH_SAVING and x.operand < 0 for x in form.steps
+    )
+    work = sum(map(cycles_of_step, form.steps))
     if not waits or "spread" in form.spacings or 2 * work > TRIP_CYCLES:
         return 1
     return target.tile_vectors if 4 * work <= TRIP_CYCLES else 2
@@ -138,7 +140,7 @@ def _is_fixed(fused: Fused, axis: int) -> bool:
 
 def _windowed(fused: Fused, form: Form, window: tuple[int, ...]) -> Form | None:
     """The form with these loops unrolled, and a few vectors of channels too, if the code stays small."""
-    work = math.prod(window) * sum(_cycles(step) for step in fused.steps if step.inner or not fused.reduced)
+    work = math.prod(window) * sum(cycles_of_step(step) for step in fused.steps if step.inner or not fused.reduced)
     if max(window) > WINDOW_SIDE or work > WINDOW_CYCLES:
         return None
     form, length = form._replace(window=window), fused.kept[-1]
@@ -161,7 +163,7 @@ def _run_form(fused: Fused, form: Form, target: Target) -> Form:
 def _packed(form: Form, target: Target, operands: list[Access], rows: float) -> Form | None:
     """Several rows in each vector, if every operand has their elements close together."""
     axis, size = form.vector_axis, math.prod(form.window)
-    most = target.tile_vectors if 4 * sum(map(_cycles, form.steps)) <= TRIP_CYCLES else 2
+    most = target.tile_vectors if 4 * sum(map(cycles_of_step, form.steps)) <= TRIP_CYCLES else 2
     widths = [form.lanes * n for n in (1, 2, 4) if _together(form._replace(spacings=()), target) <= n <= most]
     lanes = next((n for n in widths if n - n % size >= PACKED_SHARE * n), 0)
     corner, strides = np.subtract((lanes // size, *form.window), 1), [x.strides[axis:] for x in operands]
@@ -179,7 +181,7 @@ def _narrow_form(fused: Fused, form: Form, target: Target, operands: list[Access
         return None
     rows = fused.kept[axis] if _is_fixed(fused, axis) else math.inf
     form = form._replace(vector_axis=axis, window=row, spacings=tuple(_spacing(x, axis) for x in operands))
-    small = count == 1 and row[0] <= WINDOW_VECTORS and row[0] * sum(map(_cycles, fused.steps)) <= WINDOW_CYCLES
+    small = count == 1 and row[0] <= WINDOW_VECTORS and row[0] * sum(map(cycles_of_step, fused.steps)) <= WINDOW_CYCLES
     unrolls = small and rows >= form.lanes and "spread" not in form.spacings
     return _packed(form, target, operands, rows) or (form if unrolls else None)
 
@@ -228,7 +230,10 @@ def _tiled(fused: Fused, form: Form, target: Target, count: int) -> Form | None:
     loop = [fused.steps[i] for i in passes[0].loop]
     loads = [fused.operands[step.operand] for step in loop if step.op == "load"]
     shared = tuple(i for i, x in enumerate(fused.operands) if x in loads and not any(x.strides[axis] for axis in axes))
-    totals, work = math.prod(window) * len(passes[0].reductions), math.prod(window) * sum(map(_cycles, fused.steps))
+    totals, work = (
+        math.prod(window) * len(passes[0].reductions),
+        math.prod(window) * sum(map(cycles_of_step, fused.steps)),
+    )
     simple = len(passes) == 2 and not any(step.op in STORES for step in loop)
     fits = totals <= target.registers // 3 and work <= WINDOW_CYCLES
     return form._replace(window=window, shared=shared) if shared and simple and fits else None
@@ -286,7 +291,7 @@ def cycles_of(fused: Fused, form: Form) -> float:
     """A rough time on one thread."""
     length = (fused.kept + fused.reduced)[form.vector_axis]
     vectors = fused.size / length * ceiling(length, min(form.lanes, 16))
-    each = sum(_cycles(step) for step in fused.steps if step.inner or not fused.reduced)
+    each = sum(cycles_of_step(step) for step in fused.steps if step.inner or not fused.reduced)
     each += form.lanes * form.spacings.count("spread") * (not fused.reduced)
     each += form.lanes * (fused.steps[-1].op == "scatter" and form.vector_axis >= form.kept_rank)
     each += _CYCLES_CROSSED * form.spacings.count("crossed")

@@ -3,6 +3,8 @@
 from jitgrad.backends.cpu import source, target, tuning
 from jitgrad.backends.cpu.form import form_of
 from jitgrad.backends.cpu.kernels import epilogue_of
+from jitgrad.backends.cpu.region_source import RegionSource
+from jitgrad.backends.cpu.regions import is_stack_routine, is_unrolled, regions
 from jitgrad.graph.attention import OUTPUTS as ATTENTION
 from jitgrad.lower.program import Fused, Matmul, Program, Routine
 
@@ -11,6 +13,10 @@ _NATIVE = "jitgrad.backends.cpu.native"
 
 def source_of(program: Program, instruction: Fused | Matmul | Routine) -> str:
     """The generated source, with a note of what part is not generated."""
+    number = program.instructions.index(instruction)
+    for span in regions(program) if is_unrolled(instruction) or is_stack_routine(instruction) else ():
+        if number in span:
+            return f"# Instructions {span[0]} to {span[-1]} are one function.\n{RegionSource(program, span)}"
     if isinstance(instruction, Routine):
         module = "attention" if instruction.name in ATTENTION else "routines"
         return f"# Nothing is generated for {instruction.name}: its kernel is in {_NATIVE}.{module}.\n"

@@ -15,12 +15,16 @@ from jitgrad.lower.program import STORES, Access, Fused
 _MOST_NESTED = 4  # more plain loops than these are written as one, since Python allows only 20 nested blocks
 
 
+def as_word(value: np.generic) -> int:
+    return int(np.frombuffer(value.tobytes().ljust(8, b"\0"), np.int64)[0])
+
+
 def words_of(fused: Fused, tile: Access | None = None) -> list[int]:
     """In the order that the source asks for them: operands, constants, then the bounds of the reduced axes."""
     words = []
     for buffer, offset, strides in [*fused.operands, tile] if tile else fused.operands:
         words += [buffer.number if buffer else 0, offset, *strides]
-    words += [int(np.frombuffer(value.tobytes().ljust(8, b"\0"), np.int64)[0]) for value in fused.constants]
+    words += map(as_word, fused.constants)
     return [*words, *fused.reduced, fused.chunk]
 
 

@@ -1,14 +1,20 @@
 """Turns a Program into the table that the native runner walks: a row for each instruction, a slot for each buffer."""
 
+import contextlib
 import ctypes
 import functools
 import math
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 
 import numpy as np
 
 from jitgrad.backends import progress
 from jitgrad.backends.cpu import blocks, host, kernels, loops, pool, tasks
 from jitgrad.backends.cpu.clock import Clock
+from jitgrad.backends.cpu.heap import Heap
+from jitgrad.backends.cpu.region_rows import Region
+from jitgrad.backends.cpu.regions import cycles_in_region, is_stack_routine, is_unrolled, regions
 from jitgrad.backends.cpu.workspace import Workspace
 from jitgrad.errors import error
 from jitgrad.lower.layout import ceiling
@@ -46,31 +52,41 @@ class _Rows:
         self.cycles = 0.0  # of one walk down the rows
         self.looped = 0.0  # that loops may add
         self._polled, self._writing = 0.0, False
+        self._program, self._spans = program, {i: span for span in regions(program) for i in span}
+        self.regions: list[Region] = []
+        self.heaps: dict[Hashable, Heap] = defaultdict(lambda: Heap(kept))
 
     def add(self, instruction: Instruction) -> None:
         self._reached.append(self.cycles)
-        self.cycles += _ROW_CYCLES
+        span = self._spans.get(len(self.all))
+        self.cycles += cycles_in_region(instruction) if span else _ROW_CYCLES
         if isinstance(instruction, Check):
             failed, value = instruction.failed, instruction.value
             row = self._test(blocks.Test(failed.memory.number, failed.offset, value_slot=value.memory.number))
         elif isinstance(instruction, Jump):
-            row = self._jump(instruction)
+            row = self._jump(instruction, counts=not span)
+        elif span and (is_unrolled(instruction) or is_stack_routine(instruction)):
+            row = self._test(blocks.Test(0, 0))
         elif is_host_call(instruction):
             row = self._test(host.stop_for(instruction))
         else:
             row = self._compute(instruction)
-        self.all.append(row)
+        self.all.append(row._replace(threads=min(row.threads, 1)) if span else row)
+        if span and len(self.all) == span.stop:
+            self.regions.append(Region(self._program, span, self.all, self.heaps, self._kept))
+            for i, entry in self.regions[-1].entries.items():
+                self.all[i] = entry
 
     def _test(self, test: blocks.Test) -> blocks.Row:
         return blocks.Row(0, self._kept.block(test))
 
-    def _jump(self, jump: Jump) -> blocks.Row:
+    def _jump(self, jump: Jump, counts: bool) -> blocks.Row:
         """The row of a jump that opens a counted loop is replaced when the loop closes."""
         repeated = 0.0
         if jump.distance < 0:
             repeated = self.cycles - self._reached[jump.distance - 1]
             self.looped += repeated * (jump.trips or math.inf)
-        if jump.closes_counted:
+        if jump.closes_counted and counts:
             return self.loops.close(self.all, self._kernels, int(repeated))
         flag = jump.condition
         when = (flag.memory.number, flag.offset, not jump.when) if flag else (0, 0, blocks.NEVER)
@@ -104,11 +120,12 @@ class Table:
         for instruction in progress.compiling(program.instructions):
             rows.add(instruction)
         self.threads, self.most_cycles = max((row.threads for row in rows.all), default=1), rows.cycles + rows.looped
+        self._rows, self._regions, self._heaps = np.array(rows.all, np.int64), rows.regions, rows.heaps
         arena_slot = rows.loops.slot_count  # the last
         self.slots = self.kept.block(self._addresses(arena_slot + 1))
         placings = [blocks.Move(x.number, arena_slot, x.offset) for x in program.of_kind("temporary")]
         run = blocks.Run(
-            rows=self.kept.block(rows.all),
+            rows=self.kept.data(self._rows),
             row_count=len(rows.all),
             threads=self.threads,
             slots=self.slots,
@@ -143,6 +160,18 @@ class Table:
         self.staged.append((np.empty(array.shape, dtype), array))
         return self.kept.data(self.staged[-1][0])
 
+    def timed(self, run: Callable[[], object]) -> np.ndarray:
+        """The seconds and the runs of each instruction, in one call of `run`."""
+        with contextlib.ExitStack() as stack:
+            for region in self._regions:
+                stack.enter_context(region.counting(self._rows))
+            stack.enter_context(self.clock.running())
+            run()
+        timings = self.clock.timings()
+        for region in self._regions:
+            region.share(timings)
+        return timings
+
     def stage(self) -> None:
         for copy, array in self.staged:
             copy[...] = array
@@ -157,6 +186,8 @@ class Table:
             advice = "have the handler set a flag, and make the call between steps"
             raise error(RuntimeError, f"a signal handler called the compiled function that it interrupted: {advice}")
         check = self._program.instructions[row]
+        if isinstance(check, Routine):
+            raise self._heaps[check.options["heap"]].failure()
         assert isinstance(check, Check)
         address = ctypes.c_int64.from_address(self.slots + blocks.WORD * check.value.memory.number).value
         raise check.failure.exception(ctypes.c_int64.from_address(address).value)

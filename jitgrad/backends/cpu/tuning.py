@@ -37,7 +37,9 @@ def _matmul_parts(batch: int, rows: int, columns: int, depth: int, transposed: b
     return 2 if batch == 1 and not transposed and rows <= 256 <= depth else 1
 
 
-TUNING = Tuning(_reduction_parts, _matmul_parts, held_back=16 << 20, counts_steps=True, routines_fill_results=True)
+TUNING = Tuning(
+    _reduction_parts, _matmul_parts, held_back=16 << 20, counts_steps=True, routines_fill_results=True, has_heaps=True
+)
 
 
 class Blocking(NamedTuple):

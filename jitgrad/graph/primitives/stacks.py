@@ -24,6 +24,9 @@ class Heap:
     def __init__(self) -> None:
         self.records: list[tuple[int, np.ndarray]] = []
 
+    def __str__(self) -> str:
+        return "steps"
+
     def clear(self) -> list[np.ndarray]:
         self.records.clear()
         return []
@@ -63,6 +66,7 @@ class Stack(Routine):
         return node.inputs[-1].size
 
 
+Stack("clear")  # which only lowering makes
 Stack("push")
 Stack("pop")
 

@@ -4,8 +4,9 @@ from collections.abc import Callable
 from typing import Any
 
 import llvmlite.binding as llvm
+from numba import types
 
-from jitgrad.backends.cpu.native import frame, functions, stack
+from jitgrad.backends.cpu.native import frame, functions, region, stack
 from jitgrad.backends.cpu.native.attention import attention_kernel
 from jitgrad.backends.cpu.native.intrinsics import native, staged
 from jitgrad.backends.cpu.native.matmul import matmul_kernel
@@ -35,9 +36,22 @@ def _fused_kernel(target: Target, source: str) -> Callable[[int, int, int, int],
     return fused
 
 
+def _region_kernel(target: Target, source: str) -> Callable[[int, int, int, int], int]:
+    namespace: dict[str, Any] = {**vars(region), **functions.tuned(target)}
+    exec(compile(source, "<jitgrad region>", "exec"), namespace)
+    body = staged(lambda *addresses: namespace["kernel"](region.Region(*addresses)).ir, types.int64)
+
+    def run(block: int, slots: int, entry: int, scratch: int) -> int:
+        return body(block, slots, entry, scratch)
+
+    return run
+
+
 def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
     if kind == "fused":
         return _fused_kernel(target, detail)
+    if kind == "region":
+        return _region_kernel(target, detail)
     if kind == "matmul":
         return matmul_kernel(target, *detail.split())
     if kind == "attention":

@@ -218,7 +218,7 @@ def direct(block: int, run_rows: int, addresses: int, count: int) -> int:
     number = 0
     while 0 <= number < run.row_count:
         number = invoke(run_rows, call.run, number)
-    if number < 0:
+    if number < 0 and not read_row(run.rows, ~number).kernel:
         test = read_test(read_row(run.rows, ~number).words, 0)
         words(addresses)[0] = words(words(run.slots)[test.value_slot])[0]
     atomic_swap(run.workspace + WORD * LOCK, 0)

@@ -240,6 +240,13 @@ def run_rows(block: int, number: int) -> int:
                     break
                 continue
             looped += test.cycles  # a loop in bands may take all its steps without a jump
+        elif row.jumps:
+            words(row.words)[0] = POLL_CYCLES - looped
+            number = invoke(row.kernel, row.words, run.slots, row.boxes, run.scratch)
+            looped = POLL_CYCLES - words(row.words)[0]
+            if looped > POLL_CYCLES:
+                break
+            continue
         else:
             begin, end = 0, row.tasks
             if row.wave:
