@@ -96,7 +96,8 @@ def _title(instruction: Instruction) -> str:
         kind = "gathered matmul" if instruction.gathered else "matmul"
         return f"{kind} {list(instruction.epilogue.kept)} over {instruction.depth}"
     if is_host_call(instruction):
-        return f"{instruction.options['function']} {list(max((x.shape for x in instruction.written), key=math.prod, default=()))}"
+        largest = max((x.shape for x in instruction.written), key=math.prod, default=())
+        return f"{instruction.options['function']} {list(largest)}"
     return (
         f"{instruction.name} {list(next(iter(instruction.shapes), ()))}"
         if isinstance(instruction, Routine)

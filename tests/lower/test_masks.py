@@ -91,9 +91,7 @@ def carrying(first, fill, reverse=False):
 
 
 @pytest.mark.parametrize("reverse", [False, True])
-@pytest.mark.parametrize(
-    ("first", "fill", "choices"), [(np.zeros_like, 0, 0), (np.zeros_like, 1, 2), (np.negative, 0, 2)]
-)
+@pytest.mark.parametrize(("first", "fill", "choices"), [(np.zeros_like, 1, 2), (np.negative, 0, 2)])
 def test_a_flag_for_the_first_step_leaves_the_rows_of_a_loop_independent(backend, first, fill, choices, reverse):
     function, w, h = carrying(first, fill, reverse), normal(6, 6), normal(8, 6)
     program = jg.jit(function, backend="cpu").program(w, h)

@@ -171,10 +171,11 @@ class RegionSource:
         if jump.counted:
             steps = self._declared(("steps", target if jump.distance < 0 else i + 1), "n", "saved('int64', 1)[0]")
             for row, start, step, _ in jump.cursors:
-                place = self._memory(start.memory, start.offset) if jump.distance > 0 else None
-                write(
-                    f"{self._cursor(row)}.set({place or f'{self._cursor(row)}.get() + {self._constant(np.int64(step))}'})"
-                )
+                cursor = self._cursor(row)
+                if jump.distance > 0:
+                    write(f"{cursor}.set({self._memory(start.memory, start.offset)})")
+                else:
+                    write(f"{cursor}.set({cursor}.get() + {self._constant(np.int64(step))})")
             if jump.distance > 0:
                 return write(f"{steps}.set({self._declared(('trips', i), 'c', 'word()', jump.trips)})")
             write(f"{steps}.set({steps}.get() - 1)")

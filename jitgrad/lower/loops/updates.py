@@ -56,6 +56,10 @@ def has_buffers(graph: Graph) -> bool:
     return any(_versions(*write) for write in graph.writes.items())
 
 
+def _copy(x: Node) -> Node:
+    return Node("copy", (x,), x.shape, x.dtype, line=x.line)
+
+
 def _maker(x: Node) -> Node:
     """The node whose work fills the memory that `x` reads."""
     base = build.viewed(x)
@@ -79,9 +83,7 @@ class _Stages:
                 self.changes[_maker(x)][index], self.homes[x] = (update[0] if update else 0, buffer), buffer
         self.replaced = {build.viewed(x.inputs[i]): x for x, each in self.changes.items() for i, _ in each.values()}
         # A root that is an earlier version is copied while that lasts.
-        self.graph = graph.map(
-            lambda x: Node("copy", (x,), x.shape, x.dtype) if build.viewed(x) in self.replaced else x
-        )
+        self.graph = graph.map(lambda x: _copy(x) if build.viewed(x) in self.replaced else x)
         self.nodes = ancestors(self.graph.roots)
         self.work = [x for x in self.nodes if x.primitive.several or (x.inputs and x is _maker(x))]
         self.waits = self._waits()
@@ -168,9 +170,21 @@ class _Stages:
         }
 
 
+def _with_slices_copied(graph: Graph, buffers: Iterable[Buffer]) -> Graph:
+    """A slice of an old version may be used after a change, so it is read by work of its own."""
+    old = _Stages(graph, buffers).replaced
+    found: dict[Node, Node] = {}
+    for x in ancestors(graph.roots):
+        found[x] = x.with_inputs(tuple([found[y] for y in x.inputs]))
+        if x.op == "slice" and (base := build.viewed(x)) in old and 4 * x.size <= base.size:
+            found[x] = _copy(found[x])
+    return graph.map(found.__getitem__)
+
+
 def stages(graph: Graph, results: Sequence[Buffer]) -> Iterable[Block | Change]:
     """The graph must be simplified, and its writes be to buffers."""
     buffers = [buffer for buffer, x in graph.writes.items() if _versions(buffer, x)]
+    graph = _with_slices_copied(graph, buffers) if buffers else graph
     while buffers:
         plan = _Stages(graph, buffers)
         if not isinstance(runs := plan.order(), Buffer):
