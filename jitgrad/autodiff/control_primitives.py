@@ -10,9 +10,8 @@ from jitgrad.autodiff.loops import batching
 from jitgrad.autodiff.loops.branches import branch_gradients
 from jitgrad.autodiff.loops.replay import placed
 from jitgrad.autodiff.loops.reverse import loop_gradients
-from jitgrad.graph.body import Body, bodies_of
+from jitgrad.graph.body import Body, bodies_of, sections
 from jitgrad.graph.buffers import picked_inputs
-from jitgrad.graph.extension import sections
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Output, Primitive, Risk
 from jitgrad.graph.primitives.stacks import new_heap

@@ -89,6 +89,29 @@ def bodies_of(node: Node) -> dict[str, Body]:
     return {name: x for name, x in node.attributes.items() if isinstance(x, Body)}
 
 
+def carry_count(node: Node) -> int:
+    """Of a control node."""
+    return len(node.attributes["outputs"]) if node.op == "while" else node.attributes.get("carries", 0)
+
+
+def offset_of(node: Node) -> int:
+    """The number of a control node's inputs that come before those of its bodies."""
+    return int(node.op == "cond")
+
+
+def sections(loop: Node) -> tuple[Body, int, int]:
+    """A loop's body, and the positions at which its slices and its fixed inputs start."""
+    return loop.attributes["body"], carry_count(loop), carry_count(loop) + loop.attributes.get("slices", 0)
+
+
+def stride_of(carry: Node, following: Node) -> tuple[Node, int] | None:
+    """If a step adds something to an integer carry or takes it away: that, and 1 or -1."""
+    if carry.dtype.kind not in "iu" or carry.shape or carry not in following.inputs[: 1 + (following.op == "add")]:
+        return None
+    sign = {"add": 1, "subtract": -1}.get(following.op)
+    return (following.inputs[following.inputs[0] is carry], sign) if sign else None
+
+
 def enclosed(
     parameters: Nodes, parts: Iterable[tuple[Nodes, Nodes]], is_own: Callable[[Node], bool], known: dict[Node, Node]
 ) -> tuple[list[Body], list[Node]]:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from jitgrad.graph import build
-from jitgrad.graph.body import Body, bodies_of
+from jitgrad.graph.body import Body, bodies_of, carry_count, offset_of
 from jitgrad.graph.node import Node
 from jitgrad.graph.patterns import Steps, fact
 from jitgrad.graph.sizes import Shape, Size
@@ -26,18 +26,13 @@ def _is_small_part(part: Size, array: Node) -> bool:
     return array.size >= max(SMALLEST, 4 * part)
 
 
-def offset_of(node: Node) -> int:
-    """The number of a control node's inputs that come before those of its bodies."""
-    return int(node.op == "cond")
-
-
 def updated_input(node: Node, index: int) -> tuple[int, Size] | None:
     """For an output of a control node: the input of which it is a later version, and the elements changed."""
     bodies = [body for name, body in bodies_of(node).items() if name != "test"]
     found = [lineage(body.results[index]) for body in bodies]
     places = {body.parameters.index(x) if x in body.parameters else -1 for body, (x, _) in zip(bodies, found)}
     place, is_loop = min(places), node.op in ("scan", "while")
-    if len(places) > 1 or place < 0 or (is_loop and not place == index < node.attributes.get("carries", index + 1)):
+    if len(places) > 1 or place < 0 or (is_loop and not place == index < carry_count(node)):
         return None
     return place + offset_of(node), max(x.written for x in found)
 

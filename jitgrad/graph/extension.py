@@ -4,20 +4,12 @@ from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
 from jitgrad.graph import build
-from jitgrad.graph.body import Body, Nodes, bodies_of
-from jitgrad.graph.buffers import offset_of
+from jitgrad.graph.body import Body, Nodes, bodies_of, carry_count, offset_of, sections
 from jitgrad.graph.node import Node, ancestors
 
 Leaves = Mapping[Node, Node]  # new parameters, each with its outer node
 
 _NONE: Leaves = MappingProxyType({})
-
-
-def sections(node: Node) -> tuple[Body, int, int]:
-    """A loop's body, and the positions at which its slices and its fixed inputs start."""
-    body = node.attributes["body"]
-    carries = node.attributes.get("carries", len(body.results))
-    return body, carries, carries + node.attributes.get("slices", 0)
 
 
 def _extension(body: Body, parameters: Nodes, results: Nodes, checks: Nodes = ()) -> Body:
@@ -76,7 +68,7 @@ def _inputs(node: Node) -> set[tuple[Node | None, Node]]:
 
 def _replaced(roots: Nodes, nodes: Nodes, old: Node, new: Node) -> list[Node]:
     """The roots with copies of what follows from `old`, which read the outputs of `new` instead."""
-    carries, added = (sections(old)[1], sections(new)[1] - sections(old)[1]) if old.op != "cond" else (0, 0)
+    carries, added = carry_count(old), carry_count(new) - carry_count(old)
     outputs, found = build.items(new), {old: new}
     for x in nodes:
         if x.op == "item" and x.inputs[0] is old:

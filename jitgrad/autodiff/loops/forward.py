@@ -12,8 +12,8 @@ from jitgrad.autodiff.linear import pushforward
 from jitgrad.autodiff.loops.linear import Given, LinearLoop
 from jitgrad.autodiff.loops.replay import Found, moving_inputs, placed
 from jitgrad.graph import build
-from jitgrad.graph.body import Nodes, copied
-from jitgrad.graph.extension import extended_loop, sections
+from jitgrad.graph.body import Nodes, copied, sections
+from jitgrad.graph.extension import extended_loop
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.primitive import Risk
 from jitgrad.trace.array import Array
@@ -32,7 +32,7 @@ def _closed(roots: Nodes, own: set[Node], start: int) -> tuple[list[Node], dict[
 def tangents(node: Node, given: Given, outputs: Iterable[int]) -> Given:
     """The tangents of some of a loop's outputs, from those of some inputs."""
     (body, carries, rest), outputs = sections(node), list(outputs)
-    moving = moving_inputs(body, carries, given, outputs)
+    moving = moving_inputs(node, given, outputs)
     carried, stacked = [i for i in moving if i < carries], [j for j in outputs if j >= carries]
     if not moving:
         return {}

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 
 from jitgrad.autodiff.backward import pullback
 from jitgrad.graph import build
-from jitgrad.graph.body import Body, Nodes, copied, substituted
+from jitgrad.graph.body import Body, Nodes, bodies_of, carry_count, copied, offset_of, substituted
 from jitgrad.graph.buffers import SMALLEST, lineage
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.primitive import Risk
@@ -14,15 +14,36 @@ from jitgrad.trace.array import Array, passes_gradient, require
 Found = dict[int, Node | None]  # gradients or tangents, by position
 
 
-def moving_inputs(body: Body, carries: int, wanted: Iterable[int], seeded: Iterable[int]) -> list[int]:
-    """The parameters that, over any number of steps, lie on a path from a wanted input to a seeded result."""
-    reach = [{*ancestors([y], passes_gradient)} for y in body.results]
-    feeds = [{i for i, x in enumerate(body.parameters) if x in found} for found in reach]
-    moved, needed = set(wanted), {i for j in seeded for i in feeds[j] | ({j} if j < carries else set())}
-    for _ in range(carries):
-        moved.update([j for j in range(carries) if feeds[j] & moved])
-        needed.update(*[feeds[j] for j in range(carries) if j in needed])
-    return sorted(moved & needed)
+def _feeds(body: Body) -> list[set[int]]:
+    """For each result, the parameters that its gradient can reach."""
+    found = {x: {i} for i, x in enumerate(body.parameters)}
+    inner = {x: _output_feeds(x) for x in body.nodes if x.primitive.control}
+    for x in body.nodes:
+        inputs = x.inputs
+        if x.op == "item" and (node := x.inputs[0]) in inner:
+            inputs = tuple(node.inputs[offset_of(node) + i] for i in inner[node][x.attributes["index"]])
+        if x not in found:
+            found[x] = set[int]().union(*(found[y] for y in inputs)) if passes_gradient(x) else set()
+    return [found[y] for y in body.results]
+
+
+def _output_feeds(node: Node) -> list[set[int]]:
+    """The same for each output of a control node, over any number of steps."""
+    each = [_feeds(body) for name, body in bodies_of(node).items() if name != "test"]
+    feeds, carries = [set[int]().union(*sets) for sets in zip(*each)], carry_count(node)
+    for j in range(carries):
+        feeds[j].add(j)
+    for j in range(carries):  # Warshall's closure
+        for found in feeds:
+            found |= feeds[j] if j in found else set()
+    return feeds
+
+
+def moving_inputs(loop: Node, wanted: Iterable[int], seeded: Iterable[int]) -> list[int]:
+    """The inputs and carries that lie on a path from a wanted input to a seeded output."""
+    feeds, moved = _output_feeds(loop), set(wanted)
+    moved |= {j for j in range(carry_count(loop)) if feeds[j] & moved}
+    return sorted(moved.intersection(i for j in seeded for i in feeds[j]))
 
 
 def is_transient(x: Node) -> bool:

@@ -13,10 +13,10 @@ from jitgrad.autodiff.loops.forward import with_own_rule
 from jitgrad.autodiff.loops.linear import Given, LinearLoop, joined
 from jitgrad.autodiff.loops.replay import Found, Replay, is_transient, moving_inputs
 from jitgrad.graph import build, masks
-from jitgrad.graph.body import Nodes, bodies_of
+from jitgrad.graph.body import Nodes, bodies_of, sections, stride_of
 from jitgrad.graph.buffers import is_buffer
 from jitgrad.graph.evaluate import evaluate
-from jitgrad.graph.extension import extended_loop, sections
+from jitgrad.graph.extension import extended_loop
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.primitive import Risk
 from jitgrad.graph.primitives.stacks import empty_stack, pop, push
@@ -41,7 +41,7 @@ class _Backward:
     def __init__(self, node: Node, seeds: Given, totals: Mapping[int, Node], wanted: Sequence[Risk]) -> None:
         self.node, self.seeds, self.totals, self.wanted = node, seeds, totals, wanted
         self.body, self.carries, self.rest = body, carries, rest = sections(node)
-        self.moving = moving_inputs(body, carries, [i for i, risk in enumerate(wanted) if risk], seeds)
+        self.moving = moving_inputs(node, [i for i, risk in enumerate(wanted) if risk], seeds)
         self.changing = [i for i in range(carries) if body.results[i] is not body.parameters[i]]
         self.varying = [*self.changing, *range(carries, rest)]
         self.buffers = [i for i in self.changing if is_buffer(body.parameters[i], body.results[i])]
@@ -86,10 +86,10 @@ class _Backward:
         body, inputs, found = self.body, self.node.inputs, {}
         fixed = dict(zip(body.parameters[self.rest :], inputs[self.rest :]))
         for x, y, first in zip(body.parameters[: self.carries], body.results, inputs):
-            if x.dtype == build.INDEX and not x.shape and y.op == "add" and x in y.inputs:
-                stride = y.inputs[y.inputs[0] is x]
-                if stride.op == "constant" or stride in fixed:
-                    found[x] = first, fixed.get(stride, stride)
+            stride, sign = stride_of(x, y) or (y, 0)
+            if sign and x.dtype == build.INDEX and (stride.op == "constant" or stride in fixed):
+                stride = fixed.get(stride, stride)
+                found[x] = first, stride if sign > 0 else build.elementwise("negative", stride)
         return found
 
     def gradients(self) -> Given:

@@ -4,6 +4,7 @@ import operator
 from typing import NamedTuple
 
 from jitgrad.graph import build
+from jitgrad.graph.body import stride_of
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.sizes import Span
 from jitgrad.lower.loops.scans import Scan
@@ -38,10 +39,10 @@ def _progressions(nodes: list[Node], found: dict[Node, _Ends]) -> dict[Node, _En
 def _counters(scan: Scan) -> dict[Node, _Ends]:
     found = {}
     for x, y in scan.following.items():
-        first, stride = scan.first[x], y.inputs[y.inputs[0] is x] if y.op == "add" and x in y.inputs else y
-        if x.dtype == build.INDEX and y.op == "add" and first.op == stride.op == "constant":
+        first, (stride, sign) = scan.first[x], stride_of(x, y) or (y, 0)
+        if sign and x.dtype == build.INDEX and first.op == stride.op == "constant":
             start = int(first.attributes["value"])
-            ends = start, start + (scan.length - 1) * int(stride.attributes["value"])
+            ends = start, start + (scan.length - 1) * sign * int(stride.attributes["value"])
             found |= {x: _Ends(*ends[:: -1 if scan.node.attributes["reverse"] else 1])} if abs(ends[1]) < 2**63 else {}
     for x, outer in scan.sliced.items():
         if x.dtype == build.INDEX and not x.shape:

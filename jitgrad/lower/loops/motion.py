@@ -7,7 +7,7 @@ large product before or after the loop. These trade memory for time, so they sto
 """
 
 from jitgrad.graph import build
-from jitgrad.graph.body import staying
+from jitgrad.graph.body import staying, stride_of
 from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.graph.patterns import constant_value
 from jitgrad.graph.sizes import Span
@@ -78,11 +78,9 @@ def _values_ahead(scan: Scan, carry: Node) -> Node | None:
     numbers = build.reshape(build.iota(scan.length + 1), (scan.length + 1, *[1] * len(carry.shape)))
     if constant_value(y) is not None and (carry.size == 1 or carry.dtype == build.BOOL):
         return build.elementwise("where", build.cast(numbers, build.BOOL), y, first)
-    if carry.dtype.kind in "iu" and not carry.shape and y.op == "add" and carry in y.inputs:
-        step = y.inputs[1] if y.inputs[0] is carry else y.inputs[0]
-        if step.op == "constant":
-            changes = build.elementwise("multiply", build.cast(numbers, carry.dtype), step)
-            return build.elementwise("add", first, changes)
+    step, sign = stride_of(carry, y) or (y, 0)
+    if sign and step.op == "constant":
+        return build.elementwise(y.op, first, build.elementwise("multiply", build.cast(numbers, carry.dtype), step))
     return None
 
 

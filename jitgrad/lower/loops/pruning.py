@@ -5,9 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from jitgrad.graph import build
-from jitgrad.graph.body import Body, Nodes, bodies_of
-from jitgrad.graph.buffers import offset_of
-from jitgrad.graph.extension import sections
+from jitgrad.graph.body import Body, Nodes, bodies_of, carry_count, offset_of, sections
 from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.lower.loops.flattening import with_outputs
 
@@ -42,7 +40,7 @@ class _Pruner:
         return self._read[key]
 
     def _needs(self, node: Node, used: set[int]) -> _Needs:
-        carries = sections(node)[1] if node.op in ("scan", "while") else 0
+        carries = carry_count(node)
         while True:
             read = {i for i in used if i < carries}
             for name, body in bodies_of(node).items():
