@@ -7,6 +7,7 @@ import numpy as np
 import optree
 import pytest
 
+from jitgrad.follow import followed
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.eager import scoped
 from jitgrad.trace.operand import is_weak
@@ -18,7 +19,7 @@ def eagerly(function):
     def traced(x):
         return Array(lift(x), weak=is_weak(x), shared=True) if isinstance(x, np.ndarray | np.generic | float) else x
 
-    return scoped(lambda *args: function(*optree.tree_map(traced, args)))
+    return scoped(lambda *args: followed(function)(*optree.tree_map(traced, args)))
 
 
 def fetched(nest):

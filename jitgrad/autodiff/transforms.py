@@ -131,7 +131,10 @@ def with_sources(args: Sequence[Any], positions: Sequence[int]) -> tuple[list[An
         if not -len(args) <= position < len(args):
             raise error(TypeError, f"argnums has {position}, but the call has {len(args)} positional arguments")
     leaves, structure = flatten(tuple(map(args.__getitem__, positions)))
+    trace = current().trace
+    trace.borrowed = trace.borrowed or []
     sources = as_sources(leaves, lambda i: f"argument {positions[structure.paths()[i][0]]}")
+    trace.origins.append((sources, leaves))
     arguments = list(args)
     for position, nest in zip(positions, structure.unflatten(sources)):
         arguments[position] = nest
@@ -168,9 +171,10 @@ def _differentiated(
     @scoped
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         arguments, sources, structure = with_sources(args, positions)
+        nodes = nodes_or_variables(sources)  # before the function writes to any
         with watching() as reads:
             loss, aux = loss_and_aux(followed(function)(*arguments, **kwargs), has_aux)
-        found = source_gradients(lift(loss), None, nodes_or_variables(sources), reads)
+        found = source_gradients(lift(loss), None, nodes, reads)
         gradient = structure.unflatten(map(Array, filled(found, sources)))
         gradient = gradient[0] if isinstance(argnums, int) else gradient
         if with_value:

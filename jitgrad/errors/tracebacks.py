@@ -20,11 +20,11 @@ _HOOKS = frozenset(f"jitgrad.follow.{name}" for name in ("access", "calls", "loo
 # Errors that Python or a library words: a part of the message, a part of the line, and what to do.
 _HINTS = (
     ("'int' object is not callable", ".size(", "As in NumPy, write x.shape for x.size()."),
+    ("Cannot interpret", ".view(", "As in NumPy, write x.reshape(shape) for x.view(shape)."),
     ("keyword argument 'dim'", "", "As in NumPy, write axis= for dim=."),
     ("keyword argument 'keepdim'", "", "As in NumPy, write keepdims= for keepdim=."),
     ("keyword argument 'learning_rate'", "", "As in PyTorch, write lr= for learning_rate=."),
-    ("setting an array element with a sequence", "", "To hold traced values, make it with np.zeros(n, like=x)."),
-    ("Traced(", "", "A traced array has no value yet: pass sizes as Python ints, and loop with jg.scan."),
+    ("Traced(", "", "A traced array has no value yet: work this out before the call, and pass it in."),
     ("must be Tensor", "", "Only NumPy's functions, and those of jitgrad.nn, take traced arrays."),
     *((part, "", "") for part in ("positional argument", "keyword argument", "keyword-only argument")),
 )

@@ -6,16 +6,33 @@ what NumPy's protocols cannot: they build arrays from lists, let plain arrays ho
 branch, and roll loops.
 """
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
-from jitgrad.follow import hooks, table, twins  # noqa: F401
-from jitgrad.follow.calls import callee
-from jitgrad.trace.scope import active
+from jitgrad.follow import hooks, shadows, table, twins  # noqa: F401
+from jitgrad.follow.calls import callee, used
+from jitgrad.trace.scope import active, current
 
 twins.supply(hooks)
 
 
+def _called(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The caller has no hooks, so it gets shadows in place of plain arrays."""
+    scope = current()
+    trace = scope.trace
+    trace.depth += 1
+    try:
+        result = function(*args, **kwargs)
+    finally:
+        trace.depth -= 1
+    if trace.shadows:
+        result = used(result)
+        if scope.eager and not trace.depth:
+            shadows.release()
+    return result
+
+
 def followed(function: Callable[..., Any]) -> Callable[..., Any]:
     """What to call in place of a function of the user's, at this point of a trace or outside any."""
-    return callee(function) if active.scope else function
+    return functools.partial(_called, callee(function)) if active.scope else function

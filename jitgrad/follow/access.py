@@ -19,6 +19,8 @@ from jitgrad.trace.journal import Attribute, Cell, Contents, Global, made, note
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active
 
+_OF_MEMORY = frozenset({"flat", "flags", "strides", "base", "view", "fill", "sort", "put", "A", "A1", "T", "__class__"})
+
 _owner = object.__getattribute__
 
 
@@ -32,10 +34,14 @@ def _property(owner: Any, name: str) -> Any:
 
 def attribute(owner: Any, name: str) -> Any:
     kind = type(owner)
+    if kind is Array and name in ("__class__", "flat", "flags", "view"):
+        return stands_for(owner) if name == "__class__" else getattr(shadows.shadowed(owner), name)
     if kind is types.ModuleType or kind is Array:
-        return stands_for(owner) if name == "__class__" and kind is Array else getattr(owner, name)
-    if kind is np.ndarray:
-        return getattr(shadows.present(owner), name)
+        return getattr(owner, name)
+    if kind is np.ndarray or kind is np.matrix:
+        return getattr(owner if name in _OF_MEMORY else shadows.present(owner), name)
+    if kind is np.record and name in owner.dtype.names:
+        return item(owner, name)
     if (found := _property(owner, name)) and found.fget and not hasattr(kind, "__getattr__"):
         return callee(found.fget)(owner)
     return getattr(owner, name)
@@ -48,6 +54,8 @@ def item(owner: Any, key: Any) -> Any:
     if kind is np.ndarray:
         if holds_traced(key) and owner.dtype.kind in "biuf" and active.scope:
             owner = shadows.promoted(owner)
+        elif owner.dtype.names and isinstance(key, str | int | np.integer | slice):  # a view, which reads nothing
+            return owner[key]
     elif kind in (list, tuple, range):
         if (found := lists.item(owner, key)) is not NotImplemented:
             return found
@@ -55,8 +63,6 @@ def item(owner: Any, key: Any) -> Any:
             return owner[key]
     elif method := special(owner, "__getitem__"):
         return method(key)
-    elif owner is np.r_ or owner is np.c_:
-        return callee(owner.__getitem__)(key)
     elif isinstance(owner, dict):
         if hasattr(owner, "__missing__"):
             note(Contents(owner))
@@ -66,9 +72,11 @@ def item(owner: Any, key: Any) -> Any:
 
 def iterated(x: Any) -> Any:
     """What to iterate over in place of a value."""
-    if type(x) is np.ndarray and x.ndim and x.dtype.kind in "biuf":  # which may come to hold traced values
+    if method := special(x, "__iter__"):
+        return method()
+    if isinstance(x, np.ndarray) and x.ndim and x.dtype.kind in "biuf":  # which may come to hold traced values
         return made(map(functools.partial(item, x), range(len(x))))
-    return method() if (method := special(x, "__iter__")) else used(x, deeply=False)
+    return used(x, deeply=False)
 
 
 def store_attribute(owner: Any, name: str, *value: Any) -> None:
@@ -97,11 +105,23 @@ def store_item(owner: Any, key: Any, *value: Any) -> None:
         note(Contents(used(owner, deeply=False)))
         function(owner, key, *value)
     else:
-        if type(owner) is np.ndarray and owner.dtype.kind in "biuf":
+        if isinstance(owner, np.ndarray) and owner.dtype.names and value:
+            return _store_records(owner, key, *value)
+        if isinstance(owner, np.ndarray):
             owner = shadows.writable(owner, holds_traced((key, *value)))
         elif not isinstance(owner, Operand):
             require_plain(f"A write to a {type(owner).__name__}")
         applied(function, (owner, key, *value), {})
+
+
+def _store_records(records: np.ndarray, key: Any, value: Any) -> None:
+    if isinstance(key, str):
+        store_item(np.asarray(records)[key], ..., value)
+    elif type(value) is tuple and len(value) == len(records.dtype):
+        for name, part in zip(records.dtype.names or (), value):
+            store_item(np.asarray(records)[name], key, part)
+    else:
+        applied(operator.setitem, (shadows.writable(records, holds_traced(value)), key, value), {})
 
 
 class _Globals:

@@ -22,11 +22,12 @@ from typing import Any, NamedTuple
 
 from jitgrad.errors.tracebacks import trim
 from jitgrad.follow.control_syntax import ControlRewriter, is_reflective, may_exit
-from jitgrad.follow.shadows import present
+from jitgrad.follow.shadows import present, write_back
 from jitgrad.follow.sources import Source
 from jitgrad.follow.syntax import bound_names, own_nodes
 from jitgrad.follow.twins import Identity, is_library, is_twin, linked
 from jitgrad.trace.journal import MISSING, Cell
+from jitgrad.trace.scope import current
 
 _NAMING = {*dis.hasname, *dis.hasconst, *dis.haslocal, *dis.hasfree, *dis.hascompare}
 _CALCULATING = {"BINARY_OP", "LOAD_SMALL_INT", "CONTAINS_OP", "IS_OP", "UNARY_NEGATIVE", "UNARY_INVERT"}
@@ -166,10 +167,15 @@ class Block:
 
     def _run(self, twin: FunctionType) -> None:
         sys.settrace(self._tracers[0])
+        trace = current().trace
+        trace.depth += 1
         try:
             twin()
+            if current().eager and trace.depth == 1:
+                write_back()
         except BaseException as failure:
             self._failure = failure
+        trace.depth -= 1
 
     def end(self, failure: BaseException | None, close: Callable[[BaseException | None], None]) -> bool:
         """The whole of `__exit__`. `close` does the manager's own work, given what the block has really raised."""

@@ -7,6 +7,7 @@ the methods that its objects call. The rest is opaque, and is called as it is.
 import builtins
 import collections
 import functools
+import operator
 import sys
 import types
 import warnings
@@ -17,11 +18,13 @@ import numpy as np
 
 from jitgrad.follow import shadows
 from jitgrad.follow.constructs import require_plain
+from jitgrad.follow.staleness import require_current
 from jitgrad.follow.twins import is_followed_class, is_library, twin
 from jitgrad.trace.array import Array
 from jitgrad.trace.assumptions import give_up
 from jitgrad.trace.journal import Attribute, Contents, made, note
-from jitgrad.trace.operand import Function, Operand
+from jitgrad.trace.kinds import is_subclassed
+from jitgrad.trace.operand import FUNCTIONS, Function, Operand
 from jitgrad.trace.scope import active
 
 # The types whose operators need no hook.
@@ -30,6 +33,9 @@ CONTAINERS = (list, dict, set, collections.deque)
 
 _TABLE: dict[int, tuple[Any, Callable[..., Any]]] = {}  # by identity, so any name for a function will do
 _BY_KIND: dict[type | str, Callable[..., Any]] = {}
+_SPECIAL: dict[type | str, dict[str, Callable[..., Any]]] = {}
+_NESTS = (list, tuple, dict)
+_MOST_RESULTS = 64  # of one call, in a tuple or list
 _UNTRACED = DIRECT - {Array, slice}
 # These look at the frame that calls them.
 _IN_FRAME = frozenset(
@@ -50,7 +56,7 @@ _IMPURE = frozenset(map(id, (print, open, input, builtins.__import__)))
 def follows(*originals: Any) -> Callable[[Function], Function]:
     """Registers the form of some functions that twins call, as `form(original, *args, **kwargs)`.
 
-    It returns NotImplemented to have the original called.
+    It returns NotImplemented to have the original called. A code object stands for every function that has it.
     """
 
     def register(form: Function) -> Function:
@@ -70,12 +76,35 @@ def follows_kind(*kinds: type | str) -> Callable[[Function], Function]:
     return register
 
 
+def follows_special(kind: type | str, name: str) -> Callable[[Function], Function]:
+    """Registers the form of a special method of a library's class, which may be named as "package.Class"."""
+
+    def register(form: Function) -> Function:
+        _SPECIAL.setdefault(kind, {})[name] = form
+        return form
+
+    return register
+
+
+@functools.lru_cache(maxsize=1024)
+def _special_forms(kind: type) -> dict[str, Callable[..., Any]]:
+    keys = [key for x in kind.__mro__[::-1] for key in (x, f"{str(x.__module__).partition('.')[0]}.{x.__name__}")]
+    return {name: form for key in keys for name, form in _SPECIAL.get(key, {}).items()}
+
+
+def on_subclasses(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """A call of NumPy's on traced values, with arrays of the user's subclasses among its arguments."""
+    return FUNCTIONS[on_subclasses](function, args, kwargs)
+
+
 def holds_traced(x: Any) -> bool:
     """Whether a value is traced, or is a list or tuple with a traced value at any depth."""
     if isinstance(x, list | tuple):
         return not _UNTRACED.issuperset(map(type, x)) and any(map(holds_traced, x))
     if type(x) is slice:
         return holds_traced((x.start, x.stop, x.step))
+    if type(x) is np.flatiter or (type(x) is np.ndarray and x.dtype == object):
+        return holds_traced(x.base if type(x) is np.flatiter else x.ravel().tolist())
     return isinstance(shadows.present(x), Operand)
 
 
@@ -84,15 +113,20 @@ def used(x: Any, deeply: bool = True) -> Any:
     scope = active.scope
     if scope is None or type(x) in DIRECT:
         return x
-    if type(x) is np.ndarray:
+    if isinstance(x, np.ndarray):
         return shadows.present(x)
+    if type(x) is np.flatiter and holds_traced(x):
+        return shadows.present(x.base).ravel()
     if growth := scope.trace.growing.get(id(x)):
         give_up(growth.site, "a list that a loop on traced values appends to can only be indexed from its end")
     if scope.site is not None and isinstance(x, Iterator) and id(x) not in scope.made:
         require_plain("An iterator from outside")
-    if deeply and type(x) in (list, tuple) and (scope.trace.shadows or scope.trace.growing):
-        items = list(map(used, x))
-        return x if all(a is b for a, b in zip(x, items)) else type(x)(items)
+    if deeply and (scope.trace.shadows or scope.trace.growing) and (type(x) in _NESTS or hasattr(type(x), "_make")):
+        parts = x.values() if type(x) is dict else x
+        if not DIRECT.issuperset(map(type, parts)) and any(
+            map(operator.is_not, parts, items := list(map(used, parts)))
+        ):
+            return dict(zip(x, items)) if type(x) is dict else getattr(type(x), "_make", type(x))(items)
     return x
 
 
@@ -100,32 +134,45 @@ def special(x: Any, name: str, followed_only: bool = True) -> Callable[..., Any]
     """The special method that Python would call, ready to call. By default, only if it is the user's."""
     kind = type(x)
     if followed_only and not is_followed_class(kind):
-        return None
+        return (form := _special_forms(kind).get(name)) and functools.partial(form, x)
     method = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
     if method is None or (followed_only and not isinstance(method, types.FunctionType)):
         return None
     return callee(method.__get__(x, kind) if hasattr(method, "__get__") else method)
 
 
+def _note_new(values: Any) -> None:
+    """Notes those of the values that nothing else refers to."""
+    probe = [object()]
+    alone = sys.getrefcount(probe[0])
+    for i in range(len(values)):
+        if type(values[i]) not in DIRECT and sys.getrefcount(values[i]) == alone:
+            if not isinstance(x := values[i], np.ndarray):
+                made(x)
+                _note_new(x if isinstance(x, tuple | list) and len(x) <= _MOST_RESULTS else ())
+            elif x.base is None or (
+                x.base is shadows.base_of(x) and x.base.base is None and sys.getrefcount(x.base) == alone
+            ):
+                shadows.note_new(x)
+
+
 def applied(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], deeply: bool = True) -> Any:
     """Calls an opaque function. A result that nothing else refers to is new."""
     for x in args:
         if type(x) not in DIRECT:
+            is_operator = type(function) is types.BuiltinFunctionType and function.__module__ == "_operator"
+            if is_operator and any(map(is_subclassed, args)) and holds_traced(args):
+                return on_subclasses(function, args, kwargs)
             args = [used(x, deeply) for x in args]
             break
     if kwargs:
         kwargs = {name: used(x, deeply) for name, x in kwargs.items()}
-    result, alone = function(*args, **kwargs), object()
-    if type(result) in DIRECT or (scope := active.scope) is None or scope.journal is None:
-        return result
-    if sys.getrefcount(result) == sys.getrefcount(alone):
-        if type(result) is not np.ndarray:
-            made(result)
-        elif scope.site is not None:
-            base = result.base
-            if base is None or sys.getrefcount(base) == sys.getrefcount(alone) + 1:
-                made(shadows.base_of(result))
-    return result
+    if (scope := active.scope) and scope.trace.shadows:
+        require_current(function, [*args, *kwargs.values()])
+    results = [function(*args, **kwargs)]
+    if type(results[0]) not in DIRECT and scope and not scope.eager:
+        _note_new(results)
+    return results[0]
 
 
 def _is_pure(function: Any, owner: Any) -> bool:
@@ -139,7 +186,8 @@ def _is_pure(function: Any, owner: Any) -> bool:
 
 
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    entry, kind = _TABLE.get(id(function)), type(function)
+    kind = type(function)
+    entry = _TABLE.get(id(function)) or (kind is types.FunctionType and _TABLE.get(id(function.__code__)))
     form = entry[1] if entry else _BY_KIND.get(kind) or _BY_KIND.get(kind.__module__)
     if form and (result := form(function, *args, **kwargs)) is not NotImplemented:
         return result
@@ -170,16 +218,28 @@ def construct(kind: type, /, *args: Any, **kwargs: Any) -> Any:
     instance = made(new(kind)) if new is object.__new__ else callee(new)(kind, *args, **kwargs)
     if (
         isinstance(instance, kind)
+        and type(instance).__init__ is not object.__init__
         and (result := callee(type(instance).__init__)(instance, *args, **kwargs)) is not None
     ):
         raise TypeError(f"__init__() should return None, not {type(result).__name__!r}")
     return instance
 
 
+def _with_post_init(initialise: types.FunctionType) -> Callable[..., Any]:
+    """A dataclass's `__init__`, which finds the twin of `__post_init__` on the instance."""
+
+    def run(instance: Any, /, *args: Any, **kwargs: Any) -> None:
+        own = getattr(instance, "__dict__", {})
+        own["__post_init__"] = lambda *args: callee(own.pop("__post_init__") and instance.__post_init__)(*args)
+        initialise(instance, *args, **kwargs)
+
+    return run
+
+
 def _without_source(function: types.FunctionType) -> Callable[..., Any]:
     """The methods that `dataclass` and `namedtuple` write only store their arguments."""
     if function.__code__.co_name in ("__init__", "<lambda>") and function.__code__.co_filename == "<string>":
-        return function
+        return _with_post_init(function) if "__post_init__" in function.__code__.co_names else function
     return functools.partial(_call, function)
 
 
@@ -197,7 +257,7 @@ def callee(function: Any) -> Any:
     if kind is functools.partial:
         return functools.partial(callee(function.func), *function.args, **function.keywords)
     if isinstance(function, type) and is_followed_class(function) and kind.__call__ is type.__call__:
-        if isinstance(function.__init__, types.FunctionType):  # type: ignore[misc]
+        if types.FunctionType in (type(function.__init__), type(function.__new__)):  # type: ignore[misc]
             return functools.partial(construct, function)
     elif method := special(function, "__call__"):
         return method

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from jitgrad.follow import shadows
-from jitgrad.follow.calls import DIRECT, applied, holds_traced, special, used
+from jitgrad.follow.calls import DIRECT, applied, callee, holds_traced, special, used
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph import build
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import EVERYWHERE, give_up
 from jitgrad.trace.journal import Contents, note
-from jitgrad.trace.kinds import FOREIGN
+from jitgrad.trace.kinds import FOREIGN, is_subclassed
 from jitgrad.trace.operand import Operand, python_type
 from jitgrad.trace.scope import active
 
@@ -77,6 +77,8 @@ def binary(name: str) -> Operator:
             special(a, f"__{name}__") or not isinstance(a, _SEQUENCES)
         ):
             return _overloaded(name, a, b)
+        if isinstance(a, np.ndarray | np.floating) or isinstance(b, np.ndarray | np.floating):
+            a, b = (callee(np.array)(x) if type(x) in (list, tuple) and holds_traced(x) else x for x in (a, b))
         return applied(function, (a, b), {})
 
     return operate
@@ -88,9 +90,9 @@ def in_place(name: str) -> Operator:
     def operate(a: Any, b: Any) -> Any:
         if type(a) in DIRECT and type(b) in DIRECT:
             return function(a, b)
-        if type(a) is np.ndarray:
+        if type(a) is np.ndarray or (is_subclassed(a) and not special(a, f"__i{name}__")):
             target = shadows.writable(a, holds_traced(b))
-            result = applied(function, (target, b), {})
+            result = applied(function, (target, np.asarray(b) if is_subclassed(b) else b), {})
             return a if result is target else result
         if method := special(a, f"__i{name}__"):
             return result if (result := method(b)) is not NotImplemented else plain(a, b)

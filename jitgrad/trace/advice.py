@@ -3,47 +3,41 @@
 import inspect
 import sys
 from collections.abc import Callable
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import numpy as np
 
 from jitgrad.errors import TraceError, error, in_library
 
-PLAIN_TARGET = (
-    "a plain NumPy array cannot hold a traced value: make it with np.zeros(n, like=x), or write a = a + b for a += b"
-)
+_UNFOLLOWED = "this code has no source, or a library calls it, so it is not followed: define it in a file, and call it"
+PLAIN_TARGET = f"a plain NumPy array cannot take a traced value here, since {_UNFOLLOWED}"
 
-_FOR_NUMPY = (
-    "write np.array([a, b], like=a) or np.stack([a, b]) for np.array([a, b]), A @ x for A.dot(x), "
-    "np.asarray(A, like=i)[i] for A[i], np.asarray(x, like=x) for np.asarray(x), np.hstack for np.r_, "
-    "and A = np.zeros(n, like=x) before A[i] = x"
-)
-_FOR_SCIPY = (
-    "use np.linalg or jg.linalg for scipy.linalg, nn.logsumexp, nn.softmax or nn.log_softmax for SciPy's, "
-    "and for scipy.stats write the formula, with the ufuncs of scipy.special"
-)
-_FOR_PANDAS = "convert the table first, as in X.to_numpy() @ w, or pass it to jg.jit as an argument"
+_PREPARE_OR_REWRITE = "write it with the functions in docs/numpy.md, or work it out before the call and pass it in"
+# For the functions of other libraries, by the start of their full names. The first that fits is taken.
+_FOR_LIBRARIES = {
+    **{f"scipy.special.{x}": f"write nn.{x}" for x in ("logsumexp", "softmax", "log_softmax")},
+    **{f"scipy.linalg.{x}": f"write jg.linalg.{x}" for x in ("solve_triangular", "cho_solve")},
+    "scipy.linalg": "write it with np.linalg",
+    "scipy.stats": "write the formula, with the ufuncs of scipy.special",
+    "scipy.integrate": "write the steps as a loop",
+    "pandas": "convert the table first with .to_numpy()",
+}
 _KEEP_THE_SHAPE = "keep the shape with np.where(mask, x, 0), or count with mask.sum()"
 _NO_MEMORY = "a traced array has no memory of its own, so do this before the call or after it"
 _PREPARE = "work it out before the call and pass it in; np.bincount(i, minlength=n) counts known classes"
 
 # Functions whose result has a shape that depends on the values.
 DATA_DEPENDENT = {
-    **dict.fromkeys(("nonzero", "flatnonzero", "argwhere", "compress", "extract", "trim_zeros"), _KEEP_THE_SHAPE),
+    **dict.fromkeys(("nonzero", "flatnonzero", "argwhere", "compress", "extract"), _KEEP_THE_SHAPE),
     **dict.fromkeys(("unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"), _PREPARE),
     **dict.fromkeys(("union1d", "intersect1d", "setdiff1d", "setxor1d"), _PREPARE),
 }
 REWRITES = {
     "histogram": "write np.bincount(np.searchsorted(edges[1:-1], x, side='right'), minlength=len(edges) - 1)",
-    "piecewise": "write np.select(conditions, values)",
+    "piecewise": "its functions have to work element by element: write np.select(conditions, values)",
     "partition": "write np.sort(x)",
     "argpartition": "write np.argsort(x)",
-    "place": "write x = np.where(mask, values, x)",
-    "putmask": "write x = np.where(mask, values, x)",
-    "polyfit": "solve the normal equations of A = np.vander(x, degree + 1) with np.linalg.solve",
-    "linalg.lstsq": "write np.linalg.solve(A.T @ A, A.T @ b)",
-    "linalg.pinv": "write np.linalg.solve(A.T @ A, A.T)",
     "linalg.svd": "use np.linalg.eigh(A.T @ A), whose eigenvalues are the squared singular values",
     "linalg.eig": "use np.linalg.eigh for a symmetric matrix",
     "linalg.eigvals": "use np.linalg.eigvalsh for a symmetric matrix",
@@ -53,7 +47,7 @@ REWRITES = {
     "maximum.at": "write np.maximum(x, np.max(np.where(i == np.arange(len(x))[:, None], v, -np.inf), axis=1))",
 }
 _BY_METHOD = {
-    "accumulate": "write the recurrence with jg.scan",
+    "accumulate": "write the recurrence as a loop",
     "reduceat": "write np.bincount(segments, weights=x, minlength=n) for sums",
     "at": "np.add.at and np.subtract.at are; for distinct indices write x[i] = f(x[i], v)",
 }
@@ -66,8 +60,7 @@ _BY_KEYWORD = {
 # The attributes that traced arrays lack, and that NumPy's, PyTorch's or JAX's have.
 ABSENT = {
     **dict.fromkeys(("base", "byteswap", "ctypes", "flags", "strides", "tobytes", "tofile"), _NO_MEMORY),
-    "put": "write np.put(x, indices, values)",
-    "choose": "write np.select(conditions, values)",
+    "choose": "write np.choose(x, choices)",
     **{name: REWRITES[name] for name in ("partition", "argpartition")},
     "compress": _KEEP_THE_SHAPE,
     "flat": "write x.ravel()",
@@ -108,16 +101,28 @@ def name_of(function: Callable[..., Any]) -> str:
     return f"{module[len('numpy.') :]}.{function.__name__}" if module.startswith("numpy.") else function.__name__
 
 
-def conversion() -> tuple[str, str]:
-    """What is turning a traced array into a plain one, and what to write instead."""
+def conversion(use: str) -> tuple[str, str]:
+    """What is turning a traced array into a plain value, and what to write instead."""
     frame: FrameType | None = sys._getframe(1)
-    while frame and in_library(frame):
-        if frame.f_globals["__name__"].startswith("scipy."):
-            return "This function of SciPy's", _FOR_SCIPY
-        if frame.f_globals["__name__"].startswith("pandas."):
-            return "This method of pandas'", _FOR_PANDAS
+    name = None
+    while frame and in_library(frame):  # the outermost is what the user's code has called
+        module = frame.f_globals["__name__"]
+        if not module.startswith("jitgrad"):
+            name = f"{module.partition('._')[0]}.{frame.f_code.co_qualname}"
+        elif module == "jitgrad.follow.calls" and callable(function := frame.f_locals.get("function")):
+            name = _full_name(function)
         frame = frame.f_back
-    return "A plain NumPy array", _FOR_NUMPY
+    if name is None:
+        return use, _UNFOLLOWED
+    return name, next((x for start, x in _FOR_LIBRARIES.items() if name.startswith(start)), _PREPARE_OR_REWRITE)
+
+
+def _full_name(function: Any) -> str:
+    owner = getattr(function, "__self__", None)
+    source = function if owner is None or isinstance(owner, ModuleType) else type(owner)
+    module = str(getattr(source, "__module__", None) or type(source).__module__).partition("._")[0].lstrip("_")
+    name = getattr(function, "__qualname__", type(function).__name__)
+    return name if module == "builtins" else f"{module}.{name}"
 
 
 def is_explained(function: Callable[..., Any]) -> bool:
@@ -129,8 +134,7 @@ def unsupported(function: Callable[..., Any]) -> TraceError:
     name = name_of(function)
     if name in DATA_DEPENDENT:
         return error(TraceError, f"{name} has a shape that depends on data: {DATA_DEPENDENT[name]}")
-    general = "write it with the functions in docs/numpy.md, or work it out before the call and pass it in"
-    advice = REWRITES.get(name) or _BY_METHOD.get(function.__name__, general)
+    advice = REWRITES.get(name) or _BY_METHOD.get(function.__name__, _PREPARE_OR_REWRITE)
     return error(TraceError, f"{name} is not supported on traced arrays: {advice}")
 
 

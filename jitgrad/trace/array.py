@@ -45,6 +45,8 @@ class Array(Operand):
         self.aliases: Any = None  # how it looks at memory that other arrays may share
         if (arrays := self.scope.trace.arrays) is not None:
             arrays.append(weakref.ref(self))
+        if shared and (arrays := self.scope.trace.borrowed) is not None:
+            arrays.append(self)
 
     @property
     def shape(self) -> Shape:
@@ -170,7 +172,7 @@ def lift(x: Any, dtype: np.dtype | None = None) -> Node:
         if x.weak and dtype is not None and dtype.kind in "iu" and node.dtype.kind == "i":
             low, high = limits(dtype)
             check_range(Array(node), low, high + 1, OverflowError, f"Python integer {{}} out of bounds for {dtype}")
-    elif type(x) is np.ndarray and current().trace.shadows and (shadow := shadowing(x)) is not x:
+    elif isinstance(x, np.ndarray) and current().trace.shadows and (shadow := shadowing(x)) is not x:
         node = shadow._read()
     elif type(x) is np.ndarray and x.dtype in _FLOATS:
         node = current().trace.captured(x, _FLOATS[x.dtype])

@@ -17,6 +17,11 @@ def is_read_only(array: np.ndarray) -> bool:
         return False
 
 
+def are_identical(a: np.ndarray, b: np.ndarray) -> bool:
+    bits = f"u{a.itemsize}"  # which tell -0.0 from 0.0, and match NaN
+    return np.array_equal(a.view(bits), b.view(bits))
+
+
 class Capture:
     """An array, and a snapshot of what it held when it was used."""
 
@@ -27,8 +32,7 @@ class Capture:
         self.snapshot = None if is_read_only(array) else array.copy("K")
 
     def has_changed(self) -> bool:
-        bits = f"u{self.array.itemsize}"  # which tell -0.0 from 0.0, and match NaN
-        return self.snapshot is not None and not np.array_equal(self.array.view(bits), self.snapshot.view(bits))
+        return self.snapshot is not None and not are_identical(self.array, self.snapshot)
 
     def detach_if_changed(self) -> bool:
         """A program reads `array` by reference, so it sees a refill. One that the function itself overwrites is

@@ -1,8 +1,11 @@
 """Which types of array give NumPy's operators and methods a meaning of their own."""
 
+from typing import Any
+
 import numpy as np
 
 _BEHAVIOUR = ("__add__", "__mul__", "__pow__", "__array_ufunc__", "__array_function__", "sum", "mean", "std")
+_PROTOCOLS = ("__array_ufunc__", "__array_function__", "__array_wrap__")
 
 
 def _is_foreign(kind: type) -> bool:
@@ -12,6 +15,15 @@ def _is_foreign(kind: type) -> bool:
     if packages & {"jitgrad", "cupy"} or issubclass(kind, np.generic) or hasattr(kind, "__array_namespace__"):
         return False  # these follow NumPy, as JAX's arrays do
     return hasattr(kind, "__add__") and (hasattr(kind, "__array__") or hasattr(kind, "__dlpack__"))
+
+
+def is_subclassed(x: Any) -> bool:
+    """Whether it is of a user's subclass of ndarray that leaves NumPy's own functions as they are."""
+    kind = type(x)
+    if kind is np.ndarray or not isinstance(x, np.ndarray):
+        return False
+    is_numpys = any(base.__module__.partition(".")[0] == "numpy" for base in kind.__mro__[:-2])
+    return not is_numpys and all(getattr(kind, name) is getattr(np.ndarray, name) for name in _PROTOCOLS)
 
 
 class _Foreign(dict[type, bool]):

@@ -5,6 +5,7 @@ array that looks at that memory is given its own view of the new node.
 """
 
 import copy
+import functools
 import operator
 import weakref
 from collections.abc import Callable
@@ -21,8 +22,12 @@ from jitgrad.graph.sizes import whole
 from jitgrad.trace import windows
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.journal import Place
-from jitgrad.trace.operand import Operand, implements
-from jitgrad.trace.scope import Scope, current
+from jitgrad.trace.operand import FUNCTIONS, Operand, implements
+from jitgrad.trace.scope import Scope, active, current, setting
+
+OVERLAP = "the function writes to an argument that shares memory with another array that it uses: pass a .copy()"
+
+_VIEWS = frozenset({"slice", "reshape", "transpose", "gather", "broadcast", "slide"})
 
 
 class Memory:
@@ -246,12 +251,63 @@ def holds(x: Array, value: Any) -> bool:
     return isinstance(value, Array) and bool(x.aliases and value.aliases) and _same_view(x.aliases, value.aliases)
 
 
+def lent(array: np.ndarray) -> Array:
+    """A traced view of a plain array's memory, which `jitgrad.follow` implements."""
+    return FUNCTIONS[lent](array)
+
+
+def _steps_from(base: Node, node: Node) -> list[Node] | None:
+    """None if the node is not a view of the base."""
+    steps = []
+    while node is not base:
+        if not node.inputs or (step := windows.stepwise(node)).op not in _VIEWS:
+            return None
+        steps.append(step)
+        node = step.inputs[0]
+    return steps[::-1]
+
+
+def _overlap(a: Any, b: Any) -> bool:
+    if type(a) is type(b) is np.ndarray:
+        return np.shares_memory(a, b)
+    return a is b or (type(a) is type(b) is Array and bool(a.aliases and b.aliases) and memory_of(a) is memory_of(b))
+
+
+def _adopt(x: Array) -> None:
+    """Makes an argument and its views part of the caller's memory, which few functions need them to be."""
+    trace = current().trace
+    sources = ((a, b, call) for call in trace.origins for a, b in zip(*call) if type(a) is Array and a.shared)
+    found = (each for each in sources if _steps_from(each[0].node, x.node) is not None)
+    source, origin, call = next(found, (x, None, ()))
+    if type(x) is not Array or type(origin) not in (np.ndarray, Array) or not source.scope.open:
+        raise error(TraceError, "a write to this array would not reach the one it stands for: write to a .copy() of it")
+    if type(origin) is np.ndarray and not origin.flags.writeable:
+        raise error(ValueError, "assignment destination is read-only")
+    node = source.node
+    if node.op == "argument":
+        root = _Alias(Memory(node, node.number))
+        root.memory.in_c_order = None if origin.flags.c_contiguous else False
+    else:
+        with setting(active, scope=source.scope):
+            target = lent(origin) if type(origin) is np.ndarray else origin
+            write(target, node)
+        root = target.aliases
+    if any(a is not source and _overlap(b, origin) for a, b in zip(*call)):
+        raise error(TraceError, OVERLAP)
+    for array in trace.borrowed or ():
+        if array.shared and type(array) is Array and (steps := _steps_from(node, array.node)) is not None:
+            for react in trace.links.get(id(array.aliases and array.aliases.memory), ()):
+                react()
+            array.shared = False
+            _joined(array, functools.reduce(lambda alias, step: _Alias(root.memory, alias, step), steps, root))
+
+
 def write(x: Array, value: Node) -> None:
     """Overwrites `x` with a value of its shape and dtype, and so changes its base and the other views of that."""
     lift(x)
     current().trace.effects += 1
     if x.shared:
-        raise error(TraceError, "an argument or a plain array cannot change in place: start with x = x.copy()")
+        _adopt(x)
     alias = _alias(x)
     memory, steps = alias.memory, alias.steps()
     variable, arrays, scope = memory.variable, memory.users(), current()

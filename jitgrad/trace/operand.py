@@ -99,7 +99,7 @@ def _call_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], out: Any = None, where
 
 
 _PYTHON_TYPES = {"b": bool, "f": float}
-_CHANGING = frozenset({np.copyto, np.fill_diagonal, np.put, np.put_along_axis})
+CHANGING = frozenset({np.copyto, np.fill_diagonal, np.put, np.put_along_axis, np.putmask, np.place})
 
 
 _PYTHON_OPERATORS: dict[np.ufunc, Callable[..., Any]] = {
@@ -224,6 +224,9 @@ class Operand:
     def astype(self, dtype: Any, copy: bool = True) -> Any:
         return dispatch(np.astype, (self, dtype), {}) if copy or self.dtype != dtype else self
 
+    def put(self, indices: Any, values: Any) -> None:
+        _change(np.put, self, indices, values)
+
     def clip(self, min: Any = None, max: Any = None) -> Any:
         return dispatch(np.clip, (self, min, max), {})
 
@@ -284,16 +287,15 @@ class Operand:
         return int(self._as(np.int64)._concrete("int()", "use .astype(int)", exact=False))
 
     def __index__(self) -> int:
-        advice = "pass sizes as Python ints; to index a plain array A, write np.asarray(A, like=i)[i]"
+        advice = "work this size out before the call, and pass it as a Python int"
         value = self._concrete("A Python integer", advice, exact=False)
         return operator.index(value.item() if self.weak else value)
 
     def __float__(self) -> float:
-        advice = "keep it as an array and use NumPy's functions; for A[i] = x, make A with np.zeros(n, like=x)"
-        return float(self._concrete("float(), a `math` function or a store in a plain NumPy array", advice))
+        return float(self._concrete(*conversion("A Python float")))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
-        return np.asarray(self._concrete(*conversion()), dtype)
+        return np.asarray(self._concrete(*conversion("A plain NumPy array")), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if method == "at":
@@ -308,7 +310,7 @@ class Operand:
     def __array_function__(self, function: Any, types: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if kwargs.get("out", True) is None:
             del kwargs["out"]
-        if function in _CHANGING and args:
+        if function in CHANGING and args:
             return _change(function, *args, **kwargs)
         for kind in types:  # which has those in lists and keywords too
             if FOREIGN[kind]:

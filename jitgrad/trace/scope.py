@@ -46,6 +46,10 @@ class Trace:
         self.unbound: dict[str, Any] = {}  # the variables that one of them could give no value, and its site
         self.growing: dict[int, Any] = {}  # the lists that those loops append to
         self.shadows: dict[int, Any] = {}  # the plain arrays that hold traced values, by the id of their memory
+        self.births: dict[int, Any] = {}  # and those that it has made, each with its scope
+        self.origins: list[tuple[Any, Any]] = []  # lists of arrays that stand for arguments, and of those arguments
+        self.borrowed: list[Any] | None = None  # those arrays and their views, if there are any
+        self.depth = 0  # how many of the user's functions jitgrad has called, and is waiting for
         self.links: dict[int, list[Callable[[], None]]] = {}  # what to do before an object changes, by its id
         self._origins: dict[Any, Origin] = {}
         self.operations = 0

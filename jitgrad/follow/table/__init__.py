@@ -9,5 +9,7 @@ from jitgrad.follow.table import (  # noqa: F401
     kernels,
     numbers,
     objects,
+    subclasses,
+    tables,
     type_tests,
 )

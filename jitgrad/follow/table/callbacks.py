@@ -1,12 +1,18 @@
 """NumPy's functions that call a function of the user's, which is followed."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from jitgrad.follow.access import item, store_item
 from jitgrad.follow.calls import callee, follows, follows_kind, holds_traced, used
 from jitgrad.follow.twins import twin
+from jitgrad.graph.node import ancestors
+from jitgrad.graph.primitives.markers import Marker
+from jitgrad.trace.advice import unsupported
+from jitgrad.trace.array import Array, lift
 from jitgrad.trace.operand import Operand
 
 
@@ -70,3 +76,43 @@ def _from_function(original: Any, function: Any, shape: Any, *, dtype: Any = flo
 @follows(np.apply_over_axes)
 def _over_axes(original: Any, func: Any, a: Any, axes: Any) -> Any:
     return _rolled(original.__wrapped__, func, a, axes)
+
+
+@follows_kind(type(functools.cache(id)))
+def _cached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A traced value is no key, and a result that is computed again is the same."""
+    return callee(function.__wrapped__)(*args, **kwargs) if holds_traced((*args, *kwargs.values())) else NotImplemented
+
+
+def _is_elementwise(result: Any, x: Any) -> bool:
+    """Whether each element of the result depends on no element of `x` but that in the same place."""
+    first, moved = lift(x), set()
+    for node in ancestors([lift(result)], lambda node: node.number >= first.number):
+        if node is first or not moved.isdisjoint(node.inputs):
+            moved.add(node)
+    steps = moved - {first}
+    return all(
+        (node.primitive.elementwise or isinstance(node.primitive, Marker)) and node.shape == first.shape
+        for node in steps
+    )
+
+
+@follows(np.piecewise)
+def _piecewise(original: Any, x: Any, condlist: Any, funclist: Any, *args: Any, **kw: Any) -> Any:
+    x, masks = _array(x), _array(condlist, bool)
+    masks = list(masks if masks.ndim > x.ndim else masks[None])
+    if len(funclist) == len(masks) + 1:
+        masks.append(~np.any(_array(masks), 0))
+    if len(funclist) != len(masks):
+        return NotImplemented
+    result = callee(np.zeros_like)(x)
+    for mask, piece in zip(masks, funclist):
+        if isinstance(mask, Operand):  # the function gets every element, where NumPy gives it the chosen ones
+            whole = Array(lift(x))
+            value = callee(piece)(whole, *args, **kw) if callable(piece) else piece
+            if not _is_elementwise(value, whole):
+                raise unsupported(original)
+            result = np.where(mask, value, used(result)).astype(x.dtype)
+        elif mask.any():
+            store_item(result, mask, callee(piece)(item(x, mask), *args, **kw) if callable(piece) else piece)
+    return result

@@ -1,17 +1,20 @@
 """`np.array` and its relatives, which copy or share memory as they do for NumPy's arrays."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from jitgrad.follow.access import iterated
-from jitgrad.follow.calls import applied, follows, holds_traced, special, used
+from jitgrad.follow import shadows
+from jitgrad.follow.access import iterated, store_item
+from jitgrad.follow.calls import applied, follows, holds_traced, on_subclasses, special, used
 from jitgrad.interop import like
 from jitgrad.interop.matrices import Matrix
 from jitgrad.interop.standin import StandIn
 from jitgrad.trace.array import Array
 from jitgrad.trace.functions.numbers import raise_if
+from jitgrad.trace.kinds import is_subclassed
 from jitgrad.trace.operand import Operand, dispatch
 
 _SCALAR_TYPES = {np.dtype(code).type for code in "?bBhHiIlLqQfd"}
@@ -28,6 +31,13 @@ def _in_order(x: Array, order: str | None) -> Array:
     return x.ravel().reshape(x.shape) if order == "C" and x.shape else x
 
 
+def _records(rows: Any, dtype: Any) -> np.ndarray:
+    records = applied(np.zeros, (() if type(rows) is tuple else len(rows), dtype), {})
+    for key, row in [(..., rows)] if type(rows) is tuple else enumerate(rows):
+        store_item(records, key, row)
+    return records
+
+
 def _array(
     object: Any,
     dtype: Any = None,
@@ -39,9 +49,20 @@ def _array(
     like: Any = None,
     device: Any = None,
 ) -> Any:
+    if isinstance(object, np.ndarray) and (type(object) is np.ndarray or is_subclassed(object)):
+        is_kept = not copy and (dtype is None or dtype == object.dtype) and order in (None, "K", "A")
+        if is_kept and like is None:  # the result is the same memory, and so has the same shadow
+            return np.array(object, copy=None, subok=subok, ndmin=ndmin)
+        if subok and is_subclassed(object) and holds_traced(object):
+            return on_subclasses(functools.partial(np.array, subok=True), (object, dtype), {"ndmin": ndmin})
+        object = object.tolist() if object.dtype.hasobject and holds_traced(object) else object
     x = used(method() if (method := special(object, "__array__")) else object)
+    if like is not None and type(x) is np.ndarray and isinstance(like, Operand):
+        x = shadows.promoted(x)
     if not holds_traced(x):
         return NotImplemented
+    if dtype is not None and np.dtype(dtype).names and type(x) in (list, tuple):
+        return _records(x, dtype)
     dtype = None if dtype is None or np.dtype(dtype).hasobject else np.dtype(dtype)
     if subok and isinstance(x, Matrix):
         return x.astype(dtype or x.dtype, copy=bool(copy))

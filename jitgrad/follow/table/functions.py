@@ -4,27 +4,40 @@ Those are lists that hold traced values, traced values where NumPy does not look
 written to. A function that has no traced form is followed, if it is written in Python.
 """
 
+import contextlib
 import functools
 import inspect
 import types
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jitgrad.errors import TraceError
 from jitgrad.follow import shadows
-from jitgrad.follow.calls import DIRECT, applied, callee, construct, follows, follows_kind, holds_traced, used
-from jitgrad.follow.twins import twin
+from jitgrad.follow.calls import (
+    DIRECT,
+    applied,
+    callee,
+    construct,
+    follows,
+    follows_kind,
+    follows_special,
+    holds_traced,
+    on_subclasses,
+    used,
+)
+from jitgrad.follow.operators import IN_PLACE
+from jitgrad.follow.table import assertions
+from jitgrad.follow.twins import is_library, twin
 from jitgrad.trace.advice import is_explained, unsupported
 from jitgrad.trace.array import Array
-from jitgrad.trace.operand import FUNCTIONS, Operand, dispatch
+from jitgrad.trace.kinds import is_subclassed
+from jitgrad.trace.operand import CHANGING, FUNCTIONS, Operand, dispatch
 from jitgrad.trace.scope import active
 
 _DISPATCHER = type(np.sum)
-# These change their first argument.
-_CHANGING = frozenset({np.copyto, np.put, np.put_along_axis, np.fill_diagonal, np.place, np.putmask})
-_CHANGING_METHODS = frozenset({"fill", "sort", "put", "partition", "resize", "setfield"})
+_CHANGING_METHODS = frozenset({"fill", "sort", "put", "partition", "resize", "setfield", "__setitem__"})
+_CHANGING_METHODS |= {f"__i{name}__" for name in IN_PLACE}
 # Their first argument is a list of arrays, and not an array written as a list.
 _JOINING = frozenset(
     {np.concatenate, np.stack, np.hstack, np.vstack, np.dstack, np.column_stack, np.block, np.select, np.lexsort}
@@ -38,6 +51,7 @@ _AS_FUNCTIONS = frozenset(
     {"all", "any", "argmax", "argmin", "choose", "clip", "cumprod", "cumsum", "dot", "max", "mean", "min", "prod"}
     | {"put", "repeat", "round", "searchsorted", "std", "sum", "take", "trace", "var"}
 )
+_DECORATED = (np.errstate()(id).__code__, contextlib.ContextDecorator()(id).__code__)
 _METHOD_NAMES = {id(method): name for name, method in vars(Operand).items() if name in _AS_FUNCTIONS}
 
 
@@ -49,7 +63,7 @@ def _are_sizes(x: Any) -> bool:
 
 
 def _stacked(x: Any) -> Any:
-    return dispatch(np.array, (x,), {}) if isinstance(x, list | tuple) and holds_traced(x) else x
+    return callee(np.array)(x) if isinstance(x, list | tuple | np.ndarray) and holds_traced(x) else x
 
 
 @functools.cache
@@ -68,7 +82,7 @@ def _position_of_out(function: Any) -> int:
 def _into(function: Any, out: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     given = out if isinstance(out, tuple) else (out,)
     is_traced = holds_traced((*args, *kwargs.values(), *given))
-    targets = [shadows.writable(x, is_traced) if type(x) is np.ndarray else x for x in given]
+    targets = [shadows.writable(x, is_traced) if isinstance(x, np.ndarray) else x for x in given]
     if not any(isinstance(x, Operand) for x in targets):
         return applied(function, args, {**kwargs, "out": out})
     where = kwargs.pop("where", True) if isinstance(function, np.ufunc) else True
@@ -104,8 +118,8 @@ def _function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         args = args[:position]
     if kwargs and (out := kwargs.pop("out", None)) is not None:
         return _into(function, out, args, kwargs)
-    if function in _CHANGING or function.__name__ == "at":
-        if args and type(args[0]) is np.ndarray:
+    if function in CHANGING or function.__name__ == "at":
+        if args and isinstance(args[0], np.ndarray):
             args = shadows.writable(args[0], holds_traced((*args, *kwargs.values()))), *args[1:]
         if args and isinstance(args[0], Operand) and function in FUNCTIONS:
             return applied(function, args, kwargs)
@@ -113,6 +127,8 @@ def _function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args)
     if not holds_traced(args) and not (kwargs and holds_traced(list(kwargs.values()))):
         return applied(function, args, kwargs)
+    if any(map(is_subclassed, args)):
+        return on_subclasses(function, args, kwargs)
     return _traced(function, list(map(used, args)), {name: used(x) for name, x in kwargs.items()})
 
 
@@ -121,6 +137,8 @@ def _traced(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
         return function(*map(_stacked, args), **kwargs)
     if args and function not in _JOINING and function not in _SHAPED:
         args[0] = _stacked(args[0])
+    if function in _JOINING and function in FUNCTIONS and args and not any(isinstance(x, Operand) for x in args[0]):
+        return dispatch(function, tuple(args), kwargs)
     if function not in FUNCTIONS:
         if (result := _followed(function, inspect.unwrap(function), *args, **kwargs)) is not NotImplemented:
             return result
@@ -137,8 +155,17 @@ def _is_numpys(function: Any) -> bool:
     return str(getattr(function, "__module__", "")).partition(".")[0] == "numpy"
 
 
+def _wraps_users(function: types.FunctionType) -> bool:
+    """Whether it is what `np.errstate`, or another context manager, makes of a function that it decorates."""
+    return function.__code__ in _DECORATED and not is_library(getattr(function.__wrapped__, "__globals__", {}))  # type: ignore[attr-defined]
+
+
 @follows_kind(types.FunctionType)
 def _python_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if assertions.is_assertion(function):
+        return assertions.checked(function, *args, **kwargs)
+    if _wraps_users(function):
+        return (twin(function) or function)(*args, **kwargs)
     if not _is_numpys(function) or _are_sizes((used(args), used(list(kwargs.values())))):
         return _function(function, *args, **kwargs) if function is np.full else NotImplemented
     if function in FUNCTIONS:
@@ -146,17 +173,27 @@ def _python_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return _followed(function, function, *args, **kwargs)
 
 
-@follows_kind(types.BuiltinMethodType)
+@follows_kind(types.BuiltinMethodType, types.MethodWrapperType)
 def _plain_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner, name = method.__self__, method.__name__
     if type(owner) is np.ufunc:
         return _function(method, *args, **kwargs)
-    if type(owner) is not np.ndarray and not isinstance(owner, np.generic):
+    if type(owner) is list and name == "sort":
+        return callee(list.sort)(owner, *args, **kwargs)
+    if not isinstance(owner, np.ndarray | np.generic):
         return NotImplemented
-    if name in _AS_FUNCTIONS:
-        return _as_function(name, owner, args, kwargs)
-    if name in _CHANGING_METHODS and type(owner) is np.ndarray:
-        return applied(getattr(shadows.writable(owner, holds_traced(args)), name), args, kwargs)
+    if name == "view":
+        return method(*args, **kwargs)
+    if name in _AS_FUNCTIONS and (name == "put" or "out" in kwargs or len(args) > 1 or holds_traced(args)):
+        return _as_function(name, np.asarray(owner) if name == "put" else owner, args, kwargs)
+    if name in _CHANGING_METHODS and isinstance(owner, np.ndarray):
+        target = shadows.writable(owner, holds_traced(args))
+        result = applied(method if target is owner else getattr(target, name), args, kwargs)
+        return owner if result is target else result
+    if is_subclassed(owner) and holds_traced((owner, *args)):
+        return on_subclasses(getattr(np.ndarray, name), (owner, *args), kwargs)
+    if type(method) is types.MethodWrapperType and holds_traced(args) and hasattr(Operand, name):
+        return getattr(shadows.promoted(np.asarray(owner)), name)(*map(used, args))
     return NotImplemented
 
 
@@ -194,9 +231,13 @@ def _evaluated(polynomial: Any, x: Any) -> Any:
     return callee(polynomial.__call__)(x)
 
 
-def _unbound(name: str) -> Callable[..., Any]:
-    return lambda original, owner, *args: callee(getattr(owner, name))(*args)
+@follows_kind(types.MethodDescriptorType, types.WrapperDescriptorType)
+def _unbound_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if method.__objclass__ is not np.ndarray or not args:
+        return NotImplemented
+    owner = args[0] if is_subclassed(args[0]) else used(args[0])
+    bound = getattr(owner, method.__name__) if isinstance(owner, Operand) else method.__get__(owner)
+    return callee(bound)(*args[1:], **kwargs)
 
 
-for _name in _AS_FUNCTIONS | _CHANGING_METHODS:
-    follows(getattr(np.ndarray, _name))(_unbound(_name))
+follows_special(type(np.r_).__base__, "__getitem__")(lambda joiner, key: callee(joiner.__getitem__)(key))  # type: ignore[arg-type]

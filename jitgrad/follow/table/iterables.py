@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import user_line
-from jitgrad.follow.access import iterated
+from jitgrad.follow.access import iterated, store_item
 from jitgrad.follow.calls import applied, callee, follows, holds_traced, special, used
 from jitgrad.follow.operators import BINARY, truth
 from jitgrad.follow.table.numbers import weak
@@ -112,6 +112,11 @@ def _sorted(original: Any, iterable: Any, /, *, key: Any = None, reverse: bool =
         order = len(x) - 1 - np.argsort(x[::-1])[::-1] if reverse else np.argsort(x)
         return made(rows(lift(_stacked(items)[order]), all(map(is_weak, items))))
     return made([items[i] for i in sorted(range(len(items)), key=_ordering(keys), reverse=reverse)])
+
+
+@follows(list.sort)
+def _sort(original: Any, items: list[Any], /, **options: Any) -> None:
+    store_item(items, slice(None), _sorted(sorted, items, **options))
 
 
 @follows(sum)

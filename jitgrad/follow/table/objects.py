@@ -1,6 +1,7 @@
 """The functions that stand for Python's syntax, and copies of objects."""
 
 import copy
+import dataclasses
 import functools
 import operator
 from collections.abc import Callable
@@ -8,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.follow import access, operators
+from jitgrad.follow import access, operators, shadows
 from jitgrad.follow.calls import callee, follows, follows_kind, special, used
+from jitgrad.follow.staleness import stale_arrays
 from jitgrad.follow.table.type_tests import has_attribute
 from jitgrad.trace.array import Array
 from jitgrad.trace.journal import MISSING, made
+from jitgrad.trace.kinds import is_subclassed
+from jitgrad.trace.scope import active
 
 _SYNTAX: dict[str, Callable[..., Any]] = {
     **{f"__{name}__": hook for name, hook in (operators.BINARY | operators.UNARY).items()},
@@ -65,7 +69,33 @@ def _parts(getter: Any, owner: Any, /) -> Any:
 def _shallow_copy(original: Any, x: Any) -> Any:
     if method := special(x, "__copy__"):
         return method()
+    if is_subclassed(x):
+        return callee(x.copy)()
     x = used(x, deeply=False)
     if type(x) is Array:
         return np.copy(x) if x.shape else copy.copy(x)
     return x if (result := copy.copy(x)) is x else made(result)
+
+
+@follows(copy.deepcopy)
+def _deep_copy(original: Any, x: Any, memo: dict[int, Any] | None = None) -> Any:
+    if active.scope is None:
+        return NotImplemented
+    x, memo = used(x, deeply=False), {} if memo is None else memo
+    stale = stale_arrays(x)
+    if any(array.dtype.names for array in stale):
+        return NotImplemented
+    memo.update({id(array): _shallow_copy(copy.copy, array) for array in stale if id(array) not in memo})
+    result = original(x, memo)
+    for key, new in memo.items() if not active.scope.eager else ():
+        if key not in (id(new), id(memo)):
+            shadows.note_new(new) if isinstance(new, np.ndarray) and new.base is None else made(new)
+    return result
+
+
+@follows(dataclasses.replace)
+def _replaced(original: Any, record: Any, /, **changes: Any) -> Any:
+    fields = dataclasses.fields(record)
+    if not changes.keys() <= {x.name for x in fields if x.init}:
+        return NotImplemented
+    return callee(type(record))(**{x.name: access.attribute(record, x.name) for x in fields if x.init} | changes)

@@ -1,5 +1,6 @@
 """Questions about a value's type, which get the answer that NumPy's value would give."""
 
+import functools
 import sys
 import types
 import typing
@@ -8,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import in_library
-from jitgrad.follow.calls import follows, holds_traced, used
+from jitgrad.follow.calls import callee, follows, holds_traced, used
 from jitgrad.interop.standin import StandIn
 from jitgrad.trace.array import Array, stands_for
 from jitgrad.trace.operand import Operand
@@ -64,6 +65,11 @@ def has_attribute(x: Array, name: str) -> bool:
 @follows(np.can_cast, np.common_type, np.finfo, np.iinfo)
 def _on_examples(original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*(x if type(x) is np.ndarray else example(used(x, deeply=False)) for x in args), **kwargs)
+
+
+@follows(functools.singledispatch(id).__code__)
+def _dispatched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return callee(function.dispatch(type_of(args[0])))(*args, **kwargs) if args else NotImplemented
 
 
 follows(id, callable)(lambda original, x, /: original(x))

@@ -6,6 +6,7 @@ from jitgrad.trace.functions import (  # noqa: F401
     assignment,
     creation,
     einsum,
+    fitting,
     indexing,
     linalg,
     numbers,

@@ -138,6 +138,17 @@ def put(a: Any, ind: Any, v: Any) -> None:
     a[...] = flat.reshape(a.shape)
 
 
+@implements(np.putmask)
+def putmask(a: Any, mask: Any, values: Any) -> None:
+    a[...] = where(array(mask, bool).reshape(a.shape), _cycled(values, a.size, a.dtype).reshape(a.shape), a)
+
+
+@implements(np.place)
+def place(arr: Any, mask: Any, vals: Any) -> None:
+    chosen = array(mask, bool).reshape(arr.shape)
+    arr[...] = where(chosen, take(array(vals, arr.dtype), chosen.cumsum().reshape(arr.shape) - 1, mode="wrap"), arr)
+
+
 @implements(np.put_along_axis)
 def put_along_axis(arr: Any, indices: Any, values: Any, axis: int) -> None:
     arr[key_along_axis(as_array(arr), indices, axis)] = values

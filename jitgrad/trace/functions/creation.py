@@ -101,10 +101,12 @@ def linspace(
 
 
 @implements(np.logspace)
-def logspace(start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: float = 10.0) -> Array:
+def logspace(
+    start: Any, stop: Any, num: int = 50, endpoint: bool = True, base: float = 10.0, dtype: Any = None
+) -> Array:
     if not is_weak(base) and np.ndim(base):
         raise error(ValueError, "logspace takes one base: write base ** np.linspace(start, stop, num)")
-    return base ** linspace(start, stop, num, endpoint)
+    return array(base ** linspace(start, stop, num, endpoint), dtype)
 
 
 @implements(np.meshgrid)

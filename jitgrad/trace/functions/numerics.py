@@ -1,5 +1,6 @@
 """Differences, integrals, interpolation, polynomials, convolution, and choices and comparisons among arrays."""
 
+import math
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -10,12 +11,21 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.trace import bodies
-from jitgrad.trace.array import Array, as_array
+from jitgrad.trace.array import Array, as_array, check_range
 from jitgrad.trace.functions.arrangement import pad
 from jitgrad.trace.functions.creation import full
 from jitgrad.trace.functions.indexing import along
 from jitgrad.trace.functions.reductions import floating
-from jitgrad.trace.functions.shapes import array, asarray, axes_of, axis_of, broadcast_to, concatenate, moveaxis
+from jitgrad.trace.functions.shapes import (
+    array,
+    asarray,
+    axes_of,
+    axis_of,
+    broadcast_to,
+    concatenate,
+    integers,
+    moveaxis,
+)
 from jitgrad.trace.functions.ufuncs import common_dtype, where
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
 from jitgrad.trace.stable import named
@@ -229,3 +239,50 @@ def isin(element: Any, test_elements: Any, *, invert: bool = False) -> Array:
 FUNCTIONS[np.isposinf], FUNCTIONS[np.isneginf] = lambda x: np.equal(x, np.inf), lambda x: np.equal(x, -np.inf)
 FUNCTIONS[np.real], FUNCTIONS[np.imag] = lambda val: asarray(val), lambda val: full(val.shape, 0, val.dtype)
 FUNCTIONS[np.iscomplexobj], FUNCTIONS[np.isrealobj] = lambda x: False, lambda x: True
+
+
+@implements(np.ediff1d)
+def ediff1d(ary: Any, to_end: Any = None, to_begin: Any = None) -> Array:
+    steps = diff(as_array(ary).ravel())
+    return concatenate([x for x in (to_begin, steps, to_end) if x is not None], None, dtype=steps.dtype)
+
+
+@implements(np.digitize)
+def digitize(x: Any, bins: Any, right: bool = False) -> Array:
+    edges, side = as_array(bins), "left" if right else "right"
+    is_rising = edges[0] <= edges[-1]
+    places = searchsorted(where(is_rising, edges, edges[::-1]), x, side)
+    return where(is_rising, places, len(edges) - places)
+
+
+@implements(np.choose)
+def choose(a: Any, choices: Any, *, mode: str = "raise") -> Array:
+    index, *options = np.broadcast_arrays(as_array(a).astype(np.int64), *choices)
+    if mode == "raise":
+        check_range(index, 0, len(options), ValueError, "invalid entry {} in choice array")
+    index = index % len(options) if mode == "wrap" else index.clip(0, len(options) - 1)
+    return select([index == i for i in range(len(options) - 1)], options[:-1], options[-1])
+
+
+@implements(np.unravel_index)
+def unravel_index(indices: Any, shape: Any, order: str = "C") -> tuple[Array, ...]:
+    rest, lengths, places = array(indices, np.int64), integers(shape), []
+    check_range(rest, 0, math.prod(lengths), ValueError, f"index {{}} is out of bounds for shape {lengths}")
+    for length in lengths[::-1] if order == "C" else lengths:
+        rest, place = divmod(rest, length)
+        places.append(place)
+    return tuple(places[::-1] if order == "C" else places)
+
+
+@implements(np.trim_zeros)
+def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Array:
+    """A trace holds for the calls that have as many zeros at the ends."""
+    kept = _vector(filt, "trim_zeros") != 0
+    start, end = (operator.index(np.append(x, True).argmax()) for x in (kept, kept[::-1]))
+    return asarray(filt)[start * ("f" in trim.lower()) : len(kept) - end * ("b" in trim.lower())]
+
+
+@implements(np.polymul)
+def polymul(a1: Any, a2: Any) -> Array:
+    factors = (as_array(p).ravel() for p in (a1, a2))
+    return convolve(*(x[operator.index(np.append(x[:-1] != 0, True).argmax()) :] for x in factors))

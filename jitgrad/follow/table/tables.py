@@ -1,0 +1,104 @@
+"""pandas' tables, made of traced values or read at a traced position."""
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from jitgrad.follow.calls import applied, follows_kind, follows_special, used
+from jitgrad.follow.table.type_tests import example
+from jitgrad.interop import stand_in
+from jitgrad.interop.arguments import Live
+from jitgrad.interop.tables import Table
+from jitgrad.trace.array import Array, check_range, lift
+from jitgrad.trace.operand import dispatch
+
+
+def _model(x: Any) -> Any:
+    """A plain value with the same labels, shape and dtypes."""
+    if isinstance(x, dict):
+        return {key: _model(value) for key, value in x.items()}
+    if isinstance(x, Table):
+        return x._kind(example(x), *(axis.fixed() for axis in x._axes))
+    return type(x)(map(_model, x)) if type(x) in (list, tuple) else example(x)
+
+
+def _traced_parts(x: Any) -> list[Any]:
+    if isinstance(x, dict | list | tuple):
+        return [y for part in (x.values() if isinstance(x, dict) else x) for y in _traced_parts(part)]
+    return [x] if isinstance(x, Array) else []
+
+
+def _numbered(x: Any, start: list[int]) -> Any:
+    """`x`, with the number of each traced element in its place."""
+    if isinstance(x, dict):
+        return {key: _numbered(value, start) for key, value in x.items()}
+    if type(x) in (list, tuple):
+        return type(x)(_numbered(part, start) for part in x)
+    if not isinstance(x, Array):
+        return np.multiply(x, np.nan)
+    start[0] += x.size
+    numbers = np.arange(start[0] - x.size, start[0], dtype=float).reshape(x.shape)[()]
+    return x._kind(numbers, *(axis.fixed() for axis in x._axes)) if isinstance(x, Table) else numbers
+
+
+@follows_kind(type)
+def _table(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    """pandas itself lays out the numbers of the traced elements, which then say where each value goes."""
+    pandas = sys.modules.get("pandas")
+    if pandas is None or kind not in (pandas.Series, pandas.DataFrame) or not (args or "data" in kwargs):
+        return NotImplemented
+    data, options = used(args[0] if args else kwargs["data"]), {k: x for k, x in kwargs.items() if k != "data"}
+    if not (parts := _traced_parts(data)):
+        return NotImplemented
+    model = applied(kind, (_model(data), *args[1:]), options)
+    plain = model.to_numpy()
+    if plain.dtype.kind not in "biuf":
+        return NotImplemented
+    numbers = kind(_numbered(data, [0]), *args[1:], **options | {"dtype": float}).to_numpy()
+    if all(not x.shape for x in parts):
+        values = dispatch(np.array, (parts, plain.dtype), {})
+    else:
+        values = np.concatenate([Array(lift(x, plain.dtype)).ravel() for x in parts])
+    is_plain = np.isnan(numbers)
+    if np.array_equal(numbers.ravel(), np.arange(values.size)):
+        values = values.reshape(plain.shape)
+    else:
+        values = np.where(is_plain, plain, values[np.where(is_plain, 0, numbers).astype(int)])
+    return stand_in(Live.constant(model), values)
+
+
+def _is_position(key: Any) -> bool:
+    return type(key) is Array and not key.shape and key.dtype.kind in "iu"
+
+
+def _at(table: Any, key: Any, by_label: bool) -> Any:
+    """The element of a plain Series at a traced position, or NotImplemented."""
+    if table.ndim != 1 or not isinstance(table.dtype, np.dtype) or table.dtype.kind not in "biuf":
+        return NotImplemented
+    if by_label:
+        if not table.index.equals(sys.modules["pandas"].RangeIndex(len(table))):
+            return NotImplemented
+        check_range(key, 0, len(table), KeyError, "{}")
+    return Array(lift(table.to_numpy()))[key]
+
+
+def _settled(key: Any) -> Any:
+    return tuple(map(_settled, key)) if type(key) is tuple else key.__index__() if _is_position(key) else key
+
+
+@follows_special("pandas.Series", "__getitem__")
+def _series_item(series: Any, key: Any) -> Any:
+    if _is_position(key) and (found := _at(series, key, by_label=True)) is not NotImplemented:
+        return found
+    return applied(series.__getitem__, (_settled(key),), {})
+
+
+@follows_special("pandas._NDFrameIndexerBase", "__getitem__")
+def _indexer_item(indexer: Any, key: Any) -> Any:
+    table, by_label, row = indexer.obj, indexer.name in ("loc", "at"), key
+    if type(key) is tuple and len(key) == table.ndim == 2 and _is_position(key[0]) and type(key[1]) in (str, int):
+        table, row = table[key[1]] if by_label else table.iloc[:, key[1]], key[0]
+    if _is_position(row) and (found := _at(table, row, by_label)) is not NotImplemented:
+        return found
+    return applied(indexer.__getitem__, (_settled(key),), {})
