@@ -80,5 +80,5 @@ def test_a_cholesky_solve_matches_scipys(transform, lower, shape):
 
 @pytest.mark.parametrize("name", ["linalg:expm", "special:logsumexp", "stats:norm.logpdf"])
 def test_a_function_of_scipys_that_cannot_be_traced_says_what_can(name):
-    with raises_here(jg.TraceError, "function of SciPy's.*jg.linalg"):
+    with raises_here(jg.TraceError, f"scipy.{name.split(':')[0]}.* would lose the gradient: write"):
         jg.grad(lambda x: pkgutil.resolve_name(f"scipy.{name}")(x).sum())(np.eye(2))

@@ -15,7 +15,7 @@ Result = TypeVar("Result")
 FULL = "JITGRAD_FULL_TRACEBACK"
 _HIDDEN = frozenset({"jitgrad", "numba", "llvmlite", "contextlib"})
 # These do what the user's line says, so Python's errors in them are the user's.
-_HOOKS = frozenset(f"jitgrad.follow.{name}" for name in ("access", "calls", "loops", "operators", "sequences"))
+_HOOKS = tuple(f"jitgrad.follow.{name}" for name in ("access", "calls", "loops", "operators", "sequences", "table"))
 
 # Errors that Python or a library words: a part of the message, a part of the line, and what to do.
 _HINTS = (
@@ -44,7 +44,7 @@ def _entries(failure: BaseException) -> list[TracebackType]:
 
 def _explain(failure: BaseException, entries: list[TracebackType]) -> None:
     """An error that jitgrad did not word may be its own fault, so it keeps the means to report it."""
-    entries = [x for x in entries if x.tb_frame.f_globals.get("__name__") not in _HOOKS] or entries
+    entries = [x for x in entries if not str(x.tb_frame.f_globals.get("__name__")).startswith(_HOOKS)] or entries
     last = next((x for x in reversed(entries) if _is_hidden(x) or not in_library(x.tb_frame)), entries[-1])
     file, text = last.tb_frame.f_code.co_filename, str(failure)
     if "\n  at " in text:

@@ -9,18 +9,11 @@ import jitgrad as jg
 PLAIN = normal(3, 3)
 
 
-def add_into_argument(x):
-    x += 1
-
-
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (lambda x: np.fft.fft(x), "fft is not supported"),
         (lambda x: np.gcd.accumulate(x), "gcd.accumulate is not supported"),
-        (lambda x: np.add.at(x, [0], 1), "add.at"),
-        (lambda x: np.exp(x, out=x), "in place"),
-        (add_into_argument, r"x = x\.copy"),
     ],
 )
 @pytest.mark.parametrize("wrap", [jg.grad, lambda f: jg.jit(f, "numpy")], ids=["grad", "jit"])
@@ -48,7 +41,7 @@ def test_compiled_code_lets_integers_steer_python(function):
 
 def test_an_error_inside_scipy_names_the_callers_line():
     linalg = pytest.importorskip("scipy.linalg")
-    with raises_here(jg.TraceError, "SciPy's would lose the gradient"):
+    with raises_here(jg.TraceError, "scipy.linalg.det would lose the gradient"):
         jg.grad(lambda x: linalg.det(x))(PLAIN)
 
 

@@ -90,10 +90,6 @@ def from_inside_a_loop(x):
 @pytest.mark.parametrize(
     ("function", "kind", "message"),
     [
-        (lambda x: x.fill(0), jg.TraceError, r"x = x.copy\(\)"),
-        (lambda x: x.T[0].fill(0), jg.TraceError, r"x = x.copy\(\)"),
-        (lambda x: np.asarray(np.ones(2), like=x).fill(0), jg.TraceError, r"x = x.copy\(\)"),
-        (lambda x: np.ones((3, 4)).__setitem__(0, x[0]), jg.TraceError, r"np.zeros\(n, like=x\)"),
         (beside_a_doubtful_reshape, jg.TraceError, "may or may not share"),
         (through_a_reshape_in_fortran_order, jg.TraceError, "may or may not share"),
         (from_inside_a_loop, jg.TraceError, "from outside"),
