@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import TraceError, error, in_library
+from jitgrad.errors import TraceError, error, in_library, package_of
 
 _UNFOLLOWED = "this code has no source, or a library calls it, so it is not followed: define it in a file, and call it"
 PLAIN_TARGET = f"a plain NumPy array cannot take a traced value here, since {_UNFOLLOWED}"
@@ -105,7 +105,7 @@ def conversion(use: str) -> tuple[str, str]:
     """What is turning a traced array into a plain value, and what to write instead."""
     frame: FrameType | None = sys._getframe(1)
     name = None
-    while frame and in_library(frame):  # the outermost is what the user's code has called
+    while frame and (in_library(frame) or package_of(frame) in sys.stdlib_module_names):  # out to the user's call
         module = frame.f_globals["__name__"]
         if not module.startswith("jitgrad"):
             name = f"{module.partition('._')[0]}.{frame.f_code.co_qualname}"
