@@ -11,14 +11,14 @@ from jitgrad.follow.exits import GOING, ONLY, RESULT, RETURN, Variables, has_cod
 from jitgrad.follow.links import link, link_array, reopened, set_open
 from jitgrad.follow.lists import Maybe
 from jitgrad.follow.operators import truth
-from jitgrad.follow.snapshots import Snapshot, Type
+from jitgrad.follow.snapshots import Snapshot, Type, note_widened
 from jitgrad.graph import build
 from jitgrad.graph.node import Failure, Node
 from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, lift, require
 from jitgrad.trace.assumptions import Site, assume, can_retrace, give_up, is_fixed, is_plain, may_be_caught
 from jitgrad.trace.journal import MISSING, Cell, Place, changes, is_unchanged, made, undo
-from jitgrad.trace.scope import Scope
+from jitgrad.trace.scope import Scope, current
 
 
 class Taken:
@@ -212,7 +212,8 @@ class Fork(Construct):
             return given[0].value
         leaves = [x.value for x in given[0].leaves]
         for i, kind in merge.types.items():
-            leaves[i] = given[0].leaves[i].like(next(results), kind)
+            leaves[i] = given[0].leaves[i].like(node := next(results), kind)
+            note_widened(node, [x.leaves[i] for x in given], self.site)
             for snapshot in given:
                 link_array(leaves[i], snapshot.leaves[i], self.site)
         value, containers = given[0].rebuilt(leaves)
@@ -291,6 +292,6 @@ def unless_raising(site: Site, test: Any, side: bool, make: Callable[[], Any] | 
     original = make() if make else RuntimeError("the function raises an exception here")
     original = original() if isinstance(original, type) else original
     failure = _Raising(type(original), str(original).replace("{", "{{").replace("}", "}}"), user_line())
-    failure.original = original
+    failure.original, current().trace.is_hopeful = original, True
     require(build.check(failed, build.constant(0, build.INDEX), failure))
     return not side

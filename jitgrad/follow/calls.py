@@ -179,6 +179,8 @@ def _is_pure(function: Any, owner: Any) -> bool:
     """Whether a call changes nothing that the hooks do not see."""
     if isinstance(function, type) and issubclass(function, BaseException):
         return True
+    if isinstance(owner, bytearray | memoryview):
+        return False
     source = function if owner is None or isinstance(owner, types.ModuleType) else type(owner)
     source = getattr(function, "__objclass__", source)  # the class that has a special method written in C
     module = str(getattr(source, "__module__", None) or type(source).__module__)
@@ -192,6 +194,8 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if form and (result := form(function, *args, **kwargs)) is not NotImplemented:
         return result
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    if args and getattr(function, "__objclass__", None) in CONTAINERS and owner is None:  # as in `list.append(x, 1)`
+        return _call(function.__get__(args[0]), *args[1:], **kwargs)
     if isinstance(owner, CONTAINERS):
         if name in _CHANGING:
             note(Contents(owner))

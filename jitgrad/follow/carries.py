@@ -1,5 +1,6 @@
 """What a rolled loop changes from step to step: the places that it carries, and the lists that it appends to."""
 
+import itertools
 import operator
 from collections.abc import Iterator
 from types import CellType
@@ -7,7 +8,7 @@ from typing import Any, NoReturn
 
 from jitgrad.follow.links import freeze
 from jitgrad.follow.lists import Earlier, Maybe
-from jitgrad.follow.snapshots import Leaf, Snapshot, Type
+from jitgrad.follow.snapshots import Leaf, Snapshot, Type, note_widened
 from jitgrad.graph import build
 from jitgrad.graph.body import substituted
 from jitgrad.graph.evaluate import evaluate
@@ -15,6 +16,7 @@ from jitgrad.graph.node import Node, ancestors
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import Site, assume, give_up, pinned
 from jitgrad.trace.journal import MISSING, Cell, Place, made
+from jitgrad.trace.mutation import memory_of
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.rows import rows
 
@@ -38,6 +40,8 @@ class Carry:
             self.place.set(MISSING)
         elif self.types:
             leaves = [x.value for x in self.start.leaves]
+            for i, parameter in self.parameters.items():
+                note_widened(parameter, [self.start.leaves[i], self.end.leaves[i]], site)
             self.given = {i: self.start.leaves[i].like(x, self.types[i]) for i, x in self.parameters.items()}
             value, containers = self.start.rebuilt(self.given.get(i, x) for i, x in enumerate(leaves))
             for container in containers + self.start.containers:
@@ -176,7 +180,8 @@ class Growth:
         assert self.added
         return {i: x for i, x in enumerate(self.added.leaves) if x.is_inner or x.is_own}
 
-    def finish(self, results: Iterator[Node], steps: int) -> None:
+    def finish(self, results: Iterator[Node], steps: int, shared: int) -> None:
+        """The items of the last `shared` steps are copies of what has other names too, so they cannot change."""
         assert self.added
         flags = {id(x) for item in self.added.value for x in _flags(item)}
         columns = [[x.value] * steps for x in self.added.leaves]
@@ -189,9 +194,11 @@ class Growth:
                 columns[i] = values.tolist()
                 continue
             columns[i] = rows(node, leaf.type.weak)
-            for row in columns[i] if leaf.owner is not None and not leaf.is_own else ():
-                row.shared = True  # in Python it is a view of another array
+            for row in columns[i][steps - shared :] if leaf.owner is not None else ():
+                freeze(memory_of(row), self.site)
         added: Any = zip(*columns) if columns else [()] * steps
         if any(self.added.structure[2]):
-            added = (self.added.rebuilt(leaves)[0] for leaves in added)
+            added, containers = zip(*map(self.added.rebuilt, added))
+            for container in itertools.chain(*containers[steps - shared :]):
+                freeze(container, self.site)
         self.items[:] = self.before + [y for step in added for x in step for y in _present(x)]

@@ -55,7 +55,7 @@ def blamed(trace: Trace, failure: BaseException) -> Site | None:
                 return site
     if trace.constructs:
         return trace.constructs[-1].blamed()
-    return EVERYWHERE if trace.rolled else None
+    return EVERYWHERE if trace.rolled or trace.is_hopeful else None
 
 
 class Fallbacks:

@@ -7,14 +7,36 @@ from typing import Any
 from jitgrad.errors import TraceError, error
 from jitgrad.follow.access import Target, Updated, attribute, cell_of, item, iterated, module
 from jitgrad.follow.branches import Frame, chosen, fork, unless_raising
-from jitgrad.follow.calls import callee, holds_traced, used
+from jitgrad.follow.calls import callee, holds_traced, special, used
 from jitgrad.follow.constructs import caught, survived
 from jitgrad.follow.loops import Collector, collected, steps
 from jitgrad.follow.operators import BINARY, IN_PLACE, UNARY, is_, is_in, is_not, is_not_in, not_, truth
 from jitgrad.follow.sequences import sequence_callee
+from jitgrad.follow.twins import is_followed_class
 from jitgrad.trace.journal import made
 
 globals().update(BINARY | UNARY | {f"i{name}": function for name, function in IN_PLACE.items()})
+
+
+def stored(target: Target, name: str, value: Any) -> Any:
+    """The value of a `:=` whose variable is global or nonlocal."""
+    setattr(target, name, value)
+    return value
+
+
+class _Manager:
+    __slots__ = ("__enter__", "__exit__")
+
+    def __init__(self, *methods: Any) -> None:
+        self.__enter__, self.__exit__ = methods
+
+
+def managed(x: Any) -> Any:
+    """What a `with` statement is to enter, so that the methods of a user's class are followed."""
+    if not is_followed_class(type(x)) or hasattr(type(x), "__aenter__"):
+        return used(x)
+    methods = [special(x, name, followed_only=False) for name in _Manager.__slots__]
+    return _Manager(*methods) if all(methods) else x
 
 
 def matched(subject: Any, has_classes: bool) -> Any:

@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from jitgrad.follow import shadows
-from jitgrad.follow.calls import DIRECT, applied, callee, holds_traced, special, used
+from jitgrad.follow.calls import CONTAINERS, DIRECT, applied, callee, holds_traced, special, used
+from jitgrad.follow.constructs import require_plain
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph import build
 from jitgrad.trace.array import Array, lift
@@ -98,10 +99,12 @@ def in_place(name: str) -> Operator:
             return result if (result := method(b)) is not NotImplemented else plain(a, b)
         if not hasattr(type(a), f"__i{name}__") or (type(a) is Array and is_followed_class(type(b))):
             return plain(a, b)
-        if isinstance(a, list | dict | set):
+        if isinstance(a, CONTAINERS):
             note(Contents(a))
             if type(a) is list and name == "add" and type(b) in (list, tuple):
                 return function(a, used(b, deeply=False))
+        elif not isinstance(a, Operand):
+            require_plain(f"A change in place to a {type(a).__name__}")
         return applied(function, (a, b), {})
 
     return operate

@@ -14,7 +14,7 @@ from jitgrad.follow.exits import CODE, CONTINUE, GOING, ONLY, RESULT, Variables,
 from jitgrad.follow.links import freeze, link, link_array, possible, reopened, spoil
 from jitgrad.follow.lists import Buffer
 from jitgrad.follow.sequences import Sequence
-from jitgrad.follow.snapshots import Leaf, Snapshot
+from jitgrad.follow.snapshots import Leaf, Snapshot, note_widened
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.trace import bodies
@@ -146,7 +146,8 @@ class Rolled(Construct):
         if self._owners(*appended) & changed:
             self._fail("appends a view of an array that it changes: append a .copy()")
         objects = {id(x.place.owner) for x in carries} | {id(x.items) for x in self._growths.values()}
-        if any(id(y) in objects for x in carries if x.types for y in x.end.containers):
+        copied = [x.end for x in carries if x.types] + [x.added for x in self._growths.values() if x.added]
+        if any(id(y) in objects for x in copied for y in x.containers):
             self._fail("changes an object that two variables share: give each a copy")
         if not (written or (changed and given)):
             return True
@@ -219,12 +220,26 @@ class Rolled(Construct):
         step = bodies.Traced(self.scope, results)
         return bodies.scanned(step, parameters, [position], first, [positions], count, False, None), count
 
+    def _shares_items(self, parameters: set[int]) -> bool:
+        """Whether an array or object that is appended, at any step but the last, may have another name too."""
+        added = [x.added for x in self._growths.values() if x.added]
+        arrays = [x for growth in self._growths.values() for x in growth.stacked().values() if x.owner is not None]
+        objects = [y for x in added for y in x.containers]
+        owners = [y for x in [*(x.owner for x in arrays), *objects] for y in possible(x)]
+        if len(set(map(id, owners))) < len(owners) or len(owners) > len(arrays) + len(objects):
+            return True
+        tails = {x.tail.key for x in self._growths.values()}
+        ends = [x.end.leaves[i] for key, x in self._carries.items() if key not in tails for i in x.types]
+        is_new = all(x.is_own for x in arrays) and all(id(x) in self.scope.made for x in objects)
+        return not is_new or bool(self._owners(*arrays, *ends) & parameters)
+
     def _finish(self) -> None:
         outputs, count = self._loop()
         results = iter(outputs)
         given = [(x, i) for x in self._carries.values() if not x.is_hidden for i in x.types]
         parameters = {id(memory_of(x.given[i])) for x, i in given if x.end.leaves[i].owner is not None}
         starts = [y.leaves[i] for x, i in given if (x, i) not in self._written for y in (x.start, x.end)]
+        is_shared = self._shares_items(parameters)
         for key, carry in self._carries.items():
             leaves, containers = carry.finish(results)
             if carry.is_hidden and not self._is_counted and self._names[key] != RESULT:
@@ -232,6 +247,8 @@ class Rolled(Construct):
                 continue
             for i, array in leaves.items():
                 sources = [carry.end.leaves[i]]
+                if type(array) is Array:
+                    note_widened(array.node, sources, self.site)
                 if (carry, i) not in self._written and self._owners(*sources) & parameters:
                     sources += starts  # it may be any array that an earlier step had
                 for source in sources + ([] if self._is_counted or carry.is_hidden else [carry.start.leaves[i]]):
@@ -241,11 +258,13 @@ class Rolled(Construct):
                 if not self._is_counted:
                     freeze(new, self.site)
         for growth in self._growths.values():
-            growth.finish(results, count)
+            growth.finish(results, count, count if is_shared else 1)
             assert growth.added
             for owner in [x.owner for x in growth.stacked().values() if x.owner is not None] + growth.added.containers:
                 for other in possible(owner):
                     freeze(other, self.site)
+        for start in starts if self._growths and is_shared else ():
+            freeze(start.owner, self.site)
         for key, buffer in self.buffers.items():
             del self.trace.growing[key]
             buffer.finish()

@@ -9,13 +9,14 @@ import numpy as np
 from jitgrad.follow.shadows import base_of, present
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph import build
-from jitgrad.graph.node import Node
+from jitgrad.graph.node import Node, ancestors
 from jitgrad.trace.array import Array, lift
+from jitgrad.trace.assumptions import Site, give_up
 from jitgrad.trace.functions.numbers import LARGEST
 from jitgrad.trace.journal import Contents, Place
 from jitgrad.trace.mutation import fresh, memory_of
 from jitgrad.trace.operand import is_weak
-from jitgrad.trace.scope import ENDED, Scope
+from jitgrad.trace.scope import ENDED, Scope, active, current
 
 _IMMUTABLE = (bool, int, float, complex, str, bytes, range, np.generic)
 _DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
@@ -37,7 +38,7 @@ class Type(NamedTuple):
         low, high = sorted((self, other), key=lambda x: (_KINDS.index(x.dtype.kind), not x.weak))
         if low.dtype != high.dtype and not low.weak:
             return None
-        if low.weak and high.dtype.char in _WRAPPING:
+        if low.weak and (high.dtype.char in _WRAPPING or (low.dtype.kind == "b") != (high.dtype.kind == "b")):
             return None
         return Type(self.shape, high.dtype, self.weak and other.weak)
 
@@ -49,6 +50,24 @@ class Type(NamedTuple):
         result = fresh(node)
         result.weak = self.weak
         return result
+
+
+def note_widened(node: Node, leaves: Iterable["Leaf"], site: Site) -> None:
+    """Notes a float that stands for these values, if Python has an int for one of them."""
+    if node.dtype.kind == "f" and any(x.type and (x.type.dtype.kind != "f" or _widening(x.node)) for x in leaves):
+        current().trace.widened[node] = site
+
+
+def _widening(node: Node | None) -> Site:
+    widened = current().trace.widened
+    nodes = ancestors([node], lambda x: x in widened or x.primitive.elementwise) if widened and node else ()
+    return next((widened[x] for x in nodes if x in widened), None)
+
+
+def require_one_type(x: Any) -> None:
+    """Precedes a test that would tell an int from a float."""
+    if type(x) is Array and not x.shape and x.scope.open and active.scope and (site := _widening(x.node)):
+        give_up(site, "this may be an int or a float, as a loop or branch on traced values goes: make both floats")
 
 
 class Leaf(NamedTuple):
@@ -118,6 +137,8 @@ class Snapshot:
         self.containers: list[Any] = []  # those that can change, in the order that `rebuilt` makes them
         self._is_copy = isinstance(place, Contents)
         self.structure = self._opened(value, ())
+        if self._is_copy and isinstance(place and place.owner, set):  # whose members cannot be traced
+            self.leaves = [Leaf(x.value) for x in self.leaves]
 
     def _opened(self, value: Any, above: tuple[int, ...]) -> Any:
         kind = type(value)

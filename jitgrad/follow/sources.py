@@ -49,6 +49,8 @@ class Source(NamedTuple):
             template = ast.parse("class _: ..." if is_class else "def _(): ...").body[0]
             assert isinstance(template, ast.ClassDef | ast.FunctionDef)
             template.name, template.body = name, list(statements)
+            if name == _ENCLOSING and hasattr(statements[0], "name"):  # which keeps it out of qualified names
+                template.body.insert(0, ast.Global([statements[0].name]))
             if isinstance(template, ast.FunctionDef):
                 template.args.args, free = list(map(ast.arg, free)), []
             statements = [template]

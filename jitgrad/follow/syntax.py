@@ -148,6 +148,9 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
         node.value = self.visit(node.value)
+        if node.target.id not in self.locals:
+            target: Any = self.outer_variable(node.target, "Target")
+            node.value = hook(node, "stored", target.value, target.attr, node.value)
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
@@ -260,5 +263,5 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_withitem(self, node: ast.withitem) -> ast.withitem:
         self.generic_visit(node)
-        node.context_expr = hook(node.context_expr, "used", node.context_expr)
+        node.context_expr = hook(node.context_expr, "managed", node.context_expr)
         return node

@@ -81,6 +81,7 @@ def assume(failed: Node, site: Site = None) -> None:
     """Adds a check that the scalar `failed` is false. With no `site`, that is known of the call at hand."""
     failure = Assumption(Diverged, "the function goes another way here than when it was traced", user_line())
     failure.site = site
+    current().trace.is_hopeful |= site is not None
     current().checks.append(build.check(failed, build.constant(0, build.INDEX), failure))
 
 

@@ -42,8 +42,10 @@ class Trace:
         self.known: dict[Node, Any] = {}  # the values that have been computed from that
         self.rolled: list[Any] = []  # the sites of the Python loops and branches that are in the graph
         self.constructs: list[Any] = []  # those that are being traced, outermost first
+        self.is_hopeful = False  # whether it has gone past a check that the call at hand may fail
         self.abandoned: Any = None  # the site that it is to be made again without
         self.unbound: dict[str, Any] = {}  # the variables that one of them could give no value, and its site
+        self.widened: dict[Node, Any] = {}  # the floats of theirs that may be Python ints, each with its site
         self.growing: dict[int, Any] = {}  # the lists that those loops append to
         self.shadows: dict[int, Any] = {}  # the plain arrays that hold traced values, by the id of their memory
         self.births: dict[int, Any] = {}  # and those that it has made, each with its scope

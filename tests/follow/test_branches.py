@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from follow import raising
 from follow.checks import POINTS, assert_as_in_python, collector, name_of
+from isolation import simulated
 
 import jitgrad as jg
 
@@ -93,6 +94,16 @@ def a_closure_that_assigns(x):
 
 
 @merged
+def a_global_that_is_set_in_an_expression(x):
+    global SCALE
+    SCALE = 1.0
+    if x[0] > 0:
+        x = x + (SCALE := 2.0)
+    y, SCALE = SCALE * x[0], 1.0
+    return y
+
+
+@merged
 def a_variable_of_one_side(x):
     y = x[0]
     if y > 0:
@@ -167,11 +178,41 @@ def an_int_merged_with_a_narrow_one(x):
 
 
 @specialised
+def a_set_and_an_unbound_method(x):
+    members, items = set(), [1.0]
+    members.add(1) if x[0] > 0 else members.add(2)
+    if x[1] > 0:
+        list.append(items, 3.0)
+    return x[0] * (1 in members) * items[-1]
+
+
+@specialised
+def an_int_or_a_float(x):
+    y = 0 if x[0] > 0 else x[1]
+    return x[2] if isinstance(y + 1, int) else y
+
+
+@specialised
+def a_bool_or_a_number(x):
+    y = True if x[0] > 0 else 2
+    return x[0] * (y is True)
+
+
+@specialised
 def a_caught_exception(x):
     try:
         return raising.literal(x)
     except ValueError:
         return x[1] ** 2
+
+
+@specialised
+def a_handler_for_an_exception_that_comes_before_another(x):
+    try:
+        raising.literal(-(x**2))
+        return x.absent
+    except ValueError:
+        return x[0] ** 2
 
 
 @specialised
@@ -264,6 +305,10 @@ def test_a_call_that_goes_another_way_assigns_variables_once(backend):
     compiled = jg.jit(step, backend=backend)
     assert [compiled(x) for x in POINTS] == pytest.approx(list(map(sides_of_different_shapes, POINTS)))
     assert calls.numpy() == len(POINTS)
+
+
+def test_the_cuda_backend_finds_another_way_before_it_assigns():
+    simulated(test_a_call_that_goes_another_way_assigns_variables_once, "cuda")
 
 
 def test_a_side_assigns_a_variable_only_when_it_is_taken():

@@ -10,6 +10,7 @@ import numpy as np
 
 from jitgrad.errors import in_library
 from jitgrad.follow.calls import callee, follows, holds_traced, used
+from jitgrad.follow.snapshots import require_one_type
 from jitgrad.interop.standin import StandIn
 from jitgrad.trace.array import Array, stands_for
 from jitgrad.trace.operand import Operand
@@ -40,12 +41,15 @@ def _is_ours(kinds: Any) -> bool:
 def _is_instance(original: Any, x: Any, kinds: Any, /) -> bool:
     if not isinstance(x, Array) or (_is_ours(kinds) and isinstance(x, kinds)):
         return isinstance(x, kinds)
+    if isinstance(0, kinds) != isinstance(example(x), kinds):
+        require_one_type(x)
     return issubclass(x._kind, kinds) if isinstance(x, StandIn) else isinstance(example(x), kinds)
 
 
 @follows(type)
 def _type(original: Any, *args: Any, **kwargs: Any) -> Any:
     if len(args) == 1 and not kwargs:
+        require_one_type(args[0])
         return type_of(args[0])
     if len(args) != 3:
         return NotImplemented

@@ -56,6 +56,8 @@ _DEEPEST = 3
 
 
 class _Author(random.Random):
+    terms = _TERMS
+
     def __init__(self, seed):
         super().__init__(seed)
         self.tame = is_tame(seed)
@@ -66,11 +68,6 @@ class _Author(random.Random):
         # Each program leaves out many kinds of statement, so that the others meet more often.
         kinds = [*_SIMPLE, *([] if self.tame else _WILD * 2)]
         self.simple = [_Author.assign, *self.sample(kinds, self.randint(2, 7))]
-        if seed % 3 == 1:  # sharing shows only where arrays are written
-            self.simple = [
-                *[_Author.alias, _Author.write] * 2,
-                self.choice([_Author.keep, _Author.replace, _Author.rebind]),
-            ]
         self.compound = [_Author.branch, _Author.counted, *self.sample(_COMPOUND, 2)]
 
     def pick(self, *forms):
@@ -239,7 +236,14 @@ class _Author(random.Random):
 
     def unbound(self):
         self.say(
-            *("t = {number}", "t = {number}", "t = {number}\n{f} = t", "{f} = t", "t = None", "t = {vector}"),
+            *(
+                "t = {number}",
+                "t = {number}",
+                "t = {number}\n{f} = t",
+                "{f} = np.size(t) * 0.1",
+                "t = None",
+                "t = {vector}",
+            ),
             *("{f} = {k} if t is None else np.sum(t) * 0.2", "t = {number}\ndel t"),
         )
 
@@ -329,7 +333,7 @@ class _Author(random.Random):
         self.choice(self.compound)(self)
         self.statements(2)
         self.say("total = 0.01 * p", pinned=True)
-        for term in self.sample(_TERMS, self.choice((3, 8, len(_TERMS)))):
+        for term in self.sample(self.terms, self.randint(1, len(self.terms))):
             self.say(f"total = total + {term}")
         self.say("return total", pinned=True)
         return self.lines
@@ -343,12 +347,72 @@ _WILD = [_Author.alias, _Author.alias, _Author.keep, _Author.replace, _Author.re
 _COMPOUND = [_Author.branch, _Author.counted, _Author.over_items, _Author.repeated, _Author.attempt]
 
 
+class _Narrow(_Author):
+    """Writes only its own `forms` of statement, on few variables, so that they meet in every order."""
+
+    forms = ()
+
+    def __init__(self, seed):
+        super().__init__(seed)
+        self.own = self.sample(self.forms, self.randint(3, 7))
+        self.simple = [lambda self: self.say(*self.own)]
+        self.compound = [*[_Author.branch, _Author.counted] * 2, self.choice(_COMPOUND)]
+
+    def _atom(self):
+        return self.pick("a", "p", "{k}", *self.numbers, *(f"R[{x} % 12]" for x in self.positions))
+
+    def _number(self):
+        return self.pick("{atom}", "np.sin({atom} + a)")
+
+    def _test(self):
+        plain = [f"{x} {test}" for x in self.positions for test in ("== 2", "> 1", "% 2")]
+        return self.pick("x[{at}] > {k}", "x[{at}] > -0.7139", *plain)
+
+    def _arr(self):
+        return self._name()
+
+    def _vector(self):
+        return self.pick("np.sin({name}) + x", "np.ones(4)")
+
+
+class _Arrays(_Narrow):
+    terms = ("a", "u @ W", "v @ W[::-1]", "w @ R[:4]", "(M @ W) @ R[:3]", "np.stack(ys).sum(0) @ W", "o.arr @ R[4:8]")
+    forms = (
+        *("{name} = {name}", "u, v = v, u", "{name} = {name}[::-1]", "{name} = M[{at} % 3]", "{name} = {vector}"),
+        *("{name} = {name} if {test} else {vector}", "o.arr = {name}", "{name} = o.arr", "ys.append({name})"),
+        *("{name}[{at}] = {number}", "{name} += 0.1 * x", "{name}[:] = {vector}", "M[{at} % 3] += 0.2 * {name}"),
+        *("{name} = ys[-1]", "ys[-1][{at}] += p", "ys.append({vector})", "a = np.sin(a + {name} @ W)"),
+        *("{name}[{at}] += p", "a = np.sin(a + {name}[1])", "u, v, w = v, w, u"),
+    )
+
+
+class _Objects(_Narrow):
+    terms = ("a", "fixed[1]", "0.3 * other[1]", "0.1 * sum(xs)", "xs[-1]", "0.01 * len(xs)", "o.z", "0.7 * box.z")
+    forms = (
+        *("fixed = [p, {number}, a]", "other = fixed", "fixed = other", "fixed, other = other, fixed", "box = o"),
+        *("other[1] = {number}", "fixed[1] += p", "a = np.sin(a + fixed[1])", "a = np.sin(a + other[1] + box.z)"),
+        *("fixed = other if {test} else [a, p, a]", "o = Box({number}, W)", "o, box = box, o", "o.z += p"),
+        *("fixed[{at} % 3] = {number}", "a = np.sin(a + fixed[{at} % 3])", "a = np.sin(a + sum(fixed))"),
+        *("xs.append({number})", "xs.append(0.5 * xs[-2] + p)", "xs[-1] += p", "a = np.sin(a + xs[-1] + len(xs))"),
+        *("other = xs", "xs = xs[-2:]", "a = xs[1]", "xs.append(fixed[1])", "xs.append(a)\nxs.pop(0)"),
+    )
+
+
+class _Variables(_Narrow):
+    terms = ("a", "0.07 * n", "0.3 * ok", "b")
+    forms = (
+        *("t = {number}", "t = 2", "a = np.sin(a + np.sum(t))", "t = x * p", "t = 1\ndel t", "n += 1", "n = t = 3"),
+        *("t = {number}\nb = t", "ok = not ok", "a, b = b, {number}", "b += 0.1 * n", "a = x[n]", "n = 5 // (n - 2)"),
+        *('assert x[{at}] > -0.8139, "low"', 'if {test}:\n\traise KeyError(f"{{n}}")', "b = 0", "a = np.sin(a + b)"),
+    )
+
+
 def is_tame(seed):
-    return seed % 3 == 0
+    return seed % 5 == 0
 
 
 def random_lines(seed):
-    return _Author(seed).program()
+    return (_Author, _Author, _Arrays, _Objects, _Variables)[seed % 5](seed).program()
 
 
 def function(lines):
