@@ -18,7 +18,7 @@ from jitgrad.errors import Line, TraceError, error, in_library, user_line
 from jitgrad.graph import build
 from jitgrad.graph.evaluate import Plan, needed
 from jitgrad.graph.node import Failure, Node, ancestors
-from jitgrad.trace.scope import Scope, current
+from jitgrad.trace.scope import Scope, Trace, current
 
 Site = Hashable  # a loop, a branch or a check in the user's code
 EVERYWHERE = "everywhere"  # stands for every site
@@ -116,12 +116,32 @@ def value_of(node: Node, may_vary: bool) -> np.ndarray | None:
             raise Retrace(scope.site)
         if scope or not may_vary:
             return None
+    if any(x.primitive.control for x in needed([node], trace.known)[0]):
+        _require_checks_pass(trace)
+    return np.asarray(_evaluated(node, trace))
+
+
+def _require_checks_pass(trace: Trace) -> None:
+    """A loop may never end for the values that an earlier check keeps from it."""
+    scope = current()
+    while scope.parent:
+        scope = scope.parent
+    for check in scope.checks:
+        try:
+            _evaluated(check, trace)
+        except Exception as failure:
+            site = getattr(failure, "site", EVERYWHERE)
+            if site is not None and not is_plain(site):
+                raise Retrace(site) from None
+
+
+def _evaluated(node: Node, trace: Trace) -> Any:
     for x in needed([node], trace.known)[0]:
         if x.op in ("argument", "variable"):
             trace.known[x] = trace.guess.argument(x) if x.op == "argument" else x.attributes["variable"]._storage.read()
     plan = Plan([node, *needed([node], trace.known)[0]], trace.known)
     trace.known.update(zip(plan.outputs, plan.run(*map(trace.known.__getitem__, plan.inputs))))
-    return np.asarray(trace.known[node])
+    return trace.known[node]
 
 
 def pinned(node: Node, may_vary: bool) -> np.ndarray | None:
@@ -163,7 +183,7 @@ def checked_by_python(failed: Node, value: Node, failure: Failure) -> bool:
     trace = current().trace
     if not can_retrace():
         return False
-    if failure.kind is OverflowError and trace.rolled:
+    if failure.kind is OverflowError and trace.rolled and not is_plain(EVERYWHERE):
         assume(failed, EVERYWHERE)
     elif not may_be_caught():
         return False

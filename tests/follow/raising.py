@@ -50,6 +50,14 @@ def in_a_long_loop(x):
     return y
 
 
+def before_a_loop_that_would_not_end(x):
+    y = x[0]
+    assert y > 0
+    while y < 10:
+        y = y * 2
+    return (x[:2] if y > 15 else x).sum()
+
+
 def from_a_helper(x):
     return 2 * literal(x) if x[1] > 0 else x[1]
 
