@@ -166,15 +166,14 @@ def cond(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., An
             both = f"{describe(x.shape, x.dtype)} and {describe(y.shape, y.dtype)}"
             raise error(TypeError, f"the branches of cond return {both} as result{subscripts(path)}")
     results = zip(bodies.branched(chosen, first, second), these, those)
-    return shape.unflatten([Array(x, weak=is_weak(a) and is_weak(b) and x.dtype.kind == "f") for x, a, b in results])
+    return shape.unflatten([_copy(x, is_weak(a) and is_weak(b) and x.dtype.kind == "f") for x, a, b in results])
 
 
 @scoped
 def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any, max_steps: int | None = None) -> Any:
     """Runs `carry = body(carry)` while `test(carry)` is true, and returns the last carry, which may be a nest.
 
-    Reverse-mode gradients need `max_steps`, to make room for each step's carry. A loop that would run for longer
-    raises RuntimeError.
+    With `max_steps`, a loop that would run for longer raises RuntimeError.
     """
     carry = _Carry("while_loop", init)
 

@@ -1,5 +1,6 @@
 """`vjp` and `jvp`, and the matrices of derivatives, which are those products mapped over a basis."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -152,12 +153,10 @@ def _blocks(call: _Linearised, mode: str) -> list[list[Node]]:
 
 
 def _cheaper_blocks(call: _Linearised) -> list[list[Node]]:
-    tall = sum(x.size for x in call.inputs) < sum(y.size for y in call.outputs)
-    first, second = ("forward", "reverse") if tall else ("reverse", "forward")
-    try:
-        return _blocks(call, first)
-    except WrongMode:
-        return _blocks(call, second)
+    if sum(x.size for x in call.inputs) < sum(y.size for y in call.outputs):
+        with contextlib.suppress(WrongMode):
+            return _blocks(call, "forward")
+    return _blocks(call, "reverse")
 
 
 @transform

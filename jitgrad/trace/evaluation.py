@@ -13,6 +13,7 @@ from jitgrad.graph.node import Node
 # about a nanosecond. Counting work, and not time, makes every run of a script compile at the same call.
 HOT, HOT_A_NODE = 1e8, 1e6
 _ARRAY_STEP, _SCALAR_STEP = 3000, 200  # the cost of a step of a plan, besides its arithmetic
+LONG_LOOPS = 2e9  # loops with more work than this take longer than compiling them, even the first time
 FEWEST_COMPILED = 8  # small nodes; fewer take no longer than a native call does
 
 
@@ -36,6 +37,8 @@ class Evaluation:
             plan.outputs += [x for x in plan.steps if x.inputs and not x.primitive.view and computed(x) is x]
         self._native: Runner | None = None
         self._runs = self._hot = 0
+        if sum([x.primitive.cost(x) for x in plan.steps if x.primitive.control]) > LONG_LOOPS:
+            self._native, self._hot = Evaluation.compiler(plan.inputs, plan.outputs), -1
 
     def _promote(self) -> None:
         plan = self._plan

@@ -64,8 +64,11 @@ def _cut(known: Nodes, buffers: Collection[Node], read: Iterable[Node]) -> list[
     chosen = set[Node]().union(*(cuts.get(x, ()) for x in read))
     kept, missing = [], set[Node]()  # what follows from the others need not be kept
     for x in known:
-        if x in buffers or not missing.isdisjoint(x.inputs):
-            kept.append(x) if x in chosen else missing.add(x)
+        lacking = x in buffers or not missing.isdisjoint(x.inputs)
+        if lacking and x in chosen:
+            kept.append(x)
+        elif lacking:
+            missing.add(x)
     return kept
 
 

@@ -107,7 +107,8 @@ class _Backward:
         return self._scan() if self.node.op == "scan" else self._while()
 
     def _step(self, number: Node | None, found: dict[Node, Node]) -> list[Node]:
-        for x, (first, stride) in self.counters.items() if number else ():
+        for x, (first, stride) in self.counters.items():
+            assert number
             found[x] = build.elementwise("add", first, build.elementwise("multiply", number, stride))
         return self.replay.copy(self.loop.trace, found)
 

@@ -4,6 +4,7 @@ import itertools
 import math
 import operator
 import textwrap
+from collections import defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -49,6 +50,7 @@ class RegionSource:
         self._outside = {x.buffer for i, y in enumerate(program.instructions) if i not in span for x in y.accesses}
         self._written = {buffer for x in self._instructions for buffer in x.written}
         self._addressed = set(self._in_memory())
+        self._forwarded = self._recurrent()
         self._uses: dict[Buffer | None, list[int]] = {}
         for i, instruction in enumerate(self._instructions):
             for access in instruction.accesses:
@@ -82,6 +84,23 @@ class RegionSource:
                 )
             elif isinstance(x, Jump):
                 yield from (cursor.start.buffer for cursor in x.cursors)
+
+    def _recurrent(self) -> set[Buffer | None]:
+        """The arrays of which a step is apt to read the element last written, and that nothing writes unseen.
+
+        The test for that is a branch, which positions that come from data would often mispredict.
+        """
+        found: dict[str, set[Buffer | None]] = defaultdict(set)
+        for x in self._instructions:
+            if isinstance(x, Fused) and x.size == 1:
+                for step in (step for step in x.steps if step.is_access):
+                    found[step.op].add(x.operands[step.operand].buffer)
+                    if step.op == "gather" and step.dtype.startswith(("int", "uint")):
+                        return set()
+            else:
+                found["unseen"].update(x.written, [y.start.buffer for y in x.cursors] if isinstance(x, Jump) else ())
+        written = found["put"] | found["scatter"]
+        return (written & (found["gather"] | found["scatter"])) - found["unseen"] - found["store"] - self._cursors
 
     def _declared(self, key: Hashable, letter: str, source: str, *words: int | Called | HeapOf) -> str:
         if key not in self._names:
@@ -162,6 +181,10 @@ class RegionSource:
         if op in ("load", "store"):
             return self._store(access, position, *args) if args else self._load(access, position)
         place = f"({self._memory(access.memory, access.offset)} + {position} + {args[-1]})"
+        if access.buffer in self._forwarded:
+            place = (
+                f"{self._declared(('last', access.buffer), 'w', f'last_write({access.memory.dtype.name!r})')}.at{place}"
+            )
         value = f"{place}.load() + {args[0]}" if op == "scatter" else args[0]
         return f"{place}.load()" if op == "gather" else f"{place}.store({value})"
 

@@ -48,7 +48,7 @@ class Control:
     def __init__(self, lower: Lowering, node: Node, inputs: Sequence[Access], outputs: Outputs) -> None:
         self._lower, self._node, self._inputs, self._outputs = lower, node, list(inputs), outputs
         self._arguments = [Node("argument", (), x.shape, x.dtype) for x in node.inputs]
-        self._in_place = {x.buffer: i for i, x in enumerate(inputs) if x.buffer in outputs.values()}
+        self._in_place = {x.memory: i for i, x in enumerate(inputs) if x.buffer in outputs.values()}
 
     def instructions(self) -> list[Instruction]:
         write: Callable[..., list[Instruction]] = getattr(self, f"_{self._node.op}")

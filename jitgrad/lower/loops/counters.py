@@ -1,6 +1,7 @@
 """What a scan reads at an index that counts its steps becomes a slice, and what it tests of one becomes a constant."""
 
 import operator
+from collections.abc import Callable
 from typing import NamedTuple
 
 from jitgrad.graph import build
@@ -9,7 +10,12 @@ from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.sizes import Span
 from jitgrad.lower.loops.scans import Scan
 
-_ARITHMETIC = {"add": operator.add, "subtract": operator.sub, "multiply": operator.mul, "negative": operator.neg}
+_ARITHMETIC: dict[str, Callable[..., int]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "negative": operator.neg,
+}
 _ORDERINGS = {"less": operator.lt, "less_equal": operator.le, "greater": operator.gt, "greater_equal": operator.ge}
 
 
@@ -37,7 +43,7 @@ def _progressions(nodes: list[Node], found: dict[Node, _Ends]) -> dict[Node, _En
 
 
 def _counters(scan: Scan) -> dict[Node, _Ends]:
-    found = {}
+    found: dict[Node, _Ends] = {}
     for x, y in scan.following.items():
         first, (stride, sign) = scan.first[x], stride_of(x, y) or (y, 0)
         if sign and x.dtype == build.INDEX and first.op == stride.op == "constant":

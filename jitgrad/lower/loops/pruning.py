@@ -23,14 +23,15 @@ class _Pruner:
 
     def _live(self, roots: Nodes) -> tuple[list[Node], dict[Node, _Needs]]:
         """The nodes that the roots need, and what is needed of each control node."""
-        live, used, needs = set(roots), defaultdict(set), {}
+        live, used, needs = set(roots), defaultdict[Node, set[int]](set), {}
         for x in reversed(nodes := ancestors(roots)):
             if x in live and x.primitive.control:
                 needs[x], first = self._needs(x, used[x]), offset_of(x)
                 live.update(x.inputs[:first], [x.inputs[first + i] for i in needs[x].parameters])
             elif x in live:
                 live.update(x.inputs)
-                used[x.inputs[0]].add(x.attributes["index"]) if x.op == "item" else None
+                if x.op == "item":
+                    used[x.inputs[0]].add(x.attributes["index"])
         return [x for x in nodes if x in live], needs
 
     def _parameters(self, body: Body, results: Iterable[int]) -> set[int]:

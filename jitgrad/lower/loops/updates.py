@@ -136,7 +136,7 @@ class _Stages:
         for *run, change in runs:
             checks, values = [x for x in graph.checks if x in run], [y for x in run for y in stored[x]]
             operands = self._copied_operands(change)
-            filled = {wanted.pop(x, None) or temporary(x): x for x in [*values, *operands.values()]}
+            filled = {wanted.pop(x, temporary(x)): x for x in [*values, *operands.values()]}
             found = copied([*filled.values(), *checks], dict(held))
             if filled or checks:
                 yield Block({buffer: found[x] for buffer, x in filled.items()}, {}, [found[x] for x in checks])

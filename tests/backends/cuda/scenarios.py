@@ -116,6 +116,16 @@ def loops_and_branches_match_numpy():
     assert_same(jg.jit(function, "cuda")(*args), jg.jit(function, "numpy")(*args))
 
 
+def the_gradient_of_a_while_loop_that_writes_by_index_matches_numpy():
+    def step(state):
+        i, y = state
+        y[i] = np.sqrt(y[i - 1] ** 2 + y[i] ** 2)
+        return i + 1, y
+
+    gradient = jg.grad(lambda x: jg.while_loop(lambda state: state[0] < 3, step, (1, x * x))[1][2:].sum())
+    assert_same(jg.jit(gradient, "cuda")(normal(16)), jg.jit(gradient, "numpy")(normal(16)))
+
+
 def results_read_like_arrays_and_go_back_in():
     double = jg.jit(lambda x, scale: (x * scale, x.sum()), "cuda")
     first, total = double(np.arange(3.0), 2.0)
@@ -154,6 +164,7 @@ SCENARIOS = [
     products_match_numpy,
     a_convolution_matches_numpy,
     loops_and_branches_match_numpy,
+    the_gradient_of_a_while_loop_that_writes_by_index_matches_numpy,
     results_read_like_arrays_and_go_back_in,
     a_static_mask_is_sent_once,
 ]

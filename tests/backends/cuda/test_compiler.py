@@ -112,11 +112,12 @@ def assembles(kernel):
 
 
 IN_MEMORY = {"argument", "variable", "captured", "data", "number", "parameter"}
+ON_THE_HOST = {"adjoint"}  # the host keeps its stacks, which a scenario tests
 OF_LOWERING = {"empty", "join"}
 
 
 @pytest.mark.parametrize(
-    "op", sorted({name for name, x in PRIMITIVES.items() if not x.routine} - IN_MEMORY - OF_LOWERING)
+    "op", sorted({name for name, x in PRIMITIVES.items() if not x.routine} - IN_MEMORY - OF_LOWERING - ON_THE_HOST)
 )
 def test_every_primitive_has_a_lowering(op):
     node, arguments = example(op)

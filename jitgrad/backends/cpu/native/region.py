@@ -6,6 +6,8 @@ so that signals can be handled, and is entered there again. Whatever must last t
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -44,6 +46,28 @@ class Cursor:
         self._address.set(pointer.address)
         if self._slot:
             self._slot.store(pointer.address)
+
+
+class LastWrite:
+    """The element of an array that was last written. From a register it comes some cycles sooner than from memory."""
+
+    def __init__(self, dtype: str) -> None:
+        self._address, self._value = Cell(constant(0, INDEX)), Cell(constant(0, dtype))
+
+    def at(self, pointer: Pointer) -> SimpleNamespace:
+        """Something to load from and store to, as the pointer is."""
+        return SimpleNamespace(load=partial(self._load, pointer), store=partial(self._store, pointer))
+
+    def _load(self, pointer: Pointer) -> Value:
+        found = Cell(self._value.get())
+        with when(pointer.address != self._address.get()):
+            found.set(pointer.load())
+        return found.get()
+
+    def _store(self, pointer: Pointer, value: Value) -> None:
+        pointer.store(value)
+        self._address.set(pointer.address)
+        self._value.set(value)
 
 
 class Heap:
@@ -137,6 +161,9 @@ class Region(Frame):
 
     def cursor(self, dtype: str, shared: bool) -> Cursor:
         return Cursor(self.saved(INDEX, 1)[0], dtype, self._slots + self.word() if shared else None)
+
+    def last_write(self, dtype: str) -> LastWrite:
+        return LastWrite(dtype)
 
     def heap(self) -> Heap:
         return Heap(self, self.word())
