@@ -33,7 +33,9 @@ TUNINGS = {
 }
 _LOWERED_LIMITS = {
     "lower.arrange": {"_WORTH_COPYING": 1},
-    "lower.loops.updates": {"_SMALLEST": 1},
+    "lower.loops.updates": {"_SMALLEST_PLACED": 1, "SMALLEST": 1},
+    "graph.buffers": {"SMALLEST": 1},
+    "autodiff.loops.replay": {"SMALLEST": 1},
     "backends.cpu.tasks": {"CYCLES_PER_THREAD": 0.01, "CYCLES_PER_MOVED_BYTE": 0},
     "backends.cpu.loops": {"CYCLES_PER_THREAD": 0.01, "_FEWEST_CYCLES": 1, "_FEWEST_ROWS": 1},
 }
