@@ -138,6 +138,8 @@ def special(x: Any, name: str, followed_only: bool = True) -> Callable[..., Any]
     method = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
     if method is None or (followed_only and not isinstance(method, types.FunctionType)):
         return None
+    if x is None:  # which `__get__` takes for no instance
+        return callee(getattr(x, name))
     return callee(method.__get__(x, kind) if hasattr(method, "__get__") else method)
 
 

@@ -756,7 +756,14 @@ def operator_protocols(log):
         *(lambda: Plain() * [0], lambda: np.ones(2) * right, lambda: ("%s" % right)[0], lambda: pow(left, 2, 3)),
         *(lambda: in_place(left, right), lambda: in_place([1], left), lambda: left - 1),
         *(lambda: Items([1]) + [2], lambda: 2 * Items([1]), lambda: in_place(Items(), "a"), lambda: Items() + 1),
-        *(lambda: left in [left], lambda: 1 in left, lambda: np.float64(1) + right, lambda: Plain() == Plain()),
+        *(
+            lambda: left in [left],
+            lambda: 1 in left,
+            lambda: np.float64(1) + right,
+            lambda: Plain() == Plain(),
+            lambda: Plain() != None,
+            lambda: None == left,
+        ),
     )
 
 

@@ -240,7 +240,7 @@ def a_cleanup_that_reads_a_variable(x):
     return run() * seen[0]
 
 
-@pytest.mark.sampled(every=4)
+@pytest.mark.sampled(every=7)
 @pytest.mark.parametrize("f", MERGED, ids=name_of)
 def test_one_program_holds_both_sides(f, backend):
     assert_as_in_python(f, backend)

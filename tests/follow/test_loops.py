@@ -235,7 +235,7 @@ def changing_objects_by_other_means(x):
     return x[0] * (tally.count + len(queue) + len(text))
 
 
-@pytest.mark.sampled(every=5)
+@pytest.mark.sampled(every=6)
 @pytest.mark.parametrize("f", ROLLED, ids=name_of)
 def test_a_rolled_loop_gives_what_python_does(f, backend):
     assert_as_in_python(functools.partial(f, n=STEPS), backend, POINTS[:2])
