@@ -182,7 +182,7 @@ class ControlRewriter(Rewriter):
     def visit_Compare(self, node: ast.Compare, is_test: bool = False) -> ast.expr:
         if len(node.ops) == 1 or not (self._may_bind and _is_simple(*node.comparators[1:])):
             return super().visit_Compare(node)
-        left, links = self.visit(node.left), []
+        left, links = self.visit(node.left), list[Any]()
         for op, right in zip(node.ops, node.comparators):
             name = self._temporary()
             links.append(self.compared(node, op, left, at(right, _bind(name, self.visit(right)))))
@@ -280,7 +280,7 @@ class ControlRewriter(Rewriter):
             return super().visit_ListComp(node)
         assert isinstance(node, ast.ListComp | ast.GeneratorExp)
         name, (first, *others), outer = self._temporary(), node.generators, self.locals
-        name_of_sum = self.visit(copy.copy(consumer)) if getattr(consumer, "id", None) == "sum" else None
+        name_of_sum = self.visit(copy.copy(consumer)) if consumer and getattr(consumer, "id", None) == "sum" else None
         collector = hook(node, "Collector", self._site(node), self._sequence(first.iter), name_of_sum)
         kept = self._temporary()  # a generator may outlive the variable, so it has its own
         first.iter, self.locals = at(node, _load(kept)), outer | stored_names(*(x.target for x in node.generators))
@@ -288,14 +288,15 @@ class ControlRewriter(Rewriter):
         for x in others:
             x.iter = method(x.iter, _load(kept), "inner", self._site(x.iter), self._sequence(x.iter))
         self._may_bind = True
-        last, item = node.generators[-1], method(node.elt, _load(kept), "append", self.visit(node.elt))
+        last = node.generators[-1]
+        item: ast.expr = method(node.elt, _load(kept), "append", self.visit(node.elt))
         for test in reversed(last.ifs):
             item = self._chosen(test, self._temporary(), self._test(test), item, ast.Constant(None))
         for x in node.generators:
             x.target, x.ifs = self.visit(x.target), [] if x is last else list(map(self._test, x.ifs))
         node.elt, self.locals = item, outer
-        head = ast.Name(kept, ast.Store()), ast.Tuple([_load(name)], ast.Load())
-        node.generators.insert(0, ast.comprehension(*(at(node, x) for x in head), [], 0))  # type: ignore[call-overload]
+        target, once = ast.Name(kept, ast.Store()), ast.Tuple([_load(name)], ast.Load())
+        node.generators.insert(0, ast.comprehension(at(node, target), at(node, once), [], 0))
         return hook(node, "collected", at(node, _bind(name, collector)), node)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:

@@ -199,7 +199,7 @@ class Rolled(Construct):
         else:
             code = next((x for key, x in self._carries.items() if self._names.get(key) == CODE and x.types), None)
             following, start = build.elementwise("add", position, _index(1)), _index(self._first)
-            test = bodies.traced(lambda: [self._goes_on(code and code.parameters[0], position)])
+            test = bodies.traced(lambda: [self._goes_on(code.parameters[0] if code else None, position)])
             step = bodies.Traced(self.scope, [*results[: len(first)], following])
             if not self._growths:
                 return bodies.repeated(test, step, [*parameters, position], [*first, start]), 0
@@ -208,10 +208,10 @@ class Rolled(Construct):
             if (last := value_of(aside.results[-1], may_vary=True)) is None or last == self._first:
                 self._fail("appends to a list, whose length would depend on them: write into an array")
             count, site = int(last) - self._first, (self.site, "steps")
-            assume(build.elementwise("invert", self._goes_on(code and code.first()[0], start)), site)
+            assume(build.elementwise("invert", self._goes_on(code.first()[0] if code else None, start)), site)
             with setting(active, scope=self.scope):
                 is_before_last = build.elementwise("less", following, _index(int(last)))
-                going = self._goes_on(code and code.following()[0], following)
+                going = self._goes_on(code.following()[0] if code else None, following)
                 assume(build.elementwise("not_equal", going, is_before_last), site)
         stacked = sum(x.size * x.dtype.itemsize for x in results[len(first) :])
         if any(x.is_conditional for x in self._growths.values()) and stacked * count > _MOST_UNUSED_BYTES:

@@ -3,13 +3,16 @@
 import runpy
 import sys
 import textwrap
+import warnings
 
 import numpy as np
 import pytest
-from follow.syntax_cases import CASES, Log
 
 import jitgrad as jg
 from jitgrad.follow.twins import twin
+
+with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # of a `continue` in a `finally`
+    from follow.syntax_cases import CASES, Log
 
 # The version that each needs, and its source.
 NEWER = {
