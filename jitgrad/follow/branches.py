@@ -126,7 +126,11 @@ class Fork(Construct):
     def _snapshots(self, side: _Side, places: dict[Hashable, Place]) -> dict[Hashable, Snapshot]:
         for place, value in side.changes.values():
             place.set(value)
-        with reopened([side.scope, *([] if side is self._sides[0] else self._spoiled_by_first)]):
+        if side is self._sides[1]:
+            spoiled_by_other = self._spoiled_by_first
+        else:  # an array that both have spoiled has the second side's scope
+            spoiled_by_other = [] if self._spoiled_by_first else self.spoiled
+        with reopened([side.scope, *spoiled_by_other]):
             found = {key: Snapshot(place.get(), side.scope, place) for key, place in places.items()}
         undo(side.scope)
         return found

@@ -133,6 +133,18 @@ def writes_to_it_on_both_sides(x):
     return y @ x
 
 
+@merged
+def a_write_to_it_on_the_second_side_only(x):
+    y = x * 2
+    if x[0] > 0:
+        x = x + 1
+    else:
+        if x[1] > 0:
+            y = np.sin(x)
+        y[0] = 0
+    return y @ x
+
+
 @specialised
 def sides_of_different_shapes(x):
     y = x[:2] if x[0] > 0 else x

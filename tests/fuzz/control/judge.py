@@ -61,7 +61,7 @@ def _try_points(what, f, transformed, points, expected):
             _require_gradient(what, f, point, found[1])
 
 
-def _try_batch(f, backend, points, expected, may_refuse):
+def _try_batch(f, transform, points, expected, may_refuse):
     """Nothing under `vmap` can fall back, as it has no one value to go by."""
     points, expected = zip(*[(x, y) for x, y in zip(points, expected) if not isinstance(y, Exception)])
     x, p = map(np.array, zip(*points))
@@ -70,7 +70,7 @@ def _try_batch(f, backend, points, expected, may_refuse):
         values = jg.vmap(lambda x, p: f(x, p) + 0 * p)(x, p)
         return values.sum(), values
 
-    found = _outcome(jg.jit(jg.value_and_grad(total, (0, 1), has_aux=True), backend=backend), x, p)
+    found = _outcome(transform(jg.value_and_grad(total, (0, 1), has_aux=True)), x, p)
     if may_refuse and isinstance(found, Exception):
         return
     _require_same("vmap", found if isinstance(found, Exception) else found[0][1], expected)
@@ -112,7 +112,8 @@ def judge(lines, seed, backend, folder):
         _try_points("jit of grad", f, jg.jit(both, backend=backend), points, expected)
         _try_points("eager grad", f, both, points[:1], expected)
         if returns and (is_tame(seed) or seed % 2):
-            _try_batch(f, backend, points, expected, may_refuse=not is_tame(seed))
+            transform = jg.jit(backend=backend) if seed % 4 < 2 else lambda f: f
+            _try_batch(f, transform, points, expected, may_refuse=not is_tame(seed))
     return found + collections.Counter(programs=1, returned=returns)
 
 
