@@ -65,3 +65,9 @@ def empty_cache(tmp_path, monkeypatch):
     """The folder of a kernel cache that only this test and its child processes use."""
     monkeypatch.setenv("JITGRAD_CACHE_DIR", str(tmp_path))
     return cache.folder()
+
+
+@pytest.fixture
+def unrolled(monkeypatch):
+    """Python's loops are traced step by step, as those that cannot be rolled are."""
+    monkeypatch.setattr("jitgrad.follow.loops.FEWEST_STEPS", 10**9)

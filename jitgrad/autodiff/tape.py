@@ -74,7 +74,8 @@ class _Resumed:
 
     def _suspend(self) -> None:
         trace, known = self._trace, self._known
-        alive = [(reference, x) for reference in trace.arrays if (x := reference()) is not None]
+        scope = self._scope  # an array of a body that has ended may only be waiting for the garbage collector
+        alive = [(reference, x) for reference in trace.arrays if (x := reference()) is not None and x.scope is scope]
         trace.arrays.clear()
         if not self._rewind:
             trace.suspended = [(reference, x.node, x.aliases, x.shared) for reference, x in alive]

@@ -34,6 +34,7 @@ def elements_visited(function, length):
 
 @pytest.mark.parametrize("loop", [recurrence, accumulation, filling])
 @pytest.mark.parametrize("wrap", [lambda f: f, lambda f: jg.grad(lambda x: (f(x) ** 2).sum())], ids=["value", "grad"])
+@pytest.mark.usefixtures("unrolled")
 def test_a_loop_of_item_assignments_costs_its_length(loop, wrap):
     function = wrap(loop)
     assert_same(jg.jit(function, "numpy")(normal(12)), function(normal(12)), 1e-12)

@@ -56,6 +56,7 @@ def test_a_weight_gradient_and_its_update_are_one_instruction(optimizer, arrays)
         assert [buffer.kind for buffer in writer.written] == ["variable"] * arrays
 
 
+@pytest.mark.usefixtures("unrolled")
 def test_a_long_expression_is_cut_into_kernels_of_bounded_size():
     def chain(x):
         for _ in range(500):

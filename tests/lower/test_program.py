@@ -94,6 +94,7 @@ def test_a_loop_far_deeper_than_the_recursion_limit_compiles(backend):
     np.testing.assert_allclose(np.asarray(gradient), np.full(3, 0.999**3000))
 
 
+@pytest.mark.usefixtures("unrolled")
 def test_the_gradient_of_many_single_reads_touches_each_element_a_few_times():
     x = np.arange(1501.0)
     compiled = jg.jit(jg.grad(reads), backend="numpy")
