@@ -9,16 +9,15 @@ import numpy as np
 from jitgrad.autodiff.batch import mapped
 from jitgrad.autodiff.wrapping import transform
 from jitgrad.errors import error
-from jitgrad.follow import followed
+from jitgrad.follow import followed, refusing_draws
 from jitgrad.graph import build
 from jitgrad.graph.body import Nodes
 from jitgrad.graph.primitive import Batched, spread
 from jitgrad.interop import like
 from jitgrad.trace import stream
 from jitgrad.trace.array import Array, lift
-from jitgrad.trace.draws import refusing_draws
 from jitgrad.trace.eager import scoped
-from jitgrad.trace.inputs import flatten, is_array
+from jitgrad.trace.inputs import flatten
 from jitgrad.trace.nests import LEAF, Structure, flatten_containers
 
 
@@ -93,9 +92,8 @@ def vmap(function: Callable[..., Any], in_axes: Any = 0, out_axes: Any = 0) -> C
                 output = followed(function)(*args, **kwargs)
             return [lift(y) for y in flatten(output)[0]]
 
-        roots = [function, *(x for x in leaves if not is_array(x))]
         inputs.append(build.iota(sizes[0]))  # each example's number, for its random draws
-        results = mapped(refusing_draws(one, "for every example", roots), list(map(Batched, inputs)), sizes[0])
+        results = mapped(refusing_draws(one, "for every example"), list(map(Batched, inputs)), sizes[0])
         places = _axes(out_axes, output, "out_axes")
         return flatten(output)[1].unflatten([_placed(y, axis, sizes[0]) for y, axis in zip(results, places)])
 

@@ -8,14 +8,13 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jitgrad.errors import TraceError, error
-from jitgrad.follow import followed
+from jitgrad.follow import followed, refusing_draws
 from jitgrad.graph import build
 from jitgrad.graph.body import Nodes
 from jitgrad.graph.node import Node, describe
 from jitgrad.interop import like, require_alike
 from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, as_array, check, lift
-from jitgrad.trace.draws import refusing_draws
 from jitgrad.trace.eager import scoped
 from jitgrad.trace.inputs import flatten, is_number_list, subscripts
 from jitgrad.trace.mutation import fresh
@@ -130,7 +129,7 @@ def scan(
         ys, stacked = flatten(output[1])
         return [*carry.following(output[0]), *map(lift, ys)]
 
-    watched = refusing_draws(step, "at every step", [function])
+    watched = refusing_draws(step, "at every step")
     outputs = carry.settle(lambda first: bodies.scan(watched, first, arrays, steps, bool(reverse)))
     count = len(carry.leaves)
     return carry.nest(outputs[:count]), stacked.unflatten(map(Array, outputs[count:]))
@@ -185,7 +184,7 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
             raise error(TraceError, message)
         return result
 
-    step = refusing_draws(lambda carries: carry.following(followed(body)(carry.nest(carries))), "at every step", [body])
+    step = refusing_draws(lambda carries: carry.following(followed(body)(carry.nest(carries))), "at every step")
     if max_steps is None:
         return carry.nest(carry.settle(lambda first: bodies.while_loop(holds, step, first)))
 

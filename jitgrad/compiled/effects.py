@@ -1,141 +1,196 @@
-"""What a function did while it was traced, besides recording: a program would not do it again."""
+"""What a function changes outside itself, made again after each call that succeeds.
+
+The traced arrays among the values that it stores or prints become further results of its program.
+"""
 
 import collections
+import contextlib
 import gc
-import operator
 import types
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import TraceError, error, user_line
+from jitgrad.errors import TraceError, error
+from jitgrad.follow import output
+from jitgrad.follow.lists import Maybe
+from jitgrad.follow.outside import Outside
+from jitgrad.follow.shadows import present
+from jitgrad.follow.text import Deferred, Text
+from jitgrad.follow.twins import is_followed_class
+from jitgrad.graph.node import Node
 from jitgrad.trace.array import Array
-from jitgrad.trace.guards import VALUES, Guard, Reach
-from jitgrad.trace.inputs import contents, subscripts
-from jitgrad.trace.nests import CATEGORIES, Structure, is_record, members, take_apart
+from jitgrad.trace.assumptions import value_of
+from jitgrad.trace.guards import VALUES
+from jitgrad.trace.journal import MISSING, Contents, Place, is_unchanged
+from jitgrad.trace.rows import origin_of
+from jitgrad.trace.scope import ENDED
+from jitgrad.trace.variable import Variable
 
-_MODES = ("training", "trainable")  # jitgrad reads these on the user's behalf
-_MOST_SEARCHED = 10_000
+# Makes a value from a program's results. The dict has the objects that this call has made so far, by the ids of theirs.
+Maker = Callable[[Sequence[Any], dict[int, Any]], Any]
 
-
-def _flatten(value: Any) -> tuple[list[Any], Structure]:
-    """Opens lists of numbers too, and no record."""
-    leaves: list[Any] = []
-    return leaves, take_apart(value, leaves, is_record, False)
-
-
-def _everything_in(nest: Any) -> dict[int, Any]:
-    """The containers and leaves of a nest, by identity. The nest may hold itself."""
-    found, pending = {}, [nest]
-    for value in pending:
-        if id(value) not in found:
-            found[id(value)] = value
-            pending += members(value).values() if CATEGORIES[type(value)] else ()
-    return found
+_CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType, np.ufunc)
+_SEQUENCES = (list, set, collections.deque)
 
 
-def _as_data(value: Any) -> Any:
-    """A form that compares by value, or None unless the value is made of numbers, strings and plain arrays."""
-    try:
-        leaves, structure = _flatten(value)
-    except RecursionError:
-        return None
-    if not all(isinstance(x, (*VALUES, np.ndarray)) for x in leaves):
-        return None
-    return structure, [(x.shape, x.dtype, x.tobytes()) if isinstance(x, np.ndarray) else repr(x) for x in leaves]
+def reachable(value: Any, outside: Outside) -> list[Any]:
+    """The objects that the trace has made, among a value and all that it holds."""
+    found, pending = {}, [value]
+    for x in pending:
+        if id(x) not in found and id(x) not in outside.objects and not isinstance(x, type | types.ModuleType):
+            found[id(x)] = x
+            if not isinstance(x, Array | Variable):
+                pending += (
+                    (*(x.__closure__ or ()), x.__defaults__) if type(x) is types.FunctionType else gc.get_referents(x)
+                )
+    return list(found.values())
 
 
-def _state_of(value: Any) -> Any:
-    """`_as_data` of a value, or else of an object's attributes."""
-    if is_record(value):
-        return _as_data(contents(value))
-    return _as_data(value) or _as_data(getattr(value, "__dict__", None) or value)
+def require_no_traced(value: Any, outside: Outside, verb: str) -> None:
+    """An object that cannot be made again is handed over as it is, so a traced array in it would never get a value."""
+    for x in reachable(value, outside):
+        if isinstance(x, Array) and x.scope is not ENDED:
+            message = f"the function {verb} a {type(value).__name__} that holds a traced array"
+            raise error(
+                TraceError, f"{message}: keep arrays in a dict, list, tuple or dataclass\n  made at {x.node.line}"
+            )
 
 
-def _matters(guard: Guard, reach: Reach) -> bool:
-    """Whether a guard that no longer holds is of data that the next call could read."""
-    owner = guard.owner
-    if guard.kind == "bytes":
-        return True
-    if guard.kind == "length":
-        items = list(owner.items() if isinstance(owner, dict) else enumerate(owner))[guard.expected :]
-        if reach.is_attributes(owner):
-            items = [(name, x) for name, x in items if reach.names(str(name))]
-        return len(owner) < guard.expected or any(_as_data(x) for _, x in items)
-    if guard.kind == "attribute" and type(owner).__module__.startswith("jitgrad.") and guard.key not in _MODES:
-        return False
-    try:
-        now = (getattr if guard.kind == "attribute" else operator.getitem)(owner, guard.key)
-    except (AttributeError, LookupError, ValueError):
-        return True
-    before, after = _state_of(guard.expected), _state_of(now)
-    if before and after:
-        return before != after
-    return reach.reaches(now)  # as when two buffers change places; what is new may hold this trace's own arrays
+class _Makers:
+    """Turns values into their makers, and collects the nodes that those need."""
+
+    def __init__(self, outside: Outside) -> None:
+        self.nodes: dict[Node, int] = {}
+        self.handed: list[Any] = []  # the objects that cannot be made again, and that one call alone may be given
+        self._outside, self._known = outside, dict[int, tuple[Any, Maker | None]]()
+
+    def of(self, value: Any) -> Maker:
+        if type(value) is Text:
+            value = value.call
+        value = present(value)
+        if isinstance(value, VALUES) or value is MISSING or (self._outside.has(value) and not isinstance(value, Array)):
+            return lambda results, made: value
+        if id(value) not in self._known:
+            self._known[id(value)] = value, None
+            self._known[id(value)] = value, self._new(value)
+        return self._known[id(value)][1] or self._as_it_is(value)  # it holds itself
+
+    def _as_it_is(self, value: Any) -> Maker:
+        require_no_traced(value, self._outside, "stores")
+        if not isinstance(value, _CODE) and type(value).__hash__ in (None, object.__hash__):
+            self.handed.append(value)
+        return lambda results, made: value
+
+    def _array(self, x: Array) -> Maker:
+        node, index = origin_of(x._read())
+        is_taken, number = node in self.nodes, self.nodes.setdefault(node, len(self.nodes))
+        if index is not None:
+            get: Maker = lambda results, made: results[number][index]  # noqa: E731
+            return (lambda results, made: get(results, made).item()) if x.weak else get
+        if x.weak:
+            return lambda results, made: results[number].item()
+        if not x.shape:
+            return lambda results, made: results[number]
+        if is_taken:  # two arrays may have one node, but must not share memory
+            return _once(x, lambda results, made: results[number].copy())
+        return lambda results, made: results[number]
+
+    def _new(self, value: Any) -> Maker:
+        kind = type(value)
+        if isinstance(value, Array) and value.scope is not ENDED:
+            return self._array(value)
+        if kind is Deferred:
+            args = self.of(value.args)
+            return lambda results, made: value.function(*args(results, made))
+        if kind is np.ndarray and not value.dtype.hasobject:
+            kept = value.copy("K")
+            return _once(value, lambda results, made: kept.copy("K"))
+        if kind is tuple or (issubclass(kind, tuple) and hasattr(kind, "_make")):
+            parts = list(map(self.of, value))
+            return lambda results, made: tuple.__new__(kind, [part(results, made) for part in parts])
+        if kind in _SEQUENCES:
+            items, options = self.of(tuple(value)), (value.maxlen,) if kind is collections.deque else ()
+            return _once(value, lambda results, made: kind(items(results, made), *options))
+        if kind in (dict, collections.OrderedDict, collections.defaultdict):
+            items, options = (
+                self.of(tuple(value.items())),
+                (value.default_factory,) if hasattr(value, "default_factory") else (),
+            )
+            return _once(value, lambda results, made: kind(*options, items(results, made)))
+        if kind is types.SimpleNamespace or (is_followed_class(kind) and kind.__new__ is object.__new__):
+            return self._record(value)
+        return self._as_it_is(value)
+
+    def _record(self, value: Any) -> Maker:
+        own, slots = state if type(state := object.__getstate__(value)) is tuple else (state, None)
+        kind, fields = type(value), self.of(tuple({**(own or {}), **(slots or {})}.items()))
+
+        def make(results: Sequence[Any], made: dict[int, Any]) -> Any:
+            record = kind.__new__(kind)
+            for name, field in fields(results, made):
+                object.__setattr__(record, name, field)
+            return record
+
+        return _once(value, make)
+
+    def step(self, entry: Any) -> Maker:
+        """That of an entry of the log, which makes a call."""
+        if type(entry) is Maybe:
+            is_there, step = self.of(entry.is_there), self.step(entry.item)
+            return lambda results, made: is_there(results, made) and step(results, made)
+        function, parts = entry[0], list(map(self.of, entry[1:]))
+        if all(isinstance(x, VALUES) for x in entry[1:]) and Text not in map(type, entry):
+            args = entry[1:]
+            return lambda results, made: function(*args)
+        if len(parts) == 1:
+            (part,) = parts
+            return lambda results, made: function(part(results, made))
+        return lambda results, made: function(*[part(results, made) for part in parts])
 
 
-def changed_data(start: Reach) -> str | None:
-    """The name of outside data that has changed since the walk, and that the code uses."""
-    changed = (x for x in start.without_logs(start.guards) if not x.holds() and _matters(x, start))
-    return next(map(start.label, changed), None)
+def _once(value: Any, make: Maker) -> Maker:
+    """Two places that got one object get one object again."""
+    key = id(value)
+    return lambda results, made: made[key] if key in made else made.setdefault(key, make(results, made))
 
 
-def keeps_traced(before: list[Guard], after: list[Guard]) -> bool:
-    """Whether the function left a traced array in place of an outside value, as `self.state = self.state + x` does.
-
-    If it reads the array on a second trace, that is an error, where the program would restart from the first value.
-    """
-    same = {(id(x.owner), x.key): x.holds() for x in before if x.kind in ("attribute", "item")}
-    return any(
-        isinstance(leaf, Array)
-        for guard in after
-        if not same.get((id(guard.owner), guard.key), guard.kind != "attribute")  # a new item is only a log
-        for leaf in _flatten(guard.expected)[0]
-    )
+def changed(outside: Outside) -> list[tuple[Place, Any, Any]]:
+    """The places to store to, each with its old value and its new."""
+    found = [(key, place, old, place.get()) for key, (place, old) in outside.stores.items()]
+    return [
+        (place, old, new)
+        for key, place, old, new in sorted(found, key=lambda x: isinstance(x[1], Contents))
+        if not (is_unchanged(place, old, new) and (outside.was_read(key) or new is MISSING))
+    ]
 
 
-class Arguments:
-    """A traced function gets copies of the containers that it is passed, so a change never reaches the caller."""
+class Effects:
+    """The log and the stores of a trace that is about to end."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], flatten: Callable[[Any], Any]) -> None:
-        self._flatten = flatten
-        self._nests = {f"argument {name!r}": x for name, x in (*enumerate(args), *kwargs.items())}
-        self._before = {name: self._entries(x) for name, x in self._nests.items()}
+    def __init__(self, outside: Outside) -> None:
+        makers = _Makers(outside)
+        entries = [*outside.log, *((place.set, new) for place, _, new in changed(outside))]
+        self._steps = list(map(makers.step, entries))
+        self.nodes, self.handed = list(makers.nodes), makers.handed
+        self.is_spent = False
 
-    def _entries(self, nest: Any) -> dict[Any, Any]:
-        leaves, structure = self._flatten(nest)
-        return dict(zip(structure.paths(), leaves))
+    def __bool__(self) -> bool:
+        return bool(self._steps)
 
-    def verify(self, output: Any) -> None:
-        """A change is harmless if the function returns the container, or all that is in it."""
-        returned = set(_everything_in(output))
-        for name, nest in self._nests.items():
-            before, now = self._before[name], self._entries(nest)
-            changed = [path for path, x in now.items() if before.get(path) is not x]
-            if not changed or id(nest) in returned or (len(now) > 1 and returned.issuperset(map(id, now.values()))):
-                continue
-            path = changed[0]
-            place = name + subscripts(path)
-            message = f"the function sets {place}, which its caller never sees: return the container, or use a Variable"
-            if is_record(nest) or (path in before and not getattr(before[path], "shape", ())):
-                raise error(TraceError, message)
-            warnings.warn_explicit(message, RuntimeWarning, *user_line())
+    def apply(self, results: Sequence[Any]) -> None:
+        self.is_spent = True
+        made: dict[int, Any] = {}
+        for step in self._steps:
+            step(results, made)
 
 
-def require_no_hidden_arrays(outputs: list[Any], start: Reach) -> None:
-    """An object that the function made is returned as it is, so a traced array in it would never get a value."""
-    for output in outputs:
-        pending = collections.deque([] if isinstance(output, Array) else [output])
-        seen: set[int] = set()
-        while pending and len(seen) < _MOST_SEARCHED:
-            value = pending.popleft()
-            if isinstance(value, Array) and not value.scope.eager:
-                message = f"the function returns a {type(output).__name__} that holds a traced array"
-                advice = "return arrays in a dict, list, tuple or dataclass"
-                raise error(TraceError, f"{message}: {advice}\n  made at {value.node.line}")
-            if id(value) in seen or start.reaches(value) or isinstance(value, type | types.ModuleType | Array):
-                continue
-            seen.add(id(value))
-            pending += value.__closure__ or () if isinstance(value, types.FunctionType) else gc.get_referents(value)
+def show_output(outside: Outside) -> None:
+    """Prints what a trace has logged before an exception, which may be what explains it."""
+    for entry in outside.log:
+        if type(entry) is tuple and output.is_emitted(entry):
+            makers = _Makers(outside)
+            with contextlib.suppress(Exception):  # a value may be the very thing that fails
+                step = makers.step(entry)
+                step([value_of(x, may_vary=True)[()] for x in makers.nodes], {})  # type: ignore[index]

@@ -8,7 +8,7 @@ import itertools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
@@ -16,7 +16,10 @@ from jitgrad import backends
 from jitgrad.autodiff.wrapping import Wrapper, require_function
 from jitgrad.backends import progress, toolchain
 from jitgrad.backends.interface import Dynamic, Entry, Executable, Output, Signature, Static, decline
+from jitgrad.compiled import inputs, outcomes
+from jitgrad.compiled.effects import Effects
 from jitgrad.compiled.entries import entries
+from jitgrad.compiled.inputs import Input
 from jitgrad.compiled.recording import Call, Parameters, record
 from jitgrad.compiled.signatures import flatten_call, flatten_to_objects, is_dynamic, key_of
 from jitgrad.errors import TraceError, error, user_line
@@ -54,6 +57,10 @@ class _Trace:
     guards: list[Guard]
     output: Output
     names: Names
+    effects: Effects | None
+    inputs: list[Input]
+    spoiled: Collection[Hashable]  # the places whose guards its own effects break
+    reason: str | None  # why the call after it has to be traced too
     version: object = None  # of the settings that the next three were made under
     executable: Executable | None = None
     run: Callable[..., Sequence[Any]] = decline
@@ -70,11 +77,31 @@ class _Trace:
         """Whether a call can turn out to go another way."""
         return any(isinstance(x, Check) and isinstance(x.failure, Assumed) for x in self.program.instructions)
 
+    def suits(self) -> bool:
+        """Whether all outside is as it has to be."""
+        return all(x.fits() for x in self.inputs) and all(guard.holds() for guard in self.guards)
+
+    @functools.cached_property
+    def must_wait(self) -> bool:
+        """Whether a call has to see its program's checks pass before it returns."""
+        return self.assumes or (
+            self.effects is not None and any(isinstance(x, Check) for x in self.program.instructions)
+        )
+
+    def finished(self, results: Sequence[Any]) -> Any:
+        """The function's output, after its effects."""
+        output = self.output.assemble(results)
+        return output if self.effects is None else outcomes.applied(output, is_on_host=not self.is_asynchronous)
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return bool(self.executable and self.executable.IS_ASYNCHRONOUS)
+
     @functools.cached_property
     def is_enterable(self) -> bool:
         """An entry cannot tell the labels of a table that it is passed, nor return NotImplemented as a result."""
         declines = any(x is not None and x.value is NotImplemented for x in self.output.leaves)
-        if self.assumes and self.executable and self.executable.IS_ASYNCHRONOUS:
+        if self.must_wait and self.is_asynchronous:
             return False
         return not declines and not any(isinstance(guard.owner, Assumption) for guard in self.guards)
 
@@ -127,7 +154,6 @@ class Compiled(Wrapper):
         self._enter: Entry = decline  # tries the fast paths of the most recently used traces
         self._entered: list[Any] = []  # those paths
         self._warned: dict[Any, Any] = {}
-        self._changed: str | None = None  # the outside data that the last trace both read and changed
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -161,23 +187,23 @@ class Compiled(Wrapper):
     def _run(self, found: _Found, is_other_way: bool) -> Any:
         trace, arguments, *_ = found
         if active.nans:
-            return trace.output.assemble(active.nans.run(trace.graph, trace.names, trace.run, arguments))
+            return trace.finished(active.nans.run(trace.graph, trace.names, trace.run, arguments))
         results = trace.run(*arguments)
-        if trace.assumes:
+        if trace.must_wait:
             assert trace.executable
             trace.executable.finish()
         if is_other_way:  # the next call most likely goes this way too
             self._enter = decline
-        if trace.is_enterable:
+        if trace.is_enterable and not trace.reason:
             self._offer(found)
-        return trace.output.assemble(results)
+        return trace.finished(results)
 
     def _run_unchecked(self, found: _Found) -> Any:
         """A test is so close that NumPy, which chose the way, and the program round it differently."""
         graph, backend = found.trace.graph, backends.load(self.backend)
         checks = [x for x in graph.checks if getattr(x.attributes.get("failure"), "site", True) is not None]
         executable = backend.Executable(lower(replace(graph, checks=checks), backend.TUNING), self._workspace)
-        return found.trace.output.assemble(executable.run(*found.arguments))
+        return found.trace.finished(executable.run(*found.arguments))
 
     def _offer(self, found: _Found) -> None:
         """Has the entry take the later calls that are like this one."""
@@ -190,6 +216,11 @@ class Compiled(Wrapper):
                     args, kwargs = structure.unflatten(leaves)
                     del kwargs[MARK]
                     structure, parameters = self._flatten((args, kwargs))[1], parameters[:-1]
+                if trace.inputs:
+                    args, kwargs = structure.unflatten(leaves[: len(parameters)])
+                    values = inputs.read(trace.inputs) or ()
+                    structure = self._flatten((args, {**kwargs, inputs.KEYWORD: tuple(values)}))[1]
+                    parameters = [*parameters, *map(inputs.parameter, values)]
                 signature = Signature(self._flatten, structure, parameters, trace.guards, trace.output)
                 trace.fast_paths[kinds] = trace.executable.fast_path(signature)
             path = trace.fast_paths[kinds]
@@ -200,7 +231,7 @@ class Compiled(Wrapper):
             # The entry tries the last path to match and then those after it, which suits calls that come in a cycle.
             recent = [(trace, path), *reversed([*itertools.islice(others, trace.executable.MOST_FAST_PATHS - 1)])]
             self._entered = [path for _, path in recent]
-            entry = trace.executable.entry(self._entered)
+            entry = outcomes.entry(trace.executable, [(x.inputs if x.effects else None, y) for x, y in recent])
             entries.open(self, stream.exclusive(entry) if any(x.draws for x, _ in recent) else entry, trace.version)
 
     def program(self, *args: Any, **kwargs: Any) -> "Listing":
@@ -246,6 +277,11 @@ class Compiled(Wrapper):
             return self
         leaves, structure = flatten_to_objects((args, {}))
         trace, paths = self._find(leaves, structure)[0], [path[1:] for path in structure.paths()]
+        if trace.effects:
+            advice = "keep its state in Variables, and print outside it"
+            raise error(
+                TraceError, f"Numba's code cannot call a function that prints or changes Python's objects: {advice}"
+            )
         return embedded(trace.program, trace.parameters, paths, len(args), trace.output.assemble)
 
     def _find_for(
@@ -280,21 +316,24 @@ class Compiled(Wrapper):
         key = structure, *map(key_of, parameters)
         with self._locks[os.getpid()]:
             variants = self._traces.get(key, [])
-            trace = next((x for x in variants if x not in diverged and all(guard.holds() for guard in x.guards)), None)
+            trace = next((x for x in variants if x not in diverged and x.suits()), None)
             if variants:
                 self._traces.move_to_end(key)
             if trace is None or (bound and trace.version is not entries.version):
                 self._enter, self._entered = decline, []  # it would keep the traces that are dropped now
                 with progress.shown(printable(function_name(self.function))), _collector_paused():
                     if trace is None:
-                        trace = self._trace(backend, Call(structure, parameters, arguments, self._flatten), diverged)
+                        trace = self._trace(
+                            backend, Call(structure, parameters, arguments, self._flatten), diverged, variants
+                        )
                         self._traces[key] = [trace, *variants][:MOST_VARIANTS]
                     if len(self._traces) > MOST_SIGNATURES:
                         self._traces.popitem(last=False)
                     if bound:
                         self._bind(trace, backend)
-                if trace not in variants and not self._changed:  # which has a warning of its own
+                if trace not in variants and not trace.reason:  # which has a warning of its own
                     self._retracing.note(key, trace.names, variants[0].names if variants else None)
+            arguments += map(backend.as_argument, inputs.read(trace.inputs) or ())
         return _Found(trace, arguments, parameters, leaves, structure, trace not in variants)
 
     def _bind(self, trace: _Trace, backend: Any) -> None:
@@ -304,18 +343,21 @@ class Compiled(Wrapper):
         while held > MOST_BYTES and len(self._traces) > FEWEST_SIGNATURES:
             held -= sum(x.nbytes for x in self._traces.popitem(last=False)[1])
 
-    def _trace(self, backend: Any, call: Call, diverged: Diverging) -> _Trace:
-        structure, parameters = call.structure, call.parameters
-        found = record(self.function, call, set(diverged.values()) - {None})
-        earlier, self._changed = self._changed, found.changed
-        if earlier and earlier == found.changed:
-            advice = "change it outside, or keep it in a Variable"
-            message = f"the function changes `{earlier}`, so each call that does is traced again: {advice}"
+    def _trace(self, backend: Any, call: Call, diverged: Diverging, variants: list[_Trace]) -> _Trace:
+        spoiled = variants[0].spoiled if variants else ()
+        found = record(self.function, call, set(diverged.values()) - {None}, spoiled)
+        places = [x.guard for x in found.inputs for _ in x.types]
+        names = Names(self.function, call.structure, call.parameters, found.guards, found.cell_names, places)
+        reason = found.reason
+        if isinstance(reason, Guard):
+            reason = f"the function changes `{names.guard(reason)}`, which it also reads"
+        if reason and variants and variants[0].reason == reason and not diverged:
+            message = printable(f"{reason}, so each call is traced again: do that outside the function")
             warnings.warn_explicit(message, RuntimeWarning, *user_line(), registry=self._warned)
-        names = Names(self.function, structure, parameters, found.guards, found.cell_names)
         progress.stage("planning")
         program = lower(found.graph, backend.TUNING)
-        return _Trace(parameters, found.graph, program, found.guards, found.output, names)
+        effects = found.effects, found.inputs, found.spoiled
+        return _Trace(call.parameters, found.graph, program, found.guards, found.output, names, *effects, reason)
 
 
 @overload

@@ -1,8 +1,7 @@
 """One trace of a function for `jit`: its graph, and the guards under which the graph stands for the function."""
 
-import functools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,21 +9,25 @@ import numpy as np
 
 from jitgrad import interop
 from jitgrad.backends.interface import Dynamic, Output, Static
-from jitgrad.compiled import effects
+from jitgrad.compiled import inputs
+from jitgrad.compiled.arguments import Arguments
+from jitgrad.compiled.effects import Effects, changed, reachable, require_no_traced, show_output
+from jitgrad.compiled.inputs import Input
 from jitgrad.compiled.signatures import is_dynamic
 from jitgrad.errors import Refusals, TraceError, error
-from jitgrad.follow import followed
+from jitgrad.follow import followed, output, reads, text
 from jitgrad.follow.constructs import Fallbacks, blamed
+from jitgrad.follow.outside import Carried, Outside, key_of
+from jitgrad.follow.walk import Depth
 from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.origin import with_updates_marked
 from jitgrad.interop.arguments import call as marking
 from jitgrad.trace.array import Array, as_array
-from jitgrad.trace.assumptions import EVERYWHERE, SHOWN, Guess, Retrace, Site
-from jitgrad.trace.draws import Draws
-from jitgrad.trace.guards import Guard, Reach
+from jitgrad.trace.assumptions import EVERYWHERE, Guess, Retrace, Site
+from jitgrad.trace.guards import Guard, is_same
 from jitgrad.trace.inputs import flatten
-from jitgrad.trace.journal import undo
-from jitgrad.trace.nests import Structure
+from jitgrad.trace.journal import Attribute, Contents, Place, undo
+from jitgrad.trace.nests import LEAF, Structure, flatten_containers
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import Scope, Trace, active, entered
 from jitgrad.trace.variable import Variable
@@ -36,21 +39,30 @@ _NEVER = Guard("length", (), None, 1)
 
 @dataclass
 class Recording:
-    """What tracing found out. A backend has no part in it."""
+    """What tracing found out. A backend has no part in it.
+
+    With effects, the output is a tuple of the `Effects`, the function's own output, and the results that they need.
+    """
 
     graph: Graph
     output: Output
     guards: list[Guard]
     cell_names: dict[int, str]
-    changed: str | None  # the name of outside data that the function both read and changed
+    effects: Effects | None
+    inputs: list[Input]  # the graph's last arguments
+    spoiled: dict[Hashable, Guard]  # by place, the guards that its own effects break
+    reason: str | Guard | None  # why the next call has to be traced too
 
 
 @dataclass
 class _Run:
     scope: Scope
+    outside: Outside
     graph: Graph
-    outputs: list[Any]
-    structure: Structure  # of the outputs
+    output: Output
+    effects: Effects
+    inputs: list[Input]
+    changes: list[tuple[Place, Any, Any]]  # of the places that it also read, with their old and new values
 
 
 def _stand_in(parameter: Dynamic | Static) -> Any:
@@ -68,75 +80,146 @@ class Call(NamedTuple):
     flatten: Any  # what took it apart
 
 
-def _run(function: Callable[..., Any], call: Call, plain: set[Site]) -> _Run:
-    """Traces a call, again and again until no more loops or branches have to run as plain Python."""
-    fallbacks = Fallbacks(plain)
-    while True:
-        scope = Scope(Trace())
-        try:
-            return _attempt(function, call, plain, scope)
-        except (Retrace, Exception) as failure:
-            site = failure.site if isinstance(failure, Retrace) else blamed(scope.trace, failure)
-            if site is None or EVERYWHERE in plain:
-                if SHOWN in plain or isinstance(failure, TraceError) or "Traced(" not in repr(failure.args):
+class _Tracing:
+    """The attempts at one trace. Each that fails finds a site to run as plain Python, or a place to carry."""
+
+    def __init__(
+        self, function: Callable[..., Any], call: Call, plain: set[Site], spoiled: Collection[Hashable]
+    ) -> None:
+        self._function, self._call, self._spoiled = function, call, spoiled
+        self._sites, self._fallbacks = plain, Fallbacks(set(plain))
+        self._carried: set[Hashable] = set()  # the places that are both read and changed
+        self._inputs: dict[Hashable, Place] | None = {}  # those that the program takes. None if it can take none
+
+    def run(self) -> _Run:
+        while True:
+            scope = Scope(Trace())
+            scope.journal = {}
+            scope.trace.outside = outside = Outside(scope, self._carried)
+            try:
+                run = self._attempt(scope, outside)
+                if self._is_settled(run):
+                    return run
+            except (Retrace, Exception) as failure:
+                if not self._recovers(failure, scope.trace):
+                    with entered(scope):
+                        show_output(outside)
                     raise
-                site = SHOWN
-            undo(scope)
-            fallbacks.add(site, scope.trace)
+            finally:
+                outside.close()
+                undo(scope)
+                scope.trace.outside = None
+
+    def _recovers(self, failure: BaseException, trace: Trace) -> bool:
+        site = failure.site if isinstance(failure, Retrace) else blamed(trace, failure)
+        if isinstance(site, Carried):
+            self._carried.add(key_of(site.place))
+        elif site is not None and EVERYWHERE not in self._fallbacks.plain:
+            self._fallbacks.add(site, trace)
+        elif self._inputs:  # the function may need their values
+            self._inputs, self._fallbacks = None, Fallbacks(set(self._sites))
+        else:
+            return False
+        return True
+
+    def _is_settled(self, run: _Run) -> bool:
+        """A plain value that is stored once may only fill a cache, so it is carried when it changes a second time."""
+        if self._inputs is None:
+            return True
+        count = len(self._inputs)
+        for place, old, new in run.changes:
+            key = key_of(place)
+            is_moving = key in self._spoiled or key in run.outside.counters or inputs.holds_traced(new)
+            if is_moving and type(new) is not bool and inputs.is_state(old, new):
+                self._inputs.setdefault(key, place)
+        return len(self._inputs) == count
+
+    def _attempt(self, scope: Scope, outside: Outside) -> _Run:
+        call, trace, carried = self._call, scope.trace, list(map(Input, (self._inputs or {}).values()))
+        with entered(scope), Refusals():
+            leaves = list(map(_stand_in, call.parameters))
+            values = dict(zip((leaf.node for leaf in leaves if isinstance(leaf, Array)), call.arguments))
+            trace.guess = Guess(lambda x: np.asarray(values[x]), self._fallbacks.plain, id(sys._getframe()))
+            copies = [x for each in carried for x in _carry(outside, each, values)]
+            outside.reach((self._function, *(x.value for x in call.parameters if isinstance(x, Static))))
+            outside.reach(tuple(active.overrides.rules.values()) if active.overrides else None)
+            output.start(outside)
+            args, kwargs = interop.unmarked(call.structure, leaves)
+            given = Arguments(args, kwargs, call.flatten)
+            result = followed(self._function)(*args, **kwargs)
+            if trace.abandoned or trace.constructs:  # code that is not followed has caught an exception
+                raise Retrace(trace.abandoned or trace.constructs[-1].site)
+            if any(Contents(x).key in scope.journal for x in copies):
+                raise error(TraceError, "the function changes a container that it also replaces")
+            given.verify(result)
+            reads.walk(result, Depth.NESTS)
+            outputs, structure = flatten(result)
+            outputs = [
+                Array(as_array(x)._read()) if isinstance(x, Operand) or is_dynamic(x) else x
+                for x in map(text.made_now, outputs)
+            ]
+            for x in outputs:
+                require_no_traced(None if isinstance(x, Array) else x, outside, "returns")
+            for variable in trace.consulted:
+                outside.read(Attribute(variable, "trainable"))
+            outside.close()
+            effects = Effects(outside)
+            results = [x.node for x in outputs if isinstance(x, Array)] + effects.nodes
+            graph = Graph(list(values), results, scope.writes, scope.checks, trace.losses)
+            changes = [x for x in changed(outside) if outside.was_read(key_of(x[0])) and not is_same(*x[1:])]
+            trace.close()
+            nest = Output(structure, [None if isinstance(x, Array) else Static(x) for x in outputs])
+            return _Run(scope, outside, with_updates_marked(graph), _with(effects, nest), effects, carried, changes)
 
 
-def _attempt(function: Callable[..., Any], call: Call, plain: set[Site], scope: Scope) -> _Run:
-    with entered(scope), Refusals():
-        leaves = list(map(_stand_in, call.parameters))
-        arguments = [leaf.node for leaf in leaves if isinstance(leaf, Array)]
-        values = dict(zip(arguments, call.arguments))
-        scope.journal, scope.trace.guess = {}, Guess(lambda x: np.asarray(values[x]), plain, id(sys._getframe()))
-        args, kwargs = interop.unmarked(call.structure, leaves)
-        given = effects.Arguments(args, kwargs, call.flatten)
-        output = followed(function)(*args, **kwargs)
-        if scope.trace.abandoned or scope.trace.constructs:  # code that is not followed has caught an exception
-            raise Retrace(scope.trace.abandoned or scope.trace.constructs[-1].site)
-        given.verify(output)
-        outputs, output_structure = flatten(output)
-        outputs = [Array(as_array(x)._read()) if isinstance(x, Operand) or is_dynamic(x) else x for x in outputs]
-        results = [x.node for x in outputs if isinstance(x, Array)]
-        graph = Graph(arguments, results, scope.writes, scope.checks, scope.trace.losses)
-        scope.trace.close()
-        return _Run(scope, with_updates_marked(graph), outputs, output_structure)
+def _carry(outside: Outside, carried: Input, values: dict[Node, Any]) -> list[Any]:
+    """Puts new arguments in a place. Returns the containers that are copies of those which it had."""
+    leaves = []
+    for value, is_weak in zip(carried.read() or (), carried.is_weak()):
+        leaves.append(Array(Node("argument", (), *inputs.parameter(value)[1:]), is_weak, shared=True))
+        values[leaves[-1].node] = value
+    outside.carry(carried.place, nest := carried.structure.unflatten(leaves))
+    return [x for x in reachable(nest, outside) if isinstance(x, list | dict)]
 
 
-def _guards(start: Reach, end: Reach, consulted: set[Variable]) -> list[Guard]:
-    guards = [Guard("attribute", active, "overrides", active.overrides)]
-    # A traced array that was left behind cannot be used, and each trace replaces it: to guard it would make two
-    # signatures, or two functions of one model, spoil each other's traces.
-    guards += [x for x in start.without_logs(end.guards) if not isinstance(x.expected, Array) or x.expected.scope.eager]
-    unreached = consulted.difference(guard.owner for guard in guards if isinstance(guard.owner, Variable))
-    return guards + [Guard("attribute", variable, "trainable", variable.trainable) for variable in unreached]
+def _with(effects: Effects, nest: Output) -> Output:
+    if not effects:
+        return nest
+    results = flatten_containers(tuple(effects.nodes))[1]
+    structure = Structure(tuple, range(3), [LEAF, nest.structure, results], 1 + len(nest.leaves) + results.num_leaves)
+    return Output(structure, [Static(effects), *nest.leaves, *[None] * results.num_leaves])
 
 
-def record(function: Callable[..., Any], call: Call, plain: set[Site]) -> Recording:
-    """Traces a call, and refuses whatever a program could not do again. The `plain` sites run as plain Python."""
-    roots = [function, *(x.value for x in call.parameters if isinstance(x, Static))]
-    roots += active.overrides.rules.values() if active.overrides else ()
-    once = functools.partial(_run, function, call, set(plain))
-    end = Reach(roots)
-    for _ in range(2):  # state may be made once, on first use
-        start = end
-        with Draws(start.generators) as draws:
-            run = once()
-        end = Reach(roots)
-        if not run.scope.trace.created and not effects.keeps_traced(start.guards, end.guards):
-            break
-    if run.scope.trace.created:
-        message = "this Variable is made anew on every call: make it outside the function"
-        raise error(TraceError, message, run.scope.trace.created[0])
-    draws.verify("on every call", again=once)
-    effects.require_no_hidden_arrays(run.outputs, start)
-    if start.advanced():
-        raise error(TraceError, "the function advanced an iterator, so every call would get one item: pass it in")
-    guards, changed = _guards(start, end, run.scope.trace.consulted), effects.changed_data(start)
-    guards += [Guard("attribute", assumption, "labels", True) for assumption in marking.assumptions]
-    if changed:  # the next call has to run the Python again
-        guards.append(_NEVER)
-    output = Output(run.structure, [None if isinstance(x, Array) else Static(x) for x in run.outputs])
-    return Recording(run.graph, output, guards, end.cell_names, changed)
+def _keeps_variables(run: _Run) -> bool:
+    """Whether the function itself stores a Variable that it has made, as a layer may on its first call."""
+    return any(isinstance(x, Variable) for x in reachable(run.effects.handed, run.outside))
+
+
+def record(function: Callable[..., Any], call: Call, plain: set[Site], spoiled: Collection[Hashable]) -> Recording:
+    """Traces a call, and leaves everything outside as it was.
+
+    The `plain` sites run as plain Python. `spoiled` is that of the last trace for the same arguments.
+    """
+    tracing = _Tracing(function, call, plain, spoiled)
+    run = tracing.run()
+    if run.scope.trace.created and not _keeps_variables(run):  # an optimizer makes its state on first use
+        run = tracing.run()
+        if run.scope.trace.created:
+            message = "this Variable is made anew on every call: make it outside the function"
+            raise error(TraceError, message, run.scope.trace.created[0])
+    outside, effects = run.outside, run.effects
+    guards = [Guard("field", active, "overrides", active.overrides), *outside.guards()]
+    broken = {key_of(x[0]): outside.guard_on(x[0]) for x in run.changes}
+    spoiling = {key: guard for key, guard in broken.items() if guard}
+    for message, line, is_error in outside.unrepeatable:
+        if is_error and not spoiling:  # otherwise it may be filling a cache
+            raise error(TraceError, message, line)
+    unseen = next((x for x in guards if x.kind != "test" and not x.holds()), None)
+    reason = next((x[0] for x in outside.unrepeatable), unseen)
+    guards += [_NEVER] if reason else []
+    guards += [Guard("field", assumption, "labels", True) for assumption in marking.assumptions]
+    if effects.handed:
+        guards.append(Guard("field", effects, "is_spent", False))
+        reason = reason or f"the function stores a new {type(effects.handed[0]).__name__}"
+    reason = reason or next(iter(spoiling.values()), None)
+    return Recording(run.graph, run.output, guards, outside.cell_names, effects or None, run.inputs, spoiling, reason)

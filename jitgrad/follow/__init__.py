@@ -12,9 +12,13 @@ from typing import Any
 
 from jitgrad.follow import hooks, shadows, table, twins  # noqa: F401
 from jitgrad.follow.calls import callee, used
+from jitgrad.follow.purity import refusing_draws
 from jitgrad.trace.scope import active, current
 
 twins.supply(hooks)
+
+
+__all__ = ["followed", "refusing_draws"]
 
 
 def _called(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:

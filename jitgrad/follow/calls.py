@@ -4,8 +4,7 @@ A function in the table has a form that takes traced values. Any other Python fu
 the methods that its objects call. The rest is opaque, and is called as it is.
 """
 
-import builtins
-import collections
+import contextlib
 import functools
 import operator
 import sys
@@ -16,20 +15,22 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.follow import shadows
+from jitgrad.follow import output, purity, reads, shadows, text
 from jitgrad.follow.constructs import require_plain
+from jitgrad.follow.outside import outside
 from jitgrad.follow.staleness import require_current
 from jitgrad.follow.twins import is_followed_class, is_library, twin
+from jitgrad.follow.walk import CONTAINERS, Depth
 from jitgrad.trace.array import Array
 from jitgrad.trace.assumptions import give_up
-from jitgrad.trace.journal import Attribute, Contents, made, note
+from jitgrad.trace.guards import Guard
+from jitgrad.trace.journal import MISSING, Attribute, Contents, made, note
 from jitgrad.trace.kinds import is_subclassed
 from jitgrad.trace.operand import FUNCTIONS, Function, Operand
 from jitgrad.trace.scope import active
 
 # The types whose operators need no hook.
 DIRECT = frozenset({Array, float, int, bool, str, np.float64, np.float32, np.int64, np.bool_, type(None), slice})
-CONTAINERS = (list, dict, set, collections.deque)
 
 _TABLE: dict[int, tuple[Any, Callable[..., Any]]] = {}  # by identity, so any name for a function will do
 _BY_KIND: dict[type | str, Callable[..., Any]] = {}
@@ -46,11 +47,10 @@ _CHANGING = {
     *("reverse", "rotate", "add", "discard", "update", "setdefault", "move_to_end", "__setitem__", "__delitem__"),
     *("difference_update", "intersection_update", "symmetric_difference_update"),
 }
-_PURE = {
-    *("builtins", "math", "cmath", "operator", "_operator", "itertools", "functools", "_functools", "collections"),
-    *("copy", "numpy", "scipy", "jitgrad", "types", "typing", "numbers", "statistics", "dataclasses", "_bisect"),
-}
-_IMPURE = frozenset(map(id, (print, open, input, builtins.__import__)))
+_KEEPING = frozenset({"append", "appendleft", "insert", "setdefault"})  # which keep the object itself
+_ADDING = frozenset({"append", "appendleft", "add", "extend"})
+_COMPARING = frozenset({"index", "count", "remove", "sort"})
+_CONTEXT_MANAGER = contextlib.contextmanager(iter).__code__  # type: ignore[arg-type]
 
 
 def follows(*originals: Any) -> Callable[[Function], Function]:
@@ -108,7 +108,7 @@ def holds_traced(x: Any) -> bool:
     return isinstance(shadows.present(x), Operand)
 
 
-def used(x: Any, deeply: bool = True) -> Any:
+def used(x: Any, deeply: bool = True, is_read: bool = True) -> Any:
     """What to hand, for a value, to code that has no hooks. Unless `deeply`, that code only takes items out of it."""
     scope = active.scope
     if scope is None or type(x) in DIRECT:
@@ -117,11 +117,19 @@ def used(x: Any, deeply: bool = True) -> Any:
         return shadows.present(x)
     if type(x) is np.flatiter and holds_traced(x):
         return shadows.present(x.base).ravel()
+    if type(x) is text.Text:
+        return str(x)
+    if is_read and scope.trace.outside:
+        reads.items(x)
     if growth := scope.trace.growing.get(id(x)):
         give_up(growth.site, "a list that a loop on traced values appends to can only be indexed from its end")
     if scope.site is not None and isinstance(x, Iterator) and id(x) not in scope.made:
         require_plain("An iterator from outside")
-    if deeply and (scope.trace.shadows or scope.trace.growing) and (type(x) in _NESTS or hasattr(type(x), "_make")):
+    if (
+        deeply
+        and (scope.trace.shadows or scope.trace.growing or text.exists())
+        and (type(x) in _NESTS or hasattr(type(x), "_make"))
+    ):
         parts = x.values() if type(x) is dict else x
         if not DIRECT.issuperset(map(type, parts)) and any(
             map(operator.is_not, parts, items := list(map(used, parts)))
@@ -130,13 +138,27 @@ def used(x: Any, deeply: bool = True) -> Any:
     return x
 
 
+def inherited(kind: type, name: str, after: type | None = None) -> Any:
+    """What a class defines or inherits under a name, or MISSING. As for `super`, the search may start `after` one."""
+    found, bases = outside(), kind.__mro__
+    if found and is_followed_class(kind):
+        found.add(Guard("field", kind, "__mro__", bases))
+    for base in bases[bases.index(after) + 1 :] if after else bases:
+        value = (
+            found.read(Attribute(base, name)) if found and is_followed_class(base) else vars(base).get(name, MISSING)
+        )
+        if value is not MISSING:
+            return value
+    return MISSING
+
+
 def special(x: Any, name: str, followed_only: bool = True) -> Callable[..., Any] | None:
     """The special method that Python would call, ready to call. By default, only if it is the user's."""
     kind = type(x)
     if followed_only and not is_followed_class(kind):
         return (form := _special_forms(kind).get(name)) and functools.partial(form, x)
-    method = next((vars(base)[name] for base in kind.__mro__ if name in vars(base)), None)
-    if method is None or (followed_only and not isinstance(method, types.FunctionType)):
+    method = inherited(kind, name)
+    if method is None or method is MISSING or (followed_only and not isinstance(method, types.FunctionType)):
         return None
     if x is None:  # which `__get__` takes for no instance
         return callee(getattr(x, name))
@@ -171,41 +193,78 @@ def applied(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dee
         kwargs = {name: used(x, deeply) for name, x in kwargs.items()}
     if (scope := active.scope) and scope.trace.shadows:
         require_current(function, [*args, *kwargs.values()])
-    results = [function(*args, **kwargs)]
+    is_watched = scope and (scope.trace.outside or scope.trace.repeats)
+    results = [reads.opaque(function, args, kwargs, deeply) if is_watched else function(*args, **kwargs)]
     if type(results[0]) not in DIRECT and scope and not scope.eager:
         _note_new(results)
     return results[0]
 
 
-def _is_pure(function: Any, owner: Any) -> bool:
-    """Whether a call changes nothing that the hooks do not see."""
-    if isinstance(function, type) and issubclass(function, BaseException):
-        return True
-    if isinstance(owner, bytearray | memoryview):
-        return False
-    source = function if owner is None or isinstance(owner, types.ModuleType) else type(owner)
-    source = getattr(function, "__objclass__", source)  # the class that has a special method written in C
-    module = str(getattr(source, "__module__", None) or type(source).__module__)
-    return module.partition(".")[0] in _PURE and "random" not in module and id(function) not in _IMPURE
+def _container_method(function: Any, owner: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Reads and changes as little of an outside container as the method does."""
+    found, part = outside(), None
+    if found and name in _ADDING and len(args) == 1 and not isinstance(args[0], Iterator):
+        if found.is_unread(place := Contents(owner)):
+            added = list(callee(list)(args[0])) if name == "extend" else args
+            method = found.notes.setdefault((id(owner), name), owner.append if name == "extend" else function)
+            for x in added:
+                found.update(place, method, x)
+            return None
+    if (
+        isinstance(owner, dict)
+        and name == "update"
+        and all(type(x) is dict for x in args)
+        and found
+        and found.has(owner)
+    ):
+        for key, x in dict(*map(used, args), **kwargs).items():
+            note(Contents(owner), reads.item(owner, key))
+            function({key: x})
+        return None
+    if isinstance(owner, dict) and name in ("get", "setdefault", "__contains__") and args:
+        args = text.made_now(args[0]), *args[1:]
+        part = reads.read_item(owner, args[0])
+    elif name not in ("append", "extend"):
+        used(owner, deeply=False)
+    if name in _COMPARING:
+        reads.walk([owner, *args, *kwargs.values()])
+    if name in _CHANGING and not (part and part.get() is not MISSING):
+        note(Contents(owner), part)
+    if name in _KEEPING or part:
+        return function(*args, **kwargs)
+    return applied(function, args, kwargs, deeply=False)
+
+
+def _keeps_text(function: Any) -> bool:
+    return function is str or function is setattr or isinstance(getattr(function, "__self__", None), CONTAINERS)
 
 
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     kind = type(function)
     entry = _TABLE.get(id(function)) or (kind is types.FunctionType and _TABLE.get(id(function.__code__)))
     form = entry[1] if entry else _BY_KIND.get(kind) or _BY_KIND.get(kind.__module__)
+    if (
+        (scope := active.scope)
+        and (found := scope.trace.outside)
+        and not (kind is np.ufunc and DIRECT.issuperset(map(type, args)) and not kwargs)
+    ):
+        if output.is_output(found, function):
+            return output.emit(found, function, *args, **kwargs)
+        if (result := text.of_method(function, args, kwargs)) is not NotImplemented:
+            return result
+        args = reads.for_layer(function, args if _keeps_text(function) else tuple(map(text.made_now, args)))
+        if form:
+            reads.before_form(function, args, kwargs)
     if form and (result := form(function, *args, **kwargs)) is not NotImplemented:
         return result
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
     if args and getattr(function, "__objclass__", None) in CONTAINERS and owner is None:  # as in `list.append(x, 1)`
         return _call(function.__get__(args[0]), *args[1:], **kwargs)
-    if isinstance(owner, CONTAINERS):
-        if name in _CHANGING:
-            note(Contents(owner))
-        if name not in ("append", "extend"):
-            used(owner, deeply=False)
-        if name in ("append", "appendleft", "insert", "setdefault"):  # which keep the object itself
-            return function(*args, **kwargs)
-        return applied(function, args, kwargs, deeply=False)
+    if isinstance(owner, CONTAINERS) and kind is not types.MethodType:
+        return _container_method(function, owner, name, args, kwargs)
+    if name == "__getattribute__" and kind in (types.MethodWrapperType, types.WrapperDescriptorType):
+        reads.stored(*(args if owner is None else (owner, *args)))
+        return function(*args)
     if name in ("__setattr__", "__delattr__") and type(function) in (
         types.MethodWrapperType,
         types.WrapperDescriptorType,
@@ -214,38 +273,45 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     if owner is not None and (present := used(owner)) is not owner:
         function = getattr(present, name)
-    if (scope := active.scope) and scope.site is not None and not _is_pure(function, owner):
+    if scope and scope.site is not None and not purity.can_be_undone(function, args, kwargs):
         require_plain(f"A call of {name or type(function).__name__}")
     return applied(function, args, kwargs)
 
 
 def construct(kind: type, /, *args: Any, **kwargs: Any) -> Any:
+    inherited(kind, "__new__")
     new: Any = kind.__new__
     instance = made(new(kind)) if new is object.__new__ else callee(new)(kind, *args, **kwargs)
     if (
         isinstance(instance, kind)
-        and type(instance).__init__ is not object.__init__
-        and (result := callee(type(instance).__init__)(instance, *args, **kwargs)) is not None
+        and (initialise := inherited(type(instance), "__init__")) is not object.__init__
+        and (result := callee(initialise)(instance, *args, **kwargs)) is not None
     ):
         raise TypeError(f"__init__() should return None, not {type(result).__name__!r}")
     return instance
 
 
-def _with_post_init(initialise: types.FunctionType) -> Callable[..., Any]:
-    """A dataclass's `__init__`, which finds the twin of `__post_init__` on the instance."""
-
-    def run(instance: Any, /, *args: Any, **kwargs: Any) -> None:
-        own = getattr(instance, "__dict__", {})
-        own["__post_init__"] = lambda *args: callee(own.pop("__post_init__") and instance.__post_init__)(*args)
-        initialise(instance, *args, **kwargs)
-
-    return run
+def _initialized(function: Any, instance: Any, /, *args: Any, **kwargs: Any) -> None:
+    """Runs the `__init__` that `dataclass` has written on a blank object, so that what it does can be followed."""
+    later: list[Any] = []
+    blank = type("Blank", (), {"__post_init__": lambda self, *given: later.append(given)})()
+    factories = [x.default_factory for x in getattr(instance, "__dataclass_fields__", {}).values()]
+    reads.walk([x for x in factories if callable(x) and x not in CONTAINERS], Depth.NAMED)
+    function(blank, *args, **kwargs)
+    parameters = getattr(instance, "__dataclass_params__", None)
+    for name, value in vars(blank).items():
+        callee(object.__setattr__ if parameters and parameters.frozen else setattr)(instance, name, value)
+    for given in later:
+        callee(callee(getattr)(instance, "__post_init__"))(*given)
 
 
 def _without_source(function: types.FunctionType) -> Callable[..., Any]:
-    """The methods that `dataclass` and `namedtuple` write only store their arguments."""
-    if function.__code__.co_name in ("__init__", "<lambda>") and function.__code__.co_filename == "<string>":
-        return _with_post_init(function) if "__post_init__" in function.__code__.co_names else function
+    """The constructors that `dataclass` and `namedtuple` write only store their arguments."""
+    code = function.__code__
+    if code.co_filename == "<string>" and str(function.__globals__.get("__name__")).startswith("namedtuple_"):
+        return function
+    if code.co_filename == "<string>" and code.co_qualname.startswith("__create_fn__") and code.co_name == "__init__":
+        return functools.partial(_initialized, function)
     return functools.partial(_call, function)
 
 
@@ -255,18 +321,31 @@ def callee(function: Any) -> Any:
     if id(function) in _TABLE:
         return functools.partial(_call, function)
     if kind is types.FunctionType and not is_library(function.__globals__):
+        if (scope := active.scope) and scope.trace.outside:
+            scope.trace.outside.function(function)
         return twin(function) or _without_source(function)
+    if kind is types.FunctionType and function.__code__ is _CONTEXT_MANAGER:
+        return contextlib.contextmanager(callee(reads.reached(function, function.__wrapped__)))
     if kind is types.MethodType and type(inner := callee(function.__func__)) is types.FunctionType:
         return types.MethodType(inner, function.__self__)
+    if kind is types.MethodType and getattr(inner, "func", None) is _initialized:
+        return functools.partial(inner, function.__self__)
     if kind is types.MethodType and id(function.__func__) in _TABLE:
         return functools.partial(_call, function.__func__, function.__self__)
     if kind is functools.partial:
+        reads.items(function.keywords)
         return functools.partial(callee(function.func), *function.args, **function.keywords)
     if isinstance(function, type) and is_followed_class(function) and kind.__call__ is type.__call__:
         if types.FunctionType in (type(function.__init__), type(function.__new__)):  # type: ignore[misc]
             return functools.partial(construct, function)
     elif method := special(function, "__call__"):
         return method
+    if id(function) in _IN_FRAME and outside():
+        if function is warnings.warn:
+            return functools.partial(_call, function)
+        if function in (vars, dir, eval, exec):
+            require_plain(f"A call of {function.__name__}")
+            return functools.partial(reads.in_frame, function)
     if id(function) in _IN_FRAME or not callable(function):
         if function is not super:
             require_plain(f"A call of {getattr(function, '__name__', function)}")

@@ -21,7 +21,7 @@ from typing import Any
 
 from jitgrad.follow.exits import BREAK, CONTINUE, FINISHED, RETURN
 from jitgrad.follow.sources import Source
-from jitgrad.follow.syntax import Comprehension, Rewriter, at, deferred, hook, method, own_nodes, stored_names
+from jitgrad.follow.syntax import Comprehension, Rewriter, at, deferred, hook, mentions, method, own_nodes, stored_names
 
 _FRAME = "<frame>"  # these names cannot be the user's
 _REFLECTIVE = frozenset({"locals", "eval", "exec", "_getframe", "currentframe"})  # which would see them
@@ -331,7 +331,9 @@ class ControlRewriter(Rewriter):
 
     def visit_Match(self, node: ast.Match) -> ast.stmt:
         has_classes = any(isinstance(x, ast.MatchClass) for case in node.cases for x in ast.walk(case.pattern))
-        node.subject = hook(node.subject, "matched", self.visit(node.subject), has_classes)
+        node.subject = hook(
+            node.subject, "matched", self.visit(node.subject), has_classes, mentions(*(x.pattern for x in node.cases))
+        )
         for case in node.cases:
             case.guard, case.body = case.guard and self._test(case.guard), self.block(case.body)
         return node

@@ -5,13 +5,16 @@
 from typing import Any
 
 from jitgrad.errors import TraceError, error
+from jitgrad.follow import calls, reads
 from jitgrad.follow.access import Target, Updated, attribute, cell_of, item, iterated, module
 from jitgrad.follow.branches import Frame, chosen, fork, unless_raising
-from jitgrad.follow.calls import callee, holds_traced, special, used
+from jitgrad.follow.calls import callee, holds_traced, special
 from jitgrad.follow.constructs import caught, survived
 from jitgrad.follow.loops import Collector, collected, steps
 from jitgrad.follow.operators import BINARY, IN_PLACE, UNARY, is_, is_in, is_not, is_not_in, not_, truth
+from jitgrad.follow.reads import enclosed, imported, named, walk
 from jitgrad.follow.sequences import sequence_callee
+from jitgrad.follow.text import formatted, joined, made_now
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.trace.journal import made
 
@@ -34,13 +37,21 @@ class _Manager:
 def managed(x: Any) -> Any:
     """What a `with` statement is to enter, so that the methods of a user's class are followed."""
     if not is_followed_class(type(x)) or hasattr(type(x), "__aenter__"):
-        return used(x)
+        return x
     methods = [special(x, name, followed_only=False) for name in _Manager.__slots__]
     return _Manager(*methods) if all(methods) else x
 
 
-def matched(subject: Any, has_classes: bool) -> Any:
-    """The subject of a `match`, whose patterns have no hooks."""
+def used(x: Any) -> Any:
+    """What to hand to syntax that has no hooks."""
+    if not isinstance(x, dict):
+        reads.walk(x)
+    return calls.used(x)
+
+
+def matched(subject: Any, has_classes: bool, patterns: Any) -> Any:
+    """The subject of a `match`. Its patterns have no hooks, and name what the closure `patterns` does."""
     if has_classes and holds_traced(subject):
         raise error(TraceError, "a class pattern cannot match a traced value: test it with isinstance")
-    return used(subject)
+    reads.walk([subject, patterns])
+    return calls.used(subject)

@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.follow import shadows
+from jitgrad.follow import reads, shadows, text
 from jitgrad.follow.calls import CONTAINERS, DIRECT, applied, callee, holds_traced, special, used
 from jitgrad.follow.constructs import require_plain
+from jitgrad.follow.outside import outside
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph import build
 from jitgrad.trace.array import Array, lift
@@ -38,7 +39,9 @@ def truth(x: Any, negated: bool = False) -> Any:
             return Array(build.elementwise("invert", node) if negated else node, weak=True)
         if method := special(x, "__bool__"):
             return truth(method(), negated)
-        x = bool(method() if (method := special(x, "__len__")) else used(x, deeply=False))
+        if not (method := special(x, "__len__")):
+            reads.walk(x) if isinstance(x, np.ndarray) else reads.length(x)
+        x = bool(method() if method else used(x, deeply=False, is_read=False))
     return x is not negated
 
 
@@ -72,8 +75,14 @@ def binary(name: str) -> Operator:
     function = getattr(operator, f"__{name}__")
 
     def operate(a: Any, b: Any) -> Any:
-        if type(a) in DIRECT and type(b) in DIRECT:
+        if type(a) in DIRECT and type(b) in DIRECT and not (type(a) is str and type(b) is Array):
             return function(a, b)
+        if (
+            isinstance(a, str)
+            and name in ("add", "mod")
+            and (result := text.deferred(function, a, b)) is not NotImplemented
+        ):
+            return result
         if (is_followed_class(type(a)) or is_followed_class(type(b))) and (
             special(a, f"__{name}__") or not isinstance(a, _SEQUENCES)
         ):
@@ -99,6 +108,9 @@ def in_place(name: str) -> Operator:
             return result if (result := method(b)) is not NotImplemented else plain(a, b)
         if not hasattr(type(a), f"__i{name}__") or (type(a) is Array and is_followed_class(type(b))):
             return plain(a, b)
+        if type(a) is list and name == "add" and type(b) in (list, tuple) and outside():
+            callee(a.extend)(b)
+            return a
         if isinstance(a, CONTAINERS):
             note(Contents(a))
             if type(a) is list and name == "add" and type(b) in (list, tuple):
@@ -141,6 +153,8 @@ def is_in(x: Any, container: Any) -> Any:
         members = list(used(container))
         if members and all(type(y) in DIRECT and not np.ndim(y) for y in members):
             return truth(np.any(np.stack([x == y for y in members])))
+    if isinstance(container, dict) and reads.read_item(container, x := text.made_now(x)):
+        return x in container
     return applied(operator.contains, (container, x), {})
 
 

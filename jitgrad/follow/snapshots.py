@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitgrad.follow import reads
 from jitgrad.follow.shadows import base_of, present
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph import build
@@ -154,6 +155,7 @@ class Snapshot:
         if parts is None or (self._is_copy and above and kind is not tuple and id(value) not in self._scope.made):
             self.leaves.append(_leaf(value, self._scope))
             return None
+        reads.items(value)
         children = [self._opened(part, (*above, id(value))) for part in parts]
         if not isinstance(value, tuple) and (above or not self._is_copy):
             self.containers.append(value)

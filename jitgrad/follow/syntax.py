@@ -88,6 +88,15 @@ def deferred(value: ast.expr) -> ast.Lambda:
     return ast.Lambda(ast.arguments([], [], None, [], [], None, []), value)
 
 
+def mentions(*roots: ast.AST) -> ast.Lambda:
+    """A closure, never to be called, that names the variables and attributes which some code with no hooks reads."""
+    nodes = list(own_nodes(*roots))
+    names = sorted({x.id for x in nodes if isinstance(x, ast.Name) and isinstance(x.ctx, ast.Load)})
+    attributes = {name for x in nodes for name in getattr(x, "kwd_attrs", [x.attr] if hasattr(x, "attr") else [])}
+    parts: list[ast.expr] = [ast.Attribute(ast.Constant(None), name, ast.Load()) for name in sorted(attributes)]
+    return deferred(ast.Tuple([*(ast.Name(x, ast.Load()) for x in names), *parts], ast.Load()))
+
+
 def _is_literal(node: ast.AST) -> bool:
     return all(
         isinstance(x, ast.Constant | ast.UnaryOp | ast.BinOp | ast.operator | ast.unaryop) for x in ast.walk(node)
@@ -130,11 +139,23 @@ class Rewriter(ast.NodeTransformer):
             node.args.kw_defaults = [x and self.visit(x) for x in node.args.kw_defaults]
         return node
 
-    visit_AsyncFunctionDef = visit_ClassDef = visit_Lambda = visit_FunctionDef
+    visit_AsyncFunctionDef = visit_Lambda = visit_FunctionDef
+
+    def visit_ClassDef(self, node: ast.ClassDef) -> list[ast.AST]:
+        seen = hook(node, "walk", mentions(*node.bases, *node.keywords, *node.body))
+        return [at(node, ast.Expr(seen)), self.visit_FunctionDef(node)]
+
+    def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
+        seen = hook(node, "imported", node.module or "", node.level, *(x.name for x in node.names))
+        return [node, at(node, ast.Expr(seen))]
 
     def visit_Name(self, node: ast.Name) -> ast.expr:
-        if node.id in self.locals or isinstance(node.ctx, ast.Load):
+        if node.id in self.locals or not node.id.isidentifier():
             return node
+        if isinstance(node.ctx, ast.Load):
+            name, closure = self.mangled(node.id), deferred(ast.Name(node.id, ast.Load()))
+            seen = hook(node, "enclosed", closure) if name in self.free else hook(node, "named", name)
+            return ast.copy_location(ast.BoolOp(ast.Or(), [seen, node]), node)
         return self.outer_variable(node, "Target")
 
     def outer_variable(self, node: ast.Name, proxy: str) -> ast.expr:
@@ -227,6 +248,7 @@ class Rewriter(ast.NodeTransformer):
     def visit_List(self, node: ast.List | ast.Set | ast.Dict) -> ast.expr:
         self.generic_visit(node)
         if isinstance(node, ast.Dict):
+            node.keys = [x if x is None or isinstance(x, ast.Constant) else hook(x, "made_now", x) for x in node.keys]
             node.values = [x if key else hook(x, "used", x) for key, x in zip(node.keys, node.values)]
         return hook(node, "made", node) if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else node
 
@@ -237,6 +259,8 @@ class Rewriter(ast.NodeTransformer):
         iterable, outer = self.iterable(first), self.locals
         first.iter, self.locals = ast.Constant(None), outer | stored_names(*(x.target for x in node.generators))
         self.generic_visit(node)
+        if isinstance(node, ast.DictComp):
+            node.key = hook(node.key, "made_now", node.key)
         first.iter, self.locals = iterable, outer
         return hook(node, "made", node)
 
@@ -252,10 +276,12 @@ class Rewriter(ast.NodeTransformer):
         node.ifs = [hook(x, "truth", self.visit(x)) for x in node.ifs]
         return node
 
+    def visit_JoinedStr(self, node: ast.JoinedStr) -> ast.expr:
+        return hook(node, "joined", *map(self.visit, node.values))
+
     def visit_FormattedValue(self, node: ast.FormattedValue) -> ast.expr:
-        self.generic_visit(node)
-        node.value = hook(node.value, "used", node.value)
-        return node
+        value = self.visit(node.value)
+        return hook(node, "formatted", value, node.conversion, self.visit(node.format_spec) if node.format_spec else "")
 
     def visit_YieldFrom(self, node: ast.YieldFrom) -> ast.expr:
         node.value = hook(node, "iterated", self.visit(node.value))

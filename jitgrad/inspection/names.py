@@ -101,9 +101,10 @@ class Names:
         parameters: Sequence[Dynamic | Static],
         guards: Sequence[Guard],
         cells: Mapping[int, str],
+        inputs: Sequence[Guard] = (),
     ) -> None:
         self.function, self.structure, self.parameters = function, structure, parameters
-        self.guards, self._cells = guards, cells
+        self.guards, self._cells, self._inputs = guards, cells, inputs
 
     def leaf(self, number: int) -> str:
         """The name of a leaf of the arguments."""
@@ -116,7 +117,8 @@ class Names:
     @functools.cached_property
     def arguments(self) -> list[str]:
         """Of the leaves that are run-time values."""
-        return [self.leaf(i) for i, x in enumerate(self.parameters) if isinstance(x, Dynamic)]
+        given = [self.leaf(i) for i, x in enumerate(self.parameters) if isinstance(x, Dynamic)]
+        return given + list(map(self.guard, self._inputs))
 
     @functools.cached_property
     def _static(self) -> list[tuple[str, object]]:
@@ -136,8 +138,9 @@ class Names:
         """The expression that a guard watches, such as `config.rates[0]`."""
         if guard.owner is active:
             return "gradient_override_map"
-        if guard.kind == "bytes":
-            return self._path(getattr(guard.owner.base, "owner", guard), depth) or "an array"
+        if guard.kind in ("bytes", "layout", "test") and isinstance(guard.owner, np.ndarray):
+            views = (x.owner for x in self.guards if x.kind == "layout" and x.owner.base is guard.owner)
+            return self._path(guard.owner, depth) or self._path(next(views, guard), depth) or "an array"
         if isinstance(guard.owner, types.CellType):
             return self._cells.get(id(guard.owner), "a closure's variable")
         if guard.kind == "item" and isinstance(guard.owner, dict) and "__builtins__" in guard.owner:
@@ -145,7 +148,9 @@ class Names:
         owner = self._path(guard.owner, depth) or getattr(guard.owner, "__name__", type(guard.owner).__name__)
         if guard.kind == "length":
             return f"len({owner})"
-        return f"{owner}.{guard.key}" if guard.kind == "attribute" else f"{owner}[{guard.key!r}]"
+        if guard.kind in ("elements", "test"):
+            return owner if guard.kind == "test" or guard.key is None else f"the attributes of a {guard.key}"
+        return f"{owner}.{guard.key}" if guard.kind != "item" else f"{owner}[{guard.key!r}]"
 
     @functools.cached_property
     def members(self) -> Members:

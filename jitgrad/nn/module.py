@@ -184,8 +184,7 @@ class Module(Holder):
 
     def _guarded(self) -> Iterable[str]:
         """All of a built-in layer. A user's model may keep logs as well, which should not spoil its traces."""
-        bases = [base for base in type(self).__mro__ if issubclass(base, Module) and base is not Module]
-        if any(base.__module__.startswith("jitgrad.nn.") for base in bases):
+        if type(self).__module__.startswith("jitgrad.nn."):
             return vars(self)
         return [k for k, x in vars(self).items() if k in vars(Module) or _is_vacant(x) or any(_found(k, x))]
 

@@ -235,7 +235,6 @@ class Optimizer:
     def apply_gradients(self, pairs: Iterable[tuple[Any, Variable]]) -> None:
         """Updates each variable once, with the sum of its gradients, after any accumulation and clipping."""
         pairs = summed(pairs)
-        assert self.revision  # a step guards the attributes that its code names
         for group in self.groups:
             self._require_options(group.options)
         places = {variable: i for i, group in enumerate(self.groups) for variable in group.variables}
@@ -271,7 +270,7 @@ class Optimizer:
             self._state.updates.advance_on_demand(variable for _, variable in members)
             with self._as_group(self.groups[i]):
                 for gradient, variable in members:
-                    self.update(variable, gradient, rate.copy())  # a rule may change its `lr` in place
+                    followed(self.update)(variable, gradient, rate.copy())  # a rule may change its `lr` in place
 
     def _advance(self) -> None:
         if any(group.options.get("schedule", self.schedule) is not None for group in self.groups):

@@ -11,7 +11,7 @@ from jitgrad.errors import TraceError, error, user_line
 from jitgrad.graph import build
 from jitgrad.graph.node import Failure, Node, ancestors, building, describe
 from jitgrad.graph.sizes import Shape
-from jitgrad.trace.assumptions import SHOWN, checked_by_python, give_up, pinned, value_of
+from jitgrad.trace.assumptions import checked_by_python, give_up, pinned
 from jitgrad.trace.inputs import flatten, host_array, supported
 from jitgrad.trace.integers import interval, limits
 from jitgrad.trace.operand import FUNCTIONS, Operand, python_type
@@ -72,14 +72,10 @@ class Array(Operand):
         return super().__bool__()
 
     def _shown(self) -> Any:
-        """Text that is made of a Python int or bool may be a key, so it has to be the real one."""
-        if self.weak and self.dtype.kind != "f" and active.scope and self.scope.open:
-            value = None if self.scope.eager else pinned(self._read(), may_vary=True)
-            return self._value() if value is None else value.item()
-        is_shown = self.scope.open and self.scope.trace.guess and SHOWN in self.scope.trace.guess.plain
-        if is_shown and (value := value_of(self._read(), may_vary=True)) is not None:
-            return value.item() if self.weak else value[()]
-        return self._value()
+        """Text may be a key or a message, so it has to be the real one, and the trace then holds for no other."""
+        is_traced = active.scope and self.scope.open and self.scope.trace is active.scope.trace
+        value = pinned(self._read(), may_vary=True) if is_traced and self.scope.trace.guess else None
+        return self._value() if value is None else value.item() if self.weak else value[()]
 
     def __repr__(self) -> str:
         return repr(self._shown())

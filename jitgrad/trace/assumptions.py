@@ -22,7 +22,6 @@ from jitgrad.trace.scope import Scope, Trace, current
 
 Site = Hashable  # a loop, a branch or a check in the user's code
 EVERYWHERE = "everywhere"  # stands for every site
-SHOWN = "shown"  # stands for the text of a traced array, in a trace that is known to end in an exception
 
 
 class Retrace(BaseException):

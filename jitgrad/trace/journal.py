@@ -66,11 +66,26 @@ class Global(Place):
             self.owner[self.name] = value
 
 
+class Item(Place):
+    """One item of a dict or a list."""
+
+    def get(self) -> Any:
+        if isinstance(self.owner, dict):
+            return dict.get(self.owner, self.name, MISSING)
+        return list.__getitem__(self.owner, self.name) if self.name < list.__len__(self.owner) else MISSING
+
+    def set(self, value: Any) -> None:
+        if value is MISSING:
+            self.owner.pop(self.name, None)
+        else:
+            self.owner[self.name] = value
+
+
 class Attribute(Place):
     """What an object itself stores under a name, past any property or `__setattr__`."""
 
     def get(self) -> Any:
-        if (slot := self._slot()) is None:
+        if (slot := self.slot()) is None:
             return getattr(self.owner, "__dict__", {}).get(self.name, MISSING)
         try:
             return slot.__get__(self.owner)
@@ -78,7 +93,7 @@ class Attribute(Place):
             return MISSING
 
     def set(self, value: Any) -> None:
-        if isinstance(self.owner, type) or self._slot():
+        if isinstance(self.owner, type) or self.slot():
             root: Any = type if isinstance(self.owner, type) else object
             if value is not MISSING:
                 root.__setattr__(self.owner, self.name, value)
@@ -87,7 +102,7 @@ class Attribute(Place):
         elif hasattr(self.owner, "__dict__"):
             Global(vars(self.owner), self.name).set(value)
 
-    def _slot(self) -> Any:
+    def slot(self) -> Any:
         found = getattr(type(self.owner), self.name, None)
         return found if type(found) is MemberDescriptorType else None
 
@@ -114,9 +129,11 @@ def is_unchanged(place: Place, old: Any, new: Any) -> bool:
     return len(old) == len(new) and all(a is b for a, b in zip(old, new))
 
 
-def note(place: Place) -> None:
-    """Call it before a place is changed."""
+def note(place: Place, part: Place | None = None) -> None:
+    """Call it before a place is changed, or only a `part` of it."""
     scope = active.scope
+    if scope and scope.trace.outside:
+        scope.trace.outside.changing(part or place)
     if scope and scope.trace.links:
         for react in scope.trace.links.get(id(place.owner), ()):
             react()

@@ -51,6 +51,11 @@ def rows(node: Node, weak: bool = False) -> list[Array]:
     return [Array(row, weak) for row in node.memo[_Row]]
 
 
+def origin_of(node: Node) -> tuple[Node, int | None]:
+    """The node that a row is of, and its position there. Any other node stands for itself."""
+    return (node.source, node.index) if type(node) is _Row else (node, None)
+
+
 class Group(NamedTuple):
     """The items of a list that are rows of one node, or else one other item."""
 

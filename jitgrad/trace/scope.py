@@ -27,6 +27,8 @@ class Trace:
     """A recording of shapes alone, for `jit`. `EagerTrace` has values too."""
 
     eager = False
+    outside: Any = None  # what a trace for `jit` has read and changed outside itself
+    repeats = ""  # in a body that is traced once and run often, when a random draw would repeat
 
     def __init__(self) -> None:
         self.variables: dict[Node, Any] = {}  # every value that a Variable has had, and the Variable
@@ -53,6 +55,7 @@ class Trace:
         self.borrowed: list[Any] | None = None  # those arrays and their views, if there are any
         self.depth = 0  # how many of the user's functions jitgrad has called, and is waiting for
         self.links: dict[int, list[Callable[[], None]]] = {}  # what to do before an object changes, by its id
+        self.seeded: dict[int, Any] = {}  # the generators of random numbers that the traced code has seeded, by id
         self._origins: dict[Any, Origin] = {}
         self.operations = 0
 
@@ -99,7 +102,7 @@ class Trace:
         for capture in self.captures.values():
             capture.detach_if_changed()
             capture.snapshot = None
-        self.guess, self.known = None, {}
+        self.guess, self.known, self.outside = None, {}, None
 
 
 class Scope:

@@ -201,7 +201,9 @@ class GuardRow(NamedTuple):
     """A guard. `SAME_BYTES` compares `key` bytes at `owner` and `expected`, and `SAME_WORD` the word at `owner`.
 
     `SKIP` passes over `key` rows if the word at `owner` is as expected. `NOTE`, the last of those, renews that.
-    `SAME_ENTRY` is `SAME_ITEM` for a dict, which it first tries at `position`, with three words at `room` to work in.
+    `SAME_ITEM` looks in a dict, and expects zero for an absent key. `SAME_ENTRY` first tries at `position`, with three
+    words at `room` to work in. `SAME_ELEMENTS` and `SAME_KEYS` compare a list or a dict with `key` words at `expected`.
+    `PASSES` calls Python.
     """
 
     form: int
@@ -213,6 +215,7 @@ class GuardRow(NamedTuple):
 
 
 SAME_ATTRIBUTE, SAME_ITEM, SAME_LENGTH, SAME_BYTES, SAME_ELEMENT, SAME_ENTRY, SAME_WORD, SKIP, NOTE = range(9)
+SAME_ELEMENTS, SAME_KEYS, PASSES = range(9, 12)
 
 
 class Run(NamedTuple):

@@ -106,8 +106,8 @@ class Executable(interface.Executable):
 
     def _call(self, arguments: Sequence[patterns.Tree], output: patterns.Tree, guards: Sequence[Guard]) -> _Call:
         kept, table = blocks.Words(), self._table
-        flags = [storage.on_device.view(np.uint8)[None] for storage in self._storages]
-        on_host = [Guard("bytes", flag, None, np.zeros_like(flag)) for flag in flags]
+        flags = [storage.on_device for storage in self._storages]
+        on_host = [Guard("bytes", flag, flag.ctypes.data, bytes(flag.nbytes)) for flag in flags]
         lists = patterns.rows(kept, arguments), patterns.rows(kept, [output]), guard_rows(kept, [*guards, *on_host])
         words = [word for rows in lists for word in (kept.block(rows), len(rows))]
         words += table.address, table.most_cycles > _GIL_CYCLES, bool(table.staged), kept.object(table.on_stop)

@@ -5,10 +5,11 @@ can. Up to Python 3.12 a dict has a version that every change advances, and one 
 Without one, each entry is looked for where it was, which saves hashing it and searching its owner's classes.
 """
 
+import collections
 import ctypes
 import gc
-import inspect
 import sys
+import threading
 import types
 from collections.abc import Sequence
 from typing import Any
@@ -18,10 +19,10 @@ import numpy as np
 from jitgrad.backends.cpu import blocks
 from jitgrad.backends.cpu.blocks import WORD, GuardRow
 from jitgrad.trace.guards import Guard
+from jitgrad.trace.journal import MISSING
 
 _FIELDS = object.__basicsize__  # where a cell's contents, a list's length and a dict's length are
 _VERSION = _FIELDS + WORD
-_MISSING = object()
 
 
 def _word(address: int) -> int:
@@ -40,60 +41,99 @@ def _dicts_have_versions() -> bool:
 _VERSIONED = _dicts_have_versions()
 
 
+def _offset(probe: Any, value: Any) -> int:
+    """Where objects of one type keep a pointer."""
+    return next(at for at in range(0, type(probe).__basicsize__, WORD) if _word(id(probe) + at) == id(value))
+
+
+def _offsets() -> dict[tuple[type, str], int]:
+    def probe(x: int = 0, *, y: int = 0) -> None: ...
+
+    found = {
+        (types.FunctionType, x): _offset(probe, getattr(probe, x))
+        for x in ("__code__", "__defaults__", "__kwdefaults__")
+    }
+    return found | {(type, "__mro__"): _offset(Guard, Guard.__mro__), (types.CellType, "cell_contents"): _FIELDS}
+
+
+_OFFSETS = _offsets()
+_dict_pointer = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(("_PyObject_GetDictPtr", ctypes.pythonapi))
+
+
 def _dict_of(guard: Guard) -> tuple[dict[Any, Any], int] | None:
-    """The plain dict that alone decides a guard, and the address of its owner's pointer to it if that can change."""
-    owner, name = guard.owner, guard.key
-    if guard.kind in ("item", "length"):
-        return (owner, 0) if type(owner) is dict else None
-    if guard.kind != "attribute" or not hasattr(owner, "__dict__"):
+    """The dict that alone decides a guard, and the address of its owner's pointer to it if that can change."""
+    owner = guard.owner
+    if guard.kind in ("item", "length", "elements"):
+        is_plain = type(owner) is dict or (isinstance(owner, dict) and not isinstance(owner, collections.OrderedDict))
+        return (owner, 0) if is_plain else None
+    if guard.kind != "attribute":
         return None
-    if isinstance(owner, type):
-        own, pointer = gc.get_referents(vars(owner))[0], 0
-        if hasattr(type(owner), name) and name != "__call__":
-            return None
-    elif type(owner).__getattribute__ in (object.__getattribute__, types.ModuleType.__getattribute__):
-        find = ctypes.PYFUNCTYPE(ctypes.c_int64, ctypes.py_object)(("_PyObject_GetDictPtr", ctypes.pythonapi))
-        own, pointer = vars(owner), find(owner)
-        if not pointer or _word(pointer) != id(own) or inspect.getattr_static(owner, name, None) is not guard.expected:
-            return None
-    else:
-        return None
-    return (own, pointer) if type(own) is dict and own.get(name, _MISSING) is guard.expected else None
+    if isinstance(owner, type | types.ModuleType):
+        return gc.get_referents(vars(owner))[0] if isinstance(owner, type) else vars(owner), 0
+    own, pointer = vars(owner), _dict_pointer(owner)
+    is_plain = type(own) is dict and pointer and _word(pointer) == id(own) and not isinstance(owner, threading.local)
+    return (own, pointer) if is_plain else None
+
+
+def _pointer(kept: blocks.Words, value: Any) -> int:
+    return 0 if value is MISSING else kept.object(value)
+
+
+def _pointers(kept: blocks.Words, values: Sequence[Any]) -> int:
+    return kept.object(values) + tuple.__basicsize__
+
+
+def _layout(array: np.ndarray) -> list[GuardRow]:
+    """The pointer to the shape comes first, as it may be freed. The strides follow the shape."""
+    rank, shape, dtype = (id(array) + _FIELDS + WORD * i for i in (1, 2, 5))
+    places = [rank, shape, dtype, *(_word(shape) + WORD * i for i in range(2 * array.ndim))]
+    return [GuardRow(blocks.SAME_WORD, x, 0, _word(x)) for x in places]
 
 
 def _alone(kept: blocks.Words, guard: Guard) -> list[GuardRow]:
-    if guard.kind == "bytes":
-        start, (pieces, length) = kept.data(guard.owner), guard.owner.shape
-        if (pieces, length, start % WORD) == (1, WORD, 0):
-            return [GuardRow(blocks.SAME_WORD, start, 0, _word(guard.expected.ctypes.data))]
-        copy, step = kept.data(guard.expected), guard.owner.strides[0]
-        return [GuardRow(blocks.SAME_BYTES, start + i * step, length, copy + i * length) for i in range(pieces)]
-    owner, is_list = kept.object(guard.owner), type(guard.owner) is list
-    if guard.kind == "length":
-        form, place = (blocks.SAME_WORD, owner + _FIELDS) if is_list else (blocks.SAME_LENGTH, owner)
-        return [GuardRow(form, place, 0, guard.expected)]
-    expected = kept.object(guard.expected)
-    if isinstance(guard.owner, types.CellType):
-        return [GuardRow(blocks.SAME_WORD, owner + _FIELDS, 0, expected)]
-    if is_list:
-        return [GuardRow(blocks.SAME_ELEMENT, owner, guard.key, expected)]
-    form = blocks.SAME_ATTRIBUTE if guard.kind == "attribute" else blocks.SAME_ITEM
-    return [GuardRow(form, owner, kept.object(guard.key), expected)]
+    kind, owner, key, expected = guard
+    address, is_list = kept.object(owner), type(owner) is list
+    kept.object(guard)
+    if kind == "bytes":
+        if (len(expected), key % WORD) == (WORD, 0):
+            return [GuardRow(blocks.SAME_WORD, key, 0, int.from_bytes(expected, sys.byteorder, signed=True))]
+        return [GuardRow(blocks.SAME_BYTES, key, len(expected), kept.data(np.frombuffer(expected, np.uint8)))]
+    if kind == "layout" and guard.holds():
+        return _layout(owner)
+    if kind == "length":
+        form, place = (blocks.SAME_WORD, address + _FIELDS) if is_list else (blocks.SAME_LENGTH, address)
+        return [GuardRow(form, place, 0, expected)]
+    if is_list and kind == "elements":
+        return [GuardRow(blocks.SAME_ELEMENTS, address, len(expected), _pointers(kept, expected))]
+    if is_list and kind == "item":
+        return [GuardRow(blocks.SAME_ELEMENT, address, key, _pointer(kept, expected))]
+    offset = (
+        _FIELDS - WORD if key == "__class__" else _OFFSETS.get((type if isinstance(owner, type) else type(owner), key))
+    )
+    if kind == "field" and offset:
+        return [GuardRow(blocks.SAME_WORD, address + offset, 0, _pointer(kept, expected))]
+    if kind == "field" and expected is not MISSING:
+        return [GuardRow(blocks.SAME_ATTRIBUTE, address, kept.object(key), id(expected))]
+    return [GuardRow(blocks.PASSES, kept.object(lambda: bool(guard.holds())), 0, id(True))]
 
 
 def _in_dict(kept: blocks.Words, own: dict[Any, Any], guards: Sequence[Guard]) -> list[GuardRow]:
     """The rows of guards that one dict decides."""
     address, room = kept.object(own), kept.data(np.zeros(3, np.int64))
-    entries = {key: (position, key) for position, key in enumerate(own)}  # the dict's own key, not an equal one
+    entries = {key: (position, key) for position, key in enumerate(dict.keys(own))}  # its own key, not an equal one
     rows = []
     for guard in guards:
-        kept.object(guard.owner)
+        kept.object(guard)
         if guard.kind == "length":
             rows.append(GuardRow(blocks.SAME_WORD, address + _FIELDS, 0, guard.expected))
+        elif guard.kind == "elements":
+            rows.append(
+                GuardRow(blocks.SAME_KEYS, address, len(guard.expected), _pointers(kept, guard.expected), 0, room)
+            )
         else:
             position, key = entries.get(guard.key, (0, guard.key))
-            key, expected = kept.object(key), kept.object(guard.expected)
-            rows.append(GuardRow(blocks.SAME_ENTRY, address, key, expected, position, room))
+            form = blocks.SAME_ITEM if guard.expected is MISSING else blocks.SAME_ENTRY
+            rows.append(GuardRow(form, address, kept.object(key), _pointer(kept, guard.expected), position, room))
     if not _VERSIONED:
         return rows
     version, span = address + _VERSION, len(rows) + 1

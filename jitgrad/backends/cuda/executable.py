@@ -7,20 +7,29 @@ from jitgrad.backends.cuda.arguments import as_argument
 from jitgrad.backends.cuda.graph import Graph
 from jitgrad.backends.interface import Dynamic, Static, decline
 from jitgrad.trace.guards import Guard
+from jitgrad.trace.journal import MISSING
 
 _TESTS = {
-    "attribute": "getattr(owner{0}, key{0}) is expected{0}",
-    "item": "owner{0}[key{0}] is expected{0}",
+    "attribute": "owner{0}.__dict__.get(key{0}, MISSING) is expected{0}",
     "length": "len(owner{0}) == expected{0}",
 }
+_IN_DICT = "owner{0}.get(key{0}, MISSING) is expected{0}"
+
+
+def _test(guard: Guard) -> str:
+    if guard.kind == "item" and type(guard.owner) is dict:
+        return _IN_DICT
+    if guard.kind == "field" and guard.expected is not MISSING:
+        return "getattr(owner{0}, key{0}) is expected{0}"
+    return _TESTS.get(guard.kind, "guard{0}.holds()")
 
 
 def _unchanged(guards: Sequence[Guard]) -> Callable[[], bool]:
     """All the guards as one expression. On a GPU, a small step's time is mostly Python's."""
-    names: dict[str, Any] = {}
+    names: dict[str, Any] = {"MISSING": MISSING}
     for i, guard in enumerate(guards):
         names |= {f"guard{i}": guard, f"owner{i}": guard.owner, f"key{i}": guard.key, f"expected{i}": guard.expected}
-    tests = [_TESTS.get(guard.kind, "guard{0}.holds()").format(i) for i, guard in enumerate(guards)]
+    tests = [_test(guard).format(i) for i, guard in enumerate(guards)]
     return eval(f"lambda: {' and '.join(tests) or True}", names)
 
 

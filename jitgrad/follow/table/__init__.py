@@ -4,6 +4,7 @@
 from jitgrad.follow.table import (  # noqa: F401
     callbacks,
     conversions,
+    effects,
     functions,
     iterables,
     kernels,

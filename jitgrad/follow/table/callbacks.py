@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.follow.access import item, store_item
+from jitgrad.follow.access import attribute, item, store_item
 from jitgrad.follow.calls import callee, follows, follows_kind, holds_traced, used
 from jitgrad.follow.twins import twin
 from jitgrad.graph.node import ancestors
@@ -43,7 +43,7 @@ def _vectorized(vectorized: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     def call(*row: Any) -> Any:
         values = given | dict(zip(arrays, row))
-        return callee(vectorized.pyfunc)(*[values.pop(i) for i in range(len(args))], **values)
+        return callee(attribute(vectorized, "pyfunc"))(*[values.pop(i) for i in range(len(args))], **values)
 
     if not arrays:
         return call()

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import user_line
+from jitgrad.follow import reads
 from jitgrad.follow.access import iterated, store_item
 from jitgrad.follow.calls import applied, callee, follows, holds_traced, special, used
 from jitgrad.follow.operators import BINARY, truth
@@ -189,7 +190,10 @@ def _quantified(original: Any, iterable: Any, /) -> Any:
 def _length(original: Any, x: Any, /) -> Any:
     if type(x) is list and active.scope and (growth := active.scope.trace.growing.get(id(x))):
         return growth.length()
-    return method() if (method := special(x, "__len__")) else len(x)
+    if method := special(x, "__len__"):
+        return method()
+    reads.length(x)
+    return len(x)
 
 
 @follows(list, tuple)

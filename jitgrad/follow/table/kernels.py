@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.follow.calls import callee, follows, follows_kind
+from jitgrad.follow.reads import reached
 from jitgrad.follow.sequences import MAKERS
 
 
@@ -22,11 +23,11 @@ def _compiled(dispatcher: Any, /, *args: Any, **kwargs: Any) -> Any:
     if not hasattr(dispatcher, "py_func"):
         return NotImplemented
     _learn_names()
-    return callee(dispatcher.py_func)(*args, **kwargs)
+    return callee(reached(dispatcher, dispatcher.py_func))(*args, **kwargs)
 
 
 @follows_kind("numba.np.ufunc.dufunc")
 def _elementwise(ufunc: Any, /, *args: Any, **kwargs: Any) -> Any:
     _learn_names()
-    result = callee(np.vectorize(ufunc._dispatcher.py_func))(*args, **kwargs)
+    result = callee(np.vectorize(reached(ufunc, ufunc._dispatcher.py_func)))(*args, **kwargs)
     return result if result.shape else result[()]

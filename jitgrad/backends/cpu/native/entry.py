@@ -14,7 +14,10 @@ from jitgrad.backends.cpu.blocks import (
     SAME_ATTRIBUTE,
     SAME_BYTES,
     SAME_ELEMENT,
+    SAME_ELEMENTS,
     SAME_ENTRY,
+    SAME_ITEM,
+    SAME_KEYS,
     SAME_LENGTH,
     SAME_WORD,
     SCALAR,
@@ -48,6 +51,7 @@ from jitgrad.backends.cpu.native.nests import (
     TUPLE_ITEMS,
     build,
     call_with,
+    call_without,
     decref,
     incref,
     matches,
@@ -64,7 +68,7 @@ ENTRY_WORDS, LATEST = len(Entry._fields), Entry._fields.index("latest")
 THREAD_BITS = 48  # of a lock's word. A thread's identity is an address or a small number
 
 read_entry, read_call, read_run, read_guard, read_row, read_test = map(reader, (Entry, Call, Run, GuardRow, Row, Test))
-get_attribute, get_item, get_length = map(c_function, ("PyObject_GetAttr", "PyObject_GetItem", "PyObject_Size"))
+get_attribute, get_item, get_length = map(c_function, ("PyObject_GetAttr", "PyDict_GetItem", "PyObject_Size"))
 new_int, this_thread = c_function("PyLong_FromSsize_t"), c_function("PyThread_get_thread_ident")
 release_gil, take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
 clear_error, check_signals = c_function("PyErr_Clear"), c_function("PyErr_CheckSignals", I32)
@@ -100,8 +104,19 @@ def holds(guards: int, count: int) -> bool:
             found = expected + memcmp(owner, expected, key)
         elif form == SAME_LENGTH:
             found = get_length(owner)
+        elif form in (SAME_ITEM, SAME_ENTRY):
+            found = get_item(owner, key)
+        elif form == SAME_ELEMENTS:
+            found = expected + (
+                words(owner + HEADER)[0] != key or memcmp(words(owner + HEADER)[1], expected, WORD * key) != 0
+            )
+        elif form == SAME_KEYS:
+            found, words(room)[0] = expected + (words(owner + HEADER)[0] != key), 0
+            for j in range(key if found == expected else 0):
+                next_entry(owner, room, room + WORD, room + 2 * WORD)
+                found += words(room)[1] != words(expected)[j]
         else:
-            found = get_attribute(owner, key) if form == SAME_ATTRIBUTE else get_item(owner, key)
+            found = get_attribute(owner, key) if form == SAME_ATTRIBUTE else call_without(owner)
             decref(found)
         if found != expected:
             return False
