@@ -29,7 +29,7 @@ def _with_effects(enter: Entry, inputs: Sequence[Input], is_on_host: bool) -> En
 
 
 def entry(executable: Executable, paths: Sequence[tuple[Sequence[Input] | None, Any]]) -> Entry:
-    """Each path comes after its inputs, or after None if it has no effects. Those with the same inputs share an entry."""
+    """Each path comes after its inputs, or after None if it has no effects. The same inputs share an entry."""
     groups: dict[Hashable, tuple[Sequence[Input] | None, list[Any]]] = {}
     for inputs, path in paths:
         groups.setdefault(None if inputs is None else tuple(x.key for x in inputs), (inputs, []))[1].append(path)

@@ -17,7 +17,7 @@ from jitgrad.compiled.signatures import is_dynamic
 from jitgrad.errors import Refusals, TraceError, error
 from jitgrad.follow import followed, output, reads, text
 from jitgrad.follow.constructs import Fallbacks, blamed
-from jitgrad.follow.outside import Carried, Outside, key_of
+from jitgrad.follow.outside import Carried, Outside, guard_of, key_of
 from jitgrad.follow.walk import Depth
 from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.origin import with_updates_marked
@@ -209,8 +209,8 @@ def record(function: Callable[..., Any], call: Call, plain: set[Site], spoiled: 
             raise error(TraceError, message, run.scope.trace.created[0])
     outside, effects = run.outside, run.effects
     guards = [Guard("field", active, "overrides", active.overrides), *outside.guards()]
-    broken = {key_of(x[0]): outside.guard_on(x[0]) for x in run.changes}
-    spoiling = {key: guard for key, guard in broken.items() if guard}
+    carried = {key_of(x.place) for x in run.inputs}
+    spoiling = {key_of(x): guard_of(x, old) for x, old, _ in run.changes if key_of(x) not in carried}
     for message, line, is_error in outside.unrepeatable:
         if is_error and not spoiling:  # otherwise it may be filling a cache
             raise error(TraceError, message, line)

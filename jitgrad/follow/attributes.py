@@ -77,10 +77,10 @@ def _of_library(found: Outside | None, owner: Any, name: str) -> Any:
     shared = inherited(kind, name)
     if name == "__dict__":
         return found.field(owner, name, owner.__dict__)
-    if not hasattr(type(shared), "__set__") and hasattr(owner, "__dict__"):
-        if found.read(Attribute(owner, name)) is not MISSING or type(shared) in _SIMPLE:
-            return getattr(owner, name)
-    if type(shared) not in _SIMPLE and not name.startswith("__"):
+    may_hold = hasattr(owner, "__dict__") and not hasattr(type(shared), "__set__")
+    is_held = may_hold and found.read(Attribute(owner, name)) is not MISSING
+    is_absent = may_hold and shared is MISSING and not hasattr(kind, "__getattr__")
+    if not (is_held or is_absent or type(shared) in _SIMPLE or name.startswith("__")):
         reads.walk(owner)
     return getattr(owner, name)
 

@@ -203,13 +203,12 @@ def applied(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dee
 def _container_method(function: Any, owner: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Reads and changes as little of an outside container as the method does."""
     found, part = outside(), None
-    if found and name in _ADDING and len(args) == 1 and not isinstance(args[0], Iterator):
-        if found.is_unread(place := Contents(owner)):
-            added = list(callee(list)(args[0])) if name == "extend" else args
-            method = found.notes.setdefault((id(owner), name), owner.append if name == "extend" else function)
-            for x in added:
-                found.update(place, method, x)
-            return None
+    is_adding = name in _ADDING and len(args) == 1 and not isinstance(args[0], Iterator)
+    if found and is_adding and found.is_unread(place := Contents(owner)):
+        method = found.notes.setdefault((id(owner), name), owner.append if name == "extend" else function)
+        for x in callee(list)(args[0]) if name == "extend" else args:
+            found.update(place, method, x)
+        return None
     if (
         isinstance(owner, dict)
         and name == "update"

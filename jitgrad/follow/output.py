@@ -40,7 +40,7 @@ def is_output(found: Outside, function: Any) -> bool:
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", None)
     if name in _LOGGING:
         return isinstance(owner, logging.Logger | logging.LoggerAdapter) or function is getattr(logging, name)
-    is_stream = isinstance(owner, io.TextIOBase) or (owner is not None and owner in (sys.stdout, sys.stderr))
+    is_stream = isinstance(owner, io.TextIOBase) or owner is sys.stdout or owner is sys.stderr
     return name in ("write", "flush") and is_stream and found.has(owner)
 
 

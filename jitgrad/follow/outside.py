@@ -132,7 +132,7 @@ class Outside:
         value, key = place.get(), key_of(place)
         if self._updated and key in self._updated.get(key[0], ()):  # type: ignore[index]
             raise Carried(place)
-        if key not in self.stores and not (self._written and (id(place.owner), _WHOLE) in self.stores):
+        if key not in self.stores and (id(place.owner), _WHOLE) not in self.stores:
             if key not in self._guards:
                 self._guards[key] = guard_of(place, self.reach(value))
             if is_exposed:
@@ -265,9 +265,6 @@ class Outside:
         self._inputs.add(key_of(place))
         self._written.add(key_of(place)[0])  # type: ignore[index]
         self.reach(place.owner)
-
-    def guard_on(self, place: Place) -> Guard | None:
-        return self._guards.get(("elements", id(place.owner), None) if isinstance(place, Contents) else key_of(place))
 
     def was_read(self, key: Hashable) -> bool:
         return key in self._guards or key in self._inputs or key[1] is _WHOLE  # type: ignore[index]

@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import Line, TraceError, error, user_line
-from jitgrad.follow.outside import Outside
+from jitgrad.follow.outside import Outside, is_users
 from jitgrad.follow.twins import is_library
 from jitgrad.follow.walk import Walk, is_generator
 from jitgrad.trace.guards import VALUES
@@ -137,6 +137,8 @@ def kind_of(function: Any) -> Kind:
     """As far as the function itself tells."""
     if id(function) in _BUILTINS:
         return _BUILTINS[id(function)]
+    if type(inner := getattr(function, "__func__", function)) is types.FunctionType and is_users(inner):
+        return Kind.PURE  # it is watched as it runs
     if is_generator(function if isinstance(function, type) else type(_owner(function))):
         return Kind.DRAW
     return _kind_by_name(_module(function), _name(function))

@@ -93,7 +93,7 @@ def in_frame(function: Any, /, *args: Any) -> Any:
         space, own = [*args[1:], None, None][:2]
         own = own if own is not None else frame.f_locals if space is None else space
         space = frame.f_globals if space is None else space
-        given = [own[name] for name in names_in(code) if own is not space and name in own]
+        given = [own[name] for name in names_in(code)[0] if own is not space and name in own]
         items(own if own is not space else None)
         with purity.watching(Walk(found, [types.FunctionType(code, space), *given], Depth.NAMED)):
             return function(code, space, own)
@@ -289,7 +289,7 @@ def opaque(function: Any, args: Any, kwargs: dict[str, Any], deeply: bool) -> An
         function.__self__, (types.ModuleType, *CONTAINERS)
     )
     walked = Walk(found, values if is_plain or isinstance(function, np.ufunc) else [function, *values], depth)
-    if not walked.names:
+    if not walked.has_code:
         if walked.iterators and depth is Depth.ALL:
             items(walked.iterators[0])
         return purity.checked(function, args, kwargs, call)

@@ -6,6 +6,7 @@ attributes, and from a function to whatever its code names.
 
 import collections
 import contextlib
+import dis
 import enum
 import functools
 import gc
@@ -48,10 +49,16 @@ _HOLDING = (types.MappingProxyType, *(type(x) for x in ({}.keys(), {}.values(), 
 
 
 @functools.lru_cache(maxsize=1024)
-def names_in(code: types.CodeType) -> frozenset[str]:
-    """The globals and attributes that some code names, or that a `match` in it may."""
-    texts = (y for x in code.co_consts if type(x) is tuple for y in x if type(y) is str)
-    return frozenset(code.co_names).union(texts, *(names_in(x) for x in code.co_consts if type(x) is types.CodeType))
+def names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
+    """The globals that some code names, and its other names. A script often rebinds `loss` and reads `x.loss`."""
+    steps = [x for x in dis.get_instructions(code) if x.opcode in dis.hasname]
+    inner = [names_in(x) for x in code.co_consts if type(x) is types.CodeType]
+    variables = frozenset(
+        x.argval for x in steps if x.opname.endswith(("_GLOBAL", "_NAME")) and "IMPORT" not in x.opname
+    )
+    others = frozenset(x.argval for x in steps if not x.opname.endswith("_GLOBAL"))
+    matched = (y for x in code.co_consts if type(x) is tuple for y in x if type(y) is str)
+    return variables.union(*(x[0] for x in inner)), others.union(matched, *(x[1] for x in inner))
 
 
 def package_of(kind: Any) -> str:
@@ -64,7 +71,7 @@ def _our_names(kind: type) -> frozenset[str]:
     methods = (
         getattr(x, "fget", x) for base in kind.__mro__ if not is_followed_class(base) for x in vars(base).values()
     )
-    return frozenset().union(*(names_in(x.__code__) for x in methods if type(x) is types.FunctionType))
+    return frozenset().union(*(names_in(x.__code__)[1] for x in methods if type(x) is types.FunctionType))
 
 
 @functools.lru_cache(maxsize=256)
@@ -81,7 +88,8 @@ def _is_special(name: str) -> bool:
 
 
 def _slots(kind: type) -> list[str]:
-    return [name for x in kind.__mro__ for name, y in vars(x).items() if type(y) is types.MemberDescriptorType]
+    classes = [x for x in kind.__mro__ if "__slots__" in vars(x)]
+    return [name for x in classes for name, y in vars(x).items() if type(y) is types.MemberDescriptorType]
 
 
 class Walk:
@@ -91,7 +99,8 @@ class Walk:
         self.callables: list[Any] = []  # those of libraries that the user's code can reach
         self.generators: list[Any] = []
         self.iterators: list[Any] = []  # the outside ones
-        self.names: set[str] = set()  # in the user's code
+        self.names: set[str] = set()  # of the attributes in the user's code
+        self.has_code = False  # whether it has come to any of that
         self._outside, self._seen = outside, dict[int, tuple[int, Any]]()
         self._done: dict[int, int] = outside.notes.setdefault(Walk, {})
         self._objects: list[Any] = []  # those whose attributes count if they are named
@@ -146,7 +155,7 @@ class Walk:
             self.generators.append(value)
         elif issubclass(kind, Holder) or any(package_of(x) == "jitgrad" for x in kind.__mro__):
             self._ours(value, depth)
-        elif is_followed_class(kind) or kind is types.SimpleNamespace:
+        elif is_followed_class(kind) or is_record(value):
             self._users(value, depth)
         elif kind not in (np.ndarray, tuple, frozenset, *CONTAINERS):
             self._foreign(value, depth)
@@ -173,17 +182,16 @@ class Walk:
             self._objects.append(function)
 
     def code(self, code: types.CodeType, space: dict[str, Any]) -> None:
-        names, reach = names_in(code), self._outside.reach
-        self.names |= names
+        (variables, others), reach = names_in(code), self._outside.reach
+        self.names |= others | (variables & _REFLECTION)
+        self.has_code = True
         builtins = reach(getattr(space.get("__builtins__"), "__dict__", space.get("__builtins__") or {}))
-        for name in sorted({*names, *space} if "globals" in names else names):
-            if name in reach(space) or name in builtins:
-                self._read(Global(space, name), Depth.NAMED)
-                if name not in space:
-                    self._read(Global(builtins, name), Depth.NAMED)
-            else:  # it may be imported, perhaps relatively
-                modules = map(sys.modules.get, (name, f"{space.get('__package__')}.{name}"))
-                self._add(modules, Depth.NAMED)
+        for name in sorted({*variables, *space} if "globals" in variables else variables):
+            self._read(Global(reach(space), name), Depth.NAMED)
+            if name not in space:
+                self._read(Global(builtins, name), Depth.NAMED)
+        for name in others:  # which may be imported, perhaps relatively
+            self._add(map(sys.modules.get, (name, f"{space.get('__package__')}.{name}")), Depth.NAMED)
 
     def _namespace(self, value: Any, depth: Depth) -> None:
         if isinstance(value, type) and not is_followed_class(value):
@@ -240,10 +248,10 @@ class Walk:
     def _ours(self, value: Any, depth: Depth) -> None:
         """A Module, an optimizer or the like, whose private attributes do not change what is traced."""
         kind, own = type(value), getattr(value, "__dict__", {})
-        if depth >= Depth.NAMED and is_followed_class(kind) and self.names:
+        if depth >= Depth.NAMED and is_followed_class(kind) and self.has_code:
             self._objects.append(value)
         if self._outside.has(value):
-            if id(value) in self._done and not self.names:
+            if id(value) in self._done and not self.has_code:
                 return
             self._done[id(value)] = depth
         names = {x for x in own if not x.startswith("_")}
@@ -279,7 +287,9 @@ class Walk:
             self._tensor(value, is_outside)
         elif "__wrapped__" in getattr(value, "__dict__", ()):
             self._add([outside.reach(value.__wrapped__) if is_outside else value.__wrapped__], depth)
-        elif hasattr(value, "__dict__") and not issubclass(kind, staticmethod | classmethod | np.ufunc):
+        elif (hasattr(value, "__dict__") or _slots(kind)) and not issubclass(
+            kind, staticmethod | classmethod | np.ufunc
+        ):
             self._attributes(value, depth, is_exposed=False, are_fixed=True)
         elif is_outside and _has_buffer(value):
             expected = bytes(value)

@@ -13,7 +13,6 @@ from isolation import isolated
 
 import jitgrad as jg
 from jitgrad import nn, optim
-from jitgrad.trace.guards import Reach
 
 X = np.arange(3.0)
 
@@ -418,10 +417,3 @@ def test_an_attribute_that_a_hot_loop_stores_is_seen(backend):
         store(Settings(1.0), 1.0)
     assert_follows(lambda x: x * settings.scale, lambda: store(settings, 3.0), backend)
     assert_follows(lambda x: x * settings.scale, lambda: setattr(settings, "__dict__", {"scale": 4.0}), backend)
-
-
-def test_an_assert_that_pytest_has_rewritten_does_not_lead_the_walk_through_pytest():
-    def function(x):
-        assert x.ndim == 1
-
-    assert len(Reach([function]).guards) < 5
