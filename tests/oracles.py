@@ -88,3 +88,10 @@ def raises_here(kind, match):
     with pytest.raises(kind, match=match) as caught:
         yield caught
     assert any(f"at {name}:" in str(caught.value) for name in (file, __file__))
+
+
+def traces_of(compiled):
+    """A list that gains an item whenever a compiled function is traced."""
+    traces, trace = [], compiled._trace
+    compiled._trace = lambda *args: traces.append(None) or trace(*args)
+    return traces

@@ -44,13 +44,18 @@ def is_output(found: Outside, function: Any) -> bool:
     return name in ("write", "flush") and is_stream and found.has(owner)
 
 
+def _recorder() -> Any:
+    """What `catch_warnings(record=True)` replaces."""
+    return warnings._showwarnmsg_impl  # type: ignore[attr-defined]
+
+
 def start(found: Outside) -> None:
     """Notes where output goes, unless the function sends it elsewhere."""
-    found.notes[start] = sys.stdout, warnings.filters
+    found.notes[start] = sys.stdout, warnings.filters, _recorder()
 
 
 def _is_local(found: Outside, function: Any, kwargs: dict[str, Any]) -> bool:
-    stdout, filters = found.notes[start]
+    stdout, filters, _ = found.notes[start]
     if function is print:
         return not found.has(file) if (file := kwargs.get("file")) is not None else sys.stdout is not stdout
     return function is warnings.warn and warnings.filters is not filters
@@ -69,7 +74,7 @@ def emit(found: Outside, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     call = found.notes.setdefault(key, functools.partial(_called, [*_relays(frames[::-1]), function]))
     if _is_local(found, function, kwargs):
         require_plain("Output that the function itself collects")
-        if function is print:
+        if function is print or _recorder() is not found.notes[start][2]:
             return call(map(text.made_now, args), kwargs)
         with warnings.catch_warnings(record=True) as shown:  # the function's own filters may hide it
             call(map(text.made_now, args), kwargs)

@@ -49,8 +49,8 @@ _HOLDING = (types.MappingProxyType, *(type(x) for x in ({}.keys(), {}.values(), 
 
 
 @functools.lru_cache(maxsize=1024)
-def names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
-    """The globals that some code names, and its other names. A script often rebinds `loss` and reads `x.loss`."""
+def names_in(code: types.CodeType) -> tuple[frozenset[str], ...]:
+    """The globals that some code names, its attributes and its imports. A script rebinds `loss` and reads `x.loss`."""
     steps = [x for x in dis.get_instructions(code) if x.opcode in dis.hasname]
     inner = [names_in(x) for x in code.co_consts if type(x) is types.CodeType]
     variables = frozenset(
@@ -58,7 +58,8 @@ def names_in(code: types.CodeType) -> tuple[frozenset[str], frozenset[str]]:
     )
     others = frozenset(x.argval for x in steps if not x.opname.endswith("_GLOBAL"))
     matched = (y for x in code.co_consts if type(x) is tuple for y in x if type(y) is str)
-    return variables.union(*(x[0] for x in inner)), others.union(matched, *(x[1] for x in inner))
+    imported = frozenset(x.argval for x in steps if x.opname.startswith("IMPORT"))
+    return tuple(own.union(*more) for own, *more in zip((variables, others.union(matched), imported), *inner))
 
 
 def package_of(kind: Any) -> str:
@@ -85,6 +86,21 @@ def is_generator(kind: type) -> bool:
 
 def _is_special(name: str) -> bool:
     return name.startswith("__") and name.endswith("__")
+
+
+def _own(value: Any) -> Any:
+    """Its `__dict__`, which a `__getattr__` must not be asked for."""
+    try:
+        return type(value).__getattribute__(value, "__dict__")
+    except AttributeError:
+        return {}
+
+
+@functools.lru_cache(maxsize=256)
+def _settings(kind: type) -> list[str]:
+    """The public data that one of jitgrad's classes has, or inherits from another."""
+    bases = (x for x in kind.__mro__ if package_of(x) == "jitgrad")
+    return [k for base in bases for k, x in vars(base).items() if k[0] != "_" and not hasattr(type(x), "__get__")]
 
 
 def _slots(kind: type) -> list[str]:
@@ -182,7 +198,7 @@ class Walk:
             self._objects.append(function)
 
     def code(self, code: types.CodeType, space: dict[str, Any]) -> None:
-        (variables, others), reach = names_in(code), self._outside.reach
+        (variables, others, imported), reach = names_in(code), self._outside.reach
         self.names |= others | (variables & _REFLECTION)
         self.has_code = True
         builtins = reach(getattr(space.get("__builtins__"), "__dict__", space.get("__builtins__") or {}))
@@ -190,12 +206,14 @@ class Walk:
             self._read(Global(reach(space), name), Depth.NAMED)
             if name not in space:
                 self._read(Global(builtins, name), Depth.NAMED)
-        for name in others:  # which may be imported, perhaps relatively
+        for name in imported:  # perhaps relatively
             self._add(map(sys.modules.get, (name, f"{space.get('__package__')}.{name}")), Depth.NAMED)
 
     def _namespace(self, value: Any, depth: Depth) -> None:
         if isinstance(value, type) and not is_followed_class(value):
             self.callables.append(value)
+            for name in _settings(value):
+                self._read(Attribute(value, name), Depth.NESTS)
         elif depth >= Depth.NAMED:
             self._objects.append(value)
 
@@ -212,8 +230,8 @@ class Walk:
 
     def _attributes(self, value: Any, depth: Depth, is_exposed: bool = True, are_fixed: bool = False) -> None:
         """All that an object holds. Unless they `are_fixed`, a new one is a change."""
-        own = getattr(value, "__dict__", {})
-        if type(own) is dict and hasattr(value, "__dict__") and not are_fixed:
+        own = _own(value)
+        if type(own) is dict and type(value).__dictoffset__ and not are_fixed:
             self._outside.names(value)
         for name in [*own, *_slots(type(value))]:
             if name not in ("_cache", "__dict__", "__weakref__") or is_exposed:
@@ -221,12 +239,15 @@ class Walk:
 
     def _named(self, owner: Any) -> None:
         """The attributes that the user's code names, and the special methods that syntax calls."""
-        own, is_class = getattr(owner, "__dict__", {}), isinstance(owner, type)
+        own, is_class = _own(owner), isinstance(owner, type)
         kind = owner if is_class else type(owner)
         if isinstance(owner, types.ModuleType | types.FunctionType):
             is_foreign = isinstance(owner, types.ModuleType) and is_library(own)
             for name in sorted(self.names.intersection(own)):
-                self._read(Attribute(owner, name), Depth.NAMED, not is_foreign)
+                if is_foreign and type(own[name]) is types.FunctionType:  # which holds nothing of the user's
+                    self.callables.append(self._outside.read(Attribute(owner, name)))
+                else:
+                    self._read(Attribute(owner, name), Depth.NAMED, not is_foreign)
             return
         classes = [x for x in kind.__mro__ if is_followed_class(x)]
         defined = {name for base in classes for name in vars(base)}
@@ -242,12 +263,12 @@ class Walk:
             return
         if is_open and not isinstance(owner, Holder):
             self._attributes(owner, Depth.NAMED)
-        for name in sorted(self.names.intersection((*own, *defined))):
+        for name in sorted(self.names.intersection((*own, *(defined if kind.__dictoffset__ else _slots(kind))))):
             self._read(Attribute(owner, name), Depth.NAMED)
 
     def _ours(self, value: Any, depth: Depth) -> None:
         """A Module, an optimizer or the like, whose private attributes do not change what is traced."""
-        kind, own = type(value), getattr(value, "__dict__", {})
+        kind, own = type(value), _own(value)
         if depth >= Depth.NAMED and is_followed_class(kind) and self.has_code:
             self._objects.append(value)
         if self._outside.has(value):
@@ -264,7 +285,7 @@ class Walk:
         if isinstance(value, Holder):
             names.update(value._guarded())
             self._outside.names(value)
-        for name in filter(names.__contains__, list(own)):
+        for name in [*filter(names.__contains__, list(own)), *(x for x in _settings(kind) if own and x not in own)]:
             if name == "revision" and not isinstance(value, Holder):
                 self._outside.late.append(self._outside.read(Attribute(value, name)))
             else:
@@ -285,9 +306,9 @@ class Walk:
             self._add([outside.field(value, k, x) if is_outside else x for k, x in found.items()], depth, False)
         elif package_of(kind) == "torch" and hasattr(value, "__dlpack__"):
             self._tensor(value, is_outside)
-        elif "__wrapped__" in getattr(value, "__dict__", ()):
+        elif "__wrapped__" in _own(value):
             self._add([outside.reach(value.__wrapped__) if is_outside else value.__wrapped__], depth)
-        elif (hasattr(value, "__dict__") or _slots(kind)) and not issubclass(
+        elif (kind.__dictoffset__ or kind.__name__ == "_local" or _slots(kind)) and not issubclass(
             kind, staticmethod | classmethod | np.ufunc
         ):
             self._attributes(value, depth, is_exposed=False, are_fixed=True)

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from oracles import assert_same, normal, raises_here
+from oracles import assert_same, normal, raises_here, traces_of
 
 import jitgrad as jg
 from jitgrad import nn, optim
@@ -79,9 +79,8 @@ def test_the_rule_travels_with_loops_batches_and_checkpoints(transform):
 
 
 def test_a_function_compiled_earlier_follows_the_block_and_traces_once_for_it(backend):
-    traces = []
     model = jg.jit(lambda x: nn.relu(x), backend)
-    gradient = jg.jit(jg.grad(lambda x: traces.append(None) or model(x)), backend)
+    traces = traces_of(gradient := jg.jit(jg.grad(model), backend))
     for _ in range(2):
         assert [float(gradient(2.0)) for _ in range(2)] == [1, 1]
         with jg.gradient_override_map({"relu": "sevens"}):

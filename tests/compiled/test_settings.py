@@ -5,6 +5,7 @@ import weakref
 import numpy as np
 import pytest
 from isolation import isolated
+from oracles import traces_of
 
 import jitgrad as jg
 from jitgrad.backends.cpu import blocks, pool
@@ -17,8 +18,8 @@ def work_of_the_workers(function, x):
 
 
 def change_the_count():
-    x, traces = np.random.default_rng(0).normal(size=(600, 600)).astype(np.float32), []
-    square = jg.jit(lambda x: traces.append(1) or x @ x)
+    x = np.random.default_rng(0).normal(size=(600, 600)).astype(np.float32)
+    traces = traces_of(square := jg.jit(lambda x: x @ x))
     first = square(x)
     assert (jg.get_num_threads(), threading.active_count()) == (1, 1)
     for count in (np.int64(7), 1, 2):

@@ -2,7 +2,7 @@ import threading
 
 import numpy as np
 import pytest
-from oracles import normal
+from oracles import normal, traces_of
 
 import jitgrad as jg
 from jitgrad import nn, optim
@@ -173,17 +173,16 @@ def test_eager_code_names_a_variable_by_the_model_in_sight():
 
 @pytest.mark.parametrize("options", [{}, {"accumulate": 2, "clip_norm": 1.0}])
 def test_a_step_compiled_earlier_is_searched_without_a_new_trace_and_changes_nothing(backend, options):
-    model, traces = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2), nn.Dropout(0.1)), []
+    model = nn.Sequential(nn.Linear(3, 2), nn.BatchNorm1d(2), nn.Dropout(0.1))
     optimizer, x = optim.Adam(model, **options), normal(4, 3, dtype=np.float32)
 
     def loss(x, scale):
-        traces.append(1)
         return np.sqrt((model(x) * scale) ** 2 + scale).sum()
 
     def state():
         return {**model.state_dict(), **optimizer.state_dict(), **jg.random.state_dict()}
 
-    step = optimizer.minimize(loss, backend=backend)
+    traces = traces_of(step := optimizer.minimize(loss, backend=backend))
     step(x, 1.0), step(x, 1.0)
     count, start = len(traces), state()
     with jg.debug_nans():

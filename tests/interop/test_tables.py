@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from oracles import traces_of
 
 import jitgrad as jg
 from jitgrad import nn
@@ -108,13 +109,10 @@ def test_a_later_call_with_other_labels_is_not_given_an_earlier_answer(backend):
 
 
 def test_the_batches_of_a_frame_share_a_trace(backend):
-    traces = []
-
     def loss(X, y):
-        traces.append(1)
         return ((X @ W - y) ** 2).mean() + X.x.sum()
 
-    compiled = jg.jit(loss, backend)
+    traces = traces_of(compiled := jg.jit(loss, backend))
     found = [compiled(CLEAN[i : i + 2], CLEAN.y[i : i + 2]) for i in range(4)]
     assert len(traces) == 1
     assert_allclose(found, [loss(CLEAN[i : i + 2], CLEAN.y[i : i + 2]) for i in range(4)])

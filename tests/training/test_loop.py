@@ -8,6 +8,7 @@ from oracles import assert_same, normal, raises_here
 
 import jitgrad as jg
 from jitgrad import nn, optim
+from jitgrad.compiled import Compiled
 
 X, Y = normal(11, 4, dtype=np.float32), np.arange(11) % 3
 
@@ -122,12 +123,12 @@ class Noisy(nn.Module):
         return super().train(mode)
 
 
-def test_a_model_with_its_own_train_method_is_switched_by_it_and_traced_once_a_mode():
-    model, traces = Noisy(), []
+def test_a_model_with_its_own_train_method_is_switched_by_it_and_traced_once_a_mode(monkeypatch):
+    model, traces, trace = Noisy(), [], Compiled._trace
+    monkeypatch.setattr(Compiled, "_trace", lambda *args: traces.append(None) or trace(*args))
     model.weight = nn.Parameter(0.0)
 
     def loss(x):
-        traces.append(None)
         return model.weight * 0 + model.noise
 
     counts = []

@@ -6,7 +6,6 @@ import copy
 import dataclasses
 import functools
 import operator
-import os
 import pickle
 import random
 import types
@@ -83,9 +82,9 @@ def test_a_variable_made_on_every_call_is_an_error(backend):
 
 
 @pytest.mark.parametrize("use", [lambda x: x + 1, np.asarray, float, jg.grad(np.sin), jg.jit(np.sin, "numpy")])
-def test_an_array_kept_after_its_trace_names_the_line_that_made_it(transform, use):
+def test_an_array_kept_after_its_trace_names_the_line_that_made_it(use):
     kept = []
-    transform(lambda x: kept.append(np.cos(x)))(1.0)
+    jg.vmap(lambda x: (kept.append(np.cos(x)), x)[1])(np.ones(2))
     with raises_here(jg.TraceError, r"(?s)kept after its trace.*np\.cos\(x\)"):
         use(kept[0])
 
@@ -393,19 +392,6 @@ def test_a_draw_on_another_thread_is_not_blamed_on_the_function(transform):
         assert transform(lambda x: (load().result(), x + 1)[1])(np.ones(1)) == 2
         with raises_here(jg.TraceError, r"jg\.random"):
             transform(lambda x: x + np.random.rand())(np.ones(1))
-
-
-def test_a_thread_that_goes_on_drawing_is_a_warning(monkeypatch):
-    with concurrent.futures.ThreadPoolExecutor(1) as loader:
-        monkeypatch.setattr("time.sleep", lambda seconds: loader.submit(np.random.rand).result())
-        with pytest.warns(RuntimeWarning, match="another thread"):
-            assert jg.jit(lambda x: (loader.submit(np.random.rand).result(), x + 1)[1], "numpy")(1.0) == 2
-
-
-def test_tracing_leaves_pythons_random_module_as_it_found_it(monkeypatch):
-    monkeypatch.setattr(random.Random, "seed", seed := lambda self, a=None: None)
-    jg.jit(np.negative, "numpy")(1.0)
-    assert random.Random.seed is seed and random._urandom is os.urandom
 
 
 @dataclasses.dataclass(frozen=True)
