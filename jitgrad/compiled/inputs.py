@@ -38,7 +38,7 @@ def is_state(old: Any, new: Any) -> bool:
     (before, structure), (after, following) = _opened(old), _opened(new)
     if not before or structure != following or not all(map(_is_number, before + after)):
         return False
-    return all(np.shape(a) == np.shape(b) for a, b in zip(before, after))
+    return all(getattr(a, "shape", ()) == getattr(b, "shape", ()) for a, b in zip(before, after))
 
 
 def holds_traced(value: Any) -> bool:
