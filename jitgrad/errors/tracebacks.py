@@ -15,7 +15,9 @@ Result = TypeVar("Result")
 FULL = "JITGRAD_FULL_TRACEBACK"
 _HIDDEN = frozenset({"jitgrad", "numba", "llvmlite", "contextlib"})
 # These do what the user's line says, so Python's errors in them are the user's.
-_HOOKS = tuple(f"jitgrad.follow.{name}" for name in ("access", "calls", "loops", "operators", "sequences", "table"))
+_HOOKS = tuple(
+    f"jitgrad.follow.{name}" for name in ("access", "calls", "eager", "loops", "operators", "sequences", "table")
+)
 
 # Errors that Python or a library words: a part of the message, a part of the line, and what to do.
 _HINTS = (

@@ -10,7 +10,17 @@ from typing import Any
 import numpy as np
 
 from jitgrad.follow import attributes, lists, reads, shadows, text
-from jitgrad.follow.calls import CONTAINERS, DIRECT, applied, callee, holds_traced, inherited, special, used
+from jitgrad.follow.calls import (
+    CONTAINERS,
+    DIRECT,
+    applied,
+    callee,
+    holds_traced,
+    inherited,
+    needs_no_hooks,
+    special,
+    used,
+)
 from jitgrad.follow.constructs import require_plain
 from jitgrad.follow.operators import IN_PLACE
 from jitgrad.follow.outside import Carried, is_in_construct, key_of, outside
@@ -59,7 +69,7 @@ def attribute(owner: Any, name: str) -> Any:
 
 def item(owner: Any, key: Any) -> Any:
     kind = type(owner)
-    if kind is Array and type(key) in DIRECT:
+    if (kind is Array and type(key) in DIRECT) or (kind in (Array, list, tuple) and needs_no_hooks()):
         return owner[key]
     if kind is np.ndarray:
         if holds_traced(key) and owner.dtype.kind in "biuf" and active.scope:

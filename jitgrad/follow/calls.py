@@ -314,6 +314,16 @@ def _without_source(function: types.FunctionType) -> Callable[..., Any]:
     return functools.partial(_call, function)
 
 
+def has_form(function: Any) -> bool:
+    return id(function) in _TABLE
+
+
+def needs_no_hooks() -> bool:
+    """Whether this is eager code in which every plain array holds its own values, so that nothing is to be noted."""
+    scope = active.scope
+    return scope is not None and scope.eager and not scope.trace.shadows
+
+
 def callee(function: Any) -> Any:
     """What to call in place of a function."""
     kind = type(function)

@@ -6,10 +6,11 @@ from typing import Any
 
 from jitgrad.errors import TraceError, error
 from jitgrad.follow import calls, reads
-from jitgrad.follow.access import Target, Updated, attribute, cell_of, item, iterated, module
+from jitgrad.follow.access import Updated, cell_of, item, module
 from jitgrad.follow.branches import Frame, chosen, fork, unless_raising
-from jitgrad.follow.calls import callee, holds_traced, special
+from jitgrad.follow.calls import holds_traced, special
 from jitgrad.follow.constructs import caught, survived
+from jitgrad.follow.eager import attribute, callee, iterated, target
 from jitgrad.follow.loops import Collector, collected, steps
 from jitgrad.follow.operators import BINARY, IN_PLACE, UNARY, is_, is_in, is_not, is_not_in, not_, truth
 from jitgrad.follow.reads import enclosed, imported, named, walk
@@ -21,9 +22,9 @@ from jitgrad.trace.journal import made
 globals().update(BINARY | UNARY | {f"i{name}": function for name, function in IN_PLACE.items()})
 
 
-def stored(target: Target, name: str, value: Any) -> Any:
+def stored(owner: Any, name: str, value: Any) -> Any:
     """The value of a `:=` whose variable is global or nonlocal."""
-    setattr(target, name, value)
+    setattr(owner, name, value)
     return value
 
 

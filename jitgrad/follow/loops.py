@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from types import CellType, FrameType
 from typing import Any
 
-from jitgrad.follow.access import iterated
+from jitgrad.follow.eager import iterated
 from jitgrad.follow.exits import BREAK, BROKEN, CONTINUE, FINISHED, GOING, ONLY, Variables, has_code
 from jitgrad.follow.operators import BINARY
 from jitgrad.follow.rolling import Rolled
@@ -114,7 +114,8 @@ class Collector:
         if self._adds and (isinstance(item, Operand) or active.scope is not self.scope):
             self.total.write(BINARY["add"](self.total.get(), item))
         else:
-            note(Contents(self.items))
+            if not (self.scope and self.scope.eager):
+                note(Contents(self.items))
             self.items.append(item)
 
     def rest(self) -> list[Any]:

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.follow import reads, shadows, text
-from jitgrad.follow.calls import CONTAINERS, DIRECT, applied, callee, holds_traced, special, used
+from jitgrad.follow.calls import CONTAINERS, DIRECT, applied, callee, holds_traced, needs_no_hooks, special, used
 from jitgrad.follow.constructs import require_plain
 from jitgrad.follow.outside import outside
 from jitgrad.follow.twins import is_followed_class
@@ -27,12 +27,16 @@ _SYMBOLS = {
     **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
 }
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+_SIMPLE = DIRECT - {Array}
+_ARRAYS = frozenset({Array, np.ndarray})
 _SEQUENCES = (list, tuple, str, bytes, bytearray)  # whose `+` and `*` Python tries last
 
 
 def truth(x: Any, negated: bool = False) -> Any:
     """`bool(x)`, as a traced Python bool if it has no value."""
-    if type(x) is not bool:
+    if type(x) in _SIMPLE:
+        x = bool(x)
+    else:
         x, scope = shadows.present(x), active.scope
         if isinstance(x, Operand) and x.size == 1 and scope and not scope.eager and not FOREIGN[type(x)]:
             node = build.reshape(lift(x, build.BOOL), ())
@@ -76,6 +80,8 @@ def binary(name: str) -> Operator:
 
     def operate(a: Any, b: Any) -> Any:
         if type(a) in DIRECT and type(b) in DIRECT and not (type(a) is str and type(b) is Array):
+            return function(a, b)
+        if (type(a) is Array or type(b) is Array) and type(a) in _ARRAYS and type(b) in _ARRAYS and needs_no_hooks():
             return function(a, b)
         if (
             isinstance(a, str)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.follow import access, lists
-from jitgrad.follow.calls import callee, used
+from jitgrad.follow.calls import callee, needs_no_hooks, used
 from jitgrad.trace.array import Array
 from jitgrad.trace.assumptions import Site
 from jitgrad.trace.journal import made
@@ -197,6 +197,8 @@ def sequence_callee(function: Any) -> Any:
     """As `callee`, for a call in the head of a loop."""
     if id(function) in MAKERS and active.scope and not active.scope.eager:
         return MAKERS[id(function)]
+    if function is range and needs_no_hooks():
+        return range
     inner = callee(function)
     return (
         inner if inner is function and function in (super, vars, locals, dir) else functools.partial(_with_plain, inner)

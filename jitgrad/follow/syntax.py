@@ -156,7 +156,7 @@ class Rewriter(ast.NodeTransformer):
             name, closure = self.mangled(node.id), deferred(ast.Name(node.id, ast.Load()))
             seen = hook(node, "enclosed", closure) if name in self.free else hook(node, "named", name)
             return ast.copy_location(ast.BoolOp(ast.Or(), [seen, node]), node)
-        return self.outer_variable(node, "Target")
+        return self.outer_variable(node, "target")
 
     def outer_variable(self, node: ast.Name, proxy: str) -> ast.expr:
         """A global or nonlocal variable, as a target whose changes are seen."""
@@ -170,19 +170,19 @@ class Rewriter(ast.NodeTransformer):
     def visit_NamedExpr(self, node: ast.NamedExpr) -> ast.expr:
         node.value = self.visit(node.value)
         if node.target.id not in self.locals:
-            target: Any = self.outer_variable(node.target, "Target")
+            target: Any = self.outer_variable(node.target, "target")
             node.value = hook(node, "stored", target.value, target.attr, node.value)
         return node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
         if isinstance(node.ctx, ast.Load):
             return hook(node, "attribute", self.visit(node.value), self.mangled(node.attr))
-        return self.part(node, "Target")
+        return self.part(node, "target")
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.expr:
         if isinstance(node.ctx, ast.Load):
             return hook(node, "item", self.visit(node.value), self.visit(node.slice))
-        return self.part(node, "Target")
+        return self.part(node, "target")
 
     def part(self, node: ast.Attribute | ast.Subscript, proxy: str) -> ast.expr:
         node.value = hook(node, proxy, self.visit(node.value))

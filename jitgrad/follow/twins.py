@@ -23,6 +23,7 @@ _MOST_KEPT = 4096  # twins
 _MORE_FRAMES = 10_000
 
 _deepening = threading.Lock()
+_twins: dict[int, tuple[CodeType, CodeType | None]] = {}  # by the id of the original, as equal ones may differ in file
 _hooks: list[ModuleType] = []
 
 
@@ -85,9 +86,7 @@ def _compiled(code: CodeType, space: dict[str, Any]) -> CodeType | None:
     return source and linked(source.compiled(code, ControlRewriter(source, code).body()))
 
 
-@functools.lru_cache(maxsize=_MOST_KEPT)
-def _twin_code(key: Identity) -> CodeType | None:
-    code, space, key.space = key.code, key.space, {}
+def _twin_code(code: CodeType, space: dict[str, Any]) -> CodeType | None:
     with contextlib.suppress(RecursionError):
         return _compiled(code, space)
     with _deepening, contextlib.suppress(RecursionError):  # a generated formula may have a thousand terms
@@ -101,8 +100,11 @@ def _twin_code(key: Identity) -> CodeType | None:
 
 def twin(function: FunctionType) -> FunctionType | None:
     """None if the function has no source."""
-    code = _twin_code(Identity(function.__code__, function.__globals__))
-    if code is None:
+    if (known := _twins.get(id(original := function.__code__))) is None:
+        if len(_twins) > _MOST_KEPT:
+            _twins.clear()
+        known = _twins[id(original)] = original, _twin_code(original, function.__globals__)
+    if (code := known[1]) is None:
         return None
     closure = function.__closure__
     if code.co_freevars != function.__code__.co_freevars:

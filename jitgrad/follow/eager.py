@@ -1,0 +1,94 @@
+"""The commonest hooks, with a short way for eager code, which runs them on every call and collects no guards."""
+
+from functools import partial
+from types import CellType, FunctionType, MethodType, ModuleType
+from typing import Any
+
+import numpy as np
+
+from jitgrad.errors import PACKAGE
+from jitgrad.follow import access, calls
+from jitgrad.follow.twins import is_followed_class, is_library
+from jitgrad.trace.array import Array
+from jitgrad.trace.holder import Holder
+from jitgrad.trace.kinds import FOREIGN
+from jitgrad.trace.scope import active
+
+_MOST_KEPT = 4096
+_WITH_HOOKS = (np.ndarray, np.record, Array, type, super)  # whose attributes need more than Python's own look-up
+_PASSIVE = calls.DIRECT | {FunctionType, staticmethod, classmethod}  # class attributes that run no code when read
+
+
+class _LibraryTypes(dict[type, bool]):
+    """Whether a type's attributes run none of the user's code."""
+
+    def __missing__(self, kind: type) -> bool:
+        if len(self) > _MOST_KEPT:
+            self.clear()
+        return self.setdefault(kind, not (is_followed_class(kind) or issubclass(kind, _WITH_HOOKS)))
+
+
+_IS_LIBRARY_TYPE = _LibraryTypes()
+_own_files: dict[str, bool] = {}
+
+
+def _is_own(function: Any) -> bool:
+    """Whether it is a function of jitgrad's that has no form in the table."""
+    if type(function) is not FunctionType:
+        return False
+    if (is_own := _own_files.get(file := function.__code__.co_filename)) is None:
+        is_own = _own_files[file] = file.startswith(PACKAGE) and is_library(function.__globals__)
+    return is_own and not calls.has_form(function)
+
+
+def _direct(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """An argument may have given a plain array a shadow since the function was looked up."""
+    if "out" in kwargs or not calls.needs_no_hooks():
+        return calls.callee(function)(*args, **kwargs)
+    return function(*args, **kwargs)
+
+
+def _ufunc(function: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
+    if kwargs or len(args) != function.nin or not calls.DIRECT.issuperset(map(type, args)):
+        return calls.callee(function)(*args, **kwargs)
+    return function(*args)
+
+
+def callee(function: Any) -> Any:
+    if (scope := active.scope) is not None and scope.eager:
+        kind = type(function)
+        if kind is np.ufunc and not calls.has_form(function):
+            return partial(_ufunc, function)
+        if kind is MethodType:
+            inner = None if FOREIGN[type(function.__self__)] else function.__func__
+        else:
+            inner = function if kind is FunctionType else isinstance(function, Holder) and kind.__call__
+        if _is_own(inner):
+            return partial(_direct, function)
+    return calls.callee(function)
+
+
+def attribute(owner: Any, name: str) -> Any:
+    if (scope := active.scope) is not None and scope.eager:
+        kind = type(owner)
+        if kind is ModuleType or _IS_LIBRARY_TYPE[kind]:
+            return getattr(owner, name)
+        if kind.__getattribute__ is object.__getattribute__ and not isinstance(owner, _WITH_HOOKS):
+            for base in kind.__mro__:
+                if name in (own := base.__dict__):
+                    if type(own[name]) in _PASSIVE:
+                        return getattr(owner, name)
+                    break
+            else:
+                if name in getattr(owner, "__dict__", ()):
+                    return getattr(owner, name)
+    return access.attribute(owner, name)
+
+
+def iterated(x: Any) -> Any:
+    return x if type(x) in (tuple, list, range) and calls.needs_no_hooks() else access.iterated(x)
+
+
+def target(owner: Any) -> Any:
+    """What takes an assignment to a part of an object."""
+    return owner if type(owner) is CellType and (scope := active.scope) and scope.eager else access.Target(owner)
