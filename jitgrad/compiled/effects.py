@@ -138,8 +138,8 @@ class _Makers:
     def step(self, entry: Any) -> Maker:
         """That of an entry of the log, which makes a call."""
         if type(entry) is Maybe:
-            is_there, step = self.of(entry.is_there), self.step(entry.item)
-            return lambda results, made: is_there(results, made) and step(results, made)
+            is_there, steps = self.of(entry.is_there), list(map(self.step, entry.item))
+            return lambda results, made: is_there(results, made) and [step(results, made) for step in steps]
         function, parts = entry[0], list(map(self.of, entry[1:]))
         if all(isinstance(x, VALUES) for x in entry[1:]) and Text not in map(type, entry):
             args = entry[1:]
@@ -171,7 +171,7 @@ class Effects:
 
     def __init__(self, outside: Outside) -> None:
         makers = _Makers(outside)
-        entries = [*outside.log, *((place.set, new) for place, _, new in changed(outside))]
+        entries = [*outside.logs[0], *((place.set, new) for place, _, new in changed(outside))]
         self._steps = list(map(makers.step, entries))
         self.nodes, self.handed = list(makers.nodes), makers.handed
         self.is_spent = False
@@ -188,7 +188,7 @@ class Effects:
 
 def show_output(outside: Outside) -> None:
     """Prints what a trace has logged before an exception, which may be what explains it."""
-    for entry in outside.log:
+    for entry in outside.logs[0]:
         if type(entry) is tuple and output.is_emitted(entry):
             makers = _Makers(outside)
             with contextlib.suppress(Exception):  # a value may be the very thing that fails

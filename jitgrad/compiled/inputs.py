@@ -58,15 +58,17 @@ class Input:
         self.types = list(map(_type, leaves))
         self.key = place.key, self.structure, *self.types
         self.guard = guard_of(place, None)  # which names it
-        self._is_leaf = self.structure.is_leaf()
+        self._is_leaf, self._convert = self.structure.is_leaf(), _AS_NUMPY.get(self.types[0][0])
 
     def read(self) -> list[Any] | None:
         """Its leaves as arguments, or None if they no longer fit."""
         value = self.place.get()
-        leaves, structure = ([value], self.structure) if self._is_leaf else _opened(value)
-        if not (self._is_leaf or structure == self.structure) or list(map(_type, leaves)) != self.types:
-            return None
         try:
+            if self._is_leaf:
+                return [self._convert(value) if self._convert else value] if _type(value) == self.types[0] else None
+            leaves, structure = _opened(value)
+            if structure != self.structure or list(map(_type, leaves)) != self.types:
+                return None
             return [_AS_NUMPY[type(x)](x) if type(x) in _AS_NUMPY else x for x in leaves]
         except OverflowError:
             return None

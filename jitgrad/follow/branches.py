@@ -83,6 +83,7 @@ class Fork(Construct):
     def __init__(self, site: Site, test: Node, variables: Variables | None, frame: FrameType, going: bool) -> None:
         super().__init__(site, variables, frame)
         self._test, self._sides, self._value = test, list[_Side](), Cell(CellType())
+        self._logs = Cell(CellType()), Cell(CellType())  # what each side has printed, or added to a counter or a list
         self._can_retrace, self._line = can_retrace(), user_line()
         codes = variables.codes if variables else ONLY[GOING]
         self._codes = [ONLY[GOING], codes - ONLY[GOING]] if going else [codes, codes]
@@ -91,7 +92,9 @@ class Fork(Construct):
         self._begin()
 
     def _begin(self) -> None:
-        self.enter().journal[self._value.key] = self._value, MISSING
+        self.enter().journal.update({x.key: (x, MISSING) for x in (self._value, self._logs[len(self._sides)])})
+        if self.trace.outside:
+            self.trace.outside.logs.append(made([]))
         if self.variables:
             self.variables.filled = dict(self._filled[len(self._sides)])
             self.variables.narrow(self._codes[len(self._sides)])
@@ -99,6 +102,8 @@ class Fork(Construct):
     def _end(self, value: Any) -> None:
         self.require_innermost()
         self._value.set(value)
+        if self.trace.outside and (log := self.trace.outside.logs.pop()):
+            self._logs[len(self._sides)].set(tuple(log))
         codes, filled = (self.variables.codes, self.variables.filled) if self.variables else (ONLY[GOING], {})
         self._sides.append(_Side(self.scope, changes(self.scope), codes, filled))
         self.leave()
@@ -185,6 +190,7 @@ class Fork(Construct):
         places = {key: place for side in self._sides for key, (place, _) in side.changes.items()}
         names = {cell.key: name for name, cell in self.variables.cells.items()} if self.variables else {}
         uneven = {key: found for key, place in places.items() if (found := self._appended_by_one(place))}
+        uneven |= {x.key: (i, 0) for i, x in enumerate(self._logs) if x.key in places}
         first, second = (self._snapshots(side, places) for side in self._sides)
         plans = {
             key: _alone(place, (first, second)[uneven[key][0]][key], uneven[key][0])
@@ -202,7 +208,10 @@ class Fork(Construct):
             merge.place.set(self._merged(merge, results))
         for key, (side, length) in uneven.items():
             items, taken = places[key].owner, build.elementwise("invert", self._test) if side else self._test
-            items[length:] = [Maybe(Array(taken, weak=True), x) for x in items[length:]]
+            if places[key] in self._logs:
+                self.trace.outside.append(Maybe(Array(taken, weak=True), places[key].get()))
+            else:
+                items[length:] = [Maybe(Array(taken, weak=True), x) for x in items[length:]]
         for key in places.keys() - {x.place.key for x in merges}:
             places[key].set(MISSING)
         if self.variables:

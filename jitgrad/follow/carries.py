@@ -8,6 +8,7 @@ from typing import Any, NoReturn
 
 from jitgrad.follow.links import freeze
 from jitgrad.follow.lists import Earlier, Maybe
+from jitgrad.follow.outside import is_log
 from jitgrad.follow.snapshots import Leaf, Snapshot, Type, note_widened
 from jitgrad.graph import build
 from jitgrad.graph.body import substituted
@@ -183,7 +184,7 @@ class Growth:
     def finish(self, results: Iterator[Node], steps: int, shared: int) -> None:
         """The items of the last `shared` steps are copies of what has other names too, so they cannot change."""
         assert self.added
-        flags = {id(x) for item in self.added.value for x in _flags(item)}
+        flags = {id(x) for item in self.added.value for x in _flags(item) if not is_log(self.items)}
         columns = [[x.value] * steps for x in self.added.leaves]
         for i, leaf in self.stacked().items():
             assert leaf.type
@@ -201,4 +202,4 @@ class Growth:
             added, containers = zip(*map(self.added.rebuilt, added))
             for container in itertools.chain(*containers[steps - shared :]):
                 freeze(container, self.site)
-        self.items[:] = self.before + [y for step in added for x in step for y in _present(x)]
+        self.items[:] = self.before + [y for step in added for x in step for y in (_present(x) if flags else [x])]

@@ -44,7 +44,7 @@ def guard_of(place: Place, value: Any) -> Guard:
     if isinstance(place, Cell):
         return Guard("field", place.owner, "cell_contents", value)
     if isinstance(place, Attribute):
-        return Guard("field" if place.slot() else "attribute", place.owner, place.name, value)
+        return Guard("field" if place.slot else "attribute", place.owner, place.name, value)
     return Guard("item", place.owner, place.name, value)
 
 
@@ -70,7 +70,8 @@ class Outside:
         self.cell_names: dict[int, str] = {}  # by the id of each closure cell
         self.stores: dict[Hashable, tuple[Place, Any]] = {}  # each with its earlier value
         self.counters: set[Hashable] = set()  # the stores that an augmented assignment has made
-        self.log: list[tuple[Any, ...]] = []  # the calls to repeat, each a function and then its arguments
+        # The calls to repeat, each a function and then its arguments. A side of a branch has a log of its own on top.
+        self.logs: list[list[Any]] = [[]]
         self.unrepeatable: list[tuple[str, Line, bool]] = []  # what a program cannot do, and whether that is an error
         self.late: list[Any] = []  # the containers that jitgrad itself changes while it traces
         self.notes: dict[Hashable, Any] = {}  # what other modules keep for the length of the trace
@@ -237,9 +238,13 @@ class Outside:
         self.repeat(*call)
 
     def repeat(self, function: Callable[..., Any], *args: Any) -> None:
-        """Has a function called after every run. To loops and branches the log is one more list that grows."""
-        note(Contents(self.log))
-        self.log.append((function, *args))
+        """Has a function called after every run."""
+        self.append((function, *args))
+
+    def append(self, entry: Any) -> None:
+        """To a rolled loop the log is one more list that grows."""
+        note(Contents(self.logs[-1]))
+        self.logs[-1].append(entry)
 
     def changing(self, place: Place) -> None:
         """Precedes a write. After a branch or a loop, the place may still have the value that it had."""
@@ -287,6 +292,10 @@ def outside() -> Outside | None:
     """That of the trace in progress, if it is for `jit`."""
     scope = active.scope
     return scope and scope.trace.outside
+
+
+def is_log(items: list[Any]) -> bool:
+    return bool((found := outside()) and items is found.logs[-1])
 
 
 def is_users(function: types.FunctionType) -> bool:

@@ -323,5 +323,5 @@ def watching(walk: Walk) -> Iterator[None]:
     for (kind, name), line in found.items():
         refuse(kind, name, line)
     if _states(generators) != before:  # which another thread may have done
-        is_sure = threading.active_count() == 1 or not current().trace.outside
+        is_sure = generators or "random" in walk.names or threading.active_count() == 1
         refuse(Kind.DRAW if is_sure else Kind.UNKNOWN, "code that may draw random numbers")

@@ -55,6 +55,8 @@ _VIEWING = _ids(
 )
 _VIEWING_METHODS = frozenset({"reshape", "ravel", "squeeze", "transpose", "swapaxes", "view", "astype"})
 _OF_MEMORY = frozenset({"flat", "data", "ctypes", "base", "__array_interface__"})  # attributes that show the values
+_CALLERS = ("jitgrad.autodiff", "jitgrad.compiled", "jitgrad.optim.optimizer", "jitgrad.training")
+_CALLING_METHODS = ("Module.__call__", "Sequential.forward")
 _LARGE = 4096  # bytes
 
 
@@ -190,11 +192,7 @@ def _is_traced(x: Any) -> bool:
 
 
 def _is_ours(function: Any) -> bool:
-    inner = getattr(function, "__func__", getattr(function, "func", function))
-    module = (
-        inner.__globals__.get("__name__") if type(inner) is types.FunctionType else getattr(inner, "__module__", "")
-    )
-    return str(module).startswith("jitgrad.")
+    return package_of(function) == "jitgrad" or any(package_of(x) == "jitgrad" for x in type(function).__mro__)
 
 
 def _lifted(found: Outside, x: Any) -> Any:
@@ -212,20 +210,9 @@ def for_layer(function: Any, args: tuple[Any, ...]) -> tuple[Any, ...]:
 
 def _passes_on(function: Any) -> bool:
     """Whether a function of jitgrad's only lifts its arrays, or hands them to code that is followed."""
-    while isinstance(function, functools.partial):
-        function = function.func
     if not isinstance(function, types.FunctionType | types.MethodType | type):
         return hasattr(function, "forward") or hasattr(function, "_recipe")
-    inner = getattr(function, "__func__", function)
-    module = str(getattr(inner, "__globals__", {}).get("__name__"))
-    is_caller = module.startswith(
-        ("jitgrad.autodiff", "jitgrad.compiled", "jitgrad.optim.optimizer", "jitgrad.training")
-    )
-    return (
-        is_caller
-        or inner.__qualname__ in ("Module.__call__", "Sequential.forward")
-        or str(inner.__module__).startswith("jitgrad.autodiff")
-    )
+    return str(function.__module__).startswith(_CALLERS) or function.__qualname__ in _CALLING_METHODS
 
 
 def _depth(function: Any, values: list[Any]) -> Depth:
@@ -234,11 +221,7 @@ def _depth(function: Any, values: list[Any]) -> Depth:
     is_product = getattr(function, "__name__", "") == "dot" and isinstance(owner, np.ndarray | Operand)
     if (is_ufunc or is_product or id(function) in _LIFTING) and _is_traced([owner, *values]):
         return Depth.NESTS
-    if (
-        _is_ours(function)
-        or _is_ours(type(function))
-        or any(package_of(x) == "jitgrad" for x in type(function).__mro__)
-    ):
+    if _is_ours(function):
         return Depth.NESTS if _passes_on(function) else Depth.DATA
     return Depth.ALL
 

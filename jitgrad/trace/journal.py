@@ -84,8 +84,13 @@ class Item(Place):
 class Attribute(Place):
     """What an object itself stores under a name, past any property or `__setattr__`."""
 
+    def __init__(self, owner: Any, name: str) -> None:
+        self.owner, self.name, self.key = owner, name, (id(owner), name)
+        found = getattr(type(owner), name, None)
+        self.slot = found if type(found) is MemberDescriptorType else None
+
     def get(self) -> Any:
-        if (slot := self.slot()) is None:
+        if (slot := self.slot) is None:
             return getattr(self.owner, "__dict__", {}).get(self.name, MISSING)
         try:
             return slot.__get__(self.owner)
@@ -93,18 +98,16 @@ class Attribute(Place):
             return MISSING
 
     def set(self, value: Any) -> None:
-        if isinstance(self.owner, type) or self.slot():
+        if isinstance(self.owner, type) or self.slot:
             root: Any = type if isinstance(self.owner, type) else object
             if value is not MISSING:
                 root.__setattr__(self.owner, self.name, value)
             elif self.get() is not MISSING:
                 root.__delattr__(self.owner, self.name)
-        elif hasattr(self.owner, "__dict__"):
-            Global(vars(self.owner), self.name).set(value)
-
-    def slot(self) -> Any:
-        found = getattr(type(self.owner), self.name, None)
-        return found if type(found) is MemberDescriptorType else None
+        elif value is MISSING:
+            getattr(self.owner, "__dict__", {}).pop(self.name, None)
+        else:
+            self.owner.__dict__[self.name] = value
 
 
 class Contents(Place):
