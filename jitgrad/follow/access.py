@@ -28,6 +28,7 @@ from jitgrad.follow.twins import is_followed_class
 from jitgrad.follow.walk import Depth
 from jitgrad.trace.array import Array, stands_for
 from jitgrad.trace.journal import MISSING, Attribute, Cell, Contents, Global, Item, Place, made, note
+from jitgrad.trace.mutation import reshape_in_place
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active, current
 
@@ -129,6 +130,8 @@ def store_attribute(owner: Any, name: str, *value: Any) -> None:
     else:
         if isinstance(owner, np.ndarray | Operand):
             require_plain(f"Setting .{name} of an array")
+        if type(owner) is Array and name == "shape" and value:
+            return reshape_in_place(owner, *value)
         if not (is_plain and value) and type(owner) is not types.CellType:
             reads.walk([owner, *value]) if value else attribute(owner, name)
         note(Cell(owner) if type(owner) is types.CellType else Attribute(owner, name))

@@ -12,6 +12,7 @@ from jitgrad.follow.constructs import require_plain
 from jitgrad.follow.outside import outside
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph import build
+from jitgrad.interop.matrices import Matrix
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import EVERYWHERE, give_up
 from jitgrad.trace.journal import Contents, note
@@ -93,6 +94,8 @@ def binary(name: str) -> Operator:
             special(a, f"__{name}__") or not isinstance(a, _SEQUENCES)
         ):
             return _overloaded(name, a, b)
+        if name == "mul" and type(a) is np.ndarray and isinstance(shadows.present(b), Matrix):
+            return used(b).__rmul__(used(a))  # NumPy would hand it over as np.multiply
         if isinstance(a, np.ndarray | np.floating) or isinstance(b, np.ndarray | np.floating):
             a, b = (callee(np.array)(x) if type(x) in (list, tuple) and holds_traced(x) else x for x in (a, b))
         return applied(function, (a, b), {})

@@ -142,10 +142,10 @@ class Shadow:
 
     def refresh(self) -> None:
         """Takes in what code with no hooks has written to the plain array."""
-        if not self.has_changed and not are_identical(self._snapshot, self.plain):
+        if not self.has_changed and not are_identical(self._snapshot, plain := self.plain.reshape(self.whole.shape)):
             if current() is not self.whole.scope:
                 raise error(TraceError, "a library has written to this array in a loop or branch: move that outside")
-            self._snapshot = self.plain.copy()
+            self._snapshot = plain.copy()
             self.memory.first = lift(self._snapshot)
             Elements(self.memory).set(self.memory.first)
 
@@ -155,7 +155,7 @@ class Shadow:
 
     def view(self, array: np.ndarray) -> Array:
         self.whole._read()
-        plain, array = self.plain, np.asarray(array)
+        plain, array = self.plain.reshape(self.whole.shape), np.asarray(array)  # its `shape` may have been set
         if _layout(array) == _layout(plain) and array.dtype == plain.dtype:
             return self.whole
         for way in (_by_axes, _by_run, _by_records) if array.dtype == plain.dtype else ():
@@ -215,7 +215,7 @@ def store(base: np.ndarray, value: np.ndarray) -> None:
     """Copies the value of a shadow into its memory."""
     base = np.asarray(base)
     if not base.dtype.names:
-        np.copyto(_in_memory_order(base), value)
+        np.copyto(target := _in_memory_order(base), value.reshape(target.shape))
         return
     records = np.ascontiguousarray(value).view(base.dtype).reshape(base.shape)
     for name in base.dtype.names:

@@ -63,7 +63,7 @@ def require_current(function: Any, values: list[Any]) -> None:
     name = getattr(function, "__name__", type(function).__name__)
     if package == "jitgrad" or name in ("fields", "is_dataclass"):
         return
-    if package in _SHALLOW and function not in _SHOWING:
+    if package in _SHALLOW and function not in _SHOWING and type(function) is not types.FunctionType:
         roots = [x for x in (owner, *values) if not _is_handed_on(x)]
     else:
         roots = [function, *values]

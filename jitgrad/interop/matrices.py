@@ -12,7 +12,7 @@ from jitgrad.trace.operand import dispatch
 
 _REDUCTIONS = frozenset({"sum", "mean", "var", "std", "prod", "max", "min", "any", "all"})
 _KEEPING = frozenset({"matmul", "dot", "transpose", "clip", "linalg.inv", "linalg.cholesky"})
-_KEEPING |= {"linalg.matrix_power", "reshape", "concatenate", "vstack", "hstack", "kron"}
+_KEEPING |= {"linalg.matrix_power", "linalg.pinv", "reshape", "concatenate", "vstack", "hstack", "kron"}
 _LEAVING = frozenset({"where", "einsum", "outer", "trace", "diag", "linalg.norm", "linalg.det", "linalg.slogdet"})
 _METHODS = frozenset({"dot", "transpose", "clip", "reshape", "copy", "astype", "ravel", "flatten"})
 

@@ -10,8 +10,8 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error, in_library, package_of
 
-_UNFOLLOWED = "this code has no source, or a library calls it, so it is not followed: define it in a file, and call it"
-PLAIN_TARGET = f"a plain NumPy array cannot take a traced value here, since {_UNFOLLOWED}"
+_UNFOLLOWED = "this code is not followed, as it has no source or a library calls it: call it yourself, from a file"
+PLAIN_TARGET = f"a plain NumPy array cannot take a traced value here: {_UNFOLLOWED}"
 
 _PREPARE_OR_REWRITE = "write it with the functions in docs/numpy.md, or work it out before the call and pass it in"
 # For the functions of other libraries, by the start of their full names. The first that fits is taken.

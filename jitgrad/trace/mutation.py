@@ -133,6 +133,15 @@ def view(x: Array, node: Node) -> Array:
     return _joined(result, alias)
 
 
+def reshape_in_place(x: Array, shape: Any) -> None:
+    """`x.shape = shape`."""
+    if x.shared or any(shadow.whole is x for shadow in current().trace.shadows.values()):
+        raise error(TraceError, "the shape of this array cannot be set: write x = x.reshape(shape)")
+    reshaped = x.reshape(shape)
+    x.node = reshaped.node
+    _joined(x, _alias(reshaped))
+
+
 def remaker(result: Array, given: list[Operand], memories: dict[Memory, Any]) -> Callable[[list[Operand]], Array]:
     """A function that makes the result of a call again, from other arrays in place of those that it was given.
 

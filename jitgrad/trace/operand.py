@@ -90,9 +90,7 @@ def _call_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], out: Any = None, where
         )
     result = dispatch(ufunc, inputs, options)
     if out is None:
-        if where is not True:
-            raise error(TraceError, f"{ufunc.__name__} needs out= with where=: or write np.where(mask, f(x), 0)")
-        return result
+        return result if where is True or ufunc.nout > 1 else np.where(where, result, result.dtype.type(0))
     for target, value in zip(out, result if ufunc.nout > 1 else [result]):
         _change(np.copyto, target, value, where=where)
     return out if ufunc.nout > 1 else out[0]
@@ -221,8 +219,16 @@ class Operand:
     def sort(self, axis: int = -1, **options: Any) -> None:
         self[...] = dispatch(np.sort, (self, axis), options)
 
-    def astype(self, dtype: Any, copy: bool = True) -> Any:
-        return dispatch(np.astype, (self, dtype), {}) if copy or self.dtype != dtype else self
+    def astype(
+        self, dtype: Any, order: str = "K", casting: str = "unsafe", subok: bool = True, copy: bool = True
+    ) -> Any:
+        if casting != "unsafe":
+            np.zeros((), self.dtype).astype(dtype, casting=casting)  # type: ignore[call-overload]
+        result = dispatch(np.astype, (self, dtype), {}) if copy or self.dtype != dtype else self
+        return result.copy(order) if order in ("C", "F") and result is not self else result
+
+    def is_integer(self) -> Any:
+        return np.isfinite(self) & (np.floor(self) == self)
 
     def put(self, indices: Any, values: Any) -> None:
         _change(np.put, self, indices, values)

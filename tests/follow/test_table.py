@@ -1,5 +1,6 @@
 """Arrays as people build them, and the builtins: each gives NumPy's value, and the gradient of that."""
 
+import collections
 import copy
 import dataclasses
 import functools
@@ -14,7 +15,7 @@ from oracles import finite_differences, normal
 
 import jitgrad as jg
 
-pytestmark = pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")  # of np.matrix
+pytestmark = pytest.mark.filterwarnings("ignore:the matrix subclass", "ignore:Arrays of 2-dimensional vectors")
 
 A = normal(4, 4)
 X = np.array([0.3, -1.2, 2.1, 0.7])
@@ -172,7 +173,44 @@ def sorted_in_place(x):
     return items
 
 
+def windowed(x):
+    window = collections.deque([0.0] * 3, maxlen=3)
+    for _ in range(5):
+        window.append(sum(window) * 0.1 + x[0])
+    return np.array(window), np.mean(window)
+
+
+def reshaped_in_place(x):
+    traced, plain = x * 2, filled(x)
+    traced.shape, plain.shape = (2, 2), (4, 1)
+    plain[1] = traced[1, 1]
+    return traced, plain
+
+
+def other_dtypes(x):
+    whole, flags = np.zeros(4, int), np.zeros(4, bool)
+    whole[0], whole[1:], flags[:] = x[2], x[1:] * 3, x > 0
+    return whole, flags
+
+
 CASES = {
+    "deque": windowed,
+    "shape": reshaped_in_place,
+    "other dtypes": other_dtypes,
+    "options": lambda x: (
+        np.zeros_like(x, order="C"),
+        x.astype(float, "C"),
+        x.sum(0, None, None, True),
+        np.vstack([x], casting="no"),
+    ),
+    "nan_to_num": changed(lambda y, x: (np.divide(x, [1, np.inf, np.nan, 2], y[0]), np.nan_to_num(y, copy=False))),
+    "two outputs": changed(lambda y, x: (np.modf(x, y[0]), np.divmod(x, 0.45, out=(y[1], y[2])))),
+    "running": lambda x: (np.maximum.accumulate(x), np.minimum.accumulate(A * x, 1), np.logaddexp.accumulate(x)),
+    "running past NaN": lambda x: (np.fmax.accumulate(x), np.fmin.accumulate(np.r_[np.nan, x])[1:]),
+    "trim_zeros": lambda x: np.trim_zeros(np.maximum(x, 0)),
+    "nanargmax": lambda x: (np.nanargmax(x), np.nanargmin(A * x, axis=1)),
+    "in a plane": lambda x: (np.cross(x[:2], [x[2], 1]), np.cross(A[:, :2] * x[0], x[1:])),
+    "array times matrix": lambda x: (np.asarray(A * np.matrix(x).T), np.asarray(np.bmat(x))),
     "rotation": lambda x: np.array([[np.cos(x[0]), -np.sin(x[0])], [np.sin(x[0]), 1]]),
     "rows": lambda x: np.array([x, A[0], [1, 2, x[0], 4]], ndmin=3),
     "relatives": lambda x: [f(x) for f in (np.asarray, np.asanyarray, np.asfortranarray, np.asarray_chkfinite)],

@@ -1,5 +1,6 @@
 """`np.array` and its relatives, which copy or share memory as they do for NumPy's arrays."""
 
+import collections
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -56,6 +57,7 @@ def _array(
         if subok and is_subclassed(object) and holds_traced(object):
             return on_subclasses(functools.partial(np.array, subok=True), (object, dtype), {"ndmin": ndmin})
         object = object.tolist() if object.dtype.hasobject and holds_traced(object) else object
+    object = list(iterated(object)) if type(object) is collections.deque else object
     x = used(method() if (method := special(object, "__array__")) else object)
     if like is not None and type(x) is np.ndarray and isinstance(like, Operand):
         x = shadows.promoted(x)
@@ -133,8 +135,10 @@ def _matrix(original: Any, data: Any, dtype: Any = None, copy: bool = True) -> A
 
 @follows(np.bmat)
 def _block_matrix(original: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
-    if not holds_traced(obj) or not isinstance(obj, list | tuple):
+    if not holds_traced(obj):
         return NotImplemented
+    if not isinstance(obj, list | tuple):
+        return _matrix(np.matrix, obj)
     rows = obj if isinstance(obj[0], list | tuple) else [obj]
     blocks = [[_copied(x) for x in used(row)] for row in rows]
     return _matrix(np.matrix, np.concatenate([np.concatenate(row, -1) for row in blocks]))

@@ -4,6 +4,7 @@ Those are lists that hold traced values, traced values where NumPy does not look
 written to. A function that has no traced form is followed, if it is written in Python.
 """
 
+import collections
 import contextlib
 import functools
 import inspect
@@ -14,6 +15,7 @@ import numpy as np
 
 from jitgrad.errors import TraceError
 from jitgrad.follow import shadows
+from jitgrad.follow.access import iterated, store_item
 from jitgrad.follow.calls import (
     DIRECT,
     applied,
@@ -27,7 +29,7 @@ from jitgrad.follow.calls import (
     used,
 )
 from jitgrad.follow.operators import IN_PLACE
-from jitgrad.follow.table import assertions
+from jitgrad.follow.table import assertions, tables
 from jitgrad.follow.twins import is_library, twin
 from jitgrad.trace.advice import is_explained, unsupported
 from jitgrad.trace.array import Array
@@ -36,6 +38,7 @@ from jitgrad.trace.operand import CHANGING, FUNCTIONS, Operand, dispatch
 from jitgrad.trace.scope import active
 
 _DISPATCHER = type(np.sum)
+_ABSENT = inspect.signature(np.sum).parameters["keepdims"].default  # which NumPy's own functions pass to each other
 _CHANGING_METHODS = frozenset({"fill", "sort", "put", "partition", "resize", "setfield", "__setitem__"})
 _CHANGING_METHODS |= {f"__i{name}__" for name in IN_PLACE}
 # Their first argument is a list of arrays, and not an array written as a list.
@@ -108,14 +111,19 @@ def _followed(original: Any, function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @follows_kind(_DISPATCHER, np.ufunc)
-def _function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+def numpy_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if active.scope is None:
         return NotImplemented
     if 0 <= (position := _position_of_out(function)) < len(args):
         if not isinstance(function, np.ufunc):
             kwargs |= dict(zip(list(inspect.signature(function).parameters)[position:], args[position:]))
-        kwargs["out"] = args[position:] if len(args) - position > 1 and type(function) is np.ufunc else args[position]
+        else:
+            kwargs["out"] = (*args[position:], None)[: function.nout]
         args = args[:position]
+    if kwargs:
+        kwargs = {name: x for name, x in kwargs.items() if x is not _ABSENT}
+    if args and type(args[0]) is collections.deque:
+        args = list(iterated(args[0])), *args[1:]
     if kwargs and (out := kwargs.pop("out", None)) is not None:
         return _into(function, out, args, kwargs)
     if function in CHANGING or function.__name__ == "at":
@@ -133,10 +141,11 @@ def _function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def _traced(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    kwargs.pop("casting", None)  # which can only forbid a call
     if isinstance(getattr(function, "__self__", function), np.ufunc):
         return function(*map(_stacked, args), **kwargs)
     if args and function not in _JOINING and function not in _SHAPED:
-        args[0] = _stacked(args[0])
+        args = [x if i and (function is np.choose or _are_sizes(x)) else _stacked(x) for i, x in enumerate(args)]
     if function in _JOINING and function in FUNCTIONS and args and not any(isinstance(x, Operand) for x in args[0]):
         return dispatch(function, tuple(args), kwargs)
     if function not in FUNCTIONS:
@@ -151,8 +160,17 @@ def _traced(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return applied(function, args, kwargs)
 
 
-def _is_numpys(function: Any) -> bool:
-    return str(getattr(function, "__module__", "")).partition(".")[0] == "numpy"
+def _package(function: Any) -> str:
+    return str(getattr(function, "__module__", "")).partition(".")[0]
+
+
+@follows(np.nan_to_num)
+def _without_nan(original: Any, x: Any, copy: bool = True, *args: Any, **kwargs: Any) -> Any:
+    result = numpy_function(original, x, True, *args, **kwargs)
+    if copy or not (isinstance(x, np.ndarray | Array) and x.shape):
+        return result
+    store_item(x, ..., result)
+    return x
 
 
 def _wraps_users(function: types.FunctionType) -> bool:
@@ -164,12 +182,14 @@ def _wraps_users(function: types.FunctionType) -> bool:
 def _python_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if assertions.is_assertion(function):
         return assertions.checked(function, *args, **kwargs)
+    if _package(function) == "pandas":
+        return tables.called(function, *args, **kwargs)
     if _wraps_users(function):
         return (twin(function) or function)(*args, **kwargs)
-    if not _is_numpys(function) or _are_sizes((used(args), used(list(kwargs.values())))):
-        return _function(function, *args, **kwargs) if function is np.full else NotImplemented
+    if _package(function) != "numpy" or _are_sizes((used(args), used(list(kwargs.values())))):
+        return numpy_function(function, *args, **kwargs) if function is np.full else NotImplemented
     if function in FUNCTIONS:
-        return _function(function, *args, **kwargs)
+        return numpy_function(function, *args, **kwargs)
     return _followed(function, function, *args, **kwargs)
 
 
@@ -177,7 +197,7 @@ def _python_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _plain_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner, name = method.__self__, method.__name__
     if type(owner) is np.ufunc:
-        return _function(method, *args, **kwargs)
+        return numpy_function(method, *args, **kwargs)
     if type(owner) is list and name == "sort":
         return callee(list.sort)(owner, *args, **kwargs)
     if not isinstance(owner, np.ndarray | np.generic):
@@ -201,16 +221,20 @@ def _as_function(name: str, owner: Any, args: Any, kwargs: dict[str, Any]) -> An
     if name == "clip":
         kwargs, args = dict(zip(("min", "max", "out"), args)) | kwargs, ()
         args = kwargs.pop("min", None), kwargs.pop("max", None)
-    return _function(getattr(np, name), owner, *args, **kwargs)
+    return numpy_function(getattr(np, name), owner, *args, **kwargs)
 
 
 @follows_kind(types.MethodType)
 def _python_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner, function = method.__self__, method.__func__
     if type(owner) is Array:
-        if "out" in kwargs and (name := _METHOD_NAMES.get(id(function))):
+        if ("out" in kwargs or len(args) > 1) and (name := _METHOD_NAMES.get(id(function))):
             return _as_function(name, owner, args, kwargs)
-    elif _is_numpys(function) and holds_traced((*args, *kwargs.values(), *getattr(owner, "__dict__", {}).values())):
+    elif _package(function) == "pandas":
+        return tables.called(method, *args, **kwargs)
+    elif _package(function) == "numpy" and holds_traced(
+        (*args, *kwargs.values(), *getattr(owner, "__dict__", {}).values())
+    ):
         return _followed(type(owner), function, owner, *args, **kwargs)
     return NotImplemented
 

@@ -141,7 +141,8 @@ _SAME = "exp exp2 expm1 log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh fa
 _SAME += " isnan isinf isfinite modf frexp nextafter"
 _DEFINITIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, _RENAMED.get(name, name)) for name in (*_SAME.split(), *_RENAMED)},
-    **{"erf": ON_ARRAYS["erf"], "erfc": ON_ARRAYS["erfc"], "lgamma": ON_ARRAYS["gammaln"], "gamma": _gamma},
+    **{"erf": ON_ARRAYS["erf"], "erfc": ON_ARRAYS["erfc"], "gamma": _gamma},
+    "lgamma": lambda x: np.where(np.isinf(x), np.inf, ON_ARRAYS["gammaln"](x)),
     "log": np.log,
     "hypot": lambda *sides: functools.reduce(np.hypot, sides[1:], abs(sides[0])),
     "remainder": _remainder,
@@ -184,7 +185,10 @@ def _math(original: Any, *args: Any, **kwargs: Any) -> Any:
     if all(map(has_value, (*args, *kwargs.values()))):
         return original(*args, **kwargs)
     if original is math.log and len(args) == 2:
-        return _math(original, args[0]) / _math(original, args[1])
+        logarithm, unit = (_math(original, x) for x in args)
+        if isinstance(unit, Operand):
+            raise_if(unit == 0, ZeroDivisionError, "division by zero")
+        return logarithm / unit
     for x in args:
         _require_number(x)
     results = tuple(map(weak, current().trace.call(_computed, (original.__name__, *args), kwargs, np.add)))

@@ -1,13 +1,17 @@
 """pandas' tables, made of traced values or read at a traced position."""
 
+import operator
 import sys
+import types
 from typing import Any
 
 import numpy as np
 
-from jitgrad.follow.calls import applied, follows_kind, follows_special, used
+from jitgrad.errors import TraceError, error
+from jitgrad.follow.calls import applied, callee, follows_kind, follows_special, holds_traced, used
+from jitgrad.follow.constructs import require_plain
 from jitgrad.follow.table.type_tests import example
-from jitgrad.interop import stand_in
+from jitgrad.interop import like, stand_in
 from jitgrad.interop.arguments import Live
 from jitgrad.interop.tables import Table
 from jitgrad.trace.array import Array, check_range, lift
@@ -102,3 +106,42 @@ def _indexer_item(indexer: Any, key: Any) -> Any:
     if _is_position(row) and (found := _at(table, row, by_label)) is not NotImplemented:
         return found
     return applied(indexer.__getitem__, (_settled(key),), {})
+
+
+@follows_special("pandas.NDFrame", "__setitem__")
+@follows_special("pandas._NDFrameIndexerBase", "__setitem__")
+def _store(target: Any, key: Any, value: Any) -> None:
+    if holds_traced(value):
+        advice = "keep them in an array, or make a new table of them with pd.Series or pd.DataFrame"
+        raise error(TraceError, f"a plain pandas table cannot take traced values: {advice}")
+    require_plain("A write to a pandas table")
+    applied(operator.setitem, (target, _settled(key), value), {})
+
+
+def _applied(method: Any, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    results = []
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        results.append(used(callee(function)(*args, **kwargs)))
+        return example(results[-1])
+
+    model = method(call, *args, **kwargs)
+    if not holds_traced(results):
+        return model
+    if model.shape != (len(results),) or any(map(np.ndim, results)):
+        raise error(TraceError, f"{method.__name__} can only give one traced number a row: write a loop")
+    return stand_in(Live.constant(model), dispatch(np.array, (results, model.dtype), {}))
+
+
+def called(function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """A function of pandas', or a method of a plain table, given traced values or a function of the user's."""
+    table, name, pandas = getattr(function, "__self__", None), function.__name__, sys.modules["pandas"]
+    if name in ("isna", "notna") and len(args) == 1 and holds_traced(args):
+        return np.isnan(used(args[0])) != (name == "notna")
+    if not isinstance(table, pandas.Series | pandas.DataFrame):
+        return NotImplemented
+    if name in ("apply", "map") and args and type(args[0]) is types.FunctionType:
+        return _applied(function, *args, **kwargs)
+    if name in ("dot", "fillna") and holds_traced((*args, *kwargs.values())):
+        return getattr(like(table, Array(lift(table), shared=True)), name)(*used(args), **used(kwargs))
+    return NotImplemented

@@ -20,6 +20,7 @@ from jitgrad.trace.functions.shapes import (
     ravel,
 )
 from jitgrad.trace.functions.ufuncs import common_dtype
+from jitgrad.trace.mutation import laid_out
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
 
 
@@ -31,16 +32,20 @@ def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, de
 
 
 @implements(np.full_like)
-def full_like(a: Any, fill_value: Any, dtype: Any = None, *, shape: Any = None) -> Array:
-    return full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype)
+def full_like(
+    a: Any, fill_value: Any, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
+) -> Array:
+    return laid_out(full(a.shape if shape is None else shape, fill_value, a.dtype if dtype is None else dtype), order)
 
 
 def _filled(value: int, shape: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> Array:
     return full(shape, value, np.float64 if dtype is None else dtype)
 
 
-def _filled_like(value: int, a: Any, dtype: Any = None, *, shape: Any = None) -> Array:
-    return full_like(a, value, dtype, shape=shape)
+def _filled_like(
+    value: int, a: Any, dtype: Any = None, order: str = "K", subok: bool = True, shape: Any = None
+) -> Array:
+    return full_like(a, value, dtype, order, shape=shape)
 
 
 FUNCTIONS[np.zeros] = FUNCTIONS[np.empty] = partial(_filled, 0)

@@ -94,3 +94,15 @@ def sort(a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, 
     if axis is not None:
         axis_of(axis, np.ndim(a))  # NumPy's argsort takes a 0-d array, but its sort does not
     return _sort(_sorted, a, axis, kind, order)
+
+
+def _running(combine: Callable[[Any, Any], Any], array: Any, axis: int = 0) -> Array:
+    """Each round doubles the number of earlier elements that each one has met."""
+    x, reach = moveaxis(as_array(array), axis, 0), 1
+    while reach < len(x):
+        x, reach = np.concatenate([x[:reach], combine(x[:-reach], x[reach:])]), 2 * reach
+    return Array(moveaxis(x, 0, axis).node)
+
+
+for _ufunc in (np.maximum, np.minimum, np.fmax, np.fmin, np.logaddexp):
+    FUNCTIONS[_ufunc.accumulate] = partial(_running, _ufunc)

@@ -116,10 +116,12 @@ def kron(a: Any, b: Any) -> Array:
 def cross(a: Any, b: Any, axisa: int = -1, axisb: int = -1, axisc: int = -1, axis: int | None = None) -> Array:
     axisa, axisb, axisc = (axisa, axisb, axisc) if axis is None else (axis,) * 3
     u, v = moveaxis(as_array(a), axisa, 0), moveaxis(as_array(b), axisb, 0)
-    if len(u) != 3 or len(v) != 3:
-        advice = "in a plane write a[0] * b[1] - a[1] * b[0]"
-        raise error(ValueError, f"cross takes vectors of length 3, not {len(u)} and {len(v)}: {advice}")
-    return stack([u[i - 2] * v[i - 1] - u[i - 1] * v[i - 2] for i in range(3)], axisc)
+    if not {len(u), len(v)} <= {2, 3}:
+        raise error(ValueError, f"cross takes vectors of length 3, or 2 in a plane, not {len(u)} and {len(v)}")
+    if len(u) == len(v) == 2:
+        return u[0] * v[1] - u[1] * v[0]
+    p, q = ([*x, 0][:3] for x in (u, v))
+    return stack([p[i - 2] * q[i - 1] - p[i - 1] * q[i - 2] for i in range(3)], axisc)
 
 
 FUNCTIONS[np.linalg.cross] = lambda x1, x2, *, axis=-1: cross(x1, x2, axis=axis)
