@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.compiled.writes import Writes
 from jitgrad.errors import TraceError, error
 from jitgrad.follow import output
 from jitgrad.follow.lists import Maybe
@@ -69,7 +70,7 @@ class _Makers:
     def of(self, value: Any) -> Maker:
         if type(value) is Text:
             value = value.call
-        value = present(value)
+        value = value if self._outside.has(value) else present(value)
         if isinstance(value, VALUES) or value is MISSING or (self._outside.has(value) and not isinstance(value, Array)):
             return lambda results, made: value
         if id(value) not in self._known:
@@ -169,19 +170,22 @@ def changed(outside: Outside) -> list[tuple[Place, Any, Any]]:
 class Effects:
     """The log and the stores of a trace that is about to end."""
 
-    def __init__(self, outside: Outside) -> None:
+    def __init__(self, outside: Outside, writes: Writes) -> None:
         makers = _Makers(outside)
+        self.writes, self._written = writes, makers.of(tuple(writes.values))
         entries = [*outside.logs[0], *((place.set, new) for place, _, new in changed(outside))]
         self._steps = list(map(makers.step, entries))
         self.nodes, self.handed = list(makers.nodes), makers.handed
-        self.is_spent = False
+        self.is_spent, self._has_writes = False, bool(writes)
 
     def __bool__(self) -> bool:
-        return bool(self._steps)
+        return bool(self._steps or self.writes)
 
-    def apply(self, results: Sequence[Any]) -> None:
+    def apply(self, results: Sequence[Any], leaves: Sequence[Any]) -> None:
         self.is_spent = True
         made: dict[int, Any] = {}
+        if self._has_writes:
+            self.writes.store(leaves, self._written(results, made))
         for step in self._steps:
             step(results, made)
 

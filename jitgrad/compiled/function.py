@@ -88,10 +88,10 @@ class _Trace:
             self.effects is not None and any(isinstance(x, Check) for x in self.program.instructions)
         )
 
-    def finished(self, results: Sequence[Any]) -> Any:
+    def finished(self, results: Sequence[Any], leaves: Sequence[Any]) -> Any:
         """The function's output, after its effects."""
         output = self.output.assemble(results)
-        return output if self.effects is None else outcomes.applied(output, is_on_host=not self.is_asynchronous)
+        return output if self.effects is None else outcomes.applied(output, not self.is_asynchronous, leaves)
 
     @property
     def is_asynchronous(self) -> bool:
@@ -99,9 +99,9 @@ class _Trace:
 
     @functools.cached_property
     def is_enterable(self) -> bool:
-        """An entry cannot tell the labels of a table that it is passed, nor return NotImplemented as a result."""
+        """An entry cannot tell a table's labels or whether arrays overlap, nor return NotImplemented as a result."""
         declines = any(x is not None and x.value is NotImplemented for x in self.output.leaves)
-        if self.must_wait and self.is_asynchronous:
+        if (self.must_wait and self.is_asynchronous) or (self.effects and self.effects.writes):
             return False
         return not declines and not any(isinstance(guard.owner, Assumption) for guard in self.guards)
 
@@ -186,8 +186,10 @@ class Compiled(Wrapper):
 
     def _run(self, found: _Found, is_other_way: bool) -> Any:
         trace, arguments, *_ = found
+        if trace.effects and trace.effects.writes:
+            trace.effects.writes.verify(found.leaves, arguments)
         if active.nans:
-            return trace.finished(active.nans.run(trace.graph, trace.names, trace.run, arguments))
+            return trace.finished(active.nans.run(trace.graph, trace.names, trace.run, arguments), found.leaves)
         results = trace.run(*arguments)
         if trace.must_wait:
             assert trace.executable
@@ -196,14 +198,14 @@ class Compiled(Wrapper):
             self._enter = decline
         if trace.is_enterable and not trace.reason:
             self._offer(found)
-        return trace.finished(results)
+        return trace.finished(results, found.leaves)
 
     def _run_unchecked(self, found: _Found) -> Any:
         """A test is so close that NumPy, which chose the way, and the program round it differently."""
         graph, backend = found.trace.graph, backends.load(self.backend)
         checks = [x for x in graph.checks if getattr(x.attributes.get("failure"), "site", True) is not None]
         executable = backend.Executable(lower(replace(graph, checks=checks), backend.TUNING), self._workspace)
-        return found.trace.finished(executable.run(*found.arguments))
+        return found.trace.finished(executable.run(*found.arguments), found.leaves)
 
     def _offer(self, found: _Found) -> None:
         """Has the entry take the later calls that are like this one."""
@@ -324,7 +326,7 @@ class Compiled(Wrapper):
                 with progress.shown(printable(function_name(self.function))), _collector_paused():
                     if trace is None:
                         trace = self._trace(
-                            backend, Call(structure, parameters, arguments, self._flatten), diverged, variants
+                            backend, Call(structure, parameters, arguments, self._flatten, leaves), diverged, variants
                         )
                         self._traces[key] = [trace, *variants][:MOST_VARIANTS]
                     if len(self._traces) > MOST_SIGNATURES:

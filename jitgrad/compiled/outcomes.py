@@ -9,10 +9,10 @@ from jitgrad.backends.interface import Entry, Executable
 from jitgrad.compiled.inputs import KEYWORD, Input, read
 
 
-def applied(outcome: Any, is_on_host: bool) -> Any:
+def applied(outcome: Any, is_on_host: bool, leaves: Sequence[Any] = ()) -> Any:
     """The function's own output, after its effects."""
     effects, output, results = outcome
-    effects.apply(results if is_on_host else [np.asarray(x)[()] for x in results])
+    effects.apply(results if is_on_host else [np.asarray(x)[()] for x in results], leaves)
     return output
 
 

@@ -14,10 +14,12 @@ from jitgrad.compiled.arguments import Arguments
 from jitgrad.compiled.effects import Effects, changed, reachable, require_no_traced, show_output
 from jitgrad.compiled.inputs import Input
 from jitgrad.compiled.signatures import is_dynamic
+from jitgrad.compiled.writes import Writes
 from jitgrad.errors import Refusals, TraceError, error
 from jitgrad.follow import followed, output, reads, text
 from jitgrad.follow.constructs import Fallbacks, blamed
 from jitgrad.follow.outside import Carried, Outside, guard_of, key_of
+from jitgrad.follow.shadows import Shadow
 from jitgrad.follow.walk import Depth
 from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.origin import with_updates_marked
@@ -78,6 +80,7 @@ class Call(NamedTuple):
     parameters: Parameters
     arguments: Sequence[Any]  # the values of the dynamic parameters
     flatten: Any  # what took it apart
+    leaves: Sequence[Any]
 
 
 class _Tracing:
@@ -90,6 +93,7 @@ class _Tracing:
         self._sites, self._fallbacks = plain, Fallbacks(set(plain))
         self._carried: set[Hashable] = set()  # the places that are both read and changed
         self._inputs: dict[Hashable, Place] | None = {}  # those that the program takes. None if it can take none
+        self._changing: dict[int, tuple[np.ndarray, np.dtype]] = {}  # the outside arrays that are read and written
 
     def run(self) -> _Run:
         while True:
@@ -124,6 +128,11 @@ class _Tracing:
 
     def _is_settled(self, run: _Run) -> bool:
         """A plain value that is stored once may only fill a cache, so it is carried when it changes a second time."""
+        guarded = {id(x.owner) for x in run.outside.guards() if x.kind in ("bytes", "test")}
+        shadows = {id(x): run.scope.trace.shadows[id(x)] for x in run.effects.writes.bases}
+        if changing := (guarded & shadows.keys()) - self._changing.keys():  # so the program has to read them
+            self._changing |= {key: (shadows[key].base(), shadows[key].dtype) for key in changing}
+            return False
         if self._inputs is None:
             return True
         count = len(self._inputs)
@@ -137,7 +146,11 @@ class _Tracing:
     def _attempt(self, scope: Scope, outside: Outside) -> _Run:
         call, trace, carried = self._call, scope.trace, list(map(Input, (self._inputs or {}).values()))
         with entered(scope), Refusals():
+            trace.borrowed = []
             leaves = list(map(_stand_in, call.parameters))
+            trace.origins.append((leaves, call.leaves))
+            for base, dtype in self._changing.values():
+                Shadow(outside.reach(base), dtype).is_in_force = True
             values = dict(zip((leaf.node for leaf in leaves if isinstance(leaf, Array)), call.arguments))
             trace.guess = Guess(lambda x: np.asarray(values[x]), self._fallbacks.plain, id(sys._getframe()))
             copies = [x for each in carried for x in _carry(outside, each, values)]
@@ -163,7 +176,7 @@ class _Tracing:
             for variable in trace.consulted:
                 outside.read(Attribute(variable, "trainable"))
             outside.close()
-            effects = Effects(outside)
+            effects = Effects(outside, Writes(outside, leaves))
             results = [x.node for x in outputs if isinstance(x, Array)] + effects.nodes
             graph = Graph(list(values), results, scope.writes, scope.checks, trace.losses)
             changes = [x for x in changed(outside) if outside.was_read(key_of(x[0])) and not is_same(*x[1:])]

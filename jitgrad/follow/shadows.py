@@ -108,7 +108,8 @@ class Shadow:
 
     def __init__(self, base: np.ndarray, dtype: np.dtype, whole: Array | None = None) -> None:
         scope, key, self.line = current(), id(base), user_line()
-        shadows, self._is_given = scope.trace.shadows, whole is not None
+        shadows = scope.trace.shadows
+        self.is_in_force = whole is not None  # whether it stands for the array before any write
         self.base = weakref.ref(base, lambda _: shadows.pop(key, None))
         self.dtype = dtype if base.dtype.names else base.dtype
         if whole is None:
@@ -138,7 +139,7 @@ class Shadow:
     @property
     def has_changed(self) -> bool:
         """Until it has, the plain array is still right, and NumPy can go on computing with that."""
-        return self._is_given or self.memory.node is not self.memory.first or not self.whole.scope.open
+        return self.is_in_force or self.memory.node is not self.memory.first or not self.whole.scope.open
 
     def refresh(self) -> None:
         """Takes in what code with no hooks has written to the plain array."""
@@ -255,9 +256,12 @@ def writable(array: np.ndarray, is_traced: bool) -> Any:
         raise error(ValueError, "assignment destination is read-only")
     base = base_of(array)
     shadow = scope.trace.shadows.get(id(base))
-    is_own = scope.parent is None or birthplace(base) is scope
+    outside = scope.trace.outside
+    is_own = birthplace(base) is scope or not (scope.parent or (outside and outside.has(base)))
     is_plain = is_own and not (is_traced or id(base) in scope.trace.links)
     if array.dtype not in DTYPES or hasattr(array, "_mask") or (shadow and not shadow.covers(array)):
+        if outside and outside.has(base):
+            outside.elements(base)  # a change then has the next call traced again
         if not is_own and scope.site is not None:
             give_up(scope.site, f"a loop or branch on traced values cannot write to this array of {array.dtype}")
         return array

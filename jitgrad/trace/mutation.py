@@ -25,7 +25,8 @@ from jitgrad.trace.journal import Place
 from jitgrad.trace.operand import FUNCTIONS, Operand, implements
 from jitgrad.trace.scope import Scope, active, current, setting
 
-OVERLAP = "the function writes to an argument that shares memory with another array that it uses: pass a .copy()"
+OVERLAP = "an argument shares memory with another array that the function uses, and one is written to: pass a .copy()"
+UNREACHED = "a write to this array would not reach the one it stands for: write to a .copy() of it"
 
 _VIEWS = frozenset({"slice", "reshape", "transpose", "gather", "broadcast", "slide"})
 
@@ -289,7 +290,7 @@ def _adopt(x: Array) -> None:
     found = (each for each in sources if _steps_from(each[0].node, x.node) is not None)
     source, origin, call = next(found, (x, None, ()))
     if type(x) is not Array or type(origin) not in (np.ndarray, Array) or not source.scope.open:
-        raise error(TraceError, "a write to this array would not reach the one it stands for: write to a .copy() of it")
+        raise error(TraceError, UNREACHED)
     if type(origin) is np.ndarray and not origin.flags.writeable:
         raise error(ValueError, "assignment destination is read-only")
     node = source.node

@@ -89,6 +89,22 @@ def test_an_outside_array_is_state(wrap):
         for name in vars(state):
             assert_allclose(getattr(state, name), getattr(expected, name))
         state.level[0] = expected.level[0] = seed
+    assert sum(map(len, getattr(both, "_traces", {}).values())) <= 1
+
+
+def test_buffers_that_change_places_stay_the_same_objects(backend):
+    first, second = np.ones(2), np.zeros(2)
+    state = SimpleNamespace(old=first, new=second)
+
+    def step(x):
+        state.new[:] = state.old * x
+        state.old, state.new = state.new, state.old
+
+    compiled = jg.jit(step, backend)
+    for _ in range(3):
+        compiled(2.0)
+    assert state.old is second
+    assert_array_equal([first, second], [[4, 4], [8, 8]])
 
 
 def test_outside_records_take_traced_fields(wrap):
