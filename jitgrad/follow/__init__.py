@@ -30,7 +30,7 @@ def _called(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         result = function(*args, **kwargs)
     finally:
         trace.depth -= 1
-    if trace.shadows:
+    if trace.shadows or trace.tables:
         result = used(result)
         if scope.eager and not trace.depth:
             shadows.release()

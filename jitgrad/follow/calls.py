@@ -105,7 +105,13 @@ def holds_traced(x: Any) -> bool:
         return holds_traced((x.start, x.stop, x.step))
     if type(x) is np.flatiter or (type(x) is np.ndarray and x.dtype == object):
         return holds_traced(x.base if type(x) is np.flatiter else x.ravel().tolist())
-    return isinstance(shadows.present(x), Operand)
+    return isinstance(shadows.present(x) if isinstance(x, np.ndarray) else _tabled(x), Operand)
+
+
+def _tabled(x: Any) -> Any:
+    """What stands for a plain table that has taken traced values."""
+    scope = active.scope
+    return form(x) if scope and scope.trace.tables and (form := _special_forms(type(x)).get("traced")) else x
 
 
 def used(x: Any, deeply: bool = True, is_read: bool = True) -> Any:
@@ -127,7 +133,7 @@ def used(x: Any, deeply: bool = True, is_read: bool = True) -> Any:
         require_plain("An iterator from outside")
     if (
         deeply
-        and (scope.trace.shadows or scope.trace.growing or text.exists())
+        and (scope.trace.shadows or scope.trace.tables or scope.trace.growing or text.exists())
         and (type(x) in _NESTS or hasattr(type(x), "_make"))
     ):
         parts = x.values() if type(x) is dict else x
@@ -135,7 +141,7 @@ def used(x: Any, deeply: bool = True, is_read: bool = True) -> Any:
             map(operator.is_not, parts, items := list(map(used, parts)))
         ):
             return dict(zip(x, items)) if type(x) is dict else getattr(type(x), "_make", type(x))(items)
-    return x
+    return _tabled(x) if deeply else x
 
 
 def inherited(kind: type, name: str, after: type | None = None) -> Any:

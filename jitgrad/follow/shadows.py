@@ -199,6 +199,8 @@ def write_back() -> None:
     usable = [x for x, _ in changed if x.whole.scope.open]
     for shadow, value in zip(usable, trace.evaluate([x.whole.node for x in usable]) if usable else ()):
         store(shadow.base(), value)
+    while trace.tables:
+        trace.tables.popitem()[1]()
 
 
 def release() -> None:

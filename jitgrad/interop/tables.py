@@ -182,6 +182,10 @@ class Table(StandIn):
             return _ARITHMETIC[name](self._transpose(), other)._transpose()
         return _ARITHMETIC[name](self, other)
 
+    @staticmethod
+    def offers(method: str) -> bool:
+        return (method in REDUCTIONS or method in _ARITHMETIC or method in _METHODS) and method != "copy"
+
     def _attribute(self, name: str) -> Any:
         if name in ("values", "T"):
             return self._values() if name == "values" else self._transpose()

@@ -51,6 +51,7 @@ class Trace:
         self.growing: dict[int, Any] = {}  # the lists that those loops append to
         self.shadows: dict[int, Any] = {}  # the plain arrays that hold traced values, by the id of their memory
         self.births: dict[int, Any] = {}  # and those that it has made, each with its scope
+        self.tables: dict[int, Callable[[], None]] = {}  # for each plain table of traced numbers, what settles it
         self.origins: list[tuple[Any, Any]] = []  # lists of arrays that stand for arguments, and of those arguments
         self.borrowed: list[Any] | None = None  # those arrays and their views, if there are any
         self.depth = 0  # how many of the user's functions jitgrad has called, and is waiting for

@@ -9,6 +9,7 @@ from numpy.testing import assert_allclose
 from oracles import finite_differences, normal, raises_here
 
 import jitgrad as jg
+from jitgrad.graph.node import ancestors
 
 X, DATA = np.array([0.3, -1.2, 2.1]), normal(200)
 
@@ -22,7 +23,10 @@ def assert_differentiates(function, oracle=None):
 
 
 def assert_rolled(function):
-    assert len(str(jg.jit(function, "numpy").program(X)).splitlines()) < 150
+    compiled = jg.jit(function, "numpy")
+    compiled(X)
+    ((trace,),) = compiled._traces.values()
+    assert len(ancestors(trace.graph.results)) < 150
 
 
 @numba.njit
@@ -106,12 +110,35 @@ def test_a_plain_table_calls_back_and_multiplies(pd):
     assert_differentiates(function)
 
 
-def test_a_plain_table_refuses_a_traced_column(pd):
+def test_plain_tables_take_traced_values(pd):
+    data = pd.DataFrame({"name": list("uvwxy"), "a": DATA[:5]})
+
+    def function(x):
+        frame, series, states = data.copy(), pd.Series(np.ones(5)), pd.DataFrame(columns=["s", "i"], dtype=float)
+        frame["fit"] = x[0] * frame["a"] + x[1]
+        frame["error"] = np.exp(frame.fit - frame["a"]) ** 2
+        frame["level"] = 0.0
+        for i in range(1, 5):
+            frame.loc[i, "level"] = frame.loc[i - 1, "level"] * x[0] + frame.at[i, "a"]
+            series[i] = series.iloc[i - 1] * x[2]
+            states.loc[i] = pd.Series({"i": x[0] * i, "s": series[i]}) if i % 2 else [x[1], 1.0]
+        frame["a"] *= x[1]
+        series += frame["a"]
+        lagged = frame["level"].shift(1).fillna(0.0)
+        return frame["error"].mean() + np.sum(lagged * series) + states.s.max() + np.asarray(states)[0, 1]
+
+    assert_differentiates(function)
+
+
+def test_an_outside_table_takes_traced_values_only_in_eager_code(pd):
     table = pd.DataFrame({"a": X})
 
     def function(x):
-        table["b"] = x
+        table["b"] = x * 2
+        return table.b.sum()
 
-    with raises_here(jg.TraceError, "keep them in an array"):
+    with raises_here(jg.TraceError, "write to a .copy"):
         jg.jit(function, "numpy")(X)
     assert list(table) == ["a"]
+    assert_allclose(jg.grad(function)(X), 2)
+    assert table.equals(pd.DataFrame({"a": X, "b": X * 2}))

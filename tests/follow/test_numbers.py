@@ -8,6 +8,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import jitgrad as jg
+from jitgrad.graph.node import ancestors
 
 UNARY = "exp exp2 expm1 log log2 log10 log1p sqrt cbrt sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh fabs"
 UNARY += " erf erfc gamma lgamma degrees radians isnan isinf isfinite modf frexp floor ceil trunc"
@@ -101,4 +102,5 @@ def test_the_length_of_a_growing_list_keeps_its_loop_rolled():
 
     compiled = jg.jit(function, "numpy")
     assert_allclose(compiled(0.3, 400), function(0.3, 400))
-    assert len(str(compiled.program(0.3, 400)).splitlines()) < 200
+    ((trace,),) = compiled._traces.values()
+    assert len(ancestors(trace.graph.results)) < 200

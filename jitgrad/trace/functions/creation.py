@@ -1,4 +1,4 @@
-"""NumPy's functions that make arrays. Most reach a trace through `like=`."""
+"""NumPy's functions that make arrays. jitgrad's own code reaches most of them through `like=`."""
 
 import operator
 from functools import partial
