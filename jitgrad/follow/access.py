@@ -164,7 +164,7 @@ def store_item(owner: Any, key: Any, *value: Any) -> None:
 def _store_records(records: np.ndarray, key: Any, value: Any) -> None:
     if isinstance(key, str):
         store_item(np.asarray(records)[key], ..., value)
-    elif type(value) is tuple and len(value) == len(records.dtype):
+    elif type(value) is tuple and len(value) == len(records.dtype.names or ()):
         for name, part in zip(records.dtype.names or (), value):
             store_item(np.asarray(records)[name], key, part)
     else:

@@ -87,7 +87,7 @@ def follows_special(kind: type | str, name: str) -> Callable[[Function], Functio
 
 
 @functools.lru_cache(maxsize=1024)
-def _special_forms(kind: type) -> dict[str, Callable[..., Any]]:
+def _special_forms(kind: Any) -> dict[str, Callable[..., Any]]:
     keys = [key for x in kind.__mro__[::-1] for key in (x, f"{str(x.__module__).partition('.')[0]}.{x.__name__}")]
     return {name: form for key in keys for name, form in _SPECIAL.get(key, {}).items()}
 

@@ -99,6 +99,9 @@ class Array(Operand):
         """A copy of the value of an eager array. No gradient flows through it."""
         return self._concrete(".numpy()", "keep it as an array", exact=False)
 
+    def is_integer(self) -> Any:
+        return np.isfinite(self) & (np.floor(self) == self)
+
     def __copy__(self, memo: Any = None) -> Any:
         return self.numpy() if self.scope is ENDED else Array(self._read(), weak=self.weak)
 

@@ -227,9 +227,6 @@ class Operand:
         result = dispatch(np.astype, (self, dtype), {}) if copy or self.dtype != dtype else self
         return result.copy(order) if order in ("C", "F") and result is not self else result
 
-    def is_integer(self) -> Any:
-        return np.isfinite(self) & (np.floor(self) == self)
-
     def put(self, indices: Any, values: Any) -> None:
         _change(np.put, self, indices, values)
 

@@ -9,7 +9,7 @@ import numpy as np
 from jitgrad.follow.access import attribute, item, store_item
 from jitgrad.follow.calls import callee, follows, follows_kind, holds_traced, used
 from jitgrad.follow.twins import twin
-from jitgrad.graph.node import ancestors
+from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.primitives.markers import Marker
 from jitgrad.trace.advice import unsupported
 from jitgrad.trace.array import Array, lift
@@ -35,7 +35,7 @@ def _array(x: Any, dtype: Any = None) -> Any:
 
 @follows_kind(np.vectorize)
 def _vectorized(vectorized: Any, /, *args: Any, **kwargs: Any) -> Any:
-    given = dict(enumerate(args)) | kwargs
+    given: dict[Any, Any] = dict(enumerate(args)) | kwargs
     arrays = {key: _array(x) for key, x in given.items() if key not in vectorized.excluded}
     if vectorized.signature or not callable(vectorized.pyfunc) or not all(x.size for x in arrays.values()):
         return NotImplemented
@@ -86,7 +86,7 @@ def _cached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _is_elementwise(result: Any, x: Any) -> bool:
     """Whether each element of the result depends on no element of `x` but that in the same place."""
-    first, moved = lift(x), set()
+    first, moved = lift(x), set[Node]()
     for node in ancestors([lift(result)], lambda node: node.number >= first.number):
         if node is first or not moved.isdisjoint(node.inputs):
             moved.add(node)

@@ -25,7 +25,7 @@ def _copied(x: Any, dtype: Any = None) -> Array:
     return dispatch(np.array, (x, dtype), {})
 
 
-def _in_order(x: Array, order: str | None) -> Array:
+def _in_order(x: Any, order: str | None) -> Array:
     """`x` itself, or a copy if it is laid out otherwise. A write is refused if that is in doubt."""
     if order == "F":
         return _in_order(x.T, "C").T
@@ -79,7 +79,8 @@ def _array(
 
 def _relative(**fixed: Any) -> Callable[..., Any]:
     def form(original: Any, a: Any, dtype: Any = None, order: str | None = None, **options: Any) -> Any:
-        return _array(a, dtype, **{"copy": None, "order": order} | fixed | options)
+        defaults: dict[str, Any] = {"copy": None, "order": order}
+        return _array(a, dtype, **defaults | fixed | options)
 
     return form
 

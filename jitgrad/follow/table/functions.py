@@ -48,7 +48,8 @@ _JOINING = frozenset(
 )
 # A traced integer is data to these. To others that NumPy does not hand over, it is a size or an axis.
 _OF_INTEGERS = frozenset({np.take, np.full, np.full_like})
-_SHAPED = frozenset({np.zeros, np.ones, np.empty, np.full, np.indices, np.broadcast_shapes})  # by their first argument
+# Their first argument is a shape.
+_SHAPED: Any = frozenset([np.zeros, np.ones, np.empty, np.full, np.indices, np.broadcast_shapes])
 # The methods that are the function of the same name, with the array first.
 _AS_FUNCTIONS = frozenset(
     {"all", "any", "argmax", "argmin", "choose", "clip", "cumprod", "cumsum", "dot", "max", "mean", "min", "prod"}

@@ -59,7 +59,7 @@ def _store_flat(flat: np.flatiter, key: Any, value: Any) -> None:
     if type(x) is not Array:
         flat[key] = value
     elif isinstance(key, slice) or key is Ellipsis or np.ndim(key):
-        np.put(x, access.item(np.arange(x.size), key), value)
+        x.put(access.item(np.arange(x.size), key), value)
     else:
         place = []
         for length in x.shape[:0:-1]:

@@ -71,7 +71,7 @@ def _on_examples(original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*(x if type(x) is np.ndarray else example(used(x, deeply=False)) for x in args), **kwargs)
 
 
-@follows(functools.singledispatch(id).__code__)
+@follows(functools.singledispatch(id).__code__)  # type: ignore[attr-defined]
 def _dispatched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return callee(function.dispatch(type_of(args[0])))(*args, **kwargs) if args else NotImplemented
 

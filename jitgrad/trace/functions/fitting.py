@@ -16,7 +16,7 @@ _SMALLEST_RATIO = 1e-6  # of singular values. The normal equations square it, an
 _DEFICIENT = "a traced matrix that is near to losing rank has no pseudo-inverse here: add a ridge, and use solve"
 
 
-def _inverse_and_spectrum(a: Any, cutoff: Any) -> tuple[Array, Array]:
+def _inverse_and_spectrum(a: Any, cutoff: Any) -> tuple[Any, Any]:
     x = floating(a)
     is_wide = x.shape[-2] < x.shape[-1]
     tall = (x.mT if is_wide else x).astype(np.float64)

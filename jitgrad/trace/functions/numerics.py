@@ -259,7 +259,7 @@ def digitize(x: Any, bins: Any, right: bool = False) -> Array:
 def choose(a: Any, choices: Any, *, mode: str = "raise") -> Array:
     index, *options = np.broadcast_arrays(as_array(a).astype(np.int64), *choices)
     if mode == "raise":
-        check_range(index, 0, len(options), ValueError, "invalid entry {} in choice array")
+        check_range(as_array(index), 0, len(options), ValueError, "invalid entry {} in choice array")
     index = index % len(options) if mode == "wrap" else index.clip(0, len(options) - 1)
     return select([index == i for i in range(len(options) - 1)], options[:-1], options[-1])
 

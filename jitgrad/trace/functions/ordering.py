@@ -98,7 +98,8 @@ def sort(a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, 
 
 def _running(combine: Callable[[Any, Any], Any], array: Any, axis: int = 0) -> Array:
     """Each round doubles the number of earlier elements that each one has met."""
-    x, reach = moveaxis(as_array(array), axis, 0), 1
+    x: Any = moveaxis(as_array(array), axis, 0)
+    reach = 1
     while reach < len(x):
         x, reach = np.concatenate([x[:reach], combine(x[:-reach], x[reach:])]), 2 * reach
     return Array(moveaxis(x, 0, axis).node)
