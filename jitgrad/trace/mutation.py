@@ -288,6 +288,7 @@ def _adopt(x: Array) -> None:
     trace = current().trace
     sources = ((a, b, call) for call in trace.origins for a, b in zip(*call) if type(a) is Array and a.shared)
     found = (each for each in sources if _steps_from(each[0].node, x.node) is not None)
+    origin: Any
     source, origin, call = next(found, (x, None, ()))
     if type(x) is not Array or type(origin) not in (np.ndarray, Array) or not source.scope.open:
         raise error(TraceError, UNREACHED)
