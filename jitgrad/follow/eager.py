@@ -8,6 +8,7 @@ import numpy as np
 
 from jitgrad.errors import PACKAGE
 from jitgrad.follow import access, calls
+from jitgrad.follow.table.functions import METHODS_WITH_OUT
 from jitgrad.follow.twins import is_followed_class, is_library
 from jitgrad.trace.array import Array
 from jitgrad.trace.holder import Holder
@@ -43,7 +44,8 @@ def _is_own(function: Any) -> bool:
 
 def _direct(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """An argument may have given a plain array a shadow since the function was looked up."""
-    if "out" in kwargs or not calls.needs_no_hooks():
+    may_write = "out" in kwargs or (len(args) > 1 and id(getattr(function, "__func__", None)) in METHODS_WITH_OUT)
+    if may_write or not calls.needs_no_hooks():
         return calls.callee(function)(*args, **kwargs)
     return function(*args, **kwargs)
 

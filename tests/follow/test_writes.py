@@ -92,6 +92,7 @@ def test_an_outside_array_is_state(wrap):
     assert sum(map(len, getattr(both, "_traces", {}).values())) <= 1
 
 
+@pytest.mark.filterwarnings("ignore:the function changes")
 def test_buffers_that_change_places_stay_the_same_objects(backend):
     first, second = np.ones(2), np.zeros(2)
     state = SimpleNamespace(old=first, new=second)

@@ -44,7 +44,7 @@ def test_a_matrix_and_an_array_do_not_share_a_trace(backend):
 
 def test_a_product_that_numpy_hands_over_as_a_ufunc_is_refused(transform):
     with pytest.raises(jg.TraceError, match="asarray"):
-        transform(lambda A: T * A)(A)
+        transform(eval("lambda A: T * A"))(A)
 
 
 def test_an_array_that_is_multiplied_in_place_by_a_matrix_stays_an_array(transform):

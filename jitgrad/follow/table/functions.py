@@ -29,6 +29,7 @@ from jitgrad.follow.calls import (
     used,
 )
 from jitgrad.follow.operators import IN_PLACE
+from jitgrad.follow.reads import reached
 from jitgrad.follow.table import assertions, tables
 from jitgrad.follow.twins import is_library, twin
 from jitgrad.trace.advice import is_explained, unsupported
@@ -56,7 +57,7 @@ _AS_FUNCTIONS = frozenset(
     | {"put", "repeat", "round", "searchsorted", "std", "sum", "take", "trace", "var"}
 )
 _DECORATED = (np.errstate()(id).__code__, contextlib.ContextDecorator()(id).__code__)
-_METHOD_NAMES = {id(method): name for name, method in vars(Operand).items() if name in _AS_FUNCTIONS}
+METHODS_WITH_OUT = {id(method): name for name, method in vars(Operand).items() if name in _AS_FUNCTIONS}
 
 
 def _are_sizes(x: Any) -> bool:
@@ -186,6 +187,8 @@ def _python_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if _package(function) == "pandas":
         return tables.called(function, *args, **kwargs)
     if _wraps_users(function):
+        if isinstance(state := inspect.getclosurevars(function).nonlocals.get("self"), np.errstate):
+            return state(callee(reached(function, function.__wrapped__)))(*args, **kwargs)
         return (twin(function) or function)(*args, **kwargs)
     if _package(function) != "numpy" or _are_sizes((used(args), used(list(kwargs.values())))):
         return numpy_function(function, *args, **kwargs) if function is np.full else NotImplemented
@@ -229,7 +232,7 @@ def _as_function(name: str, owner: Any, args: Any, kwargs: dict[str, Any]) -> An
 def _python_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     owner, function = method.__self__, method.__func__
     if type(owner) is Array:
-        if ("out" in kwargs or len(args) > 1) and (name := _METHOD_NAMES.get(id(function))):
+        if ("out" in kwargs or len(args) > 1) and (name := METHODS_WITH_OUT.get(id(function))):
             return _as_function(name, owner, args, kwargs)
     elif _package(function) == "pandas":
         return tables.called(method, *args, **kwargs)
