@@ -192,6 +192,10 @@ def namespace(transforms, float32, float64):
     return names | {"jg": transforms, "nn": nn, "taped": transforms.grad, "float32": float32, "float64": float64}
 
 
+def _uneven(phases, eps, x):
+    return x * (1 + eps * (2 * phases("terms", x.shape)[0] - 1))
+
+
 def run(script, seed=0):
     """The outputs and then the Variables, after each call."""
     generator, special = np.random.default_rng(seed), any(x.kind == "special" for x in script.inputs)
@@ -233,6 +237,9 @@ def run(script, seed=0):
         return np.where(np.isinf(narrow) | (narrow == 0), narrow, x)
 
     names = namespace(transforms, WIDE, WIDE) | {"rounded": rounded, "linalg": linalg}
+    if seed:  # equal weights on whole numbers may cancel exactly here, but each product rounds
+        noise = functools.partial(_uneven, phases, np.finfo(script.coarsest).eps)
+        names["nn"].attention = lambda q, k, v, *rest: attention(q, k, noise(v), *rest)
     names |= {x.name: rounded(x.value(), x.name) for x in script.named("c")}
     names |= {x.name: rounded(x.value(), x.name).view(Variable) for x in script.named("s")}
     names["tanh"] = functools.partial(transforms.tanh, eps=np.finfo(script.coarsest).eps)
