@@ -23,14 +23,12 @@ from typing import Any, NamedTuple
 from jitgrad.errors.tracebacks import trim
 from jitgrad.follow.control_syntax import ControlRewriter, is_reflective, may_exit
 from jitgrad.follow.shadows import present, write_back
-from jitgrad.follow.sources import Source
+from jitgrad.follow.sources import Source, spelling
 from jitgrad.follow.syntax import bound_names, own_nodes
 from jitgrad.follow.twins import Identity, is_library, is_twin, linked
 from jitgrad.trace.journal import MISSING, Cell
 from jitgrad.trace.scope import current
 
-_NAMING = {*dis.hasname, *dis.hasconst, *dis.haslocal, *dis.hasfree, *dis.hascompare}
-_CALCULATING = {"BINARY_OP", "LOAD_SMALL_INT", "CONTAINS_OP", "IS_OP", "UNARY_NEGATIVE", "UNARY_INVERT"}
 _BOUND_TO_FRAME = (ast.Yield, ast.YieldFrom, ast.Await, ast.AsyncFor, ast.AsyncWith, ast.Global, ast.Nonlocal)
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 
@@ -43,24 +41,6 @@ class _Twin(NamedTuple):
     code: CodeType
     lines: range
     assigned: frozenset[str]
-
-
-def _codes(code: CodeType) -> Iterator[CodeType]:
-    yield code
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _codes(constant)
-
-
-def _spelling(code: CodeType, lines: range) -> set[tuple[Any, ...]]:
-    """The names, constants and operators that the code has on some lines, each with its place."""
-    steps = (x for each in _codes(code) for x in dis.get_instructions(each) if x.positions and x.positions[0] in lines)
-    spelled = (x for x in steps if x.opcode in _NAMING or x.opname in _CALCULATING)
-    return {
-        (x.positions, x.argval if type(x.argval) is frozenset else repr(x.argval))
-        for x in spelled
-        if not isinstance(x.argval, CodeType | None)
-    }
 
 
 def _statement(node: ast.AST, line: int, around: tuple[ast.AST, ...] = ()) -> Iterator[tuple[ast.With, Any]]:
@@ -117,7 +97,7 @@ def _twin(key: Identity, offset: int, line: int) -> _Twin | None:
     head = itertools.takewhile(lambda x: not (x.positions and x.positions.lineno in lines), rest)
     if any(x.opname in ("BEFORE_WITH", "LOAD_SPECIAL") for x in head):  # another manager would see the exception
         return None
-    if _spelling(code, lines) != _spelling(fresh, lines) or not _can_move(
+    if spelling(code, lines) != spelling(fresh, lines) or not _can_move(
         block, around[-1] if around else None, code, assigned
     ):
         return None

@@ -5,12 +5,13 @@ import __future__
 import ast
 import contextlib
 import copy
+import dis
 import functools
 import inspect
 import linecache
 import re
 import warnings
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from types import CodeType
 from typing import Any, NamedTuple
 
@@ -22,6 +23,8 @@ _NAMED = (ast.FunctionDef, ast.AsyncFunctionDef, ast.ClassDef)
 _HEADS = ("def ", "async def ", "class ", "@")
 _IMPORT = re.compile(r"\n(?:from \S+ )?import( \([^)]*| [^\n#]*)")
 _KIND = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS | inspect.CO_GENERATOR | inspect.CO_COROUTINE
+_NAMING = {*dis.hasname, *dis.hasconst, *dis.haslocal, *dis.hasfree, *dis.hascompare}
+_CALCULATING = {"BINARY_OP", "LOAD_SMALL_INT", "CONTAINS_OP", "IS_OP", "UNARY_NEGATIVE", "UNARY_INVERT"}
 
 
 class Source(NamedTuple):
@@ -123,6 +126,35 @@ def _essence(code: CodeType) -> tuple[object, ...]:
     return code.co_code, code.co_exceptiontable, constants, signature, names
 
 
+def _codes(code: CodeType) -> Iterator[CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _codes(constant)
+
+
+def spelling(code: CodeType, lines: Container[Any]) -> set[tuple[Any, ...]]:
+    """The names, constants and operators that the code has on some lines, each with its place."""
+    steps = (x for each in _codes(code) for x in dis.get_instructions(each) if x.positions and x.positions[0] in lines)
+    spelled = (x for x in steps if x.opcode in _NAMING or x.opname in _CALCULATING)
+    return {
+        (x.positions, x.argval if type(x.argval) is frozenset else repr(x.argval))
+        for x in spelled
+        if not isinstance(x.argval, CodeType | None)
+    }
+
+
+def _agrees(source: Source, code: CodeType, expected: tuple[object, ...]) -> bool:
+    """pytest compiles `assert` statements in its own way, so in its modules the other lines are compared."""
+    fresh = source.compiled(code)
+    if not any("@pytest_ar" in x.co_names for x in _codes(code)):
+        return _essence(fresh) == expected
+    asserts = (x for x in ast.walk(source.definition) if isinstance(x, ast.Assert))
+    lines = {x or 0 for each in (*_codes(code), *_codes(fresh)) for *_, x in each.co_lines()} - {0, code.co_firstlineno}
+    lines -= {line for x in asserts for line in range(x.lineno, (x.end_lineno or 0) + 1)}
+    return fresh.co_freevars == code.co_freevars and spelling(fresh, lines) == spelling(code, lines)
+
+
 def source_of(code: CodeType, module: dict[str, object]) -> Source | None:
     """None if there is no source, or if the file has been edited since the function was defined."""
     expected, lines = _essence(code), None
@@ -135,7 +167,7 @@ def source_of(code: CodeType, module: dict[str, object]) -> Source | None:
                 # `nonlocal` is an error for a variable that the running code does not have.
                 with contextlib.suppress(SyntaxError):
                     is_named = getattr(definition, "name", "<lambda>") == code.co_name
-                    if is_named and _essence(source.compiled(code)) == expected:
+                    if is_named and _agrees(source, code, expected):
                         return source
         linecache.checkcache(code.co_filename)
     return None

@@ -61,7 +61,9 @@ def require_current(function: Any, values: list[Any]) -> None:
     source = function if owner is None or isinstance(owner, types.ModuleType) else type(owner)
     package = str(getattr(source, "__module__", None) or type(source).__module__).partition(".")[0]
     name = getattr(function, "__name__", type(function).__name__)
-    if package == "jitgrad" or name in ("fields", "is_dataclass"):
+    home = function.__globals__.get("__name__") if type(function) is types.FunctionType else type(function).__module__
+    # A transform goes by the name and module of the function that it follows.
+    if "jitgrad" in (package, str(home).partition(".")[0]) or name in ("fields", "is_dataclass"):
         return
     if package in _SHALLOW and function not in _SHOWING and type(function) is not types.FunctionType:
         roots = [x for x in (owner, *values) if not _is_handed_on(x)]

@@ -114,6 +114,9 @@ _PYTHON_OPERATORS: dict[np.ufunc, Callable[..., Any]] = {
 def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
     def method(*operands: Any) -> Any:
         ordered = operands[::-1] if reflected else operands
+        if operands[-1] is None and ufunc in (np.equal, np.not_equal) and not FOREIGN[type(operands[0])]:
+            differs = ufunc is np.not_equal
+            return differs if operands[0].weak else np.full(operands[0].shape, differs)[()]
         if operands[0].weak:
             if is_weak(operands[-1]) and len(operands) < 3:
                 return FUNCTIONS[is_weak](ufunc, ordered)

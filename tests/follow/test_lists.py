@@ -116,3 +116,22 @@ def test_an_inner_loop_rolls_when_only_the_outer_one_has_to_be_unrolled():
     short, long = (len(compiled.program(POINTS[0], n).details().splitlines()) for n in (100, 200))
     assert long < 1.2 * short
     assert_allclose(compiled(POINTS[0] / 100, 100), layered(POINTS[0] / 100, 100))
+
+
+def test_a_traced_value_is_not_none():
+    def given(p):
+        return p.sum() * (None not in (p[0], 2.0)) + (p == None).sum()  # noqa: E711
+
+    assert_allclose(jg.jit(given, "numpy")(POINTS[0]), given(POINTS[0]))
+
+
+def test_a_transform_runs_on_an_outside_array_that_its_function_writes():
+    times = np.array([0.0, 1.0])
+
+    def loss(p):
+        times[times <= 0] = 1e-3
+        return (p / times).sum()
+
+    compiled = jg.jit(jg.grad(loss), "numpy")
+    for _ in range(2):
+        assert_allclose(compiled(POINTS[0]), [1e3, 1])

@@ -88,10 +88,12 @@ def test_a_notebook_cell_is_followed(monkeypatch):
     assert twin(space["f"])(np.ones(2)) == -4
 
 
-def test_a_function_whose_asserts_pytest_has_rewritten_runs_as_it_is():
+def test_a_function_whose_asserts_pytest_has_rewritten_is_followed():
     def f(x):
         assert x[0] > 0
-        return x[0] if x[1] > 0 else x[1]
+        y = np.array([x[0], x[1]])
+        assert isinstance(y, np.ndarray), "a message"
+        return y[0] if y[1] > 0 else y[1]
 
     compiled = jg.jit(f, backend="numpy")
     assert [compiled(np.array([1.0, y])) for y in (2, -2, 3)] == [1, -2, 1]
