@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from jitgrad.errors import TraceError, error
-from jitgrad.follow import followed, refusing_draws
+from jitgrad.follow import followed, refusing_draws, refusing_effects
 from jitgrad.graph import build
 from jitgrad.graph.body import Nodes
 from jitgrad.graph.node import Node, describe
@@ -129,7 +129,7 @@ def scan(
         ys, stacked = flatten(output[1])
         return [*carry.following(output[0]), *map(lift, ys)]
 
-    watched = refusing_draws(step, "at every step")
+    watched = refusing_draws(refusing_effects(step, "scan"), "at every step")
     outputs = carry.settle(lambda first: bodies.scan(watched, first, arrays, steps, bool(reverse)))
     count = len(carry.leaves)
     return carry.nest(outputs[:count]), stacked.unflatten(map(Array, outputs[count:]))
@@ -151,7 +151,7 @@ def cond(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., An
             outputs.append(flatten(followed(function)(*structure.unflatten(own))))
             return [lift(x) for x in outputs[-1][0]]
 
-        return bodies.traced(run)
+        return bodies.traced(refusing_effects(run, "cond"))
 
     first, second = branch(if_true), branch(if_false)
     (these, shape), (those, other_shape) = outputs
@@ -176,15 +176,18 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     """
     carry = _Carry("while_loop", init)
 
+    def user(function: Callable[[Any], Any], carries: Nodes) -> Any:
+        return refusing_effects(followed(function), "while_loop")(carry.nest(carries))
+
     def holds(carries: Nodes) -> Node:
         writes = dict(current().writes)
-        result = _condition(followed(test)(carry.nest(carries)), "the test of while_loop")
+        result = _condition(user(test, carries), "the test of while_loop")
         if current().writes != writes:
             message = "the test of while_loop cannot assign a Variable or draw random numbers: do that in the body"
             raise error(TraceError, message)
         return result
 
-    step = refusing_draws(lambda carries: carry.following(followed(body)(carry.nest(carries))), "at every step")
+    step = refusing_draws(lambda carries: carry.following(user(body, carries)), "at every step")
     if max_steps is None:
         return carry.nest(carry.settle(lambda first: bodies.while_loop(holds, step, first)))
 

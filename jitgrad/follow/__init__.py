@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 from jitgrad.follow import hooks, shadows, table, twins  # noqa: F401
+from jitgrad.follow.bodies import refusing_effects
 from jitgrad.follow.calls import callee, used
 from jitgrad.follow.purity import refusing_draws
 from jitgrad.trace.scope import active, current
@@ -18,7 +19,7 @@ from jitgrad.trace.scope import active, current
 twins.supply(hooks)
 
 
-__all__ = ["followed", "refusing_draws"]
+__all__ = ["followed", "refusing_draws", "refusing_effects"]
 
 
 def _called(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
