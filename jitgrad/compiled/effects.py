@@ -136,6 +136,10 @@ class _Makers:
 
         return _once(value, make)
 
+    def now(self, maker: Maker) -> Any:
+        """What it makes for the call that is being traced."""
+        return maker([value_of(x, may_vary=True).copy()[()] for x in self.nodes], {})  # type: ignore[union-attr]
+
     def step(self, entry: Any) -> Maker:
         """That of an entry of the log, which makes a call."""
         if type(entry) is Maybe:
@@ -196,5 +200,14 @@ def show_output(outside: Outside) -> None:
         if type(entry) is tuple and output.is_emitted(entry):
             makers = _Makers(outside)
             with contextlib.suppress(Exception):  # a value may be the very thing that fails
-                step = makers.step(entry)
-                step([value_of(x, may_vary=True)[()] for x in makers.nodes], {})  # type: ignore[index]
+                makers.now(makers.step(entry))
+
+
+def give_values(failure: BaseException, outside: Outside) -> None:
+    """Puts values in place of the traced arrays among an exception's arguments and attributes."""
+    for name, value in [("args", failure.args), *vars(failure).items()]:
+        makers = _Makers(outside)
+        with contextlib.suppress(Exception):
+            maker = makers.of(value)
+            if makers.nodes:
+                setattr(failure, name, makers.now(maker))

@@ -11,7 +11,7 @@ from jitgrad import interop
 from jitgrad.backends.interface import Dynamic, Output, Static
 from jitgrad.compiled import inputs
 from jitgrad.compiled.arguments import Arguments
-from jitgrad.compiled.effects import Effects, changed, reachable, require_no_traced, show_output
+from jitgrad.compiled.effects import Effects, changed, give_values, reachable, require_no_traced, show_output
 from jitgrad.compiled.inputs import Input
 from jitgrad.compiled.signatures import is_dynamic
 from jitgrad.compiled.writes import Writes
@@ -108,6 +108,7 @@ class _Tracing:
                 if not self._recovers(failure, scope.trace):
                     with entered(scope):
                         show_output(outside)
+                        give_values(failure, outside)
                     raise
             finally:
                 outside.close()

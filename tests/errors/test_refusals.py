@@ -68,7 +68,7 @@ def test_an_error_that_numpy_would_raise_can_be_caught(transform, use):
 
 def test_a_probe_is_no_refusal(transform):
     def function(x):
-        assert not hasattr(x, "detach") and getattr(x, "flags", None) is None and not np.iterable(x[0])
+        assert not hasattr(x, "detach") and getattr(x, "ctypes", None) is None and not np.iterable(x[0])
         return X ** x[0] + np.float64(2) * x + (x[0] == X) + X ** (x[0] > 0).astype(int)
 
     assert_allclose(transform(function)(X), X + 2 * X + [1, 0] + X)

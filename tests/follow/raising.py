@@ -42,6 +42,12 @@ def showing_a_float(x):
     return x.sum()
 
 
+def holding_a_float(x):
+    if x[0] < 0:
+        raise ValueError("a negative scale", 2 * x[0])
+    return x.sum()
+
+
 def in_a_long_loop(x):
     y = x[0]
     for _ in range(200):

@@ -291,6 +291,20 @@ def test_an_exception_has_its_own_type_and_message(f, first):
             assert compiled(POINTS[0]) == pytest.approx(f(POINTS[0]))
 
 
+def test_an_exception_holds_the_values_of_its_own_call():
+    def f(x):
+        if x[0] < 0:
+            raise raising.OutOfRange("x", 2 * x)
+        return x.sum()
+
+    compiled = jg.jit(jg.grad(f), backend="numpy")
+    for x in np.array([[-1.0, 2.0], [-3.0, 4.0]]):
+        with pytest.raises(raising.OutOfRange) as found:
+            compiled(x)
+        assert found.value.limit.tolist() == (2 * x).tolist()
+        assert found.value.args == (f"x is over {2 * x}",)
+
+
 @pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("f", [raising.literal, raising.own_class], ids=name_of)
 def test_an_exception_leaves_variables_unchanged(f, backend):
