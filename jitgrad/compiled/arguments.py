@@ -1,47 +1,51 @@
-"""The containers that a traced function is passed."""
+"""The containers that a traced function is passed. It gets copies, and the caller's are changed after each call."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
 from typing import Any
 
-from jitgrad.errors import TraceError, error, user_line
-from jitgrad.trace.inputs import subscripts
+from jitgrad.follow.outside import Outside
+from jitgrad.trace.array import Array
+from jitgrad.trace.journal import MISSING, Attribute, Contents
 from jitgrad.trace.nests import CATEGORIES, is_record, members
 
+Path = tuple[Any, ...]  # into `(args, kwargs)`
 
-def _everything_in(nest: Any) -> dict[int, Any]:
-    """The containers and leaves of a nest, by identity. The nest may hold itself."""
-    found, pending = {}, [nest]
-    for value in pending:
-        if id(value) not in found:
-            found[id(value)] = value
-            pending += members(value).values() if CATEGORIES[type(value)] else ()
-    return found
+
+def part(nest: Any, path: Path) -> Any:
+    for key in path:
+        nest = getattr(nest, key) if is_record(nest) else nest[key]
+    return nest
+
+
+def _refill(container: Any, contents: Any) -> None:
+    Contents(container).set(contents)
+
+
+def _assign(record: Any, name: str, value: Any) -> None:
+    Attribute(record, name).set(value)
 
 
 class Arguments:
-    """A traced function gets copies of the containers that it is passed, so a change never reaches the caller."""
+    """`paths` leads, by the id of each copy and each traced array, to what it stands for."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], flatten: Callable[[Any], Any]) -> None:
-        self._flatten = flatten
-        self._nests = {f"argument {name!r}": x for name, x in (*enumerate(args), *kwargs.items())}
-        self._before = {name: self._entries(x) for name, x in self._nests.items()}
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], outside: Outside) -> None:
+        self.paths: dict[int, Path] = {}
+        self._containers: list[tuple[Any, dict[Any, Any]]] = []  # each with what it held at first
+        pending: list[tuple[Path, Any]] = [((0,), args), ((1,), kwargs)]
+        for path, value in pending:
+            is_copy = value is not None and CATEGORIES[type(value)] and id(value) not in outside.objects
+            if len(path) > 1 and (isinstance(value, Array) or is_copy):
+                self.paths[id(value)] = path
+            if is_copy:
+                self._containers.append((value, dict(members(value))))
+                pending += [((*path, key), x) for key, x in members(value).items()]
 
-    def _entries(self, nest: Any) -> dict[Any, Any]:
-        leaves, structure = self._flatten(nest)
-        return dict(zip(structure.paths(), leaves))
-
-    def verify(self, output: Any) -> None:
-        """A change is harmless if the function returns the container, or all that is in it."""
-        returned = set(_everything_in(output))
-        for name, nest in self._nests.items():
-            before, now = self._before[name], self._entries(nest)
-            changed = [path for path, x in now.items() if before.get(path) is not x]
-            if not changed or id(nest) in returned or (len(now) > 1 and returned.issuperset(map(id, now.values()))):
-                continue
-            path = changed[0]
-            place = name + subscripts(path)
-            message = f"the function sets {place}, which its caller never sees: return the container, or use a Variable"
-            if is_record(nest) or (path in before and not getattr(before[path], "shape", ())):
-                raise error(TraceError, message)
-            warnings.warn_explicit(message, RuntimeWarning, *user_line())
+    def changes(self) -> Iterator[tuple[Any, ...]]:
+        """The calls that change the caller's containers as the copies have changed."""
+        for container, before in self._containers[2:]:
+            now = members(container)
+            keys = [key for key in before | now if before.get(key, MISSING) is not now.get(key, MISSING)]
+            if is_record(container):
+                yield from ((_assign, container, key, now.get(key, MISSING)) for key in keys)
+            elif keys or list(before) != list(now):
+                yield _refill, container, Contents(container).get()

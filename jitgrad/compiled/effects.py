@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.compiled.arguments import Arguments, Path, part
 from jitgrad.compiled.writes import Writes
 from jitgrad.errors import TraceError, error
 from jitgrad.follow import output
@@ -63,11 +64,16 @@ class _Makers:
     """Turns values into their makers, and collects the nodes that those need."""
 
     def __init__(self, outside: Outside) -> None:
+        self.paths: dict[int, Path] = {}  # of the arguments that are to be given as the caller's own objects
+        self.used: dict[int, Path] = {}
         self.nodes: dict[Node, int] = {}
         self.handed: list[Any] = []  # the objects that cannot be made again, and that one call alone may be given
         self._outside, self._known = outside, dict[int, tuple[Any, Maker | None]]()
 
     def of(self, value: Any) -> Maker:
+        if (key := id(value)) in self.paths:
+            self.used[key] = self.paths[key]
+            return lambda results, made: made[key]
         if type(value) is Text:
             value = value.call
         value = value if self._outside.has(value) else present(value)
@@ -99,12 +105,12 @@ class _Makers:
         return lambda results, made: results[number]
 
     def _new(self, value: Any) -> Maker:
-        kind = type(value)
+        kind: Any = type(value)
         if isinstance(value, Array) and value.scope is not ENDED:
             return self._array(value)
         if kind is Deferred:
-            args = self.of(value.args)
-            return lambda results, made: value.function(*args(results, made))
+            function, args = value.function, self.of(value.args)
+            return lambda results, made: function(*args(results, made))
         if kind is np.ndarray and not value.dtype.hasobject:
             kept = value.copy("K")
             return _once(value, lambda results, made: kept.copy("K"))
@@ -126,7 +132,8 @@ class _Makers:
 
     def _record(self, value: Any) -> Maker:
         own, slots = state if type(state := object.__getstate__(value)) is tuple else (state, None)
-        kind, fields = type(value), self.of(tuple({**(own or {}), **(slots or {})}.items()))
+        kind: Any = type(value)
+        fields = self.of(tuple({**(own or {}), **(slots or {})}.items()))
 
         def make(results: Sequence[Any], made: dict[int, Any]) -> Any:
             record = kind.__new__(kind)
@@ -174,10 +181,11 @@ def changed(outside: Outside) -> list[tuple[Place, Any, Any]]:
 class Effects:
     """The log and the stores of a trace that is about to end."""
 
-    def __init__(self, outside: Outside, writes: Writes) -> None:
+    def __init__(self, outside: Outside, writes: Writes, arguments: Arguments) -> None:
         makers = _Makers(outside)
         self.writes, self._written = writes, makers.of(tuple(writes.values))
-        entries = [*outside.logs[0], *((place.set, new) for place, _, new in changed(outside))]
+        makers.paths, self._arguments = arguments.paths, makers.used
+        entries = [*outside.logs[0], *arguments.changes(), *((place.set, new) for place, _, new in changed(outside))]
         self._steps = list(map(makers.step, entries))
         self.nodes, self.handed = list(makers.nodes), makers.handed
         self.is_spent, self._has_writes = False, bool(writes)
@@ -185,9 +193,10 @@ class Effects:
     def __bool__(self) -> bool:
         return bool(self._steps or self.writes)
 
-    def apply(self, results: Sequence[Any], leaves: Sequence[Any]) -> None:
+    def apply(self, results: Sequence[Any], call: Any, leaves: Sequence[Any]) -> None:
+        """`call` is `(args, kwargs)`. Its `leaves` are needed only for writes."""
         self.is_spent = True
-        made: dict[int, Any] = {}
+        made = {key: part(call, path) for key, path in self._arguments.items()} if self._arguments else {}
         if self._has_writes:
             self.writes.store(leaves, self._written(results, made))
         for step in self._steps:

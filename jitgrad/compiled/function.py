@@ -88,10 +88,10 @@ class _Trace:
             self.effects is not None and any(isinstance(x, Check) for x in self.program.instructions)
         )
 
-    def finished(self, results: Sequence[Any], leaves: Sequence[Any]) -> Any:
+    def finished(self, results: Sequence[Any], call: Any, leaves: Sequence[Any]) -> Any:
         """The function's output, after its effects."""
         output = self.output.assemble(results)
-        return output if self.effects is None else outcomes.applied(output, not self.is_asynchronous, leaves)
+        return output if self.effects is None else outcomes.applied(output, not self.is_asynchronous, call, leaves)
 
     @property
     def is_asynchronous(self) -> bool:
@@ -174,22 +174,22 @@ class Compiled(Wrapper):
         while True:
             found = self._find_for(args, kwargs, bound=True, diverged=diverged)
             try:
-                return self._run(found, is_other_way=bool(diverged))
+                return self._run(found, (args, kwargs), is_other_way=bool(diverged))
             except Diverged as failure:
                 site = diverged[found.trace] = failure.site
                 if found.is_new and site is None:
-                    return self._run_unchecked(found)
+                    return self._run_unchecked(found, (args, kwargs))
                 if found.is_new and EVERYWHERE in diverged.values() and site is not EVERYWHERE:
                     raise
                 if found.is_new and list(diverged.values()).count(site) > 1:
                     diverged[found.trace] = EVERYWHERE
 
-    def _run(self, found: _Found, is_other_way: bool) -> Any:
+    def _run(self, found: _Found, call: Any, is_other_way: bool) -> Any:
         trace, arguments, *_ = found
         if trace.effects and trace.effects.writes:
             trace.effects.writes.verify(found.leaves, arguments)
         if active.nans:
-            return trace.finished(active.nans.run(trace.graph, trace.names, trace.run, arguments), found.leaves)
+            return trace.finished(active.nans.run(trace.graph, trace.names, trace.run, arguments), call, found.leaves)
         results = trace.run(*arguments)
         if trace.must_wait:
             assert trace.executable
@@ -198,14 +198,14 @@ class Compiled(Wrapper):
             self._enter = decline
         if trace.is_enterable and not trace.reason:
             self._offer(found)
-        return trace.finished(results, found.leaves)
+        return trace.finished(results, call, found.leaves)
 
-    def _run_unchecked(self, found: _Found) -> Any:
+    def _run_unchecked(self, found: _Found, call: Any) -> Any:
         """A test is so close that NumPy, which chose the way, and the program round it differently."""
         graph, backend = found.trace.graph, backends.load(self.backend)
         checks = [x for x in graph.checks if getattr(x.attributes.get("failure"), "site", True) is not None]
         executable = backend.Executable(lower(replace(graph, checks=checks), backend.TUNING), self._workspace)
-        return found.trace.finished(executable.run(*found.arguments), found.leaves)
+        return found.trace.finished(executable.run(*found.arguments), call, found.leaves)
 
     def _offer(self, found: _Found) -> None:
         """Has the entry take the later calls that are like this one."""
@@ -325,9 +325,7 @@ class Compiled(Wrapper):
                 self._enter, self._entered = decline, []  # it would keep the traces that are dropped now
                 with progress.shown(printable(function_name(self.function))), _collector_paused():
                     if trace is None:
-                        trace = self._trace(
-                            backend, Call(structure, parameters, arguments, self._flatten, leaves), diverged, variants
-                        )
+                        trace = self._trace(backend, Call(structure, parameters, arguments, leaves), diverged, variants)
                         self._traces[key] = [trace, *variants][:MOST_VARIANTS]
                     if len(self._traces) > MOST_SIGNATURES:
                         self._traces.popitem(last=False)

@@ -9,10 +9,10 @@ from jitgrad.backends.interface import Entry, Executable
 from jitgrad.compiled.inputs import KEYWORD, Input, read
 
 
-def applied(outcome: Any, is_on_host: bool, leaves: Sequence[Any] = ()) -> Any:
+def applied(outcome: Any, is_on_host: bool, call: Any, leaves: Sequence[Any] = ()) -> Any:
     """The function's own output, after its effects."""
     effects, output, results = outcome
-    effects.apply(results if is_on_host else [np.asarray(x)[()] for x in results], leaves)
+    effects.apply(results if is_on_host else [np.asarray(x)[()] for x in results], call, leaves)
     return output
 
 
@@ -23,7 +23,7 @@ def _with_effects(enter: Entry, inputs: Sequence[Input], is_on_host: bool) -> En
                 return NotImplemented
             kwargs = {**kwargs, KEYWORD: tuple(values)}
         outcome = enter(args, kwargs)
-        return outcome if outcome is NotImplemented else applied(outcome, is_on_host)
+        return outcome if outcome is NotImplemented else applied(outcome, is_on_host, (args, kwargs))
 
     return entry
 

@@ -79,7 +79,6 @@ class Call(NamedTuple):
     structure: Structure
     parameters: Parameters
     arguments: Sequence[Any]  # the values of the dynamic parameters
-    flatten: Any  # what took it apart
     leaves: Sequence[Any]
 
 
@@ -159,13 +158,12 @@ class _Tracing:
             outside.reach(tuple(active.overrides.rules.values()) if active.overrides else None)
             output.start(outside)
             args, kwargs = interop.unmarked(call.structure, leaves)
-            given = Arguments(args, kwargs, call.flatten)
+            given = Arguments(args, kwargs, outside)
             result = followed(self._function)(*args, **kwargs)
             if trace.abandoned or trace.constructs:  # code that is not followed has caught an exception
                 raise Retrace(trace.abandoned or trace.constructs[-1].site)
             if any(Contents(x).key in scope.journal for x in copies):
                 raise error(TraceError, "the function changes a container that it also replaces")
-            given.verify(result)
             reads.walk(result, Depth.NESTS)
             outputs, structure = flatten(result)
             outputs = [
@@ -177,7 +175,7 @@ class _Tracing:
             for variable in trace.consulted:
                 outside.read(Attribute(variable, "trainable"))
             outside.close()
-            effects = Effects(outside, Writes(outside, leaves))
+            effects = Effects(outside, Writes(outside, leaves), given)
             results = [x.node for x in outputs if isinstance(x, Array)] + effects.nodes
             graph = Graph(list(values), results, scope.writes, scope.checks, trace.losses)
             changes = [x for x in changed(outside) if outside.was_read(key_of(x[0])) and not is_same(*x[1:])]

@@ -10,7 +10,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from jitgrad.follow import hooks, shadows, table, twins  # noqa: F401
+from jitgrad.follow import hooks, kept, shadows, table, twins  # noqa: F401
 from jitgrad.follow.bodies import refusing_effects
 from jitgrad.follow.calls import callee, used
 from jitgrad.follow.purity import refusing_draws

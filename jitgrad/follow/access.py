@@ -82,7 +82,9 @@ def item(owner: Any, key: Any) -> Any:
             reads.indexed(found, owner, key, result := applied(operator.getitem, (owner, used(key)), {}, deeply=False))
             return result
     elif kind in (list, tuple, range):
-        reads.read_item(owner, key) if kind is list else None
+        reads.walk(key)
+        if kind is list:
+            reads.read_item(owner, key)
         if (found := lists.item(owner, key)) is not NotImplemented:
             return found
         if type(key) is not slice:

@@ -58,7 +58,8 @@ def _of_instance(found: Outside | None, owner: Any, name: str) -> Any:
 
 def _of_users(found: Outside | None, owner: Any, name: str) -> Any:
     try:
-        if type(method := type(owner).__getattribute__) is types.FunctionType:
+        method: Any = type(owner).__getattribute__
+        if type(method) is types.FunctionType:
             return callee(inherited(type(owner), "__getattribute__"))(owner, name)
         if method.__objclass__.__module__ != "builtins":  # such as a `threading.local`
             return _of_library(found, owner, name)

@@ -50,7 +50,7 @@ _CHANGING = {
 _KEEPING = frozenset({"append", "appendleft", "insert", "setdefault"})  # which keep the object itself
 _ADDING = frozenset({"append", "appendleft", "add", "extend"})
 _COMPARING = frozenset({"index", "count", "remove", "sort"})
-_CONTEXT_MANAGER = contextlib.contextmanager(iter).__code__  # type: ignore[arg-type]
+_CONTEXT_MANAGER = contextlib.contextmanager(iter).__code__
 
 
 def follows(*originals: Any) -> Callable[[Function], Function]:
@@ -231,10 +231,12 @@ def _container_method(function: Any, owner: Any, name: str, args: Any, kwargs: d
         part = reads.read_item(owner, args[0])
     elif name not in ("append", "extend"):
         used(owner, deeply=False)
+    if name not in _KEEPING and name not in ("add", "get"):
+        reads.walk([x for x in args if not isinstance(x, (*CONTAINERS, tuple, Iterator))])
     if name in _COMPARING:
         reads.walk([owner, *args, *kwargs.values()])
     if name in _CHANGING and not (part and part.get() is not MISSING):
-        note(Contents(owner), part)
+        note(Contents(owner), part, len(owner) if name in _ADDING else 0)
     if name in _KEEPING or part:
         return function(*args, **kwargs)
     return applied(function, args, kwargs, deeply=False)

@@ -291,7 +291,7 @@ class Outside:
 def outside() -> Outside | None:
     """That of the trace in progress, if it is for `jit`."""
     scope = active.scope
-    return scope and scope.trace.outside
+    return scope.trace.outside if scope else None
 
 
 def is_log(items: list[Any]) -> bool:

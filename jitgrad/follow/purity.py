@@ -194,7 +194,7 @@ def _is_seeded(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
     """Whether a call that involves random numbers gives the same ones whenever it is traced."""
     trace, owner, name = current().trace, _owner(function), _name(function)
     if name == "seed" and _module(function).startswith("numpy.random") and owner is None:
-        owner = np.random.mtrand._rand  # type: ignore[attr-defined]
+        owner = np.random.mtrand._rand
     given = [x for x in (*args, *kwargs.values()) if x is not None]
     if any(is_generator(type(x)) and id(x) not in trace.seeded for x in given) or function is random.SystemRandom:
         return False

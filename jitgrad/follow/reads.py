@@ -28,13 +28,13 @@ def _ids(*functions: Any) -> frozenset[int]:
     return frozenset(map(id, functions))
 
 
-# These look at no more of an argument than its type and its shape, or only keep it.
+# These look at no more of an argument than its type, or only keep it.
 _UNREADING = _ids(
     *(isinstance, issubclass, type, id, callable, slice, staticmethod, classmethod, property, functools.partial),
     *(functools.wraps, functools.update_wrapper, types.SimpleNamespace, types.MethodType, contextlib.contextmanager),
-    *(np.shape, np.ndim, np.size, np.isscalar, np.iterable, np.iscomplexobj, np.isrealobj, np.result_type),
-    *(np.zeros_like, np.ones_like, np.empty_like),
+    *(np.isscalar, np.iterable, np.result_type),
 )
+_MEASURING = _ids(np.shape, np.ndim, np.size, np.iscomplexobj, np.isrealobj, np.zeros_like, np.ones_like, np.empty_like)
 # The forms of these read through the hooks.
 _HOOKED = _ids(getattr, hasattr, setattr, delattr, len, bool, iter, reversed, zip, enumerate, map, filter, copy.copy)
 _HOOKED_MODULES = ("_operator", "operator", "itertools", "_functools", "numba")
@@ -125,6 +125,15 @@ def items(x: Any) -> None:
             raise error(TraceError, "the function advances an iterator, so every call would get one item: pass it in")
 
 
+def copied(x: Any) -> None:
+    """Precedes a shallow copy."""
+    if (found := outside()) and found.has(x):
+        if is_followed_class(type(x)) and hasattr(x, "__dict__") and not hasattr(x, "__slots__"):
+            found.contents(found.field(x, "__dict__", vars(x)))
+        elif not isinstance(x, CONTAINERS):
+            walk(x)
+
+
 def length(x: Any) -> None:
     """Precedes `len` or `bool`, of anything whose method for that is not followed."""
     if type(x) not in ATOMS and (found := outside()):
@@ -170,7 +179,7 @@ def reached(holder: Any, part: Any) -> Any:
 
 
 def array_attribute(array: np.ndarray, name: str) -> None:
-    if name in _OF_MEMORY:
+    if name in _OF_MEMORY or (type(array) is not np.ndarray and name not in ("shape", "ndim", "size", "dtype")):
         walk(array)
 
 
@@ -219,6 +228,8 @@ def _depth(function: Any, values: list[Any]) -> Depth:
     owner = getattr(function, "__self__", None)
     is_ufunc = isinstance(function, np.ufunc) or isinstance(owner, np.ufunc)
     is_product = getattr(function, "__name__", "") == "dot" and isinstance(owner, np.ndarray | Operand)
+    if id(function) in _MEASURING:
+        return Depth.NESTS
     if (is_ufunc or is_product or id(function) in _LIFTING) and _is_traced([owner, *values]):
         return Depth.NESTS
     if _is_ours(function):

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.follow import access, lists
+from jitgrad.follow import access, lists, reads
 from jitgrad.follow.calls import callee, needs_no_hooks, used
 from jitgrad.trace.array import Array
 from jitgrad.trace.assumptions import Site
@@ -48,6 +48,7 @@ class Sequence:
 
 def _as_int(x: Any) -> Any:
     if not isinstance(x, Operand):
+        reads.walk(x)
         return operator.index(x)
     if x.shape or x.dtype.kind == "f":
         raise TypeError(f"{x.dtype} of shape {x.shape} cannot be interpreted as an integer")

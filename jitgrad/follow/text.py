@@ -66,9 +66,7 @@ class Text:
     def __str__(self) -> str:
         return str(_value(self.call))
 
-    @property
-    def __class__(self) -> type:  # type: ignore[override]
-        return str
+    __class__: Any = property(lambda self: str)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(str(self), name)

@@ -13,8 +13,8 @@ import gc
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, MappingView
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -25,6 +25,8 @@ from jitgrad.trace.holder import Holder
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.journal import MISSING, Attribute, Cell, Global, Place
 from jitgrad.trace.nests import is_record
+
+Answer = TypeVar("Answer")
 
 CONTAINERS = (list, dict, set, collections.deque)
 
@@ -45,7 +47,11 @@ _PARTS = {
     **{"NDFrame": ["_mgr", "_name"], "BaseBlockManager": ["blocks", "axes"], "Block": ["values"], "Index": ["_name"]},
     **{"MPContext": ["_prec_rounding"], "Logger": [], "Dispatcher": ["py_func"]},
 }
-_HOLDING = (types.MappingProxyType, *(type(x) for x in ({}.keys(), {}.values(), {}.items())), types.CellType)
+_HOLDING = (types.MappingProxyType, types.CellType, MappingView)
+
+
+def _by_class(function: Callable[[Any], Answer]) -> Callable[[Any], Answer]:
+    return functools.lru_cache(maxsize=256)(function)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -66,7 +72,7 @@ def package_of(kind: Any) -> str:
     return str(getattr(kind, "__module__", "")).partition(".")[0]
 
 
-@functools.lru_cache(maxsize=256)
+@_by_class
 def _our_names(kind: type) -> frozenset[str]:
     """Those in the methods that a class inherits from jitgrad."""
     methods = (
@@ -75,7 +81,7 @@ def _our_names(kind: type) -> frozenset[str]:
     return frozenset().union(*(names_in(x.__code__)[1] for x in methods if type(x) is types.FunctionType))
 
 
-@functools.lru_cache(maxsize=256)
+@_by_class
 def is_generator(kind: type) -> bool:
     """Whether a class is of a source of random numbers."""
     modules = ("numpy.random", "_random", "scipy.stats._qmc")
@@ -90,13 +96,14 @@ def _is_special(name: str) -> bool:
 
 def _own(value: Any) -> Any:
     """Its `__dict__`, which a `__getattr__` must not be asked for."""
+    kind: Any = type(value)
     try:
-        return type(value).__getattribute__(value, "__dict__")
+        return kind.__getattribute__(value, "__dict__")
     except AttributeError:
         return {}
 
 
-@functools.lru_cache(maxsize=256)
+@_by_class
 def _settings(kind: type) -> list[str]:
     """The public data that one of jitgrad's classes has, or inherits from another."""
     bases = (x for x in kind.__mro__ if package_of(x) == "jitgrad")
@@ -163,6 +170,8 @@ class Walk:
             self._function(value, depth)
         elif kind is types.MethodType:
             self._add([value.__func__, value.__self__], min(depth, Depth.NAMED), is_exposed)
+        elif kind is slice:
+            self._add([value.start, value.stop, value.step], depth)
         elif issubclass(kind, functools.partial):
             self._add([value.func, value.args, value.keywords], depth)
         elif issubclass(kind, type | types.ModuleType):
@@ -218,6 +227,10 @@ class Walk:
             self._objects.append(value)
 
     def _users(self, value: Any, depth: Depth) -> None:
+        kind = type(value)
+        if hasattr(kind, "__array__") or (hasattr(kind, "__getitem__") and hasattr(kind, "__len__")):
+            # NumPy may convert it.
+            depth = Depth.ALL if depth < Depth.NAMED and not isinstance(value, CONTAINERS) else depth
         is_opened = depth < Depth.NAMED and is_record(value) and not flatten(value)[1].is_leaf()
         if depth is Depth.ALL or is_opened:
             self._attributes(value, depth)

@@ -23,7 +23,7 @@ from jitgrad.trace.evaluation import Evaluation
 from jitgrad.trace.history import BY_VALUE, BYTES_A_NODE, NoKey, Position, Site, history, key_of
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.mutation import remaker
-from jitgrad.trace.operand import Function, Operand, is_weak
+from jitgrad.trace.operand import FUNCTIONS, Function, Operand, is_weak
 from jitgrad.trace.scope import ENDED, Scope, Trace, active, current, entered, setting
 
 Remake = Callable[[list[Operand]], Any]  # a call's result, from the arrays among its arguments
@@ -310,6 +310,11 @@ def settled(nest: Any) -> Any:
     return structure.unflatten(leaves)
 
 
+def settled_with_kept(nest: Any) -> Any:
+    """`settled`, for code that may have stored traced arrays too. `jitgrad.follow` implements it."""
+    return FUNCTIONS[settled_with_kept](nest)
+
+
 def scoped(function: Function) -> Function:
     """Makes `function` join the scope that calls it, or else run in an eager one and return plain arrays."""
 
@@ -318,8 +323,9 @@ def scoped(function: Function) -> Function:
         try:
             if active.scope:
                 return function(*args, **kwargs)
-            with entered(Scope(EagerTrace())), Refusals():
-                return settled(function(*args, **kwargs))
+            with entered(Scope(trace := EagerTrace())), Refusals():
+                result = function(*args, **kwargs)
+                return settled_with_kept(result) if trace.touched else settled(result)
         except Exception as failure:
             trim(failure)
             raise

@@ -132,11 +132,14 @@ def is_unchanged(place: Place, old: Any, new: Any) -> bool:
     return len(old) == len(new) and all(a is b for a, b in zip(old, new))
 
 
-def note(place: Place, part: Place | None = None) -> None:
-    """Call it before a place is changed, or only a `part` of it."""
+def note(place: Place, part: Place | None = None, start: int = 0) -> None:
+    """Call it before a place is changed, or only a `part` of it, or a list only from `start` on."""
     scope = active.scope
     if scope and scope.trace.outside:
         scope.trace.outside.changing(part or place)
+    elif scope and scope.trace.eager and scope.trace.arrays is None:  # a tape's arrays get their values anyway
+        touched = scope.trace.touched
+        touched[place.key] = place, min(start, touched.get(place.key, (place, start))[1])
     if scope and scope.trace.links:
         for react in scope.trace.links.get(id(place.owner), ()):
             react()

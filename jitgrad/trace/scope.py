@@ -56,6 +56,7 @@ class Trace:
         self.borrowed: list[Any] | None = None  # those arrays and their views, if there are any
         self.depth = 0  # how many of the user's functions jitgrad has called, and is waiting for
         self.links: dict[int, list[Callable[[], None]]] = {}  # what to do before an object changes, by its id
+        self.touched: dict[Any, Any] = {}  # the places that eager code has changed, and where each list may differ from
         self.seeded: dict[int, Any] = {}  # the generators of random numbers that the traced code has seeded, by id
         self._origins: dict[Any, Origin] = {}
         self.operations = 0

@@ -177,6 +177,29 @@ def test_effects_happen_on_every_call_as_in_python(backend, function, most_trace
     assert len(traces) <= most_traces
 
 
+@pytest.mark.parametrize("function", [counts, logs, remembers, fills_an_entry_later, recurs, recurs_in_a_pair])
+def test_eager_code_leaves_values_behind(function):
+    state, expected = State(), State()
+    for x in INPUTS[:3]:
+        assert_same(jg.value_and_grad(lambda x: function(state, x).sum())(x)[0], function(expected, x).sum(), 1e-12)
+        np.testing.assert_equal(plain(state), plain(expected))
+
+
+def test_containers_that_are_passed_change_as_in_python(backend):
+    def function(layers, entry, x):
+        layers.reverse()
+        layers[0]["seen"] = entry.loss = x
+        entry.note = layers[0].pop("w").sum()
+        return x * 2
+
+    compiled = jg.jit(function, backend)
+    for x in INPUTS[:3]:
+        found, expected = ([[{"w": x + 1}, {"w": x + 2}], Entry(x + 3), x] for _ in range(2))
+        compiled(*found), function(*expected)
+        np.testing.assert_equal(plain(found), plain(expected))
+        assert found[1].loss is x
+
+
 def test_globals_closures_and_classes_count_calls(backend, monkeypatch):
     calls, kind = 0, type("Own", (State,), {"shared": 0})
     monkeypatch.setitem(globals(), "CALLS", 2**70)
@@ -216,6 +239,13 @@ def test_state_whose_value_python_needs_goes_on_changing():
     compiled = jg.jit(function, "numpy")
     with warnings.catch_warnings(action="ignore"):
         assert [compiled(1.0) for _ in range(4)] == [20 * ord(x) for x in "bcab"]
+
+
+def test_a_list_that_is_read_as_it_grows_is_right_and_warns():
+    history = []
+    compiled = jg.jit(lambda x: history.append(x) or sum(history), "numpy")
+    with pytest.warns(RuntimeWarning, match="changes `history`"):
+        assert [compiled(x) for x in (1.0, 2.0, 3.0)] == [1, 3, 6]
 
 
 def test_a_failed_call_changes_nothing(backend):

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import dataclasses
 import functools
 import os
@@ -122,6 +123,8 @@ def by_class_body(owner):
         lambda owner: object.__getattribute__(owner, "n"),
         lambda owner: np.vectorize(lambda k: k * owner.n)(1),
         lambda owner: len(f"{owner.n:0{owner.n}}"),
+        lambda owner: copy.copy(owner).n,
+        lambda owner: copy.deepcopy(owner).n,
         by_match,
         by_with,
         by_class_body,
@@ -204,6 +207,8 @@ def test_containers_that_a_rolled_loop_or_a_merged_branch_reads_are_seen(backend
         lambda a: max(a),
         lambda a: np.asarray(a, np.float32).sum(),
         lambda a: a.flat[777],
+        lambda a: copy.copy(a)[777] + 0,
+        lambda a: ((items := []).extend(a), items[777])[1],
         lambda a: a.tolist()[777],
     ],
 )

@@ -226,12 +226,12 @@ def test_a_change_to_what_a_function_reads_is_never_answered_with_the_old_result
         ("types.SimpleNamespace(t='')", "state.t += 'a'; return x * len(state.t)"),
     ],
 )
+@pytest.mark.filterwarnings("ignore:the function changes")
 def test_python_state_that_the_function_changes_and_reads_goes_on_changing(backend, start, lines):
     space = {"collections": collections, "np": np, "types": types, "__name__": "script"}
     exec(f"state = {start}\ndef f(x): {lines}", space)
     compiled = jg.jit(space["f"], backend=backend)
-    with pytest.warns(RuntimeWarning, match="the function changes"):
-        assert [float(compiled(1.0)) for _ in range(4)] == [1, 2, 3, 4]
+    assert [float(compiled(1.0)) for _ in range(4)] == [1, 2, 3, 4]
 
 
 def test_a_cache_or_a_scratch_value_settles_after_one_more_trace():
@@ -247,7 +247,7 @@ def test_a_cache_or_a_scratch_value_settles_after_one_more_trace():
     assert compiled.program(x) is compiled.program(x)
 
 
-def test_a_change_to_a_container_that_was_passed_in_is_not_lost_without_a_word(backend):
+def test_a_change_to_a_container_that_was_passed_in_reaches_it(backend):
     def count(state, x):
         state["t"] += 1
         return x * state["t"]
@@ -256,11 +256,13 @@ def test_a_change_to_a_container_that_was_passed_in_is_not_lost_without_a_word(b
         state["h"] = state["h"] + 1
         return state
 
-    for start in (0, 0.0):
-        with raises_here(jg.TraceError, r"sets argument 0\['t'\]"):
-            jg.jit(count, backend)({"t": start}, 1.0)
-    with pytest.warns(RuntimeWarning, match=r"sets argument 0\['h'\]"):
-        jg.jit(lambda state: update(state)["h"], backend)({"h": np.ones(2)})
+    for state in ({"t": 0}, {"t": 0.0}):
+        counting = jg.jit(count, backend)
+        assert [float(counting(state, 1.0)) for _ in range(3)] == [1, 2, 3]
+    state = {"h": np.ones(2), "kept": (kept := np.zeros(2))}
+    updating = jg.jit(lambda state: update(state)["h"], backend)
+    assert_same([[updating(state) for _ in range(3)][-1], state["h"]], [np.full(2, 4.0)] * 2)
+    assert state["kept"] is kept
     assert_same(jg.jit(update, backend)({"h": 1.0}), {"h": 2.0})
 
 

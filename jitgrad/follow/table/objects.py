@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.follow import access, operators, shadows
+from jitgrad.follow import access, operators, reads, shadows
 from jitgrad.follow.calls import callee, follows, follows_kind, special, used
 from jitgrad.follow.staleness import stale_arrays
 from jitgrad.follow.table.type_tests import has_attribute
@@ -71,6 +71,7 @@ def _shallow_copy(original: Any, x: Any) -> Any:
         return method()
     if is_subclassed(x):
         return callee(x.copy)()
+    reads.copied(x)
     x = used(x, deeply=False)
     if type(x) is Array:
         return np.copy(x) if x.shape else copy.copy(x)
@@ -82,6 +83,7 @@ def _deep_copy(original: Any, x: Any, memo: dict[int, Any] | None = None) -> Any
     if active.scope is None:
         return NotImplemented
     x, memo = used(x, deeply=False), {} if memo is None else memo
+    reads.walk(x)
     stale = stale_arrays(x)
     if any(array.dtype.names for array in stale):
         return NotImplemented
