@@ -50,7 +50,9 @@ class _Followed(dict[type, bool]):
         if len(self) > _MOST_KEPT:  # which would keep classes that are made again and again alive
             self.clear()
         spaces = (getattr(sys.modules.get(x.__module__), "__dict__", {"__name__": x.__module__}) for x in kind.__mro__)
-        return self.setdefault(kind, not all(map(is_library, spaces)))
+        # Under `exec`, a class may have no module of its own.
+        methods = (y for x in kind.__mro__ if x.__module__ == "builtins" for y in vars(x).values())
+        return self.setdefault(kind, not all(map(is_library, spaces)) or FunctionType in map(type, methods))
 
 
 is_followed_class = _Followed().__getitem__  # whether it, or a class that it derives from, is not a library's

@@ -56,7 +56,10 @@ def _by_class(function: Callable[[Any], Answer]) -> Callable[[Any], Answer]:
 
 @functools.lru_cache(maxsize=1024)
 def names_in(code: types.CodeType) -> tuple[frozenset[str], ...]:
-    """The globals that some code names, its attributes and its imports. A script rebinds `loss` and reads `x.loss`."""
+    """The globals that some code names, its attributes, its imports, and the attributes that it assigns.
+
+    The first two are kept apart since a script often rebinds `loss` while its function reads `x.loss`.
+    """
     steps = [x for x in dis.get_instructions(code) if x.opcode in dis.hasname]
     inner = [names_in(x) for x in code.co_consts if type(x) is types.CodeType]
     variables = frozenset(
@@ -65,7 +68,8 @@ def names_in(code: types.CodeType) -> tuple[frozenset[str], ...]:
     others = frozenset(x.argval for x in steps if not x.opname.endswith("_GLOBAL"))
     matched = (y for x in code.co_consts if type(x) is tuple for y in x if type(y) is str)
     imported = frozenset(x.argval for x in steps if x.opname.startswith("IMPORT"))
-    return tuple(own.union(*more) for own, *more in zip((variables, others.union(matched), imported), *inner))
+    stored = frozenset(x.argval for x in steps if x.opname == "STORE_ATTR")
+    return tuple(own.union(*more) for own, *more in zip((variables, others.union(matched), imported, stored), *inner))
 
 
 def package_of(kind: Any) -> str:
@@ -126,15 +130,18 @@ class Walk:
         self.has_code = False  # whether it has come to any of that
         self._outside, self._seen = outside, dict[int, tuple[int, Any]]()
         self._done: dict[int, int] = outside.notes.setdefault(Walk, {})
+        self._stored: set[str] = set()  # the attributes that it assigns
         self._objects: list[Any] = []  # those whose attributes count if they are named
         self._pending = [(x, depth, True) for x in roots]
         known, done = 0, 0
         while self._pending:
             while self._pending:
                 self._visit(*self._pending.pop())
-            for owner in self._objects[done if known == len(self.names) else 0 :]:  # new code may name more
+            for owner in self._objects[
+                done if known == len(self.names) + len(self._stored) else 0 :
+            ]:  # new code may name more
                 self._named(owner)
-            known, done = len(self.names), len(self._objects)
+            known, done = len(self.names) + len(self._stored), len(self._objects)
 
     def _add(self, values: Iterable[Any], depth: Depth, is_exposed: bool = True) -> None:
         """A library keeps its own objects consistent, so a change that it makes to one is not to be undone."""
@@ -207,8 +214,9 @@ class Walk:
             self._objects.append(function)
 
     def code(self, code: types.CodeType, space: dict[str, Any]) -> None:
-        (variables, others, imported), reach = names_in(code), self._outside.reach
+        (variables, others, imported, stored), reach = names_in(code), self._outside.reach
         self.names |= others | (variables & _REFLECTION)
+        self._stored |= stored
         self.has_code = True
         builtins = reach(getattr(space.get("__builtins__"), "__dict__", space.get("__builtins__") or {}))
         for name in sorted({*variables, *space} if "globals" in variables else variables):
@@ -274,6 +282,10 @@ class Walk:
                 self._read(Attribute(base, name), Depth.NAMED)
         if is_class:
             return
+        if kind.__dictoffset__:
+            self._outside.names(owner)
+            for name in sorted(self._stored):
+                self._read(Attribute(owner, name), Depth.NAMED)
         if is_open and not isinstance(owner, Holder):
             self._attributes(owner, Depth.NAMED)
         for name in sorted(self.names.intersection((*own, *(defined if kind.__dictoffset__ else _slots(kind))))):

@@ -402,3 +402,13 @@ def test_a_function_with_no_source_is_traced_again_only_if_it_does_print(capsys)
     with pytest.warns(RuntimeWarning, match="print"):
         compiled(1.0), compiled(1.0), compiled(2.0)
     assert capsys.readouterr().out == "2.0\n2.0\n4.0\n"
+
+
+@pytest.mark.filterwarnings("ignore:the function changes")
+def test_a_class_with_no_source_and_no_module_has_its_effects_with_values():
+    space = {}
+    exec("class F:\n h = 1.0\n def __call__(self, x):\n  self.last = self.h = self.h + x\n  return x", space)
+    compiled = jg.jit(function := space["F"](), "numpy")
+    compiled.compile(1.0)
+    assert vars(function) == {}
+    assert [(compiled(x), function.last)[1] for x in (1.0, 2.0, 3.0, 4.0)] == [2, 4, 7, 11]
