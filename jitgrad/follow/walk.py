@@ -141,7 +141,7 @@ class Walk:
                 done if known == len(self.names) + len(self._stored) else 0 :
             ]:  # new code may name more
                 self._named(owner)
-            known, done = len(self.names) + len(self._stored), len(self._objects)
+            done = len(self._objects)
 
     def _add(self, values: Iterable[Any], depth: Depth, is_exposed: bool = True) -> None:
         """A library keeps its own objects consistent, so a change that it makes to one is not to be undone."""
