@@ -20,7 +20,7 @@ from jitgrad.follow.constructs import require_plain
 from jitgrad.follow.outside import outside
 from jitgrad.follow.staleness import require_current
 from jitgrad.follow.twins import is_followed_class, is_library, twin
-from jitgrad.follow.walk import CONTAINERS, Depth
+from jitgrad.follow.walk import CONTAINERS, Depth, by_class
 from jitgrad.trace.array import Array
 from jitgrad.trace.assumptions import give_up
 from jitgrad.trace.guards import Guard
@@ -86,7 +86,7 @@ def follows_special(kind: type | str, name: str) -> Callable[[Function], Functio
     return register
 
 
-@functools.lru_cache(maxsize=1024)
+@by_class
 def _special_forms(kind: Any) -> dict[str, Callable[..., Any]]:
     keys = [key for x in kind.__mro__[::-1] for key in (x, f"{str(x.__module__).partition('.')[0]}.{x.__name__}")]
     return {name: form for key in keys for name, form in _SPECIAL.get(key, {}).items()}

@@ -13,6 +13,7 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.follow import reads, shadows
 from jitgrad.follow.outside import outside
+from jitgrad.follow.snapshots import require_one_type
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import pinned
@@ -108,6 +109,7 @@ def frozen(x: Any) -> Any:
         reads.items(x)
         return {key: frozen(item) for key, item in x.items()} if kind is dict else kind(map(frozen, x))
     if isinstance(present := shadows.present(x), Operand):
+        require_one_type(present)
         return Array(lift(present), present.weak)
     reads.walk(x)
     if is_followed_class(kind) and not isinstance(x, int | float | str | type | Warning):

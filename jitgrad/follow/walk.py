@@ -20,11 +20,13 @@ import numpy as np
 
 from jitgrad.follow.outside import ATOMS, Outside, is_users
 from jitgrad.follow.twins import is_followed_class, is_library
+from jitgrad.graph.node import Node
 from jitgrad.trace.guards import VALUES
 from jitgrad.trace.holder import Holder
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.journal import MISSING, Attribute, Cell, Global, Place
 from jitgrad.trace.nests import is_record
+from jitgrad.trace.scope import Scope, Trace
 
 Answer = TypeVar("Answer")
 
@@ -50,7 +52,7 @@ _PARTS = {
 _HOLDING = (types.MappingProxyType, types.CellType, MappingView)
 
 
-def _by_class(function: Callable[[Any], Answer]) -> Callable[[Any], Answer]:
+def by_class(function: Callable[[Any], Answer]) -> Callable[[Any], Answer]:
     return functools.lru_cache(maxsize=256)(function)
 
 
@@ -76,7 +78,7 @@ def package_of(kind: Any) -> str:
     return str(getattr(kind, "__module__", "")).partition(".")[0]
 
 
-@_by_class
+@by_class
 def _our_names(kind: type) -> frozenset[str]:
     """Those in the methods that a class inherits from jitgrad."""
     methods = (
@@ -85,7 +87,7 @@ def _our_names(kind: type) -> frozenset[str]:
     return frozenset().union(*(names_in(x.__code__)[1] for x in methods if type(x) is types.FunctionType))
 
 
-@_by_class
+@by_class
 def is_generator(kind: type) -> bool:
     """Whether a class is of a source of random numbers."""
     modules = ("numpy.random", "_random", "scipy.stats._qmc")
@@ -107,7 +109,7 @@ def _own(value: Any) -> Any:
         return {}
 
 
-@_by_class
+@by_class
 def _settings(kind: type) -> list[str]:
     """The public data that one of jitgrad's classes has, or inherits from another."""
     bases = (x for x in kind.__mro__ if package_of(x) == "jitgrad")
@@ -137,11 +139,10 @@ class Walk:
         while self._pending:
             while self._pending:
                 self._visit(*self._pending.pop())
-            for owner in self._objects[
-                done if known == len(self.names) + len(self._stored) else 0 :
-            ]:  # new code may name more
+            earlier, known = known, len(self.names) + len(self._stored)
+            start, done = done if known == earlier else 0, len(self._objects)  # new code may name more
+            for owner in self._objects[start:done]:
                 self._named(owner)
-            done = len(self._objects)
 
     def _add(self, values: Iterable[Any], depth: Depth, is_exposed: bool = True) -> None:
         """A library keeps its own objects consistent, so a change that it makes to one is not to be undone."""
@@ -156,7 +157,7 @@ class Walk:
         if (
             kind in ATOMS
             or value is MISSING
-            or issubclass(kind, VALUES)
+            or issubclass(kind, (*VALUES, Scope, Trace, Node))  # the last three lead only to the trace itself
             or self._seen.get(id(value), (-1,))[0] >= depth
         ):
             return

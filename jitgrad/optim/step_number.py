@@ -70,7 +70,7 @@ class StepNumber(NDArrayOperatorsMixin, Operand):
                 raise error(OverflowError, _INEXACT)
         return self.value.astype(_INTEGER)
 
-    def astype(self, dtype: Any, copy: bool = True) -> Any:
+    def astype(self, dtype: Any, *options: Any, **others: Any) -> Any:
         return StepNumber((self.value if np.dtype(dtype).kind == "f" else self.exact()).astype(dtype))
 
     def _read(self) -> Node:

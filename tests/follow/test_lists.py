@@ -135,3 +135,14 @@ def test_a_transform_runs_on_an_outside_array_that_its_function_writes():
     compiled = jg.jit(jg.grad(loss), "numpy")
     for _ in range(2):
         assert_allclose(compiled(POINTS[0]), [1e3, 1])
+
+
+def test_a_handler_sees_a_python_float_divided_by_zero():
+    def inverse(p):
+        try:
+            return 1 / float(max(p[0], 0))
+        except ZeroDivisionError:
+            return p[1]
+
+    compiled = jg.jit(inverse, "numpy")
+    assert [compiled(p) for p in POINTS] == [2, 0.2]

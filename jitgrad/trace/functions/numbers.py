@@ -22,6 +22,7 @@ from jitgrad.graph import build
 from jitgrad.graph.elementwise import COMPARISONS
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.trace.array import Array, check, check_range, lift
+from jitgrad.trace.assumptions import may_be_caught
 from jitgrad.trace.integers import RULES, Interval, absolute, at_corners, interval
 from jitgrad.trace.operand import BY_OPERATOR, dispatch, implements, is_weak, python_type
 from jitgrad.trace.rows import grouped
@@ -58,7 +59,8 @@ def raise_if(failed: Any, kind: type[Exception], message: str) -> None:
 
 
 def _require_divisor(x: Any) -> None:
-    if (known := _range(x)) and known.holds(0):
+    """Any other float gives infinity, as NumPy's does, unless a handler is waiting for the exception."""
+    if known.holds(0) if (known := _range(x)) else may_be_caught():
         raise_if(Array(lift(x, _FLOAT)) == 0, ZeroDivisionError, "division by zero")
 
 
