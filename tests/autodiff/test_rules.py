@@ -105,4 +105,5 @@ def test_the_cases_reach_every_rule(monkeypatch):
         derivatives(loss_of(source))[1](A, B)
     jg.value_and_grad(lambda a: (a * B).sum() + (a.astype(int) // 2).sum())(A.astype(np.float32))
     unreached -= set(AT_KINKS)
-    assert unreached <= {"barrier", "slide", "surrogate", "rewritten", "transient", "masked"}  # tested in other files
+    tested_elsewhere = {"barrier", "slide", "surrogate", "rewritten", "transient", "masked", "screened"}
+    assert unreached <= tested_elsewhere

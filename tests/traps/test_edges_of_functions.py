@@ -132,3 +132,9 @@ def test_a_0d_array_changes_in_place_and_a_scalar_does_not(make):
 
     assert_matches_numpy(eagerly, function, normal(2))
     assert_matches_numpy(lambda f: jg.jit(f, "numpy"), function, normal(2))
+
+
+def test_an_element_that_is_picked_very_often_keeps_the_digits_of_its_gradient():
+    picks = np.ones(500_000, int)
+    gradient = jg.grad(lambda x: (x[picks] * np.float32(0.1)).sum())(np.ones(2, np.float32))
+    np.testing.assert_allclose(gradient, [0, 50_000], rtol=1e-6)

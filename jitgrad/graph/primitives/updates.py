@@ -12,6 +12,7 @@ from jitgrad.graph.primitive import Batched, Output, Primitive, Risk, primitive,
 from jitgrad.graph.sizes import Shape, Size, Span, Window, slices
 
 _FEW_PICKS = 16  # for which a mask costs next to nothing
+_MANY_REPEATS = 256  # picks of each element, whose gradients would lose digits if added one by one in float32
 
 
 def merged(x: Node, axis: int) -> Node:
@@ -108,7 +109,10 @@ class Gather(Primitive):
         return x[positions(x.shape, index, axis)]
 
     def transpose(self, node: Node, dy: Node) -> Sequence[Node | None]:
-        return [build.scatter(build.zeros(node.inputs[0]), node.inputs[1], dy, node.attributes["axis"]), None]
+        (x, index), axis = node.inputs, node.attributes["axis"]
+        dtype = np.dtype(np.float64) if index.shape[axis] > _MANY_REPEATS * max(x.shape[axis], 1) else x.dtype
+        total = build.scatter(build.constant(0, dtype, x.shape), index, build.cast(dy, dtype), axis)
+        return [build.cast(total, x.dtype), None]
 
     def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
         axis = node.attributes["axis"]
