@@ -154,7 +154,23 @@ def a_static_mask_is_sent_once():
     assert_same(gradient(4 * x), np.array([1 / 8, 0, 1 / 16]))
 
 
+def effects_happen_on_every_call():
+    state, log = {"t": 0, "h": np.zeros(3), "scale": 1.0}, []
+
+    def step(x):
+        state["t"] += 1
+        state["h"] = state["h"] + x * state["t"] * state["scale"]
+        log.append(state["h"].sum())
+        return x
+
+    compiled = jg.jit(step, "cuda")
+    for state["scale"] in (1.0, 1.0, 1.0, 2.0):
+        compiled(np.ones(3))
+    assert (state["t"], log, type(state["h"])) == (4, [3, 9, 18, 42], np.ndarray)
+
+
 SCENARIOS = [
+    effects_happen_on_every_call,
     training_follows_the_reference,
     a_model_moves_between_the_gpu_and_the_cpu,
     a_bad_label_raises_at_the_next_read_and_changes_nothing,
