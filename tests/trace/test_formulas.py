@@ -55,6 +55,7 @@ def survived(alive, x):
 
 
 @pytest.mark.parametrize("step", [filtered, reweighted, survived])
+@pytest.mark.usefixtures("unrolled")
 def test_the_later_steps_of_a_python_loop_do_not_rebuild_the_earlier_ones(step):
     made = []
 
@@ -65,7 +66,7 @@ def test_the_later_steps_of_a_python_loop_do_not_rebuild_the_earlier_ones(step):
             made.append(state.node.number)
         return state
 
-    jg.jit(function, "numpy").program(normal(60, 4))
+    jg.jit(function, "numpy")(normal(60, 4))
     assert made[-1] - made[-11] < 1000
 
 

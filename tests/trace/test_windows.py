@@ -26,7 +26,7 @@ PARTS += [
 
 def looped(step, x, declared=True):
     """Runs `x, y = step(x, i)` for each of `STEPS`, rolled if `x` is traced. Returns the last `x` and every `y`."""
-    if isinstance(x, np.ndarray):
+    if not isinstance(x, Array):
         x = x.copy()
         return x, np.stack([np.copy(step(x, i)) for i in STEPS.tolist()])
 
