@@ -1,4 +1,8 @@
+from unittest import mock
+
 import pytest
+
+from jitgrad.compiled.function import Compiled
 
 # What follows a space or an "a" depends on the characters before it, so the model has to use its attention.
 VERSE = "a café, a cat, a naïve yak\n"
@@ -17,14 +21,10 @@ def test_the_model_learns_a_verse_and_recites_it(example, text, backend, capsys)
     assert capsys.readouterr().out.endswith(f"\n{VERSE}\n")
 
 
-def test_sampling_is_traced_once(example, capsys):
-    class Announcing(example.CharacterTransformer):
-        def forward(self, text):
-            print("traced")
-            return super().forward(text)
-
-    assert len(example.sample(Announcing(5, 4, 8, 1, 2), [1], 9, backend="numpy")) == 9
-    assert capsys.readouterr().out == "traced\n"
+def test_sampling_is_traced_once(example):
+    with mock.patch.object(Compiled, "_trace", autospec=True, side_effect=Compiled._trace) as trace:
+        assert len(example.sample(example.CharacterTransformer(5, 4, 8, 1, 2), [1], 9, backend="numpy")) == 9
+    assert trace.call_count == 1
 
 
 @pytest.mark.parametrize(("option", "message"), [("--prompt=z", "the prompt has 'z'"), ("--context=400", "needs 4010")])

@@ -11,7 +11,7 @@ from fuzz.search import assert_right, report, tuning_of
 from fuzz.tally import FEWEST_JUDGED
 from isolation import isolated
 
-from jitgrad.graph.elementwise import ELEMENTWISE
+from jitgrad.graph.primitive import PRIMITIVES
 
 pytestmark = pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason="the reference needs a wider long double")
 
@@ -50,7 +50,7 @@ def inexact_tanh(monkeypatch):
     def tanh(x):
         return np.tanh(x) * (1 + 100 * np.finfo(x.dtype).eps)
 
-    monkeypatch.setitem(ELEMENTWISE, "tanh", ELEMENTWISE["tanh"]._replace(function=tanh))
+    monkeypatch.setattr(PRIMITIVES["tanh"], "evaluate", tanh)
 
 
 @pytest.mark.parametrize("spoil", [wrong_transposes, inexact_tanh])

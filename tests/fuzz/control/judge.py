@@ -81,16 +81,17 @@ def _try_batch(f, transform, points, expected, may_refuse):
 @contextlib.contextmanager
 def _counting(counts):
     """Short loops roll, and `counts` tells what the traces did."""
-    attempt = recording._attempt
+    attempt = recording._Tracing._attempt
 
-    def counted(function, call, plain, scope):
-        counts["fell back"] |= bool(plain)
-        run = attempt(function, call, plain, scope)
+    def counted(tracing, scope, outside):
+        counts["fell back"] |= bool(tracing._fallbacks.plain)
+        run = attempt(tracing, scope, outside)
         counts["has control in its graph"] |= bool(scope.trace.rolled)
         return run
 
     thresholds = mock.patch.multiple(loops, FEWEST_STEPS=2, FEWEST_OPERATIONS=0)
-    with thresholds, mock.patch.object(recording, "_attempt", counted), warnings.catch_warnings(action="ignore"):
+    counting = mock.patch.object(recording._Tracing, "_attempt", counted)
+    with thresholds, counting, warnings.catch_warnings(action="ignore"):
         yield
 
 
