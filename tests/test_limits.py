@@ -113,6 +113,7 @@ def test_memory_stays_flat_over_a_hundred_thousand_steps():
 
 
 @pytest.mark.parametrize("name", ["cpu", "numpy"])
+@pytest.mark.slow
 def test_a_function_of_many_shapes_holds_the_memory_of_few(monkeypatch, name):
     monkeypatch.setattr(compiled, "MOST_BYTES", 4 << 20)
     function, x = jg.jit(lambda x: (x @ x.T)[::-1].sum(), name), np.ones((500, 2))
@@ -122,6 +123,7 @@ def test_a_function_of_many_shapes_holds_the_memory_of_few(monkeypatch, name):
     assert len(function._traces) == (101 if name == "cpu" else compiled.FEWEST_SIGNATURES)
 
 
+@pytest.mark.slow
 def test_memory_stays_flat_over_a_thousand_shapes(monkeypatch):
     monkeypatch.setattr(compiled, "MOST_SIGNATURES", 10)
     function, x = jg.jit(lambda x: x + 1), np.ones(1200)
@@ -167,6 +169,7 @@ def test_an_array_may_have_32_axes_and_a_kernel_more_loops_than_python_nests(bac
 
 
 @pytest.mark.parametrize("name", ["cpu", "numpy"])
+@pytest.mark.slow
 def test_a_function_may_take_and_return_thousands_of_arrays(name):
     arrays = [np.full(2, float(i)) for i in range(2000)]
     np.testing.assert_array_equal(jg.jit(lambda *xs: [-x for x in xs], name)(*arrays), np.negative(arrays))

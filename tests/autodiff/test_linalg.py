@@ -41,6 +41,7 @@ def assert_right_to_second_order(transform, function, x):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.slow
 def test_gradients_are_right_to_second_order(transform, name):
     assert_right_to_second_order(transform, *CASES[name])
 

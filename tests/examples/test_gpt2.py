@@ -3,6 +3,7 @@ import os
 import runpy
 from pathlib import Path
 from types import SimpleNamespace
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from oracles import assert_same, fetched
 from safetensors.numpy import save_file
 
 import jitgrad as jg
+from jitgrad.compiled.function import Compiled
 
 gpt2 = SimpleNamespace(**runpy.run_path(str(Path(__file__).parents[2] / "examples" / "gpt2.py")))
 
@@ -83,14 +85,13 @@ def test_logits_and_gradients_match_pytorch(torch, folder, weights, backend):
     assert_same(logits_and_gradients(gpt2.load_model(folder), TEXT, backend), expected, 1e-4)
 
 
-def test_cached_generation_follows_the_whole_model_in_two_traces(folder, backend, capsys):
+def test_cached_generation_follows_the_whole_model_in_two_traces(folder, backend):
     model, text = gpt2.load_model(folder), [3, 1, 4]
     for _ in range(9):
         text.append(int(np.argmax(model(np.array([text]))[0, -1])))
-    forward = model.forward
-    model.forward = lambda *args: print("traced") or forward(*args)
-    assert gpt2.generate(model, text[:3], 9, top_k=1, backend=backend) == text[3:]
-    assert capsys.readouterr().out.count("traced") == 2
+    with mock.patch.object(Compiled, "_trace", autospec=True, side_effect=Compiled._trace) as trace:
+        assert gpt2.generate(model, text[:3], 9, top_k=1, backend=backend) == text[3:]
+    assert trace.call_count == 2
 
 
 def test_the_command_fine_tunes_and_saves_a_model_that_loads(folder, capsys):

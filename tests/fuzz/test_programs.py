@@ -17,6 +17,7 @@ pytestmark = pytest.mark.skipif(np.finfo(np.longdouble).eps > 1e-18, reason="the
 
 
 @pytest.mark.parametrize("first", range(0, 500, FEWEST_JUDGED))
+@pytest.mark.slow
 def test_eager_code_and_lowering_keep_the_meaning_of_random_programs(first):
     assert_right(range(first, first + FEWEST_JUDGED), "numpy")
 
@@ -54,6 +55,7 @@ def inexact_tanh(monkeypatch):
 
 
 @pytest.mark.parametrize("spoil", [wrong_transposes, inexact_tanh])
+@pytest.mark.slow
 def test_a_planted_fault_is_found_and_shown_as_a_short_script(monkeypatch, spoil):
     spoil(monkeypatch)
     seeds = (x for x in range(500) if tuning_of(x, "numpy") != "eager" and len(random_script(x).lines) < 30)

@@ -272,6 +272,7 @@ def test_bad_input_is_named(changes, kind, message):
 
 @pytest.mark.parametrize("queries", [1, 5])
 @pytest.mark.parametrize("added", [False, True])
+@pytest.mark.slow
 def test_padding_may_hold_anything(transform, queries, added):
     q, k, v, dout = arrays((2,), queries, 70, 3, 19)
     seen = np.arange(70) < np.array([9, 66])[:, None, None]

@@ -111,5 +111,6 @@ def check(seed, transform):
 
 @pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("seed", range(8))
+@pytest.mark.slow
 def test_values_and_gradients_are_those_of_python(transform, seed):
     check(seed, transform)

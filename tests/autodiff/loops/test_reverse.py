@@ -31,6 +31,7 @@ def elements_touched(function, *args):
 
 @pytest.mark.parametrize("each", [as_scan, as_while])
 @pytest.mark.parametrize("program", [x for x in PROGRAMS if x.__name__ != "cholesky"])
+@pytest.mark.slow
 def test_the_work_and_the_memory_grow_with_the_steps(program, each):
     gradient = jg.grad(partial(program, each), (0, 1))
     small, large = (elements_touched(gradient, *arguments(program, size)) for size in (100, 400))
@@ -40,6 +41,7 @@ def test_the_work_and_the_memory_grow_with_the_steps(program, each):
 
 @pytest.mark.parametrize(("program", "each"), [(garch, as_while), (gauss_seidel, as_scan), (ragged, as_scan)])
 @pytest.mark.parametrize("outer", ["forward", "reverse"])
+@pytest.mark.slow
 def test_second_derivatives(program, each, outer):
     p, x = arguments(program, 18)
     gradient = jg.jit(jg.grad(lambda p: program(each, p, x + 0 * p[0])), "numpy")

@@ -124,11 +124,13 @@ def exercise(vector_bytes, count=None):
         kind()
 
 
+@pytest.mark.slow
 def test_native_code_stays_inside_its_arrays():
     isolated(exercise, target.current().vector_bytes, JITGRAD_NUM_THREADS=2)
 
 
 @pytest.mark.parametrize(("cpu", "needs", "vector_bytes"), NARROWER)
+@pytest.mark.slow
 def test_a_narrower_target_is_right_and_stays_inside_its_arrays(cpu, needs, vector_bytes):
     isolated(exercise, vector_bytes, KINDS_FOR_BYTES[vector_bytes], JITGRAD_NUM_THREADS=2, **narrowed(cpu, needs))
 

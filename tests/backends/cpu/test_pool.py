@@ -68,6 +68,7 @@ def train():
     print(hashlib.sha256(b"".join(x.tobytes() for x in results)).hexdigest())
 
 
+@pytest.mark.slow
 def test_results_are_the_same_to_the_bit_in_every_run_on_any_number_of_threads():
     assert len({isolated(train, JITGRAD_NUM_THREADS=count) for count in (1, 2, 8, 8)}) == 1
 

@@ -52,6 +52,7 @@ def exercise(vector_bytes):
 
 
 @pytest.mark.parametrize(("cpu", "needs", "vector_bytes"), NARROWER)
+@pytest.mark.slow
 def test_elementary_functions_are_accurate_on_a_narrower_target(cpu, needs, vector_bytes):
     isolated(exercise, vector_bytes, **narrowed(cpu, needs))
 

@@ -49,6 +49,7 @@ def test_both_passes_match_numpy_under_the_simulator(case):
         ("dk", "float32", 64, {"query_bits": "uint32", "key_bits": "uint32", "rate": "float32"}),
     ],
 )
+@pytest.mark.slow
 def test_kernels_assemble_and_keep_to_registers(role, dtype, features, others):
     from jitgrad.backends.cuda import attention
     from jitgrad.backends.cuda.native import compiler

@@ -203,6 +203,7 @@ def test_the_matmul_does_not_spill(program_of, function, shapes, side, dtype):
         ([(64, 64, 28, 28), (64, 64, 3, 3)], "float64", {64}),
     ],
 )
+@pytest.mark.slow
 def test_a_convolution_and_its_gradients_gather_in_sound_tiles(program_of, shapes, dtype, sides):
     function = jg.grad(lambda x, w: np.tanh(nn.conv2d(x, w, None, padding=1)).sum(), (0, 1))
     program = program_of(function, *shapes, dtype=dtype)

@@ -63,6 +63,7 @@ def simulate_tile(side):
 
 
 @pytest.mark.parametrize(("run", "case"), [*((simulate, x) for x in SMALL), *((simulate_tile, x) for x in (32, 64))])
+@pytest.mark.slow
 def test_under_the_simulator(run, case):
     simulated(run, case)
 

@@ -15,6 +15,7 @@ def simulate(number):
 
 
 @pytest.mark.parametrize("scenario", SCENARIOS)
+@pytest.mark.slow
 def test_under_the_simulator(scenario):
     simulated(simulate, SCENARIOS.index(scenario))
 
