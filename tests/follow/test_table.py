@@ -316,6 +316,8 @@ CASES = {
     "pinv": lambda x: (np.linalg.pinv((A * x)[:2]), np.linalg.pinv((A + x)[:, :3])),
     "lstsq": lambda x: (np.linalg.lstsq((A + x)[:, :2], x), np.polyfit(A[0], x, 2), np.polyfit(x, A[0], 1)),
 }
+if np.lib.NumpyVersion(np.__version__) >= "2.5.0":  # which has no cross product in a plane
+    del CASES["in a plane"]
 
 
 def leaves(nest):
