@@ -1,5 +1,6 @@
 """Gradients of loops that write by index, or take as many steps as the data say."""
 
+import re
 from functools import partial
 
 import numpy as np
@@ -167,5 +168,5 @@ def test_reading_at_a_counter_is_reading_a_slice(backend, reverse):
     for i in range(1, 9)[:: -1 if reverse else 1]:
         expected[i - 1], total = total, total * x[i] + x[i - 1]
     assert_same(jg.jit(function, backend)(x), expected)
-    details = jg.jit(function, "cpu").program(x).details()
+    details = re.sub("#.*", "", jg.jit(function, "cpu").program(x).details())  # a comment holds this file's path
     assert "gather" not in details and "check" not in details
