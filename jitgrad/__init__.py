@@ -3,7 +3,7 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
-from jitgrad import linalg, nn, optim, porting_hints, random  # noqa: F401
+from jitgrad import libraries, linalg, nn, optim, porting_hints, random  # noqa: F401
 from jitgrad.autodiff.batching import vmap
 from jitgrad.autodiff.checking import check_grads
 from jitgrad.autodiff.checkpoint import checkpoint

@@ -26,6 +26,7 @@ from jitgrad.trace.assumptions import give_up
 from jitgrad.trace.guards import Guard
 from jitgrad.trace.journal import MISSING, Attribute, Contents, made, note
 from jitgrad.trace.kinds import is_subclassed
+from jitgrad.trace.libraries import load_forms
 from jitgrad.trace.operand import FUNCTIONS, Function, Operand
 from jitgrad.trace.scope import active
 
@@ -88,6 +89,8 @@ def follows_special(kind: type | str, name: str) -> Callable[[Function], Functio
 
 @by_class
 def _special_forms(kind: Any) -> dict[str, Callable[..., Any]]:
+    for x in kind.__mro__:
+        load_forms(x.__module__)
     keys = [key for x in kind.__mro__[::-1] for key in (x, f"{str(x.__module__).partition('.')[0]}.{x.__name__}")]
     return {name: form for key in keys for name, form in _SPECIAL.get(key, {}).items()}
 
@@ -341,6 +344,8 @@ def callee(function: Any) -> Any:
         if (scope := active.scope) and scope.trace.outside:
             scope.trace.outside.function(function)
         return twin(function) or _without_source(function)
+    if load_forms(function.__module__ if isinstance(function, types.FunctionType | type) else kind.__module__):
+        return callee(function)
     if kind is types.FunctionType and function.__code__ is _CONTEXT_MANAGER:
         return contextlib.contextmanager(callee(reads.reached(function, function.__wrapped__)))
     if kind is types.MethodType and type(inner := callee(function.__func__)) is types.FunctionType:

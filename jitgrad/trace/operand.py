@@ -13,6 +13,7 @@ from jitgrad.graph.node import Node, Shape
 from jitgrad.trace.advice import ABSENT, PLAIN_TARGET, conversion, mismatched, unsupported
 from jitgrad.trace.inputs import flatten, is_array
 from jitgrad.trace.kinds import FOREIGN
+from jitgrad.trace.libraries import load_forms
 from jitgrad.trace.scope import active
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -49,6 +50,8 @@ def dispatch(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     if function is None and isinstance(original, np.ufunc):
         function = SPECIAL_UFUNCS.get(original.__name__)
     if function is None:
+        if load_forms(getattr(original, "__module__", "scipy.special")):  # SciPy's ufuncs name no module
+            return dispatch(original, args, kwargs)
         raise unsupported(original)
     try:
         if active.overrides is not None:

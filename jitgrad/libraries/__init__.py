@@ -1,0 +1,7 @@
+"""SciPy, and the outlying parts of NumPy, on traced arrays. Each module here is imported on first use."""
+
+from jitgrad.trace.libraries import DEFERRED
+
+_FORMS: dict[str, str] = {}
+
+DEFERRED.update({package: f"{__name__}.{forms}" for package, forms in _FORMS.items()})
