@@ -5,6 +5,7 @@ start and a stop for each kept axis; and the thread's own memory, or for an epil
 """
 
 from collections.abc import Iterable
+from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -160,7 +161,7 @@ class RoutineJob(NamedTuple):
     columns: int
     function: int  # LAPACK's, or zero for a matrix that is too small for it
     vector_function: int  # for a right side that is one vector
-    set_threads: int
+    thread_state: int  # the address of the `LapackThreads`, or zero
     threads: int  # LAPACK's own
     lower: int
     transposed: int
@@ -168,6 +169,16 @@ class RoutineJob(NamedTuple):
     right: int
     vectors: int
     work_length: int  # in the first input's elements
+
+
+class LapackThreads(IntEnum):
+    """The words through which kernels borrow OpenBLAS's number of threads."""
+
+    LOCK = 0
+    CALLERS = 1
+    BEFORE = 2  # the number that the first caller found
+    GET = 3  # OpenBLAS's functions
+    SET = 4
 
 
 ARGUMENT_BYTES = 64  # at the start of its work memory, for the integers that LAPACK takes by address

@@ -1,51 +1,35 @@
-"""LAPACK and BLAS, from a private copy of OpenBLAS.
+"""OpenBLAS's number of threads, which kernels share with the user's own calls of SciPy.
 
-The library comes in the `scipy-openblas32` wheel. Importing that package would publish its symbols to the whole
-process, where they have the same names as SciPy's own, so the file is opened directly.
+The first kernel to start notes the number, each one lowers it to what its work repays, and the last to end restores it.
 """
 
 import ctypes
 import functools
-import importlib.util
 import os
-from pathlib import Path
 
 import numpy as np
 
-from jitgrad.backends import preparing
-from jitgrad.backends.cpu import pool
-from jitgrad.errors import BackendError
+from jitgrad.backends.cpu.blocks import LapackThreads
+from jitgrad.graph.lapack import library
+
+_state = np.zeros(len(LapackThreads), np.int64)
 
 
 @functools.cache
-def _library() -> ctypes.CDLL:
-    package = importlib.util.find_spec("scipy_openblas32")
-    files = sorted(Path(package.origin).parent.glob("lib/libscipy_openblas*")) if package and package.origin else []
-    if not files:
-        raise BackendError("linear algebra on the CPU needs LAPACK: pip install scipy-openblas32")
-    # OpenBLAS reads these as it loads. Left alone, its idle threads spin for 2**26 cycles on the cores that ours need.
-    settings = {"OPENBLAS_NUM_THREADS": str(pool.shared.limit), "OPENBLAS_THREAD_TIMEOUT": "18"}
-    with preparing:
-        before = {name: os.environ[name] for name in settings if name in os.environ}
-        os.environ.update(settings)
-        try:
-            return ctypes.CDLL(str(files[0]), ctypes.RTLD_LOCAL)
-        finally:
-            for name in settings.keys() - before.keys():
-                del os.environ[name]
-            os.environ.update(before)
+def threads() -> int:
+    """The address of the `LapackThreads`. It is zero if SciPy was built on another library, which then has its way."""
+    linked = ctypes.CDLL(library().cython_lapack.__file__)
+    for prefix in ("scipy_openblas", "openblas"):
+        if hasattr(linked, f"{prefix}_set_num_threads"):
+            for place, verb in ((LapackThreads.GET, "get"), (LapackThreads.SET, "set")):
+                _state[place] = ctypes.cast(linked[f"{prefix}_{verb}_num_threads"], ctypes.c_void_p).value
+            os.register_at_fork(after_in_child=_forget_callers)
+            return _state.ctypes.data
+    return 0
 
 
-def _address(name: str) -> int:
-    return ctypes.cast(getattr(_library(), f"scipy_{name}"), ctypes.c_void_p).value or 0
-
-
-def thread_setter() -> int:
-    """The address of the function that sets how many threads later calls may use."""
-    return _address("openblas_set_num_threads")
-
-
-def address(name: str, dtype: np.dtype) -> int:
-    """Of a function such as `potrf_` or `cblas_trsm`, in the given precision. Its integers have 32 bits."""
-    prefix = "cblas_" if name.startswith("cblas_") else ""
-    return _address(prefix + ("s" if dtype.itemsize == 4 else "d") + name.removeprefix(prefix))
+def _forget_callers() -> None:
+    """The kernels that other threads were running never end in a forked child."""
+    if _state[LapackThreads.CALLERS]:
+        ctypes.CFUNCTYPE(None, ctypes.c_int)(int(_state[LapackThreads.SET]))(int(_state[LapackThreads.BEFORE]))
+    _state[[LapackThreads.LOCK, LapackThreads.CALLERS]] = 0

@@ -4,6 +4,7 @@ import itertools
 import math
 
 from jitgrad.backends.cpu import blocks, lapack, loader, pool, tasks
+from jitgrad.graph.lapack import address
 from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import Routine
 
@@ -25,15 +26,15 @@ def _needs(routine: Routine, side: int, itemsize: int) -> tuple[str, int, int, f
             length = 2 * ceiling(side, _SORTED_BLOCK) * _SORTED_BLOCK * routine.written[0].dtype.itemsize // itemsize
             return "", length, 0, 100 + side * math.log2(side + 1)
         case "cholesky":
-            return "potrf_", 0, 0, 10 * side**2 + side**3 / 32
+            return "potrf", 0, 0, 10 * side**2 + side**3 / 32
         case "lu":
-            return "getrf_", 0, 4 * side, 20 * side**2 + side**3 / 16
+            return "getrf", 0, 4 * side, 20 * side**2 + side**3 / 16
         case "triangular_solve":
-            return "cblas_trsm", 0, 0, math.prod(routine.shapes[1][-2:]) * (10 + side / 8) + side**2
+            return "trsm", 0, 0, math.prod(routine.shapes[1][-2:]) * (10 + side / 8) + side**2
     floats = 1 + 70 * side + 2 * side**2 if routine.options["vectors"] else 1 + side * (70 + side)
     if floats > _LARGEST_INTEGER:
         raise ValueError(f"a matrix of side {side} is too large for LAPACK's eigh")
-    return "syevd_", floats, 4 * (3 + 5 * side), 500 * side**2 + side**3
+    return "syevd", floats, 4 * (3 + 5 * side), 500 * side**2 + side**3
 
 
 def plan(routine: Routine, kept: blocks.Words) -> tasks.Kernel:
@@ -46,10 +47,8 @@ def plan(routine: Routine, kept: blocks.Words) -> tasks.Kernel:
     if name and max(rows, columns) > _LARGEST_INTEGER:
         raise ValueError(f"a matrix of shape {rows, columns} is too large for LAPACK")
 
-    calls = name == "syevd_" or (name and (side > _LARGEST_OWN_SIDE or rows * columns > 1024))
-    functions = (
-        [lapack.address(name, dtype), lapack.address("cblas_trsv", dtype), lapack.thread_setter()] if calls else [0] * 3
-    )
+    calls = name == "syevd" or (name and (side > _LARGEST_OWN_SIDE or rows * columns > 1024))
+    functions = [address(name, dtype), address("trsv", dtype), lapack.threads()] if calls else [0] * 3
     # Either our threads share out the batch, or LAPACK's share each matrix.
     limit = min(pool.shared.limit, _MOST_CALLERS)
     threads = max(1, min(limit, batch, int(math.sqrt(batch * cycles / tasks.CYCLES_PER_THREAD) / 2)))

@@ -18,12 +18,11 @@ import numpy as np
 
 from jitgrad.graph import build
 from jitgrad.graph.attention import attend, attend_backward
+from jitgrad.graph.lapack import library
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Batched, Output, Primitive
 from jitgrad.graph.primitives.updates import with_batch_merged
 from jitgrad.graph.sizes import Shape, Size
-
-_SMALL = 32  # the side of a triangle that is not worth halving
 
 
 def _cumulate(x: np.ndarray, op: str) -> list[np.ndarray]:
@@ -67,61 +66,32 @@ def _eigh(transposed: np.ndarray, vectors: bool) -> list[np.ndarray]:
     return [found[0], failed, found[1].mT] if vectors else [found, failed]
 
 
-def _substitute(a: np.ndarray, x: np.ndarray, unit: bool) -> None:
-    """Overwrites `x` with `inv(tril(a)) @ x`."""
-    side = a.shape[-1]
-    if side > _SMALL:
-        half = side // 2
-        _substitute(a[..., :half, :half], x[..., :half, :], unit)
-        x[..., half:, :] -= np.ascontiguousarray(a[..., half:, :half]) @ np.ascontiguousarray(x[..., :half, :])
-        _substitute(a[..., half:, half:], x[..., half:, :], unit)
-        return
-    for i in range(side):
-        row = x[..., i : i + 1, :]
-        if i:
-            row -= a[..., i : i + 1, :i] @ x[..., :i, :]
-        if not unit:
-            row /= a[..., i : i + 1, i : i + 1]
-
-
 def _triangular_solve(
     a: np.ndarray, b: np.ndarray, lower: bool, transposed: bool, unit: bool, right: bool
 ) -> list[np.ndarray]:
     """`inv(t) @ b`, or `b @ inv(t)` if `right`. `t` is one triangle of `a`, with ones on its diagonal if `unit`, and
     then perhaps transposed."""
-    a, b, lower = a.mT if transposed != right else a, b.mT if right else b, lower == (transposed == right)
-    step = 1 if lower else -1
-    x = b[..., ::step, :].copy()
-    _substitute(np.ascontiguousarray(a[..., ::step, ::step]), x, unit)
-    return [x[..., ::step, :].mT if right else x[..., ::step, :]]
-
-
-def _eliminate(a: np.ndarray, order: np.ndarray, sign: np.ndarray, start: int, stop: int) -> None:
-    """Factorises a range of columns in place, for a stack of matrices. Halving leaves most of the work to matmuls."""
-    if stop - start == 1:
-        each, pivot = np.arange(len(a)), start + np.argmax(abs(a[:, start:, start]), 1)
-        for rows in (a, order):
-            rows[:, start], rows[each, pivot] = rows[each, pivot], rows[:, start].copy()
-        sign[pivot != start] *= -1
-        divisor = a[:, start, start, None]
-        a[:, stop:, start] /= np.where(divisor == 0, 1, divisor)
-        return
-    middle = (start + stop) // 2
-    first, second = slice(start, middle), slice(middle, stop)
-    _eliminate(a, order, sign, start, middle)
-    _substitute(a[:, first, first], a[:, first, second], unit=True)
-    a[:, middle:, second] -= a[:, middle:, first] @ a[:, first, second]
-    _eliminate(a, order, sign, middle, stop)
+    solve, x = library().get_blas_funcs("trsm", dtype=a.dtype), np.empty(b.shape, b.dtype)
+    for place in np.ndindex(b.shape[:-2]):
+        x[place] = solve(1, a[place].T, b[place].T, side=not right, lower=not lower, trans_a=transposed, diag=unit).T
+    return [x]
 
 
 def _lu(transposed: np.ndarray) -> list[np.ndarray]:
     """For `a[order] = l @ u`, where `l` has ones on its diagonal: `l` and `u` in one matrix, transposed; the order; and
     its sign. A singular matrix leaves a zero on the diagonal."""
-    shape = transposed.shape
-    a = transposed.mT.copy().reshape(-1, *shape[-2:])
-    order, sign = np.tile(np.arange(shape[-1]), (len(a), 1)), np.ones(len(a), a.dtype)
-    _eliminate(a, order, sign, 0, shape[-1])
-    return [a.reshape(shape).mT, order.reshape(shape[:-1]), sign.reshape(shape[:-2])]
+    factorise, places = library().get_lapack_funcs("getrf", dtype=transposed.dtype), np.arange(transposed.shape[-1])
+    factors, swaps = np.empty(transposed.shape, transposed.dtype), np.empty(transposed.shape[:-1], np.int64)
+    for place in np.ndindex(transposed.shape[:-2]):
+        factors.mT[place], swaps[place], _ = factorise(transposed[place].T)
+    swaps = swaps.clip(places, places[-1])  # some builds of LAPACK give any pivot for a column of NaN
+    orders = []
+    for others in swaps.reshape(-1, len(places)).tolist():
+        orders.append(order := places.tolist())
+        for i, other in enumerate(others):
+            order[i], order[other] = order[other], order[i]
+    sign = np.where(swaps == places, 1, -1).prod(-1).astype(transposed.dtype)
+    return [factors, np.reshape(orders, swaps.shape), sign]
 
 
 class HostFunction(NamedTuple):

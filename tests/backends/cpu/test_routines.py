@@ -6,19 +6,25 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import scipy.linalg.cython_lapack
 from isolation import TIMEOUT, isolated
 from oracles import assert_same, normal
 
 import jitgrad as jg
 
 
+def openblas_threads():
+    return ctypes.CDLL(scipy.linalg.cython_lapack.__file__).scipy_openblas_get_num_threads()
+
+
 def invert_everywhere():
+    ctypes.CDLL(scipy.linalg.cython_lapack.__file__).scipy_openblas_set_num_threads(2)
     invert, before = jg.jit(lambda a: np.linalg.inv(a)), dict(os.environ)
     stacks = [normal(*shape) + 30 * np.eye(shape[-1]) for shape in [(400, 400), (300, 20, 20), (3000, 3, 3)]]
     expected = list(map(np.linalg.inv, stacks))
     with ThreadPoolExecutor(3) as threads:
         assert_same(list(threads.map(invert, stacks * 3)), expected * 3, 1e-10)
-    assert os.environ == before and not hasattr(ctypes.CDLL(None), "scipy_dgetrf_")
+    assert os.environ == before and openblas_threads() == 2
     child = os.fork()
     signal.alarm(TIMEOUT)
     assert_same(list(map(invert, stacks)), expected, 1e-10)
@@ -27,5 +33,5 @@ def invert_everywhere():
     print(os.waitpid(child, 0)[1])
 
 
-def test_lapack_stays_private_and_survives_threads_and_fork():
+def test_lapack_keeps_its_settings_and_survives_threads_and_fork():
     assert isolated(invert_everywhere, JITGRAD_NUM_THREADS=3) == "0"

@@ -9,29 +9,29 @@ from functools import partial
 from typing import Any
 
 import numpy as np
-from llvmlite import ir
 
-from jitgrad.backends.cpu.blocks import ARGUMENT_BYTES, WORD, RoutineJob
+from jitgrad.backends.cpu.blocks import ARGUMENT_BYTES, WORD, LapackThreads, RoutineJob
 from jitgrad.backends.cpu.native.intrinsics import (
+    atomic_swap,
     c_function,
     elements_of,
     ints,
     invoke,
     native,
     octets,
+    pause,
+    publish,
     reader,
-    staged,
     words,
 )
 from jitgrad.backends.cpu.native.sorting import argsorter, sorter
 from jitgrad.backends.cpu.target import Target
-from jitgrad.backends.native.vector import Value, builder, llvm_type
 
 Item = Callable[[int, int, int, int, int, int], None]  # of the job, the work memory, and four operands
 
 JOB_BYTES = WORD * len(RoutineJob._fields)
-LETTER_L, LETTER_N, LETTER_U, LETTER_V = b"LNUV"
-ROW_MAJOR, PLAIN, UPPER, NOT_UNIT, LEFT = 101, 111, 121, 131, 141  # in CBLAS; each one's opposite comes next
+LETTER_L, LETTER_N, LETTER_R, LETTER_T, LETTER_U, LETTER_V = b"LNRTUV"
+LOCK, CALLERS, BEFORE, GET, SET = map(int, LapackThreads)
 
 read_job, memcpy, memset = reader(RoutineJob), c_function("memcpy"), c_function("memset")
 
@@ -78,7 +78,7 @@ def _cholesky(dtype: np.dtype) -> Item:
                 memcpy(target + size * i * n, source + size * i * n, size * (i + 1))
                 memset(target + size * (i * n + i + 1), 0, size * (n - i - 1))
             ints(work)[0], octets(work)[4] = n, LETTER_U
-            invoke(job.function, work + 4, work, target, work, status, 1)
+            invoke(job.function, work + 4, work, target, work, status)
             return
         ints(status)[0] = 0
         for j in range(n):
@@ -133,24 +133,24 @@ def _lu(dtype: np.dtype) -> Item:
 def _triangular_solve(dtype: np.dtype) -> Item:
     elements, size = elements_of(dtype), dtype.itemsize
 
-    def emit(function: Value, *args: Value) -> None:
-        """Calls `trsm`, whose scale of one is the only argument here that is not an integer."""
-        values = [*(x.ir for x in args[:7]), llvm_type(dtype)(1), *(x.ir for x in args[7:])]
-        kind = ir.FunctionType(ir.VoidType(), [x.type for x in values])
-        builder().call(builder().inttoptr(function.ir, kind.as_pointer()), values)
-
-    trsm = staged(emit)
-
     def triangular_solve(block: int, work: int, triangle: int, source: int, target: int, _: int) -> None:
         job = read_job(block, 0)
         n, count, flipped = job.side, job.rows * job.columns // job.side, job.transposed ^ job.right
         memcpy(target, source, size * n * count)
-        half, unit = UPPER + job.lower, NOT_UNIT + job.unit
-        if job.function and count == 1:
-            invoke(job.vector_function, ROW_MAJOR, half, PLAIN + flipped, unit, n, triangle, n, target, 1)
-        elif job.function:
-            side, form, width = LEFT + job.right, PLAIN + job.transposed, job.columns
-            trsm(job.function, ROW_MAJOR, side, half, form, unit, job.rows, width, triangle, n, target, width)
+        if job.function:
+            half, form, unit, side, order, height, width, one = (
+                work, work + 1, work + 2, work + 3, work + 4, work + 8, work + 12, work + 16
+            )  # fmt: skip
+            octets(half)[0], octets(unit)[0] = LETTER_U if job.lower else LETTER_L, LETTER_U if job.unit else LETTER_N
+            ints(order)[0] = n
+            if count == 1:
+                octets(form)[0], ints(one)[0] = LETTER_N if flipped else LETTER_T, 1
+                invoke(job.vector_function, half, form, unit, order, triangle, order, target, one)
+            else:
+                octets(form)[0] = LETTER_T if job.transposed else LETTER_N
+                octets(side)[0] = LETTER_L if job.right else LETTER_R
+                ints(height)[0], ints(width)[0], elements(one)[0] = job.columns, job.rows, 1
+                invoke(job.function, side, half, form, unit, height, width, one, triangle, order, target, height)
         else:
             a, x = elements(triangle), elements(target)
             a_row, a_column = (1, n) if flipped else (n, 1)
@@ -182,7 +182,7 @@ def _eigh(dtype: np.dtype) -> Item:
         ints(work)[0], ints(work)[1], ints(work)[2] = n, length, 3 + 5 * n
         octets(work)[12], octets(work)[13] = LETTER_V if job.vectors else LETTER_N, LETTER_L
         task, half = work + 12, work + 13
-        invoke(job.function, task, half, work, a, work, values, floats, work + 4, integers, work + 8, status, 1, 1)
+        invoke(job.function, task, half, work, a, work, values, floats, work + 4, integers, work + 8, status)
 
     return eigh
 
@@ -204,6 +204,20 @@ def operand(block: int, slots: int, number: int, item: int) -> int:
     return words(slots)[place[0]] + place[1] + item * place[2]
 
 
+@native
+def borrow_threads(address: int, count: int) -> None:
+    """Lets OpenBLAS use so many threads at most. A count of zero ends the loan."""
+    state = words(address)
+    while atomic_swap(address + WORD * LOCK, 1):
+        pause()
+    if not state[CALLERS]:
+        state[BEFORE] = np.int32(invoke(state[GET]))
+    state[CALLERS] += 1 if count else -1
+    if count or not state[CALLERS]:
+        invoke(state[SET], min(count, state[BEFORE]) if count else state[BEFORE])
+    publish(address + WORD * LOCK, 0)
+
+
 def routine_kernel(target: Target, name: str, dtype_name: str) -> Callable[[int, int, int, int], int]:
     """The kernel that runs a routine on each row or matrix in its box."""
     sorts = {"sort": partial(_sort, sorter, target), "argsort": partial(_sort, argsorter, target)}
@@ -211,11 +225,13 @@ def routine_kernel(target: Target, name: str, dtype_name: str) -> Callable[[int,
 
     def routine(block: int, slots: int, box: int, scratch: int) -> int:
         job = read_job(block, 0)
-        if job.function:
-            invoke(job.set_threads, job.threads)
+        if job.thread_state:
+            borrow_threads(job.thread_state, job.threads)
         for i in range(words(box)[0], words(box)[1]):
             first, second = operand(block, slots, 0, i), operand(block, slots, 1, i)
             run(block, words(box)[2], first, second, operand(block, slots, 2, i), operand(block, slots, 3, i))
+        if job.thread_state:
+            borrow_threads(job.thread_state, 0)
         return 0
 
     return routine
