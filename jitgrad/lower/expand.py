@@ -8,6 +8,7 @@ import math
 from functools import partial
 
 from jitgrad.graph import build, masks
+from jitgrad.graph.evaluate import computed
 from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.patterns import table
 from jitgrad.graph.primitive import named
@@ -64,5 +65,7 @@ def expand(graph: Graph, tuning: Tuning) -> Graph:
         (("scatter",), _union),
         (("place",), _tiling),
         (named("reduction"), trivial_reduction),
+        *tuning.rewrites,
+        (("item",), lambda node: computed(node) if node.inputs[0].op == "bundle" else None),
     )
     return rewrite(graph, rules)

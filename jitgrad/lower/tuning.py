@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+from jitgrad.graph.patterns import Row
+
 
 class Tuning(NamedTuple):
     """The defaults split nothing, and suit a backend with one thread."""
@@ -23,3 +25,5 @@ class Tuning(NamedTuple):
     routines_fill_results: bool = False
     # Whether the backend has routines for stacks. If not, they are kept by the host.
     has_heaps: bool = False
+    # Its own rules for routines, each of which gives another routine or a bundle of the values.
+    rewrites: tuple[Row, ...] = ()

@@ -1,10 +1,13 @@
 """Gives each instruction that computes its code, its words and its tasks."""
 
-from jitgrad.backends.cpu import attention, blocks, loader, pool, routines, source, target, tuning
+from jitgrad.backends.cpu import attention, blocks, fourier, loader, pool, routines, source, target, tuning
 from jitgrad.backends.cpu.form import Form, form_of
 from jitgrad.backends.cpu.tasks import Kernel, Splitter
 from jitgrad.graph.attention import OUTPUTS as ATTENTION
 from jitgrad.lower.program import Access, Fused, Matmul, Program, Routine
+
+# Routines with a module of their own, here and under `native`.
+OWN_MODULES = {**dict.fromkeys(ATTENTION, attention), "fourier": fourier}
 
 
 def epilogue_of(matmul: Matmul, width: int) -> tuple[Access, Form]:
@@ -32,7 +35,7 @@ class Planner:
 
     def plan(self, instruction: Fused | Matmul | Routine) -> Kernel:
         if isinstance(instruction, Routine):
-            return (attention if instruction.name in ATTENTION else routines).plan(instruction, self._kept)
+            return OWN_MODULES.get(instruction.name, routines).plan(instruction, self._kept)
         return self._matmul(instruction) if isinstance(instruction, Matmul) else self._fused(instruction)
 
     def _code(self, form: Form) -> int:

@@ -1,11 +1,10 @@
 """The source of an instruction's kernel, for people to read."""
 
-from jitgrad.backends.cpu import source, target, tuning
+from jitgrad.backends.cpu import routines, source, target, tuning
 from jitgrad.backends.cpu.form import form_of
-from jitgrad.backends.cpu.kernels import epilogue_of
+from jitgrad.backends.cpu.kernels import OWN_MODULES, epilogue_of
 from jitgrad.backends.cpu.region_source import RegionSource
 from jitgrad.backends.cpu.regions import is_stack_routine, is_unrolled, regions
-from jitgrad.graph.attention import OUTPUTS as ATTENTION
 from jitgrad.lower.program import Fused, Matmul, Program, Routine
 
 _NATIVE = "jitgrad.backends.cpu.native"
@@ -18,7 +17,7 @@ def source_of(program: Program, instruction: Fused | Matmul | Routine) -> str:
         if number in span:
             return f"# Instructions {span[0]} to {span[-1]} are one function.\n{RegionSource(program, span)}"
     if isinstance(instruction, Routine):
-        module = "attention" if instruction.name in ATTENTION else "routines"
+        module = OWN_MODULES.get(instruction.name, routines).__name__.rpartition(".")[2]
         return f"# Nothing is generated for {instruction.name}: its kernel is in {_NATIVE}.{module}.\n"
     if isinstance(instruction, Fused):
         return source.source_of(form_of(instruction, target.current()))

@@ -20,6 +20,8 @@ def _needs(routine: Routine, side: int, itemsize: int) -> tuple[str, int, int, f
     match routine.name:
         case "cumulate":
             return "", 0, blocks.WORD * side, 2 * math.prod(routine.shapes[0][-2:])
+        case "recurrence":
+            return "", 0, 0, routine.shapes[1][-1] * (8 + side)
         case "argsort" if side > _LARGEST_INTEGER:  # a place and the rest of its key would not fit one word
             raise ValueError(f"a row of {side:,} is too long for argsort: the limit is {_LARGEST_INTEGER:,}")
         case "sort" | "argsort":
@@ -42,7 +44,7 @@ def plan(routine: Routine, kept: blocks.Words) -> tasks.Kernel:
     shape, options = routine.shapes[0], routine.options
     dtype, side = routine.inputs[0].memory.dtype, shape[-1]
     name, floats, other_bytes, cycles = _needs(routine, side, dtype.itemsize)
-    batch = math.prod(shape[: -1 if routine.name in ("sort", "argsort") else -2])
+    batch = math.prod(shape[: -1 if routine.name in ("sort", "argsort", "recurrence") else -2])
     rows, columns = (1, *routine.shapes[-1])[-2:]
     if name and max(rows, columns) > _LARGEST_INTEGER:
         raise ValueError(f"a matrix of shape {rows, columns} is too large for LAPACK")

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from jitgrad.backends.cpu import blocks
+from jitgrad.backends.cpu import blocks, fourier_lengths
 from jitgrad.backends.cpu.target import Target
 from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import Matmul
@@ -38,7 +38,13 @@ def _matmul_parts(batch: int, rows: int, columns: int, depth: int, transposed: b
 
 
 TUNING = Tuning(
-    _reduction_parts, _matmul_parts, held_back=16 << 20, counts_steps=True, routines_fill_results=True, has_heaps=True
+    _reduction_parts,
+    _matmul_parts,
+    held_back=16 << 20,
+    counts_steps=True,
+    routines_fill_results=True,
+    has_heaps=True,
+    rewrites=((("fourier",), fourier_lengths.suited),),
 )
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jitgrad.lower.hosting import on_host
 from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import Fused, Matmul
 from jitgrad.lower.tuning import Tuning
@@ -39,7 +40,9 @@ def _matmul_parts(batch: int, rows: int, columns: int, depth: int, transposed: b
     return min(ceiling(2 * FULL_GRID, blocks), depth >> 9) if blocks < FULL_GRID and depth > 2048 else 1
 
 
-TUNING = Tuning(_reduction_parts, _matmul_parts, smallest_reused=1 << 20)
+_ON_THE_HOST = ("fourier", "recurrence")  # routines with no kernel here
+
+TUNING = Tuning(_reduction_parts, _matmul_parts, smallest_reused=1 << 20, rewrites=((_ON_THE_HOST, on_host),))
 
 
 class Grid(NamedTuple):

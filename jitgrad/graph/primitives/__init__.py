@@ -1,3 +1,13 @@
 """The records of the primitives. Those whose rules trace code, as a loop's do, are in `autodiff`."""
 
-from jitgrad.graph.primitives import arithmetic, leaves, markers, products, routines, stacks, updates, views  # noqa: F401
+from jitgrad.graph.primitives import (  # noqa: F401
+    arithmetic,
+    leaves,
+    markers,
+    products,
+    routines,
+    signals,
+    stacks,
+    updates,
+    views,
+)

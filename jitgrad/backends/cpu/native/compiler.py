@@ -8,6 +8,7 @@ from numba import types
 
 from jitgrad.backends.cpu.native import frame, functions, region, stack
 from jitgrad.backends.cpu.native.attention import attention_kernel
+from jitgrad.backends.cpu.native.fourier import fourier_kernel
 from jitgrad.backends.cpu.native.intrinsics import native, staged
 from jitgrad.backends.cpu.native.matmul import matmul_kernel
 from jitgrad.backends.cpu.target import Target
@@ -56,6 +57,8 @@ def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
         return matmul_kernel(target, *detail.split())
     if kind == "attention":
         return attention_kernel(target, detail)
+    if kind == "fourier":
+        return fourier_kernel(target, *detail.split())
     if kind == "routine":
         from jitgrad.backends.cpu.native.routines import routine_kernel  # importing these compiles their helpers
 

@@ -57,6 +57,22 @@ def _cumulate(dtype: np.dtype, multiplies: bool) -> Item:
     return cumulate
 
 
+def _recurrence(dtype: np.dtype) -> Item:
+    elements = elements_of(dtype)
+
+    def recurrence(block: int, work: int, coefficients: int, source: int, result: int, _: int) -> None:
+        job = read_job(block, 0)
+        weights, x, y = elements(coefficients), elements(source), elements(result)
+        y[0] = latest = x[0]
+        for t in range(1, job.columns):
+            rest = x[t]
+            for lag in range(min(job.side, t), 1, -1):  # the newest comes last, so the others need not wait for it
+                rest -= weights[lag - 1] * y[t - lag]
+            y[t] = latest = rest - weights[0] * latest
+
+    return recurrence
+
+
 def _sort(make: Callable[[Target, np.dtype], Any], target: Target, dtype: np.dtype) -> Item:
     run, size = native(make(target, dtype)), dtype.itemsize
 
@@ -190,6 +206,7 @@ def _eigh(dtype: np.dtype) -> Item:
 _ITEMS: dict[str, Callable[[np.dtype], Item]] = {
     "add": partial(_cumulate, multiplies=False),
     "multiply": partial(_cumulate, multiplies=True),
+    "recurrence": _recurrence,
     "cholesky": _cholesky,
     "lu": _lu,
     "triangular_solve": _triangular_solve,
