@@ -1,5 +1,6 @@
-"""Rewrites the API page, and the list of functions in numpy.md, from the package. Run `python docs/generate.py`."""
+"""Rewrites the API page, and the lists of functions, from the package. Run `python docs/generate.py`."""
 
+import importlib
 import inspect
 import re
 import textwrap
@@ -12,10 +13,13 @@ import numpy as np
 
 import jitgrad as jg
 from jitgrad.compiled import Compiled
+from jitgrad.follow import calls
 from jitgrad.inspection.listing import Listing
 from jitgrad.inspection.picture import Picture
 from jitgrad.inspection.profiling import Profile
+from jitgrad.libraries import _FORMS
 from jitgrad.trace.advice import ABSENT, DATA_DEPENDENT, name_of
+from jitgrad.trace.libraries import load_forms
 from jitgrad.trace.operand import FUNCTIONS, SPECIAL_UFUNCS, Operand
 
 MARKER = "<!-- What follows is written by docs/generate.py. -->\n"
@@ -28,8 +32,29 @@ def _paragraph(title: str, names: Iterable[str]) -> str:
     return f"\n### {title}\n\n{textwrap.fill(listed, 120)}\n"
 
 
+def _has_form(x: Any) -> bool:
+    if isinstance(x, np.ufunc):
+        return x in FUNCTIONS or x.__name__ in SPECIAL_UFUNCS
+    return calls.has_form(x) or (inspect.isclass(x) and bool(calls._special_forms(x)))
+
+
+def _library_functions(library: str) -> dict[str, list[str]]:
+    """The public names that have forms, in each of a library's packages."""
+    found = {}
+    for package in sorted(x for x in {*_FORMS, "scipy.special"} if x.startswith(library)):
+        module = importlib.import_module(package)
+        load_forms(package)
+        found[package] = [name for name in module.__all__ if _has_form(getattr(module, name))]
+    return {package: names for package, names in found.items() if names}
+
+
+def _scipy_functions() -> str:
+    return "".join(_paragraph(*group) for group in _library_functions("scipy").items())
+
+
 def _numpy_functions() -> str:
-    names = {name_of(f): f for f in FUNCTIONS}
+    outlying = {package.replace("numpy", "np"): names for package, names in _library_functions("numpy").items()}
+    names = {name_of(f): f for f in FUNCTIONS if getattr(f, "__module__", "numpy") not in _FORMS}
     names = {name: f for name, f in names.items() if hasattr(np, name.partition(".")[0])}
     groups = {
         "Ufuncs": [name for name, f in names.items() if isinstance(f, np.ufunc)],
@@ -37,7 +62,7 @@ def _numpy_functions() -> str:
         "Functions": [name for name, f in names.items() if "." not in name and not isinstance(f, np.ufunc)],
         "np.linalg": [name.removeprefix("linalg.") for name in names if name.startswith("linalg.")],
         "np.lib": [name.removeprefix("lib.") for name in names if name.startswith("lib.")],
-        "scipy.special": list(SPECIAL_UFUNCS),
+        **outlying,
         "Methods and attributes of arrays": [
             x for x in dir(Operand) if x[0] != "_" and x not in {*DATA_DEPENDENT, *ABSENT, "weak"}
         ],
@@ -109,7 +134,7 @@ def page(name: str) -> str:
     return Path(__file__).with_name(name).read_text().partition(MARKER)[0] + MARKER + PAGES[name]()
 
 
-PAGES = {"api.md": _api, "numpy.md": _numpy_functions}
+PAGES = {"api.md": _api, "numpy.md": _numpy_functions, "scipy.md": _scipy_functions}
 
 if __name__ == "__main__":
     for name in PAGES:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 from jitgrad import libraries, linalg, nn, optim, porting_hints, random  # noqa: F401
 from jitgrad.autodiff.batching import vmap
+from jitgrad.autodiff.callback import callback
 from jitgrad.autodiff.checking import check_grads
 from jitgrad.autodiff.checkpoint import checkpoint
 from jitgrad.autodiff.control import cond, scan, while_loop
@@ -38,6 +39,7 @@ __all__ = [
     "History",
     "TraceError",
     "Variable",
+    "callback",
     "check_grads",
     "checkpoint",
     "cond",

@@ -78,7 +78,8 @@ def test_a_cholesky_solve_matches_scipys(transform, lower, shape):
     assert_same(found, linalg.cho_solve(linalg.cho_factor(a, lower), b))
 
 
-@pytest.mark.parametrize("name", ["linalg:expm", "special:logsumexp", "stats:norm.logpdf"])
-def test_a_function_of_scipys_that_cannot_be_traced_says_what_can(name):
-    with raises_here(jg.TraceError, f"scipy.{name.split(':')[0]}.* would lose the gradient: write"):
-        jg.grad(lambda x: pkgutil.resolve_name(f"scipy.{name}")(x).sum())(np.eye(2))
+@pytest.mark.parametrize("name", ["linalg:hessenberg", "stats:kendalltau", "optimize:nnls", "special:struve"])
+def test_a_function_of_scipys_that_is_not_supported_is_named_with_the_way_to_call_it(transform, name):
+    function = pkgutil.resolve_name(f"scipy.{name}")
+    with raises_here(jg.TraceError, rf"{name.split(':')[1]}.* not supported.* jg\.callback"):
+        transform(jg.grad(lambda x: function(x, x[0] if "nnls" in name else x)[0].sum()))(np.eye(2))

@@ -19,7 +19,7 @@ from jitgrad.graph.node import Node, ancestors, building
 from jitgrad.graph.origin import BACKWARD, in_phase
 from jitgrad.graph.primitive import PRIMITIVES, Output, Risk
 from jitgrad.trace.array import Array, lift
-from jitgrad.trace.scope import Scope, Trace, active, entered, now, replayed, setting
+from jitgrad.trace.scope import Scope, Trace, active, current, entered, now, replayed, setting
 
 Parts = Sequence[Node | None]  # None stands for zeros
 
@@ -248,5 +248,6 @@ def pullback(results: Parts, seeds: Parts, sources: Nodes, risks: Sequence[Risk]
     pairs = [(y, seed) for y, seed in zip(results, seeds, strict=True) if y and seed and y.dtype.kind == "f"]
     if not (pairs and sources):
         return [None] * len(sources)
+    current().trace.repeats_callbacks = True
     risks = [max(risk, Risk.LINEAR) for risk in risks] or [Risk.LINEAR] * len(sources)
     return replayed(_backward, *zip(*pairs), sources, risks, oldest)

@@ -121,8 +121,10 @@ def mapped(function: Callable[[Nodes], Nodes], inputs: Values, size: Size) -> li
     shape = bodies.outline(parameters, {}, (trace, [*trace.results, *trace.writes.values()]))
     results = replayed(_mapped, shape, inputs, size)
     written = results[len(trace.results) :]
+    log = trace.scope.trace.callbacks
     for i, (variable, node) in enumerate(trace.writes.items()):
-        if written[i].varies and variable is stream.COUNTER:  # it goes on from the example that drew the most
+        counts = variable is stream.COUNTER or (log and variable is log.count)
+        if written[i].varies and counts:  # it goes on from the example that counted the most
             written[i] = Batched(build.elementwise("maximum", over_batch("max", written[i].node), lift(variable)))
         elif written[i].varies:
             advice = "return the values, and assign their mean outside"

@@ -183,8 +183,8 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
         writes = dict(current().writes)
         result = _condition(user(test, carries), "the test of while_loop")
         if current().writes != writes:
-            message = "the test of while_loop cannot assign a Variable or draw random numbers: do that in the body"
-            raise error(TraceError, message)
+            message = "the test of while_loop cannot assign a Variable or draw random numbers, nor make a callback"
+            raise error(TraceError, f"{message}: do that in the body")
         return result
 
     step = refusing_draws(lambda carries: carry.following(user(body, carries)), "at every step")

@@ -42,7 +42,7 @@ def guarded(
     differentiate it for those is an error. `earlier` gives such values of the forward pass, from the gradients."""
     trace, unseen = current().trace, list[Node]()
     trace.effects += 1
-    with setting(trace, escaped=unseen):
+    with setting(trace, escaped=unseen, in_gradient_rule=True):
         parts = backward()
     given = [part for part in parts if part is not None]
     nodes = [lift(part) for part in given]

@@ -35,6 +35,7 @@ from jitgrad.lower.program import Check, Program
 from jitgrad.trace import stream
 from jitgrad.trace.assumptions import EVERYWHERE, Diverged, Site
 from jitgrad.trace.assumptions import Assumption as Assumed
+from jitgrad.trace.callback_log import running
 from jitgrad.trace.guards import Guard
 from jitgrad.trace.nests import Structure
 from jitgrad.trace.scope import active
@@ -125,6 +126,10 @@ class _Found(NamedTuple):
     is_new: bool
 
 
+def _at_depth(depth: int, entry: Entry) -> Entry:
+    return lambda args, kwargs: entry(args, kwargs) if running.depth == depth else NotImplemented
+
+
 @contextlib.contextmanager
 def _collector_paused() -> Iterator[None]:
     """Compiling makes many objects that live on, and Python would spend a fifth of the time searching them."""
@@ -154,6 +159,9 @@ class Compiled(Wrapper):
         self._enter: Entry = decline  # tries the fast paths of the most recently used traces
         self._entered: list[Any] = []  # those paths
         self._warned: dict[Any, Any] = {}
+        # A program that has stopped for a callback holds its memory, so a call from there goes to a copy of this.
+        self._calls_back, self._depth = False, 0
+        self._copies: dict[int, Compiled] = {}  # by the number of callbacks that they run inside
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
@@ -170,6 +178,10 @@ class Compiled(Wrapper):
             raise
 
     def _call(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if self._calls_back and (depth := running.depth) != self._depth:
+            if depth not in self._copies:
+                self._copies[depth] = Compiled(self.function, self.backend)
+            return self._copies[depth](*args, **kwargs)
         diverged: dict[_Trace, Site] = {}
         while True:
             found = self._find_for(args, kwargs, bound=True, diverged=diverged)
@@ -234,6 +246,7 @@ class Compiled(Wrapper):
             recent = [(trace, path), *reversed([*itertools.islice(others, trace.executable.MOST_FAST_PATHS - 1)])]
             self._entered = [path for _, path in recent]
             entry = outcomes.entry(trace.executable, [(x.inputs if x.effects else None, y) for x, y in recent])
+            entry = _at_depth(self._depth, entry) if self._calls_back else entry
             entries.open(self, stream.exclusive(entry) if any(x.draws for x, _ in recent) else entry, trace.version)
 
     def program(self, *args: Any, **kwargs: Any) -> "Listing":
@@ -356,6 +369,8 @@ class Compiled(Wrapper):
             warnings.warn_explicit(message, RuntimeWarning, *user_line(), registry=self._warned)
         progress.stage("planning")
         program = lower(found.graph, backend.TUNING)
+        if not self._calls_back and any(x.op == "host" for x in found.graph.checks):
+            self._calls_back, self._depth, self._enter = True, running.depth, decline
         effects = found.effects, found.inputs, found.spoiled
         return _Trace(call.parameters, found.graph, program, found.guards, found.output, names, *effects, reason)
 

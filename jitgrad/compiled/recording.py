@@ -181,7 +181,9 @@ class _Tracing:
             changes = [x for x in changed(outside) if outside.was_read(key_of(x[0])) and not is_same(*x[1:])]
             trace.close()
             nest = Output(structure, [None if isinstance(x, Array) else Static(x) for x in outputs])
-            return _Run(scope, outside, with_updates_marked(graph), _with(effects, nest), effects, carried, changes)
+            graph = with_updates_marked(graph)
+            graph = trace.callbacks.finished(graph, trace.repeats_callbacks) if trace.callbacks else graph
+            return _Run(scope, outside, graph, _with(effects, nest), effects, carried, changes)
 
 
 def _carry(outside: Outside, carried: Input, values: dict[Node, Any]) -> list[Any]:

@@ -102,7 +102,7 @@ def validate(
         of_graph = [
             (allowed(node), "should be gone by now"),
             (node.op != "argument" or node in arguments, "is not an argument of this graph"),
-            (node.op == "check" or node.primitive.control or node not in checks, "is listed as a check"),
+            (node.op in ("check", "host") or node.primitive.control or node not in checks, "is listed as a check"),
         ]
         _require(node, of_graph)
     for variable, node in graph.writes.items():

@@ -13,16 +13,9 @@ from jitgrad.errors import TraceError, error, in_library, package_of
 _UNFOLLOWED = "this code is not followed, as it has no source or a library calls it: call it yourself, from a file"
 PLAIN_TARGET = f"a plain NumPy array cannot take a traced value here: {_UNFOLLOWED}"
 
-_PREPARE_OR_REWRITE = "write it with the functions in docs/numpy.md, or work it out before the call and pass it in"
-# For the functions of other libraries, by the start of their full names. The first that fits is taken.
-_FOR_LIBRARIES = {
-    **{f"scipy.special.{x}": f"write nn.{x}" for x in ("logsumexp", "softmax", "log_softmax")},
-    **{f"scipy.linalg.{x}": f"write jg.linalg.{x}" for x in ("solve_triangular", "cho_solve")},
-    "scipy.linalg": "write it with np.linalg",
-    "scipy.stats": "write the formula, with the ufuncs of scipy.special",
-    "scipy.integrate": "write the steps as a loop",
-    "pandas": "convert the table first with .to_numpy()",
-}
+_CALL_BACK = (
+    "call it on plain arrays with jg.callback(function, like, *args), and give that a gradient with jg.custom_gradient"
+)
 _KEEP_THE_SHAPE = "keep the shape with np.where(mask, x, 0), or count with mask.sum()"
 _NO_MEMORY = "a traced array has no memory of its own, so do this before the call or after it"
 _PREPARE = "work it out before the call and pass it in; np.bincount(i, minlength=n) counts known classes"
@@ -114,7 +107,9 @@ def conversion(use: str) -> tuple[str, str]:
         frame = frame.f_back
     if name is None:
         return use, _UNFOLLOWED
-    return name, next((x for start, x in _FOR_LIBRARIES.items() if name.startswith(start)), _PREPARE_OR_REWRITE)
+    if name.startswith("pandas"):
+        return name, "convert the table first with .to_numpy()"
+    return name, f"it is not supported on traced arrays, so {_CALL_BACK}"
 
 
 def _full_name(function: Any) -> str:
@@ -134,7 +129,8 @@ def unsupported(function: Callable[..., Any]) -> TraceError:
     name = name_of(function)
     if name in DATA_DEPENDENT:
         return error(TraceError, f"{name} has a shape that depends on data: {DATA_DEPENDENT[name]}")
-    advice = REWRITES.get(name) or _BY_METHOD.get(function.__name__, _PREPARE_OR_REWRITE)
+    rewrite = REWRITES.get(name) or _BY_METHOD.get(function.__name__)
+    advice = f"{rewrite}; or {_CALL_BACK}" if rewrite else _CALL_BACK
     return error(TraceError, f"{name} is not supported on traced arrays: {advice}")
 
 

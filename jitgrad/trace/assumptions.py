@@ -115,9 +115,17 @@ def value_of(node: Node, may_vary: bool) -> np.ndarray | None:
             raise Retrace(scope.site)
         if scope or not may_vary:
             return None
+    if _calls_back(node, trace):
+        return None
     if any(x.primitive.control for x in needed([node], trace.known)[0]):
         _require_checks_pass(trace)
     return np.asarray(_evaluated(node, trace))
+
+
+def _calls_back(node: Node, trace: Trace) -> bool:
+    """Whether computing it would run a callback, which only the program may do."""
+    count = trace.callbacks and trace.callbacks.count
+    return count is not None and any(x.attributes.get("variable") is count for x in needed([node], trace.known)[0])
 
 
 def _require_checks_pass(trace: Trace) -> None:
@@ -125,7 +133,7 @@ def _require_checks_pass(trace: Trace) -> None:
     scope = current()
     while scope.parent:
         scope = scope.parent
-    for check in scope.checks:
+    for check in (x for x in scope.checks if not _calls_back(x, trace)):
         try:
             _evaluated(check, trace)
         except Exception as failure:

@@ -94,6 +94,9 @@ class EagerTrace(Trace):
         self._position = None
         return super().node(op, inputs, shape, dtype, attributes, line)
 
+    def leave_history(self) -> None:
+        self._position, self.effects = None, self.effects + 1
+
     def number(self, x: Any) -> Node | None:
         value = _leaf_value(x, ENDED, True) if building.recorder and self._position is not None else None
         return None if value is None else self._number(x, value)

@@ -28,6 +28,9 @@ class Trace:
 
     eager = False
     outside: Any = None  # what a trace for `jit` has read and changed outside itself
+    callbacks: Any = None  # the `CallbackLog`, once there is a callback
+    repeats_callbacks = False  # whether the node of one may be computed again
+    in_gradient_rule = False  # whether a backward function of the user's is being traced
     repeats = ""  # in a body that is traced once and run often, when a random draw would repeat
 
     def __init__(self) -> None:
@@ -82,6 +85,9 @@ class Trace:
 
     def now(self) -> int:
         return next_number()
+
+    def leave_history(self) -> None:
+        """Precedes nodes that no later trace can use."""
 
     def number(self, x: Any) -> Node | None:
         """A leaf for a float that may differ from call to call, or None if it is to be a constant."""

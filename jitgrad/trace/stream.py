@@ -34,18 +34,18 @@ class _Lanes(threading.local):
     numbers: tuple[Node, ...] = ()  # of the example, in each `vmap` that is being traced
 
 
-_lanes = _Lanes()
+lanes = _Lanes()
 _lock = threading.RLock()
 _children = 0
 
 
 @contextmanager
 def in_lane(number: Node) -> Iterator[None]:
-    outer, _lanes.numbers = _lanes.numbers, (*_lanes.numbers, number)
+    outer, lanes.numbers = lanes.numbers, (*lanes.numbers, number)
     try:
         yield
     finally:
-        _lanes.numbers = outer
+        lanes.numbers = outer
 
 
 def is_traced() -> bool:
@@ -89,7 +89,7 @@ def move_to(key: int, counter: int) -> None:
 def _traced_bits(shape: Shape) -> Array:
     key = build.elementwise("threefry", lift(KEY), lift(COUNTER))
     COUNTER.assign(COUNTER + 1)
-    for number in _lanes.numbers:
+    for number in lanes.numbers:
         key = build.elementwise("threefry", key, build.elementwise("invert", number))  # no element's number is negative
     return Array(build.elementwise("threefry", key, build.reshape(build.iota(math.prod(shape)), shape)))
 

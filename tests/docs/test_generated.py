@@ -12,7 +12,7 @@ def generator():
     return runpy.run_path(str(DOCS / "generate.py"))
 
 
-@pytest.mark.parametrize("name", ["api.md", "numpy.md"])
+@pytest.mark.parametrize("name", ["api.md", "numpy.md", "scipy.md"])
 def test_a_generated_page_is_up_to_date(generator, name):
     if name == "numpy.md" and not hasattr(np, "matvec"):
         pytest.skip("the page lists functions that this NumPy lacks")

@@ -1,0 +1,151 @@
+"""`callback`: Python that runs on plain arrays, each time that traced code comes to it."""
+
+import dis
+import functools
+import types
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitgrad.autodiff.bundles import with_rule
+from jitgrad.autodiff.host_calls import Function, host_call, outside_trace
+from jitgrad.autodiff.linear import WrongMode
+from jitgrad.autodiff.wrapping import require_function
+from jitgrad.errors import Line, error, user_line
+from jitgrad.follow.outside import outside
+from jitgrad.graph import build
+from jitgrad.graph.body import Nodes
+from jitgrad.graph.node import Node, describe
+from jitgrad.graph.primitive import Output
+from jitgrad.trace import stream
+from jitgrad.trace.array import Array, lift, require
+from jitgrad.trace.callback_log import CallbackLog, callback_log
+from jitgrad.trace.eager import eager_trace
+from jitgrad.trace.inputs import flatten, host_array, is_array, is_number_list, subscripts, supported
+from jitgrad.trace.nests import Structure
+from jitgrad.trace.operand import Operand, is_weak
+from jitgrad.trace.scope import active, current
+
+Remake = Callable[[Sequence[np.ndarray]], Any]  # a value, from the plain arrays of the call
+
+
+def _is_data(x: Any) -> bool:
+    return isinstance(x, Operand | int | float) or is_array(x) or is_number_list(x)
+
+
+def _output(x: Any) -> Output:
+    if not _is_data(x):
+        raise error(TypeError, f"`like` must be an array or a nest of arrays, not {type(x).__name__}")
+    array = x if isinstance(x, Operand) else host_array(x)
+    return array.shape, supported(array.dtype)
+
+
+def _checked(result: Any, like: Structure, outputs: Sequence[Output], name: str, line: Line) -> list[np.ndarray]:
+    try:
+        leaves = like.flatten_up_to(result) if outputs else []
+    except ValueError:
+        raise error(TypeError, f"{name} returned {flatten(result)[1]}, but `like` is {like}", line) from None
+    arrays = []
+    for leaf, path, (shape, dtype) in zip(leaves, like.paths(), outputs):
+        adapts = type(leaf) in (bool, int, float) and np.result_type(leaf, dtype) == dtype
+        array = np.array(leaf, dtype if adapts else None)
+        if (array.shape, array.dtype.newbyteorder("=")) != (shape, dtype):
+            given = describe(array.shape, array.dtype) if _is_data(leaf) else type(leaf).__name__
+            message = f"{name} returned {given}, but like{subscripts(path)} is {describe(shape, dtype)}"
+            raise error(TypeError if array.shape == shape else ValueError, message, line)
+        arrays.append(array.astype(dtype, copy=False))
+    return arrays
+
+
+def _as_now(x: Any, data: list[Any], seen: tuple[Any, ...] = ()) -> Remake:
+    """The program runs when the traced code has ended, so a closure takes along what its variables hold now.
+
+    Arrays that the trace has made join `data`. What comes from outside it is read when the function runs.
+    """
+    found = outside()
+    if (found and found.has(x)) or any(x is y for y in seen):
+        return lambda arrays: x
+    if isinstance(x, Array) or (found and type(x) is np.ndarray and x.dtype.kind in "biuf"):
+        place, is_number = len(data), is_weak(x)
+        data.append(x)
+        return lambda arrays: arrays[place].item() if is_number else arrays[place]
+    if type(x) is functools.partial:
+        parts = [_as_now(y, data, seen) for y in (x.func, *x.args)]
+        named = {key: _as_now(y, data, seen) for key, y in x.keywords.items()}
+        return lambda arrays: type(x)(*(y(arrays) for y in parts), **{key: y(arrays) for key, y in named.items()})
+    if type(x) is not types.FunctionType or not (x.__closure__ or x.__defaults__):
+        return lambda arrays: x
+    assigned = {y.argval for y in dis.get_instructions(x) if y.opname == "STORE_DEREF"}
+    cells = dict(zip(x.__code__.co_freevars, x.__closure__ or ()))
+    own = {key: y for key, y in cells.items() if key not in assigned and not (found and id(y) in found.objects)}
+    values = {key: _as_now(y.cell_contents, data, (*seen, x)) for key, y in own.items() if y != types.CellType()}
+    defaults = [_as_now(y, data, seen) for y in x.__defaults__ or ()]
+
+    def remake(arrays: Sequence[np.ndarray]) -> types.FunctionType:
+        closure = cells | {key: types.CellType(y(arrays)) for key, y in values.items()}
+        given = tuple(y(arrays) for y in defaults)
+        function = types.FunctionType(x.__code__, x.__globals__, x.__name__, given, tuple(closure.values()))
+        function.__kwdefaults__ = x.__kwdefaults__
+        return function
+
+    return remake
+
+
+def _once(log: CallbackLog, function: Function, lanes: int, *arrays: np.ndarray) -> list[np.ndarray]:
+    """The arrays start with the log's count, and the example's number in each `vmap`."""
+    key = function, *map(int, arrays[: 1 + lanes])
+    if (results := log.results.get(key)) is None:
+        results = [arrays[0] + 1, *function(*arrays[1 + lanes :])]
+        if log.is_needed:
+            log.results[key] = results
+    return results
+
+
+def _recorded(name: str, function: Function, inputs: Nodes, outputs: Sequence[Output]) -> list[Node]:
+    trace, log, lanes = current().trace, callback_log(), stream.lanes.numbers
+    trace.leave_history()
+    if trace.in_gradient_rule:  # which is copied for each gradient, with no count
+        node, results = host_call(name, function, inputs, outputs)
+        require(node)
+        return results
+    trace.repeats_callbacks |= bool(lanes)
+    once = functools.partial(_once, log, function, len(lanes))
+    node, (count, *results) = host_call(name, once, [lift(log.count), *lanes, *inputs], [((), build.INDEX), *outputs])
+    require(node)
+    log.count.assign(Array(count))
+    return results
+
+
+def _refuse(name: str, line: Line, *arrays: Any, wanted: Any) -> Any:
+    advice = "give it one with jg.custom_gradient, or wrap its arguments in jg.stop_gradient"
+    raise error(WrongMode, f"{name} has no gradient: {advice}", line)
+
+
+def callback(function: Callable[..., Any], like: Any, *args: Any) -> Any:
+    """Calls `function(*args)` on plain arrays, from eager or compiled code, and returns its result.
+
+    `like` is an array, or a nest of arrays, with the shapes and dtypes of the result; None stands for no result. The
+    function is not traced. It runs once each time that the code comes here, and under `vmap` once for each example.
+    It has no gradient unless `custom_gradient` gives it one.
+    """
+    require_function(function, "callback")
+    name, line = f"the callback {getattr(function, '__name__', type(function).__name__)}", user_line()
+    (leaves, structure), (likes, nest) = flatten(args), flatten(like)
+    outputs, places = list(map(_output, likes)), [i for i, x in enumerate(leaves) if _is_data(x)]
+    data, others, scope = [leaves[i] for i in places], [None if _is_data(x) else x for x in leaves], active.scope
+    remake = _as_now(function, data) if scope else lambda arrays: function
+
+    def call(*arrays: np.ndarray) -> list[np.ndarray]:
+        given = dict(enumerate(others)) | dict(zip(places, arrays))
+        return _checked(remake(arrays)(*structure.unflatten(list(given.values()))), nest, outputs, name, line)
+
+    if scope is None:
+        return nest.unflatten([x if x.ndim else x[()] for x in call(*(np.array(host_array(x)) for x in data))])
+    inputs = [lift(x) for x in data]
+    if scope.eager:
+        values = outside_trace(call, *map(np.array, eager_trace().evaluate(inputs)))
+        results = [scope.trace.captured(x, x.dtype) for x in values]
+    else:
+        results = _recorded(name.removeprefix("the "), call, inputs, outputs)
+    return nest.unflatten(with_rule(functools.partial(_refuse, name, line), list(map(Array, results)), inputs))
