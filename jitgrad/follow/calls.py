@@ -34,6 +34,7 @@ from jitgrad.trace.scope import active
 DIRECT = frozenset({Array, float, int, bool, str, np.float64, np.float32, np.int64, np.bool_, type(None), slice})
 
 _TABLE: dict[int, tuple[Any, Callable[..., Any]]] = {}  # by identity, so any name for a function will do
+_HOOKED: set[Callable[..., Any]] = set()  # the forms that guard what they read
 _BY_KIND: dict[type | str, Callable[..., Any]] = {}
 _SPECIAL: dict[type | str, dict[str, Callable[..., Any]]] = {}
 _NESTS = (list, tuple, dict)
@@ -54,14 +55,16 @@ _COMPARING = frozenset({"index", "count", "remove", "sort"})
 _CONTEXT_MANAGER = contextlib.contextmanager(iter).__code__
 
 
-def follows(*originals: Any) -> Callable[[Function], Function]:
+def follows(*originals: Any, hooked: bool = False) -> Callable[[Function], Function]:
     """Registers the form of some functions that twins call, as `form(original, *args, **kwargs)`.
 
     It returns NotImplemented to have the original called. A code object stands for every function that has it.
+    All data in the arguments is guarded first, unless the form is `hooked`, and reads them as a twin does.
     """
 
     def register(form: Function) -> Function:
         _TABLE.update({id(x): (x, form) for x in originals})
+        _HOOKED.update([form] if hooked else ())
         return form
 
     return register
@@ -263,7 +266,7 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         if (result := text.of_method(function, args, kwargs)) is not NotImplemented:
             return result
         args = reads.for_layer(function, args if _keeps_text(function) else tuple(map(text.made_now, args)))
-        if form:
+        if form and form not in _HOOKED:
             reads.before_form(function, args, kwargs)
     if form and (result := form(function, *args, **kwargs)) is not NotImplemented:
         return result

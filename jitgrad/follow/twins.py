@@ -23,7 +23,8 @@ _MOST_KEPT = 4096  # twins
 _MORE_FRAMES = 10_000
 
 _deepening = threading.Lock()
-_twins: dict[int, tuple[CodeType, CodeType | None]] = {}  # by the id of the original, as equal ones may differ in file
+# By the id of the original, as equal ones may differ in file, and by the hooks.
+_twins: dict[tuple[int, ModuleType | None], tuple[CodeType, CodeType | None]] = {}
 _hooks: list[ModuleType] = []
 
 
@@ -58,10 +59,12 @@ class _Followed(dict[type, bool]):
 is_followed_class = _Followed().__getitem__  # whether it, or a class that it derives from, is not a library's
 
 
-def linked(code: CodeType) -> CodeType:
+def linked(code: CodeType, hooks: ModuleType | None = None) -> CodeType:
     """The hooks are a constant of the code, so the user's module gains no name."""
+    hooks = hooks or _hooks[0]
     constants = [
-        linked(x) if type(x) is CodeType else _hooks[0] if type(x) is str and x == HOOKS else x for x in code.co_consts
+        linked(x, hooks) if type(x) is CodeType else hooks if type(x) is str and x == HOOKS else x
+        for x in code.co_consts
     ]
     return code.replace(co_consts=tuple(constants))
 
@@ -85,7 +88,7 @@ class Identity:
 
 def _compiled(code: CodeType, space: dict[str, Any]) -> CodeType | None:
     source = source_of(code, space)
-    return source and linked(source.compiled(code, ControlRewriter(source, code).body()))
+    return source and source.compiled(code, ControlRewriter(source, code).body())
 
 
 def _twin_code(code: CodeType, space: dict[str, Any]) -> CodeType | None:
@@ -100,12 +103,13 @@ def _twin_code(code: CodeType, space: dict[str, Any]) -> CodeType | None:
     return None
 
 
-def twin(function: FunctionType) -> FunctionType | None:
-    """None if the function has no source."""
-    if (known := _twins.get(id(original := function.__code__))) is None:
+def twin(function: FunctionType, hooks: ModuleType | None = None) -> FunctionType | None:
+    """None if the function has no source. A library's function may be given other hooks than the user's have."""
+    if (known := _twins.get(key := (id(original := function.__code__), hooks))) is None:
         if len(_twins) > _MOST_KEPT:
             _twins.clear()
-        known = _twins[id(original)] = original, _twin_code(original, function.__globals__)
+        code = _twin_code(original, function.__globals__)
+        known = _twins[key] = original, code and linked(code, hooks)
     if (code := known[1]) is None:
         return None
     closure = function.__closure__
