@@ -134,8 +134,9 @@ def _template(
     assert derivative
     with entered(Scope(Trace())), setting(building, recorder=None):
         parameters = [Node("parameter", (), *output) for output in (outputs[0], *outputs)]
-        results = zip(derivative(*map(Array, parameters), **dict(options)), parameters[2:], wanted, strict=True)
-        parts = [Gradient.of(lift(y, x.dtype)) if needed and y is not None else None for y, x, needed in results]
+        results = zip(derivative(*map(Array, parameters), **dict(options)), wanted, strict=True)
+        values = [None if not needed else y() if callable(y) else y for y, needed in results]
+        parts = [None if y is None else Gradient.of(lift(y, x.dtype)) for y, x in zip(values, parameters[2:])]
     nodes = ancestors(
         [x for part in parts if part for x in (part.value, part.mask) if x], lambda x: x.op != "parameter"
     )

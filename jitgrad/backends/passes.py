@@ -4,7 +4,8 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
+from jitgrad.graph.elementwise import REDUCTIONS
+from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.lower.program import STORES, Step
 
 
@@ -50,7 +51,7 @@ def plan_passes(steps: tuple[Step, ...], saved: Collection[int] = ()) -> list[Pa
 
 def expression(op: str, *operands: str) -> str:
     """The source of an elementwise primitive, or of combining two partial results of a reduction."""
-    return ELEMENTWISE[REDUCTIONS.get(op, op)].expression.format(*operands)
+    return PRIMITIVES[REDUCTIONS.get(op, op)].expression.format(*operands)
 
 
 class Writer:

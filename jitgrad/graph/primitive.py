@@ -50,6 +50,7 @@ class Primitive:
 
     elementwise = False  # each element of the result follows from the same element of each input
     pointwise = False  # the same is true of it, but it is made of other primitives
+    external = False  # it is elementwise, but some backends leave it to the host: see `graph.external`
     reduction = False  # it combines elements along `axes`, which stay with length one
     view = False  # it is its one input, with other strides
     moves = False  # each element of the result is an element of an input
@@ -68,9 +69,12 @@ class Primitive:
     extreme = False  # each element of the result is the largest or the smallest of some inputs
     saturates = False  # it can hide an overflow, as `1 / inf` does
 
+    expression = ""  # how a kernel computes an elementwise primitive: see `graph.elementwise`
+
     # The gradient, as `derivative(dy, y, *inputs, **attributes)` on traced arrays. It returns one gradient, or None,
     # for each input. With several values it is `derivative(dys, ys, *inputs, wanted, **attributes)`: `dys` has None
-    # for a value that has no gradient, and `wanted` has the Risk behind each input.
+    # for a value that has no gradient, and `wanted` has the Risk behind each input. An elementwise rule may return a
+    # function in place of a gradient, which is called only if that gradient is wanted.
     derivative: Rule | None = None
     # Or else the gradient as `transpose(node, dy)` on nodes. With neither, the primitive is piecewise constant.
     transpose: Any = None

@@ -2,6 +2,8 @@
 
 from jitgrad.trace.libraries import DEFERRED
 
-_FORMS: dict[str, str] = {}
+_FORMS: dict[str, str] = {
+    "scipy.special": "special",
+}
 
 DEFERRED.update({package: f"{__name__}.{forms}" for package, forms in _FORMS.items()})

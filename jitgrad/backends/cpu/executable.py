@@ -9,12 +9,13 @@ import numpy as np
 
 from jitgrad.backends import interface, preparing
 from jitgrad.backends.cpu import blocks, loader, patterns, pool
+from jitgrad.backends.cpu.form import is_external
 from jitgrad.backends.cpu.guards import guard_rows
 from jitgrad.backends.cpu.table import Table
 from jitgrad.backends.cpu.workspace import Workspace
 from jitgrad.backends.interface import Signature
 from jitgrad.graph.node import describe
-from jitgrad.lower.program import Program
+from jitgrad.lower.program import Fused, Matmul, Program
 from jitgrad.trace.guards import Guard
 from jitgrad.trace.inputs import clean_array
 
@@ -110,5 +111,13 @@ class Executable(interface.Executable):
         on_host = [Guard("bytes", flag, flag.ctypes.data, bytes(flag.nbytes)) for flag in flags]
         lists = patterns.rows(kept, arguments), patterns.rows(kept, [output]), guard_rows(kept, [*guards, *on_host])
         words = [word for rows in lists for word in (kept.block(rows), len(rows))]
-        words += table.address, table.most_cycles > _GIL_CYCLES, bool(table.staged), kept.object(table.on_stop)
+        # SciPy takes the GIL to warn, and would wait for ever in a worker if the caller kept it.
+        kernels = [x.epilogue if isinstance(x, Matmul) else x for x in self.program.instructions]
+        may_warn = any(is_external(step) for x in kernels if isinstance(x, Fused) for step in x.steps)
+        words += (
+            table.address,
+            may_warn or table.most_cycles > _GIL_CYCLES,
+            bool(table.staged),
+            kept.object(table.on_stop),
+        )
         return _Call(kept.block(blocks.Call._make(words)), kept)

@@ -12,6 +12,7 @@ import numpy as np
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.passes import plan_passes
 from jitgrad.graph.elementwise import REDUCTIONS
+from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import STORES, Access, Fused, Step
 
@@ -41,6 +42,7 @@ _CYCLES_PER_VECTOR = {
     **dict.fromkeys(("load", "store", *REDUCTIONS), 1.5),
     "constant": 0.0,
 }
+_CYCLES_EXTERNAL = 1500.0
 _CYCLES_WORTH_SAVING = 4
 _CYCLES_ACROSS_LANES, _CYCLES_ACROSS_A_BLOCK = 20, 4  # for each row
 _CYCLES_CROSSED = 4
@@ -73,8 +75,12 @@ class Form(NamedTuple):
         return dict(zip(reversed(axes), reversed(self.window)))
 
 
+def is_external(step: Step) -> bool:
+    return step.op in PRIMITIVES and PRIMITIVES[step.op].external
+
+
 def cycles_of_step(step: Step) -> float:
-    return _CYCLES_PER_VECTOR.get(step.op, 0.4)
+    return _CYCLES_EXTERNAL if is_external(step) else _CYCLES_PER_VECTOR.get(step.op, 0.4)
 
 
 def _is_narrow(length: int, lanes: int) -> bool:

@@ -6,6 +6,7 @@ import gc
 import importlib.metadata
 import itertools
 import os
+import re
 import subprocess
 import sys
 from typing import Any
@@ -14,6 +15,7 @@ import llvmlite.binding as llvm
 
 from jitgrad.backends import cache, preparing
 from jitgrad.backends.cpu import target
+from jitgrad.graph.primitive import PRIMITIVES
 
 SYMBOL = "jitgrad_kernel"
 _RUNNER = ("run_rows",), ("worker",), ("entry",)  # the recipes that every program needs
@@ -26,8 +28,10 @@ _numbers = itertools.count()
 class Code:
     """A native function, which is valid as long as this object."""
 
-    def __init__(self, image: bytes) -> None:
+    def __init__(self, image: bytes, externals: dict[str, int]) -> None:
         builder = llvm.JITLibraryBuilder().add_object_img(image).add_current_process().export_symbol(SYMBOL)
+        for name, address in externals.items():
+            builder.import_symbol(name, address)
         self._library = builder.link(_engine(), f"kernel{next(_numbers)}")
         self.address: int = self._library[SYMBOL]
 
@@ -71,9 +75,16 @@ def cache_runner() -> None:
     os._exit(0)
 
 
+def _externals(recipe: tuple[str, ...]) -> dict[str, int]:
+    """The C functions that a kernel calls. Cached code has only their names, as each process has other addresses."""
+    return {name: vars(PRIMITIVES[name])["address"] for name in re.findall(r"external\('(\w+)'", recipe[-1])}
+
+
 def _compile(recipe: tuple[str, ...]) -> bytes:
     from jitgrad.backends.cpu.native import compiler
 
+    for name, address in _externals(recipe).items():
+        llvm.add_symbol(name, address)  # Numba links a copy of its own
     module = compiler.module(target.current(), SYMBOL, *recipe)
     return target.machine(*target.current()[:3]).emit_object(module)
 
@@ -84,5 +95,5 @@ def load(*recipe: str) -> int:
         if recipe not in _loaded:
             if (helper := _helper_process()) and recipe in _RUNNER:
                 helper.wait()  # if it failed, this process compiles what is missing
-            _loaded[recipe] = Code(cache.cached(_key(recipe), lambda: _compile(recipe)))
+            _loaded[recipe] = Code(cache.cached(_key(recipe), lambda: _compile(recipe)), _externals(recipe))
         return _loaded[recipe].address

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from jitgrad.backends.cpu import blocks, fourier_lengths
 from jitgrad.backends.cpu.target import Target
+from jitgrad.lower.hosting import Externals, on_host
 from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import Matmul
 from jitgrad.lower.tuning import Tuning
@@ -44,7 +45,10 @@ TUNING = Tuning(
     counts_steps=True,
     routines_fill_results=True,
     has_heaps=True,
-    rewrites=((("fourier",), fourier_lengths.suited),),
+    rewrites=(
+        (Externals(with_kernels=False), on_host),
+        (("fourier",), fourier_lengths.suited),
+    ),
 )
 
 

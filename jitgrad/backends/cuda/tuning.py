@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jitgrad.lower.hosting import on_host
+from jitgrad.lower.hosting import Externals, on_host
 from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import Fused, Matmul
 from jitgrad.lower.tuning import Tuning
@@ -42,7 +42,15 @@ def _matmul_parts(batch: int, rows: int, columns: int, depth: int, transposed: b
 
 _ON_THE_HOST = ("fourier", "recurrence")  # routines with no kernel here
 
-TUNING = Tuning(_reduction_parts, _matmul_parts, smallest_reused=1 << 20, rewrites=((_ON_THE_HOST, on_host),))
+TUNING = Tuning(
+    _reduction_parts,
+    _matmul_parts,
+    smallest_reused=1 << 20,
+    rewrites=(
+        (Externals(with_kernels=True), on_host),
+        (_ON_THE_HOST, on_host),
+    ),
+)
 
 
 class Grid(NamedTuple):

@@ -71,6 +71,23 @@ def rarely(mask: Value, compute: Callable[[], Any], default: Value) -> Value:
     return result.get()
 
 
+def iterate(step: Callable[..., list[Value]], state: list[Value], going: Callable[..., Value]) -> list[Value]:
+    """Steps each lane for as long as `going` holds in it. A lane that is done keeps its values."""
+    emit, cells = builder(), [Cell(x) for x in state]
+    test, body, end = (emit.append_basic_block(name) for name in ("iterate", "iterate.body", "iterate.end"))
+    emit.branch(test)
+    emit.position_at_end(test)
+    state = [cell.get() for cell in cells]
+    active = going(*state)
+    emit.cbranch(any_lane(active).ir, body, end)
+    emit.position_at_end(body)
+    for cell, new, old in zip(cells, step(*state), state):
+        cell.set(where(active, new, old))
+    emit.branch(test)
+    emit.position_at_end(end)
+    return state
+
+
 def by_lane(name: str, *operands: Value) -> Value:
     """Calls the C library for each lane."""
     values = alike(*operands)

@@ -51,7 +51,7 @@ class Elementwise(Primitive):
 
 for _name, _row in ELEMENTWISE.items():
     _traits = {trait: _name in names for trait, names in _TRAITS.items()}
-    Elementwise(_name, evaluate=_row.function, derivative=_row.derivative, **_traits)
+    Elementwise(_name, evaluate=_row.function, expression=_row.expression, derivative=_row.derivative, **_traits)
 
 
 class Reduction(Primitive):

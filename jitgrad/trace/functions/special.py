@@ -15,10 +15,15 @@ from jitgrad.trace.functions.ufuncs import apply
 from jitgrad.trace.operand import FUNCTIONS, SPECIAL_UFUNCS, is_weak
 
 
-def _on_floats(definition: Callable[..., Any], *operands: Any) -> Any:
+def float_dtype(*operands: Any) -> np.dtype:
     """SciPy computes in float64 unless it is given float32. Python numbers widen nothing here, as elsewhere."""
     single = {as_array(x).dtype for x in operands if not is_weak(x)} == {np.dtype(np.float32)}
-    return definition(*(Array(lift(x, np.dtype(np.float32 if single else np.float64))) for x in operands))
+    return np.dtype(np.float32 if single else np.float64)
+
+
+def on_floats(definition: Callable[..., Any], *operands: Any) -> Any:
+    dtype = float_dtype(*operands)
+    return definition(*(Array(lift(x, dtype)) for x in operands))
 
 
 def _primitive(name: str, *operands: Array) -> Array:
@@ -53,7 +58,7 @@ def times_logarithm(x: Any, y: Any, *, plus_one: bool) -> Any:
 
 
 for _name, _function in (ON_ARRAYS | AT_KINKS).items():
-    FUNCTIONS[_function] = partial(_on_floats, partial(_primitive, _name))
+    FUNCTIONS[_function] = partial(on_floats, partial(_primitive, _name))
 
 _DEFINITIONS: dict[str, Callable[..., Any]] = {
     **{name: ON_ARRAYS[name] for name in ("erf", "erfc", "gammaln")},
@@ -66,4 +71,4 @@ _DEFINITIONS: dict[str, Callable[..., Any]] = {
     "xlogy": lambda x, y: times_logarithm(*np.broadcast_arrays(x, y), plus_one=False),
     "xlog1py": lambda x, y: times_logarithm(*np.broadcast_arrays(x, y), plus_one=True),
 }
-SPECIAL_UFUNCS.update({name: partial(_on_floats, definition) for name, definition in _DEFINITIONS.items()})
+SPECIAL_UFUNCS.update({name: partial(on_floats, definition) for name, definition in _DEFINITIONS.items()})

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from backends.numerics import FLOATS, assert_within_ulps, hard_arguments
 from isolation import finish, python
-from oracles import assert_matches_numpy, assert_same, eagerly, fetched, raises_here
+from oracles import assert_matches_numpy, assert_same, eagerly, fetched
 
 import jitgrad as jg
 
@@ -100,11 +100,6 @@ def test_the_derivatives_of_gammaln_are_the_polygamma_functions(transform, dtype
 )
 def test_gradients_at_poles_and_in_the_tails(transform, function, x, expected):
     assert_same(transform(jg.grad(lambda x: function(x).sum()))(np.float32(x)), np.float32(expected))
-
-
-def test_another_special_function_is_an_error_that_names_it(transform):
-    with raises_here(TypeError, "struve"):
-        transform(lambda x: special.struve(0, x))(np.ones(2))
 
 
 def test_jitgrad_does_not_import_scipy():

@@ -5,6 +5,7 @@ from functools import partial
 import llvmlite.binding as llvm
 
 from jitgrad.backends.cpu.native import exponentials, trigonometry
+from jitgrad.backends.cpu.native.external import external
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.native import floats
 from jitgrad.backends.native.functions import Functions, completed
@@ -19,7 +20,7 @@ _ON_FLOATS: Functions = {
     **{name: getattr(trigonometry, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
 }
 
-FUNCTIONS: Functions = {**completed(_ON_FLOATS), "cast": cast, "where": where}
+FUNCTIONS: Functions = {**completed(_ON_FLOATS), "cast": cast, "where": where, "external": external}
 
 
 def tuned(target: Target) -> Functions:
