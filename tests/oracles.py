@@ -17,7 +17,11 @@ def eagerly(function):
     """Runs `function` as `grad` does outside `jit`, on traced arrays that hold values."""
 
     def traced(x):
-        return Array(lift(x), weak=is_weak(x), shared=True) if isinstance(x, np.ndarray | np.generic | float) else x
+        return (
+            Array(lift(x), weak=is_weak(x), shared=True)
+            if isinstance(x, np.ndarray | np.generic | float | complex)
+            else x
+        )
 
     return scoped(lambda *args: followed(function)(*optree.tree_map(traced, args)))
 
@@ -28,7 +32,8 @@ def fetched(nest):
 
 
 def normal(*shape, dtype=np.float64, seed=0):
-    return np.random.default_rng([seed, *shape]).standard_normal(shape).astype(dtype)
+    draw = np.random.default_rng([seed, *shape]).standard_normal
+    return np.asarray(draw(shape) + 1j * draw(shape) if np.dtype(dtype).kind == "c" else draw(shape)).astype(dtype)
 
 
 def assert_same(found, expected, tolerance=None, label=""):
@@ -39,7 +44,7 @@ def assert_same(found, expected, tolerance=None, label=""):
     for path, a, b in zip(structure.paths(), found, expected):
         message = f"{label} {path}"
         assert (a.shape, a.dtype) == (b.shape, b.dtype), f"{message}: {a.dtype}{a.shape} for {b.dtype}{b.shape}"
-        if b.dtype.kind == "f":
+        if b.dtype.kind in "fc":
             limit = tolerance or 32 * np.finfo(b.dtype).eps
             np.testing.assert_allclose(a, b, rtol=limit, atol=limit, err_msg=message)
         else:
@@ -57,16 +62,17 @@ def assert_matches_numpy(transform, function, *args):
 
 
 def finite_differences(function, *args, step=1e-6):
-    """The gradient of the scalar `function` for each float64 argument, by central differences."""
+    """The gradient of the scalar `function` for each float64 or complex128 argument, by central differences."""
     args = [np.array(x) for x in args]
     gradients = tuple(np.zeros_like(x) for x in args)
     for x, gradient in zip(args, gradients):
         for place in np.ndindex(x.shape):
             centre = x[place]
-            x[place] = centre + step
-            above = float(function(*args))
-            x[place] = centre - step
-            gradient[place] = (above - float(function(*args))) / (2 * step)
+            for direction in (1, 1j) if x.dtype.kind == "c" else (1,):
+                x[place] = centre + step * direction
+                above = float(function(*args))
+                x[place] = centre - step * direction
+                gradient[place] += direction * (above - float(function(*args))) / (2 * step)
             x[place] = centre
     return gradients
 

@@ -5,7 +5,7 @@ whatever it is multiplied by. Any other zero gets no such help: `0 * inf` is NaN
 """
 
 import functools
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,8 @@ from jitgrad.graph.buffers import summed
 from jitgrad.graph.masks import Mask
 from jitgrad.graph.node import Node, ancestors, building
 from jitgrad.graph.origin import BACKWARD, in_phase
-from jitgrad.graph.primitive import PRIMITIVES, Output, Risk
+from jitgrad.graph.primitive import PRIMITIVES, Output, Primitive, Risk
+from jitgrad.graph.primitives.complex import ON_CUTS
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.scope import Scope, Trace, active, current, entered, now, replayed, setting
 
@@ -71,7 +72,7 @@ class _Totals:
 
 def is_differentiable(node: Node) -> bool:
     primitive = node.primitive
-    if node.dtype.kind != "f" and not primitive.several:
+    if node.dtype.kind not in "fc" and not primitive.several:
         return False
     return bool(primitive.derivative or primitive.transpose) or node.op == "item"
 
@@ -117,6 +118,11 @@ def _paths(results: Nodes, risks: dict[Node, Risk], oldest: int) -> dict[Node, t
     return steps
 
 
+def _given(primitive: Primitive, nodes: Iterable[Node]) -> list[Array]:
+    """Results or inputs, as a rule takes them."""
+    return list(map(Array, map(build.conjugate, nodes) if primitive.holomorphic else nodes))
+
+
 class _Template(NamedTuple):
     """An elementwise rule, traced once for all the nodes of the same shapes and dtypes."""
 
@@ -130,11 +136,13 @@ class _Template(NamedTuple):
 def _template(
     op: str, options: tuple[tuple[str, Hashable], ...], outputs: tuple[Output, ...], wanted: Sequence[Risk]
 ) -> _Template:
-    derivative = PRIMITIVES[op].derivative
+    primitive = PRIMITIVES[op]
+    derivative = (outputs[0][1].kind == "c" and ON_CUTS.get(op)) or primitive.derivative
     assert derivative
     with entered(Scope(Trace())), setting(building, recorder=None):
         parameters = [Node("parameter", (), *output) for output in (outputs[0], *outputs)]
-        results = zip(derivative(*map(Array, parameters), **dict(options)), wanted, strict=True)
+        arrays = Array(parameters[0]), *_given(primitive, parameters[1:])
+        results = zip(derivative(*arrays, **dict(options)), wanted, strict=True)
         values = [None if not needed else y() if callable(y) else y for y, needed in results]
         parts = [None if y is None else Gradient.of(lift(y, x.dtype)) for y, x in zip(values, parameters[2:])]
     nodes = ancestors(
@@ -180,7 +188,7 @@ def _step(node: Node, dy: Gradient, operands: Nodes, risks: Sequence[Risk]) -> S
             node = node.with_inputs(tuple(map(_screened, operands, selected)))
         return [part and Gradient(part, mask) for part, mask in zip(primitive.transpose(node, dy.plain()), selected)]
     assert primitive.derivative
-    parts = primitive.derivative(*map(Array, (dy.plain(), node, *operands)), **node.attributes)
+    parts = primitive.derivative(Array(dy.plain()), *_given(primitive, (node, *operands)), **node.attributes)
     found = [
         None if part is None else Gradient.of(lift(part, x.dtype)) for part, x in zip(parts, operands, strict=True)
     ]
@@ -199,7 +207,7 @@ def _step_of_several(
     if taken:
         options["totals"] = {i: total.with_mask() for i, total in taken.items()}
     parts = primitive.derivative(
-        seeds, list(map(Array, build.items(node))), *map(Array, operands), wanted=risks, **options
+        seeds, _given(primitive, build.items(node)), *_given(primitive, operands), wanted=risks, **options
     )
     pairs = enumerate(zip(parts, operands, strict=True))
     return [taken.get(i) if part is None else Gradient.of(lift(part, x.dtype)) for i, (part, x) in pairs]
@@ -246,7 +254,7 @@ def pullback(results: Parts, seeds: Parts, sources: Nodes, risks: Sequence[Risk]
 
     A source with `risks` behind it gets its gradient with the mask. Nodes numbered below `oldest` count as constants.
     """
-    pairs = [(y, seed) for y, seed in zip(results, seeds, strict=True) if y and seed and y.dtype.kind == "f"]
+    pairs = [(y, seed) for y, seed in zip(results, seeds, strict=True) if y and seed and y.dtype.kind in "fc"]
     if not (pairs and sources):
         return [None] * len(sources)
     current().trace.repeats_callbacks = True

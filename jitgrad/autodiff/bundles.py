@@ -71,16 +71,16 @@ def as_users_rule(
     """Applies a rule that the user wrote, which takes zeros for the values that have no gradient."""
     seeds = [build.marker("identity", build.zeros(y) if dy is None else dy.node) for dy, y in zip(dys, ys)]
     parts = rule(list(map(Array, seeds)))
-    if active.transposing and (floats := [x for x in seeds if x.dtype.kind == "f"]):
+    if active.transposing and (floats := [x for x in seeds if x.dtype.kind in "fc"]):
         require_linear([lift(part) for part in parts if part is not None], floats)
     return parts
 
 
 def fitted(given: Any, x: Any, name: str, line: Line, spread: Sequence[int] | None = None) -> Array | None:
     """A user's gradient for `x`, checked. If `x` was broadcast to the shape `spread`, it may have that shape."""
-    if given is None or x.dtype.kind != "f":
+    if given is None or x.dtype.kind not in "fc":
         return None
-    gradient = as_array(given).astype(x.dtype)
+    gradient = (as_array(given) if x.dtype.kind == "c" else as_array(given).real).astype(x.dtype)
     if gradient.shape == x.shape:
         return gradient
     padded = (1,) * (gradient.ndim - len(x.shape)) + x.shape

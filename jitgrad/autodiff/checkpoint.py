@@ -51,7 +51,7 @@ def checkpoint(function: Callable[..., Any]) -> Callable[..., Any]:
             return function(*args, **kwargs)
         start = now()
         leaves, structure = flatten(followed(function)(*args, **kwargs))
-        places = [i for i, y in enumerate(leaves) if isinstance(y, Array) and y.dtype.kind == "f"]
+        places = [i for i, y in enumerate(leaves) if isinstance(y, Array) and y.dtype.kind in "fc"]
         results = [lift(leaves[i]) for i in places]
         body, operands = closed_since(start, [], results)
         if current().eager:  # which would otherwise keep every value on the way

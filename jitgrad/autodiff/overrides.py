@@ -44,7 +44,7 @@ def _inputs(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], dtype: np.dt
     """The nodes of an op's array arguments. To a ufunc, `where` or `clip`, a number is one too."""
     if isinstance(op, np.ufunc) or op in (np.where, np.clip):
         operands = [x for x in (*args, *kwargs.values()) if x is not None]
-        return [lift(x, dtype if type(x) in (int, float) else None) for x in operands]
+        return [lift(x, dtype if type(x) in (int, float, complex) else None) for x in operands]
     leaves = flatten((args, *kwargs.values()))[0]
     return [lift(x) for x in leaves if is_array(x) and not isinstance(x, np.integer)]
 
@@ -76,7 +76,7 @@ class Overrides:
         if name not in self.rules:
             return output
         results, structure = flatten(output)
-        floating = [y.dtype for y in results if isinstance(y, Array) and y.dtype.kind == "f"]
+        floating = [y.dtype for y in results if isinstance(y, Array) and y.dtype.kind in "fc"]
         if not floating:
             return output
         rule = functools.partial(_apply, self.rules[name], f"the rule for {name!r}", user_line(), structure)

@@ -119,7 +119,7 @@ def _gradients(
         leaves, structure = flatten(with_parameters(sources))
     nodes: list[Any] = [x if isinstance(x, Variable) else node_of(x) for x in leaves]
     for i, node in enumerate(nodes):
-        if node is None or node.dtype.kind != "f":
+        if node is None or node.dtype.kind not in "fc":
             name = "source" + subscripts(structure.paths()[i])
             if node is not None:
                 require_floating(leaves[i], name)

@@ -46,7 +46,7 @@ def split_aux(output: Any, has_aux: bool, first: str) -> tuple[Any, Any]:
 
 def loss_and_aux(output: Any, has_aux: bool) -> tuple[Array, Any]:
     loss, aux = split_aux(output, has_aux, "loss")
-    if not (is_array(loss) or isinstance(loss, float | int)):
+    if not (is_array(loss) or isinstance(loss, float | int | complex)):
         advice = ": pass has_aux=True to return more" if isinstance(loss, tuple) else ""
         raise error(TypeError, f"the function must return a scalar to differentiate, not {type(loss).__name__}{advice}")
     return scalar_loss(as_array(loss)), aux
@@ -54,13 +54,13 @@ def loss_and_aux(output: Any, has_aux: bool) -> tuple[Array, Any]:
 
 def scalar_loss(loss: Array) -> Array:
     if loss.shape or loss.dtype.kind != "f":
-        found = describe(loss.shape, loss.dtype)
+        found = describe(loss.shape, loss.dtype) + ": return its .real" * (loss.dtype.kind == "c")
         raise error(TypeError, f"the loss must be a floating-point scalar, not {found}\n  made at {loss.node.line}")
     return loss
 
 
 def require_floating(x: Operand, name: str) -> None:
-    if x.dtype.kind != "f":
+    if x.dtype.kind not in "fc":
         advice = "write 3.0 for 3, or cast it with .astype(float)"
         raise error(TypeError, f"{name} has dtype {x.dtype}, but only floating-point values have gradients: {advice}")
 
@@ -117,7 +117,7 @@ def as_sources(leaves: list[Any], name: Callable[[int], str]) -> list[Any]:
     made, sources = iter(current().trace.call(_identities, arrays, {}, np.asarray)), []
     for i, x in enumerate(leaves):
         sources.append(source := x if isinstance(x, _STATE) else like(x, next(made)))
-        if not isinstance(source, Holder) and source.dtype.kind != "f":
+        if not isinstance(source, Holder) and source.dtype.kind not in "fc":
             require_floating(source, name(i))
     return sources
 
@@ -192,7 +192,7 @@ def variable_gradients(
     with watching() as reads:
         loss, aux = loss_and_aux(function(), has_aux)
     if variables is None:
-        variables = [variable for variable, _ in reads if variable.dtype.kind == "f"]
+        variables = [variable for variable, _ in reads if variable.dtype.kind in "fc"]
     variables = dict.fromkeys(variables)
     current().trace.consulted.update(variables)
     trainable = [variable for variable in variables if variable.trainable]

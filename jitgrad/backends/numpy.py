@@ -89,7 +89,7 @@ class Executable(interface.Executable):
             return buffer.origin._storage.host
         if buffer.kind == "temporary":
             return np.ndarray(buffer.shape, buffer.dtype, self._arena, buffer.offset)
-        return np.array(buffer.origin, order="C") if buffer.constant else np.empty(buffer.shape, buffer.dtype)
+        return np.array(buffer.origin, order="C") if buffer.constant else np.empty(*buffer.outer)
 
     def _call(self, function: Callable[..., Any], *args: Any, **options: Any) -> None:
         self._calls[-1].append(partial(function, *args, **options))
@@ -130,7 +130,7 @@ class Executable(interface.Executable):
         """A buffer as one row, and an array of this shape that each run fills with the positions to use in it."""
         at = np.empty(shape, np.int64)
         self._call(np.add, positions(spanned, access.strides, access.offset), shift, out=at)
-        return self._memory[access.memory.number].reshape(-1), at
+        return self._memory[access.memory.number].reshape(-1).view(access.memory.dtype), at
 
     def _bind(self, fused: Fused, matmul: Matmul | None = None) -> None:
         shape, steps = fused.kept + fused.reduced, fused.steps

@@ -8,21 +8,21 @@ import numpy as np
 from jitgrad.backends.interface import Dynamic
 from jitgrad.follow.outside import guard_of
 from jitgrad.trace.array import Array
+from jitgrad.trace.inputs import DTYPES
 from jitgrad.trace.journal import Place
 from jitgrad.trace.nests import Structure, flatten_containers
 
 KEYWORD = "<inputs>"  # under which they are added to a call, for its entry
 
 _AS_NUMPY: dict[type, type] = {int: np.int64, bool: np.bool_}  # as arguments, Python's would select a trace
-_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
 
 
 def _is_number(x: Any) -> bool:
     """Whether a program can take a value, or has given it."""
     if type(x) is int:
         return -(2**63) <= x < 2**63
-    return type(x) in (float, bool, Array) or (
-        (type(x) is np.ndarray or isinstance(x, np.generic)) and x.dtype in _DTYPES
+    return type(x) in (float, complex, bool, Array) or (
+        (type(x) is np.ndarray or isinstance(x, np.generic)) and x.dtype in DTYPES
     )
 
 
@@ -77,7 +77,7 @@ class Input:
         return self.read() is not None
 
     def is_weak(self) -> list[bool]:
-        return [x[0] in (bool, int, float) for x in self.types]
+        return [x[0] in (bool, int, float, complex) for x in self.types]
 
 
 def read(inputs: Iterable[Input]) -> list[Any] | None:

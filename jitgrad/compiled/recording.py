@@ -70,7 +70,8 @@ class _Run:
 def _stand_in(parameter: Dynamic | Static) -> Any:
     if isinstance(parameter, Static):
         return parameter.value
-    return Array(Node("argument", (), parameter.shape, parameter.dtype), weak=parameter.kind is float, shared=True)
+    node = Node("argument", (), parameter.shape, parameter.dtype)
+    return Array(node, weak=parameter.kind in (float, complex), shared=True)
 
 
 class Call(NamedTuple):

@@ -28,7 +28,7 @@ def is_dynamic(leaf: Any) -> bool:
 
 def key_of(parameter: Dynamic | Static) -> tuple[Any, ...]:
     if isinstance(parameter, Dynamic):
-        return parameter.kind is float, parameter.shape, parameter.dtype
+        return parameter.kind in (float, complex), parameter.shape, parameter.dtype
     value = parameter.value
     if isinstance(value, _BY_TEXT):
         return type(value), value, repr(value)

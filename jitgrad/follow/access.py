@@ -73,7 +73,7 @@ def item(owner: Any, key: Any) -> Any:
     if (kind is Array and type(key) in DIRECT) or (kind in (Array, list, tuple) and needs_no_hooks()):
         return owner[key]
     if kind is np.ndarray:
-        if holds_traced(key) and owner.dtype.kind in "biuf" and active.scope:
+        if holds_traced(key) and owner.dtype.kind in "biufc" and active.scope:
             owner = shadows.promoted(owner)
         elif owner.dtype.names and isinstance(key, str | int | np.integer | slice):  # a view, which reads nothing
             return owner[key]
@@ -109,7 +109,7 @@ def iterated(x: Any) -> Any:
     """What to iterate over in place of a value."""
     if method := special(x, "__iter__"):
         return method()
-    if isinstance(x, np.ndarray) and x.ndim and x.dtype.kind in "biuf":  # which may come to hold traced values
+    if isinstance(x, np.ndarray) and x.ndim and x.dtype.kind in "biufc":  # which may come to hold traced values
         return made(map(functools.partial(item, x), range(len(x))))
     if not isinstance(x, (*CONTAINERS, tuple, Iterator, Operand)):
         reads.walk(x)

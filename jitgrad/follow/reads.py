@@ -205,7 +205,7 @@ def _is_ours(function: Any) -> bool:
 
 
 def _lifted(found: Outside, x: Any) -> Any:
-    is_large = type(x) is np.ndarray and x.nbytes > _LARGE and x.dtype.kind in "biuf" and found.has(x)
+    is_large = type(x) is np.ndarray and x.nbytes > _LARGE and x.dtype.kind in "biufc" and found.has(x)
     return Array(lift(x), shared=True) if is_large else x
 
 

@@ -174,7 +174,7 @@ def sequence(x: Any) -> Sequence:
         return x
     if type(x) is range:
         return _Range(x.start, x.stop, x.step)
-    if (type(x) is Array or (type(x) is np.ndarray and x.dtype.kind in "biuf")) and x.ndim:
+    if (type(x) is Array or (type(x) is np.ndarray and x.dtype.kind in "biufc")) and x.ndim:
         return _Rows(x)
     return _Items(x) if type(x) in (list, tuple) else Sequence(x)
 

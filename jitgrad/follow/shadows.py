@@ -15,13 +15,12 @@ from jitgrad.interop import like
 from jitgrad.trace.array import Array, carries_gradient, lift, shadowing
 from jitgrad.trace.assumptions import give_up
 from jitgrad.trace.captures import are_identical
+from jitgrad.trace.inputs import DTYPES
 from jitgrad.trace.journal import made
 from jitgrad.trace.kinds import FOREIGN, is_subclassed
 from jitgrad.trace.mutation import Elements, Memory, lent, memory_of
 from jitgrad.trace.operand import implements
 from jitgrad.trace.scope import Scope, active, current
-
-DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))  # those that a shadow can have
 
 
 def _lender(owner: Any, array: np.ndarray) -> Any:

@@ -14,15 +14,15 @@ from jitgrad.graph.node import Node, ancestors
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import Site, give_up
 from jitgrad.trace.functions.numbers import LARGEST
+from jitgrad.trace.inputs import DTYPES
 from jitgrad.trace.journal import Contents, Place
 from jitgrad.trace.mutation import fresh, memory_of
 from jitgrad.trace.operand import is_weak
 from jitgrad.trace.scope import ENDED, Scope, active, current
 
 _IMMUTABLE = (bool, int, float, complex, str, bytes, range, np.generic)
-_DTYPES = frozenset(map(np.dtype, "?bBhHiIlLqQfd"))
 _WRAPPING = "bBhHILQ"  # dtypes that a Python int would too soon overflow
-_KINDS = "buif"  # each can hold the Python numbers of those before it
+_KINDS = "buifc"  # each can hold the Python numbers of those before it
 
 
 class Type(NamedTuple):
@@ -55,7 +55,8 @@ class Type(NamedTuple):
 
 def note_widened(node: Node, leaves: Iterable["Leaf"], site: Site) -> None:
     """Notes a float that stands for these values, if Python has an int for one of them."""
-    if node.dtype.kind == "f" and any(x.type and (x.type.dtype.kind != "f" or _widening(x.node)) for x in leaves):
+    kind = node.dtype.kind
+    if kind in "fc" and any(x.type and (x.type.dtype.kind != kind or _widening(x.node)) for x in leaves):
         current().trace.widened[node] = site
 
 
@@ -100,7 +101,7 @@ def _leaf(value: Any, scope: Scope) -> Leaf:
     kind = type(value)
     if kind is Node:  # all of a memory
         return Leaf(value, value, Type(value.shape, value.dtype, False))
-    if kind is np.ndarray and value.dtype in _DTYPES:
+    if kind is np.ndarray and value.dtype in DTYPES:
         base, shadow = base_of(value), scope.trace.shadows.get(id(base_of(value)))
         if shadow and not (shadow.whole.scope.open or shadow.whole.scope is scope):
             return Leaf(value)
@@ -112,9 +113,9 @@ def _leaf(value: Any, scope: Scope) -> Leaf:
         memory = memory_of(value) if value.shape or value.aliases else None
         is_own = memory is not None and memory.born >= scope.start and not value.shared and memory.variable is None
         return Leaf(value, node, Type(node.shape, node.dtype, value.weak), memory, value.scope is scope, is_own)
-    if kind in (bool, int, float) or isinstance(value, np.generic):
+    if kind in (bool, int, float, complex) or isinstance(value, np.generic):
         dtype = np.asarray(value).dtype
-        is_held = dtype in _DTYPES and (kind is not int or abs(value) < LARGEST)
+        is_held = dtype in DTYPES and (kind is not int or abs(value) < LARGEST)
         return Leaf(value, None, Type((), dtype, is_weak(value)) if is_held else None)
     return Leaf(value)
 

@@ -64,7 +64,7 @@ class Body:
 
     @cached_property
     def risk(self) -> Risk:
-        floats = [x for x in self.nodes if x.inputs and (x.dtype.kind == "f" or x.primitive.several)]
+        floats = [x for x in self.nodes if x.inputs and (x.dtype.kind in "fc" or x.primitive.several)]
         return max([x.primitive.risk(x) for x in floats], default=Risk.LINEAR)
 
     def applied(self, inputs: Nodes, relabel: Relabel | None = None) -> tuple[list[Node], list[Node]]:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.errors import error
 from jitgrad.graph.node import Failure, Node
 from jitgrad.graph.primitive import PRIMITIVES, Output
 from jitgrad.graph.sizes import Axes, Shape, Size, Span, Window, whole, window_of
@@ -67,8 +68,34 @@ def common_shape(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
+def real_dtype(dtype: np.dtype) -> np.dtype:
+    """That of the parts of a complex dtype. Any other is its own."""
+    return np.dtype(dtype.char.lower()) if dtype.kind == "c" else dtype
+
+
+def complex_dtype(dtype: np.dtype) -> np.dtype:
+    """The narrowest complex dtype that holds another."""
+    return np.promote_types(dtype, np.complex64)
+
+
+def conjugate(x: Node) -> Node:
+    if x.dtype.kind != "c":
+        return x
+    return x.inputs[0] if x.op == "conjugate" else Node("conjugate", (x,), x.shape, x.dtype)
+
+
 def cast(x: Node, dtype: np.dtype) -> Node:
-    return x if x.dtype == dtype else Node("copy", (x,), x.shape, dtype)
+    """Code that is written for real numbers casts to them, so this is where it refuses complex ones."""
+    if x.dtype == dtype:
+        return x
+    if (x.dtype.kind == "c") == (dtype.kind == "c"):
+        return Node("copy", (x,), x.shape, dtype)
+    if dtype.kind == "c":
+        part = cast(x, real_dtype(dtype))
+        return elementwise("complex", part, zeros(part))
+    if dtype != BOOL:
+        raise error(TypeError, f"this takes real numbers, not {x.dtype}: pass .real, .imag or abs()")
+    return elementwise("bitwise_or", *[cast(elementwise(op, x), BOOL) for op in ("real", "imag")])
 
 
 def reshape(x: Node, shape: Shape) -> Node:

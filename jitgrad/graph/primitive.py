@@ -70,6 +70,9 @@ class Primitive:
     saturates = False  # it can hide an overflow, as `1 / inf` does
 
     expression = ""  # how a kernel computes an elementwise primitive: see `graph.elementwise`
+    # It has a complex derivative, and its rule is written as for real numbers. The rule is given the conjugates of the
+    # result and the inputs.
+    holomorphic = False
 
     # The gradient, as `derivative(dy, y, *inputs, **attributes)` on traced arrays. It returns one gradient, or None,
     # for each input. With several values it is `derivative(dys, ys, *inputs, wanted, **attributes)`: `dys` has None

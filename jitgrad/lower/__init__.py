@@ -2,6 +2,7 @@
 
 from jitgrad.graph.node import Graph
 from jitgrad.lower.arrange import arrange
+from jitgrad.lower.complex import in_real_numbers, mark_complex
 from jitgrad.lower.emit import emit
 from jitgrad.lower.expand import expand
 from jitgrad.lower.forward import forward_reads
@@ -35,7 +36,8 @@ def _instructions(graph: Graph, tuning: Tuning, outermost: bool = False) -> Prog
 
 def lower(graph: Graph, tuning: Tuning) -> Program:
     """The graph as instructions, with every buffer numbered and every temporary placed."""
-    program = _instructions(graph, tuning, outermost=True)
+    program = _instructions(in_real_numbers(graph), tuning, outermost=True)
+    mark_complex(program, graph)
     store_by_bands(program)
     plan_arena(program, tuning.smallest_reused, tuning.held_back)
     return program

@@ -8,8 +8,9 @@ from typing import Any, NamedTuple, TypeGuard
 import numpy as np
 
 from jitgrad.errors import Line
+from jitgrad.graph.build import complex_dtype
 from jitgrad.graph.node import Failure, describe
-from jitgrad.graph.primitive import PRIMITIVES
+from jitgrad.graph.primitive import PRIMITIVES, Output
 from jitgrad.graph.sizes import Shape, Strides
 from jitgrad.lower.layout import contiguous, positions
 
@@ -27,10 +28,16 @@ class Buffer:
     origin: Any = None  # the Variable, or the captured array
     offset: int = 0  # of a temporary in the arena, in bytes
     constant: bool = False  # whether a captured array never changes, so that a backend may copy it just once
+    is_complex: bool = False  # whether its last axis holds the two parts of the caller's complex numbers
 
     @property
     def nbytes(self) -> int:
         return math.prod(self.shape) * self.dtype.itemsize
+
+    @property
+    def outer(self) -> Output:
+        """The shape and dtype of the caller's array."""
+        return (self.shape[:-1], complex_dtype(self.dtype)) if self.is_complex else (self.shape, self.dtype)
 
     def __str__(self) -> str:
         return f"{self.kind[0]}{self.number}"

@@ -106,4 +106,5 @@ def validate(
         ]
         _require(node, of_graph)
     for variable, node in graph.writes.items():
-        _require(node, [((node.shape, node.dtype) == (variable.shape, variable.dtype), "does not fit its Variable")])
+        held = (*variable.shape, *[2] * (variable.dtype.kind == "c")), build.real_dtype(variable.dtype)
+        _require(node, [((node.shape, node.dtype) == held, "does not fit its Variable")])

@@ -2,6 +2,7 @@
 
 import operator
 import sys
+import warnings
 import weakref
 from typing import Any
 
@@ -17,7 +18,7 @@ from jitgrad.trace.integers import interval, limits
 from jitgrad.trace.operand import FUNCTIONS, Operand, python_type
 from jitgrad.trace.scope import ENDED, Scope, active, current
 
-_FLOATS = {dtype: dtype for dtype in map(np.dtype, (np.float32, np.float64))}
+_FLOATS = {dtype: dtype for dtype in map(np.dtype, "fdFD")}
 
 
 class _Unknown:
@@ -126,12 +127,12 @@ class Array(Operand):
         if self.scope is not ENDED:
             node = self._read()
             if not self.scope.eager:
-                if (value := pinned(node, may_vary=node.size == 1 and node.dtype.kind != "f")) is None:
+                if (value := pinned(node, may_vary=node.size == 1 and node.dtype.kind not in "fc")) is None:
                     raise error(TraceError, f"{use} needs a value, which a traced array does not have yet: {advice}")
                 return np.array(value)
             if exact and carries_gradient(node):
                 raise error(TraceError, f"{use} would lose the gradient: {advice}, or call jg.stop_gradient first")
-            self.scope.trace.escaped += [node] if node.dtype.kind == "f" else []
+            self.scope.trace.escaped += [node] if node.dtype.kind in "fc" else []
         return np.array(self._value())
 
     def _replaced(self, value: Any) -> Any:
@@ -139,7 +140,7 @@ class Array(Operand):
 
 
 def passes_gradient(node: Node) -> bool:
-    return (node.dtype.kind == "f" or node.primitive.several) and node.op != "stop_gradient"
+    return (node.dtype.kind in "fc" or node.primitive.several) and node.op != "stop_gradient"
 
 
 def carries_gradient(node: Node) -> bool:
@@ -177,12 +178,12 @@ def lift(x: Any, dtype: np.dtype | None = None) -> Node:
         node = current().trace.captured(x, _FLOATS[x.dtype])
     elif isinstance(x, (float, np.float32)) and (number := current().trace.number(x)):
         node = number
-    elif type(x) in (bool, int, float) and dtype is not None:
+    elif dtype is not None and (type(x) in (bool, int, float) or (type(x) is complex and dtype.kind == "c")):
         try:
             return build.constant(x, dtype)
         except OverflowError as overflow:
             raise error(OverflowError, str(overflow)) from None
-    elif isinstance(x, int | float | np.generic):
+    elif isinstance(x, int | float | complex | np.generic):
         node = build.constant(x, host_array(x).dtype)
     elif isinstance(x, list | tuple) and _holds_operand(x):
         node = FUNCTIONS[np.stack](x).node
@@ -192,12 +193,23 @@ def lift(x: Any, dtype: np.dtype | None = None) -> Node:
     return node if dtype is None else build.cast(node, dtype)
 
 
+def converted(x: Any, dtype: np.dtype) -> Node:
+    """`lift`, for a cast that the user has written. As in NumPy, one from complex to real numbers warns."""
+    if python_type(x) or dtype.kind in "bc":
+        return lift(x, dtype)
+    if (node := lift(x)).dtype.kind != "c":
+        return build.cast(node, dtype)
+    line, message = user_line(), "Casting complex values to real discards the imaginary part"
+    warnings.warn_explicit(message, np.exceptions.ComplexWarning, line.file, line.number)
+    return build.cast(build.elementwise("real", node), dtype)
+
+
 def as_array(x: Any) -> Array:
-    """Only a float stays weak. An int or a bool, plain or traced, becomes NumPy's."""
+    """Only a float or a complex stays weak. An int or a bool, plain or traced, becomes NumPy's."""
     if type(x) is Array:
-        weak = x.weak and x.node.dtype.kind == "f"
+        weak = x.weak and x.node.dtype.kind in "fc"
         return Array(x._read(), weak) if x.scope is ENDED or weak != x.weak else x
-    return Array(lift(x), weak=type(x) is float)
+    return Array(lift(x), weak=type(x) in (float, complex))
 
 
 def require(node: Node) -> None:

@@ -18,6 +18,8 @@ def is_read_only(array: np.ndarray) -> bool:
 
 
 def are_identical(a: np.ndarray, b: np.ndarray) -> bool:
+    if a.dtype.kind == "c":
+        return are_identical(a.real, b.real) and are_identical(a.imag, b.imag)
     bits = f"u{a.itemsize}"  # which tell -0.0 from 0.0, and match NaN
     return np.array_equal(a.view(bits), b.view(bits))
 

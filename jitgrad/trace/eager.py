@@ -21,7 +21,7 @@ from jitgrad.trace.array import Array, require, shadowing
 from jitgrad.trace.captures import Capture
 from jitgrad.trace.evaluation import Evaluation
 from jitgrad.trace.history import BY_VALUE, BYTES_A_NODE, NoKey, Position, Site, history, key_of
-from jitgrad.trace.inputs import flatten
+from jitgrad.trace.inputs import DTYPES, flatten
 from jitgrad.trace.mutation import remaker
 from jitgrad.trace.operand import FUNCTIONS, Function, Operand, is_weak
 from jitgrad.trace.scope import ENDED, Scope, Trace, active, current, entered, setting
@@ -33,8 +33,7 @@ _FLOATS = frozenset({float, np.float32, np.float64})
 # A float is data to a ufunc, and an option to any other function, except to these. An exponent decides the nodes.
 _OTHERWISE = frozenset({np.power, np.asarray, np.where, np.clip, np.full, np.full_like, operator.setitem})
 _SEQUENCES, _NODES = (tuple, list), frozenset({Node})
-_FLOAT_DTYPES = frozenset(map(np.dtype, "fd"))
-_DTYPES = _FLOAT_DTYPES | frozenset(map(np.dtype, "?bBhHiIlLqQ"))
+_FLOAT_DTYPES = frozenset(map(np.dtype, "fdFD"))
 
 
 def _remaker(result: Any, given: list[Operand], memories: dict[Any, Any]) -> Remake:
@@ -288,7 +287,7 @@ def _leaf_value(x: Any, scope: Scope, numbers: bool) -> Value | None:
         return x.value if kind is Array and x.scope is ENDED else None
     if scope.trace.shadows and shadowing(x) is not x:
         raise NoKey
-    return x if x.dtype in (_DTYPES if scope.eager else _FLOAT_DTYPES) else None
+    return x if x.dtype in (DTYPES if scope.eager else _FLOAT_DTYPES) else None
 
 
 def eager_trace() -> EagerTrace:

@@ -99,6 +99,8 @@ def key_of(value: Any, strict: bool = True) -> Hashable:
         return kind, value
     if isinstance(value, (float, np.generic)):
         return kind, value.hex() if isinstance(value, float) else value.tobytes()
+    if kind is complex:
+        return kind, value.real.hex(), value.imag.hex()
     if isinstance(value, (tuple, list)):
         return kind, *[key_of(x, strict) for x in value]
     if kind is slice or kind is range:

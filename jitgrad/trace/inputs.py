@@ -9,9 +9,10 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.trace.nests import Structure, take_apart
 
-_NUMBERS = (bool, int, float, np.number, np.bool_)
+_NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _ROWS_OR_NUMBERS = (list, *_NUMBERS)
-_NATIVE = {x: np.dtype(x.str[1:]) for x in map(np.dtype, "fd?bBhHiIlLqQ")}
+DTYPES = frozenset(map(np.dtype, "fdFD?bBhHiIlLqQ"))  # that jitgrad computes in
+_NATIVE = {x: np.dtype(x.str[1:]) for x in DTYPES}
 
 
 def supported(dtype: Any) -> np.dtype:
@@ -19,8 +20,9 @@ def supported(dtype: Any) -> np.dtype:
     given = np.dtype(dtype)
     if (found := _NATIVE.get(given)) is not None:
         return found
-    if given.kind not in "biu" and given.str[1:] not in ("f4", "f8"):
-        raise error(TraceError, f"dtype {given} is not supported: use float32, float64, an integer type or bool")
+    if given.kind not in "biu" and given.str[1:] not in ("f4", "f8", "c8", "c16"):
+        advice = "use float32, float64, complex64, complex128, an integer type or bool"
+        raise error(TraceError, f"dtype {given} is not supported: {advice}")
     return np.dtype(given.str[1:])
 
 
@@ -85,7 +87,7 @@ def flattener(is_data: Callable[[list[Any]], bool], in_order: bool) -> Callable[
 
 
 def _are_numbers(leaves: list[Any]) -> bool:
-    return any(map(is_array, leaves)) or (bool(leaves) and all(isinstance(x, float) for x in leaves))
+    return any(map(is_array, leaves)) or (bool(leaves) and all(isinstance(x, float | complex) for x in leaves))
 
 
 # The first is for matching nests with each other, and the second for where the user sees the order of the leaves.

@@ -28,7 +28,7 @@ from jitgrad.trace.scope import Scope, active, current, setting
 OVERLAP = "an argument shares memory with another array that the function uses, and one is written to: pass a .copy()"
 UNREACHED = "a write to this array would not reach the one it stands for: write to a .copy() of it"
 
-_VIEWS = frozenset({"slice", "reshape", "transpose", "gather", "broadcast", "slide"})
+_VIEWS = frozenset({"slice", "reshape", "transpose", "gather", "broadcast", "slide", "real", "imag"})
 
 
 class Memory:
@@ -112,7 +112,7 @@ def viewable(x: Any) -> Array:
     result = as_array(x)
     if isinstance(x, Operand) and not isinstance(x, Array):
         return _joined(result, _Alias(Memory(result.node, result.node.number, x)))
-    if result is not x and not isinstance(x, list | tuple | int | float):
+    if result is not x and not isinstance(x, list | tuple | int | float | complex):
         result.shared = True
     return result
 
@@ -120,7 +120,7 @@ def viewable(x: Any) -> Array:
 def view(x: Array, node: Node) -> Array:
     """A result that NumPy would give as a view of `x`.
 
-    The node is made from that of `x` by view primitives, and by windows at traced positions.
+    The node is made from that of `x` by view primitives, by `real` and `imag`, and by windows at traced positions.
     """
     result = Array(node, shared=x.shared)
     if x.shared or not (x.shape or x.aliases):  # what cannot change needs no following
@@ -195,6 +195,9 @@ def _stored(base: Node, step: Node, part: Node) -> Node:
         return build.transpose(part, tuple(np.argsort(step.attributes["axes"]).tolist()))
     if step.op == "gather":
         return build.put(base, step.inputs[1], part, step.attributes["axis"])
+    if step.op in ("real", "imag"):
+        parts = [part if op == step.op else build.elementwise(op, base) for op in ("real", "imag")]
+        return build.elementwise("complex", *parts)
     if base.size != part.size:
         raise error(ValueError, "a broadcast array or a sliding window view is read-only: write to a .copy() of it")
     return build.reshape(part, base.shape)

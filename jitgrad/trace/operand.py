@@ -99,7 +99,7 @@ def _call_ufunc(ufunc: np.ufunc, inputs: tuple[Any, ...], out: Any = None, where
     return out if ufunc.nout > 1 else out[0]
 
 
-_PYTHON_TYPES = {"b": bool, "f": float}
+_PYTHON_TYPES = {"b": bool, "f": float, "c": complex}
 CHANGING = frozenset({np.copyto, np.fill_diagonal, np.put, np.put_along_axis, np.putmask, np.place})
 
 
@@ -123,7 +123,7 @@ def _operator(ufunc: np.ufunc, reflected: bool = False) -> Callable[..., Any]:
         if operands[0].weak:
             if is_weak(operands[-1]) and len(operands) < 3:
                 return FUNCTIONS[is_weak](ufunc, ordered)
-            if python_type(operands[0]) is not float and not is_array(operands[-1]) and ufunc in _PYTHON_OPERATORS:
+            if operands[0].dtype.kind not in "fc" and not is_array(operands[-1]) and ufunc in _PYTHON_OPERATORS:
                 # As in `[0.0] * i`, `i == None` or `pow(i, 2, 7)`, which need the int itself.
                 return _PYTHON_OPERATORS[ufunc](*[operator.index(x) if isinstance(x, Operand) else x for x in ordered])
         return dispatch(ufunc, ordered, BY_OPERATOR)
@@ -147,11 +147,23 @@ def _method(function: Any) -> Callable[..., Any]:
     return lambda *args, **kwargs: dispatch(function, args, kwargs)
 
 
+def _part(function: Any) -> property:
+    def assign(self: Any, value: Any) -> None:
+        if function is np.imag and self.dtype.kind != "c":
+            raise error(TypeError, "an array of real numbers has no imaginary part to set")
+        if active.scope:
+            dispatch(function, (self,), {})[...] = value
+        else:
+            _change(setattr, self, function.__name__, value)
+
+    return property(_method(function), assign)
+
+
 class Operand:
     """What traced arrays and Variables share: NumPy's operators and methods."""
 
     __slots__ = ()
-    weak = False  # whether it stands for a Python bool, int or float, which takes the dtype of whatever it meets
+    weak = False  # whether it stands for a Python number, which takes the dtype of whatever it meets
     __array_priority__ = __pandas_priority__ = 5000
 
     @property
@@ -199,8 +211,7 @@ class Operand:
     ravel, squeeze, swapaxes = map(_method, (np.ravel, np.squeeze, np.swapaxes))
     cumsum, cumprod, repeat, argsort = map(_method, (np.cumsum, np.cumprod, np.repeat, np.argsort))
     diagonal, trace, nonzero, searchsorted = map(_method, (np.diagonal, np.trace, np.nonzero, np.searchsorted))
-    real, imag = property(_method(np.real)), property(_method(np.imag))
-    conj = conjugate = _method(np.real)
+    real, imag = _part(np.real), _part(np.imag)
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
 
     @property
@@ -218,6 +229,13 @@ class Operand:
     @property
     def nbytes(self) -> int:
         return self.size * self.itemsize
+
+    def conjugate(self) -> Any:
+        if self.dtype.kind != "c":
+            return self.real
+        return FUNCTIONS[is_weak](np.conjugate, (self,)) if self.weak else dispatch(np.conjugate, (self,), {})
+
+    conj = conjugate
 
     def fill(self, value: Any) -> None:
         self[...] = value
@@ -290,7 +308,7 @@ class Operand:
 
     def _as(self, dtype: type) -> "Operand":
         """A trace holds for all calls that have the same converted value, which is more than have the same float."""
-        return self.astype(dtype) if self.dtype.kind == "f" and active.scope and not active.scope.eager else self
+        return self.astype(dtype) if self.dtype.kind in "fc" and active.scope and not active.scope.eager else self
 
     def __int__(self) -> int:
         return int(self._as(np.int64)._concrete("int()", "use .astype(int)", exact=False))
@@ -302,6 +320,9 @@ class Operand:
 
     def __float__(self) -> float:
         return float(self._concrete(*conversion("A Python float")))
+
+    def __complex__(self) -> complex:
+        return complex(self._concrete(*conversion("A Python complex")))
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(self._concrete(*conversion("A plain NumPy array")), dtype)
@@ -331,11 +352,11 @@ explain_absence(Operand, ABSENT, stands_for=np.ndarray)
 
 
 def is_weak(x: Any) -> bool:
-    return x.weak if isinstance(x, Operand) else type(x) in (bool, int, float)
+    return x.weak if isinstance(x, Operand) else type(x) in (bool, int, float, complex)
 
 
 def python_type(x: Any) -> type | None:
-    """Which of bool, int and float a weak value stands for."""
+    """Which of bool, int, float and complex a weak value stands for."""
     if isinstance(x, Operand):
         return _PYTHON_TYPES.get(x.dtype.kind, int) if x.weak else None
     return type(x) if is_weak(x) else None

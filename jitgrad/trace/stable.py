@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.errors import error
 from jitgrad.graph import build
 from jitgrad.graph.primitives.markers import Call
 from jitgrad.trace.array import Array, as_array
@@ -42,6 +43,8 @@ def named(body: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(body)
     def call(*args: Any, **options: Any) -> Array:
         inputs = [as_array(x) for x in args]
+        if any(x.dtype.kind == "c" for x in inputs):
+            raise error(TypeError, f"{body.__name__} takes real numbers, not complex ones")
         with as_written():
             result = body(*inputs, **options)
         return Array(build.marker(body.__name__, result.node, *(x.node for x in inputs), **options))

@@ -14,6 +14,7 @@ from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import Scope, active, current
 
 ALIGNMENT = 64
+_HOLDERS = {"f": "fc", "c": "c"}  # the kinds of dtype that can hold each
 
 
 def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
@@ -106,7 +107,7 @@ class Variable(Operand):
             if not limits.min <= value <= limits.max:
                 raise error(OverflowError, f"cannot assign {value} to a Variable of {self.dtype}")
         value = as_array(value) if scope else host_array(value)
-        if value.shape not in (self.shape, ()) or (value.dtype.kind == "f" and self.dtype.kind != "f"):
+        if value.shape not in (self.shape, ()) or self.dtype.kind not in _HOLDERS.get(value.dtype.kind, "biufc"):
             given, held = describe(value.shape, value.dtype), describe(self.shape, self.dtype)
             raise error(ValueError, f"cannot assign {given} to a Variable of {held}")
         if scope is None:

@@ -65,8 +65,8 @@ class _Location(NamedTuple):
         if _is_window(step):
             shift = step.inputs[1].memo[_FIRST], self.strides[step.attributes["axis"]]
             return self._replace(shape=step.shape, shifts=(*self.shifts, shift))
-        found = step.primitive.restride(self.strides, self.shape, **step.attributes)
-        return found and self._replace(shape=step.shape, strides=found[1], offset=self.offset + found[0])
+        found = step.primitive.view and step.primitive.restride(self.strides, self.shape, **step.attributes)
+        return self._replace(shape=step.shape, strides=found[1], offset=self.offset + found[0]) if found else None
 
     def indexed(self) -> tuple[Node, Node, int]:
         """The array, index and axis of a gather. Axes that are taken whole at either end stay out of the index."""

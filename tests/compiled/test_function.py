@@ -166,7 +166,7 @@ def test_a_variable_can_move_between_backends(backend):
 
 @pytest.mark.parametrize(
     ("value", "name"),
-    [(1j, "complex128"), (X.astype(object), "object"), (X.astype(np.float16), "float16"), (np.ma.array(X), "masked")],
+    [(X.astype(object), "object"), (X.astype(np.float16), "float16"), (np.ma.array(X), "masked")],
 )
 def test_an_unsupported_argument_is_refused_by_name(backend, value, name):
     compiled = jg.jit(np.negative, backend=backend)

@@ -73,7 +73,7 @@ def test_a_pandas_column_on_the_left_gives_way(transform):
 @pytest.mark.parametrize(
     ("array", "message"),
     [
-        (np.ones(2, complex), "complex128"),
+        (np.ones(2, "m8[s]"), "timedelta64"),
         (np.ones(2, object), "object"),
         (np.ones(2, np.float16), "float16"),
         (np.ma.masked_array([1.0, 2.0], [0, 1]), "masked.*float64"),

@@ -45,7 +45,7 @@ def _take_arguments(
         else:
             names[f"dtype{i}"], wanted = parameter.dtype, describe(parameter.shape, parameter.dtype)
             test = f"x{i}.shape != {parameter.shape or (1,)} or not holds(x{i}, dtype{i})"
-            if not parameter.shape and parameter.dtype.kind != "f":  # the conversion below may cut or wrap it
+            if not parameter.shape and parameter.dtype.kind not in "fc":  # the conversion below may cut or wrap it
                 test += f" or x{i}[0] != {given}"
             write(
                 f"x{i} = np.ascontiguousarray({given})" if parameter.shape else f"x{i} = np.full(1, {given}, dtype{i})"
@@ -72,9 +72,9 @@ def embedded(
         write(f"addresses = np.empty({len(inputs) + len(results) + 1}, np.int64)")
         _take_arguments(write, names, parameters, paths)
         for i, result in enumerate(results):
-            names[f"result_dtype{i}"] = result.dtype
+            names[f"result_dtype{i}"] = result.outer[1]
             write(
-                f"y{i} = np.empty({result.shape or (1,)}, result_dtype{i})",
+                f"y{i} = np.empty({result.outer[0] or (1,)}, result_dtype{i})",
                 f"addresses[{result.number}] = y{i}.ctypes.data",
             )
         write(f"status = run(block, runner, addresses.ctypes.data, {len(inputs) + len(results)})")
@@ -94,7 +94,7 @@ def embedded(
                 value = " + str(addresses[0])" * ("{}" in check.failure.message)
                 write(f"if status == {~row}:", f"    raise kind{row}(before{row}{value} + after{row})")
         write("if status < 0:", '    raise MemoryError("there is no room to keep the steps of a while loop")')
-        write(f"return {_output(assemble([f'y{i}' + '[0]' * (not x.shape) for i, x in enumerate(results)]))}")
+        write(f"return {_output(assemble([f'y{i}' + '[0]' * (not x.outer[0]) for i, x in enumerate(results)]))}")
     names |= {"keep": _keep, "holds": _holds}
     exec(str(write), names)
     return numba.njit(names["embedded"], nogil=True)

@@ -80,7 +80,7 @@ class Executable(interface.Executable):
             self._prepare()
             results = self._enter(arguments := tuple(map(clean_array, arguments)), None)
         if results is NotImplemented:
-            expected = [describe(x.shape, x.dtype) for x in self.program.of_kind("argument")]
+            expected = [describe(*x.outer) for x in self.program.of_kind("argument")]
             raise TypeError(f"the program takes {expected}, not {[describe(x.shape, x.dtype) for x in arguments]}")
         return results
 

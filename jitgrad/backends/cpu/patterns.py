@@ -131,14 +131,14 @@ def of_call(structure: Structure, parameters: Sequence[Dynamic | Static]) -> Seq
 
 def of_arrays(buffers: Sequence[Buffer]) -> Sequence[Tree]:
     """What matches a tuple of arrays for these buffers, and None for keywords. One with no axes may be a scalar."""
-    arrays = [_array(x.number, x.shape, x.dtype) for x in buffers]
+    arrays = [_array(x.number, *x.outer) for x in buffers]
     arrays = [x if x.shape else _converted(None, np.asarray, x) for x in arrays]
     return Tree(blocks.TUPLE, tuple, None, arrays), _static(None)
 
 
 def of_results(buffers: Sequence[Buffer]) -> Tree:
     """What builds a tuple of these results."""
-    return Tree(blocks.TUPLE, children=[_array(x.number, x.shape, x.dtype) for x in buffers])
+    return Tree(blocks.TUPLE, children=[_array(x.number, *x.outer) for x in buffers])
 
 
 def _returned(structure: Structure, leaves: Iterator[Tree]) -> Tree:

@@ -151,7 +151,7 @@ class Table:
         for buffer in self._program.of_kind("variable"):
             addresses[buffer.number] = self._borrowed.data(buffer.origin._storage.host)
         for buffer in self._program.of_kind("captured"):
-            addresses[buffer.number] = self._readable(buffer.origin, buffer.dtype)
+            addresses[buffer.number] = self._readable(buffer.origin, buffer.outer[1])
         return addresses
 
     def _readable(self, array: np.ndarray, dtype: np.dtype) -> int:

@@ -75,7 +75,7 @@ class _Staging:
         self.pinned, data = gpu.driver.pin(count * self.nbytes)
         self.addresses = [self.memory.address + offset for offset in offsets]
         self.views = [
-            [np.ndarray(x.shape, x.dtype, data, i * self.nbytes + offset) for x, offset in zip(buffers, offsets)]
+            [np.ndarray(*x.outer, data, i * self.nbytes + offset) for x, offset in zip(buffers, offsets)]
             for i in range(count)
         ]
         self.users = [-1] * count  # the last call that took each turn
@@ -119,7 +119,7 @@ class Graph(interface.Executable):
         captured = [buffer for buffer in program.of_kind("captured") if not buffer.constant]
         self._inputs = program.of_kind("argument") + captured
         self._captured = tuple(np.asarray(buffer.origin) for buffer in captured)
-        self._results = [(x.shape, x.dtype, x.nbytes, numbers.get(x, -1)) for x in results]
+        self._results = [(*x.outer, x.nbytes, numbers.get(x, -1)) for x in results]
         self._storages = [buffer.origin._storage for buffer in program.of_kind("variable")]
         self._flags = [storage.on_device.data for storage in self._storages]
         self._all_sent = np.ones(len(self._flags), np.int64).tobytes()
@@ -215,7 +215,7 @@ class Graph(interface.Executable):
             room = self.unused.pop() if self.unused else gpu.driver.allocate(WORD * len(self.answers))
             call, scalars, results = _Call(self, gpu.tickets, room), room.address, []
             for shape, dtype, nbytes, scalar in self._results:
-                if shape:
+                if scalar < 0:
                     memory = gpu.driver.allocate(nbytes)
                     addresses.append(memory.address)
                     results.append(DeviceArray(call, memory, memory.address, shape, dtype))

@@ -15,10 +15,11 @@ from jitgrad.interop.matrices import Matrix
 from jitgrad.interop.standin import StandIn
 from jitgrad.trace.array import Array
 from jitgrad.trace.functions.numbers import raise_if
+from jitgrad.trace.inputs import DTYPES
 from jitgrad.trace.kinds import is_subclassed
 from jitgrad.trace.operand import Operand, dispatch
 
-_SCALAR_TYPES = {np.dtype(code).type for code in "?bBhHiIlLqQfd"}
+_SCALAR_TYPES = {dtype.type for dtype in DTYPES}
 
 
 def _copied(x: Any, dtype: Any = None) -> Array:

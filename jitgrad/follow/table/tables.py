@@ -64,7 +64,7 @@ def _table(kind: type, /, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
     model = applied(kind, (_model(data), *args[1:]), options)
     plain = model.to_numpy()
-    if plain.dtype.kind not in "biuf":
+    if plain.dtype.kind not in "biufc":
         return NotImplemented
     places = kind(_numbered(data, [0]), *args[1:], **options | {"dtype": float}).to_numpy()
     if all(not x.shape for x in parts):
@@ -85,7 +85,7 @@ def _is_position(key: Any) -> bool:
 
 def _at(table: Any, key: Any, by_label: bool) -> Any:
     """The element of a plain Series at a traced position, or NotImplemented."""
-    if table.ndim != 1 or not isinstance(table.dtype, np.dtype) or table.dtype.kind not in "biuf":
+    if table.ndim != 1 or not isinstance(table.dtype, np.dtype) or table.dtype.kind not in "biufc":
         return NotImplemented
     if by_label:
         if not table.index.equals(sys.modules["pandas"].RangeIndex(len(table))):

@@ -2,6 +2,7 @@
 
 from jitgrad.graph.primitives import (  # noqa: F401
     arithmetic,
+    complex,
     leaves,
     markers,
     products,

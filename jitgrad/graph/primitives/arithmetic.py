@@ -22,6 +22,7 @@ _RISKS = {
         ["arcsin", "arccos", "arccosh", "arctanh", "arctan2", "fmod", "gammaln", "digamma", "zeta"], Risk.SINGULAR
     ),
 }
+_WIDER = {"f": np.float64, "F": np.complex128}
 _TRAITS = {
     "cheap": {"add", "subtract", "multiply", "negative", "absolute", "where", "copy", *COMPARISONS}
     | {"maximum", "minimum", "invert", "bitwise_and", "bitwise_or"},
@@ -51,6 +52,7 @@ class Elementwise(Primitive):
 
 for _name, _row in ELEMENTWISE.items():
     _traits = {trait: _name in names for trait, names in _TRAITS.items()}
+    _traits["holomorphic"] = True
     Elementwise(_name, evaluate=_row.function, expression=_row.expression, derivative=_row.derivative, **_traits)
 
 
@@ -65,7 +67,7 @@ class Reduction(Primitive):
         if self.name != "sum":
             return combine.reduce(x, axes, x.dtype, keepdims=True, initial=neutral(self.name, x.dtype))
         # NumPy sums pairwise along a contiguous axis only; elsewhere a running float32 sum loses digits.
-        return combine.reduce(x, axes, np.float64 if x.dtype == np.float32 else x.dtype, keepdims=True, initial=0)
+        return combine.reduce(x, axes, _WIDER.get(x.dtype.char, x.dtype), keepdims=True, initial=0)
 
     def risk(self, node: Node) -> Risk:
         return Risk.PRODUCT if self.name == "prod" else Risk.LINEAR
@@ -99,6 +101,6 @@ def _prod(dy: Any, y: Any, x: Any, axes: Axes) -> tuple[Any]:
 
 
 Reduction("sum", transpose=lambda node, dy: [build.broadcast(dy, node.inputs[0].shape)])
-Reduction("prod", derivative=_prod)
+Reduction("prod", derivative=_prod, holomorphic=True)
 Reduction("max", derivative=_extreme, extreme=True)
 Reduction("min", derivative=_extreme, extreme=True)

@@ -24,7 +24,7 @@ class Matmul(Primitive):
         return (*a.shape[:-1], b.shape[-1]), a.dtype
 
     def transpose(self, node: Node, dy: Node) -> Sequence[Node]:
-        a, b = node.inputs
+        a, b = map(build.conjugate, node.inputs)
         return [build.matmul(dy, matrix_transpose(b)), build.matmul(matrix_transpose(a), dy)]
 
     def risk(self, node: Node) -> Risk:

@@ -4,6 +4,7 @@
 from jitgrad.trace.functions import (  # noqa: F401
     arrangement,
     assignment,
+    complex,
     creation,
     einsum,
     fitting,

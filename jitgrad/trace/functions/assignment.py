@@ -8,7 +8,7 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Shape
-from jitgrad.trace.array import Array, as_array, check_range, lift
+from jitgrad.trace.array import Array, as_array, check_range, converted, lift
 from jitgrad.trace.functions.creation import full, offsets, positions
 from jitgrad.trace.functions.indexing import Selection, key_along_axis, selection, spread, take
 from jitgrad.trace.functions.shapes import array, moveaxis, ravel
@@ -23,7 +23,7 @@ _MOST_COMPARED = 128  # up to this many indices, comparing all pairs finds the r
 
 def _fitted(value: Any, shape: Shape, dtype: np.dtype) -> Array:
     """The value as NumPy stores it in a selection of this shape."""
-    x = lift(value, dtype)
+    x = converted(value, dtype)
     extra = max(len(x.shape) - len(shape), 0)
     if any(n != 1 for n in x.shape[:extra]) or any(n not in (1, m) for n, m in zip(x.shape[::-1], shape[::-1])):
         raise error(ValueError, f"cannot store a value of shape {x.shape} in a selection of shape {shape}")
@@ -32,7 +32,7 @@ def _fitted(value: Any, shape: Shape, dtype: np.dtype) -> Array:
 
 def _added(base: Array, index: Array, values: Array, axis: int) -> Array:
     """Kernels add into floats and 64-bit integers only."""
-    dtype = base.dtype if base.dtype.kind == "f" else build.INDEX
+    dtype = base.dtype if base.dtype.kind in "fc" else build.INDEX
     total = build.scatter(lift(base, dtype), spread(index, base, axis), lift(values, dtype), axis)
     return Array(build.cast(total, base.dtype))
 
@@ -75,7 +75,7 @@ def _assign_under_mask(x: Array, key: Any, value: Any) -> bool:
     end = start + mask.ndim
     if target.shape[start:end] != mask.shape:
         raise error(IndexError, f"a mask of shape {mask.shape} does not fit axis {start} of shape {x.shape}")
-    given, trailing = lift(value, x.dtype).shape, target.shape[end:]
+    given, trailing = converted(value, x.dtype).shape, target.shape[end:]
     if len(given) > len(trailing) and given[-len(trailing) - 1] != 1:
         return False
     values = _fitted(value, (*target.shape[:start], 1, *trailing), x.dtype)

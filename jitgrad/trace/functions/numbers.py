@@ -153,11 +153,13 @@ _EXACT: dict[np.ufunc, Callable[..., Array]] = {}  # one function for each, by w
 def operate(ufunc: np.ufunc, operands: tuple[Any, ...]) -> Any:
     """What Python's operator for `ufunc` gives, for operands that are all weak."""
     for x in operands:
+        if python_type(x) is complex:
+            break
         if not active.scope or (type(x) is Array and x.node.dtype.kind == "f" and _range not in x.node.memo):
             break
     else:
         return current().trace.call(_EXACT.setdefault(ufunc, partial(_exactly, ufunc)), operands, {})
-    if ufunc in _DIVISIONS and type(operands[1]) is Array and active.scope:
+    if ufunc in _DIVISIONS and type(operands[1]) is Array and active.scope and operands[1].dtype.kind != "c":
         _require_divisor(operands[1])
     result = dispatch(ufunc, operands, BY_OPERATOR)
     if type(result) is Array:

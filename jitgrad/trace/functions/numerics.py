@@ -237,8 +237,6 @@ def isin(element: Any, test_elements: Any, *, invert: bool = False) -> Array:
 
 
 FUNCTIONS[np.isposinf], FUNCTIONS[np.isneginf] = lambda x: np.equal(x, np.inf), lambda x: np.equal(x, -np.inf)
-FUNCTIONS[np.real], FUNCTIONS[np.imag] = lambda val: asarray(val), lambda val: full(val.shape, 0, val.dtype)
-FUNCTIONS[np.iscomplexobj], FUNCTIONS[np.isrealobj] = lambda x: False, lambda x: True
 
 
 @implements(np.ediff1d)

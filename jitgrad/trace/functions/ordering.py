@@ -26,7 +26,7 @@ def _cumulated(op: str, x: Node, axis: int) -> Node:
     if not x.size or x.shape[axis] == 1:
         return x
     columns = build.reshape(x, (*x.shape[: axis + 1], math.prod(x.shape[axis + 1 :])))
-    wide = columns if x.dtype.kind == "f" else build.cast(columns, build.INDEX)  # every integer type wraps alike
+    wide = columns if x.dtype.kind in "fc" else build.cast(columns, build.INDEX)  # every integer type wraps alike
     (totals,) = build.items(build.routine("cumulate", [wide], [(wide.shape, wide.dtype)], op=op))
     return build.reshape(build.cast(totals, x.dtype), x.shape)
 

@@ -45,7 +45,7 @@ def matmul(left: Any, right: Any) -> Array:
     batch = broadcast_shape("matmul", a.shape[:-2], b.shape[:-2])
     shape = (*batch, *a.shape[-2:-1], *(b.shape[-1:] if b.ndim > 1 else ()))
     a, b = a if a.ndim > 1 else a[None], b if b.ndim > 1 else b[:, None]
-    if a.dtype.kind != "f":
+    if a.dtype.kind not in "fc":
         return Array(build.reshape((a[..., None] * b[..., None, :, :]).sum(-2, a.dtype).node, shape))
     a, b = broadcast_to(a, batch + a.shape[-2:]), broadcast_to(b, batch + b.shape[-2:])
     return Array(build.reshape(build.matmul(a.node, b.node), shape))
@@ -81,7 +81,7 @@ def inner(a: Any, b: Any) -> Array:
 
 @implements(np.vdot)
 def vdot(a: Any, b: Any) -> Array:
-    return matmul(ravel(a), ravel(b))
+    return matmul(ravel(a).conj(), ravel(b))
 
 
 @implements(np.vecdot, np.linalg.vecdot)
@@ -89,14 +89,14 @@ def vecdot(x1: Any, x2: Any, *, axis: int = -1, keepdims: bool = False) -> Array
     a, b = (moveaxis(as_array(x), axis, -1) for x in (x1, x2))
     if a.shape[-1] != b.shape[-1]:
         raise error(ValueError, f"vecdot cannot multiply vectors of lengths {a.shape[-1]} and {b.shape[-1]}")
-    terms = a * b
+    terms = a.conj() * b
     total = terms.sum(-1, terms.dtype, keepdims=keepdims)
     return moveaxis(total, -1, axis) if keepdims else total
 
 
 if hasattr(np, "matvec"):  # from NumPy 2.2
     FUNCTIONS[np.matvec] = lambda x1, x2: matmul(x1, as_array(x2)[..., None])[..., 0]
-    FUNCTIONS[np.vecmat] = lambda x1, x2: matmul(as_array(x1)[..., None, :], x2)[..., 0, :]
+    FUNCTIONS[np.vecmat] = lambda x1, x2: matmul(as_array(x1).conj()[..., None, :], x2)[..., 0, :]
 
 
 @implements(np.outer, np.linalg.outer)

@@ -63,6 +63,8 @@ def _extreme(
         raise error(ValueError, f"{op} with where= needs initial=, as it may select nothing")
     if initial is None and not _count(x.shape, _lenient(axis, x.shape)):
         raise error(ValueError, f"an empty axis of shape {x.shape} has no {op}")
+    if x.dtype.kind == "c":
+        raise error(TypeError, f"complex numbers have no {op}: take that of .real or of abs()")
     return _reduce(op, x, axis, keepdims, initial, where)
 
 
@@ -96,9 +98,9 @@ FUNCTIONS[np.argmax], FUNCTIONS[np.argmin] = partial(_position, "max"), partial(
 
 
 def floating(a: Any, dtype: Any = None) -> Array:
-    """`a` in the given dtype, or else in its own if that is floating, or else in float64."""
+    """`a` in the given dtype, or else in its own if that is floating or complex, or else in float64."""
     x = lift(a)
-    return Array(build.cast(x, supported(dtype or (x.dtype if x.dtype.kind == "f" else np.float64))))
+    return Array(build.cast(x, supported(dtype or (x.dtype if x.dtype.kind in "fc" else np.float64))))
 
 
 def _count(shape: Shape, axis: Any) -> int:
@@ -109,7 +111,7 @@ def _divisor(x: Array, axis: Any, keepdims: bool, where: Any, ddof: float = 0) -
     if where is True:
         return float(max(_count(x.shape, axis) - ddof, 0))
     count = broadcast_to(array(where, bool), x.shape).sum(axis, keepdims=keepdims)
-    return array(np.maximum(count - ddof, 0), x.dtype if x.dtype.kind == "f" else np.float64)
+    return array(np.maximum(count - ddof, 0), build.real_dtype(x.dtype) if x.dtype.kind in "fc" else np.float64)
 
 
 @implements(np.mean)
@@ -118,13 +120,17 @@ def mean(a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False,
     return (x.sum(axis, keepdims=keepdims, where=where) / _divisor(x, axis, keepdims, where)).astype(x.dtype)
 
 
+def squared_size(x: Any) -> Any:
+    return x * x if x.dtype.kind != "c" else squared_size(x.real) + squared_size(x.imag)
+
+
 @implements(np.var)
 def var(
     a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
 ) -> Array:
     x = floating(a, dtype)
     centred = x - mean(x, axis, keepdims=True, where=where)
-    return (centred * centred).sum(axis, keepdims=keepdims, where=where) / _divisor(x, axis, keepdims, where, ddof)
+    return squared_size(centred).sum(axis, keepdims=keepdims, where=where) / _divisor(x, axis, keepdims, where, ddof)
 
 
 @implements(np.std)
@@ -140,7 +146,8 @@ def vector_norm(x: Any, *, axis: Any = None, keepdims: bool = False, ord: Any = 
     if isinstance(ord, str):
         raise error(ValueError, f"vectors have no norm of order {ord!r}")
     if ord == 2:
-        return lengths.root((x * x).sum(axis, keepdims=keepdims))
+        return lengths.root(squared_size(x).sum(axis, keepdims=keepdims))
+    x = abs(x) if x.dtype.kind == "c" else x
     if ord in (np.inf, -np.inf):
         initial = 0 if ord > 0 and not x.size else None
         return _extreme("max" if ord > 0 else "min", abs(x), axis, keepdims=keepdims, initial=initial)

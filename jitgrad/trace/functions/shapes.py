@@ -12,7 +12,7 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Shape
 from jitgrad.trace import rows
-from jitgrad.trace.array import Array, as_array, lift
+from jitgrad.trace.array import Array, as_array, converted, lift
 from jitgrad.trace.functions.ufuncs import broadcast_shape, common_dtype
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.mutation import fresh, has_gaps, laid_out, view, viewable
@@ -62,7 +62,7 @@ def array(a: Any, dtype: Any = None, *, ndmin: int = 0) -> Array:
 @implements(np.array)
 def new_array(a: Any, dtype: Any = None, *, ndmin: int = 0) -> Array:
     """Unlike a scalar, a 0-d array changes in place. Here it is a view of one element."""
-    x = array(a, dtype, ndmin=ndmin)
+    x = array(a if dtype is None else Array(converted(a, supported(dtype))), ndmin=ndmin)
     return x if x.shape else reshape(array(x, ndmin=1), ())
 
 
@@ -74,7 +74,7 @@ def copy(a: Any, order: str = "K") -> Array:
 @implements(np.asarray, np.asanyarray, np.ascontiguousarray)
 def asarray(a: Any, dtype: Any = None) -> Array:
     x = viewable(a)
-    return view(x, lift(x)) if dtype is None or supported(dtype) == x.dtype else array(a, dtype)
+    return view(x, lift(x)) if dtype is None or supported(dtype) == x.dtype else fresh(converted(a, supported(dtype)))
 
 
 @implements(np.reshape)

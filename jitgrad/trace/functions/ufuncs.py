@@ -11,14 +11,18 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.elementwise import COMPARISONS, ELEMENTWISE
 from jitgrad.graph.node import Node, Shape
+from jitgrad.graph.primitives.complex import ON_COMPLEX, complex_of
 from jitgrad.graph.special import NUMPY, polynomial
 from jitgrad.trace import stable
-from jitgrad.trace.array import Array, as_array, check_range, lift
+from jitgrad.trace.array import Array, as_array, check_range, converted, lift
 from jitgrad.trace.formulas import stabilised
 from jitgrad.trace.formulas.lengths import is_length
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.integers import Interval, interval
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak, python_type
+
+# By name, the ufuncs that are written another way for complex operands. `complex.py` has them.
+COMPLEX_FORMS: dict[str, Callable[..., Any]] = {}
 
 _ON_BOOLS = {"add": "bitwise_or", "maximum": "bitwise_or", "multiply": "bitwise_and", "minimum": "bitwise_and"}
 _ROUNDINGS = ("floor", "ceil", "trunc")
@@ -73,6 +77,8 @@ def apply(op: str, *inputs: Node) -> Array:
     name, dtype = op, inputs[-1].dtype
     if dtype.kind == "b":
         op = _ON_BOOLS.get(op, op)
+    if dtype.kind == "c" and op not in ON_COMPLEX:
+        raise error(TypeError, f"{op} is not supported for {dtype}")
     if (op in _ROUNDINGS and dtype.kind != "f") or (op == "absolute" and dtype.kind in "bu"):
         return Array(inputs[0])
     try:
@@ -83,13 +89,16 @@ def apply(op: str, *inputs: Node) -> Array:
 
 
 def _primitive(name: str, *operands: Any) -> Array:
-    return apply(name, *promoted(getattr(np, name), *operands))
+    nodes = promoted(getattr(np, name), *operands)
+    if nodes[0].dtype.kind == "c" and name in COMPLEX_FORMS:
+        return COMPLEX_FORMS[name](*map(Array, nodes))
+    return apply(name, *nodes)
 
 
 def _compare(name: str, a: Any, b: Any) -> Array:
     """NumPy compares integers exactly, even where no dtype holds both."""
     a, b = _kept_weak(a), _kept_weak(b)
-    if type(a) is Array and a.node.dtype.kind == "f":
+    if (type(a) is Array and a.node.dtype.kind == "f") or common_dtype(a, b).kind == "c":
         return _primitive(name, a, b)
     if (is_weak(a) or is_weak(b)) and common_dtype(a, b).kind != "f":
         a, b = (x if type(x) is int else as_array(x) for x in (a, b))
@@ -123,14 +132,14 @@ def where(condition: Any, a: Any = None, b: Any = None) -> Array:
 
 @implements(np.astype)
 def astype(x: Any, dtype: Any, copy: bool = True) -> Array:
-    return x if not copy and x.dtype == supported(dtype) and not is_weak(x) else Array(lift(x, supported(dtype)))
+    return x if not copy and x.dtype == supported(dtype) and not is_weak(x) else Array(converted(x, supported(dtype)))
 
 
 @implements(np.power)
 def power(base: Any, exponent: Any) -> Array:
     x, y = promoted(np.power, base, exponent)
-    floating = x.dtype.kind == "f"
-    if not isinstance(exponent, int | float | np.number):
+    floating = x.dtype.kind in "fc"
+    if not isinstance(exponent, int | float | np.integer | np.floating):
         if floating:
             return apply("power", x, y)
         if x.size:
@@ -145,7 +154,7 @@ def power(base: Any, exponent: Any) -> Array:
 
 
 def _constant_power(x: Node, y: Node, number: float) -> Array:
-    floating = x.dtype.kind == "f"
+    floating = x.dtype.kind in "fc"
     if floating and not (abs(number) <= _LONGEST_POWER_CHAIN and number == int(number)):
         return apply("power", x, y)
     if number < 0 and not floating:
@@ -162,7 +171,12 @@ def _composite(ufunc: np.ufunc) -> Callable[[Callable[..., Any]], Callable[..., 
     """Registers a ufunc that is written in others. The definition receives operands of one dtype."""
 
     def register(definition: Callable[..., Any]) -> Callable[..., Any]:
-        FUNCTIONS[ufunc] = lambda *operands: definition(*map(Array, promoted(ufunc, *operands)))
+        def function(*operands: Any) -> Any:
+            arrays = list(map(Array, promoted(ufunc, *operands)))
+            is_special = arrays[0].dtype.kind == "c" and ufunc.__name__ in COMPLEX_FORMS
+            return COMPLEX_FORMS[ufunc.__name__](*arrays) if is_special else definition(*arrays)
+
+        FUNCTIONS[ufunc] = function
         return definition
 
     return register
@@ -218,7 +232,7 @@ def _sign(x: Any) -> Any:
 
 @_composite(np.reciprocal)
 def _reciprocal(x: Any) -> Any:
-    return 1 / x if x.dtype.kind == "f" else apply("quotient", lift(1, x.dtype), x.node)
+    return 1 / x if x.dtype.kind in "fc" else apply("quotient", lift(1, x.dtype), x.node)
 
 
 def _logarithm(base: int, x: Any) -> Any:
@@ -324,6 +338,8 @@ implements(np.fix)(lambda x: np.trunc(x))
 @implements(np.round, np.around)
 def round_to(a: Any, decimals: int = 0) -> Any:
     x: Any = Array(lift(a))
+    if x.dtype.kind == "c":
+        return complex_of(round_to(x.real, decimals), round_to(x.imag, decimals))
     if x.dtype.kind != "f" and decimals >= 0:
         return x
     scale = 10.0 ** abs(decimals)

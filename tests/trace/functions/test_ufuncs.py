@@ -206,7 +206,7 @@ def test_gradients_at_poles_ties_and_extremes(transform, function, x, expected):
         (lambda x, i: x << 1, TypeError, "float64"),
         (lambda x, i: np.ldexp(x, x), TypeError, "ldexp"),
         (lambda x, i: np.isnat(x), TypeError, "isnat"),
-        (lambda x, i: x * 1j, TypeError, "complex128"),
+        (lambda x, i: np.floor(x * 1j), TypeError, "complex128"),
         (lambda x, i: x + None, TypeError, "NoneType"),
         (lambda x, i: x.astype(np.float16), TypeError, "float16"),
         (lambda x, i: np.where(x > 0), TypeError, "depends on data"),

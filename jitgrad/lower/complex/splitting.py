@@ -1,0 +1,227 @@
+"""Replaces each complex node by one for its real part and one for its imaginary part.
+
+The parts are arrays of their own, so kernels work on whole vectors of each. Memory that the caller sees keeps NumPy's
+layout: it is a real array with a last axis of length two, and its parts are views of that.
+"""
+
+import functools
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitgrad.graph import build
+from jitgrad.graph.body import Body, bodies_of, carry_count
+from jitgrad.graph.evaluate import computed, needed
+from jitgrad.graph.node import Graph, Node, building
+from jitgrad.graph.primitive import Output
+from jitgrad.graph.primitives.leaves import Table
+from jitgrad.graph.primitives.routines import HostFunction
+from jitgrad.graph.sizes import Span
+from jitgrad.lower.complex.arithmetic import Parts, function_of, matrix_product, multiplied
+from jitgrad.lower.program import Program
+from jitgrad.trace.scope import setting
+
+_BY_PARTS = frozenset({"add", "subtract", "negative", "where", "copy", "sum", "scatter"})  # besides those that move
+
+
+def _is_complex(x: Any) -> bool:
+    return bool(x.dtype.kind == "c")
+
+
+def _has_complex(nodes: Iterable[Node]) -> bool:
+    return any(
+        x.dtype.kind == "c" or (x.primitive.control and any(_has_complex(y.nodes) for y in bodies_of(x).values()))
+        for x in nodes
+    )
+
+
+def _paired(shape: Any, dtype: np.dtype) -> Output:
+    """The type of the memory that holds an array."""
+    return ((*shape, 2), build.real_dtype(dtype)) if dtype.kind == "c" else (shape, dtype)
+
+
+def _split_types(outputs: Iterable[Output]) -> tuple[Output, ...]:
+    return tuple((shape, build.real_dtype(x)) for shape, x in outputs for _ in range(1 + (x.kind == "c")))
+
+
+def _on_host(function: HostFunction, types: Sequence[Output]) -> HostFunction:
+    """The function, for real views of its complex inputs and outputs, which have these types."""
+
+    def run(*arrays: np.ndarray) -> None:
+        function.run(*[x.view(dtype)[..., 0] if dtype.kind == "c" else x for x, (_, dtype) in zip(arrays, types)])
+
+    return function._replace(run=run, outputs=tuple(itertools.starmap(_paired, function.outputs)))
+
+
+def _meaning(node: Node) -> HostFunction:
+    """A routine's meaning in NumPy, for the host."""
+    evaluate, count = functools.partial(node.primitive.evaluate, **node.attributes), len(node.inputs)
+
+    @np.errstate(all="ignore")
+    def run(*arrays: np.ndarray) -> None:
+        for output, value in zip(arrays[count:], evaluate(*arrays[:count]), strict=True):
+            output[...] = value
+
+    return HostFunction(node.op, run, node.attributes["outputs"])
+
+
+class _Splitter:
+    def __init__(self) -> None:
+        self._parts: dict[Node, Parts] = {}
+        self._items: dict[Node, list[Parts]] = {}  # of the nodes with several values
+        self._memory: dict[tuple[Node, ...], Node] = {}  # the interleaved array that two parts are views of
+        self._bodies: dict[Body, Body] = {}
+
+    def add(self, nodes: Iterable[Node]) -> None:
+        for node in nodes:
+            if node not in self._parts:
+                building.line = node.line
+                self._parts[node] = self._split(node)
+
+    def parts(self, x: Node) -> Parts:
+        return self._parts[computed(x)]
+
+    def flat(self, nodes: Iterable[Node]) -> list[Node]:
+        return [part for x in nodes for part in self.parts(x)]
+
+    def interleaved(self, x: Node) -> Node:
+        parts = tuple(self.parts(x))
+        if len(parts) == 1 or parts in self._memory:
+            return self._memory.get(parts, parts[0])
+        building.line = x.line
+        return build.concatenate([build.reshape(part, (*x.shape, 1)) for part in parts], len(x.shape))
+
+    def _views(self, pairs: Node) -> Parts:
+        shape = pairs.shape[:-1]
+        columns = (build.slice_of(pairs, build.along(pairs.shape, len(shape), Span(i, 1))) for i in range(2))
+        parts = tuple(build.reshape(x, shape) for x in columns)
+        self._memory[parts] = pairs
+        return parts
+
+    def _leaf(self, node: Node) -> Parts:
+        if not _is_complex(node):
+            return [node]
+        dtype, attributes = build.real_dtype(node.dtype), node.attributes
+        if node.op == "constant":
+            return build.constant(attributes["value"].real, dtype), build.constant(attributes["value"].imag, dtype)
+        if node.op == "parameter":
+            return [Node(node.op, (), node.shape, dtype) for _ in range(2)]
+        if isinstance(table := attributes.get("source"), Table):
+            parts = table.array.real.copy(), table.array.imag.copy()
+            return [Node(node.op, (), node.shape, dtype, {"source": Table(x)}) for x in parts]
+        return self._views(Node(node.op, (), *_paired(node.shape, node.dtype), attributes))
+
+    def _body(self, body: Body) -> Body:
+        if body not in self._bodies:
+            self.add([*body.parameters, *needed([*body.checks, *body.results], ())[0]])
+            base = body.extends and self._body(body.extends)
+            self._bodies[body] = Body(self.flat(body.parameters), self.flat(body.results), self.flat(body.checks), base)
+        return self._bodies[body]
+
+    def _control(self, node: Node) -> Node:
+        """Each complex input, carry and output becomes two."""
+        attributes = {**node.attributes, **{name: self._body(x) for name, x in bodies_of(node).items()}}
+        attributes["outputs"], carries = _split_types(attributes["outputs"]), carry_count(node)
+        if "slices" in attributes:
+            attributes["carries"] = len(self.flat(node.inputs[:carries]))
+            attributes["slices"] = len(self.flat(node.inputs[carries : carries + attributes["slices"]]))
+        building.line = node.line
+        return build.apply(node.op, *self.flat(node.inputs), **attributes)
+
+    def _running_product(self, x: Node) -> Parts:
+        carry, factor = (build.parameter(x, (*x.shape[:-2], x.shape[-1])) for _ in range(2))
+        product, rows = build.elementwise("multiply", carry, factor), build.move_axis(x, len(x.shape) - 2, 0)
+        inputs = build.constant(1, x.dtype, carry.shape), rows
+        loop = Body([carry, factor], [product, product]).scanned(inputs, 1, 1, rows.shape[0], False)
+        return self._made_of(build.move_axis(build.items(loop)[1], 0, len(x.shape) - 2))
+
+    def _product(self, x: Node, axes: Sequence[int]) -> Parts:
+        """Multiplies one half of each axis by the other, until one element is left."""
+        for axis in axes:
+            while (length := x.shape[axis]) != 1:
+                if length % 2 or not length:
+                    ones = build.constant(1, x.dtype, (*x.shape[:axis], 1 + (not length), *x.shape[axis + 1 :]))
+                    x = build.concatenate([x, ones], axis)
+                half = x.shape[axis] // 2
+                halves = [build.slice_of(x, build.along(x.shape, axis, Span(start, half))) for start in (0, half)]
+                x = build.elementwise("multiply", *halves)
+        return self._made_of(x)
+
+    def _made_of(self, x: Node) -> Parts:
+        """The parts of a complex node that this pass has made."""
+        self.add(needed([x], self._parts)[0])
+        return self.parts(x)
+
+    def _several(self, node: Node) -> Parts:
+        outputs, op, attributes = node.attributes["outputs"], node.op, dict(node.attributes)
+        if node.primitive.control:
+            values = iter(build.items(made := self._control(node)))
+            self._items[node] = [list(itertools.islice(values, 1 + (x.kind == "c"))) for _, x in outputs]
+            return [made]
+        types = [*build.outputs_like(node.inputs), *outputs]
+        if op == "cumulate" and _is_complex(x := node.inputs[0]):
+            attributes["outputs"] = _split_types(outputs)[:1]
+            sums = (build.items(build.apply(op, part, **attributes))[0] for part in self.parts(x))
+            self._items[node] = [list(sums) if attributes["op"] == "add" else self._running_product(x)]
+            return []
+        inputs = list(map(self.interleaved, node.inputs))
+        attributes["outputs"] = tuple(itertools.starmap(_paired, outputs))
+        if op == "host":
+            if any(dtype.kind == "c" for _, dtype in types):
+                attributes["function"] = _on_host(attributes["function"], types[1:])
+        elif op not in ("push", "pop") and any(dtype.kind == "c" for _, dtype in types):
+            op, inputs = "host", [build.constant(True, build.BOOL), *inputs]
+            attributes = {"outputs": attributes["outputs"], "function": _on_host(_meaning(node), types)}
+        made = Node(op, tuple(inputs), node.shape, node.dtype, attributes, node.line)
+        pairs = zip(build.items(made), outputs)
+        self._items[node] = [self._views(x) if dtype.kind == "c" else [x] for x, (_, dtype) in pairs]
+        return [made]
+
+    def _split(self, node: Node) -> Parts:
+        op, primitive = node.op, node.primitive
+        if primitive.several:
+            return self._several(node)
+        if op == "item":
+            return self._items[computed(node.inputs[0])][node.attributes["index"]]
+        if not node.inputs:
+            return self._leaf(node)
+        operands = list(map(self.parts, node.inputs))
+        if op in ("real", "imag"):
+            return [operands[0][op == "imag"]]
+        if op == "complex":
+            return self.flat(node.inputs)
+        if op == "conjugate":
+            return operands[0][0], build.elementwise("negative", operands[0][1])
+        if all(len(parts) == 1 for parts in operands):
+            return [node.with_inputs(tuple([parts[0] for parts in operands]))]
+        if primitive.moves or op in _BY_PARTS:
+            sides = ([parts[i] for parts in operands] for i in (0, -1))
+            return [Node(op, tuple(x), node.shape, build.real_dtype(node.dtype), node.attributes) for x in sides]
+        if op == "prod":
+            return self._product(node.inputs[0], node.attributes["axes"])
+        if op == "multiply":
+            return multiplied(*operands)
+        return matrix_product(*operands) if primitive.product else function_of(node, operands)
+
+
+def in_real_numbers(graph: Graph) -> Graph:
+    """The same graph, with no complex node."""
+    nodes = [*graph.arguments, *needed(graph.roots, ())[0]]
+    if not _has_complex(nodes):
+        return graph
+    splitter = _Splitter()
+    with setting(building, recorder=None, line=None):
+        splitter.add(nodes)
+        arguments, results = (list(map(splitter.interleaved, x)) for x in (graph.arguments, graph.results))
+        writes = {variable: splitter.interleaved(x) for variable, x in graph.writes.items()}
+    return Graph(arguments, results, writes, splitter.flat(graph.checks))
+
+
+def mark_complex(program: Program, graph: Graph) -> None:
+    """Tells the program of a graph which of its buffers are complex arrays to the caller."""
+    for buffer, node in zip(program.buffers, [*graph.arguments, *graph.results]):
+        buffer.is_complex = _is_complex(node)
+    for buffer in (*program.of_kind("variable"), *program.of_kind("captured")):
+        buffer.is_complex = _is_complex(buffer.origin)
