@@ -167,8 +167,23 @@ class RoutineJob(NamedTuple):
     transposed: int
     unit: int
     right: int
-    vectors: int
     work_length: int  # in the first input's elements
+
+
+class LapackJob(NamedTuple):
+    """The words of a `lapack` routine. They go on with two `LapackPlace`s for each argument: its own, and that of the
+    input which it starts as."""
+
+    function: int
+    thread_state: int
+    threads: int
+    arguments: int
+
+
+class LapackPlace(NamedTuple):
+    slot: int = -1  # or -1 for the task's work memory
+    offset: int = 0
+    stride: int = 0  # the bytes of one matrix
 
 
 class LapackThreads(IntEnum):

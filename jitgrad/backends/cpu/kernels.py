@@ -1,13 +1,13 @@
 """Gives each instruction that computes its code, its words and its tasks."""
 
-from jitgrad.backends.cpu import attention, blocks, fourier, loader, pool, routines, source, target, tuning
+from jitgrad.backends.cpu import attention, blocks, fourier, lapack, loader, pool, routines, source, target, tuning
 from jitgrad.backends.cpu.form import Form, form_of
 from jitgrad.backends.cpu.tasks import Kernel, Splitter
 from jitgrad.graph.attention import OUTPUTS as ATTENTION
 from jitgrad.lower.program import Access, Fused, Matmul, Program, Routine
 
 # Routines with a module of their own, here and under `native`.
-OWN_MODULES = {**dict.fromkeys(ATTENTION, attention), "fourier": fourier}
+OWN_MODULES = {**dict.fromkeys(ATTENTION, attention), "fourier": fourier, "eigh": lapack, "lapack": lapack}
 
 
 def epilogue_of(matmul: Matmul, width: int) -> tuple[Access, Form]:

@@ -1,18 +1,14 @@
 """Describes routines to their kernels. A task takes a range of the batch, and has work memory of its own."""
 
-import itertools
 import math
 
-from jitgrad.backends.cpu import blocks, lapack, loader, pool, tasks
-from jitgrad.graph.lapack import address
+from jitgrad.backends.cpu import blocks, lapack, loader, tasks
+from jitgrad.graph.lapack import LARGEST_INTEGER, address
 from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import Routine
 
 _LARGEST_OWN_SIDE = 12  # plain loops are quicker than a call to LAPACK, which also takes a lock
-_LAPACK_CYCLES_PER_THREAD = 250_000  # its threads wait for each other many times a call
-_MOST_CALLERS = 64  # OpenBLAS has buffers for no more
 _SORTED_BLOCK = 128  # keys: a whole number of the blocks of any target
-_LARGEST_INTEGER = 2**31 - 1
 
 
 def _needs(routine: Routine, side: int, itemsize: int) -> tuple[str, int, int, float]:
@@ -22,8 +18,8 @@ def _needs(routine: Routine, side: int, itemsize: int) -> tuple[str, int, int, f
             return "", 0, blocks.WORD * side, 2 * math.prod(routine.shapes[0][-2:])
         case "recurrence":
             return "", 0, 0, routine.shapes[1][-1] * (8 + side)
-        case "argsort" if side > _LARGEST_INTEGER:  # a place and the rest of its key would not fit one word
-            raise ValueError(f"a row of {side:,} is too long for argsort: the limit is {_LARGEST_INTEGER:,}")
+        case "argsort" if side > LARGEST_INTEGER:  # a place and the rest of its key would not fit one word
+            raise ValueError(f"a row of {side:,} is too long for argsort: the limit is {LARGEST_INTEGER:,}")
         case "sort" | "argsort":
             length = 2 * ceiling(side, _SORTED_BLOCK) * _SORTED_BLOCK * routine.written[0].dtype.itemsize // itemsize
             return "", length, 0, 100 + side * math.log2(side + 1)
@@ -33,10 +29,7 @@ def _needs(routine: Routine, side: int, itemsize: int) -> tuple[str, int, int, f
             return "getrf", 0, 4 * side, 20 * side**2 + side**3 / 16
         case "triangular_solve":
             return "trsm", 0, 0, math.prod(routine.shapes[1][-2:]) * (10 + side / 8) + side**2
-    floats = 1 + 70 * side + 2 * side**2 if routine.options["vectors"] else 1 + side * (70 + side)
-    if floats > _LARGEST_INTEGER:
-        raise ValueError(f"a matrix of side {side} is too large for LAPACK's eigh")
-    return "syevd", floats, 4 * (3 + 5 * side), 500 * side**2 + side**3
+    raise NotImplementedError(f"the CPU backend has no routine named {routine.name}")
 
 
 def plan(routine: Routine, kept: blocks.Words) -> tasks.Kernel:
@@ -46,17 +39,13 @@ def plan(routine: Routine, kept: blocks.Words) -> tasks.Kernel:
     name, floats, other_bytes, cycles = _needs(routine, side, dtype.itemsize)
     batch = math.prod(shape[: -1 if routine.name in ("sort", "argsort", "recurrence") else -2])
     rows, columns = (1, *routine.shapes[-1])[-2:]
-    if name and max(rows, columns) > _LARGEST_INTEGER:
+    if name and max(rows, columns) > LARGEST_INTEGER:
         raise ValueError(f"a matrix of shape {rows, columns} is too large for LAPACK")
 
-    calls = name == "syevd" or (name and (side > _LARGEST_OWN_SIDE or rows * columns > 1024))
+    calls = name and (side > _LARGEST_OWN_SIDE or rows * columns > 1024)
     functions = [address(name, dtype), address("trsv", dtype), lapack.threads()] if calls else [0] * 3
-    # Either our threads share out the batch, or LAPACK's share each matrix.
-    limit = min(pool.shared.limit, _MOST_CALLERS)
-    threads = max(1, min(limit, batch, int(math.sqrt(batch * cycles / tasks.CYCLES_PER_THREAD) / 2)))
-    within = min(limit, int(math.sqrt(cycles / _LAPACK_CYCLES_PER_THREAD))) if calls else 1
-    threads, within = (threads, 1) if threads >= within else (1, within)
-    flags = [options.get(flag, False) for flag in ("lower", "transposed", "unit", "right", "vectors")]
+    spans, within = lapack.shared_out(batch, cycles, bool(calls))
+    flags = [options.get(flag, False) for flag in ("lower", "transposed", "unit", "right")]
     words = [*blocks.RoutineJob._make([side, rows, columns, *functions, within, *flags, floats])]
     shapes = [*routine.shapes, *routine.made]
     for access, extent in zip(routine.accesses, shapes):
@@ -64,8 +53,6 @@ def plan(routine: Routine, kept: blocks.Words) -> tasks.Kernel:
     words += [0, 0, 0] * (4 - len(shapes))
 
     work_bytes = blocks.ARGUMENT_BYTES + floats * dtype.itemsize + other_bytes
-    boxes: list[tuple[int, ...]] = [
-        (*span, kept.room(work_bytes)) for span in itertools.pairwise(batch * i // threads for i in range(threads + 1))
-    ]
+    boxes: list[tuple[int, ...]] = [(*span, kept.room(work_bytes)) for span in spans]
     code = loader.load("routine", f"{options.get('op', routine.name)} {dtype.name}")
-    return tasks.Kernel(code, words, tasks.Split(boxes, threads, batch * cycles))
+    return tasks.Kernel(code, words, tasks.Split(boxes, len(boxes), batch * cycles))

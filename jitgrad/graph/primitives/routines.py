@@ -6,6 +6,8 @@ zero on success, and its other outputs for a failed matrix may hold anything.
 
 `lu` and `eigh` take and return transposed matrices, which is how LAPACK and cuSOLVER see C-ordered memory.
 
+`lapack` calls any of LAPACK's functions, as its option `call` describes.
+
 `host` is the way back to Python in the middle of a program, and keeps none of these rules.
 """
 
@@ -16,9 +18,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgrad.graph import build
+from jitgrad.graph import build, lapack
 from jitgrad.graph.attention import attend, attend_backward
-from jitgrad.graph.lapack import library
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Batched, Output, Primitive
 from jitgrad.graph.primitives.updates import with_batch_merged
@@ -71,7 +72,7 @@ def _triangular_solve(
 ) -> list[np.ndarray]:
     """`inv(t) @ b`, or `b @ inv(t)` if `right`. `t` is one triangle of `a`, with ones on its diagonal if `unit`, and
     then perhaps transposed."""
-    solve, x = library().get_blas_funcs("trsm", dtype=a.dtype), np.empty(b.shape, b.dtype)
+    solve, x = lapack.library().get_blas_funcs("trsm", dtype=a.dtype), np.empty(b.shape, b.dtype)
     for place in np.ndindex(b.shape[:-2]):
         x[place] = solve(1, a[place].T, b[place].T, side=not right, lower=not lower, trans_a=transposed, diag=unit).T
     return [x]
@@ -80,7 +81,8 @@ def _triangular_solve(
 def _lu(transposed: np.ndarray) -> list[np.ndarray]:
     """For `a[order] = l @ u`, where `l` has ones on its diagonal: `l` and `u` in one matrix, transposed; the order; and
     its sign. A singular matrix leaves a zero on the diagonal."""
-    factorise, places = library().get_lapack_funcs("getrf", dtype=transposed.dtype), np.arange(transposed.shape[-1])
+    factorise = lapack.library().get_lapack_funcs("getrf", dtype=transposed.dtype)
+    places = np.arange(transposed.shape[-1])
     factors, swaps = np.empty(transposed.shape, transposed.dtype), np.empty(transposed.shape[:-1], np.int64)
     for place in np.ndindex(transposed.shape[:-2]):
         factors.mT[place], swaps[place], _ = factorise(transposed[place].T)
@@ -166,6 +168,7 @@ Routine("cholesky", function=_cholesky, flops=partial(_cubes, 1 / 3))
 Routine("lu", function=_lu, flops=partial(_cubes, 2 / 3))
 TriangularSolve("triangular_solve", function=_triangular_solve, flops=lambda a, b, **_: math.prod(b) * a[-1])
 Routine("eigh", function=_eigh, flops=lambda a, vectors: _cubes(9 if vectors else 4 / 3, a))
+Routine("lapack", function=lapack.run)
 Routine("host", function=_host)
 Routine("attention", function=attend, strided=True, flops=partial(_attention_flops, 1, 1))
 Routine("attention_gradient", function=attend_backward, strided=True, flops=partial(_attention_flops, 3, 2))

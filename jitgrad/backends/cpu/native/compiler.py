@@ -63,6 +63,10 @@ def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
         from jitgrad.backends.cpu.native.routines import routine_kernel  # importing these compiles their helpers
 
         return routine_kernel(target, *detail.split())
+    if kind == "lapack":
+        from jitgrad.backends.cpu.native.lapack import lapack
+
+        return lapack
     if kind in ("entry", "direct"):
         from jitgrad.backends.cpu.native import entry
 

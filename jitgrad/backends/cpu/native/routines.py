@@ -10,28 +10,25 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.backends.cpu.blocks import ARGUMENT_BYTES, WORD, LapackThreads, RoutineJob
+from jitgrad.backends.cpu.blocks import ARGUMENT_BYTES, WORD, RoutineJob
 from jitgrad.backends.cpu.native.intrinsics import (
-    atomic_swap,
     c_function,
     elements_of,
     ints,
     invoke,
     native,
     octets,
-    pause,
-    publish,
     reader,
     words,
 )
+from jitgrad.backends.cpu.native.lapack import borrow_threads
 from jitgrad.backends.cpu.native.sorting import argsorter, sorter
 from jitgrad.backends.cpu.target import Target
 
 Item = Callable[[int, int, int, int, int, int], None]  # of the job, the work memory, and four operands
 
 JOB_BYTES = WORD * len(RoutineJob._fields)
-LETTER_L, LETTER_N, LETTER_R, LETTER_T, LETTER_U, LETTER_V = b"LNRTUV"
-LOCK, CALLERS, BEFORE, GET, SET = map(int, LapackThreads)
+LETTER_L, LETTER_N, LETTER_R, LETTER_T, LETTER_U = b"LNRTU"
 
 read_job, memcpy, memset = reader(RoutineJob), c_function("memcpy"), c_function("memset")
 
@@ -184,25 +181,6 @@ def _triangular_solve(dtype: np.dtype) -> Item:
     return triangular_solve
 
 
-def _eigh(dtype: np.dtype) -> Item:
-    size = dtype.itemsize
-
-    def eigh(block: int, work: int, source: int, values: int, status: int, vectors: int) -> None:
-        job = read_job(block, 0)
-        n, floats, length, a = job.side, work + ARGUMENT_BYTES, job.work_length, vectors
-        integers = floats + size * length
-        if not job.vectors:  # the matrix is overwritten all the same, so it goes at the end of the work memory
-            length -= n * n
-            a = floats + size * length
-        memcpy(a, source, size * n * n)
-        ints(work)[0], ints(work)[1], ints(work)[2] = n, length, 3 + 5 * n
-        octets(work)[12], octets(work)[13] = LETTER_V if job.vectors else LETTER_N, LETTER_L
-        task, half = work + 12, work + 13
-        invoke(job.function, task, half, work, a, work, values, floats, work + 4, integers, work + 8, status)
-
-    return eigh
-
-
 _ITEMS: dict[str, Callable[[np.dtype], Item]] = {
     "add": partial(_cumulate, multiplies=False),
     "multiply": partial(_cumulate, multiplies=True),
@@ -210,7 +188,6 @@ _ITEMS: dict[str, Callable[[np.dtype], Item]] = {
     "cholesky": _cholesky,
     "lu": _lu,
     "triangular_solve": _triangular_solve,
-    "eigh": _eigh,
 }
 
 
@@ -219,20 +196,6 @@ def operand(block: int, slots: int, number: int, item: int) -> int:
     """The address of one row or matrix of the nth operand."""
     place = words(block + JOB_BYTES + 3 * WORD * number)
     return words(slots)[place[0]] + place[1] + item * place[2]
-
-
-@native
-def borrow_threads(address: int, count: int) -> None:
-    """Lets OpenBLAS use so many threads at most. A count of zero ends the loan."""
-    state = words(address)
-    while atomic_swap(address + WORD * LOCK, 1):
-        pause()
-    if not state[CALLERS]:
-        state[BEFORE] = np.int32(invoke(state[GET]))
-    state[CALLERS] += 1 if count else -1
-    if count or not state[CALLERS]:
-        invoke(state[SET], min(count, state[BEFORE]) if count else state[BEFORE])
-    publish(address + WORD * LOCK, 0)
 
 
 def routine_kernel(target: Target, name: str, dtype_name: str) -> Callable[[int, int, int, int], int]:
