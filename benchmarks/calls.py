@@ -3,21 +3,19 @@
 The exit status is 1 if the results of a row disagree, or if anything but a peer fails to run.
 """
 
-import argparse
 import multiprocessing
 import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from importlib import import_module
-from importlib.util import find_spec
 from time import perf_counter
 
 from benchmarks import objectives, report
 from benchmarks.arguments import ARGUMENTS
 from benchmarks.derivatives import BESIDE_COMPILED, BESIDE_PYTORCH, Derivative
 from benchmarks.frameworks import FRAMEWORKS
-from benchmarks.measure import measure_all
+from benchmarks.selection import Selection
 from benchmarks.workloads import WORKLOADS
 
 _network = partial(Derivative, frameworks=BESIDE_PYTORCH, dtype="float32")
@@ -33,7 +31,6 @@ CALLS = {
     "eager_hessian": _ode("hessian"),
 }
 TRACING = "tracing_gpt"
-NAMES = [name for name in FRAMEWORKS if any(name in workload.frameworks for workload in CALLS.values())]
 
 
 def tracing_seconds(repeats: int = 7) -> float:
@@ -49,28 +46,11 @@ def tracing_seconds(repeats: int = 7) -> float:
 
 
 def main() -> int:
-    every = [*CALLS, TRACING]
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.calls", description=__doc__)
-    add = parser.add_argument
-    add("starts", nargs="*", metavar="row", help=f"a name or its start (default: all): {', '.join(every)}")
-    add("--only", nargs="+", choices=NAMES, metavar="FRAMEWORK", help=f"any of {', '.join(NAMES)}")
-    add("--seconds", type=float, default=0.5, help="time on each row, for each framework and round (default: 0.5)")
-    add("--rounds", type=int, default=1, help="repeat, and take the median of medians (default: 1)")
-    arguments = parser.parse_args()
-    for start in arguments.starts:
-        if not any(name.startswith(start) for name in every):
-            parser.error(f"no row's name starts with {start}")
-    chosen = [name for name in every if name.startswith(tuple(arguments.starts) or "")]
-    installed = arguments.only or [name for name in NAMES if find_spec(FRAMEWORKS[name].package)]
-    workloads = {name: CALLS[name] for name in chosen if name in CALLS and set(installed) & set(CALLS[name].frameworks)}
-    names = [name for name in installed if any(name in workload.frameworks for workload in workloads.values())]
-
-    results = measure_all(workloads, names, "cpu", arguments.seconds, arguments.rounds)
-    rows = {name: report.summarize(workloads[name], rounds) for name, rounds in results.items()}
-    print(report.facts("\nMachine", report.machine(names, "cpu")))
+    selection = Selection("calls", __doc__, CALLS, seconds=0.5, others=(TRACING,)).parse()
+    rows = selection.measure()
     if rows:
         print("Median microseconds a call\n\n" + report.tables(rows))
-    if TRACING in chosen:
+    if TRACING in selection.rows:
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
             print(f"\n{TRACING}: {1e3 * process.submit(tracing_seconds).result():.1f} ms to trace and lower one step")
     return 0 if all(row.passed for row in rows.values()) else 1

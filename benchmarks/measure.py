@@ -17,11 +17,12 @@ from time import perf_counter, process_time
 from benchmarks.arguments import Arguments
 from benchmarks.derivatives import Derivative
 from benchmarks.frameworks import FRAMEWORKS, Framework
+from benchmarks.programs import Program
 from benchmarks.workloads import Workload
 
 WARM_UP_SHARE = 0.25
 
-AnyWorkload = Workload | Derivative | Arguments
+AnyWorkload = Workload | Derivative | Arguments | Program
 
 
 @dataclass
@@ -62,8 +63,11 @@ def seconds_of_other_work() -> float:
 
 def measure(framework: Framework, workload: AnyWorkload, device: str, seconds: float) -> Measurement:
     try:
-        module = import_module(framework.module(workload.kind))
-        call = getattr(module, framework.builder)(workload, device)
+        if isinstance(workload, Program):
+            module, call = None, getattr(workload.module, framework.package)()
+        else:
+            module = import_module(framework.module(workload.kind))
+            call = getattr(module, framework.builder)(workload, device)
         place = getattr(module, "place", lambda array, device: array)
         inputs = [tuple(place(array, device) for array in batch) for batch in workload.batches()]
         batches = cycle(inputs)

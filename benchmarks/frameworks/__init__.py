@@ -38,5 +38,6 @@ FRAMEWORKS = {
     "torch-compile": Framework("torch", "build_compiled"),
     "torch-graph": Framework("torch", "build_captured", ("cuda",)),
     "jax": Framework("jax"),
+    "casadi": Framework("casadi", devices=("cpu",)),
     "pytensor": Framework("pytensor", devices=("cpu",)),
 }
