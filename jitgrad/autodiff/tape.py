@@ -29,6 +29,7 @@ from jitgrad.trace.eager import EagerTrace, settled
 from jitgrad.trace.holder import with_parameters
 from jitgrad.trace.inputs import flatten, subscripts
 from jitgrad.trace.scope import ENDED, Reads, Scope, active, current, entered, now
+from jitgrad.trace.sparse_gradient import handed_out
 from jitgrad.trace.variable import Variable
 
 
@@ -112,6 +113,7 @@ def _gradients(
     advice: str,
     reads: Reads,
     oldest: int = 0,
+    is_leaving: bool = False,
 ) -> Any:
     """`node_of` gives the node that stands for a source that is not a Variable, if there is one."""
     leaves, structure = flatten(sources := list(sources) if isinstance(sources, Iterator) else sources)
@@ -126,7 +128,8 @@ def _gradients(
             raise error(ValueError, advice.format(f"{name} ({_described(leaves[i])})"))
     if current().trace.rolled and any(_is_from_control(x) for x in nodes if isinstance(x, Node)):
         give_up(EVERYWHERE, "a value from inside a loop or branch on traced values has no gradient of its own")
-    return structure.unflatten(map(Array, filled(source_gradients(y, seed, nodes, reads, oldest), nodes)))
+    found = map(Array, filled(source_gradients(y, seed, nodes, reads, oldest), nodes))
+    return structure.unflatten(map(handed_out, found, nodes) if is_leaving else found)
 
 
 def _is_from_control(node: Node) -> bool:
@@ -238,7 +241,7 @@ class GradientTape:
                 raise error(ValueError, f"the tape did not record the target ({_described(target)}): {advice}")
             seed = _seed(target, output_gradients)
             advice = "the tape never watched {}: write x = tape.watch(x) in the block, and compute from the result"
-            found = _gradients(target.node, seed, sources, self._node_of, advice, self._reads, self._start)
+            found = _gradients(target.node, seed, sources, self._node_of, advice, self._reads, self._start, outermost)
             found = settled(found) if outermost else found
         self._spent = not self.persistent
         self._release()

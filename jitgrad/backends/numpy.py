@@ -19,7 +19,7 @@ from jitgrad.backends.interrupts import interrupt_deferred
 from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.graph.sizes import Shape
 from jitgrad.lower.layout import positions
-from jitgrad.lower.program import Access, Buffer, Check, Fused, Jump, Matmul, Program, Routine, changes_state
+from jitgrad.lower.program import Access, Buffer, Check, Fused, Jump, Matmul, Program, Routine
 from jitgrad.lower.tuning import Tuning
 from jitgrad.trace.inputs import clean_array
 
@@ -81,8 +81,7 @@ class Executable(interface.Executable):
                 self._bind(instruction.epilogue, instruction)
             elif isinstance(instruction, Fused):
                 self._bind(instruction)
-        writes = map(changes_state, program.instructions)
-        self._first_write = next((i for i, found in enumerate(writes) if found), len(self._calls))
+        self._first_write = program.commit
 
     def _allocate(self, buffer: Buffer) -> np.ndarray:
         if buffer.kind == "variable":
@@ -209,7 +208,7 @@ class Executable(interface.Executable):
                 if buffer.kind in ("argument", "captured") and not buffer.constant:
                     memory[...] = arguments[buffer.number] if buffer.kind == "argument" else buffer.origin
                 elif buffer.kind == "variable":
-                    buffer.origin._storage.bring_home()
+                    buffer.origin._storage.writable()
                 elif buffer.kind == "result":
                     results.append(memory)
             self._walk(0, self._first_write, record)

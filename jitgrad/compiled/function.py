@@ -21,6 +21,7 @@ from jitgrad.compiled.effects import Effects
 from jitgrad.compiled.entries import entries
 from jitgrad.compiled.inputs import Input
 from jitgrad.compiled.recording import Call, Parameters, record
+from jitgrad.compiled.rollback import Rollback
 from jitgrad.compiled.signatures import flatten_call, flatten_to_objects, is_dynamic, key_of
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.errors.tracebacks import trim
@@ -102,15 +103,16 @@ class _Trace:
     def is_enterable(self) -> bool:
         """An entry cannot tell a table's labels or whether arrays overlap, nor return NotImplemented as a result."""
         declines = any(x is not None and x.value is NotImplemented for x in self.output.leaves)
-        if (self.must_wait and self.is_asynchronous) or (self.effects and self.effects.writes):
+        if ((self.must_wait or self.program.undo) and self.is_asynchronous) or (self.effects and self.effects.writes):
             return False
         return not declines and not any(isinstance(guard.owner, Assumption) for guard in self.guards)
 
-    def bind(self, backend: Any, workspace: Any) -> None:
+    def bind(self, backend: Any, workspace: Any, rollback: Rollback) -> None:
         """Compiles the program's kernels, and plans their work."""
         version, executable = entries.version, backend.Executable(self.program, workspace)
         self.executable, self.nbytes, self.fast_paths = executable, executable.nbytes, {}
-        self.run, self.version = stream.exclusive(executable.run) if self.draws else executable.run, version
+        run = rollback.around(executable.run, [executable])
+        self.run, self.version = stream.exclusive(run) if self.draws else run, version
 
 
 Diverging = Mapping[_Trace, Site]  # the traces that a call has left, and where
@@ -154,7 +156,7 @@ class Compiled(Wrapper):
         self._traces: collections.OrderedDict[Hashable, list[_Trace]] = collections.OrderedDict()
         self._flatten = flatten_call
         self._workspace: Any = None
-        self._retracing = Retracing()
+        self._rollback, self._retracing = Rollback(), Retracing()
         self._locks: dict[int, Any] = collections.defaultdict(threading.RLock)  # by process: a fork may copy one held
         self._enter: Entry = decline  # tries the fast paths of the most recently used traces
         self._entered: list[Any] = []  # those paths
@@ -217,7 +219,8 @@ class Compiled(Wrapper):
         graph, backend = found.trace.graph, backends.load(self.backend)
         checks = [x for x in graph.checks if getattr(x.attributes.get("failure"), "site", True) is not None]
         executable = backend.Executable(lower(replace(graph, checks=checks), backend.TUNING), self._workspace)
-        return found.trace.finished(executable.run(*found.arguments), call, found.leaves)
+        results = self._rollback.around(executable.run, [executable])(*found.arguments)
+        return found.trace.finished(results, call, found.leaves)
 
     def _offer(self, found: _Found) -> None:
         """Has the entry take the later calls that are like this one."""
@@ -246,6 +249,7 @@ class Compiled(Wrapper):
             recent = [(trace, path), *reversed([*itertools.islice(others, trace.executable.MOST_FAST_PATHS - 1)])]
             self._entered = [path for _, path in recent]
             entry = outcomes.entry(trace.executable, [(x.inputs if x.effects else None, y) for x, y in recent])
+            entry = self._rollback.around(entry, [x.executable for x, _ in recent if x.executable])
             entry = _at_depth(self._depth, entry) if self._calls_back else entry
             entries.open(self, stream.exclusive(entry) if any(x.draws for x, _ in recent) else entry, trace.version)
 
@@ -297,7 +301,11 @@ class Compiled(Wrapper):
             raise error(
                 TraceError, f"Numba's code cannot call a function that prints or changes Python's objects: {advice}"
             )
-        return embedded(trace.program, trace.parameters, paths, len(args), trace.output.assemble)
+        tuning = backends.load("cpu").TUNING._replace(can_undo=False)
+        program = lower(trace.graph, tuning) if trace.program.undo else trace.program
+        for buffer in program.of_kind("variable"):
+            buffer.origin._storage.is_lendable = False
+        return embedded(program, trace.parameters, paths, len(args), trace.output.assemble)
 
     def _find_for(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], bound: bool = False, diverged: Diverging = _NONE
@@ -351,7 +359,7 @@ class Compiled(Wrapper):
 
     def _bind(self, trace: _Trace, backend: Any) -> None:
         self._workspace = self._workspace or backend.Workspace()
-        trace.bind(backend, self._workspace)
+        trace.bind(backend, self._workspace, self._rollback)
         held = sum(x.nbytes for variants in self._traces.values() for x in variants)
         while held > MOST_BYTES and len(self._traces) > FEWEST_SIGNATURES:
             held -= sum(x.nbytes for x in self._traces.popitem(last=False)[1])

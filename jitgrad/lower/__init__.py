@@ -7,6 +7,7 @@ from jitgrad.lower.emit import emit
 from jitgrad.lower.expand import expand
 from jitgrad.lower.forward import forward_reads
 from jitgrad.lower.fuse import fuse
+from jitgrad.lower.in_place import staged
 from jitgrad.lower.loops.bands import store_by_bands
 from jitgrad.lower.loops.control import Lowering
 from jitgrad.lower.loops.flattening import flattened
@@ -28,6 +29,8 @@ def _instructions(graph: Graph, tuning: Tuning, outermost: bool = False) -> Prog
     if outermost:
         graph = after("simplify", pruned(flattened(graph)))
     graph = after("motion", move_out_of_loops(graph, batches_all=not tuning.counts_steps))
+    if outermost and (program := staged(graph, Lowering(_instructions, tuning))):
+        return program
     graph = after("forward", forward_reads(graph))
     graph = after("expand", expand(graph, tuning))
     work = materialise(after("arrange", arrange(graph)), tuning, outermost)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple, TypeGuard
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeGuard
 
 import numpy as np
 
@@ -14,7 +14,11 @@ from jitgrad.graph.primitive import PRIMITIVES, Output
 from jitgrad.graph.sizes import Shape, Strides
 from jitgrad.lower.layout import contiguous, positions
 
+if TYPE_CHECKING:
+    from jitgrad.lower.undo import Log
+
 STORES = ("store", "put", "scatter")
+OUTSIDE = ("variable", "argument", "captured")  # the kinds of buffer that are there before a call and after it
 
 
 @dataclass(eq=False)
@@ -191,7 +195,7 @@ class Matmul:
 @dataclass(eq=False)
 class Check:
     """Stops the program if a bool is set, and raises with an int64; both are temporaries. Checks keep their program
-    order, and no Variable changes before the last."""
+    order, and no Variable changes before the last unless an undo log has the old values."""
 
     failed: Access
     value: Access
@@ -344,6 +348,13 @@ def copy_of(source: Access, target: Buffer, shape: Shape | None = None) -> Fused
     return Fused(steps, [source, Access(target, *contiguous(shape))], [], shape)
 
 
+class Undo(NamedTuple):
+    """What a program overwrites while it can still fail."""
+
+    logs: list["Log"]
+    commit: int  # the instruction that empties them
+
+
 @dataclass(eq=False, repr=False)
 class Program:
     """All that a backend is given. Its temporaries lie in one arena."""
@@ -351,6 +362,13 @@ class Program:
     buffers: list[Buffer]  # the arguments in order, then the results in order, then the rest
     instructions: list[Instruction]
     arena_bytes: int = 0
+    undo: Undo | None = None
+
+    @property
+    def commit(self) -> int:
+        """The first instruction that cannot be undone. From there on, an interrupt has to wait for the end."""
+        writes = (i for i, x in enumerate(self.instructions) if any(y.kind in OUTSIDE for y in x.written))
+        return self.undo.commit if self.undo else next(writes, len(self.instructions))
 
     def of_kind(self, kind: str) -> list[Buffer]:
         return [buffer for buffer in self.buffers if buffer.kind == kind]

@@ -11,6 +11,7 @@ from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.patterns import Rules, constant_value, rule, table
 from jitgrad.graph.primitive import PRIMITIVES, named
+from jitgrad.graph.rows import sparse_reduction, sparse_sum
 from jitgrad.lower.rewrite import rewrite
 
 
@@ -161,6 +162,8 @@ _BY_NAME = (
     (("gather",), _gather_of_scalar),
     (("gather",), _sorted),
     (("add",), _accumulate),
+    (("add", "subtract"), sparse_sum),
+    (("sum", "max", "min"), sparse_reduction),
     (("concatenate",), lambda node: node.inputs[0] if len(node.inputs) == 1 else None),
 )
 

@@ -25,5 +25,7 @@ class Tuning(NamedTuple):
     routines_fill_results: bool = False
     # Whether the backend has routines for stacks. If not, they are kept by the host.
     has_heaps: bool = False
+    # Whether Python is there after a failure, to apply an undo log.
+    can_undo: bool = True
     # Its own rules for routines, each of which gives another routine or a bundle of the values.
     rewrites: tuple[Row, ...] = ()

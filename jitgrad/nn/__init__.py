@@ -49,7 +49,7 @@ from jitgrad.nn.containers import Identity, ModuleDict, ModuleList, Sequential
 from jitgrad.nn.convolution import conv1d, conv2d, conv3d, conv_transpose1d, conv_transpose2d
 from jitgrad.nn.convolution_layers import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d
 from jitgrad.nn.dropout import Dropout, Dropout1d, Dropout2d, dropout, dropout1d, dropout2d
-from jitgrad.nn.linear import Embedding, Linear, embedding, linear, one_hot
+from jitgrad.nn.linear import Embedding, EmbeddingBag, Linear, embedding, embedding_bag, linear, one_hot
 from jitgrad.nn.loss_layers import (
     BCELoss,
     BCEWithLogitsLoss,
@@ -137,6 +137,7 @@ __all__ = [
     "Dropout1d",
     "Dropout2d",
     "Embedding",
+    "EmbeddingBag",
     "Flatten",
     "GRUCell",
     "GroupNorm",
@@ -207,6 +208,7 @@ __all__ = [
     "dropout2d",
     "elu",
     "embedding",
+    "embedding_bag",
     "flatten",
     "gelu",
     "glu",

@@ -18,7 +18,8 @@ from jitgrad.follow import followed
 from jitgrad.nn.parameter import Buffer, floating_dtype
 from jitgrad.trace.holder import Holder
 from jitgrad.trace.inputs import is_array
-from jitgrad.trace.variable import Storage, Variable
+from jitgrad.trace.storage import Storage
+from jitgrad.trace.variable import Variable
 
 _MOST_KEYS_SHOWN = 8
 

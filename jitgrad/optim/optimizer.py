@@ -25,6 +25,7 @@ from jitgrad.trace.eager import scoped
 from jitgrad.trace.holder import Holder
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.scope import active
+from jitgrad.trace.sparse_gradient import handed_out
 from jitgrad.trace.variable import Variable
 
 SMALLEST_RATE = 1e-30  # a schedule that decays further would make float32 updates subnormal
@@ -218,10 +219,14 @@ class Optimizer:
         """Assigns the variable and its slots their next values. `lr` is a float64 scalar."""
         raise NotImplementedError
 
-    @scoped
     def compute_gradients(self, loss: Callable[..., Any], *batch: Any) -> Pairs:
         """A `(gradient, variable)` pair for each trainable variable that `loss(*batch)` depends on."""
-        return self._differentiated(lambda: followed(loss)(*batch), has_aux=False)[1]
+        return self._gradients(lambda: followed(loss)(*batch), is_leaving=active.scope is None)
+
+    @scoped
+    def _gradients(self, loss: Callable[[], Any], is_leaving: bool) -> Pairs:
+        pairs = self._differentiated(loss, has_aux=False)[1]
+        return [(handed_out(*pair), pair[1]) for pair in pairs] if is_leaving else pairs
 
     def _differentiated(self, loss: Callable[[], Any], has_aux: bool) -> tuple[Any, Pairs]:
         output, pairs = variable_gradients(loss, self.variables, has_aux)

@@ -25,6 +25,7 @@ from jitgrad.trace.inputs import DTYPES, flatten
 from jitgrad.trace.mutation import remaker
 from jitgrad.trace.operand import FUNCTIONS, Function, Operand, is_weak
 from jitgrad.trace.scope import ENDED, Scope, Trace, active, current, entered, setting
+from jitgrad.trace.storage import Loan
 
 Remake = Callable[[list[Operand]], Any]  # a call's result, from the arrays among its arguments
 
@@ -123,7 +124,9 @@ class EagerTrace(Trace):
 
     def initial(self, variable: Any) -> Node:
         self.effects += 1
-        return self._leaf("variable", variable._storage.read(), **{"variable": variable} if active.nans else {})
+        if not active.nans:
+            return self._leaf("variable", variable._storage.lent())
+        return self._leaf("variable", variable._storage.read(), variable=variable)
 
     def _add_to_key(self, args: Any, key: list[Any], given: list[Any], plain: list[Value], numbers: bool) -> None:
         """Traced arguments also go to `given`. Those that are to become leaves have their values go to `plain`."""
@@ -327,7 +330,10 @@ def scoped(function: Function) -> Function:
                 return function(*args, **kwargs)
             with entered(Scope(trace := EagerTrace())), Refusals():
                 result = function(*args, **kwargs)
-                return settled_with_kept(result) if trace.touched else settled(result)
+                result = settled_with_kept(result) if trace.touched else settled(result)
+                if Loan in map(type, trace.values.values()):  # the garbage collector would return them late
+                    trace.values, current().open = {}, False
+                return result
         except Exception as failure:
             trim(failure)
             raise

@@ -8,6 +8,7 @@ import numpy as np
 
 from jitgrad.graph.evaluate import Plan, Runner, Value, computed
 from jitgrad.graph.node import Node
+from jitgrad.trace.storage import Loan
 
 # The work in NumPy that makes it worth compiling, for any evaluation and for each of its nodes. An operation takes
 # about a nanosecond. Counting work, and not time, makes every run of a script compile at the same call.
@@ -20,6 +21,16 @@ FEWEST_COMPILED = 8  # small nodes; fewer take no longer than a native call does
 # A branch that `where` discards may hold anything. To run in a copy of this is far quicker than `np.errstate`.
 _QUIET = contextvars.Context()
 _QUIET.run(np.seterr, all="ignore")
+
+
+def _detached(value: Value, lent: set[int]) -> Value:
+    """With copies of what lies in memory that is only lent."""
+    if isinstance(value, list | tuple):
+        return [_detached(x, lent) for x in value]
+    owner = value
+    while (base := getattr(owner, "base", None)) is not None:
+        owner = base
+    return value.copy() if id(owner) in lent else value
 
 
 class Evaluation:
@@ -59,8 +70,14 @@ class Evaluation:
             self._promote()
         self._runs += 1
         plan = self._plan
-        given = map(values.__getitem__, plan.inputs)
+        given, lent = [*map(values.__getitem__, plan.inputs)], None
+        if Loan in map(type, given):
+            lent = {id(x.storage.host.base) for x in given if type(x) is Loan}
+            given = [x.array().reshape(y.shape) if type(x) is Loan else x for x, y in zip(given, plan.inputs)]
         results = self._native(*given) if self._native else _QUIET.copy().run(plan.run, *given)
+        if lent:
+            results = _detached(results, lent)
         if self._keep:
-            values.update(zip(plan.outputs, results))
+            kept = zip(plan.outputs, results)
+            values.update([x for x in kept if x[0] not in self.inputs] if lent else kept)
         return results[: self._count]

@@ -203,9 +203,9 @@ def _stored(base: Node, step: Node, part: Node) -> Node:
     return build.reshape(part, base.shape)
 
 
-def _written(node: Node, steps: list[Node], value: Node) -> Node:
-    """`node` after `value` is written over the view that the steps take of it."""
-    steps, value = windows.written(list(map(windows.stepwise, _followed(node, steps)[1:])), value)
+def _written(views: list[Node], value: Node) -> Node:
+    """The array below some views, after `value` is written over the last."""
+    steps, value = windows.written(views, value)
     for step in reversed(steps):
         value = _stored(step.inputs[0], step, value)
     return value
@@ -316,8 +316,11 @@ def _adopt(x: Array) -> None:
             _joined(array, functools.reduce(lambda alias, step: _Alias(root.memory, alias, step), steps, root))
 
 
-def write(x: Array, value: Node) -> None:
-    """Overwrites `x` with a value of its shape and dtype, and so changes its base and the other views of that."""
+def write(x: Array, value: Node, shortcut: Callable[[Node, list[Node]], Node | None] | None = None) -> None:
+    """Overwrites `x` with a value of its shape and dtype, and so changes its base and the other views of that.
+
+    A `shortcut` may give the base's new value, from its old one and the views that lead to `x`.
+    """
     lift(x)
     current().trace.effects += 1
     if x.shared:
@@ -341,7 +344,8 @@ def write(x: Array, value: Node) -> None:
         x.node = value
         _joined(x, _Alias(Memory(value, memory.born)))
         return
-    value = _written(memory.node, steps, value)
+    views = list(map(windows.stepwise, _followed(memory.node, steps)[1:]))
+    value = (shortcut and shortcut(memory.node, views)) or _written(views, value)
     if variable is None:
         Elements(memory).write(value)
     else:

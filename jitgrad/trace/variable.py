@@ -1,59 +1,39 @@
 """Variables: mutable state that compiled code reads and writes in place."""
 
-from typing import Any, Protocol
+import dis
+import itertools
+import sys
+from types import FrameType
+from typing import Any
 
 import numpy as np
 
 from jitgrad.errors import error, user_line
 from jitgrad.graph import build
+from jitgrad.graph.evaluate import computed
 from jitgrad.graph.node import Node, Shape, describe
-from jitgrad.limits import allocating
-from jitgrad.trace.array import Array, as_array, lift
+from jitgrad.graph.rows import sparse_sum
+from jitgrad.trace import patches
+from jitgrad.trace.array import as_array, lift
 from jitgrad.trace.inputs import clean_array, host_array
-from jitgrad.trace.operand import Operand
-from jitgrad.trace.scope import Scope, active, current
+from jitgrad.trace.operand import Operand, replacing, settled
+from jitgrad.trace.scope import Scope, active, current, replayed
+from jitgrad.trace.storage import SMALLEST_LENT, Storage
+from jitgrad.trace.storage import aligned_empty as aligned_empty
 
-ALIGNMENT = 64
 _HOLDERS = {"f": "fc", "c": "c"}  # the kinds of dtype that can hold each
 
 
-def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """An array that starts on a cache line, so that no vector access straddles two."""
-    size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
-    room = np.empty(size + ALIGNMENT, np.uint8)
-    start = -room.ctypes.data % ALIGNMENT
-    return room[start : start + size].view(dtype).reshape(shape)
+def _is_augmented(frame: FrameType) -> bool:
+    """Whether a subscript is the read of `v[i] += x`, for which Python first copies `v` and `i` on its stack."""
+    code = frame.f_code.co_code
+    steps = (i for i in range(frame.f_lasti, -1, -2) if code[i] != dis.opmap["CACHE"])
+    before = next(itertools.islice(steps, 1, None), 0)
+    return code[before] == dis.opmap["COPY"] and code[before + 1] > 1
 
 
-class DeviceCopy(Protocol):
-    def download(self, host: np.ndarray) -> None: ...
-
-
-class Storage:
-    """A Variable's memory. It never moves, as programs hold its address; a device may hold a newer value."""
-
-    def __init__(self, value: np.ndarray) -> None:
-        with allocating("this Variable", value.nbytes):
-            self.host = aligned_empty(value.shape, value.dtype)
-        self.host[...] = value
-        self.device: DeviceCopy | None = None
-        self.on_device = np.zeros(1, np.int64)  # an array, so that native code can test it
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Storage, (self.read(),)
-
-    def read(self) -> np.ndarray:
-        if self.device and self.on_device[0]:
-            self.device.download(self.host)
-        return self.host.copy()
-
-    def write(self, value: np.ndarray) -> None:
-        self.host[...] = value
-        self.on_device[0] = False
-
-    def bring_home(self) -> None:
-        if self.on_device[0]:
-            self.write(self.read())
+def _plain(nest: Any) -> Any:
+    return replacing(nest, Operand, settled)
 
 
 class Variable(Operand):
@@ -64,6 +44,7 @@ class Variable(Operand):
     """
 
     superseded = False  # whether a Module has put one of another dtype in its place
+    sparse = False  # whether eager code hands out its gradient as rows, however small it is
 
     def __init__(self, value: Any, trainable: bool = True) -> None:
         self._storage = Storage(clean_array(value))
@@ -113,15 +94,39 @@ class Variable(Operand):
         if scope is None:
             self._storage.write(value)
             return self
-        node = build.marker("stop_gradient", build.broadcast(lift(value, self.dtype), self.shape))
+        node = build.broadcast(lift(value, self.dtype), self.shape)
+        if self.size >= SMALLEST_LENT and computed(node).op in ("add", "subtract"):
+            node = replayed(sparse_sum, computed(node)) or node
+        node = build.marker("stop_gradient", node)
         if active.nans:
             active.nans.check(scope, [node], self)
         scope.state[self] = scope.writes[self] = node
         scope.trace.variables[node] = self
         scope.trace.effects += 1
         if scope.eager:
-            self._storage.write(Array(node)._value())
+            patches.store(node, self._storage, scope.trace)
         return self
+
+    def __getitem__(self, key: Any) -> Any:
+        """Outside a trace a slice is a read-only copy, as a write to it would be lost."""
+        if active.scope:
+            return super().__getitem__(key)
+        host = self._storage.readable()
+        if not isinstance(part := host[_plain(key)], np.ndarray) or part.base is not host.base:
+            return part
+        part = part.copy()
+        part.flags.writeable = _is_augmented(sys._getframe(1))
+        return part
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if active.scope:
+            return super().__setitem__(key, value)
+        self._storage.update(self.shape, *_plain((key, value)))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
+        if active.scope or method != "at" or inputs[0] is not self:
+            return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)
+        return self._storage.update(self.shape, *_plain(inputs[1:]), store=ufunc.at)
 
     def __getstate__(self) -> dict[str, Any]:
         """Even a shallow copy has memory of its own, as programs take distinct Variables not to overlap."""

@@ -122,6 +122,24 @@ def direct(view: Node, oldest: int) -> Node:
     return result
 
 
+def picked(base: Node, steps: list[Node], indices: dict[int, Node], start: int) -> Node | None:
+    """Where the elements lie, in an array, that vectors of indices pick on some axes of the last of its views.
+
+    The result has one axis for the indices, at `start`, among the view's others.
+    """
+    location: _Location | None = _Location(base, base.shape, _dense(base.shape))
+    for step in steps:
+        is_strided = _is_window(step) or step.op in ("slice", "reshape", "transpose")
+        location = location.after(step) if location and is_strided else None
+    if location is None:
+        return None
+    others = [axis for i, axis in enumerate(zip(location.shape, location.strides)) if i not in indices]
+    lines = [_scaled(build.iota(length), stride) for length, stride in others]
+    first = [build.constant(location.offset, build.INDEX), *(_scaled(x, stride) for x, stride in location.shifts)]
+    lines.insert(start, _sum([*first, *(_scaled(x, location.strides[axis]) for axis, x in indices.items())]))
+    return _sum([build.reshape(x, (x.size, *[1] * (len(lines) - i - 1))) for i, x in enumerate(lines)])
+
+
 def written(steps: list[Node], value: Node) -> tuple[list[Node], Node]:
     """Writes through as many of the last views as one put can. Returns the others, and the value for them."""
     location, start = _located(steps)

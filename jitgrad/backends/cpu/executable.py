@@ -67,7 +67,7 @@ class Executable(interface.Executable):
 
     def _prepare(self) -> None:
         for storage in self._storages:
-            storage.bring_home()
+            storage.writable()
         pool.shared.grow(self._table.threads)
         workspace = self._table.workspace
         workspace.filled = max(workspace.filled, self.program.arena_bytes)
@@ -107,7 +107,7 @@ class Executable(interface.Executable):
 
     def _call(self, arguments: Sequence[patterns.Tree], output: patterns.Tree, guards: Sequence[Guard]) -> _Call:
         kept, table = blocks.Words(), self._table
-        flags = [storage.on_device for storage in self._storages]
+        flags = [storage.state for storage in self._storages]
         on_host = [Guard("bytes", flag, flag.ctypes.data, bytes(flag.nbytes)) for flag in flags]
         lists = patterns.rows(kept, arguments), patterns.rows(kept, [output]), guard_rows(kept, [*guards, *on_host])
         words = [word for rows in lists for word in (kept.block(rows), len(rows))]

@@ -16,7 +16,7 @@ from jitgrad.graph.node import Shape
 from jitgrad.lower.layout import ceiling
 from jitgrad.lower.memory import padded
 from jitgrad.lower.program import Access, Buffer, Fused, Jump, Matmul, Program, copy_of, kernel_of
-from jitgrad.trace.variable import aligned_empty
+from jitgrad.trace.storage import aligned_empty
 
 _WORTH_SHARING = 8 * CYCLES_PER_THREAD  # for one instruction in a loop, whose data must come back for the next
 _MOST_PACKED, _PACKED_BYTES, _STEPS_TO_PACK = 16, 64 << 20, 4

@@ -10,7 +10,7 @@ import numpy as np
 
 from jitgrad.backends.cpu import blocks, loader
 from jitgrad.limits import core_quota
-from jitgrad.trace.variable import aligned_empty
+from jitgrad.trace.storage import aligned_empty
 
 MOST_THREADS = 1024  # the queues never move, as programs hold their address
 

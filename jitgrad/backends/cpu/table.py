@@ -26,7 +26,6 @@ from jitgrad.lower.program import (
     Matmul,
     Program,
     Routine,
-    changes_state,
     is_host_call,
 )
 
@@ -51,7 +50,7 @@ class _Rows:
         self._reached: list[float] = []  # the cycles before each row
         self.cycles = 0.0  # of one walk down the rows
         self.looped = 0.0  # that loops may add
-        self._polled, self._writing = 0.0, False
+        self._polled, self._commit = 0.0, program.commit
         self._program, self._spans = program, {i: span for span in regions(program) for i in span}
         self.regions: list[Region] = []
         self.heaps: dict[Hashable, Heap] = defaultdict(lambda: Heap(kept))
@@ -97,9 +96,7 @@ class _Rows:
         self.cycles += split.cycles
         boxes = self._kept.block(split.boxes), blocks.WORD * len(split.boxes[0]), len(split.boxes)
         row = blocks.Row(code, self._kept.block(words), *boxes, split.threads)
-        # Once a Variable has changed, an interrupt waits for the end of the step.
-        self._writing = self._writing or changes_state(instruction)
-        if self._writing or self.cycles - self._polled <= blocks.POLL_CYCLES:
+        if len(self.all) >= self._commit or self.cycles - self._polled <= blocks.POLL_CYCLES:
             return row
         self._polled = self.cycles
         return row._replace(polls=True, wave=_wave(split))

@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from jitgrad.backends.cpu import blocks
-from jitgrad.trace.variable import aligned_empty
+from jitgrad.trace.storage import aligned_empty
 
 
 class Workspace:

@@ -16,7 +16,7 @@ from jitgrad.backends.cuda import mailbox
 from jitgrad.backends.cuda.native.names import SIMULATED
 from jitgrad.errors import BackendError
 from jitgrad.graph.node import Failure
-from jitgrad.trace.variable import Storage
+from jitgrad.trace.storage import ON_DEVICE, Storage
 
 _SMALL_BYTES, _MOST_IN_FLIGHT = 4096, 128
 
@@ -127,6 +127,6 @@ def address_of(storage: Storage) -> int:
 
 def send(storage: Storage) -> None:
     """Uploads a Variable, unless the GPU has its latest value."""
-    if not storage.on_device[0]:
-        shared().upload(address_of(storage), storage.host)
-        storage.on_device[0] = True
+    if storage.state[0] != ON_DEVICE:
+        shared().upload(address_of(storage), storage.writable())
+        storage.state[0] = ON_DEVICE

@@ -121,7 +121,7 @@ class Graph(interface.Executable):
         self._captured = tuple(np.asarray(buffer.origin) for buffer in captured)
         self._results = [(*x.outer, x.nbytes, numbers.get(x, -1)) for x in results]
         self._storages = [buffer.origin._storage for buffer in program.of_kind("variable")]
-        self._flags = [storage.on_device.data for storage in self._storages]
+        self._flags = [storage.state.data for storage in self._storages]
         self._all_sent = np.ones(len(self._flags), np.int64).tobytes()
         self.calls = 0
         self.checks = any(isinstance(instruction, Check) for instruction in program.instructions)

@@ -4,7 +4,7 @@ A body is lowered once, like any graph. What a loop carries is state to its body
 body's buffers are then replaced with those of the program around it.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -15,7 +15,7 @@ from jitgrad.graph.sizes import Shape, Size
 from jitgrad.lower.loops.bands import independent_rows
 from jitgrad.lower.loops.heaps import with_heap
 from jitgrad.lower.loops.motion import move_out_of_loops
-from jitgrad.lower.loops.updates import Change, has_buffers, stages, state, temporary
+from jitgrad.lower.loops.updates import Block, Change, has_buffers, stages, state, temporary
 from jitgrad.lower.primitives import empty
 from jitgrad.lower.program import Access, Buffer, Cursor, Instruction, Jump, Program, rebound, whole
 from jitgrad.lower.simplify import simplify
@@ -42,17 +42,11 @@ class Lowering(NamedTuple):
         return self._replace(tuning=self.tuning._replace(matmul_parts=parts))
 
 
-class Control:
-    """Writes the instructions of one control node. An output that is also an input is changed in place."""
+class Blocks:
+    """Writes the instructions of graphs whose arguments lie at these inputs, and whose state is buffers."""
 
-    def __init__(self, lower: Lowering, node: Node, inputs: Sequence[Access], outputs: Outputs) -> None:
-        self._lower, self._node, self._inputs, self._outputs = lower, node, list(inputs), outputs
-        self._arguments = [Node("argument", (), x.shape, x.dtype) for x in node.inputs]
-        self._in_place = {x.memory: i for i, x in enumerate(inputs) if x.buffer in outputs.values()}
-
-    def instructions(self) -> list[Instruction]:
-        write: Callable[..., list[Instruction]] = getattr(self, f"_{self._node.op}")
-        return write(**{name: value for name, value in self._node.attributes.items() if name != "outputs"})
+    def __init__(self, lower: Lowering, arguments: list[Node], inputs: Sequence[Access]) -> None:
+        self._lower, self._arguments, self._inputs = lower, arguments, list(inputs)
 
     def _block(
         self, results: dict[Buffer, Node], writes: dict[Buffer, Node] | None = None, checks: Sequence[Node] = ()
@@ -64,6 +58,30 @@ class Control:
         places |= {buffer: whole(buffer.origin) for buffer in program.of_kind("variable")}
         return [rebound(instruction, places) for instruction in program.instructions]
 
+    def _change(self, change: Change) -> list[Instruction]:
+        node, outputs = change
+        if not node.primitive.control:
+            return self._block({outputs[0]: node.with_inputs((empty(node), *node.inputs[1:]))})
+        given = dict(zip(self._arguments, self._inputs))
+        inputs = [given.get(x) or whole(x.attributes["variable"]) for x in map(build.viewed, node.inputs)]
+        return Control(self._lower, node, inputs, outputs).instructions()
+
+    def staged(self, found: Iterable[Block | Change]) -> list[Instruction]:
+        return [y for x in found for y in (self._change(x) if isinstance(x, Change) else self._block(*x))]
+
+
+class Control(Blocks):
+    """Writes the instructions of one control node. An output that is also an input is changed in place."""
+
+    def __init__(self, lower: Lowering, node: Node, inputs: Sequence[Access], outputs: Outputs) -> None:
+        super().__init__(lower, [Node("argument", (), x.shape, x.dtype) for x in node.inputs], inputs)
+        self._node, self._outputs = node, outputs
+        self._in_place = {x.memory: i for i, x in enumerate(inputs) if x.buffer in outputs.values()}
+
+    def instructions(self) -> list[Instruction]:
+        write: Callable[..., list[Instruction]] = getattr(self, f"_{self._node.op}")
+        return write(**{name: value for name, value in self._node.attributes.items() if name != "outputs"})
+
     def _step(
         self, results: dict[Buffer, Node], writes: dict[Buffer, Node], checks: Sequence[Node]
     ) -> list[Instruction]:
@@ -72,18 +90,7 @@ class Control:
         graph = simplify(Graph(self._arguments, list(results.values()), writes, list(checks)))
         if has_buffers(graph):
             graph = move_out_of_loops(graph, batches_all=not self._lower.tuning.counts_steps)
-        found: list[Instruction] = []
-        for stage in stages(graph, list(results)):
-            found += self._change(stage) if isinstance(stage, Change) else self._block(*stage)
-        return found
-
-    def _change(self, change: Change) -> list[Instruction]:
-        node, outputs = change
-        if not node.primitive.control:
-            return self._block({outputs[0]: node.with_inputs((empty(node), *node.inputs[1:]))})
-        given = dict(zip(self._arguments, self._inputs))
-        inputs = [given.get(x) or whole(x.attributes["variable"]) for x in map(build.viewed, node.inputs)]
-        return Control(self._lower, node, inputs, outputs).instructions()
+        return self.staged(stages(graph, list(results), graph.writes))
 
     def _once(self, body: Body, first: int) -> list[Instruction]:
         """A body that takes the inputs from `first` on, and gives the outputs."""

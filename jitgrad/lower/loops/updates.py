@@ -181,9 +181,9 @@ def _with_slices_copied(graph: Graph, buffers: Iterable[Buffer]) -> Graph:
     return graph.map(found.__getitem__)
 
 
-def stages(graph: Graph, results: Sequence[Buffer]) -> Iterable[Block | Change]:
-    """The graph must be simplified, and its writes be to buffers."""
-    buffers = [buffer for buffer, x in graph.writes.items() if _versions(buffer, x)]
+def stages(graph: Graph, results: Sequence[Buffer], allowed: Iterable[Buffer]) -> Iterable[Block | Change]:
+    """The graph must be simplified, and its writes be to buffers. Those that are `allowed` may change early."""
+    buffers = [buffer for buffer in allowed if _versions(buffer, graph.writes[buffer])]
     graph = _with_slices_copied(graph, buffers) if buffers else graph
     while buffers:
         plan = _Stages(graph, buffers)

@@ -7,7 +7,9 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
-from jitgrad.graph.node import Shape
+from jitgrad.graph.node import Node, Shape
+from jitgrad.graph.rows import SMALLEST, last_mentions
+from jitgrad.trace import windows
 from jitgrad.trace.array import Array, as_array, check_range, converted, lift
 from jitgrad.trace.functions.creation import full, offsets, positions
 from jitgrad.trace.functions.indexing import Selection, key_along_axis, selection, spread, take
@@ -17,8 +19,6 @@ from jitgrad.trace.inputs import is_array
 from jitgrad.trace.mutation import holds, require_castable, viewable, write
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
 from jitgrad.trace.scope import current
-
-_MOST_COMPARED = 128  # up to this many indices, comparing all pairs finds the repeats sooner than sorting does
 
 
 def _fitted(value: Any, shape: Shape, dtype: np.dtype) -> Array:
@@ -30,36 +30,51 @@ def _fitted(value: Any, shape: Shape, dtype: np.dtype) -> Array:
     return Array(build.broadcast(build.reshape(x, x.shape[extra:]), shape))
 
 
-def _added(base: Array, index: Array, values: Array, axis: int) -> Array:
-    """Kernels add into floats and 64-bit integers only."""
-    dtype = base.dtype if base.dtype.kind in "fc" else build.INDEX
-    total = build.scatter(lift(base, dtype), spread(index, base, axis), lift(values, dtype), axis)
-    return Array(build.cast(total, base.dtype))
-
-
-def _last_writers(index: Array, length: int) -> Array:
-    """For each place on an axis, the position in `index` of its last mention, or else -1."""
-    order = positions(index.size)
-    if index.size <= _MOST_COMPARED:
-        last = ~((index[:, None] == index) & (order[:, None] < order)).any(1)
-    else:
-        order = FUNCTIONS[np.argsort](index, kind="stable")
-        index = Array(build.gather(index.node, order.node, 0))
-        last = np.append(index[:-1] != index[1:], True)
-    return _added(full(length, -1), index, where(last, order + 1, 0), 0)
-
-
-def _store(chosen: Selection, joined: Array) -> None:
-    """Writes back a changed form of what `Selection.flattened` gave."""
+def _store(chosen: Selection, op: str, values: Node) -> None:
+    """Puts or adds values, which have the shape that `Selection.flattened` picks."""
+    old, index, _ = chosen.flattened()
+    changed = build.apply(op, old.node, spread(index, old, chosen.start), values, axis=chosen.start)
     together = range(chosen.start, chosen.start + len(chosen.indices))
-    write(chosen.view, moveaxis(joined.reshape(chosen.moved.shape), together, list(chosen.indices)).node)
+    new, picked = moveaxis(Array(changed).reshape(chosen.moved.shape), together, list(chosen.indices)).node, index.size
+    del old, index  # a write is hindered by other views
+
+    def in_one_step(base: Node, views: list[Node]) -> Node | None:
+        """So that the write costs what it picks, and not the view that it picks from."""
+        is_plain = list(together) == list(chosen.indices) and all(x.op == "reshape" for x in views)
+        if is_plain or base.size < SMALLEST or 4 * values.size > new.size:
+            return None
+        shape = build.common_shape(*[x.shape for x in chosen.indices.values()])
+        indices = {axis: build.reshape(build.broadcast(x.node, shape), (picked,)) for axis, x in chosen.indices.items()}
+        if (places := windows.picked(base, views, indices, chosen.start)) is None:
+            return None
+        flat = [build.reshape(x, (x.size,)) for x in (base, places, values)]
+        return build.reshape(build.apply(op, *flat, axis=0), base.shape)
+
+    write(chosen.view, new, in_one_step)
 
 
-def _operands(chosen: Selection, value: Any, dtype: np.dtype) -> tuple[Array, Array, Array]:
-    """The flattened selection, its places, and a value for each. None of them is a view, so a write is unhindered."""
+def _operands(chosen: Selection, value: Any, dtype: np.dtype) -> tuple[Node, Node, Node]:
+    """The flattened selection, its places, and a value for each."""
     x, index, shape = chosen.flattened()
     values = _fitted(value, shape, dtype).reshape(*x.shape[: chosen.start], index.size, *x.shape[chosen.start + 1 :])
-    return array(x), array(index), array(values)
+    return x.node, index.node, values.node
+
+
+def _last_values(index: Node, values: Node, axis: int) -> Node:
+    """Every mention of a place gets the value of the last, so their order is free. Only that one has a gradient."""
+    last = last_mentions(index)
+    is_last = windows.spread(build.elementwise("equal", last, build.iota(index.size)), values.shape, axis)
+    others = build.marker("stop_gradient", build.gather(values, windows.spread(last, values.shape, axis), axis))
+    return build.elementwise("where", is_last, values, others)
+
+
+def _totals(old: Node, index: Node, values: Node, axis: int) -> Node:
+    """What each mentioned place holds once all the values are added, for a dtype that kernels cannot add into."""
+    places, last = (windows.spread(x, values.shape, axis) for x in (index, last_mentions(index)))
+    sums = build.scatter(
+        build.cast(build.gather(old, places, axis), build.INDEX), last, build.cast(values, build.INDEX), axis
+    )
+    return build.cast(build.gather(sums, last, axis), old.dtype)
 
 
 def _assign_under_mask(x: Array, key: Any, value: Any) -> bool:
@@ -94,13 +109,9 @@ def setitem(a: Any, key: Any, value: Any) -> None:
         if not holds(chosen.view, value):
             write(chosen.view, _fitted(value, chosen.view.shape, x.dtype).node)
         return
-    old, index, values = _operands(chosen, value, x.dtype)
-    axis = chosen.start
-    if index.size == 1:
-        _store(chosen, Array(build.put(old.node, spread(index, old, axis), values.node, axis)))
-    elif index.size:
-        writers = spread(_last_writers(index, old.shape[axis]), old, axis)
-        _store(chosen, where(Array(writers) >= 0, Array(build.gather(values.node, writers, axis)), old))
+    _, index, values = _operands(chosen, value, x.dtype)
+    if index.size:
+        _store(chosen, "put", values if index.size == 1 else _last_values(index, values, chosen.start))
 
 
 def _accumulate_at(subtract: bool, a: Any, indices: Any, b: Any) -> None:
@@ -110,7 +121,10 @@ def _accumulate_at(subtract: bool, a: Any, indices: Any, b: Any) -> None:
     chosen, amount = selection(x, indices), -array(b, dtype) if subtract else b
     if chosen.indices:
         old, index, values = _operands(chosen, amount, dtype)
-        _store(chosen, _added(old, index, values, chosen.start))
+        if x.dtype.kind in "fc" or x.dtype == build.INDEX:
+            _store(chosen, "scatter", build.cast(values, x.dtype))
+        elif index.size:
+            _store(chosen, "put", _totals(old, index, values, chosen.start))
     else:
         write(chosen.view, lift(chosen.view + _fitted(amount, chosen.view.shape, dtype), x.dtype))
 
@@ -176,4 +190,4 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
     amounts = full(index.shape, 1) if weights is None else array(weights, np.float64)
     if amounts.shape != index.shape:
         raise error(ValueError, f"weights of shape {amounts.shape} do not match values of shape {index.shape}")
-    return _added(full(length, 0, amounts.dtype), index, amounts, 0)
+    return Array(build.scatter(lift(full(length, 0, amounts.dtype)), index.node, amounts.node, 0))

@@ -8,7 +8,7 @@ import numpy as np
 
 from jitgrad.backends import cpu, interface
 from jitgrad.backends.cpu import blocks, executable, kernels, loader, loops, pool, workspace
-from jitgrad.trace import variable
+from jitgrad.trace import storage
 
 SIDES = "start", "end"
 
@@ -64,5 +64,5 @@ def fence_everything(side):
         fast_path = interface.Executable.fast_path
 
     cpu.Executable = Executable
-    for module in (blocks, loops, pool, variable, workspace):
+    for module in (blocks, loops, pool, storage, workspace):
         module.aligned_empty = empty

@@ -1,0 +1,75 @@
+"""Writes to small parts of large arrays, made in the arrays' own memory so that each costs only its part.
+
+The program is cut into stages as a loop's body is. Such a write may come before a check, so `undo` logs it.
+"""
+
+from typing import Any
+
+from jitgrad.graph.body import bodies_of, copied
+from jitgrad.graph.buffers import earlier, lineage
+from jitgrad.graph.node import Graph, Node, ancestors
+from jitgrad.graph.primitives.leaves import Table
+from jitgrad.graph.sizes import Size
+from jitgrad.lower.loops.control import Blocks, Lowering
+from jitgrad.lower.loops.updates import stages, state
+from jitgrad.lower.program import Buffer, Program, whole
+from jitgrad.lower.undo import with_undo_log
+
+SMALLEST = 4096  # elements: a shorter array is as quick to copy
+STAGE = 256  # elements that could be copied in the time that one more stage takes
+STEP = 8  # and in the time that a step of a loop takes to log a write
+
+
+def _cost(x: Node, overhead: int) -> Size:
+    """Of making this version in place, in elements copied. A `while` counts as one step."""
+    total = 0
+    while step := earlier(x):
+        if x.op == "item" and (node := x.inputs[0]).primitive.control:
+            bodies = [body for name, body in bodies_of(node).items() if name != "test"]
+            each = max(_cost(body.results[x.attributes["index"]], STEP) for body in bodies)
+            total += overhead + each * node.attributes.get("length", 1)
+        elif x.primitive.update:
+            total += overhead + 4 * step[1]
+        x = step[0]
+    return total
+
+
+def _owner(leaf: Node) -> Any:
+    """The key of a leaf among a graph's writes."""
+    return leaf.attributes.get("variable", leaf)
+
+
+def is_partial(value: Node, owner: Any) -> bool:
+    """Whether an array's new value is worth making in place. Its owner is a Variable, or the leaf of a plain array."""
+    return value.size >= SMALLEST and _owner(lineage(value).origin) is owner and _cost(value, STAGE) <= value.size
+
+
+def _buffer(leaf: Node) -> Buffer:
+    source = leaf.attributes.get("source")
+    origin = source.array if source else leaf.attributes.get("variable")
+    return Buffer(-1, leaf.op, leaf.shape, leaf.dtype, origin, constant=isinstance(source, Table))
+
+
+def staged(graph: Graph, lower: Lowering) -> Program | None:
+    """The program of a simplified graph, unless nothing in it is to be written in place."""
+    partial = [x for x, value in graph.writes.items() if lower.tuning.can_undo and is_partial(value, x)]
+    plain = [x for x in graph.writes if isinstance(x, Node)]
+    if not (partial or plain):
+        return None
+    leaves = [x for x in ancestors(graph.roots) if x.op in ("variable", "captured")]
+    buffers = {_owner(x): _buffer(x) for x in (*graph.arguments, *leaves, *plain)}
+    for variable, value in graph.writes.items():
+        buffers.setdefault(variable, Buffer(-1, "variable", value.shape, value.dtype, variable))
+    given = {x: Node("argument", (), x.shape, x.dtype) for x in buffers if isinstance(x, Node) and x not in plain}
+    nodes = {owner: given.get(owner) or state(buffer) for owner, buffer in buffers.items()}
+    found = copied(graph.roots, {x: nodes[_owner(x)] for x in (*graph.arguments, *leaves)})
+    results = [Buffer(-1, "result", x.shape, x.dtype) for x in graph.results]
+    body = graph.map(found.__getitem__)
+    body.writes = {buffers[owner]: value for owner, value in body.writes.items()}
+    blocks, early = (
+        Blocks(lower, list(given.values()), [whole(buffers[x]) for x in given]),
+        [*map(buffers.get, partial)],
+    )
+    instructions, undo = with_undo_log(blocks.staged(stages(body, results, early)), early)
+    used = [buffer for instruction in instructions for buffer, _, _ in instruction.accesses if buffer]
+    return Program(list(dict.fromkeys([*map(buffers.get, graph.arguments), *results, *used])), instructions, undo=undo)

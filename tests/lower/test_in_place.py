@@ -1,0 +1,142 @@
+"""A write to part of a Variable costs that part, and a failure after it leaves the Variable as it was."""
+
+import math
+
+import numpy as np
+import pytest
+
+import jitgrad as jg
+from jitgrad.lower.program import Fused, Matmul, kernel_of
+
+TABLE = np.random.default_rng(0).normal(size=(1024, 8))
+X, ROW, MANY = np.arange(8.0), np.int64(5), np.array([3, 900, 3, -1])
+
+
+def by_slice(v, i, many, x):
+    v[3:5, 2:] = x[2:]
+
+
+def by_position(v, i, many, x):
+    v[i] = x
+    v[i, 2] += 1
+    v[i : i + 2] *= 2
+
+
+def by_array(v, i, many, x):
+    v[many] = x * many[:, None]
+    v[many] += 1
+
+
+def by_adding(v, i, many, x):
+    np.add.at(v, many, x)
+
+
+def swapping(v, i, many, x):
+    old = v[i].copy()
+    v[i] = v[7]
+    v[7] = old
+    return old
+
+
+def read_back(v, i, many, x):
+    v[i] = x
+    y = v[:10] @ x
+    v[i + 1] = y[:8]
+    return v[:10].sum(0)
+
+
+def in_a_scan(v, i, many, x):
+    def step(carry, j):
+        v[j] = v[j - 1] + carry
+        return carry + 1, None
+
+    jg.scan(step, x, many)
+
+
+def in_a_while(v, i, many, x):
+    while i > 0:
+        v[i] += v[i + 1]
+        i = i - 1
+
+
+def in_a_branch(v, i, many, x):
+    if x[1] > 0:
+        v[i] = x
+    if x[1] < 0:
+        v[i] = 0
+    else:
+        v[2, 3] += 1
+
+
+def in_a_branch_in_a_loop(v, i, many, x):
+    for j in range(i):
+        if v[j, 0] > 0:
+            v[j] = -v[j]
+
+
+WRITES = [by_slice, by_position, by_array, by_adding, swapping, read_back]
+WRITES += [in_a_scan, in_a_while, in_a_branch, in_a_branch_in_a_loop]
+
+
+def expected(write, calls=1):
+    v = TABLE.copy()
+    if write is in_a_scan:
+        for k, j in [*enumerate(MANY)] * calls:
+            v[j] = v[j - 1] + X + k
+        return v, None
+    return v, [write(v, ROW, MANY, X) for _ in range(calls)][-1]
+
+
+def largest(function, *args):
+    """The most indices that a kernel walks, apart from the copy that ends an undo log."""
+    kernels = [kernel_of(x) for x in function.program(*args).instructions if isinstance(x, Fused | Matmul)]
+    return max(x.size for x in kernels if not all(y.shape == (TABLE.size,) and y.origin for y in x.written))
+
+
+@pytest.mark.sampled(every=5)
+@pytest.mark.parametrize("write", WRITES)
+def test_a_write_costs_its_part(write, backend):
+    v = jg.Variable(TABLE)
+    f = jg.jit(lambda *args: write(v, *args), backend)
+    found, (table, result) = [f(ROW, MANY, X) for _ in range(3)][-1], expected(write, 3)
+    np.testing.assert_allclose(v.numpy(), table, 1e-12)
+    if result is not None:
+        np.testing.assert_allclose(found, result, 1e-12)
+    assert largest(f, ROW, MANY, X) <= 128
+
+
+@pytest.mark.sampled(every=7)
+@pytest.mark.parametrize("write", WRITES)
+def test_a_failure_after_a_write_undoes_it(write, backend):
+    v, count = jg.Variable(TABLE), jg.Variable(0)
+
+    def function(shift):
+        write(v, ROW, MANY, X)
+        count.assign(count + 1)
+        return X[shift + (v[ROW, 0] == math.inf)]
+
+    f = jg.jit(function, backend)
+    for calls in range(3):
+        with pytest.raises(IndexError, match="index 8"):
+            float(f(np.int64(8)))
+        np.testing.assert_allclose(v.numpy(), expected(write, calls)[0] if calls else TABLE, 1e-12)
+        assert int(count) == calls and f(np.int64(1)) == 1
+
+
+@pytest.mark.parametrize("steps", [3, 200])
+def test_a_loop_that_outgrows_its_log_is_undone(steps, backend):
+    v = jg.Variable(TABLE)
+
+    def function(n, fault):
+        for j in range(n):
+            v[j % 150] += 1 + X[fault * (j == n - 1)]
+
+    f, table = jg.jit(function, backend), TABLE.copy()
+    for _ in range(2):
+        with pytest.raises(IndexError):
+            f(np.int64(steps), np.int64(9))
+            v.numpy()
+        np.testing.assert_array_equal(v.numpy(), table)
+        f(np.int64(steps), np.int64(0))
+        np.add.at(table, np.arange(steps) % 150, 1)
+        np.testing.assert_array_equal(v.numpy(), table)
