@@ -35,7 +35,7 @@ def gigaflops(cores: int) -> int:
     """In float32, the best of several tries."""
     processor = target.current()
     lanes = processor.lanes(4)
-    code = loader.Code(target.machine(*processor[:3]).emit_object(llvm.parse_assembly(_loop(lanes))), ())
+    code = loader.Code(target.machine(*processor[:3]).emit_object(llvm.parse_assembly(_loop(lanes))), {})
     run, seconds = ctypes.CFUNCTYPE(None, ctypes.c_void_p)(code.address), []
     with ThreadPoolExecutor(cores) as threads:
         for _ in range(40):

@@ -21,7 +21,7 @@ from benchmarks.measure import AnyWorkload, measure_all
 from benchmarks.workloads import WORKLOADS, Workload
 
 USUAL = WORKLOADS | {name: DERIVATIVES[name] for name in ("rosenbrock", "mixture")}
-PEERS = [name for name, x in FRAMEWORKS.items() if x.is_peer and "cpu" in x.devices and name != "casadi"]
+PEERS = [name for name, framework in FRAMEWORKS.items() if framework.is_peer and "cpu" in framework.devices]
 RATIO = "fastest peer / jitgrad"
 LARGEST_BATCH = 4096
 MOST_FLOPS, MOST_ELEMENTS = 2e10, 1e7  # these bound the time of a case
