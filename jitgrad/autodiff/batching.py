@@ -48,7 +48,7 @@ def _position(axis: int, rank: int, name: str) -> int:
 
 def _shared(x: Any) -> Any:
     """A table that the examples share is traced, so that they can index it. A mask has to stay plain."""
-    return like(x, Array(lift(x), shared=True)) if isinstance(x, np.ndarray) and x.dtype.kind in "iuf" else x
+    return like(x, Array(lift(x), shared=True)) if isinstance(x, np.ndarray) and x.dtype.kind in "iufc" else x
 
 
 def _placed(y: Batched, axis: int | None, size: int) -> Array:

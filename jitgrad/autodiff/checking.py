@@ -22,9 +22,13 @@ _MODES = ("forward", "reverse")
 
 
 def _is_floating(x: Any) -> bool:
-    if not (is_array(x) or is_number_list(x) or isinstance(x, float)):
+    if not (is_array(x) or is_number_list(x) or isinstance(x, float | complex)):
         return False
-    return (x.dtype if isinstance(getattr(x, "dtype", None), np.dtype) else host_array(x).dtype).kind == "f"
+    return (x.dtype if isinstance(getattr(x, "dtype", None), np.dtype) else host_array(x).dtype).kind in "fc"
+
+
+def _widened(x: np.ndarray) -> np.ndarray:
+    return x.astype(np.result_type(x, np.float64))
 
 
 def _traced(function: Flat, inputs: Sequence[Any]) -> tuple[Any, ...]:
@@ -38,7 +42,9 @@ class _Checker:
         self.random = np.random.default_rng(0)
 
     def directions(self, likes: Sequence[Any]) -> tuple[np.ndarray, ...]:
-        return tuple(self.random.standard_normal(np.shape(x)).astype(x.dtype) for x in likes)
+        draw = self.random.standard_normal
+        found = (draw(x.shape) + 1j * draw(x.shape) if x.dtype.kind == "c" else draw(x.shape) for x in likes)
+        return tuple(np.asarray(direction, x.dtype) for direction, x in zip(found, likes))
 
     @contextmanager
     def restoring(self) -> Iterator[None]:
@@ -64,8 +70,8 @@ class _Checker:
 
         with self.restoring():
             if mode == "reverse":
-                return np.sum(vjp(alone, self.inputs[index])[1](weights)[0] * direction)
-            return sum(np.sum(w * dy) for w, dy in zip(weights, jvp(alone, [self.inputs[index]], [direction])[1]))
+                return np.vdot(vjp(alone, self.inputs[index])[1](weights)[0], direction).real
+            return sum(np.vdot(*x).real for x in zip(weights, jvp(alone, [self.inputs[index]], [direction])[1]))
 
     def compare(self, function: Flat, modes: Sequence[str], label: str) -> None:
         for i, (name, direction) in enumerate(zip(self.names, self.directions(self.inputs))):
@@ -74,7 +80,7 @@ class _Checker:
             step, tolerance = self.step or precision ** (1 / 3), self.tolerance or 4 * precision ** (1 / 3)
             above, below = (self.values(function, i, shift * direction) for shift in (step, -step))
             weights = self.directions(centre)
-            slopes = [w * (a.astype(float) - b) / (2 * step) for w, a, b in zip(weights, above, below)]
+            slopes = [(w.conj() * (_widened(a) - b)).real / (2 * step) for w, a, b in zip(weights, above, below)]
             expected = sum(map(np.sum, slopes))
             rounding = 8 * precision / step * sum(np.sum(abs(w * y)) for w, y in zip(weights, centre))
             scale = np.sqrt(sum(np.sum(slope**2) for slope in slopes))
@@ -136,6 +142,6 @@ def check_grads(
 
     if not places:
         raise error(TypeError, "check_grads found no floating-point argument")
-    inputs = [leaves[i] if isinstance(leaves[i], Variable) else host_array(leaves[i]).astype(float) for i in places]
+    inputs = [leaves[i] if isinstance(leaves[i], Variable) else _widened(host_array(leaves[i])) for i in places]
     names = ["args" + subscripts(paths[i]) for i in places]
     _Checker(inputs, names, step, tolerance).check(flat, order, modes)

@@ -23,6 +23,8 @@ from jitgrad.trace.scope import current
 
 Result = TypeVar("Result")
 
+_HOLDERS: dict[type | None, str] = {bool: "fc", int: "iufc", float: "fc", complex: "c"}  # the kinds of dtype for each
+
 
 class _Retyped(Exception):
     """A carry that began as a Python number has taken the body's dtype, so the body must be traced again."""
@@ -41,11 +43,11 @@ class _Carry:
                 self._first = [lift(x) for x in self.leaves]
                 return loop(self._first)
             except _Retyped as retyped:
-                for i, dtype in retyped.args:
-                    self.leaves[i] = 1.0 * self.leaves[i] if dtype is None else Array(lift(self.leaves[i], dtype))
+                for i, to in retyped.args:  # a dtype, or the one of a type of Python's
+                    self.leaves[i] = to * self.leaves[i] if is_weak(to) else Array(lift(self.leaves[i], to))
 
     def nest(self, nodes: Nodes) -> Any:
-        weak = [is_weak(x) and node.dtype.kind == "f" for x, node in zip(self.leaves, nodes)]
+        weak = [is_weak(x) and node.dtype.kind in "fc" for x, node in zip(self.leaves, nodes)]
         return self.structure.unflatten([like(x, _copy(node, w)) for x, node, w in zip(self.leaves, nodes, weak)])
 
     def following(self, nest: Any) -> list[Node]:
@@ -55,13 +57,15 @@ class _Carry:
                 leaves, structure = self.structure.flatten_up_to(nest), self.structure
         if structure != self.structure:
             raise error(TypeError, f"the body of {self.name} takes the carry {self.structure} but returns {structure}")
-        nodes, retyped = [], list[tuple[int, np.dtype | None]]()
+        nodes, retyped = [], list[tuple[int, np.dtype | complex]]()
         for i, (first, x, leaf) in enumerate(zip(self.leaves, self._first, leaves)):
             require_alike(first, leaf, f"the carry of {self.name}")
             y, kind = lift(leaf), python_type(first)
             if kind is int and y.dtype.kind == "f":
-                retyped.append((i, None))
-            elif kind is float and y.dtype.kind == "f" and not is_weak(leaf):
+                retyped.append((i, 1.0))
+            elif kind in (int, float) and y.dtype.kind == "c":
+                retyped.append((i, 1 + 0j))
+            elif kind in (float, complex) and y.dtype.kind == x.dtype.kind and not is_weak(leaf):
                 retyped.append((i, y.dtype))
             nodes.append(_adapted(leaf, y, x.dtype))
         if retyped:
@@ -84,9 +88,9 @@ def _copy(node: Node, weak: bool) -> Array:
 
 def _adapted(leaf: Any, node: Node, dtype: np.dtype) -> Node:
     """The node of a leaf. A Python number takes the dtype of its counterpart, if that can hold it."""
-    if not (is_weak(leaf) and (dtype.kind == "f" or (python_type(leaf) is int and dtype.kind != "b"))):
+    if dtype.kind not in _HOLDERS.get(python_type(leaf), ""):
         return node
-    return build.cast(node, dtype) if isinstance(leaf, Array) and dtype.kind == "f" else lift(leaf, dtype)
+    return build.cast(node, dtype) if isinstance(leaf, Array) and dtype.kind in "fc" else lift(leaf, dtype)
 
 
 def _condition(value: Any, name: str) -> Node:
@@ -165,7 +169,7 @@ def cond(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., An
             both = f"{describe(x.shape, x.dtype)} and {describe(y.shape, y.dtype)}"
             raise error(TypeError, f"the branches of cond return {both} as result{subscripts(path)}")
     results = zip(bodies.branched(chosen, first, second), these, those)
-    return shape.unflatten([_copy(x, is_weak(a) and is_weak(b) and x.dtype.kind == "f") for x, a, b in results])
+    return shape.unflatten([_copy(x, is_weak(a) and is_weak(b) and x.dtype.kind in "fc") for x, a, b in results])
 
 
 @scoped

@@ -2,9 +2,12 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
+
+import numpy as np
 
 from jitgrad.autodiff.backward import Parts, pullback
 from jitgrad.autodiff.batch import mapped
@@ -17,9 +20,11 @@ from jitgrad.graph import build, masks
 from jitgrad.graph.body import Nodes
 from jitgrad.graph.node import Node, describe
 from jitgrad.graph.primitive import Batched, spread
+from jitgrad.graph.primitives.complex import complex_of
 from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, lift, require
 from jitgrad.trace.eager import EagerTrace, eager_trace, scoped, settled
+from jitgrad.trace.functions.numbers import raise_if
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.scope import Scope, active, current, entered, watching
 
@@ -124,13 +129,13 @@ def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any], has
     return call.output(call.outputs), call.output(changes), *([call.aux] if has_aux else [])
 
 
-def _over_basis(product: Callable[[Parts], Nodes], likes: Nodes, index: int) -> list[Node]:
+def _over_basis(product: Callable[[Parts], Nodes], likes: Nodes, index: int, value: complex = 1) -> list[Node]:
     """The product with each unit vector of one leaf, stacked on a first axis."""
     like = likes[index]
 
     def one(unit: Nodes) -> Nodes:
         # As a `where`, the vector's zeros stay zero beside an infinite derivative.
-        vector = masks.applied(unit[0] if unit else None, build.constant(1, like.dtype, like.shape))
+        vector = masks.applied(unit[0] if unit else None, build.constant(value, like.dtype, like.shape))
         return product([vector if i == index else None for i in range(len(likes))])
 
     if like.size == 1:
@@ -141,15 +146,40 @@ def _over_basis(product: Callable[[Parts], Nodes], likes: Nodes, index: int) -> 
     return [spread(y, like.size) for y in mapped(one, [basis], like.size)]
 
 
+def _over_parts(product: Callable[[Parts], Nodes], likes: Nodes, index: int) -> list[tuple[Node, ...]]:
+    """`_over_basis`. For a complex leaf, each result has the products with the imaginary unit vectors too."""
+    values = (1, 1j) if likes[index].dtype.kind == "c" else (1,)
+    return list(zip(*(_over_basis(product, likes, index, value) for value in values)))
+
+
+def _joined(parts: Sequence[Node], is_reverse: bool) -> Node:
+    """A block from the results of `_over_parts`. Between complex values, those must fit one complex derivative."""
+    if len(parts) == 1:
+        return parts[0]
+    first, second = map(Array, parts)
+    if first.dtype.kind != "c":
+        return complex_of(first, second).node
+    if first.size:
+        failed = abs(second - 1j * first).max() > math.sqrt(np.finfo(first.dtype).eps) * abs(first).max()
+        advice = "use jg.jvp, jg.vjp or jg.hvp, or take the real and imaginary parts as real arguments"
+        raise_if(failed, ValueError, f"the function has no complex derivative, as it is not holomorphic: {advice}")
+    return build.conjugate(first.node) if is_reverse else first.node
+
+
 def _blocks(call: _Linearised, mode: str) -> list[list[Node]]:
     """A block of the Jacobian for each output and input, with the elements of the output first."""
     if mode == "reverse":
-        return [_over_basis(call.backward, call.outputs, j) for j in range(len(call.outputs))]
-    columns = [_over_basis(call.forward, call.inputs, i) for i in range(len(call.inputs))]
+        rows = (_over_parts(call.backward, call.outputs, j) for j in range(len(call.outputs)))
+        return [[_joined(x, True) for x in row] for row in rows]
+    columns = [[_joined(y, False) for y in _over_parts(call.forward, call.inputs, i)] for i in range(len(call.inputs))]
     return [
-        [build.cast(build.move_axis(column[j], 0, len(y.shape)), x.dtype) for column, x in zip(columns, call.inputs)]
+        [_in_precision(build.move_axis(column[j], 0, len(y.shape)), x) for column, x in zip(columns, call.inputs)]
         for j, y in enumerate(call.outputs)
     ]
+
+
+def _in_precision(block: Node, x: Node) -> Node:
+    return build.cast(block, build.complex_dtype(x.dtype) if block.dtype.kind == "c" else x.dtype)
 
 
 def _cheaper_blocks(call: _Linearised) -> list[list[Node]]:
@@ -178,7 +208,7 @@ def jacobian(
     def differentiated(*args: Any, **kwargs: Any) -> Any:
         call = _Linearised(functools.partial(function, **kwargs), args, positions, has_aux)
         for y in call.outputs:
-            if y.dtype.kind != "f":
+            if y.dtype.kind not in "fc":
                 raise error(TypeError, f"only floating-point results have a Jacobian, not {describe(y.shape, y.dtype)}")
         rows = []
         for y, blocks in zip(call.outputs, _blocks(call, mode) if mode else _cheaper_blocks(call)):

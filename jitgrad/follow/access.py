@@ -125,6 +125,8 @@ def store_attribute(owner: Any, name: str, *value: Any) -> None:
         method(name, *value)
     elif type(shared) is property and (function := shared.fset if value else shared.fdel):
         callee(reads.reached(type(owner), function))(owner, *value)
+    elif type(owner) is np.ndarray and name in ("real", "imag") and value and owner.dtype.kind == "c":
+        store_item(getattr(owner, name), ..., *value)
     elif method := special(shared, "__set__" if value else "__delete__"):
         method(owner, *value)
     elif type(owner) is _Globals:

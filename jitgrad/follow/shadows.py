@@ -11,10 +11,12 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import TraceError, error, user_line
+from jitgrad.graph.build import real_dtype
 from jitgrad.interop import like
 from jitgrad.trace.array import Array, carries_gradient, lift, shadowing
 from jitgrad.trace.assumptions import give_up
 from jitgrad.trace.captures import are_identical
+from jitgrad.trace.functions.complex import from_interleaved, interleaved
 from jitgrad.trace.inputs import DTYPES
 from jitgrad.trace.journal import made
 from jitgrad.trace.kinds import FOREIGN, is_subclassed
@@ -158,13 +160,18 @@ class Shadow:
         plain, array = self.plain.reshape(self.whole.shape), np.asarray(array)  # its `shape` may have been set
         if _layout(array) == _layout(plain) and array.dtype == plain.dtype:
             return self.whole
+        whole = self.whole
+        if array.dtype.kind == "c" and plain.dtype == real_dtype(array.dtype):
+            return from_interleaved(self.view(array[..., None].view(plain.dtype)))
+        if plain.dtype.kind == "c" and array.dtype == real_dtype(plain.dtype):
+            whole, plain = interleaved(whole), plain[..., None].view(array.dtype)
         for way in (_by_axes, _by_run, _by_records) if array.dtype == plain.dtype else ():
             try:
                 fits = _layout(way(plain, plain, array)) == _layout(array)
             except (ValueError, IndexError, StopIteration, ZeroDivisionError):
                 continue
             if fits:
-                return way(self.whole, plain, array)
+                return way(whole, plain, array)
         raise error(TraceError, "this view of an array that holds traced values cannot be followed: take a .copy()")
 
 

@@ -136,7 +136,7 @@ class Search:
     def leaf(self, node: Node, array: ArrayLike) -> Value:
         """A value from outside, which is blamed for whatever in it is not finite."""
         y = np.asarray(array, node.dtype)
-        if y.dtype.kind != "f" or not (bad := ~np.isfinite(y)).any():
+        if y.dtype.kind not in "fc" or not (bad := ~np.isfinite(y)).any():
             return Value(y)
         mask = np.isinf(y[bad]) if node.op == "constant" else y[bad] == -np.inf
         blame = np.full(y.shape, CLEAN)
@@ -146,7 +146,7 @@ class Search:
     def _judged(self, node: Node, inputs: Sequence[Value], y: np.ndarray) -> Value:
         if node.op == "not_equal" and inputs[0].blame is not None:  # `where(x != x, nan, y)` only passes a NaN on
             return Value(y, _where(np.isnan(inputs[0].array), inputs[0].blame))
-        if y.dtype.kind != "f":
+        if y.dtype.kind not in "fc":
             return Value(y)
         bad, blamed = ~np.isfinite(y), any(x.blame is not None for x in inputs)
         if not (blamed or bad.any()):
@@ -256,7 +256,7 @@ class Search:
 
     def fault(self, value: Value, variable: Variable | None = None) -> int:
         """The blame that makes a result, or a new value of `variable`, worth reporting; or else CLEAN."""
-        if value.blame is None or value.array.dtype.kind != "f":
+        if value.blame is None or value.array.dtype.kind not in "fc":
             return CLEAN
         blame = value.blame
         own = (x for x in self._causes if variable is not None and x.node.attributes.get("variable") is variable)

@@ -18,7 +18,7 @@ class Parameter(WithData):
 
     def __init__(self, data: Any, requires_grad: bool = True) -> None:
         super().__init__(data, requires_grad)
-        if requires_grad and self.dtype.kind != "f":
+        if requires_grad and self.dtype.kind not in "fc":
             raise error(TypeError, f"a Parameter must be floating-point, not {self.dtype}: cast it, or use nn.Buffer")
 
 
@@ -33,7 +33,7 @@ class Buffer(WithData):
 def floating_dtype(dtype: Any) -> np.dtype:
     """The dtype of a layer's parameters, which is float32 unless one is given."""
     found = supported(np.float32 if dtype is None else dtype)
-    if found.kind != "f":
+    if found.kind not in "fc":
         raise error(TypeError, f"parameters must be float32 or float64, not {found}")
     return found
 

@@ -12,6 +12,8 @@ from jitgrad.errors import error
 from jitgrad.optim.ranges import require_positive
 from jitgrad.trace.array import as_array
 from jitgrad.trace.eager import scoped
+from jitgrad.trace.functions.complex import by_parts
+from jitgrad.trace.functions.reductions import squared_size
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.variable import Variable
 
@@ -44,7 +46,7 @@ def _norm(gradients: list[Any], order: float) -> Any:
     if order == math.inf:
         return functools.reduce(np.maximum, (abs(x).max() for x in gradients if x.size), zero)
     if order == 2:
-        return np.sqrt(sum(((x * x).sum() for x in gradients), zero))
+        return np.sqrt(sum((squared_size(x).sum() for x in gradients), zero))
     return sum(((abs(x) ** order).sum() for x in gradients), zero) ** (1 / order)
 
 
@@ -64,4 +66,8 @@ def clip_grad_norm(pairs: Iterable[tuple[Any, Variable]], max_norm: Any, norm_ty
 def clip_grad_value(pairs: Iterable[tuple[Any, Variable]], clip_value: Any) -> Pairs:
     """The pairs, with each element of each gradient limited to `[-clip_value, clip_value]`."""
     limit = _limit("clip_value", clip_value)
-    return [(np.clip(x, -limit.astype(x.dtype), limit.astype(x.dtype)), variable) for x, variable in summed(pairs)]
+
+    def clipped(x: Any) -> Any:
+        return np.clip(x, -limit.astype(x.dtype), limit.astype(x.dtype))
+
+    return [(by_parts(clipped, x), variable) for x, variable in summed(pairs)]

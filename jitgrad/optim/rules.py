@@ -1,4 +1,4 @@
-"""The update rules."""
+"""The update rules. As in PyTorch, a complex parameter moves as its two parts would if they were real ones."""
 
 import math
 from typing import Any
@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import error
+from jitgrad.graph.build import real_dtype
 from jitgrad.optim.optimizer import Optimizer
 from jitgrad.optim.ranges import require_within
+from jitgrad.trace.functions.complex import by_parts
 from jitgrad.trace.scope import as_written
 from jitgrad.trace.variable import Variable
 
@@ -21,12 +23,20 @@ def _flush_limit(dtype: np.dtype) -> float:
 
 def flushed(average: Any) -> Any:
     """Zeroes what is about to decay into subnormal numbers, which many processors handle very slowly."""
-    return np.where(abs(average) < _flush_limit(average.dtype), 0, average)
+    return by_parts(lambda x: np.where(abs(x) < _flush_limit(x.dtype), 0, x), average)
 
 
 def _flushed_square(average: Any, eps: float, decay: float = 0) -> Any:
     """An average of squares is flushed only if `eps` hides the root of all that it could have gathered meanwhile."""
     return flushed(average) if _flush_limit(average.dtype) <= (1 - decay) * (1e-5 * eps) ** 2 else average
+
+
+def _squared(x: Any) -> Any:
+    return by_parts(lambda part: part * part, x)
+
+
+def _normalised(change: Any, square: Any, eps: Any) -> Any:
+    return by_parts(lambda x, size: x / (np.sqrt(size) + eps), change, square)
 
 
 def _filled(decay: float, count: Any) -> Any:
@@ -138,19 +148,19 @@ class Adam(_Standard):
         mean, square = self.slot(variable, "exp_avg"), self.slot(variable, "exp_avg_sq")
         count = self.count(variable)
         mean.assign(flushed(first * mean + (1 - first) * gradient))
-        square.assign(_flushed_square(second * square + (1 - second) * (gradient * gradient), self.eps, second))
+        square.assign(_flushed_square(second * square + (1 - second) * _squared(gradient), self.eps, second))
         if self.amsgrad:
             largest = self.slot(variable, "max_exp_avg_sq")
-            square = largest.assign(np.maximum(largest, square))
+            square = largest.assign(by_parts(np.maximum, largest, square))
         # Both bias corrections go into two scalars, which leaves one division an element.
         with as_written():  # these exponentials cannot overflow
             correction = np.sqrt(_filled(second, count))
             size = (lr * correction / _filled(first, count)).astype(variable.dtype)
-        eps = (self.eps * correction).astype(variable.dtype)
+        eps = (self.eps * correction).astype(real_dtype(variable.dtype))
         start = variable
         if self.weight_decay and self.decoupled_weight_decay:
             start = variable * (1 - lr * self.weight_decay).astype(variable.dtype)
-        self._assign(variable, start - size * (mean / (np.sqrt(square) + eps)))
+        self._assign(variable, start - size * _normalised(mean, square, eps))
 
 
 class AdamW(Adam):
@@ -198,13 +208,14 @@ class RMSprop(_Standard):
     def update(self, variable: Variable, gradient: Any, lr: Any) -> None:
         gradient = self._directed(variable, gradient)
         square: Any = self.slot(variable, "square_avg")
-        average = self.alpha * square + (1 - self.alpha) * (gradient * gradient)
+        average = self.alpha * square + (1 - self.alpha) * _squared(gradient)
         square.assign(_flushed_square(average, self.eps, self.alpha))
         if self.centered:
             mean = self.slot(variable, "grad_avg")
             mean.assign(flushed(self.alpha * mean + (1 - self.alpha) * gradient))
-            square = np.maximum(square - mean * mean, 0)  # for a steady gradient, rounding can take it below zero
-        change = gradient / (np.sqrt(square) + self.eps)
+            # For a steady gradient, rounding can take it below zero.
+            square = by_parts(lambda x: np.maximum(x, 0), square - _squared(mean))
+        change = _normalised(gradient, square, self.eps)
         if self.momentum:
             velocity = self.slot(variable, "momentum_buffer")
             change = velocity.assign(flushed(self.momentum * velocity + change))
@@ -241,7 +252,8 @@ class Adagrad(_Standard):
 
     def update(self, variable: Variable, gradient: Any, lr: Any) -> None:
         gradient = self._directed(variable, gradient)
-        total = self.slot(variable, "sum", initial=self.initial_accumulator_value)
-        total.assign(_flushed_square(total + gradient * gradient, self.eps))
+        ones = 1 + 1j if variable.dtype.kind == "c" else 1
+        total = self.slot(variable, "sum", initial=self.initial_accumulator_value * ones)
+        total.assign(_flushed_square(total + _squared(gradient), self.eps))
         size = (lr / (1 + (self.count(variable) - 1) * self.lr_decay)).astype(variable.dtype)
-        self._assign(variable, variable - size * (gradient / (np.sqrt(total) + self.eps)))
+        self._assign(variable, variable - size * _normalised(gradient, total, self.eps))

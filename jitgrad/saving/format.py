@@ -45,6 +45,8 @@ def _encoded(value: Any, place: Place, tensors: Tensors) -> Any:
     """The value as JSON. Its arrays are added to `tensors`."""
     if value is None or isinstance(value, str) or (isinstance(value, int | float) and not is_array(value)):
         return value
+    if type(value) is complex:
+        return {"complex": [value.real, value.imag]}
     if isinstance(value, dict):
         keys = [key.item() if isinstance(key, np.generic) else key for key in value]
         return {"dict": [[_encoded(x, (*place, key), tensors) for x in (key, value[key])] for key in keys]}
@@ -56,8 +58,11 @@ def _encoded(value: Any, place: Place, tensors: Tensors) -> Any:
     name = ".".join(map(str, place)).encode(errors="backslashreplace").decode()
     while name in tensors or name == "__metadata__":
         name += "_"
-    tensors[name] = _stored(value, place)
-    return {"scalar" if isinstance(value, np.generic) else "array": [name, _checksum(tensors[name])]}
+    array = _stored(value, place)
+    in_pairs = array.dtype.str == "<c16"  # which safetensors has no type for
+    tensors[name] = array[..., None].view("<f8") if in_pairs else array
+    content = [name, _checksum(tensors[name]), *["pairs"] * in_pairs]
+    return {"scalar" if isinstance(value, np.generic) else "array": content}
 
 
 def writer(values: Any) -> Callable[[Path], None]:
@@ -92,12 +97,15 @@ def _decoded(node: Any, tensors: Tensors) -> Any:
         return {_decoded(key, tensors): _decoded(value, tensors) for key, value in content}
     if kind in ("list", "tuple"):
         return (list if kind == "list" else tuple)(_decoded(x, tensors) for x in content)
-    name, checksum = content
+    if kind == "complex":
+        return complex(*content)
+    name, checksum, *in_pairs = content
     if name not in tensors:
         raise CheckpointError(f"is damaged: tensor {name!r} is missing")
     array = tensors.pop(name)
     if _checksum(array) != checksum:
         raise CheckpointError(f"is damaged: tensor {name!r} does not match its checksum")
+    array = array.view("<c16")[..., 0] if in_pairs else array
     return array[()] if kind == "scalar" else array
 
 

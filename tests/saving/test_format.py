@@ -68,7 +68,7 @@ def test_a_nest_keeps_its_types_keys_and_order(path, state):
     assert repr(jg.load(path)) == repr(state)
 
 
-@pytest.mark.parametrize("value", [object(), b"x", {1}, 1j, np.array(["a"]), np.array([None]), np.ma.ones(2)])
+@pytest.mark.parametrize("value", [object(), b"x", {1}, np.array(["a"]), np.array([None]), np.ma.ones(2)])
 def test_a_value_that_cannot_be_saved_is_named_and_nothing_is_written(path, value):
     with raises_here(TypeError, re.escape("cannot save state['a'][0]")):
         jg.save(path, {"a": [value]})

@@ -3,6 +3,7 @@
 # Importing these fills the table.
 from jitgrad.follow.table import (  # noqa: F401
     callbacks,
+    complex,
     conversions,
     effects,
     functions,

@@ -151,7 +151,7 @@ def _float_sum(original: Any, iterable: Any, /) -> Any:
 def _product(original: Any, iterable: Any, /, *, start: Any = 1) -> Any:
     items = _items(iterable)
     is_long = len(items) > _MOST_PAIRED and holds_traced(items) and _are_scalars(items)
-    if is_long and (x := _stacked(items)).dtype.kind == "f":
+    if is_long and (x := _stacked(items)).dtype.kind in "fc":
         items = [_like(x.prod(), items)]
     return functools.reduce(BINARY["mul"], items, start)
 

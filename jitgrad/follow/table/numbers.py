@@ -19,7 +19,7 @@ from jitgrad.trace.rows import rows
 from jitgrad.trace.scope import ENDED, active, current
 
 _FLOAT = np.dtype(np.float64)
-_WIDEST = {"b": build.BOOL, "i": build.INDEX, "u": build.INDEX, "f": _FLOAT}
+_WIDEST = {"b": build.BOOL, "i": build.INDEX, "u": build.INDEX, "f": _FLOAT, "c": np.dtype(complex)}
 
 
 def has_value(x: Any) -> bool:
@@ -37,10 +37,10 @@ def weak(x: Any, dtype: np.dtype | None = None) -> Any:
     """A traced array of one element as Python's number. Eager code gets an int or a bool itself."""
     dtype = dtype or _WIDEST[x.dtype.kind]
     result = x if x.weak and x.dtype == dtype else current().trace.call(_number, (x, dtype), {})
-    return result.item() if dtype.kind != "f" and current().eager else result
+    return result.item() if dtype.kind not in "fc" and current().eager else result
 
 
-def _require_number(x: Any) -> None:
+def require_number(x: Any) -> None:
     if getattr(x, "shape", ()):
         float(example(x))  # NumPy's versions differ on an array of one element
 
@@ -51,7 +51,7 @@ def _float(original: Any, x: Any = 0.0, /) -> Any:
         return method()
     if has_value(x := used(x)):
         return NotImplemented
-    _require_number(x)
+    require_number(x)
     return weak(x, _FLOAT)
 
 
@@ -61,7 +61,7 @@ def _int(original: Any, x: Any = 0, /, *args: Any, **kwargs: Any) -> Any:
         return method()
     if not isinstance(x := used(x), Operand) or args or kwargs or not active.scope or active.scope.eager:
         return NotImplemented
-    _require_number(x)
+    require_number(x)
     return x if python_type(x) is int else to_int(Array(build.reshape(lift(x), ())))
 
 
@@ -139,7 +139,7 @@ _RENAMED = {"asin": "arcsin", "acos": "arccos", "atan": "arctan", "atan2": "arct
 _RENAMED |= {"asinh": "arcsinh", "acosh": "arccosh", "atanh": "arctanh"}
 _SAME = "exp exp2 expm1 log2 log10 log1p sqrt cbrt sin cos tan sinh cosh tanh fabs copysign fmod degrees radians"
 _SAME += " isnan isinf isfinite modf frexp nextafter"
-_DEFINITIONS: dict[str, Callable[..., Any]] = {
+DEFINITIONS: dict[str, Callable[..., Any]] = {
     **{name: getattr(np, _RENAMED.get(name, name)) for name in (*_SAME.split(), *_RENAMED)},
     **{"erf": ON_ARRAYS["erf"], "erfc": ON_ARRAYS["erfc"], "gamma": _gamma},
     "lgamma": lambda x: np.where(np.isinf(x), np.inf, ON_ARRAYS["gammaln"](x)),
@@ -171,14 +171,14 @@ def _computed(name: str, *operands: Any, **options: Any) -> Any:
     if name in _OUTSIDE:
         raise_if(_OUTSIDE[name](*floats), ValueError, "math domain error")
     is_constant_power = name == "pow" and type(operands[1]) in (int, float)
-    result = np.power(floats[0], operands[1]) if is_constant_power else _DEFINITIONS[name](*floats, **options)
+    result = np.power(floats[0], operands[1]) if is_constant_power else DEFINITIONS[name](*floats, **options)
     if name in _OVERFLOWING:
         overflows = functools.reduce(np.bitwise_and, map(np.isfinite, floats), np.isinf(result))
         raise_if(overflows, OverflowError, "math range error")
     return [_number(x, _WIDEST[x.dtype.kind]) for x in (result if type(result) is tuple else [result])]
 
 
-@follows(*(getattr(math, name) for name in _DEFINITIONS))
+@follows(*(getattr(math, name) for name in DEFINITIONS))
 def _math(original: Any, *args: Any, **kwargs: Any) -> Any:
     if not DIRECT.issuperset(map(type, args)):
         args = tuple(method() if (method := special(x, "__float__")) else used(x) for x in args)
@@ -190,7 +190,7 @@ def _math(original: Any, *args: Any, **kwargs: Any) -> Any:
             raise_if(unit == 0, ZeroDivisionError, "division by zero")
         return logarithm / unit
     for x in args:
-        _require_number(x)
+        require_number(x)
     results = tuple(map(weak, current().trace.call(_computed, (original.__name__, *args), kwargs, np.add)))
     return results if len(results) > 1 else results[0]
 

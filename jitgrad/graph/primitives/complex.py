@@ -4,14 +4,15 @@ The gradient of a complex value `z` is `dL/dz.real + 1j * dL/dz.imag`. A functio
 therefore passes back the conjugate of that: see `Primitive.holomorphic`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jitgrad.graph import build
+from jitgrad.graph.masks import Mask
 from jitgrad.graph.node import Node
-from jitgrad.graph.primitive import PRIMITIVES, Output, Risk, Rule
+from jitgrad.graph.primitive import PRIMITIVES, Output, Primitive, Risk, Rule
 from jitgrad.graph.primitives import routines  # noqa: F401
 from jitgrad.graph.primitives.arithmetic import Elementwise
 from jitgrad.graph.special import like_numpy
@@ -41,6 +42,37 @@ Part("complex", evaluate=complex_of, dtype=build.complex_dtype, derivative=lambd
 Part("real", evaluate=np.real, derivative=lambda dy, y, z: (complex_of(dy, 0),))
 Part("imag", evaluate=np.imag, derivative=lambda dy, y, z: (complex_of(0, dy),))
 Part("conjugate", evaluate=np.conjugate, dtype=np.dtype, derivative=lambda dy, y, z: (dy.conj(),))
+
+
+class Layout(Primitive):
+    """The same memory, as complex numbers or as real ones with the two parts on a last axis."""
+
+    inverse: str
+
+    def output(self, x: Node) -> Output:
+        if x.dtype.kind == "c":
+            return (*x.shape, 2), build.real_dtype(x.dtype)
+        return x.shape[:-1], build.complex_dtype(x.dtype)
+
+    def evaluate(self, x: np.ndarray) -> np.ndarray:
+        if x.dtype.kind == "c":
+            return np.asarray(x)[..., None].view(build.real_dtype(x.dtype))
+        return np.ascontiguousarray(x).view(build.complex_dtype(x.dtype))[..., 0]
+
+    def transpose(self, node: Node, dy: Node) -> Sequence[Node]:
+        return [build.apply(self.inverse, dy)]
+
+    def risk(self, node: Node) -> Risk:
+        return Risk.LINEAR
+
+    def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
+        if mask is None or node.dtype.kind == "c":
+            return [mask and build.reshape(mask, (*mask.shape, 1))]
+        return [build.reshape(build.reduce("max", mask, (len(mask.shape) - 1,)), mask.shape[:-1])]
+
+
+Layout("interleave", inverse="deinterleave")
+Layout("deinterleave", inverse="interleave")
 
 # On a branch cut, the sign of a zero imaginary part tells the side. `z - 1` keeps it, and `1 - z` and `z + 1` do not.
 ON_CUTS: dict[str, Rule] = {

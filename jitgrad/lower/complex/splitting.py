@@ -190,6 +190,8 @@ class _Splitter:
         operands = list(map(self.parts, node.inputs))
         if op in ("real", "imag"):
             return [operands[0][op == "imag"]]
+        if op in ("interleave", "deinterleave"):
+            return [self.interleaved(node.inputs[0])] if op == "interleave" else self._views(operands[0][0])
         if op == "complex":
             return self.flat(node.inputs)
         if op == "conjugate":

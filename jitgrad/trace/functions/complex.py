@@ -15,6 +15,7 @@ A traced complex array is an `Array` like any other, whose node has a complex dt
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -23,7 +24,7 @@ from jitgrad.graph import build
 from jitgrad.graph.primitives.complex import complex_of
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.functions.creation import full
-from jitgrad.trace.functions.shapes import asarray, stack
+from jitgrad.trace.functions.shapes import asarray
 from jitgrad.trace.functions.ufuncs import COMPLEX_FORMS, common_dtype, where
 from jitgrad.trace.mutation import view, viewable
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
@@ -36,12 +37,21 @@ def _complex_of(real: Any, imag: Any) -> Array:
 
 
 def interleaved(z: Any) -> Any:
-    """The real array with the parts of `z` on a last axis of length two."""
-    return stack([z.real, z.imag], -1)
+    """The real view of `z` with its parts on a last axis of length two."""
+    z = viewable(z)
+    return view(z, build.apply("interleave", lift(z)))
 
 
 def from_interleaved(pairs: Any) -> Any:
-    return complex_of(pairs[..., 0], pairs[..., 1])
+    pairs = viewable(pairs)
+    return view(pairs, build.apply("deinterleave", lift(pairs)))
+
+
+def by_parts(function: Callable[..., Any], *operands: Any) -> Any:
+    """A function of real numbers. Complex operands are taken as two real ones each."""
+    if operands[0].dtype.kind != "c":
+        return function(*operands)
+    return complex_of(function(*(x.real for x in operands)), function(*(x.imag for x in operands)))
 
 
 def _part(op: str, val: Any) -> Array:
@@ -109,7 +119,7 @@ COMPLEX_FORMS.update(
     conjugate=lambda z: Array(build.elementwise("conjugate", z.node)),
     absolute=lambda z: np.hypot(z.real, z.imag),
     sign=_sign,
-    rint=lambda z: complex_of(np.rint(z.real), np.rint(z.imag)),
+    rint=lambda z: by_parts(np.rint, z),
     exp2=lambda z: np.exp(complex_of(z.real * math.log(2), z.imag * math.log(2))),
     log2=lambda z: np.log(z) / math.log(2),
     log10=lambda z: np.log(z) / math.log(10),

@@ -13,6 +13,7 @@ from jitgrad.graph.node import Node
 from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, as_array, check_range
 from jitgrad.trace.functions.arrangement import pad
+from jitgrad.trace.functions.complex import by_parts
 from jitgrad.trace.functions.creation import full
 from jitgrad.trace.functions.indexing import along
 from jitgrad.trace.functions.reductions import floating
@@ -133,6 +134,10 @@ def searchsorted(a: Any, v: Any, side: str = "left") -> Array:
 
 @implements(np.interp)
 def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Array:
+    if as_array(fp).dtype.kind == "c":
+        values = as_array(fp)
+        ends = (values[i] if end is None else as_array(end) for i, end in ((0, left), (-1, right)))
+        return by_parts(lambda *parts: interp(x, xp, *parts), values, *ends)
     x, xp, fp = array(x, np.float64), _vector(xp, "interp", np.float64), _vector(fp, "interp", np.float64)
     if xp.shape != fp.shape:
         raise error(ValueError, f"interp has {xp.size} places for {fp.size} values")
@@ -171,15 +176,17 @@ def _correlation(a: Array, v: Array, mode: str) -> Array:
         raise error(ValueError, f"mode must be 'valid', 'same' or 'full', not {mode!r}")
     a = pad(a, widths[mode])
     length = a.size - taps + 1
+    if taps > _MOST_TAPS and a.dtype.kind == "c":
+        return _correlation(a.real, v, "valid") + 1j * _correlation(a.imag, v, "valid")
     if taps > _MOST_TAPS:
-        return correlation(a, v)
+        return by_parts(lambda part: correlation(a, part), v)
     first, *others = (a[i : i + length] * v[i] for i in range(taps))
     return sum(others, first)
 
 
 @implements(np.correlate)
 def correlate(a: Any, v: Any, mode: str = "valid") -> Array:
-    a, v = _vector(a, "correlate"), _vector(v, "correlate")
+    a, v = _vector(a, "correlate"), _vector(v, "correlate").conj()
     return _correlation(a, v, mode) if a.size >= v.size else _correlation(v, a, mode)[::-1]
 
 
@@ -204,6 +211,8 @@ def select(condlist: Any, choicelist: Any, default: Any = 0) -> Array:
 def nan_to_num(x: Any, copy: bool = True, nan: Any = 0.0, posinf: Any = None, neginf: Any = None) -> Array:
     if not copy:
         raise error(TraceError, "nan_to_num with copy=False is not supported: write x[...] = np.nan_to_num(x)")
+    if x.dtype.kind == "c":
+        return by_parts(lambda part: nan_to_num(part, copy, nan, posinf, neginf), x)
     if x.dtype.kind != "f":
         return array(x)
     largest = np.finfo(x.dtype).max

@@ -60,7 +60,7 @@ def _order(rows: Node) -> Node:
     if rows.dtype == np.uint64:
         rows = build.elementwise("bitwise_xor", rows, build.constant(1 << 63, rows.dtype))
     integers = np.dtype(np.int32 if np.can_cast(rows.dtype, np.int32) else np.int64)
-    keys = rows if rows.dtype.kind == "f" else build.cast(rows, integers)
+    keys = rows if rows.dtype.kind in "fc" else build.cast(rows, integers)
     return build.items(build.routine("argsort", [keys], [(rows.shape, build.INDEX)]))[0]
 
 

@@ -10,6 +10,7 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.elementwise import neutral, undefined_unless_zero
 from jitgrad.graph.node import Node, Shape
+from jitgrad.graph.primitives.complex import complex_of
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.formulas import lengths
@@ -63,9 +64,12 @@ def _extreme(
         raise error(ValueError, f"{op} with where= needs initial=, as it may select nothing")
     if initial is None and not _count(x.shape, _lenient(axis, x.shape)):
         raise error(ValueError, f"an empty axis of shape {x.shape} has no {op}")
-    if x.dtype.kind == "c":
-        raise error(TypeError, f"complex numbers have no {op}: take that of .real or of abs()")
-    return _reduce(op, x, axis, keepdims, initial, where)
+    if x.dtype.kind != "c":
+        return _reduce(op, x, axis, keepdims, initial, where)
+    z, chosen = Array(x), array(where, bool)  # NumPy orders by the real parts, and then by the imaginary ones
+    chosen = chosen & ((z.real == _reduce(op, z.real.node, axis, True, where=where)) | (z != z))
+    found = complex_of(*(_reduce(op, part.node, axis, keepdims, where=chosen) for part in (z.real, z.imag)))
+    return found if initial is None else _COMBINING[op](found, array(initial, x.dtype))
 
 
 FUNCTIONS[np.sum], FUNCTIONS[np.prod] = partial(_accumulate, "sum"), partial(_accumulate, "prod")

@@ -8,6 +8,7 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.trace.array import Array, as_array, check
+from jitgrad.trace.functions.complex import by_parts
 from jitgrad.trace.functions.reductions import floating, mean, std, var
 from jitgrad.trace.functions.shapes import array, axes_of, broadcast_to, concatenate, expand_dims, moveaxis
 from jitgrad.trace.functions.ufuncs import common_dtype, where
@@ -33,7 +34,7 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
         total = array(math.prod(x.shape[i] for i in axes), result.dtype)
     else:
         w = as_array(weights)
-        w = array(w, np.result_type(x.dtype, w.dtype, *([] if x.dtype.kind == "f" else [np.float64])))
+        w = array(w, np.result_type(x.dtype, w.dtype, *([] if x.dtype.kind in "fc" else [np.float64])))
         if w.shape != x.shape:
             if axis is None or w.shape != tuple(x.shape[i] for i in axes):
                 raise error(ValueError, f"weights of shape {w.shape} do not fit axis {axis} of shape {x.shape}")
@@ -53,7 +54,7 @@ def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: An
     rows = concatenate([array(x if rowvar else x.T, dtype, ndmin=2) for x in given])
     centred = rows - mean(rows, 1, keepdims=True)
     freedom = rows.shape[1] - ((not bias) if ddof is None else ddof)
-    return (centred @ centred.T / float(max(freedom, 0))).squeeze()
+    return (centred @ centred.conj().T / float(max(freedom, 0))).squeeze()
 
 
 @implements(np.corrcoef)
@@ -61,9 +62,9 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     covariance = cov(x, y, rowvar, dtype=dtype)
     if not covariance.ndim:
         return covariance / covariance
-    scale = np.sqrt(covariance.diagonal())
+    scale = np.sqrt(covariance.diagonal().real)
     correlation = covariance / scale[:, None] / scale
-    return surrogate(correlation.clip(-1, 1), correlation)  # the clip only undoes rounding
+    return surrogate(by_parts(lambda x: x.clip(-1, 1), correlation), correlation)  # the clip only undoes rounding
 
 
 @implements(np.quantile)
@@ -109,13 +110,13 @@ def _spread_skipping_nan(
     function: Any, a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False
 ) -> Array:
     spread = function(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=a == a)
-    if a.dtype.kind != "f":
+    if a.dtype.kind not in "fc":
         return spread
     return where((a == a).sum(axis, keepdims=keepdims) > ddof, spread, np.nan)
 
 
 def _extreme_skipping_nan(function: Any, worst: float, a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
-    if a.dtype.kind != "f":
+    if a.dtype.kind not in "fc":
         return function(a, axis, keepdims=keepdims)
     result = function(where(a == a, a, worst), axis, keepdims=keepdims)
     return where((a == a).any(axis, keepdims=keepdims), result, np.nan)
