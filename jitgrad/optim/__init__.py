@@ -2,7 +2,7 @@
 
 from jitgrad.optim.clipping import clip_grad_norm, clip_grad_value
 from jitgrad.optim.optimizer import Optimizer
-from jitgrad.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop, flushed
+from jitgrad.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam, flushed
 from jitgrad.optim.schedules import (
     ChainedScheduler,
     ConstantLR,
@@ -40,6 +40,7 @@ __all__ = [
     "RMSprop",
     "Schedule",
     "SequentialLR",
+    "SparseAdam",
     "StepLR",
     "WarmupCosineLR",
     "WarmupLR",

@@ -9,8 +9,10 @@ import numpy as np
 
 from jitgrad.autodiff.transforms import require_floating
 from jitgrad.errors import error
+from jitgrad.graph.rows import nonzero_part
+from jitgrad.optim import sparse
 from jitgrad.optim.ranges import require_positive
-from jitgrad.trace.array import as_array
+from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.eager import scoped
 from jitgrad.trace.functions.complex import by_parts
 from jitgrad.trace.functions.reductions import squared_size
@@ -57,7 +59,8 @@ def clip_grad_norm(pairs: Iterable[tuple[Any, Variable]], max_norm: Any, norm_ty
     Returns the new pairs, and the norm from before as a float64 scalar.
     """
     pairs = summed(pairs)
-    norm = _norm([gradient for gradient, _ in pairs], require_positive("norm_type", norm_type))
+    gradients = [Array(nonzero_part(lift(gradient))) for gradient, _ in pairs]
+    norm = _norm(gradients, require_positive("norm_type", norm_type))
     scale = np.minimum(_limit("max_norm", max_norm) / (norm + 1e-6), 1)
     return [(gradient * scale.astype(variable.dtype), variable) for gradient, variable in pairs], norm
 
@@ -70,4 +73,4 @@ def clip_grad_value(pairs: Iterable[tuple[Any, Variable]], clip_value: Any) -> P
     def clipped(x: Any) -> Any:
         return np.clip(x, -limit.astype(x.dtype), limit.astype(x.dtype))
 
-    return [(by_parts(clipped, x), variable) for x, variable in summed(pairs)]
+    return [(sparse.mapped(functools.partial(by_parts, clipped), x), variable) for x, variable in summed(pairs)]

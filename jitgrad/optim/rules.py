@@ -7,8 +7,9 @@ import numpy as np
 
 from jitgrad.errors import error
 from jitgrad.graph.build import real_dtype
+from jitgrad.optim import sparse
 from jitgrad.optim.optimizer import Optimizer
-from jitgrad.optim.ranges import require_within
+from jitgrad.optim.ranges import require_positive, require_within
 from jitgrad.trace.functions.complex import by_parts
 from jitgrad.trace.scope import as_written
 from jitgrad.trace.variable import Variable
@@ -179,6 +180,44 @@ class AdamW(Adam):
         super().__init__(variables, lr, betas, eps, weight_decay, amsgrad, decoupled_weight_decay=True, **common)
 
 
+class SparseAdam(_Standard):
+    """Adam on only the rows that were looked up: the others keep their values and their averages.
+
+    `common` are the keywords of `Optimizer`.
+    """
+
+    betas: tuple[float, float]
+    eps: float
+
+    def __init__(
+        self,
+        variables: Any = None,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        maximize: bool = False,
+        **common: Any,
+    ) -> None:
+        super().__init__(variables, lr, **common)
+        self._configure(betas=betas, eps=eps, maximize=maximize)
+
+    def _checked(self, name: str, value: Any) -> Any:
+        return require_positive(name, value) if name == "eps" else super()._checked(name, value)
+
+    def update(self, variable: Variable, gradient: Any, lr: Any) -> None:
+        first, second = self.betas
+        part = sparse.looked_up(-gradient if self.maximize else gradient)
+        means, squares = self.slot(variable, "exp_avg"), self.slot(variable, "exp_avg_sq")
+        mean = flushed(first * part.read(means) + (1 - first) * part.gradient)
+        square = second * part.read(squares) + (1 - second) * _squared(part.gradient)
+        square, count = _flushed_square(square, self.eps, second), self.count(variable)
+        with as_written():  # these exponentials cannot overflow
+            size = (lr * np.sqrt(_filled(second, count)) / _filled(first, count)).astype(variable.dtype)
+        part.write(variable, part.read(variable) - size * _normalised(mean, square, self.eps))
+        part.write(means, mean)
+        part.write(squares, square)
+
+
 class RMSprop(_Standard):
     """Divides the gradient by its running root mean square. `common` are the keywords of `Optimizer`."""
 
@@ -254,6 +293,8 @@ class Adagrad(_Standard):
         gradient = self._directed(variable, gradient)
         ones = 1 + 1j if variable.dtype.kind == "c" else 1
         total = self.slot(variable, "sum", initial=self.initial_accumulator_value * ones)
-        total.assign(_flushed_square(total + _squared(gradient), self.eps))
+        part = sparse.quickest(gradient)
+        part.write(total, squares := _flushed_square(part.read(total) + _squared(part.gradient), self.eps))
         size = (lr / (1 + (self.count(variable) - 1) * self.lr_decay)).astype(variable.dtype)
-        self._assign(variable, variable - size * _normalised(gradient, total, self.eps))
+        value = part.read(variable) - size * _normalised(part.gradient, squares, self.eps)
+        part.write(variable, flushed(value) if self.weight_decay else value)
