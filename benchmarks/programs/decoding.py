@@ -23,7 +23,8 @@ def _layers(capacity):
 
 def _decode(layers, x, position, functions, attention):
     for qkv, out, gate, up, down, keys, values in layers:
-        q, k, v = functions.linear(functions.rms_norm(x, normalized_shape=(WIDTH,), eps=1e-6), qkv).reshape(
+        y = functions.rms_norm(x, normalized_shape=(WIDTH,), eps=1e-6)
+        q, k, v = functions.linear(y, qkv).reshape(
             3, 1, HEADS, DEPTH
         )
         keys[..., position, :], values[..., position, :], n = k, v, position + 1
