@@ -17,6 +17,7 @@ from jitgrad.autodiff.transforms import grad, stop_gradient, value_and_grad
 from jitgrad.compiled import jit
 from jitgrad.compiled.settings import debug_nans, get_num_threads, set_num_threads
 from jitgrad.errors import BackendError, CheckpointError, TraceError
+from jitgrad.libraries.sparse_derivatives import sparse_hessian, sparse_jacobian
 from jitgrad.saving import load, save
 from jitgrad.trace.flat import ravel
 from jitgrad.trace.variable import Variable
@@ -66,6 +67,8 @@ __all__ = [
     "save",
     "scan",
     "set_num_threads",
+    "sparse_hessian",
+    "sparse_jacobian",
     "stop_gradient",
     "value_and_grad",
     "vjp",

@@ -24,9 +24,7 @@ def _layers(capacity):
 def _decode(layers, x, position, functions, attention):
     for qkv, out, gate, up, down, keys, values in layers:
         y = functions.rms_norm(x, normalized_shape=(WIDTH,), eps=1e-6)
-        q, k, v = functions.linear(y, qkv).reshape(
-            3, 1, HEADS, DEPTH
-        )
+        q, k, v = functions.linear(y, qkv).reshape(3, 1, HEADS, DEPTH)
         keys[..., position, :], values[..., position, :], n = k, v, position + 1
         y = attention(q[..., None, :], keys[..., :n, :], values[..., :n, :])
         x = x + functions.linear(y.reshape(1, WIDTH), out)

@@ -6,7 +6,7 @@ from typing import Any
 from jitgrad.follow.outside import Outside
 from jitgrad.trace.array import Array
 from jitgrad.trace.journal import MISSING, Attribute, Contents
-from jitgrad.trace.nests import CATEGORIES, is_record, members
+from jitgrad.trace.nests import CATEGORIES, SPARSE, is_record, members
 
 Path = tuple[Any, ...]  # into `(args, kwargs)`
 
@@ -33,7 +33,8 @@ class Arguments:
         self._containers: list[tuple[Any, dict[Any, Any]]] = []  # each with what it held at first
         pending: list[tuple[Path, Any]] = [((0,), args), ((1,), kwargs)]
         for path, value in pending:
-            is_copy = value is not None and CATEGORIES[type(value)] and id(value) not in outside.objects
+            is_nest = value is not None and CATEGORIES[type(value)] not in (None, SPARSE)
+            is_copy = is_nest and id(value) not in outside.objects
             if len(path) > 1 and (isinstance(value, Array) or is_copy):
                 self.paths[id(value)] = path
             if is_copy:

@@ -5,7 +5,7 @@ import types
 from typing import Any
 
 from jitgrad.follow import reads
-from jitgrad.follow.calls import callee, inherited, special
+from jitgrad.follow.calls import callee, inherited, library_form, special
 from jitgrad.follow.outside import Outside, outside
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.trace.journal import MISSING, Attribute
@@ -95,6 +95,8 @@ def attribute(owner: Any, name: str) -> Any:
             return _bound(found, value, None if instance is start else instance, start, name)
     elif is_followed_class(kind) or (isinstance(owner, type) and is_followed_class(owner)):
         return _of_users(found, owner, name)
+    elif (form := library_form(owner, "attribute")) and (value := form(name)) is not NotImplemented:
+        return value
     elif kind is types.ModuleType and found and name != "__dict__":
         if found.read(Attribute(owner, name)) is MISSING and (missing := vars(owner).get("__getattr__")):
             return _lazily(found, owner, name, missing)

@@ -81,7 +81,10 @@ def follows_kind(*kinds: type | str) -> Callable[[Function], Function]:
 
 
 def follows_special(kind: type | str, name: str) -> Callable[[Function], Function]:
-    """Registers the form of a special method of a library's class, which may be named as "package.Class"."""
+    """Registers the form of a method of a library's class, which may be named as "package.Class".
+
+    The name "attribute" stands for reading any attribute. Its form returns NotImplemented to leave that to the class.
+    """
 
     def register(form: Function) -> Function:
         _SPECIAL.setdefault(kind, {})[name] = form
@@ -96,6 +99,16 @@ def _special_forms(kind: Any) -> dict[str, Callable[..., Any]]:
         load_forms(x.__module__)
     keys = [key for x in kind.__mro__[::-1] for key in (x, f"{str(x.__module__).partition('.')[0]}.{x.__name__}")]
     return {name: form for key in keys for name, form in _SPECIAL.get(key, {}).items()}
+
+
+def hooks_attributes(kind: type) -> bool:
+    return "attribute" in _special_forms(kind)
+
+
+def library_form(x: Any, name: str) -> Callable[..., Any] | None:
+    """The form of a method, ready to call, if a library's class has one."""
+    form = _special_forms(type(x)).get(name)
+    return functools.partial(form, x) if form and not is_followed_class(type(x)) else None
 
 
 def on_subclasses(function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
@@ -168,7 +181,7 @@ def special(x: Any, name: str, followed_only: bool = True) -> Callable[..., Any]
     """The special method that Python would call, ready to call. By default, only if it is the user's."""
     kind = type(x)
     if followed_only and not is_followed_class(kind):
-        return (form := _special_forms(kind).get(name)) and functools.partial(form, x)
+        return library_form(x, name)
     method = inherited(kind, name)
     if method is None or method is MISSING or (followed_only and not isinstance(method, types.FunctionType)):
         return None
@@ -271,6 +284,8 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if form and (result := form(function, *args, **kwargs)) is not NotImplemented:
         return result
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", "")
+    if owner is not None and not name.startswith("_") and (method := library_form(owner, name)):
+        return method(*args, **kwargs)
     if args and getattr(function, "__objclass__", None) in CONTAINERS and owner is None:  # as in `list.append(x, 1)`
         return _call(function.__get__(args[0]), *args[1:], **kwargs)
     if isinstance(owner, CONTAINERS) and kind is not types.MethodType:

@@ -26,7 +26,8 @@ class _LibraryTypes(dict[type, bool]):
     def __missing__(self, kind: type) -> bool:
         if len(self) > _MOST_KEPT:
             self.clear()
-        return self.setdefault(kind, not (is_followed_class(kind) or issubclass(kind, _WITH_HOOKS)))
+        has_hooks = issubclass(kind, _WITH_HOOKS) or calls.hooks_attributes(kind)
+        return self.setdefault(kind, not (is_followed_class(kind) or has_hooks))
 
 
 _IS_LIBRARY_TYPE = _LibraryTypes()
@@ -75,7 +76,11 @@ def attribute(owner: Any, name: str) -> Any:
         kind = type(owner)
         if kind is ModuleType or _IS_LIBRARY_TYPE[kind]:
             return getattr(owner, name)
-        if kind.__getattribute__ is object.__getattribute__ and not isinstance(owner, _WITH_HOOKS):
+        if (
+            kind.__getattribute__ is object.__getattribute__
+            and is_followed_class(kind)
+            and not issubclass(kind, _WITH_HOOKS)
+        ):
             for base in kind.__mro__:
                 if name in (own := base.__dict__):
                     if type(own[name]) in _PASSIVE:

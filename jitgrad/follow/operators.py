@@ -7,7 +7,17 @@ from typing import Any
 import numpy as np
 
 from jitgrad.follow import reads, shadows, text
-from jitgrad.follow.calls import CONTAINERS, DIRECT, applied, callee, holds_traced, needs_no_hooks, special, used
+from jitgrad.follow.calls import (
+    CONTAINERS,
+    DIRECT,
+    applied,
+    callee,
+    holds_traced,
+    library_form,
+    needs_no_hooks,
+    special,
+    used,
+)
 from jitgrad.follow.constructs import require_plain
 from jitgrad.follow.outside import outside
 from jitgrad.follow.twins import is_followed_class
@@ -94,6 +104,9 @@ def binary(name: str) -> Operator:
             special(a, f"__{name}__") or not isinstance(a, _SEQUENCES)
         ):
             return _overloaded(name, a, b)
+        for x, method, y in ((a, f"__{name}__", b), (b, f"__r{name}__", a)):  # a library's class may have a form
+            if (form := library_form(x, method)) and (result := form(y)) is not NotImplemented:
+                return result
         if name == "mul" and type(a) is np.ndarray and isinstance(shadows.present(b), Matrix):
             return used(b).__rmul__(used(a))  # NumPy would hand it over as np.multiply
         if isinstance(a, np.ndarray | np.floating) or isinstance(b, np.ndarray | np.floating):

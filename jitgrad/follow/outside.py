@@ -21,6 +21,7 @@ from jitgrad.trace.array import Array
 from jitgrad.trace.assumptions import Retrace
 from jitgrad.trace.guards import VALUES, Guard, layout, merged
 from jitgrad.trace.journal import MISSING, Attribute, Cell, Contents, Item, Place, is_unchanged, note
+from jitgrad.trace.nests import CATEGORIES, SPARSE
 from jitgrad.trace.scope import Scope, active, current
 
 ATOMS = frozenset({float, int, bool, str, bytes, type(None), np.float64, np.float32, np.int64, np.bool_, Array})
@@ -172,7 +173,7 @@ class Outside:
     def contents(self, container: Any, is_exposed: bool = False) -> None:
         """Guards all that a list, dict, set or deque holds, if it is outside."""
         whole = id(container), _WHOLE
-        if id(container) not in self.objects or whole in self.stores:
+        if id(container) not in self.objects or whole in self.stores or CATEGORIES[type(container)] is SPARSE:
             return
         self._settle(container)
         if is_exposed and whole not in self._exposed:

@@ -25,7 +25,7 @@ from jitgrad.trace.guards import VALUES
 from jitgrad.trace.holder import Holder
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.journal import MISSING, Attribute, Cell, Global, Place
-from jitgrad.trace.nests import is_record
+from jitgrad.trace.nests import CATEGORIES, SPARSE, is_record
 from jitgrad.trace.scope import Scope, Trace
 
 Answer = TypeVar("Answer")
@@ -166,7 +166,7 @@ class Walk:
             if depth >= Depth.DATA or kind is not np.ndarray:
                 outside.elements(value)
             self._add(value.ravel() if value.dtype.kind == "O" else (), depth, is_exposed)
-        elif issubclass(kind, CONTAINERS):
+        elif issubclass(kind, CONTAINERS) and CATEGORIES[kind] is not SPARSE:  # DOK is a dict only in name
             outside.contents(value, is_exposed and depth >= Depth.NAMED)
             self._add(value.values() if isinstance(value, dict) else (), depth, is_exposed)
             self._add(value, depth, is_exposed)

@@ -3,6 +3,8 @@
 from jitgrad.trace.libraries import DEFERRED
 
 _FORMS: dict[str, str] = {
+    "scipy.sparse": "sparse",
+    "scipy.sparse.linalg": "sparse",
     "scipy.special": "special",
 }
 

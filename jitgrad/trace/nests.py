@@ -1,4 +1,5 @@
 """Nests: values in tuples, lists, dicts, deques and records, which are dataclasses and namespaces.
+A SciPy sparse matrix is a nest too, with its stored values as the one leaf.
 
 A nest is taken apart into its leaves and a `Structure` that puts them together again. The walk is plain Python, since a
 library in C++ that calls back into Python aborts the process if the interpreter stops a daemon thread inside it.
@@ -8,9 +9,21 @@ import collections
 import dataclasses
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-SEQUENCE, MAPPING, RECORD = "sequence", "mapping", "record"
+from jitgrad.trace.libraries import load_forms
+
+SEQUENCE, MAPPING, RECORD, SPARSE = "sequence", "mapping", "record", "sparse"
+
+
+class Sparse(NamedTuple):
+    """Takes a sparse matrix apart into its pattern and its stored values, and makes one from those."""
+
+    split: Callable[[Any], tuple[Any, Any]]
+    join: Callable[[Any, Any], Any]
+
+
+SPARSE_KINDS: dict[type, Sparse] = {}  # which the forms of `scipy.sparse` fill
 
 
 class _Categories(dict[Any, str | None]):
@@ -24,6 +37,10 @@ class _Categories(dict[Any, str | None]):
             return self.setdefault(kind, SEQUENCE)
         if kind in (dict, collections.OrderedDict, collections.defaultdict):
             return self.setdefault(kind, MAPPING)
+        if str(kind.__module__).startswith("scipy.sparse."):
+            load_forms(kind.__module__)
+        if kind in SPARSE_KINDS:
+            return self.setdefault(kind, SPARSE)
         is_record = hasattr(kind, "__dataclass_fields__") or kind is types.SimpleNamespace
         return self.setdefault(kind, RECORD if is_record else None)
 
@@ -47,7 +64,8 @@ class Structure:
     """A nest without its leaves. `keys` and `children` are in the order of the leaves."""
 
     order: Sequence[Any] | None = None  # a dict's own, if `keys` are in another
-    setting: Any = None  # a defaultdict's factory, a deque's greatest length, or whether `vars` lists a record
+    # A defaultdict's factory, a deque's greatest length, a sparse matrix's pattern, or whether `vars` lists a record.
+    setting: Any = None
     spelling: str | None = None  # tells apart equal keys, such as 1, 1.0 and True
 
     def __init__(self, kind: Any, keys: Sequence[Any], children: Sequence["Structure"], num_leaves: int) -> None:
@@ -65,6 +83,8 @@ class Structure:
     def __repr__(self) -> str:
         if self.kind in (None, types.NoneType):
             return "None" if self.kind else "*"
+        if CATEGORIES[self.kind] is SPARSE:
+            return f"<{self.setting}>"
         if self.kind in (tuple, list, dict):
             return repr(self.container(list(self.children)))
         return f"{self.kind.__name__}({dict(zip(self.keys, self.children))})"
@@ -88,6 +108,8 @@ class Structure:
             items = dict(zip(self.keys, values))
             items = dict.fromkeys(self.order) | items if self.order else items
             return kind(self.setting, items) if kind is collections.defaultdict else kind(items)
+        if CATEGORIES[kind] is SPARSE:
+            return SPARSE_KINDS[kind].join(self.setting, *values)
         if CATEGORIES[kind] is RECORD:
             record = kind.__new__(kind)
             for name, value in zip(self.keys, values):
@@ -115,6 +137,10 @@ class Structure:
         if self.kind is None:
             return [nest]
         kind: Any = type(nest)
+        if CATEGORIES[kind] is SPARSE:
+            if take_apart(nest, leaves := [], is_record, False) != self:
+                raise ValueError(f"this {kind.__name__} does not have the pattern of {self}")
+            return leaves
         fits = kind is self.kind or CATEGORIES[kind] is CATEGORIES[self.kind] is MAPPING
         if not fits or (found := members(nest)).keys() != set(self.keys):
             raise ValueError(f"this {kind.__name__} does not have the structure {self}")
@@ -138,22 +164,28 @@ def _sorted(keys: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def flatten_containers(nest: Any) -> tuple[list[Any], Structure]:
-    """Opens every list, even one of numbers, and no record."""
+    """Opens every list, even one of numbers, and no record or sparse matrix."""
     leaves: list[Any] = []
-    return leaves, take_apart(nest, leaves, is_record, False)
+    return leaves, take_apart(nest, leaves, lambda x: type(x) is not list, False)
 
 
 def take_apart(nest: Any, leaves: list[Any], is_leaf: Callable[[Any], bool], in_order: bool) -> Structure:
-    """Appends the leaves, and returns the structure. `is_leaf` is asked of lists and records only.
+    """Appends the leaves, and returns the structure. `is_leaf` is asked of lists, records and sparse matrices.
 
     A dict's leaves come by sorted key, so that those of two nests line up whatever order each was written in. With
     `in_order` they come in the dict's own order, and structures are equal only if no function could tell them apart.
     """
     kind: Any = type(nest)
     sort = CATEGORIES[kind]
-    if sort is None or ((kind is list or sort is RECORD) and is_leaf(nest)):
+    if sort is None or ((kind is list or sort is RECORD or sort is SPARSE) and is_leaf(nest)):
         leaves.append(nest)
         return LEAF
+    if sort is SPARSE:
+        pattern, values = SPARSE_KINDS[kind].split(nest)
+        leaves.append(values)
+        structure = Structure(pattern.kind, ("data",), [LEAF], 1)
+        structure.setting = pattern
+        return structure
     children: list[Structure] = []
     start = len(leaves)
     if sort is SEQUENCE:

@@ -56,10 +56,10 @@ def test_an_array_that_is_multiplied_in_place_by_a_matrix_stays_an_array(transfo
     assert_allclose(transform(function)(T), function(T))
 
 
-def test_a_polynomial_or_a_sparse_matrix_is_refused(transform):
-    for other in (np.polynomial.Polynomial(T[0]), pytest.importorskip("scipy.sparse").csr_matrix(T)):
-        with pytest.raises(jg.TraceError, match="cannot meet"):
-            transform(lambda t, other=other: t * other)(T)
+def test_a_polynomial_is_refused(transform):
+    other = np.polynomial.Polynomial(T[0])
+    with pytest.raises(jg.TraceError, match="cannot meet"):
+        transform(lambda t: t * other)(T)
 
 
 def test_a_variable_meets_a_matrix_outside_a_trace():

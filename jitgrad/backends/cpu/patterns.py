@@ -21,7 +21,7 @@ from jitgrad.backends.interface import BY_VALUE, Dynamic, Output, Static
 from jitgrad.graph.node import Shape
 from jitgrad.lower.program import Buffer
 from jitgrad.trace.inputs import host_array, is_number_list
-from jitgrad.trace.nests import CATEGORIES, MAPPING, RECORD, Structure, members
+from jitgrad.trace.nests import CATEGORIES, MAPPING, RECORD, SPARSE, Structure, members
 
 _SET_ITEM, _SET_ATTRIBUTE = (
     ctypes.cast(function, ctypes.c_void_p).value or 0
@@ -115,6 +115,8 @@ def _given(structure: Structure, leaves: Iterator[Tree]) -> Tree:
     children = [_given(child, leaves) for child in structure.children]
     if CATEGORIES[kind] is RECORD:
         return _record(structure, children)
+    if CATEGORIES[kind] is SPARSE:
+        return _converted(kind, structure.setting.values_of, *children)
     if CATEGORIES[kind] is MAPPING:
         plain = _dict(structure.keys, children)
     else:
@@ -146,6 +148,8 @@ def _returned(structure: Structure, leaves: Iterator[Tree]) -> Tree:
     if kind is None or kind is types.NoneType:
         return next(leaves) if kind is None else _static(None)
     children = [_returned(child, leaves) for child in structure.children]
+    if CATEGORIES[kind] is SPARSE:
+        return _converted(None, structure.setting.plain, *children)
     if issubclass(kind, tuple):
         plain = Tree(blocks.TUPLE, children=children)
         convert = functools.partial(tuple.__new__, kind) if hasattr(kind, "_fields") else kind

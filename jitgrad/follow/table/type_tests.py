@@ -13,6 +13,7 @@ from jitgrad.follow.calls import callee, follows, holds_traced, used
 from jitgrad.follow.snapshots import require_one_type
 from jitgrad.interop.standin import StandIn
 from jitgrad.trace.array import Array, stands_for
+from jitgrad.trace.nests import SPARSE_KINDS
 from jitgrad.trace.operand import Operand
 
 
@@ -28,6 +29,8 @@ def example(x: Any) -> Any:
 
 
 def type_of(x: Any) -> type:
+    if type(x) in SPARSE_KINDS:
+        return x.__class__  # type: ignore[no-any-return]
     return x._kind if isinstance(x, StandIn) else stands_for(x) if type(x) is Array else type(x)
 
 

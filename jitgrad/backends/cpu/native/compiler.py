@@ -11,6 +11,7 @@ from jitgrad.backends.cpu.native.attention import attention_kernel
 from jitgrad.backends.cpu.native.fourier import fourier_kernel
 from jitgrad.backends.cpu.native.intrinsics import native, staged
 from jitgrad.backends.cpu.native.matmul import matmul_kernel
+from jitgrad.backends.cpu.native.sparse import sparse_kernel
 from jitgrad.backends.cpu.target import Target
 
 # Numba's own C wrapper reports exceptions through Numba's runtime, which cached code must not need. No kernel raises.
@@ -67,6 +68,12 @@ def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
         from jitgrad.backends.cpu.native.lapack import lapack
 
         return lapack
+    if kind == "sparse":
+        return sparse_kernel(*detail.split())
+    if kind == "sparsity":
+        from jitgrad.backends.cpu.native import sparsity
+
+        return getattr(sparsity, detail)
     if kind in ("entry", "direct"):
         from jitgrad.backends.cpu.native import entry
 
