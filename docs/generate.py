@@ -18,9 +18,10 @@ from jitgrad.inspection.listing import Listing
 from jitgrad.inspection.picture import Picture
 from jitgrad.inspection.profiling import Profile
 from jitgrad.libraries import _FORMS
+from jitgrad.libraries.special.table import VALUE_ONLY
 from jitgrad.trace.advice import ABSENT, DATA_DEPENDENT, name_of
 from jitgrad.trace.libraries import load_forms
-from jitgrad.trace.operand import FUNCTIONS, SPECIAL_UFUNCS, Operand
+from jitgrad.trace.operand import FUNCTIONS, Operand
 
 MARKER = "<!-- What follows is written by docs/generate.py. -->\n"
 MODULES = jg, jg.nn, jg.nn.init, jg.optim, jg.random, jg.linalg, jg.distributed
@@ -34,14 +35,14 @@ def _paragraph(title: str, names: Iterable[str]) -> str:
 
 def _has_form(x: Any) -> bool:
     if isinstance(x, np.ufunc):
-        return x in FUNCTIONS or x.__name__ in SPECIAL_UFUNCS
+        return x in FUNCTIONS and x not in VALUE_ONLY
     return calls.has_form(x) or (inspect.isclass(x) and bool(calls._special_forms(x)))
 
 
 def _library_functions(library: str) -> dict[str, list[str]]:
     """The public names that have forms, in each of a library's packages."""
     found = {}
-    for package in sorted(x for x in {*_FORMS, "scipy.special"} if x.startswith(library)):
+    for package in sorted(x for x in _FORMS if x.startswith(library)):
         module = importlib.import_module(package)
         load_forms(package)
         found[package] = [name for name in module.__all__ if _has_form(getattr(module, name))]
@@ -54,7 +55,7 @@ def _scipy_functions() -> str:
 
 def _numpy_functions() -> str:
     outlying = {package.replace("numpy", "np"): names for package, names in _library_functions("numpy").items()}
-    names = {name_of(f): f for f in FUNCTIONS if getattr(f, "__module__", "numpy") not in _FORMS}
+    names = {name_of(f): f for f in FUNCTIONS if getattr(f, "__module__", "scipy.special") not in _FORMS}
     names = {name: f for name, f in names.items() if hasattr(np, name.partition(".")[0])}
     groups = {
         "Ufuncs": [name for name, f in names.items() if isinstance(f, np.ufunc)],

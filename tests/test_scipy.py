@@ -78,7 +78,7 @@ def test_a_cholesky_solve_matches_scipys(transform, lower, shape):
     assert_same(found, linalg.cho_solve(linalg.cho_factor(a, lower), b))
 
 
-@pytest.mark.parametrize("name", ["linalg:hessenberg", "stats:kendalltau", "optimize:nnls", "special:struve"])
+@pytest.mark.parametrize("name", ["linalg:hessenberg", "stats:kendalltau", "optimize:nnls", "special:diric"])
 def test_a_function_of_scipys_that_is_not_supported_is_named_with_the_way_to_call_it(transform, name):
     function = pkgutil.resolve_name(f"scipy.{name}")
     with raises_here(jg.TraceError, rf"{name.split(':')[1]}.* not supported.* jg\.callback"):

@@ -18,7 +18,8 @@ from jitgrad.follow import followed
 from jitgrad.graph.primitive import Rule
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.inputs import flatten, is_array
-from jitgrad.trace.operand import FUNCTIONS, SPECIAL_UFUNCS, Function
+from jitgrad.trace.libraries import load_forms
+from jitgrad.trace.operand import FUNCTIONS, Function
 from jitgrad.trace.scope import active, current, overriding
 from jitgrad.trace.stable import NAMED
 
@@ -33,9 +34,11 @@ def _unknown(kind: str, name: Any, known: Any) -> Exception:
 
 
 def _op_named(name: Any) -> str:
-    known = {*NAMED, *SPECIAL_UFUNCS, *(function.__name__ for function in FUNCTIONS)} - _WRITES
+    known = {*NAMED, *(function.__name__ for function in FUNCTIONS)} - _WRITES
     own = vars(np)[name].__name__ if isinstance(vars(np).get(name), np.ufunc) else name  # np.abs is np.absolute
     if own not in known:
+        if load_forms("scipy.special"):
+            return _op_named(name)
         raise _unknown("op", name, known)
     return _SYNONYMS.get(own, own)
 

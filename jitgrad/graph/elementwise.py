@@ -7,13 +7,14 @@ traced and differentiated.
 """
 
 import functools
+import importlib
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgrad.graph.special import ON_ARRAYS, like_numpy
+from jitgrad.graph.special import FOR_SCIPY, ON_ARRAYS, like_numpy
 from jitgrad.graph.threefry import threefry
 
 _erf, _erfc, _gammaln, _digamma, _zeta = (ON_ARRAYS[name] for name in ("erf", "erfc", "gammaln", "digamma", "zeta"))
@@ -101,6 +102,11 @@ def _quotient(a: Any, b: Any) -> Any:
     return (a - np.fmod(a, b)) // b
 
 
+def _from_scipy(name: str) -> Elementwise:
+    """`libraries.special` puts a marker with the derivative around it."""
+    return Elementwise(lambda x: getattr(importlib.import_module("scipy.special"), name)(x), name + "({0})")
+
+
 _NAN = "({0} - {0}) / ({0} - {0})"
 
 ELEMENTWISE = {
@@ -144,6 +150,7 @@ ELEMENTWISE = {
     "gammaln": Elementwise(_gammaln, "gammaln({0})", lambda dy, y, x: (dy * _digamma(x),)),
     "digamma": Elementwise(_digamma, "digamma({0})", lambda dy, y, x: (dy * _trigamma(x),)),
     "zeta": Elementwise(_zeta, "zeta({0}, {1})", lambda dy, y, s, x: (None, -dy * s * _zeta(s + 1, x))),
+    **{f.__name__: _from_scipy(f.__name__) for f in FOR_SCIPY},
     "ldexp": Elementwise(_ldexp, "ldexp({0}, {1})", lambda dy, y, x, exponent: (_ldexp(dy, exponent), None)),
     "nextafter": Elementwise(np.nextafter, "nextafter({0}, {1})", lambda dy, y, a, b: (dy, None)),
     "absorbing_multiply": Elementwise(

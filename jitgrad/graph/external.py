@@ -21,7 +21,11 @@ class External(Elementwise):
         return 100 * node.size
 
 
+def placeholders(count: int) -> str:
+    return ", ".join(f"{{{i}}}" for i in range(count))
+
+
 def external_call(name: str, parameters: str, result: int) -> str:
     """The kernel expression that calls a C function; `cpu.native.external` explains the other arguments."""
     count = sum({"d": 1, "n": 1, "D": 2}.get(letter, 0) for letter in parameters)
-    return f"external({name!r}, {parameters!r}, {result}, {', '.join(f'{{{i}}}' for i in range(count))})"
+    return f"external({name!r}, {parameters!r}, {result}, {placeholders(count)})"

@@ -1,4 +1,4 @@
-"""Truncated Taylor series in one or two variables, over NumPy's arrays, traced arrays or the values of a kernel."""
+"""Truncated Taylor series in a few variables, over NumPy's arrays, traced arrays or the values of a kernel."""
 
 import itertools
 import math

@@ -2,10 +2,6 @@
 
 The first argument holds the few functions that a definition may call: `NUMPY` here, or a backend's own. Besides NumPy's
 names it has `fma`, and `rarely(mask, compute, default)`, a `where` that calls `compute` only if the mask asks for it.
-
-A table of coefficients has the constant term first, for each width of float. It interpolates the function that its
-comment names at the interval's Chebyshev points, in 50 digits (`mpmath.chebyfit`), with the fewest terms whose error is
-below the float's rounding.
 """
 
 import functools
@@ -16,46 +12,11 @@ from typing import Any
 
 import numpy as np
 
-# erf(x) / x - 1 in x**2, on [0, 1]
-_ERF = {
-    4: (0.12837917, -0.37612626, 0.11283594, -0.026854211, 0.0051890872, -0.00080168643, 7.875875e-05),
-    8: (0.12837916709551256, -0.37612638903183543, 0.11283791670945006, -0.02686617064323777, 0.0052239776071164225,
-        -0.0008548325975389692, 0.00012055294904839707, -1.492473690741966e-05, 1.6447424703317362e-06,
-        -1.6208483801871705e-07, 1.3720064546777686e-08, -7.795898827002142e-10),
-}  # fmt: skip
-# (1 + 2 * x) * exp(x**2) * erfc(x) in (x - 3) / (x + 3), on [-1, 0.56] and [-1, 0.81], beyond which erfc is zero
-_ERFC = {
-    4: (1.253008, -0.13562115, -0.04756233, 0.12964676, -0.11927166, 0.068292916, -0.023796154, 0.002575852,
-        0.0020040749, -0.00078472536, -0.00027233514),
-    8: (1.2530080582697296, -0.1356211061245807, -0.04756229435344601, 0.12964515870270693, -0.11927366341554653,
-        0.06830802734575751, -0.0237705149138926, 0.0025293917890060616, 0.0018886903087594607, -0.0007798320443850716,
-        -0.0001051594729330308, 0.000125098185791977, 4.948092861953475e-06, -2.0096744462661272e-05,
-        -7.274871705654969e-07, 3.464237127857368e-06, 3.4890113634653304e-07, -6.05314482836576e-07,
-        -1.3110966615768804e-07, 9.208593454487262e-08, 3.296891515823686e-08, -8.569093851929107e-09,
-        -4.239427932041743e-09),
-}  # fmt: skip
-# gammaln(2 + t) / t, on [-0.5, 0.5]
-_GAMMALN = {
-    4: (0.42278433, 0.32246703, -0.06735326, 0.02058124, -0.0073664216, 0.0028819656, -0.0013125624, 0.0005631592),
-    8: (0.42278433509846713, 0.3224670334241132, -0.06735230105319563, 0.02058080842778338, -0.007385551028935545,
-        0.002890510330865901, -0.0011927539009983087, 0.0005096695196526673, -0.00022315497746292723,
-        9.945761692157133e-05, -4.4923727564247656e-05, 2.050601970174762e-05, -9.45628851510172e-06,
-        4.3828545383846665e-06, -1.9743106888421067e-06, 9.242852225162277e-07, -5.811277768921246e-07,
-        2.7475390051909663e-07),
-}  # fmt: skip
-# digamma(1.5 + t) / (1.5 + t - root), on [-0.5, 0.5]
-_DIGAMMA = {
-    4: (0.9510559, -0.42362744, 0.24053845, -0.14840224, 0.09511622, -0.06200707, 0.03936942, -0.026048882, 0.023909071,
-        -0.015906317),
-    8: (0.951055876031833, -0.4236274212814605, 0.2405424842407742, -0.14840492305390884, 0.09498872445494122,
-        -0.061922133273064534, 0.04076083381242074, -0.02697579675613825, 0.0179072524394512, -0.011908218001568644,
-        0.007926944646403797, -0.005279964873257405, 0.003519006401502276, -0.002345267632540769, 0.0015566317474486838,
-        -0.0010376374098418604, 0.0007233266279287554, -0.0004821990530566789, 0.0002272331660987376,
-        -0.00015148586836773365, 0.00025968482126430747, -0.00017312261802727394),
-}  # fmt: skip
+from jitgrad.graph import special_tables as tables
+
 _DIGAMMA_ROOT = (1.4616321449683622, 9.549995429965697e-17)  # a float64, and what is left
 
-_BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798)  # B2, B4, ...
+BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510, 43867 / 798)  # B2, B4, ...
 _ASYMPTOTIC = 8  # from here on, those terms of a series in 1 / x suffice
 
 NUMPY = SimpleNamespace(
@@ -81,24 +42,33 @@ def polynomial(fma: Callable[..., Any], x: Any, coefficients: Sequence[float]) -
 
 def _bernoulli(x: Any) -> list[tuple[int, float]]:
     """The Bernoulli numbers that the precision needs, each after its index."""
-    return [(2 * i, number) for i, number in enumerate(_BERNOULLI[: by_width(x, 4, 9)], 1)]
+    return [(2 * i, number) for i, number in enumerate(BERNOULLI[: by_width(x, 4, 9)], 1)]
+
+
+def _split_square(m: Any, x: Any) -> tuple[Any, Any]:
+    """`exp(-x * x)` is the second result times `exp(-first)`. Rounding the square would cost hundreds of ulps."""
+    grid = by_width(x, 2.0**8, 2.0**20)
+    short = m.rint(x * grid) * (1 / grid)
+    return short * short, polynomial(m.fma, (short - x) * (short + x), [1 / math.factorial(i) for i in range(5)])
+
+
+def _scaled_tail(m: Any, x: Any) -> tuple[Any, Any]:
+    """`abs(x)`, cut off where `erfc` has become zero, and `erfcx` of that."""
+    x, limit = m.absolute(x), by_width(x, 10.5, 28)
+    x = m.where(x > limit, limit, x)
+    return x, polynomial(m.fma, (x - 3) / (x + 3), tables.ERFC[x.dtype.itemsize]) / m.fma(x, 2, 1)
 
 
 def _tail(m: Any, x: Any) -> Any:
     """`erfc(abs(x))`."""
-    x, limit = m.absolute(x), by_width(x, 10.5, 28)
-    x = m.where(x > limit, limit, x)
-    # Rounding x * x would cost hundreds of ulps, so the square is split into an exact part and a small rest.
-    grid = by_width(x, 2.0**8, 2.0**20)
-    short = m.rint(x * grid) * (1 / grid)
-    rest = polynomial(m.fma, (short - x) * (short + x), [1 / math.factorial(i) for i in range(5)])
-    scaled = polynomial(m.fma, (x - 3) / (x + 3), _ERFC[x.dtype.itemsize]) / m.fma(x, 2, 1)
-    return scaled * rest * m.exp(-(short * short))
+    x, scaled = _scaled_tail(m, x)
+    square, rest = _split_square(m, x)
+    return scaled * rest * m.exp(-square)
 
 
 def erf(m: Any, x: Any) -> Any:
     far = m.absolute(x) > 1
-    near = m.fma(x, polynomial(m.fma, x * x, _ERF[x.dtype.itemsize]), x)
+    near = m.fma(x, polynomial(m.fma, x * x, tables.ERF[x.dtype.itemsize]), x)
     saturated = m.where(m.absolute(x) > 6, 6, x)  # keeps the tail from underflow, which is slow
     return m.rarely(far, lambda: m.copysign(1 - _tail(m, saturated), x), near)
 
@@ -106,6 +76,59 @@ def erf(m: Any, x: Any) -> Any:
 def erfc(m: Any, x: Any) -> Any:
     tail = _tail(m, x)
     return m.where(x < 0, 2 - tail, tail)
+
+
+def erfcx(m: Any, x: Any) -> Any:
+    size, scaled = _scaled_tail(m, x)
+
+    def asymptotic() -> Any:
+        inverse, odd_factorials = 1 / x, [math.prod(range(1, 2 * n, 2)) for n in range(by_width(x, 5, 8))]
+        return polynomial(m.fma, -0.5 * inverse * inverse, odd_factorials) * inverse * (1 / math.sqrt(math.pi))
+
+    def reflection() -> Any:
+        square, rest = _split_square(m, size)
+        root = m.exp(0.5 * square)
+        return root * (2 / rest) * root - scaled
+
+    return m.rarely(x < 0, reflection, m.rarely(x > size, asymptotic, scaled))
+
+
+def _erfinv_over_x(m: Any, gap: Any) -> Any:
+    """As a function of `1 - x * x`, which the callers know to all its digits."""
+    w, width = -m.log(gap), gap.dtype.itemsize
+
+    def tail() -> Any:
+        t = m.log(w)
+        near = polynomial(m.fma, t - 2.75, tables.ERFINV_TAIL[width])
+        far = m.rarely(t > 3.75, lambda: polynomial(m.fma, t - 5.25, tables.ERFINV_FAR[width]), near)
+        return m.where(gap == 0, math.inf, far * m.sqrt(w))
+
+    return m.rarely(w > 6, tail, polynomial(m.fma, m.fma(w, 1 / 3, -1), tables.ERFINV[width]))
+
+
+def erfinv(m: Any, x: Any) -> Any:
+    return x * _erfinv_over_x(m, (1 - x) * (1 + x))
+
+
+def ndtri(m: Any, p: Any) -> Any:
+    return (p - 0.5) * math.sqrt(8) * _erfinv_over_x(m, 4 * p * (1 - p))
+
+
+def _scaled_bessel(m: Any, x: Any, order: int) -> Any:
+    size, width = m.absolute(x), x.dtype.itemsize
+    far, (table, tail) = size > 8, (tables.I1E, tables.I1E_TAIL) if order else (tables.I0E, tables.I0E_TAIL)
+    ratio = m.where(far, 8, size) / m.where(far, size, size + 4)
+    near = polynomial(m.fma, m.fma(ratio, 3, -1), table[width])
+    near = near * ratio if order else m.where(size == 0, 1, near)
+    return m.rarely(far, lambda: polynomial(m.fma, m.fma(ratio, 2, -1), tail[width]) / m.sqrt(size), near)
+
+
+def i0e(m: Any, x: Any) -> Any:
+    return _scaled_bessel(m, x, 0)
+
+
+def i1e(m: Any, x: Any) -> Any:
+    return m.copysign(_scaled_bessel(m, x, 1), x)
 
 
 def gammaln(m: Any, x: Any) -> Any:
@@ -118,7 +141,7 @@ def gammaln(m: Any, x: Any) -> Any:
     for step in range(1, _ASYMPTOTIC - 1):
         steps = m.where(m.rint(y) >= step + 2, steps * (y - step), steps)
     logarithm = m.log(m.where(large, y, steps))
-    stepped = m.fma(t, polynomial(m.fma, t, _GAMMALN[x.dtype.itemsize]), m.where(below, -logarithm, logarithm))
+    stepped = m.fma(t, polynomial(m.fma, t, tables.GAMMALN[x.dtype.itemsize]), m.where(below, -logarithm, logarithm))
     inverse = 1 / m.where(large, y, 1)
     series = polynomial(m.fma, inverse * inverse, [number / (n * (n - 1)) for n, number in _bernoulli(x)])
     stirling = m.fma(y - 0.5, logarithm - 1, m.fma(inverse, series, (math.log(2 * math.pi) - 1) / 2))
@@ -142,7 +165,7 @@ def digamma(m: Any, x: Any) -> Any:
     ratio = m.where(large, 1, top) / m.where(large, y, bottom)
     root = float(x.dtype.type(_DIGAMMA_ROOT[0]))
     from_root = (fraction - (root - 1)) - (_DIGAMMA_ROOT[0] - root + _DIGAMMA_ROOT[1])
-    stepped = m.fma(from_root, polynomial(m.fma, fraction - 0.5, _DIGAMMA[x.dtype.itemsize]), ratio)
+    stepped = m.fma(from_root, polynomial(m.fma, fraction - 0.5, tables.DIGAMMA[x.dtype.itemsize]), ratio)
     series = polynomial(m.fma, ratio * ratio, [number / n for n, number in _bernoulli(x)])
     value = m.where(large, m.log(y) - ratio * m.fma(ratio, series, 0.5), stepped)
 
@@ -165,7 +188,9 @@ def zeta(m: Any, s: Any, x: Any) -> Any:
     return total
 
 
-DEFINITIONS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (erf, erfc, gammaln, digamma, zeta)}
+_ON_ARRAYS_TOO = erf, erfc, gammaln, digamma, zeta
+FOR_SCIPY = erfcx, erfinv, ndtri, i0e, i1e  # only SciPy's functions lead to these, so on arrays they are SciPy's
+DEFINITIONS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (*_ON_ARRAYS_TOO, *FOR_SCIPY)}
 
 
 def like_numpy(definition: Callable[..., Any], *first: Any) -> Callable[..., Any]:
@@ -182,4 +207,4 @@ def like_numpy(definition: Callable[..., Any], *first: Any) -> Callable[..., Any
     return function
 
 
-ON_ARRAYS = {name: like_numpy(definition, NUMPY) for name, definition in DEFINITIONS.items()}
+ON_ARRAYS = {f.__name__: like_numpy(f, NUMPY) for f in _ON_ARRAYS_TOO}

@@ -6,7 +6,7 @@ from types import SimpleNamespace
 
 from jitgrad.backends.native import floats, integers
 from jitgrad.backends.native.vector import Value, alike, fma, where
-from jitgrad.graph import incomplete, special
+from jitgrad.graph import parameters, special
 
 Functions = dict[str, Callable[..., Value]]
 
@@ -29,5 +29,5 @@ def completed(on_floats: Functions) -> Functions:
     def on_jets(definition: Callable[..., Value], orders: tuple[int, ...], *operands: Value) -> Value:
         return definition(words, orders, *alike(*operands))
 
-    iterated = {name: partial(on_jets, definition) for name, definition in incomplete.DEFINITIONS.items()}
+    iterated = {name: partial(on_jets, definition) for name, definition in parameters.DEFINITIONS.items()}
     return {name: partial(by_kind, name) for name in on_floats | _ON_INTEGERS} | iterated

@@ -1,7 +1,16 @@
-"""`scipy.special` on traced arrays. `table` has the kinds of row, and each other module the rows of one family."""
+"""`scipy.special` on traced arrays. `table` has the kinds of row, and the modules below the rows of one family each."""
 
-from jitgrad.libraries.special import beta, error, gamma, table
+from jitgrad.libraries.special import (  # noqa: F401
+    analytic,
+    bessel,
+    beta,
+    elementary,
+    error,
+    factorials,
+    gamma,
+    hypergeometric,
+    integrals,
+    table,
+)
 
 table.add_the_other_ufuncs()
-
-__all__ = ["beta", "error", "gamma", "table"]

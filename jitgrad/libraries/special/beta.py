@@ -9,7 +9,7 @@ from jitgrad.libraries.special.inverses import inverted, negated
 from jitgrad.libraries.special.shapes import beta_density, betainc_by_shapes, log_beta, log_rising
 from jitgrad.libraries.special.table import external, with_slopes
 
-_ASYMPTOTIC = 1e3
+_ASYMPTOTIC = 200
 
 
 def digamma_step(a: Any, b: Any) -> Any:
@@ -20,7 +20,16 @@ def digamma_step(a: Any, b: Any) -> Any:
     return np.where(large, series, digamma(a + b) - digamma(a))
 
 
-betaln = with_slopes("betaln", log_beta, lambda y, a, b: -digamma_step(a, b), lambda y, a, b: -digamma_step(b, a))
+def _betaln(a: Any, b: Any) -> Any:
+    """Two poles of the gamma function may cancel, and then the integers have a reflection."""
+    low, high = np.minimum(a, b), np.maximum(a, b)
+    is_finite = (low + high <= 0) & (low == np.floor(low)) & (high == np.floor(high)) & (high > 0)
+    value = log_beta(np.where(is_finite, 1 - low - high, low), high)
+    is_pole = (low <= 0) & (low == np.floor(low)) & ~is_finite & (low > -np.inf)
+    return np.where(is_pole, np.inf, np.where(np.isfinite(low) & (high == np.inf), -low * high, value))
+
+
+betaln = with_slopes("betaln", _betaln, lambda y, a, b: -digamma_step(a, b), lambda y, a, b: -digamma_step(b, a))
 beta = external("beta", lambda y, a, b: -y * digamma_step(a, b), lambda y, a, b: -y * digamma_step(b, a))
 
 _LOWER = [

@@ -23,6 +23,8 @@ def _rgamma_slope(y: Any, x: Any) -> Any:
 gamma = external("gamma", lambda y, x: y * digamma(x))
 rgamma = external("rgamma", _rgamma_slope)
 gammasgn = external("gammasgn", lambda y, x: 0)
+formula("gammaln", gammaln, single=True)
+formula("psi", digamma, single=True)
 formula("loggamma", lambda x: np.where(x < 0, np.nan, gammaln(x)), single=True)
 
 _LOWER = [lambda p, a, x: gammainc_by_shape()(a, x), lambda p, a, x: gamma_density(a, x)]

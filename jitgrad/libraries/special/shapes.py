@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 
 from jitgrad.graph import incomplete
-from jitgrad.graph.external import External
-from jitgrad.graph.incomplete import gammaln_change
-from jitgrad.graph.jets import Jet, Orders
+from jitgrad.graph.jets import Jet
+from jitgrad.graph.series import gammaln_change
 from jitgrad.graph.special import ON_ARRAYS
+from jitgrad.libraries.special.sums import summed
 from jitgrad.libraries.special.table import Form, with_slopes
-from jitgrad.trace.functions.ufuncs import apply
 
 _TRACED = SimpleNamespace(**ON_ARRAYS)
 _STIRLING = 15  # from here on, the six terms of `_stirling_rest` reach the last digit
@@ -68,15 +67,6 @@ def beta_density(a: Any, b: Any, x: Any, y: Any) -> Any:
     return np.exp((a - 1) * log_x + (b - 1) * log_y - log_beta(a, b)) * _at_zero(x, a - 1) * _at_zero(y, b - 1)
 
 
-def _ratio(definition: Form, orders: Orders, count: int) -> Form:
-    """A function of `graph.incomplete` as a primitive."""
-    op = f"{definition.__name__}_{'_'.join(map(str, orders))}"
-    expression = f"{definition.__name__}({orders}, {', '.join(f'{{{i}}}' for i in range(count))})"
-    evaluate = np.errstate(all="ignore")(lambda *inputs: definition(incomplete.NUMPY, orders, *inputs))
-    External(op, evaluate=evaluate, expression=expression)
-    return lambda *operands: apply(op, *(x.node for x in operands))
-
-
 def _times_growth(density: Any, logarithm: Jet, at_edge: Any) -> Any:
     """The derivative of a density, from the jet of its logarithm. At the edge of the support that is infinite."""
     return np.where(at_edge, np.where(density == 0, 0, np.nan), density * logarithm.growth().derivative)
@@ -85,7 +75,7 @@ def _times_growth(density: Any, logarithm: Jet, at_edge: Any) -> Any:
 @functools.cache
 def gammainc_by_shape(order: int = 1) -> Form:
     """A derivative of `gammainc(a, x)` in `a`, as a function of `a` and `x`."""
-    ratio = _ratio(incomplete.gammainc_by_shape, (order,), 2)
+    ratio = summed(incomplete.gammainc_by_shape, (order,), 2)
 
     def value(a: Any, x: Any) -> Any:
         return np.where((x == 0) | (x == np.inf), 0, x * gamma_density(a, x) * ratio(a, x))
@@ -120,7 +110,7 @@ def beta_slopes(in_a: int = 0, in_b: int = 0) -> list[Form]:
 @functools.cache
 def betainc_by_shapes(in_a: int, in_b: int) -> Form:
     """A derivative of `betainc(a, b, x)` in `a` and `b`, as a function of `a`, `b`, `x` and `1 - x`."""
-    ratio = _ratio(incomplete.betainc_by_shapes, (in_a, in_b), 4)
+    ratio = summed(incomplete.betainc_by_shapes, (in_a, in_b), 4)
 
     def value(a: Any, b: Any, x: Any, y: Any) -> Any:
         return np.where((x == 0) | (y == 0), 0, x * y * beta_density(a, b, x, y) * ratio(a, b, x, y))
