@@ -31,7 +31,7 @@ Remake = Callable[[Sequence[np.ndarray]], Any]  # a value, from the plain arrays
 
 
 def _is_data(x: Any) -> bool:
-    return isinstance(x, Operand | int | float) or is_array(x) or is_number_list(x)
+    return isinstance(x, Operand | int | float | complex) or is_array(x) or is_number_list(x)
 
 
 def _output(x: Any) -> Output:
@@ -48,7 +48,7 @@ def _checked(result: Any, like: Structure, outputs: Sequence[Output], name: str,
         raise error(TypeError, f"{name} returned {flatten(result)[1]}, but `like` is {like}", line) from None
     arrays = []
     for leaf, path, (shape, dtype) in zip(leaves, like.paths(), outputs):
-        adapts = type(leaf) in (bool, int, float) and np.result_type(leaf, dtype) == dtype
+        adapts = type(leaf) in (bool, int, float, complex) and np.result_type(leaf, dtype) == dtype
         array = np.array(leaf, dtype if adapts else None)
         if (array.shape, array.dtype.newbyteorder("=")) != (shape, dtype):
             given = describe(array.shape, array.dtype) if _is_data(leaf) else type(leaf).__name__
@@ -66,7 +66,7 @@ def _as_now(x: Any, data: list[Any], seen: tuple[Any, ...] = ()) -> Remake:
     found = outside()
     if (found and found.has(x)) or any(x is y for y in seen):
         return lambda arrays: x
-    if isinstance(x, Array) or (found and type(x) is np.ndarray and x.dtype.kind in "biuf"):
+    if isinstance(x, Array) or (found and type(x) is np.ndarray and x.dtype.kind in "biufc"):
         place, is_number = len(data), is_weak(x)
         data.append(x)
         return lambda arrays: arrays[place].item() if is_number else arrays[place]

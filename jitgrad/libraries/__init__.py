@@ -3,6 +3,8 @@
 from jitgrad.trace.libraries import DEFERRED
 
 _FORMS: dict[str, str] = {
+    "scipy.integrate": "integrate",
+    "scipy.optimize": "optimize",
     "scipy.sparse": "sparse",
     "scipy.sparse.linalg": "sparse",
     "scipy.special": "special",

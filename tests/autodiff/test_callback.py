@@ -37,6 +37,14 @@ def test_it_takes_and_returns_nests(transform):
         assert found["rest"][0] == 3 and found["rest"][1].shape == (0,)
 
 
+def test_it_takes_and_returns_complex_arrays(transform):
+    def function(x):
+        return jg.callback(lambda z, w: (np.sqrt(z) * w, 1j), (1j * x, 0j), x - 1 + 0j, 2j)
+
+    found = transform(function)(X)
+    assert_allclose([*found[0], found[1]], [*np.sqrt(X - 1 + 0j) * 2j, 1j])
+
+
 def test_it_runs_once_for_each_call_in_order(transform):
     seen = []
 

@@ -24,7 +24,7 @@ def is_stack_routine(x: Instruction) -> bool:
 
 
 def _work(kernel: Fused) -> float:
-    return kernel.size * sum(map(cycles_of_step, kernel.steps))
+    return sum(cycles_of_step(x) * (kernel.size if x.inner else math.prod(kernel.kept)) for x in kernel.steps)
 
 
 def is_unrolled(x: Instruction) -> bool:

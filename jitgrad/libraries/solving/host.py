@@ -1,0 +1,108 @@
+"""Runs one of SciPy's solvers from the middle of a program."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+
+from jitgrad.autodiff.host_calls import host_call
+from jitgrad.errors import user_line
+from jitgrad.follow.calls import used
+from jitgrad.graph import build
+from jitgrad.graph.node import Failure, Node
+from jitgrad.graph.primitive import Output
+from jitgrad.libraries.solving.closures import FLOAT, Closure, on_plain_arrays
+from jitgrad.trace.array import Array, lift, require
+from jitgrad.trace.assumptions import checked_by_python
+from jitgrad.trace.operand import Operand, is_weak
+
+COUNT: Output = (), build.INDEX
+Remake = Callable[[Sequence[np.ndarray]], Any]  # a value, from the plain arrays of the call
+
+_MOST_KEPT = 1024
+
+
+class Numbered:
+    """Objects that a program refers to by a number above zero. Only the latest are kept."""
+
+    def __init__(self) -> None:
+        self._objects: dict[int, Any] = {}
+        self._numbers = itertools.count(1)
+
+    def add(self, x: Any) -> int:
+        self._objects[number := next(self._numbers)] = x
+        self._objects.pop(number - _MOST_KEPT, None)
+        return number
+
+    def pop(self, number: int) -> Any:
+        return self._objects.pop(number)
+
+
+_raised = Numbered()
+
+
+class _Raised(Failure):
+    """The exception that the solver or the user's function has raised. As a check, a `try` around it can catch it."""
+
+    def exception(self, value: int) -> Exception:
+        failure: Exception = _raised.pop(value)
+        failure.add_note(f"  at {self.line}")
+        return failure
+
+
+def _bound(closure: Closure, inputs: list[Node]) -> Remake:
+    """The function that SciPy calls. Its results are SciPy's to keep."""
+    body, start = closure.body, len(inputs)
+    inputs += closure.operands
+    run, stop = on_plain_arrays(body), len(inputs)
+    shapes = [x.shape for x in body.parameters[: len(body.parameters) - len(closure.operands)]]
+
+    def remake(arrays: Sequence[np.ndarray]) -> Callable[..., Any]:
+        operands = arrays[start:stop]
+
+        def function(*args: Any) -> Any:
+            results = run(*[np.asarray(x, FLOAT).reshape(shape) for x, shape in zip(args, shapes)], *operands)
+            results = [y.copy() if y.ndim else y[()] for y in results]
+            return results[0] if len(results) == 1 else tuple(results)
+
+        return function
+
+    return remake
+
+
+def _remaker(x: Any, inputs: list[Node]) -> Remake:
+    """What is traced in the value joins `inputs`."""
+    if isinstance(x, Closure):
+        return _bound(x, inputs)
+    if isinstance(x := used(x), Node | Operand):
+        place, is_number = len(inputs), is_weak(x)
+        inputs.append(x if isinstance(x, Node) else lift(x))
+        return lambda arrays: arrays[place].item() if is_number else arrays[place][()]
+    if isinstance(x, list | tuple):
+        parts, make = [_remaker(y, inputs) for y in x], getattr(type(x), "_make", type(x))
+        return lambda arrays: make([part(arrays) for part in parts])
+    if isinstance(x, dict):
+        named = {key: _remaker(y, inputs) for key, y in x.items()}
+        return lambda arrays: {key: part(arrays) for key, part in named.items()}
+    kept = x.copy() if isinstance(x, np.ndarray) else x
+    return lambda arrays: kept
+
+
+def on_host(name: str, function: Callable[..., Sequence[Any]], outputs: Sequence[Output], *args: Any) -> list[Array]:
+    """The results of `function(*args)`, with no gradient. In nests, it gets plain values for nodes and traced arrays,
+    and plain functions for closures."""
+    inputs: list[Node] = []
+    remake = _remaker(args, inputs)
+
+    def call(*arrays: np.ndarray) -> Sequence[Any]:
+        try:
+            return [0, *function(*remake(arrays))]
+        except Exception as failure:
+            return [_raised.add(failure), *[0] * len(outputs)]
+
+    raised, *results = host_call(name, call, inputs, [COUNT, *outputs])[1]
+    test = build.cast(raised, build.BOOL), raised, _Raised(Exception, f"{name} raised", user_line())
+    if not checked_by_python(*test):
+        require(build.check(*test))
+    return list(map(Array, results))
