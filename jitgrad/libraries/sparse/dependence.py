@@ -58,7 +58,11 @@ def _column(x: Node) -> Node:
 def _value(node: Node) -> np.ndarray:
     """That of a known node. A compiled trace then holds only for calls that have the same."""
     trace: Any = current().trace
-    return np.asarray(trace.evaluate([node])[0] if trace.eager else pinned(node, may_vary=True))
+    if trace.eager:
+        return np.asarray(trace.evaluate([node])[0])
+    leaves = [x for x in ancestors([node]) if not (x.inputs or x.primitive.generated)]
+    never_changes = all(isinstance(x.attributes.get("source"), Table) for x in leaves)
+    return np.asarray((value_of if never_changes else pinned)(node, may_vary=True))
 
 
 def _nonzeros(matrix: Node | None) -> tuple[np.ndarray, ...] | None:
