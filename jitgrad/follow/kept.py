@@ -9,8 +9,10 @@ from typing import Any
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.trace.array import Array
 from jitgrad.trace.eager import settled, settled_with_kept
+from jitgrad.trace.inputs import flatten
 from jitgrad.trace.journal import Attribute, Contents, Item, Place
 from jitgrad.trace.mutation import Elements
+from jitgrad.trace.nests import CATEGORIES, SPARSE
 from jitgrad.trace.operand import implements
 from jitgrad.trace.scope import current
 
@@ -26,6 +28,9 @@ def _replaced(value: Any, replace: Callable[[Array], Any], seen: set[int], start
     """The value with other things for its traced arrays. What can change in place does."""
     if isinstance(value, Array):
         return replace(value) if value.scope is current() else value
+    if CATEGORIES[type(value)] is SPARSE and type(value) is not value.__class__:  # a traced sparse matrix
+        leaves, structure = flatten(value)
+        return value if (values := _replaced(leaves[0], replace, seen)) is leaves[0] else structure.unflatten([values])
     if isinstance(value, tuple):
         items = [_replaced(x, replace, seen) for x in value]
         return value if all(a is b for a, b in zip(items, value)) else tuple.__new__(type(value), items)

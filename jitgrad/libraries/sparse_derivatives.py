@@ -48,10 +48,10 @@ def sparse_jacobian(function: Function, backend: str = "cpu") -> Function:
     signature of `jac` in `scipy.optimize.least_squares` and `NonlinearConstraint`.
     """
     require_function(function, "sparse_jacobian")
-    return jit(_derivative(function, is_second=False), backend)  # type: ignore[no-any-return]
+    return jit(_derivative(function, is_second=False), backend)
 
 
 def sparse_hessian(function: Function, backend: str = "cpu") -> Function:
     """As `sparse_jacobian`, for the Hessian of a scalar function. It serves as `hess` for `trust-constr`."""
     require_function(function, "sparse_hessian")
-    return jit(_derivative(function, is_second=True), backend)  # type: ignore[no-any-return]
+    return jit(_derivative(function, is_second=True), backend)

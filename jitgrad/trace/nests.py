@@ -138,7 +138,8 @@ class Structure:
             return [nest]
         kind: Any = type(nest)
         if CATEGORIES[kind] is SPARSE:
-            if take_apart(nest, leaves := [], is_record, False) != self:
+            leaves: list[Any] = []
+            if take_apart(nest, leaves, is_record, False) != self:
                 raise ValueError(f"this {kind.__name__} does not have the pattern of {self}")
             return leaves
         fits = kind is self.kind or CATEGORIES[kind] is CATEGORIES[self.kind] is MAPPING

@@ -187,6 +187,15 @@ def test_a_matrix_that_outlives_eager_code_is_scipys_again():
         on_numpy(loss)(3.0)
 
 
+def test_a_matrix_can_be_used_after_a_tapes_block():
+    v = jg.Variable(V)
+    with jg.GradientTape() as tape:
+        a = sp.csr_array((v, (ROWS, COLUMNS)))
+        loss = (a @ X).sum()
+    assert_allclose(tape.gradient(loss, v), X.sum(1)[COLUMNS])
+    assert_allclose((a + a.T).toarray(), DENSE + DENSE.T)
+
+
 @pytest.mark.parametrize("is_passed", [False, True])
 def test_a_change_to_a_matrix_is_seen(backend, is_passed):
     a, x = sp.csr_array(DENSE), X[:, 0].copy()
@@ -236,6 +245,7 @@ def test_what_is_not_supported_is_an_error():
     for use, message in [
         (lambda a: a.max(), r"\.max\(\)"),
         (lambda a: a > 0, "comparison"),
+        (lambda a: linalg.inv(a.tocsc()), "scipy.sparse.linalg.inv is not supported"),
         (lambda a: (a - a).nnz, "would drop 8 zeros"),
         (lambda a: linalg.cg(a, X[:, 0], M=OTHER), "M="),
     ]:

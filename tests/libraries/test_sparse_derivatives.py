@@ -200,6 +200,13 @@ def test_a_sparse_jacobian_is_used_inside_other_traces(transform):
     assert_allclose(transform(newton)(x), x - np.linalg.solve(differences(banded, x), banded(x)), atol=1e-7)
 
 
+def test_the_zeros_of_a_differentiated_matrix_have_gradients(transform):
+    def loss(matrix):
+        return jg.sparse_jacobian(lambda x: matrix @ x)(np.ones(3)).sum()
+
+    assert_allclose(transform(jg.grad(loss))(np.eye(3)), np.ones((3, 3)))
+
+
 def rosenbrock(x, weight):
     return np.sum(weight * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2)
 

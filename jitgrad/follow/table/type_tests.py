@@ -30,7 +30,7 @@ def example(x: Any) -> Any:
 
 def type_of(x: Any) -> type:
     if type(x) in SPARSE_KINDS:
-        return x.__class__  # type: ignore[no-any-return]
+        return x.__class__
     return x._kind if isinstance(x, StandIn) else stands_for(x) if type(x) is Array else type(x)
 
 

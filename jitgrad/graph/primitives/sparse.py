@@ -6,7 +6,7 @@ Where a matrix has its entries is fixed by the trace, so that is an attribute, a
 import functools
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -33,7 +33,7 @@ class Terms:
 
     def __init__(self, rows: np.ndarray, columns: np.ndarray, places: np.ndarray, shape: Shape, count: int) -> None:
         self.shape, self.count = shape, count
-        dtype = np.int32 if max(*shape, count, len(rows)) < 2**31 else np.int64
+        dtype: Any = np.int32 if max(*shape, count, len(rows)) < 2**31 else np.int64
         for index, length in zip((rows, columns, places), (*shape, count)):
             if index.shape != rows.shape or (index.size and not 0 <= index.min() <= index.max() < length):
                 raise ValueError(f"a sparse matrix of shape {shape} has an index out of range")

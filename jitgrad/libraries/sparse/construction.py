@@ -11,8 +11,9 @@ from scipy import sparse
 from jitgrad.errors import error
 from jitgrad.follow.calls import follows, holds_traced, used
 from jitgrad.libraries.sparse import patterns
-from jitgrad.libraries.sparse.matrices import Traced, dense, is_traced, known, paired, rearranged, traced
+from jitgrad.libraries.sparse.matrices import Traced, is_traced, paired, traced
 from jitgrad.libraries.sparse.patterns import KINDS, kind_like, split
+from jitgrad.libraries.sparse.storage import dense, known
 from jitgrad.trace.array import Array
 from jitgrad.trace.operand import Function
 
@@ -55,7 +56,7 @@ class _Numbering:
 
     def result(self, numbered: Any, dtype: Any) -> Any:
         values = np.concatenate(self._values)
-        return rearranged(numbered, values if dtype is None else values.astype(dtype), self.is_loose)
+        return Traced.rearranged(numbered, values if dtype is None else values.astype(dtype), self.is_loose)
 
 
 def _arguments(original: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
@@ -113,7 +114,7 @@ def _constructed(kind: Any, arg1: Any, shape: Any = None, dtype: Any = None, cop
         except ValueError as failure:
             raise error(ValueError, str(failure)) from None
         is_whole = numbered.data.shape == values.shape
-        matrix = Traced(split(numbered)[0], values) if is_whole else rearranged(numbered, values, False)
+        matrix = Traced(split(numbered)[0], values) if is_whole else Traced.rearranged(numbered, values, False)
     else:
         matrix = traced(
             arg1 if sparse.issparse(arg1) or issubclass(kind, sparse.sparray) else np.atleast_2d(dense(arg1))

@@ -23,6 +23,7 @@ from jitgrad.graph.evaluate import Plan
 from jitgrad.graph.node import Node, ancestors, building, next_number
 from jitgrad.graph.primitives.leaves import Table
 from jitgrad.graph.sizes import Axes, Shape
+from jitgrad.trace.array import carries_gradient
 from jitgrad.trace.assumptions import is_fixed, pinned, value_of
 from jitgrad.trace.evaluation import Evaluation
 from jitgrad.trace.scope import current, setting
@@ -108,7 +109,11 @@ class _Labelling:
     def _union(self, shape: Shape, *parts: Node | None) -> Node | None:
         distinct = list(dict.fromkeys(filter(None, parts)))
         return (
-            self.new(shape, *distinct) if len(distinct) > 1 else build.broadcast(*distinct, shape) if distinct else None
+            self.new(shape, *distinct)
+            if len(distinct) > 1
+            else build.broadcast(distinct[0], shape)
+            if distinct
+            else None
         )
 
     def _along(self, labels: Node | None, axes: Axes) -> Node | None:
@@ -301,7 +306,9 @@ def _given(node: Node) -> _Facts:
     scope = current()
     if not (scope.trace.eager or is_fixed(node) or (node.dtype.kind in "iu" and not scope.parent)):
         return _Facts()
-    return _Facts(matrix=node) if node.dtype.kind in "fc" else _Facts(value=node)
+    if node.dtype.kind in "fc":  # a zero that is being differentiated is not sure to stay zero
+        return _Facts(matrix=None if carries_gradient(node) else node)
+    return _Facts(value=node)
 
 
 def _evaluated(roots: Nodes, start: int) -> Sequence[np.ndarray]:

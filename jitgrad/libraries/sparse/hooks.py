@@ -13,8 +13,9 @@ from jitgrad.follow.calls import applied, follows_special, holds_traced, used
 from jitgrad.follow.constructs import require_plain
 from jitgrad.follow.operators import IN_PLACE
 from jitgrad.follow.outside import outside
-from jitgrad.libraries.sparse.matrices import PROMOTED, Traced, is_scalar, is_traced, known, read_pattern, traced
+from jitgrad.libraries.sparse.matrices import PROMOTED, Traced, is_traced, read_pattern, traced
 from jitgrad.libraries.sparse.patterns import KINDS, LISTED, Pattern, split
+from jitgrad.libraries.sparse.storage import is_scalar, known
 from jitgrad.trace.array import Array
 from jitgrad.trace.journal import Place
 from jitgrad.trace.nests import SPARSE_KINDS, Sparse
@@ -80,6 +81,7 @@ def _item(matrix: Any, key: Any) -> Any:
 
 def _store(matrix: Any, key: Any, value: Any) -> None:
     require_plain("A change to a sparse matrix")
+    value = traced(value) if type(value) in KINDS and is_traced(value) else value
     applied(operator.setitem, (_writable(matrix) if is_traced([matrix, value]) else matrix, known(key), value), {})
 
 
@@ -133,7 +135,10 @@ _FORMS: dict[str, Callable[..., Any]] = {
     "__getitem__": _item,
     "__setitem__": _store,
 }
-_PLAIN_FORMS = {"attribute": _attribute, **{x: functools.partial(_call, x) for x in ("dot", "multiply", "setdiag")}}
+_PLAIN_FORMS: dict[str, Callable[..., Any]] = {
+    "attribute": _attribute,
+    **{x: functools.partial(_call, x) for x in ("dot", "multiply", "setdiag")},
+}
 
 for _kind in (*KINDS, Traced):
     SPARSE_KINDS[_kind] = Sparse(_split, _joined)

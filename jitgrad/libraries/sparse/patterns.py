@@ -28,7 +28,7 @@ def kind_like(kind: type, name: str) -> type:
     """The class of a format: an array's or a matrix's, as `kind` is."""
     if name not in FORMATS:
         raise error(ValueError, f"{name!r} is not a sparse format")
-    return getattr(sparse, name + kind.__name__[3:])  # type: ignore[no-any-return]
+    return getattr(sparse, name + kind.__name__[3:])
 
 
 def _with_arrays(matrix: Any) -> Any:

@@ -59,7 +59,7 @@ def totals(values: Any, terms: Terms) -> Any:
 
 def taken(values: Any, places: np.ndarray) -> Any:
     """A new array of the values at these flat places, which are in range, or are -1 for a zero."""
-    index = places.astype(np.int32 if values.size < 2**31 else np.int64)  # half as much to read
+    index: Any = places.astype(np.int32 if values.size < 2**31 else np.int64)  # half as much to read
     if np.array_equal(index.ravel(), np.arange(values.size)):
         return values.reshape(index.shape).copy()
     index.flags.writeable = False

@@ -15,9 +15,10 @@ from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitives.sparse import ByColumns
 from jitgrad.libraries.sparse.construction import on_traced
-from jitgrad.libraries.sparse.matrices import Traced, dense, matrix_power, traced
+from jitgrad.libraries.sparse.matrices import Traced, matrix_power, traced
 from jitgrad.libraries.sparse.patterns import Pattern
 from jitgrad.libraries.sparse.products import by_parts, routine, sampled
+from jitgrad.libraries.sparse.storage import dense
 from jitgrad.trace.array import Array, check, lift
 
 
@@ -55,7 +56,7 @@ class Factored(NamedTuple):
         return "SuperLU"
 
     def __call__(self, values: np.ndarray, b: np.ndarray, transposed: bool) -> np.ndarray:
-        return self.factors.solve(b, "NT"[transposed])  # type: ignore[no-any-return]
+        return self.factors.solve(b, "NT"[transposed])
 
 
 class Iterative(NamedTuple):

@@ -26,14 +26,15 @@ class _Task:
 
     def groups(self) -> Iterator[tuple[Value, Pointer, Pointer, Pointer]]:
         """A loop over the groups of each item, with the two inputs and the output of that item."""
-        for item in loop(*self._box[:2]):
+        for item in loop(self._box[0], self._box[1]):
             first, second, result = (start + item * step for start, step in self._operands)
-            for group in loop(*self._box[2:]):
+            for group in loop(self._box[2], self._box[3]):
                 yield group, first, second, result
 
     def terms(self, group: Value) -> Iterator[tuple[Value, Value, Value]]:
         """A loop over the terms of a group, with the number of each and its other two indices."""
-        for term in loop(*(cast((self._starts + group + i).load(), INDEX) for i in (0, 1))):
+        start, stop = (cast((self._starts + group + i).load(), INDEX) for i in (0, 1))
+        for term in loop(start, stop):
             yield term, cast((self._first + term).load(), INDEX), cast((self._second + term).load(), INDEX)
 
 
