@@ -30,6 +30,7 @@ def solve_triangular(
     """
     if trans not in (0, 1, 2, "N", "T", "C"):
         raise error(ValueError, f"trans must be 0, 1, 2, 'N', 'T' or 'C', not {trans!r}")
+    a = np.conj(as_array(a)) if trans in (2, "C") else a
     return linalg.solve_triangular(a, b, bool(lower), trans not in (0, "N"), bool(unit_diagonal))
 
 
@@ -47,5 +48,5 @@ def cho_solve(c_and_lower: tuple[Any, bool], b: Any, overwrite_b: bool = False, 
     (factor, lower), b = c_and_lower, as_array(b)
     x = b[:, None] if b.ndim == 1 else b  # a batch of solved vectors would pass for a matrix
     for transposed in (not lower, lower):
-        x = solve_triangular(factor, x, int(transposed), lower)
+        x = solve_triangular(factor, x, 2 * int(transposed), lower)
     return x[..., 0] if b.ndim == 1 else x

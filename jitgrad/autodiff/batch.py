@@ -25,8 +25,9 @@ Values = Sequence[Batched]
 _FEWEST_SHARED = 2048  # multiplications, below which a product fuses with its neighbours and a branch costs more
 
 
-def _single(rule: Any, options: Any, dys: Any, ys: Any, *operands: Array, wanted: Sequence[Risk]) -> Any:
-    return rule(dys[0], ys[0], *operands, **options)
+def _single(primitive: Any, options: Any, dys: Any, ys: Any, *operands: Array, wanted: Sequence[Risk]) -> Any:
+    given = [ys[0], *operands]
+    return primitive.derivative(dys[0], *(map(np.conj, given) if primitive.holomorphic else given), **options)
 
 
 def _batched_rule(
@@ -51,11 +52,7 @@ def _batched_rule(
 def _with_batched_rule(node: Node, size: Size, inputs: Values) -> Values:
     """For a call or a bundle: its results, with the batched form of its gradient rule."""
     count = len(node.inputs) - len(node.primitive.operands(node))
-    rule = (
-        node.attributes["rule"]
-        if node.primitive.several
-        else partial(_single, node.primitive.derivative, node.attributes)
-    )
+    rule = node.attributes["rule"] if node.primitive.several else partial(_single, node.primitive, node.attributes)
     rule = partial(_batched_rule, rule, size, [x.varies for x in inputs[count:]])
     results = [spread(x, size) for x in inputs[:count]]
     return list(map(Batched, build.items(build.bundle(results, *(x.node for x in inputs[count:]), rule=rule))))

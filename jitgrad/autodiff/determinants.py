@@ -17,7 +17,7 @@ from jitgrad.trace.functions.linalg import diagonal, identity_like, offsets
 from jitgrad.trace.stable import constant, named
 
 
-@gradient_of("lu_determinant")
+@gradient_of("lu_determinant", holomorphic=True, takes_complex=True)
 def _determinant(dy: Any, y: Any, a: Any, factors: Any, order: Any, sign: Any) -> tuple[Any, ...]:
     slope = _small_cofactors(a) if a.shape[-1] <= 3 else cofactors(a, factors, order, sign)
     return dy[..., None, None] * slope, None, None, None
@@ -72,7 +72,7 @@ def _diagonalised(a: Any) -> tuple[Any, Any, Any, Any]:
     return blocks[..., :side, side:], blocks[..., side:, :side], diagonal(blocks[..., :side, :side]), sign
 
 
-@gradient_of("cofactors")
+@gradient_of("cofactors", holomorphic=True, takes_complex=True)
 def _cofactors(dy: Any, y: Any, a: Any, *factorisation: Any) -> tuple[Any, ...]:
     return cofactor_change(dy, a, *_diagonalised(constant(a))), None, None, None
 
@@ -85,16 +85,16 @@ def _without_pairs(combine: np.ufunc, total: Any, x: Any) -> Any:
 def cofactor_change(direction: Any, a: Any, left: Any, right: Any, pivots: Any, sign: Any) -> Any:
     """The Hessian times a direction. At a diagonal matrix, its entries are the products of all pivots but two."""
     logs = np.log(np.where(pivots == 0, 1, abs(pivots)).astype(np.float64))
-    zeros, signs = (pivots == 0).astype(np.int64), np.where(pivots < 0, -1, np.ones_like(pivots))
+    zeros, signs = (pivots == 0).astype(np.int64), np.where(pivots == 0, 1, np.sign(pivots))
     sizes = np.exp(_without_pairs(np.subtract, logs.sum(-1), logs)).astype(a.dtype)
     vanishing = (_without_pairs(np.subtract, zeros.sum(-1), zeros) > 0) | (offsets(a.shape[-1]) == 0)
-    products = np.where(vanishing, 0, _without_pairs(np.multiply, sign * signs.prod(-1), signs) * sizes)
+    products = np.where(vanishing, 0, _without_pairs(np.multiply, sign * signs.prod(-1), np.conj(signs)) * sizes)
     turned = left @ direction @ right
     change = np.where(offsets(a.shape[-1]) == 0, products @ diagonal(turned)[..., None], -products * turned.mT)
     return left.mT @ change @ right.mT
 
 
-@gradient_of("cofactor_change")
+@gradient_of("cofactor_change", holomorphic=True, takes_complex=True)
 def _cofactor_change(dy: Any, y: Any, direction: Any, a: Any, *diagonalised: Any) -> tuple[Any, ...]:
     """The third derivative takes the usual formula, and is NaN where that would lose half of its digits."""
     pivots = abs(diagonalised[2])

@@ -46,6 +46,11 @@ def _triangular_solve(
     return np.where(inside, -product, 0), db
 
 
+@gradient_of("complex_substitution", holomorphic=True, takes_complex=True)
+def _complex_substitution(dy: Any, y: Any, a: Any, b: Any, **options: bool) -> Sequence[Any]:
+    return _triangular_solve([dy], [y], a, b, None, **options)
+
+
 def _halved_diagonal(x: Any) -> Any:
     """The lower triangle, with half of the diagonal."""
     below = offsets(x.shape[-1])
@@ -60,15 +65,16 @@ def _symmetric_gradient(factor: Any, gradient: Any) -> Any:
     """
     side = factor.shape[-1]
     if side <= _LARGEST_WHOLE_FACTOR:
-        inner = _halved_diagonal(factor.mT @ np.where(offsets(side) >= 0, gradient, 0))
-        half = substitute(factor, substitute(factor, inner, lower=True, transposed=True), lower=True, right=True)
-        return half + half.mT
+        inner = _halved_diagonal(np.conj(factor).mT @ np.where(offsets(side) >= 0, gradient, 0))
+        half = substitute(np.conj(factor), inner, lower=True, transposed=True)
+        half = substitute(factor, half, lower=True, right=True)
+        return half + np.conj(half).mT
     top, bottom = slice(side // 2), slice(side // 2, None)
     a, b = factor[..., top, top], factor[..., bottom, top]
     dc = _symmetric_gradient(factor[..., bottom, bottom], gradient[..., bottom, bottom])
     db = substitute(a, gradient[..., bottom, top] - dc @ b, lower=True, right=True)
-    da = _symmetric_gradient(a, gradient[..., top, top] - db.mT @ b)
-    return np.concatenate([np.concatenate([da, db.mT], -1), np.concatenate([db, dc], -1)], -2)
+    da = _symmetric_gradient(a, gradient[..., top, top] - np.conj(db).mT @ b)
+    return np.concatenate([np.concatenate([da, np.conj(db).mT], -1), np.concatenate([db, dc], -1)], -2)
 
 
 @gradient_of("cholesky")
@@ -76,19 +82,30 @@ def _cholesky(dys: Any, ys: Any, a: Any, wanted: Any) -> tuple[Any]:
     return (_halved_diagonal(_symmetric_gradient(ys[0], dys[0])),)
 
 
+@gradient_of("complex_cholesky", takes_complex=True)
+def _complex_cholesky(dy: Any, y: Any, a: Any, factor: Any) -> tuple[Any, None]:
+    return _halved_diagonal(_symmetric_gradient(y, dy)), None
+
+
+def hermitian_gradient(dvalues: Any, drows: Any, values: Any, rows: Any) -> Any:
+    """For a matrix whose eigenvectors are the rows. Either gradient may be None.
+
+    Pairs of equal eigenvalues are left out: whatever uses their vectors has a gradient that is NaN already.
+    """
+    if drows is None and (selected := masks.selection(dvalues.node)[1]):  # ties among the others then do no harm
+        rows = np.where(Array(selected)[..., None], rows, 0)
+    weighted: Any = 0 if dvalues is None else dvalues[..., None] * rows
+    if drows is not None:
+        gaps = values[..., None] - values[..., None, :]
+        weighted = weighted + (drows @ np.conj(rows).mT * np.where(gaps == 0, 0, 1 / gaps)) @ rows
+    return weighted.mT @ np.conj(rows)
+
+
 @gradient_of("eigh")
 def _eigh(dys: Any, ys: Any, transposed: Any, wanted: Any, vectors: bool) -> tuple[Any]:
-    """Pairs of equal eigenvalues are left out: whatever uses their vectors has a gradient that is NaN already."""
     values, _, rows = ys if vectors else linalg.eigen(transposed, vectors=True)
     rows = linalg.undefined_at_ties(rows, values)  # for higher derivatives
-    turning = vectors and dys[2] is not None
-    if not turning and (selected := masks.selection(dys[0].node)[1]):  # ties among the others then do no harm
-        rows = np.where(Array(selected)[..., None], rows, 0)
-    weighted = 0 if dys[0] is None else dys[0][..., None] * rows
-    if turning:
-        gaps = values[..., None] - values[..., None, :]
-        weighted = weighted + (dys[2] @ rows.mT * np.where(gaps == 0, 0, 1 / gaps)) @ rows
-    whole = rows.mT @ weighted
+    whole = hermitian_gradient(dys[0], dys[2] if vectors else None, values, rows)
     return (_halved_diagonal(whole + whole.mT).mT,)
 
 
@@ -102,17 +119,17 @@ def _batched_solve(node: Node, size: Size, inputs: Sequence[Batched]) -> Node | 
     return with_batch_merged(spread(y, size), axis, lambda x: build.marker(node.op, x, *others, **node.attributes))
 
 
-@gradient_of("lu_solve", batch=_batched_solve)
+@gradient_of("lu_solve", batch=_batched_solve, holomorphic=True, takes_complex=True)
 def _lu_solve(dy: Any, y: Any, a: Any, b: Any, factors: Any, order: Any, transposed: bool) -> tuple[Any, ...]:
     db = linalg.lu_solve(a, dy, factors, order, transposed=not transposed)
     return -(y @ db.mT if transposed else db @ y.mT), db, None, None
 
 
-@gradient_of("lu_inverse")
+@gradient_of("lu_inverse", holomorphic=True, takes_complex=True)
 def _lu_inverse(dy: Any, y: Any, a: Any, factors: Any, order: Any) -> tuple[Any, ...]:
     return -(y.mT @ dy @ y.mT), None, None
 
 
-@gradient_of("lu_log_determinant")
+@gradient_of("lu_log_determinant", holomorphic=True, takes_complex=True)
 def _lu_log_determinant(dy: Any, y: Any, a: Any, factors: Any, order: Any) -> tuple[Any, ...]:
     return dy[..., None, None] * linalg.lu_inverse(a, factors, order).mT, None, None

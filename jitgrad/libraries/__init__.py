@@ -7,6 +7,8 @@ _FORMS: dict[str, str] = {
     "scipy.optimize": "optimize",
     "scipy.sparse": "sparse",
     "scipy.sparse.linalg": "sparse",
+    "numpy.linalg": "linalg",
+    "scipy.linalg": "linalg.scipy_forms",
     "scipy.special": "special",
 }
 

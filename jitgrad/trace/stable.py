@@ -37,13 +37,13 @@ def overridable(function: Function) -> Function:
 def named(body: Callable[..., Any]) -> Callable[..., Any]:
     """Makes a named call of `body`, whose positional arguments are arrays and whose keywords are options."""
 
-    Call(body.__name__)
+    primitive = Call(body.__name__)
 
     @overridable
     @functools.wraps(body)
     def call(*args: Any, **options: Any) -> Array:
         inputs = [as_array(x) for x in args]
-        if any(x.dtype.kind == "c" for x in inputs):
+        if not primitive.takes_complex and any(x.dtype.kind == "c" for x in inputs):
             raise error(TypeError, f"{body.__name__} takes real numbers, not complex ones")
         with as_written():
             result = body(*inputs, **options)

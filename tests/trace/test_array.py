@@ -41,8 +41,8 @@ def test_compiled_code_lets_integers_steer_python(function):
 
 def test_an_error_inside_scipy_names_the_callers_line():
     linalg = pytest.importorskip("scipy.linalg")
-    with raises_here(jg.TraceError, "scipy.linalg.det would lose the gradient"):
-        jg.grad(lambda x: linalg.det(x))(PLAIN)
+    with raises_here(jg.TraceError, "scipy.linalg.ldl would lose the gradient"):
+        jg.grad(lambda x: linalg.ldl(x)[0].sum())(PLAIN)
 
 
 def test_eager_values_without_a_gradient_are_plain_numbers():

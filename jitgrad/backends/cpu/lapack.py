@@ -30,7 +30,7 @@ def threads() -> int:
     for prefix in ("scipy_openblas", "openblas"):
         if hasattr(linked, f"{prefix}_set_num_threads"):
             for place, verb in ((LapackThreads.GET, "get"), (LapackThreads.SET, "set")):
-                _state[place] = ctypes.cast(linked[f"{prefix}_{verb}_num_threads"], ctypes.c_void_p).value
+                _state[place] = ctypes.cast(linked[f"{prefix}_{verb}_num_threads"], ctypes.c_void_p).value or 0
             os.register_at_fork(after_in_child=_forget_callers)
             return _state.ctypes.data
     return 0

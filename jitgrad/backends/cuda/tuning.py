@@ -42,6 +42,7 @@ def _matmul_parts(batch: int, rows: int, columns: int, depth: int, transposed: b
 
 _ON_THE_HOST = (
     "fourier",
+    "lapack",
     "recurrence",
     "sparse_product",
     "sampled_product",

@@ -35,6 +35,7 @@ from jitgrad.follow.twins import is_library, twin
 from jitgrad.trace.advice import is_explained, unsupported
 from jitgrad.trace.array import Array
 from jitgrad.trace.kinds import is_subclassed
+from jitgrad.trace.libraries import load_forms
 from jitgrad.trace.operand import CHANGING, FUNCTIONS, Operand, dispatch
 from jitgrad.trace.scope import active
 
@@ -144,6 +145,7 @@ def numpy_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 
 def _traced(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     kwargs.pop("casting", None)  # which can only forbid a call
+    load_forms(getattr(function, "__module__", None))
     if isinstance(getattr(function, "__self__", function), np.ufunc):
         return function(*map(_stacked, args), **kwargs)
     if args and function not in _JOINING and function not in _SHAPED:

@@ -48,6 +48,7 @@ class Call(Primitive):
     marker = True
     evaluate = Marker.evaluate
     along = ""  # the option with the axes along which elements mix, if they mix along no others
+    takes_complex = False
     fragile = False  # whether a line that was not selected is apt to hold NaN, as a softmax of -inf does
 
     def operands(self, node: Node) -> tuple[Node, ...]:

@@ -2,6 +2,7 @@
 
 `solve`, `inv`, `det` and `slogdet` start from the same LU factors, which a compiled function works out only once.
 The factors have no gradient. They are passed to named calls beside their matrix, so that the rules can use them again.
+Complex matrices go to LAPACK in place of the routines.
 """
 
 import math
@@ -16,9 +17,11 @@ from jitgrad.graph import build
 from jitgrad.graph.node import Shape
 from jitgrad.graph.primitive import Output
 from jitgrad.trace.array import Array, as_array, check, lift
+from jitgrad.trace.functions.lapack import Made, Updated, lapack, row_order
 from jitgrad.trace.functions.shapes import broadcast_to, moveaxis
 from jitgrad.trace.functions.ufuncs import broadcast_shape, where
-from jitgrad.trace.operand import implements
+from jitgrad.trace.libraries import load_forms
+from jitgrad.trace.operand import FUNCTIONS, implements
 from jitgrad.trace.stable import constant, named, surrogate
 
 _HIGHEST_ORDER = 8  # of a derivative that is checked for near ties
@@ -32,13 +35,19 @@ def _routine(name: str, inputs: list[Array], outputs: list[Output], **options: b
     return list(map(Array, build.items(build.routine(name, [x.node for x in inputs], outputs, **options))))
 
 
+def inexact(*operands: Any) -> list[Any]:
+    """In one dtype, which is in single precision only if they all are."""
+    arrays = list(map(as_array, operands))
+    dtype = np.result_type(*[x.dtype if x.dtype.kind in "fc" else np.float64 for x in arrays])
+    return [Array(lift(x, dtype)) for x in arrays]
+
+
 def _operands(name: str, *operands: Any) -> list[Array]:
-    """Square matrices and any others, in float32 if they all are, and else in float64."""
-    a, *_ = arrays = list(map(as_array, operands))
+    """Square matrices and any others."""
+    a, *_ = arrays = inexact(*operands)
     if a.ndim < 2 or a.shape[-1] != a.shape[-2]:
         raise error(LinAlgError, f"{name} needs square matrices on the last two axes, not shape {a.shape}")
-    dtype = np.dtype(np.float32 if all(x.dtype == np.float32 for x in arrays) else np.float64)
-    return [Array(lift(x, dtype)) for x in arrays]
+    return arrays
 
 
 def offsets(side: int) -> Array:
@@ -55,29 +64,42 @@ def diagonal(a: Array) -> Array:
     return a.reshape(*a.shape[:-2], a.shape[-1] ** 2)[..., :: a.shape[-1] + 1]
 
 
-def _refuse(failed: Array, problem: str) -> None:
+def refuse(failed: Array, problem: str) -> None:
     """Raises at run time for the first matrix that failed."""
     subject = "matrix {} of the stack" if failed.ndim else "the matrix"
     check(failed.any(), failed.argmax() if failed.ndim else failed, LinAlgError, f"{subject} {problem}")
 
 
 def _refuse_singular(triangle: Array) -> None:
-    _refuse((diagonal(triangle) == 0).any(-1), "is singular")
+    refuse((diagonal(triangle) == 0).any(-1), "is singular")
+
+
+@named
+def complex_substitution(a: Any, b: Any, *, lower: bool, transposed: bool, unit: bool, right: bool) -> Any:
+    form = "LR"[right], "UL"[lower], "NT"[transposed], "NU"[unit]
+    return lapack("trsm", *form, *b.shape[-2:], 1.0, a, a.shape[-1], Updated(b), b.shape[-2])[0]
 
 
 def substitute(
-    a: Array, b: Array, *, lower: bool, transposed: bool = False, unit: bool = False, right: bool = False
+    a: Any, b: Any, *, lower: bool, transposed: bool = False, unit: bool = False, right: bool = False
 ) -> Array:
     """The triangular solve of `graph.primitives.routines`, with no check."""
     node, swap = a.node, (*range(a.ndim - 2), a.ndim - 1, a.ndim - 2)
     while node.op == "transpose" and node.attributes["axes"] == swap:  # which saves a copy
         node, lower, transposed = node.inputs[0], not lower, not transposed
     options = {"lower": lower, "transposed": transposed, "unit": unit, "right": right}
+    if a.dtype.kind == "c":
+        return complex_substitution(Array(node), b, **options)
     return _routine("triangular_solve", [Array(node), b], [(b.shape, b.dtype)], **options)[0]
 
 
-def _factorised(a: Array) -> tuple[Array, Array, Array]:
+def factorised(a: Array) -> tuple[Array, Array, Array]:
     """The LU factors of `graph.primitives.routines`, the order of the rows, and its sign."""
+    if a.dtype.kind == "c":
+        n = a.shape[-1]
+        factors, pivots, _ = lapack("getrf", n, n, Updated(a), n, Made((n,), _STATUS))
+        swaps = (pivots - 1 != Array(build.iota(n))).sum(-1)
+        return factors.mT, row_order(pivots - 1, n), (1 - 2 * (swaps & 1)).astype(a.dtype)
     outputs = [(a.shape, a.dtype), (a.shape[:-1], build.INDEX), (a.shape[:-2], a.dtype)]
     factors, order, sign = _routine("lu", [a.mT], outputs)
     return factors, order, sign
@@ -100,7 +122,7 @@ def lu_inverse(a: Any, factors: Any, order: Any) -> Any:
 
 
 def log_size(factors: Array) -> Array:
-    return np.log(abs(diagonal(factors).astype(np.float64))).sum(-1)
+    return np.log(abs(diagonal(factors)).astype(np.float64)).sum(-1)
 
 
 def sign_of(factors: Array, sign: Array) -> Array:
@@ -140,7 +162,7 @@ def _spread(x: Array, batch: Shape, rank: int = 2) -> Array:
 @implements(np.linalg.solve)
 def solve(a: Any, b: Any) -> Array:
     def prepare(a: Array) -> Callable[[Array, Shape], Array]:
-        factors, order, _ = _factorised(a)
+        factors, order, _ = factorised(a)
         _refuse_singular(factors)
         return lambda b, batch: lu_solve(
             _spread(a, batch), b, _spread(factors, batch), _spread(order, batch, 1), transposed=False
@@ -165,7 +187,7 @@ def inv(a: Any) -> Array:
     (a,) = _operands("inv", a)
     if not a.size:
         return a
-    factors, order, _ = _factorised(a)
+    factors, order, _ = factorised(a)
     _refuse_singular(factors)
     return lu_inverse(a, factors, order)
 
@@ -173,16 +195,24 @@ def inv(a: Any) -> Array:
 @implements(np.linalg.det)
 def det(a: Any) -> Array:
     (a,) = _operands("det", a)
-    return lu_determinant(a, *_factorised(a)) if a.size else a.prod((-2, -1))
+    return lu_determinant(a, *factorised(a)) if a.size else a.prod((-2, -1))
 
 
 @implements(np.linalg.slogdet)
 def slogdet(a: Any) -> Any:
     (a,) = _operands("slogdet", a)
     if not a.size:
-        return _SlogdetResult(a.prod((-2, -1)), a.sum((-2, -1)))
-    factors, order, sign = _factorised(a)
-    return _SlogdetResult(sign_of(factors, sign), lu_log_determinant(a, factors, order))
+        return _SlogdetResult(a.prod((-2, -1)), a.real.sum((-2, -1)))
+    factors, order, sign = factorised(a)
+    sign, logarithm = sign_of(factors, sign), lu_log_determinant(a, factors, order)
+    if a.dtype.kind == "c":  # the imaginary part is zero, and has the gradient of the angle
+        return _SlogdetResult(surrogate(sign, sign * np.exp(1j * logarithm.imag)), logarithm.real.copy())
+    return _SlogdetResult(sign, logarithm)
+
+
+@named
+def complex_cholesky(a: Any, factor: Any) -> Any:
+    return np.tril(factor)
 
 
 @implements(np.linalg.cholesky)
@@ -190,14 +220,19 @@ def cholesky(a: Any, *, upper: bool = False) -> Array:
     (a,) = _operands("cholesky", a)
     if not a.size:
         return a
-    factor, status = _routine("cholesky", [a.mT if upper else a], [(a.shape, a.dtype), (a.shape[:-2], _STATUS)])
+    read, n = a.mT if upper else a, a.shape[-1]
+    if a.dtype.kind == "c":
+        factor, status = lapack("potrf", "L", n, Updated(read), n)
+        factor = complex_cholesky(read, factor)
+    else:
+        factor, status = _routine("cholesky", [read], [(a.shape, a.dtype), (a.shape[:-2], _STATUS)])
     # Libraries differ on whether a NaN is a failure. Here it always is.
-    _refuse((status != 0) | np.isnan(diagonal(factor)).any(-1), "is not positive definite")
+    refuse((status != 0) | np.isnan(diagonal(factor)).any(-1), "is not positive definite")
     return Array(factor.mT.node) if upper else factor
 
 
 def eigen(transposed: Array, vectors: bool) -> list[Array]:
-    """The `eigh` of `graph.primitives.routines`, with no check."""
+    """The `eigh` of `graph.primitives.routines`, with no check. `libraries.linalg` implements it for complex ones."""
     shape, dtype = transposed.shape, transposed.dtype
     outputs = [(shape[:-1], dtype), (shape[:-2], _STATUS), *[(shape, dtype)] * vectors]
     return _routine("eigh", [transposed], outputs, vectors=vectors)
@@ -220,7 +255,7 @@ def undefined_at_ties(rows: Any, values: Any) -> Any:
     At a tie, any rotation of the vectors would do as well. At zero, the derivatives of `x ** (n - 0.5)` are zero below
     order `n`, and infinite from there on. This is elementwise, so a vector that is not selected contributes nothing.
     """
-    order, change = constant(_first_unreliable_order(values))[..., None], rows - constant(rows)
+    order, change = constant(_first_unreliable_order(values))[..., : rows.shape[-2], None], rows - constant(rows)
     return surrogate(rows, rows - where(order <= _HIGHEST_ORDER, change, 0) ** (order - 0.5))
 
 
@@ -229,13 +264,16 @@ def _spectrum(name: str, a: Any, triangle: str, vectors: bool) -> list[Array]:
     if triangle not in ("L", "U", "l", "u"):
         raise error(ValueError, f"UPLO must be 'L' or 'U', not {triangle!r}")
     if not a.size:
-        return [a.sum(-1), a]
+        return [a.real.sum(-1), a]
+    if a.dtype.kind == "c":
+        load_forms("numpy.linalg")
+        return FUNCTIONS[eigen](a, triangle in "Ll", "evd", vectors)
     read: Any = np.where(offsets(a.shape[-1]) <= 0, a.mT if triangle in "Ll" else a, 0)
     finite = np.isfinite(read)
-    _refuse(~finite.all((-2, -1)), "has NaN or infinite entries, so it has no eigenvalues")
+    refuse(~finite.all((-2, -1)), "has NaN or infinite entries, so it has no eigenvalues")
     # A GPU runs on after a failed check, and an iteration on NaN might never end.
     values, status, *rows = eigen(where(finite, read, 0), vectors)
-    _refuse(status != 0, "has eigenvalues that did not converge")
+    refuse(status != 0, "has eigenvalues that did not converge")
     # Through a product, the gradient of the values reaches the rule with its mask.
     return [values * 1, *(Array(undefined_at_ties(x, values).mT.node) for x in rows)]
 
