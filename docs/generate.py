@@ -34,7 +34,7 @@ def _paragraph(title: str, names: Iterable[str]) -> str:
 
 
 def _has_form(x: Any) -> bool:
-    if isinstance(x, np.ufunc):
+    if isinstance(x, np.ufunc | type(np.sum)):
         return x in FUNCTIONS and x not in VALUE_ONLY
     return calls.has_form(x) or (inspect.isclass(x) and bool(calls._special_forms(x)))
 
@@ -61,7 +61,6 @@ def _numpy_functions() -> str:
         "Ufuncs": [name for name, f in names.items() if isinstance(f, np.ufunc)],
         "Methods of ufuncs": [name for name in names if "." in name and not name.startswith(("linalg.", "lib."))],
         "Functions": [name for name, f in names.items() if "." not in name and not isinstance(f, np.ufunc)],
-        "np.linalg": [name.removeprefix("linalg.") for name in names if name.startswith("linalg.")],
         "np.lib": [name.removeprefix("lib.") for name in names if name.startswith("lib.")],
         **outlying,
         "Methods and attributes of arrays": [

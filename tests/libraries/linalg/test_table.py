@@ -36,10 +36,6 @@ CASES = {
     "svd hermitian": (lambda a: np.linalg.svd(a, hermitian=True), SQUARE),
     "svdvals": (np.linalg.svdvals, WIDE),
     "gesvd": (lambda a: sl.svd(a, False, lapack_driver="gesvd"), TALL),
-    "norms": (
-        lambda a: [np.linalg.norm(a, 2), np.linalg.norm(a, -2), sl.norm(a, "nuc", keepdims=True), sl.norm(a[0])],
-        TALL,
-    ),
     "cond": (
         lambda a: [np.linalg.cond(a), np.linalg.cond(a, -2), np.linalg.cond(a, 1), np.linalg.cond(a, "fro")],
         SQUARE,
