@@ -6,12 +6,25 @@ so; no cycle can then form, and the pass is linear in the graph.
 """
 
 import operator
+from collections import Counter
 
 from jitgrad.graph.node import Node
 from jitgrad.graph.sizes import Axes
 from jitgrad.lower.advance import advance
-from jitgrad.lower.groups import LARGEST_GROUP, LARGEST_TREE, SCALAR, Edges, Group, Space, common_space, edges, space_of
-from jitgrad.lower.materialise import Work
+from jitgrad.lower.groups import (
+    LARGEST_GROUP,
+    LARGEST_TREE,
+    SCALAR,
+    Edges,
+    Group,
+    Space,
+    common_space,
+    domain,
+    edges,
+    space_of,
+)
+from jitgrad.lower.layout import squeezed
+from jitgrad.lower.materialise import Read, Work
 
 Links = dict[Group, set[Axes | None]]  # for each group that feeds a tree, the tree's reads that are not one to one
 
@@ -88,6 +101,35 @@ def _with_scalars_joined(groups: list[Group]) -> list[Group]:
     return joined
 
 
+def _arrays(work: Work, group: Group) -> set[Read]:
+    """The arrays that a group walks in memory, element for element."""
+    own, found = set(group.members), set()
+    for node in group.members:
+        for source, layout in work.reads[node]:
+            if source not in own and not source.primitive.generated and all(squeezed(layout.strides, domain(node))):
+                found.add(Read(source, layout))
+    return found
+
+
+def _with_siblings_joined(work: Work, groups: list[Group]) -> list[Group]:
+    """Joins kernels of one level that mostly walk the same arrays, as the two parts of a complex product do."""
+    joined: list[Group] = []
+    hosts: dict[tuple[int, Space, Read], Group] = {}
+    peers = Counter((x.level, x.space) for x in groups)
+    for group in groups:
+        is_free = peers[group.level, group.space] > 1 and group.space.shape and group.space.kind in ("map", "reduce")
+        keys = [(group.level, group.space, x) for x in _arrays(work, group)] if is_free else []
+        shared = Counter(hosts[key] for key in keys if key in hosts)
+        fitting = [x for x in shared if len(x.members) + len(group.members) <= LARGEST_GROUP]
+        host = max(fitting, key=lambda x: (shared[x], x.members[0].number), default=group)
+        if shared[host] >= max(2, len(keys) / 2):
+            host.members += group.members
+        else:
+            joined.append(host := group)
+        hosts.update(dict.fromkeys(keys, host))
+    return joined if len(joined) == len(groups) else _with_siblings_joined(work, joined)
+
+
 def fuse(work: Work) -> list[Group]:
     """The groups, in no order that a backend could run: `schedule` finds one."""
     producers, consumers = edges(work)
@@ -121,4 +163,4 @@ def fuse(work: Work) -> list[Group]:
                 group.ceiling = min(group.ceiling, own.level)
         _merge(own, merged, group_of)
     advance(work, group_of, producers, consumers)
-    return _with_scalars_joined(list(dict.fromkeys(map(group_of.__getitem__, work.reads))))
+    return _with_siblings_joined(work, _with_scalars_joined(list(dict.fromkeys(map(group_of.__getitem__, work.reads)))))

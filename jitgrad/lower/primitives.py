@@ -4,10 +4,15 @@ from collections.abc import Sequence
 
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Output, Primitive, primitive
+from jitgrad.graph.primitives.arithmetic import Elementwise
 from jitgrad.graph.sizes import Window
 from jitgrad.lower.program import Buffer
 
 Primitive("empty")
+
+# `c + a * b` and `c - a * b`, rounded once where the processor can, as the terms of a matmul are.
+Elementwise("multiply_add", evaluate=lambda a, b, c: c + a * b, expression="fma({0}, {1}, {2})")
+Elementwise("multiply_subtract", evaluate=lambda a, b, c: c - a * b, expression="fma(-{0}, {1}, {2})")
 
 
 @primitive("join")

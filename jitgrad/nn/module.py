@@ -205,7 +205,7 @@ class Module(Holder):
                 yield from ((f"{prefix}.{k}" if prefix else k, x) for k, x in own if module._kind(k, x) == kind)
 
     def _kind(self, name: str, variable: Variable) -> str:
-        if name in self._buffers or isinstance(variable, Buffer) or variable.dtype.kind != "f":
+        if name in self._buffers or isinstance(variable, Buffer) or variable.dtype.kind not in "fc":
             return "buffer" if self._buffers.get(name, getattr(variable, "persistent", True)) else "transient"
         return "parameter"
 

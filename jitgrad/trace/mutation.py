@@ -28,7 +28,8 @@ from jitgrad.trace.scope import Scope, active, current, setting
 OVERLAP = "an argument shares memory with another array that the function uses, and one is written to: pass a .copy()"
 UNREACHED = "a write to this array would not reach the one it stands for: write to a .copy() of it"
 
-_VIEWS = frozenset({"slice", "reshape", "transpose", "gather", "broadcast", "slide", "real", "imag"})
+_LAYOUTS = ("interleave", "deinterleave")
+_VIEWS = frozenset({"slice", "reshape", "transpose", "gather", "broadcast", "slide", "real", "imag", *_LAYOUTS})
 
 
 class Memory:
@@ -120,7 +121,7 @@ def viewable(x: Any) -> Array:
 def view(x: Array, node: Node) -> Array:
     """A result that NumPy would give as a view of `x`.
 
-    The node is made from that of `x` by view primitives, by `real` and `imag`, and by windows at traced positions.
+    The node is made from that of `x` by views, parts of complex numbers, and windows at traced positions.
     """
     result = Array(node, shared=x.shared)
     if x.shared or not (x.shape or x.aliases):  # what cannot change needs no following
@@ -198,6 +199,8 @@ def _stored(base: Node, step: Node, part: Node) -> Node:
     if step.op in ("real", "imag"):
         parts = [part if op == step.op else build.elementwise(op, base) for op in ("real", "imag")]
         return build.elementwise("complex", *parts)
+    if step.op in _LAYOUTS:
+        return step.primitive.transpose(step, part)[0]
     if base.size != part.size:
         raise error(ValueError, "a broadcast array or a sliding window view is read-only: write to a .copy() of it")
     return build.reshape(part, base.shape)
@@ -233,7 +236,8 @@ def _examples(alias: _Alias) -> list[np.ndarray]:
         op, options = step.op, step.attributes
         if op == "gather":
             op, options = "slice", {"window": whole(step.shape)}
-        examples.append(np.asarray(PRIMITIVES[op].evaluate(examples[-1], **options)))
+        example = np.empty(step.shape, bool) if op in _LAYOUTS else PRIMITIVES[op].evaluate(examples[-1], **options)
+        examples.append(np.asarray(example))
     return examples
 
 

@@ -62,7 +62,7 @@ def signals(z, x):
     return np.convolve(z, z[::-1]), np.correlate(x, z, "same"), np.interp(x, np.arange(20), z), np.sort(z), z.max()
 
 
-PROGRAMS = [rolled_loop, iteration, scanned, mapped, python_numbers, signals]
+PROGRAMS = [rolled_loop, iteration, scanned, mapped, python_numbers, views, signals]
 
 
 @pytest.mark.sampled(every=7)

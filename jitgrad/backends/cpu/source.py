@@ -8,6 +8,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from jitgrad.backends.cpu.form import SAVED_VECTORS, Form
+from jitgrad.backends.cpu.weaving import Weave
 from jitgrad.backends.passes import Pass, Writer, expression, plan_passes
 from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.lower.program import STORES, Access, Fused
@@ -32,7 +33,8 @@ class _Kernel:
     """In the source, `i` is an index, `x` an operand, `v` a step's value and `r` a running total. `s` is a step's
     memory on the stack, and `w` is one row's lane of a `v` that spans a block of rows."""
 
-    def __init__(self, form: Form) -> None:
+    def __init__(self, form: Form, weaves: tuple[Weave, ...]) -> None:
+        self.weaves = {i: weave for weave in weaves for i, _ in weave}
         self.form, self.steps, self.write = form, form.steps, Writer()
         self.indices = [f"i{axis}" for axis in range(form.vector_axis + 1 if form.packed else form.rank)]
         self.finish = "across_lanes" if form.vector_axis >= form.kept_rank else "by_lane"
@@ -81,6 +83,9 @@ class _Kernel:
             return f"v{i} = cast({value}, {step.dtype!r})" if step.op == "copy" else f"v{i} = {value}"
         if i in self.crossed:
             return f"s{i}.set({args[0]}, {kept[-2]})" if args else f"v{i} = s{i}.get({kept[-2]})"
+        if weave := self.weaves.get(i):
+            values = ", ".join(f"{shift}: v{self.steps[j].args[0]}" for j, shift in weave)
+            return f"x{self.steps[weave[0][0]].operand}.store_woven({{{values}}}, {at})"
         if step.op == "scatter" and self.form.vector_axis >= self.form.kept_rank:
             return f"scatter_in_turn(x{step.operand}, {', '.join([*args, at])})"
         call = f"x{step.operand}.{step.op}({', '.join([*args, at])})"
@@ -90,7 +95,7 @@ class _Kernel:
         for i in numbers:
             if i in self.form.saved and i in self.computed:
                 self.write(f"v{i} = s{i}.read(i{self.form.vector_axis})")
-            elif self.steps[i].op != "constant":
+            elif self.steps[i].op != "constant" and all(j <= i for j, _ in self.weaves.get(i, ())):
                 self.write(self.statement(i))
                 if i in self.form.saved:
                     self.write(f"s{i}.write(v{i}, i{self.form.vector_axis})")
@@ -195,9 +200,9 @@ class _Kernel:
 
 
 @functools.lru_cache(maxsize=4096)
-def source_of(form: Form) -> str:
+def source_of(form: Form, weaves: tuple[Weave, ...] = ()) -> str:
     """Python in the words of `native.frame` and `native.stack`."""
-    kernel, across_rows = _Kernel(form), form.lanes > 1 and form.vector_axis < form.kept_rank
+    kernel, across_rows = _Kernel(form, weaves), form.lanes > 1 and form.vector_axis < form.kept_rank
     with kernel.write.block("def kernel(frame)"):
         kernel.declarations()
         if kernel.crossed:

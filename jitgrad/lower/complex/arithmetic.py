@@ -34,6 +34,20 @@ def multiplied(x: Parts, y: Parts) -> Parts:
     return _subtract(_multiply(a, c), _multiply(b, d)), _add(_multiply(a, d), _multiply(b, c))
 
 
+def _with_term(total: Node, a: Node, b: Node, is_negative: bool = False) -> Node:
+    if vanishes(a) or vanishes(b):
+        return total
+    is_negative ^= (a.op == "negative") != (b.op == "negative")
+    a, b = (x.inputs[0] if x.op == "negative" else x for x in (a, b))
+    return build.elementwise("multiply_subtract" if is_negative else "multiply_add", a, b, total)
+
+
+def multiplied_and_added(x: Parts, y: Parts, total: Parts) -> Parts:
+    """One term of a matrix product."""
+    (a, b), (c, d) = x, y
+    return _with_term(_with_term(total[0], a, c), b, d, True), _with_term(_with_term(total[1], a, d), b, c)
+
+
 def matrix_product(x: Parts, y: Parts) -> Parts:
     """Four real products, or two if one side is real."""
     (a, b), (c, d) = x, y

@@ -13,17 +13,43 @@ import numpy as np
 
 from jitgrad.graph import build
 from jitgrad.graph.body import Body, bodies_of, carry_count
-from jitgrad.graph.evaluate import computed, needed
-from jitgrad.graph.node import Graph, Node, building
-from jitgrad.graph.primitive import Output
+from jitgrad.graph.evaluate import needed
+from jitgrad.graph.node import Graph, Node, ancestors, building
+from jitgrad.graph.patterns import table
+from jitgrad.graph.primitive import Output, named
 from jitgrad.graph.primitives.leaves import Table
 from jitgrad.graph.primitives.routines import HostFunction
 from jitgrad.graph.sizes import Span
-from jitgrad.lower.complex.arithmetic import Parts, function_of, matrix_product, multiplied
+from jitgrad.lower.complex.arithmetic import Parts, function_of, matrix_product, multiplied, multiplied_and_added
+from jitgrad.lower.products import suited_product
 from jitgrad.lower.program import Program
+from jitgrad.lower.rewrite import rewrite
+from jitgrad.lower.small_products import forwarded_entry, written_out
+from jitgrad.lower.tuning import Tuning
 from jitgrad.trace.scope import setting
 
 _BY_PARTS = frozenset({"add", "subtract", "negative", "where", "copy", "sum", "scatter"})  # besides those that move
+
+
+def _fused_product(node: Node) -> Node | None:
+    """A product that is not worth a matmul is written out before it is split, so that its parts share one kernel."""
+    if not (_is_complex(node) and all(x.size for x in node.inputs)):
+        return None
+    is_thin = 1 in (*node.inputs[0].shape[-2:], node.shape[-1])
+    return written_out(node) or (suited_product(Tuning(), node) if is_thin else None)
+
+
+def _conjugated_later(view: Node) -> Node | None:
+    """After its views, a conjugate is a sign in the kernel that reads it."""
+    (x,) = view.inputs
+    return build.conjugate(view.with_inputs(x.inputs)) if x.op == "conjugate" else None
+
+
+_PRODUCTS = table(
+    (("matmul",), _fused_product),
+    (named("view"), _conjugated_later),
+    (("slice",), forwarded_entry),
+)
 
 
 def _is_complex(x: Any) -> bool:
@@ -80,8 +106,14 @@ class _Splitter:
                 building.line = node.line
                 self._parts[node] = self._split(node)
 
+    def prepared(self, graph: Graph) -> Graph:
+        """The graph without markers and small products, with all its nodes split."""
+        graph = rewrite(graph, _PRODUCTS)
+        self.add([*graph.arguments, *ancestors(graph.roots)])
+        return graph
+
     def parts(self, x: Node) -> Parts:
-        return self._parts[computed(x)]
+        return self._parts[x]
 
     def flat(self, nodes: Iterable[Node]) -> list[Node]:
         return [part for x in nodes for part in self.parts(x)]
@@ -115,9 +147,9 @@ class _Splitter:
 
     def _body(self, body: Body) -> Body:
         if body not in self._bodies:
-            self.add([*body.parameters, *needed([*body.checks, *body.results], ())[0]])
+            graph = self.prepared(Graph(list(body.parameters), list(body.results), {}, list(body.checks)))
             base = body.extends and self._body(body.extends)
-            self._bodies[body] = Body(self.flat(body.parameters), self.flat(body.results), self.flat(body.checks), base)
+            self._bodies[body] = Body(*map(self.flat, (graph.arguments, graph.results, graph.checks)), base)
         return self._bodies[body]
 
     def _control(self, node: Node) -> Node:
@@ -184,7 +216,7 @@ class _Splitter:
         if primitive.several:
             return self._several(node)
         if op == "item":
-            return self._items[computed(node.inputs[0])][node.attributes["index"]]
+            return self._items[node.inputs[0]][node.attributes["index"]]
         if not node.inputs:
             return self._leaf(node)
         operands = list(map(self.parts, node.inputs))
@@ -203,19 +235,18 @@ class _Splitter:
             return [Node(op, tuple(x), node.shape, build.real_dtype(node.dtype), node.attributes) for x in sides]
         if op == "prod":
             return self._product(node.inputs[0], node.attributes["axes"])
-        if op == "multiply":
-            return multiplied(*operands)
+        if op in ("multiply", "multiply_add"):
+            return (multiplied if op == "multiply" else multiplied_and_added)(*operands)
         return matrix_product(*operands) if primitive.product else function_of(node, operands)
 
 
 def in_real_numbers(graph: Graph) -> Graph:
     """The same graph, with no complex node."""
-    nodes = [*graph.arguments, *needed(graph.roots, ())[0]]
-    if not _has_complex(nodes):
+    if not _has_complex([*graph.arguments, *needed(graph.roots, ())[0]]):
         return graph
     splitter = _Splitter()
     with setting(building, recorder=None, line=None):
-        splitter.add(nodes)
+        graph = splitter.prepared(graph)
         arguments, results = (list(map(splitter.interleaved, x)) for x in (graph.arguments, graph.results))
         writes = {variable: splitter.interleaved(x) for variable, x in graph.writes.items()}
     return Graph(arguments, results, writes, splitter.flat(graph.checks))

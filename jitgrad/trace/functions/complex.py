@@ -16,6 +16,7 @@ A traced complex array is an `Array` like any other, whose node has a complex dt
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -97,6 +98,23 @@ def real_if_close(a: Any, tol: float = 100) -> Any:
         return z
     bound = float(np.finfo(z.dtype).eps) * tol if tol > 1 else tol
     return z.real if (abs(z.imag) < bound).all() else z
+
+
+def _widened(x: Any, is_outside: Callable[[Any], Any] = lambda x: x < 0) -> Any:
+    """Complex if any element is outside the real domain. A trace holds for the calls that have the same answer."""
+    x = Array(lift(x))
+    return x.astype(build.complex_dtype(x.dtype)) if x.dtype.kind != "c" and is_outside(x).any() else x
+
+
+def _continued(ufunc: np.ufunc, x: Any) -> Any:
+    return ufunc(_widened(x, lambda x: abs(x) > 1) if ufunc.__name__.startswith("arc") else _widened(x))
+
+
+for _name in ("sqrt", "log", "log2", "log10", "arcsin", "arccos", "arctanh"):
+    FUNCTIONS[getattr(np.emath, _name)] = partial(_continued, getattr(np, _name))
+FUNCTIONS[np.emath.logn] = lambda n, x: np.log(_widened(x)) / np.log(_widened(n))
+FUNCTIONS[np.emath.power] = lambda x, p: _widened(x) ** (p * 1.0 if np.any(np.less(p, 0)) else p)
+FUNCTIONS[np.sort_complex] = lambda a: np.sort(a).astype(build.complex_dtype(a.dtype))
 
 
 def _turned(function: Any, z: Any) -> Any:

@@ -23,6 +23,10 @@ SMOOTH = [
     "np.linalg.norm(z), np.linalg.norm(z, 1), np.linalg.norm(z[0], 3), np.linalg.norm(z, np.inf, axis=1)",
     "z[1:, ::-2], z[[0, 0, 2]], np.where(x > 0, z, 1j), np.concatenate([z, x]), np.roll(z, 1), np.pad(z, 1)",
     "np.stack([z[0, 0], 1j, x[0, 0]]), x.astype(complex), np.maximum(z, w), np.minimum(z, w)",
+    "z.max(), z.min(0), np.sort(z), np.sort_complex(x), np.cov(z), np.corrcoef(z), np.nan_to_num(z), np.median(z)",
+    "np.lib.scimath.sqrt(x), np.lib.scimath.log(x), np.lib.scimath.log2(x), np.lib.scimath.log10(x)",
+    "np.lib.scimath.arcsin(x), np.lib.scimath.arccos(x), np.lib.scimath.arctanh(x)",
+    "np.emath.sqrt(x * x), np.emath.sqrt(z), np.lib.scimath.logn(3, x), np.lib.scimath.power(x, 0.5)",
 ]
 STEPPED = [
     "z == w, z != z, z < w, z >= x, np.isnan(z), np.isinf(z), np.isfinite(z), z.astype(bool), z.any(), z == 0",

@@ -185,6 +185,16 @@ class Operand:
     def store(self, value: Value, *indices: Index) -> None:
         self._write(value, *self._locate(indices))
 
+    def store_woven(self, values: dict[int, Value], *indices: Index) -> None:
+        """Several stores that fill a run of memory. Each value comes with its shift from this operand's places."""
+        position, run = self._locate(indices)
+        parts = [x.repeated(run.lanes) for x in values.values()]
+        while len(parts) > 1:
+            parts = [a.shuffled(list(range(2 * a.lanes)), b) for a, b in zip(parts[::2], parts[1::2])]
+        order = np.argsort([place + shift for shift in values for place in self._places(run)]).tolist()
+        mask = run.mask and run.mask.shuffled([lane % run.lanes for lane in order])
+        (self._start + position).store(parts[0].shuffled(order), mask)
+
     def gather(self, shift: Value, *indices: Index) -> Value:
         position, run = self._locate(indices, every_lane=shift.lanes > 1)
         return self._read(position + shift, run)

@@ -9,7 +9,7 @@ from jitgrad.backends.cpu.native.external import external
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.native import floats
 from jitgrad.backends.native.functions import Functions, completed
-from jitgrad.backends.native.vector import cast, llvm_intrinsic, where
+from jitgrad.backends.native.vector import cast, fma, llvm_intrinsic, where
 
 _EXPONENTIALS = ("exp", "exp2", "expm1", "log", "log1p", "power", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh")
 
@@ -20,7 +20,7 @@ _ON_FLOATS: Functions = {
     **{name: getattr(trigonometry, name) for name in ("sin", "cos", "tan", "asin", "acos", "atan", "atan2")},
 }
 
-FUNCTIONS: Functions = {**completed(_ON_FLOATS), "cast": cast, "where": where, "external": external}
+FUNCTIONS: Functions = {**completed(_ON_FLOATS), "cast": cast, "where": where, "fma": fma, "external": external}
 
 
 def tuned(target: Target) -> Functions:

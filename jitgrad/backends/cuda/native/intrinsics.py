@@ -12,7 +12,7 @@ from numba.cuda.extending import intrinsic
 
 from jitgrad.backends.cuda.native.names import DTYPES, LIBRARY_FUNCTIONS
 from jitgrad.backends.native import functions
-from jitgrad.backends.native.vector import I32, INDEX, Value, builder, call, cast, emitting, llvm_type, where
+from jitgrad.backends.native.vector import I32, INDEX, Value, builder, call, cast, emitting, fma, llvm_type, where
 
 _REGISTERS = {1: "h", 2: "h", 4: "r", 8: "l"}  # PTX's constraint for each size of integer
 _PREDICATED = "{{ .reg .pred p; setp.ne.u32 p, $2, 0; {}; }}"
@@ -142,6 +142,7 @@ WORDS: dict[str, Any] = {
     **{name: _scalar(function, 0) for name, function in _FUNCTIONS.items()},
     "gammaln": _scalar(lambda x: where(x == -np.inf, x, _library("lgamma", x)), 0),  # SciPy keeps that sign
     "where": _scalar(where, 1),
+    "fma": _scalar(fma, 0),
     "unfused_product": _scalar(_unfused_product, 0),
     "store": _scalar(_store, None),
     "shuffle": _scalar(partial(_exchange, _SHUFFLE), 0),

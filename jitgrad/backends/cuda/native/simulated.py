@@ -58,6 +58,7 @@ WORDS: dict[str, Any] = {
     **{f"load_{name}": partial(_load, name) for name in DTYPES},
     **{row.expression.split("(")[0]: row.function for row in ELEMENTWISE.values() if "(" in row.expression},
     "where": lambda condition, a, b: a if condition else b,
+    "fma": lambda a, b, c: a * b + c,
     "unfused_product": np.multiply,
     "store": _store,
     "shuffle": _shuffle,
