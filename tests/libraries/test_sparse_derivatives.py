@@ -149,7 +149,8 @@ def test_a_hessian_is_right_and_cheap(name, most, products):
         return np.sin(CASES[name][0](x)).sum()
 
     found = jg.sparse_hessian(loss, backend="numpy")(x := normal(N)).toarray()
-    assert_allclose(found, differences(jg.jit(jg.grad(loss), backend="numpy"), x), atol=1e-5)
+    gradient, step = jg.jit(jg.grad(loss), backend="numpy"), 1e-6 * normal(N, seed=1)
+    assert_allclose(found @ step, (gradient(x + step) - gradient(x - step)) / 2, atol=1e-11)
     assert sum(products) <= most
 
 

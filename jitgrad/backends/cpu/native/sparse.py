@@ -10,7 +10,11 @@ import numpy as np
 
 from jitgrad.backends.cpu.native.attention_tiles import least, zero
 from jitgrad.backends.cpu.native.intrinsics import staged
+from jitgrad.backends.cpu.native.tiles import prefetch
 from jitgrad.backends.native.vector import INDEX, Cell, Pointer, Value, cast, constant, first_lanes, fma, loop, when
+
+_LINE = 64  # bytes of the cache
+_AHEAD = 12  # terms. Rows are read in an order that the processor cannot foresee
 
 
 class _Task:
@@ -19,6 +23,7 @@ class _Task:
         self.dtype, self.width = dtype, words[0]
         self._starts, self._first, self._second = (Pointer(x, index) for x in words[1:4])
         self._box = [(Pointer(box, INDEX) + i).load() for i in range(4)]
+        self._end = cast((self._starts + self._box[3]).load(), INDEX)
         self._operands = [
             (Pointer((Pointer(slots, INDEX) + slot).load() + offset, dtype), step)
             for slot, offset, step in (words[i : i + 3] for i in (4, 7, 10))
@@ -37,6 +42,9 @@ class _Task:
         for term in loop(start, stop):
             yield term, cast((self._first + term).load(), INDEX), cast((self._second + term).load(), INDEX)
 
+    def column_after(self, term: Value) -> Value:
+        return cast((self._second + least(term + _AHEAD, self._end - 1)).load(), INDEX)
+
 
 def _sparse_product(task: _Task, lanes: int, vectors: int, is_in_order: int) -> None:
     """A row's last vector is moved back to end with the row, so it needs no mask. A single sum runs in float64."""
@@ -49,6 +57,10 @@ def _sparse_product(task: _Task, lanes: int, vectors: int, is_in_order: int) -> 
             totals = [Cell(constant(0, wide).repeated(lanes)) for _ in offsets]
             for term, place, column in task.terms(row):
                 value = cast((values + (term if is_in_order else place)).load(), wide)
+                if (span := lanes * vectors * wide.itemsize) > _LINE:
+                    later = x + task.column_after(term) * width + start
+                    for line in range(0, span, _LINE):
+                        prefetch(later.address + line)
                 for total, offset in zip(totals, offsets):
                     part = cast((x + column * width + offset).load(lanes), wide)
                     # An addition alone waits less for the one before it.

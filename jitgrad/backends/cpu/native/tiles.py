@@ -29,7 +29,7 @@ PACE = 32
 GATHERED = ("gathered", "paired")
 
 
-def _prefetch(address: Value) -> None:
+def prefetch(address: Value) -> None:
     """For reading, into the second-level cache."""
     pointer = builder().inttoptr(address.ir, I32.as_pointer())
     call("llvm.prefetch.p0", ir.VoidType(), pointer, I32(0), I32(2), I32(1))
@@ -74,7 +74,7 @@ def register_tile(dtype: np.dtype, lanes: int, rows: int, vectors: int, variant:
             Pointer(queue, INDEX).store(place + depth * pace)
         for k in loop(_ZERO(), depth, 1 + paired):
             if variant == "streamed":
-                _prefetch(Pointer((place + k * pace >> PACE.bit_length() - 1) & -INDEX.itemsize, INDEX).load())
+                prefetch(Pointer((place + k * pace >> PACE.bit_length() - 1) & -INDEX.itemsize, INDEX).load())
             rights, along = from_b(b + k * b_step, b_step), offset(a_step, k)
             for start, row in zip(starts, sums):
                 left = from_a(start + along)
