@@ -23,7 +23,7 @@ from jitgrad.lower.program import Access, Buffer, Check, Fused, Jump, Matmul, Pr
 from jitgrad.lower.tuning import Tuning
 from jitgrad.trace.inputs import clean_array
 
-TUNING = Tuning()
+TUNING = Tuning(shares_memory=False)
 as_argument = clean_array
 
 

@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -79,7 +79,12 @@ def _cut(text: str, width: int) -> str:
 
 def _samples(executable: Executable, arguments: Sequence[ArrayLike]) -> list[np.ndarray]:
     """Every call starts from the same state, so each takes the same branches and draws the same numbers."""
-    written = {x.origin for y in executable.program.instructions for x in y.written if x.kind == "variable"}
+    buffers = {x for y in executable.program.instructions for x in y.written}
+    written = {x.origin for x in buffers if x.kind == "variable"}
+    plain = [
+        arguments[x.number] if x.kind == "argument" else x.origin for x in buffers if x.kind in ("argument", "captured")
+    ]
+    copies = [(x, np.array(x)) for x in plain]
     with stream.turn() if stream.COUNTER in written else contextlib.nullcontext():
         restore = saved(written)
 
@@ -88,6 +93,8 @@ def _samples(executable: Executable, arguments: Sequence[ArrayLike]) -> list[np.
                 return executable.timed(*arguments)
             finally:
                 restore()
+                for array, values in copies:
+                    np.copyto(cast(np.ndarray, array), values)
 
         call()  # it pays for pages, threads and graphs
         # A call to the host may wait for other processes, which have to make as many.

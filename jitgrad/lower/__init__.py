@@ -7,7 +7,7 @@ from jitgrad.lower.emit import emit
 from jitgrad.lower.expand import expand
 from jitgrad.lower.forward import forward_reads
 from jitgrad.lower.fuse import fuse
-from jitgrad.lower.in_place import staged
+from jitgrad.lower.in_place import destinations, staged
 from jitgrad.lower.loops.bands import store_by_bands
 from jitgrad.lower.loops.control import Lowering
 from jitgrad.lower.loops.flattening import flattened
@@ -20,21 +20,24 @@ from jitgrad.lower.recompute import recompute
 from jitgrad.lower.schedule import schedule
 from jitgrad.lower.simplify import simplify
 from jitgrad.lower.stages import after
+from jitgrad.lower.streams import with_bands_joined
 from jitgrad.lower.tuning import Tuning
 
 
 def _instructions(graph: Graph, tuning: Tuning, outermost: bool = False) -> Program:
     """The passes that a whole program and the body of a loop or a branch both go through."""
+    stored = destinations(graph) if tuning.shares_memory else {}
     graph = after("simplify", simplify(after("tracing", graph)))
     if outermost:
         graph = after("simplify", pruned(flattened(graph)))
     graph = after("motion", move_out_of_loops(graph, batches_all=not tuning.counts_steps))
-    if outermost and (program := staged(graph, Lowering(_instructions, tuning))):
+    if outermost and (program := staged(graph, stored, Lowering(_instructions, tuning))):
         return program
     graph = after("forward", forward_reads(graph))
     graph = after("expand", expand(graph, tuning))
     work = materialise(after("arrange", arrange(graph)), tuning, outermost)
-    return emit(work, schedule(work, recompute(work, fuse(work))), Lowering(_instructions, tuning))
+    groups = with_bands_joined(work, recompute(work, fuse(work)))
+    return emit(work, schedule(work, groups), Lowering(_instructions, tuning))
 
 
 def lower(graph: Graph, tuning: Tuning) -> Program:

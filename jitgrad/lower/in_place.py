@@ -3,12 +3,17 @@
 The program is cut into stages as a loop's body is. Such a write may come before a check, so `undo` logs it.
 """
 
+from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
+from jitgrad.graph import build
 from jitgrad.graph.body import bodies_of, copied
 from jitgrad.graph.buffers import earlier, lineage
 from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.graph.primitives.leaves import Table
+from jitgrad.graph.primitives.markers import Marker
 from jitgrad.graph.sizes import Size
 from jitgrad.lower.loops.control import Blocks, Lowering
 from jitgrad.lower.loops.updates import stages, state
@@ -18,6 +23,9 @@ from jitgrad.lower.undo import with_undo_log
 SMALLEST = 4096  # elements: a shorter array is as quick to copy
 STAGE = 256  # elements that could be copied in the time that one more stage takes
 STEP = 8  # and in the time that a step of a loop takes to log a write
+
+# A result that is the new value of its second input, a plain array. If it is made in place, the result is empty.
+Marker("stored")
 
 
 def _cost(x: Node, overhead: int) -> Size:
@@ -50,12 +58,28 @@ def _buffer(leaf: Node) -> Buffer:
     return Buffer(-1, leaf.op, leaf.shape, leaf.dtype, origin, constant=isinstance(source, Table))
 
 
-def staged(graph: Graph, lower: Lowering) -> Program | None:
+def destinations(graph: Graph) -> dict[int, Node]:
+    """The results that may be written over a leaf, by their places. No other leaf may look at that memory."""
+    stored = {i: x for i, x in enumerate(graph.results) if x.op == "stored"}
+    arrays = {x: x.attributes["source"].array for x in ancestors(graph.roots) if x.op == "captured"} if stored else {}
+
+    def is_alone(leaf: Node, array: np.ndarray) -> bool:
+        others = (y for x, y in arrays.items() if x is not leaf)
+        return arrays.get(leaf) is array and not any(np.may_share_memory(array, y) for y in others)
+
+    leaves = {i: (x.inputs[1], x.attributes["array"]) for i, x in stored.items()}
+    return {i: leaf for i, (leaf, array) in leaves.items() if leaf.op == "argument" or is_alone(leaf, array)}
+
+
+def staged(graph: Graph, stored: dict[int, Node], lower: Lowering) -> Program | None:
     """The program of a simplified graph, unless nothing in it is to be written in place."""
-    partial = [x for x, value in graph.writes.items() if lower.tuning.can_undo and is_partial(value, x)]
-    plain = [x for x in graph.writes if isinstance(x, Node)]
-    if not (partial or plain):
+    stored = {i: leaf for i, leaf in stored.items() if is_partial(graph.results[i], leaf)}
+    plain = {leaf: graph.results[i] for i, leaf in stored.items()}
+    partial = [*(x for x, value in graph.writes.items() if is_partial(value, x)), *plain]
+    if not (partial and lower.tuning.can_undo):
         return None
+    values = [build.constant(0, x.dtype, (0,)) if i in stored else x for i, x in enumerate(graph.results)]
+    graph = replace(graph, results=values, writes=graph.writes | plain)
     leaves = [x for x in ancestors(graph.roots) if x.op in ("variable", "captured")]
     buffers = {_owner(x): _buffer(x) for x in (*graph.arguments, *leaves, *plain)}
     for variable, value in graph.writes.items():

@@ -15,6 +15,7 @@ from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Output
 from jitgrad.graph.sizes import Shape, Span
 from jitgrad.lower.layout import squeezed
+from jitgrad.lower.streams import summed_product
 from jitgrad.lower.tuning import Tuning
 
 _TINY_SIDE = 4
@@ -29,14 +30,14 @@ def product(a: Node, b: Node, line: Line | None, **attributes: Any) -> Node:
     return Node("matmul", (a, b), *product_output(a, b, **attributes), attributes, line)
 
 
-def _thin_product(node: Node) -> Node | None:
+def _thin_product(tuning: Tuning, node: Node) -> Node | None:
     """A product with a vector reuses nothing, so it is better as a sum that fuses with its neighbours."""
     a, b = node.inputs
     if "folds" in node.attributes or 1 not in (*a.shape[-2:], b.shape[-1]):
         return None
     rank = len(a.shape)
-    terms = build.elementwise("multiply", build.reshape(a, (*a.shape, 1)), _with_axis(b, rank - 2))
-    return build.reshape(build.reduce("sum", terms, (rank - 1,)), node.shape)
+    total = summed_product(_with_axis(a, rank), _with_axis(b, rank - 2), rank - 1, tuning.streams)
+    return build.reshape(total, node.shape)
 
 
 def _tiny_products(node: Node) -> Node | None:
@@ -123,4 +124,6 @@ def _split_product(tuning: Tuning, node: Node) -> Node | None:
 
 
 def suited_product(tuning: Tuning, node: Node) -> Node | None:
-    return _tiny_products(node) or _thin_product(node) or _gathered_product(node) or _split_product(tuning, node)
+    return (
+        _tiny_products(node) or _thin_product(tuning, node) or _gathered_product(node) or _split_product(tuning, node)
+    )

@@ -27,5 +27,9 @@ class Tuning(NamedTuple):
     has_heaps: bool = False
     # Whether Python is there after a failure, to apply an undo log.
     can_undo: bool = True
+    # Whether a program works on the caller's own arrays, and so can change them in place.
+    shares_memory: bool = True
+    # At how many places at once a large matrix is read, when it multiplies a vector.
+    streams: int = 4
     # Its own rules for routines, each of which gives another routine or a bundle of the values.
     rewrites: tuple[Row, ...] = ()

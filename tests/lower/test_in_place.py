@@ -140,3 +140,25 @@ def test_a_loop_that_outgrows_its_log_is_undone(steps, backend):
         f(np.int64(steps), np.int64(0))
         np.add.at(table, np.arange(steps) % 150, 1)
         np.testing.assert_array_equal(v.numpy(), table)
+
+
+@pytest.mark.parametrize("passed", ["captured", "argument", "strided"])
+@pytest.mark.sampled(every=4)
+@pytest.mark.parametrize("write", [by_slice, by_array, read_back, in_a_while, in_a_branch])
+def test_a_plain_array_is_written_in_place_too(write, passed, backend):
+    table = np.repeat(TABLE, 2, 1)[:, ::2] if passed == "strided" else TABLE.copy()
+
+    def function(shift, v=None):
+        write(table if v is None else v, ROW + shift * 0, MANY, X + shift * 0)
+        return X[shift]
+
+    f, given = jg.jit(function, backend), [table] * (passed != "captured")
+    for calls in range(1, 4):
+        f(np.int64(0), *given)
+        with pytest.raises(IndexError):
+            f(np.int64(8), *given)
+        np.testing.assert_allclose(table, expected(write, calls)[0], 1e-12)
+    if backend == "cpu":
+        f.profile(np.int64(0), *given)
+        np.testing.assert_allclose(table, expected(write, calls)[0], 1e-12)
+        assert largest(f, np.int64(0), *given) <= 128
