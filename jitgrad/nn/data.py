@@ -143,6 +143,11 @@ class Data(Operand):
     def __getitem__(self, key: Any) -> Any:
         return self._apply(operator.getitem, key)
 
+    def __setitem__(self, key: Any, value: Any) -> None:
+        if self._view is not None:
+            return super().__setitem__(key, value)
+        self._link.checked()[key] = value
+
     T, mT = property(np.transpose), property(np.matrix_transpose)
     ravel, squeeze, swapaxes = np.ravel, np.squeeze, np.swapaxes
 

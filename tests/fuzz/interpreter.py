@@ -90,6 +90,10 @@ def _check(program, unrolled):
 class Executable(numpy.Executable):
     def __init__(self, program, workspace=None):
         unrolled = replace(program, instructions=plain(program.instructions))
+        if program.undo:
+            unrolled.undo = program.undo._replace(
+                commit=unrolled.instructions.index(program.instructions[program.commit])
+            )
         _check(program, unrolled)
         super().__init__(unrolled)
         self._arena[...] = 0x7F  # a huge number of any dtype, for whatever reads before it writes

@@ -370,6 +370,27 @@ def assigning(a):
     a.do(f"{name}.assign(np.broadcast_to({a.fitted(value, x.shape, x.dtype)}, {x.shape}))")
 
 
+def editing(a):
+    """Writes to small parts of a Variable that is large enough to change in place, and reads of them."""
+    a.require(not a.scope.pure)
+    known = [x.name for x in a.script.named("s") if a.values[x.name].shape[-2:] == TABLE]
+    name = a.choice(known) if known else a.input("s", (2,) * a.chance(0.3) + TABLE, a.dtype())
+    x, front = a.values[name], a.choice((":, ", "1, ")) * (a.values[name].ndim > 2)
+    for _ in range(a.randint(1, 4)):
+        row = a.view(f"{a.cast(a.pick(lambda y: not y.ndim)[0], 'int64')} % 4", False) if a.chance(0.5) else 2
+        rows = a.view(f"{a.new((a.choice((1, 3, 9)),), 'int64')} % 5 - 1", False)
+        key = front + a.choice((f"{row}", f"{row}, 1:", "1:4", f"{rows}", f"{rows}, ::2", f"{rows}, {row}", ":3, 1"))
+        part = a.values[a.view(f"np.copy({name}[{key}])", a.chance(0.5))]
+        if a.chance(0.25):
+            value = f"np.broadcast_to({a.fitted(a.pick()[0], part.shape, x.dtype)}, {part.shape}).copy()"
+            a.do(f"np.add.at({name}, np.s_[{key}], {value})")
+        else:
+            _update(a, name, key, ("=", "=", "+="))
+        if a.chance(0.5):
+            a.view(f"np.copy({name}[{front}:4])")
+
+
+TABLE = 1100, 4
 VIEWS = [window, transposition, transposition, reshaping, reshaping, broadcasting, sliding]
 MAPS = [unary, unary, binary, binary, binary, choice]
 GENERAL = [*VIEWS, *MAPS * 2, *(reduction, product) * 4, normalising, normalising, leaf, outer, running, contraction]
@@ -386,6 +407,7 @@ GENERAL += [
     reading,
     assigning,
     assigning,
+    editing,
 ]
 # A script keeps to one of these, so that the steps which a pass looks for often meet.
 THEMES = [
@@ -395,4 +417,5 @@ THEMES = [
     [*MAPS, *(convolution,) * 4, pooling, pooling, normalising, reshaping, joining, reduction, window, product],
     [*MAPS * 2, outer, outer, reduction, reduction, normalising, normalising, broadcasting, transposition],
     [*MAPS, *VIEWS, *(assigning,) * 6, reading, reading, writing, filling, recurrence, product, reduction, indexing],
+    [*MAPS, *(editing,) * 6, assigning, reading, reduction, indexing],
 ]

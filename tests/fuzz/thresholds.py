@@ -72,6 +72,8 @@ LARGE = [
     Threshold(1 << 13, "({0}.T.reshape(-1) * {1}.reshape(-1)).mean()", ((None, 2), (2, None))),  # worth a copy
     Threshold(1 << 15, "({0} * {0}).mean()", ((None,),)),  # 256 KiB of float64
     Threshold(1 << 16, "({0} * {0}).mean()", ((None,),)),  # of float32, and a row's sum in parts
+    Threshold(1 << 10, "np.tanh({0} @ {1}).mean()", ((None, 256), (256,))),  # a matrix that is read in bands
+    Threshold(1 << 10, "np.tanh({1} @ {0}).mean()", ((None, 256), (None,))),
     Threshold(32, "({0} * {1}).mean(1)", ((None, 1), (1 << 16,))),  # too many rows for parts
     Threshold(512, "({0} * {0}).mean(0)", ((None, 128),)),  # the sums of columns in parts
     Threshold(1024, "({0} * {0}).mean(0)", ((256, None),)),

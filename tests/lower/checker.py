@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from jitgrad.lower.program import Check, Matmul, Routine
+from jitgrad.lower.program import Buffer, Check, Fused, Matmul, Routine, kernel_of
 
 
 def positions(access, shape):
@@ -79,15 +79,26 @@ def check_arena(program):
             assert a.offset + a.nbytes <= b.offset or b.offset + b.nbytes <= a.offset, f"{a} overlaps {b}: {program}"
 
 
+def is_whole(kernel, buffer):
+    return 4 * kernel.size > np.prod(buffer.shape)
+
+
 def check_state(program):
-    changed = set()
-    for instruction in program.instructions:
+    """Only what is written in small parts may be used again, and only what an undo log holds may precede a check."""
+    changed, replaced = set(), set()
+    logs = program.undo.logs if program.undo else []
+    undone = {x for log in logs for x in vars(log).values() if isinstance(x, Buffer)}
+    for number, instruction in enumerate(program.instructions):
         if isinstance(instruction, Check):
-            assert not changed, f"a Variable changes before a check: {program}"
+            assert number < program.commit and changed <= undone, f"a Variable changes before a check: {program}"
             assert all(access.buffer.kind == "temporary" for access in instruction.accesses)
-        assert not changed & {x.buffer for x in instruction.accesses}, f"a changed Variable is used again: {program}"
+        assert not replaced & {x.buffer for x in instruction.accesses}, f"a changed Variable is used again: {program}"
         assert all(buffer.kind not in ("argument", "captured") for buffer in instruction.written)
         changed |= {buffer for buffer in instruction.written if buffer.kind == "variable"}
+        if isinstance(instruction, Fused | Matmul):
+            replaced |= {
+                x for x in changed - undone if x in instruction.written and is_whole(kernel_of(instruction), x)
+            }
 
 
 def checked(program):

@@ -1,6 +1,8 @@
 """A write to part of a Variable costs that part, and a failure after it leaves the Variable as it was."""
 
 import math
+import signal
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -25,6 +27,12 @@ def by_position(v, i, many, x):
 def by_array(v, i, many, x):
     v[many] = x * many[:, None]
     v[many] += 1
+
+
+def through_a_view(v, i, many, x):
+    v[many, 2:5] = x[:3] * many[:, None]
+    v.reshape(32, 32, 8)[many % 32, :2, i] = 3
+    np.add.at(v, (many, 1), 1)
 
 
 def by_adding(v, i, many, x):
@@ -74,7 +82,7 @@ def in_a_branch_in_a_loop(v, i, many, x):
             v[j] = -v[j]
 
 
-WRITES = [by_slice, by_position, by_array, by_adding, swapping, read_back]
+WRITES = [by_slice, by_position, by_array, through_a_view, by_adding, swapping, read_back]
 WRITES += [in_a_scan, in_a_while, in_a_branch, in_a_branch_in_a_loop]
 
 
@@ -162,3 +170,109 @@ def test_a_plain_array_is_written_in_place_too(write, passed, backend):
         f.profile(np.int64(0), *given)
         np.testing.assert_allclose(table, expected(write, calls)[0], 1e-12)
         assert largest(f, np.int64(0), *given) <= 128
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8, bool])
+def test_adding_at_repeated_places_costs_its_part_in_any_dtype(dtype):
+    v, table = jg.Variable(np.zeros(TABLE.shape, dtype)), np.zeros(TABLE.shape, dtype)
+    f = jg.jit(lambda v, many: np.add.at(v, many, (X * 30).astype(dtype)), "numpy")
+    f(v, MANY), f.function(table, MANY)
+    np.testing.assert_array_equal(v.numpy(), table)
+    assert largest(f, v, MANY) <= 128
+
+
+def test_an_exception_in_a_callback_undoes_a_write_that_it_was_shown(backend):
+    v = jg.Variable(TABLE)
+
+    def refuse(row):
+        raise KeyError(row.sum())
+
+    def function(i):
+        v[i] = X
+        return jg.callback(refuse, X, v[i])
+
+    with pytest.raises(KeyError, match="28"):
+        jg.jit(function, backend)(ROW)
+    np.testing.assert_array_equal(v.numpy(), TABLE)
+
+
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="it needs a timer's signal")
+def test_an_interrupt_undoes_the_writes_of_a_loop(backend):
+    v = jg.Variable(TABLE)
+
+    def function(n):
+        for j in range(n):
+            v[j % 7] += 1
+
+    f = jg.jit(function, backend)
+    f.compile(ROW)
+    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            signal.setitimer(signal.ITIMER_REAL, 0.05)
+            f(np.int64(1 << 60))
+    finally:
+        signal.signal(signal.SIGALRM, handler)
+    np.testing.assert_array_equal(v.numpy(), TABLE)
+
+
+@pytest.mark.parametrize("where", ["outside", "grad", "tape"])
+@pytest.mark.parametrize("write", [x for x in WRITES if x not in (in_a_scan, swapping)])
+def test_an_eager_write_copies_nothing_else(write, where):
+    v = jg.Variable(np.tile(TABLE, (64, 1)))
+    table = v.numpy()
+
+    def function(x):
+        return x.sum(), write(v, ROW, MANY, X) if write is not through_a_view else v.__setitem__((MANY, 2), 1)
+
+    def call():
+        if where == "tape":
+            with jg.GradientTape():
+                return function(X)
+        return jg.grad(function, has_aux=True)(X) if where == "grad" else function(X)
+
+    call()
+    tracemalloc.start()
+    call()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    found, v = v.numpy(), table
+    function(X), function(X)
+    np.testing.assert_allclose(found, table, 1e-12)
+    assert peak < table.nbytes / 4
+
+
+@pytest.mark.parametrize("change", ["part", "all", "compiled"])
+def test_a_tape_keeps_the_values_that_it_read(change, backend):
+    v, double = jg.Variable(TABLE), jg.jit(lambda: v.assign(2 * v).sum(), backend)
+    double(), v.assign(TABLE)
+    with jg.GradientTape() as tape:
+        x = tape.watch(X)
+        row, loss = v[5], (v @ x).sum()
+    {"part": lambda: v.__setitem__(MANY + 2, 0), "all": lambda: v.assign(0), "compiled": double}[change]()
+    np.testing.assert_allclose(tape.gradient(loss, x), TABLE.sum(0))
+    np.testing.assert_array_equal(row, TABLE[5])
+
+
+def test_a_slice_keeps_its_values_across_an_eager_write():
+    v = jg.Variable(TABLE)
+
+    def function(x):
+        old = v[5]
+        v[5] = 0
+        return (old * x + v[5]).sum()
+
+    np.testing.assert_array_equal(jg.grad(function)(X), TABLE[5])
+
+
+def test_outside_a_trace_only_the_variable_itself_takes_a_write():
+    v = jg.Variable(np.zeros((3, 2)))
+    for _ in range(20):  # Python changes the instructions that it has run often
+        v[1] += 1
+        v[1:] *= 1
+    row = v[1]
+    with pytest.raises(ValueError, match="read-only"):
+        row += 1
+    with pytest.raises(IndexError):
+        np.add.at(v, [0, 3], 1)
+    assert v.tolist() == [[0, 0], [20, 20], [0, 0]]

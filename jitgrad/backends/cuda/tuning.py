@@ -53,6 +53,8 @@ TUNING = Tuning(
     _reduction_parts,
     _matmul_parts,
     smallest_reused=1 << 20,
+    shares_memory=False,
+    streams=1,
     rewrites=(
         (Externals(with_kernels=True), on_host),
         (_ON_THE_HOST, on_host),
