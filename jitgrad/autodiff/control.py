@@ -133,7 +133,7 @@ def scan(
         ys, stacked = flatten(output[1])
         return [*carry.following(output[0]), *map(lift, ys)]
 
-    watched = refusing_draws(refusing_effects(step, "scan"), "at every step")
+    watched = refusing_draws(refusing_effects(step, "the body of jg.scan"), "at every step")
     outputs = carry.settle(lambda first: bodies.scan(watched, first, arrays, steps, bool(reverse)))
     count = len(carry.leaves)
     return carry.nest(outputs[:count]), stacked.unflatten(map(Array, outputs[count:]))
@@ -155,7 +155,7 @@ def cond(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., An
             outputs.append(flatten(followed(function)(*structure.unflatten(own))))
             return [lift(x) for x in outputs[-1][0]]
 
-        return bodies.traced(refusing_effects(run, "cond"))
+        return bodies.traced(refusing_effects(run, "the body of jg.cond"))
 
     first, second = branch(if_true), branch(if_false)
     (these, shape), (those, other_shape) = outputs
@@ -181,7 +181,7 @@ def while_loop(test: Callable[[Any], Any], body: Callable[[Any], Any], init: Any
     carry = _Carry("while_loop", init)
 
     def user(function: Callable[[Any], Any], carries: Nodes) -> Any:
-        return refusing_effects(followed(function), "while_loop")(carry.nest(carries))
+        return refusing_effects(followed(function), "the body of jg.while_loop")(carry.nest(carries))
 
     def holds(carries: Nodes) -> Node:
         writes = dict(current().writes)

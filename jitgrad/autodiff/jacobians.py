@@ -129,7 +129,7 @@ def jvp(function: Function, primals: Sequence[Any], tangents: Sequence[Any], has
     return call.output(call.outputs), call.output(changes), *([call.aux] if has_aux else [])
 
 
-def _over_basis(product: Callable[[Parts], Nodes], likes: Nodes, index: int, value: complex = 1) -> list[Node]:
+def over_basis(product: Callable[[Parts], Nodes], likes: Nodes, index: int, value: complex = 1) -> list[Node]:
     """The product with each unit vector of one leaf, stacked on a first axis."""
     like = likes[index]
 
@@ -147,9 +147,9 @@ def _over_basis(product: Callable[[Parts], Nodes], likes: Nodes, index: int, val
 
 
 def _over_parts(product: Callable[[Parts], Nodes], likes: Nodes, index: int) -> list[tuple[Node, ...]]:
-    """`_over_basis`. For a complex leaf, each result has the products with the imaginary unit vectors too."""
+    """`over_basis`. For a complex leaf, each result has the products with the imaginary unit vectors too."""
     values = (1, 1j) if likes[index].dtype.kind == "c" else (1,)
-    return list(zip(*(_over_basis(product, likes, index, value) for value in values)))
+    return list(zip(*(over_basis(product, likes, index, value) for value in values)))
 
 
 def _joined(parts: Sequence[Node], is_reverse: bool) -> Node:

@@ -19,7 +19,7 @@ def refusing_effects(body: Callable[..., Any], name: str) -> Callable[..., Any]:
         kept = (is_unchanged(place, before.get(key, old), place.get()) for key, (place, old) in found.stores.items())
         if len(found.logs[-1]) > logged or not all(kept):
             advice = "return the value, keep it in a Variable, or use Python's loop or `if`"
-            raise error(TraceError, f"the body of jg.{name} cannot print or change Python's data outside it: {advice}")
+            raise error(TraceError, f"{name} cannot print or change Python's data outside it: {advice}")
         return result
 
     return watched

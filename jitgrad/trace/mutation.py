@@ -334,7 +334,7 @@ def write(x: Array, value: Node, shortcut: Callable[[Node, list[Node]], Node | N
     variable, arrays, scope = memory.variable, memory.users(), current()
     is_outer, is_linked = memory.born < scope.start, id(memory) in scope.trace.links
     while variable is None and scope.parent and memory.born < scope.start:
-        if scope.site is None:
+        if scope.journal is None:
             message = "the body of jg.scan, jg.cond or vmap cannot change an array from outside"
             raise error(TraceError, f"{message}: carry it, and change a .copy()")
         scope = scope.parent

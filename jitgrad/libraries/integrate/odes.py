@@ -14,7 +14,7 @@ from jitgrad.graph.primitives.complex import complex_of
 from jitgrad.libraries.integrate import runge_kutta
 from jitgrad.libraries.integrate.problem import Problem
 from jitgrad.libraries.integrate.sensitivities import with_gradient
-from jitgrad.libraries.integrate.stepping_on_host import at_times, by_odeint
+from jitgrad.libraries.integrate.stepping_on_host import at_times, by_odeint, flat_slope
 from jitgrad.libraries.solving.closures import FLOAT, Closure, array_of, called, floats_of, shaped, traced_function
 from jitgrad.libraries.solving.forms import Arguments, Message, Result, extra_arguments, number_of, refuse, solver
 from jitgrad.libraries.solving.host import COUNT, on_host
@@ -96,10 +96,7 @@ class _Steps:
 
 
 def _by_scipy(is_complex: bool, method: Any, slope: Any, start: float, times: Any, y0: Any, options: Any) -> list[Any]:
-    if is_complex:
-        function, y0 = lambda t, y: _whole(slope(t, _parts(y))[0]), _whole(y0)
-    else:
-        function = lambda t, y: slope(t, y)[0]  # noqa: E731
+    function, y0 = (lambda t, y: _whole(slope(t, _parts(y))), _whole(y0)) if is_complex else (slope, y0)
 
     def run(t_eval: np.ndarray) -> Any:
         return integrate.solve_ivp(function, (start, times[-1]), y0, method, t_eval, **options)
@@ -115,10 +112,9 @@ def _solved(problem: Problem, options: Arguments, is_complex: bool) -> tuple[Any
         states, success, count = runge_kutta.integrated(problem, options.get("first_step"), is_complex)
         message, counts = np.where(success, _REACHED, _STALLED), [count, 0, 0]
     else:
-        slope = Closure(problem.slope, [x.node for x in problem.operands])
         outputs = [((*problem.times.shape, *problem.state.shape), FLOAT), ((), build.BOOL), *[COUNT] * 4]
         run = functools.partial(_by_scipy, is_complex, problem.method)
-        given = slope, problem.start, problem.times, problem.state[0], options
+        given = flat_slope(problem), problem.start, problem.times, problem.state[0], options
         states, success, message, *counts = on_host("solve_ivp", run, outputs, *given)
     states = with_gradient(problem, states)[:, 0]
     details = Result(success=success, status=success - 1, message=Message(message), t_events=None, y_events=None)
@@ -222,7 +218,7 @@ def _solve_ivp(original: Any, given: Arguments) -> Result:
 
 
 def _odeint(slope: Any, y0: np.ndarray, times: np.ndarray, options: Arguments) -> list[Any]:
-    states, message = by_odeint(lambda t, y: slope(t, y)[0], y0, times, options)
+    states, message = by_odeint(slope, y0, times, options)
     return [states[:, None], number_of(message)]
 
 
@@ -245,6 +241,6 @@ def _odeint_form(original: Any, given: Arguments) -> Any:
         closure, integrate.LSODA, times[0], times, y0, *tolerances, np.where(longest > 0, longest, np.inf)
     )
     outputs = [((len(times), 1, y0.size), FLOAT), COUNT]
-    states, message = on_host(name, _odeint, outputs, closure, y0, times, given | {"tfirst": True})
+    states, message = on_host(name, _odeint, outputs, flat_slope(problem), y0, times, given | {"tfirst": True})
     states = with_gradient(problem, states)[:, 0]
     return (states, Result(message=Message(message))) if is_full else states

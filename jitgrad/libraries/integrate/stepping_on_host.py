@@ -104,12 +104,17 @@ def _jacobian(problem: Problem) -> Closure | None:
     return closed(jacobian, (), (problem.state.size,)) if issubclass(problem.method, _IMPLICIT) else None
 
 
-def _solver(problem: Problem) -> _Solver:
+def flat_slope(problem: Problem) -> Closure:
     def slope(time: Node, flat: Node) -> Nodes:
         return [lift(problem.at(Array(time), Array(flat).reshape(problem.state.shape)).ravel())]
 
-    functions = closed(slope, (), (problem.state.size,)), _jacobian(problem)
-    return _Solver(problem.method, *functions, len(problem.state), problem.rtol, problem.atol.ravel(), problem.max_step)  # type: ignore[arg-type]
+    return closed(slope, (), (problem.state.size,))
+
+
+def _solver(problem: Problem) -> _Solver:
+    """With traced values, which `on_host` replaces."""
+    given: Any = flat_slope(problem), _jacobian(problem), len(problem.state), problem.rtol, problem.atol.ravel()
+    return _Solver(problem.method, *given, problem.max_step)  # type: ignore[call-arg]
 
 
 def _states(solver: _Solver, start: float, times: np.ndarray, state: np.ndarray) -> list[np.ndarray]:
@@ -123,7 +128,7 @@ def integrated(problem: Problem) -> list[Array]:
 
 def _any_step(solver: _Solver, test: Any, start: float, end: float, state: np.ndarray) -> list[bool]:
     result = solver.solve_ivp((start, end), state.ravel())
-    return [any(test(*a, *b) for a, b in itertools.pairwise(zip(result.t, result.y.T)))]
+    return [any(test(*a, *b) for a, b in itertools.pairwise(zip(result.t, result.y.T.reshape(-1, *state.shape))))]
 
 
 def any_step(problem: Problem, test: Callable[[Nodes, Nodes], Any]) -> Array:
@@ -139,7 +144,7 @@ def _adjoint(forward: _Solver, rates: Any, atol: np.ndarray, start: float, *arra
         return [total + np.nan]
     path = functools.lru_cache(maxsize=4)(result.sol)
     backward = forward._replace(
-        slope=lambda t, x: rates(t, path(t), x[: state.size]),
+        slope=lambda t, x: rates(t, path(t), x),
         jacobian=lambda t, x: -forward.jacobian(t, path(t)).T,
         atol=atol,
     )
@@ -151,11 +156,19 @@ def _adjoint(forward: _Solver, rates: Any, atol: np.ndarray, start: float, *arra
 
 
 def adjoint_state(problem: Problem, seeds: Array, rates: Callable[..., Any], atol: Sequence[Array]) -> list[Array]:
-    def flat_rates(*nodes: Node) -> Nodes:
-        return [lift(np.concatenate([x.ravel() for x in rates(*map(Array, nodes))]))]
+    shape, tolerances = problem.state.shape, np.concatenate([x.ravel() for x in atol])
 
-    tolerances, shape = np.concatenate([x.ravel() for x in atol]), problem.state.shape
-    given = _solver(problem), closed(flat_rates, (), shape, shape), tolerances, problem.start, problem.times
+    def flat_rates(time: Node, state: Node, total: Node) -> Nodes:
+        arrays = Array(time), Array(state).reshape(shape), Array(total)[: problem.state.size].reshape(shape)
+        return [lift(np.concatenate([x.ravel() for x in rates(*arrays)]))]
+
+    given = (
+        _solver(problem),
+        closed(flat_rates, (), (problem.state.size,), tolerances.shape),
+        tolerances,
+        problem.start,
+        problem.times,
+    )
     (total,) = on_host("adjoint", _adjoint, [(tolerances.shape, FLOAT)], *given, problem.state, seeds)
     pieces = np.split(total, list(itertools.accumulate(x.size for x in atol))[:-1])
     return [piece.reshape(x.shape) for piece, x in zip(pieces, atol)]

@@ -1,12 +1,13 @@
 """A function of the user's as a closed body, with the outer nodes that it reads."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitgrad.autodiff.backward import Parts, pullback
-from jitgrad.autodiff.jacobians import _over_basis
+from jitgrad.autodiff.jacobians import over_basis
 from jitgrad.autodiff.linear import filled
 from jitgrad.errors import TraceError, error
 from jitgrad.follow import followed, refusing_draws, refusing_effects
@@ -15,9 +16,9 @@ from jitgrad.graph import build
 from jitgrad.graph.body import Body, Nodes
 from jitgrad.graph.node import Node, describe
 from jitgrad.graph.sizes import Shape
+from jitgrad.libraries.solving.scratch import without_state
 from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, lift, require
-from jitgrad.trace.evaluation import Evaluation
 from jitgrad.trace.functions.complex import from_interleaved, interleaved
 from jitgrad.trace.mutation import fresh
 from jitgrad.trace.scope import current, replayed, setting
@@ -65,18 +66,20 @@ def _in_real_numbers(closure: Closure, shapes: Sequence[Shape]) -> Closure:
     return closed(call, *shapes)
 
 
-def traced_function(name: str, function: Callable[..., Any], *shapes: Shape, weak: bool = True) -> Closure:
+def traced_function(name: str, function: Callable[..., Any], *shapes: Shape) -> Closure:
     """Traces a function that calls the user's, on arrays, and returns a list of them.
 
-    With `weak`, a scalar stands for a Python float. The solver decides how often any callback in it runs.
+    A scalar stands for a Python float. The solver decides how often any callback in it runs.
     """
 
-    def call(*nodes: Node) -> Nodes:
-        arrays = [fresh(x) if x.shape else Array(x, weak) for x in nodes]
+    def call(begin: Callable[[], None], *nodes: Node) -> Nodes:
+        begin()
+        arrays = [fresh(x) if x.shape else Array(x, weak=True) for x in nodes]
         return [lift(y, FLOAT) for y in function(*arrays)]
 
+    watched = refusing_draws(refusing_effects(call, f"the function given to {name}"), "at every evaluation")
     with setting(current().trace, in_gradient_rule=True):
-        closure = closed(refusing_draws(refusing_effects(call, name), "at every evaluation"), *shapes, name=name)
+        closure = without_state(name, lambda begin: closed(functools.partial(watched, begin), *shapes, name=name))
     return _in_real_numbers(closure, shapes)
 
 
@@ -101,15 +104,6 @@ def shaped(y: Array, shape: Shape, name: str) -> Array:
     return y.reshape(shape)
 
 
-def on_plain_arrays(body: Body) -> Callable[..., Sequence[Any]]:
-    """A function of the values of the body's parameters. It is compiled once it has been called often."""
-    if (evaluation := vars(body).get("evaluation")) is None:
-        evaluation = Evaluation([*body.results, *body.checks], False, dict.fromkeys(body.parameters))
-        vars(body)["evaluation"] = evaluation
-    parameters, count = body.parameters, len(body.results)
-    return lambda *values: evaluation(dict(zip(parameters, values)))[:count]
-
-
 def with_sources(inputs: Nodes, places: Iterable[int]) -> tuple[list[Node], list[Node]]:
     """The inputs with a node of its own in each place, which a gradient can be taken for; and those nodes."""
     sources = {i: build.marker("identity", inputs[i]) for i in places}
@@ -122,5 +116,5 @@ def jacobians(result: Node, sources: Nodes) -> list[Node]:
     def product(seeds: Parts) -> Nodes:
         return filled(pullback([result], seeds, sources), sources)
 
-    rows = _over_basis(product, [result], 0)
+    rows = over_basis(product, [result], 0)
     return [build.reshape(block, (result.size, x.size)) for block, x in zip(rows, sources)]

@@ -12,7 +12,8 @@ from jitgrad.follow.calls import used
 from jitgrad.graph import build
 from jitgrad.graph.node import Failure, Node
 from jitgrad.graph.primitive import Output
-from jitgrad.libraries.solving.closures import FLOAT, Closure, on_plain_arrays
+from jitgrad.libraries.solving.closures import Closure
+from jitgrad.libraries.solving.evaluators import evaluator_of
 from jitgrad.trace.array import Array, lift, require
 from jitgrad.trace.assumptions import checked_by_python
 from jitgrad.trace.operand import Operand, is_weak
@@ -52,19 +53,17 @@ class _Raised(Failure):
 
 
 def _bound(closure: Closure, inputs: list[Node]) -> Remake:
-    """The function that SciPy calls. Its results are SciPy's to keep."""
-    body, start = closure.body, len(inputs)
+    """The function that SciPy calls, with arguments of the shapes that it was traced for."""
+    start, stop, count = len(inputs), len(inputs) + len(closure.operands), len(closure.body.results)
     inputs += closure.operands
-    run, stop = on_plain_arrays(body), len(inputs)
-    shapes = [x.shape for x in body.parameters[: len(body.parameters) - len(closure.operands)]]
+    evaluator = evaluator_of(closure.body)
 
     def remake(arrays: Sequence[np.ndarray]) -> Callable[..., Any]:
         operands = arrays[start:stop]
 
         def function(*args: Any) -> Any:
-            results = run(*[np.asarray(x, FLOAT).reshape(shape) for x, shape in zip(args, shapes)], *operands)
-            results = [y.copy() if y.ndim else y[()] for y in results]
-            return results[0] if len(results) == 1 else tuple(results)
+            results = evaluator.run(*map(np.float64, args), *operands)
+            return results[0] if count == 1 else tuple(results[:count])
 
         return function
 

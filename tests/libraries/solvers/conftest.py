@@ -14,6 +14,6 @@ def no_promotion(request, monkeypatch):
         monkeypatch.setattr(Evaluation, "compiler", lambda *nodes: None)
 
 
-@pytest.fixture(params=["eager", "numpy"])
+@pytest.fixture(params=["eager", pytest.param("numpy", marks=pytest.mark.slow)])
 def interpreted(request):
     return eagerly if request.param == "eager" else partial(jg.jit, backend="numpy")

@@ -1,5 +1,7 @@
 """`solve_ivp` and `odeint` give SciPy's values, and the derivatives of the exact solution."""
 
+import warnings
+
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
@@ -212,6 +214,48 @@ def test_it_reads_variables_and_may_fill_a_plain_array(interpreted):
     assert_allclose(interpreted(jg.grad(lambda x: x * odeint(slope, START, [0, 1], tfirst=True)[1, 0]))(1.0), 6.0653066)
 
 
+def test_it_may_use_scratch_space_outside_it(interpreted):
+    class Model:
+        def __init__(self, rate):
+            self.rate, self.change = rate, np.array([0.0, 1.0])
+
+        def __call__(self, y, t):
+            self.loss = self.rate * y[0]
+            self.change[0] = -self.loss
+            return self.change
+
+    def total(rate):
+        return odeint(Model(rate), START, [0, 1])[1].sum()
+
+    assert_allclose(interpreted(jg.value_and_grad(total))(0.5), [total(0.5), -10 * np.exp(-0.5)], rtol=1e-6)
+
+
+def test_it_cannot_keep_anything_between_evaluations(interpreted):
+    def counted(a):
+        calls = 0
+
+        def slope(t, y):
+            nonlocal calls
+            calls += 1
+            return -a * y
+
+        return solve_ivp(slope, (0, 1), START).y[0, -1] * calls
+
+    def recorded(a):
+        times = []
+        return solve_ivp(lambda t, y: times.append(t) or -a * y, (0, 1), START).y[0, -1] * len(times)
+
+    def remembered(a):
+        last = np.ones(2)
+        return odeint(lambda y, t: np.multiply(last, a, out=last), START, [0, 1])[1]
+
+    for function in counted, recorded:
+        with raises_here(jg.TraceError, "cannot count, record or keep"):
+            interpreted(function)(0.5)
+    with warnings.catch_warnings(action="ignore"):
+        assert np.isnan(interpreted(remembered)(0.5)).all()
+
+
 def test_on_plain_values_scipy_itself_runs(interpreted):
     def function(x):
         result = solve_ivp(lambda t, y: -np.unique(y), (0, 1), [1.0], events=lambda t, y: y[0] - 0.5)
@@ -241,6 +285,11 @@ def test_events_are_refused_and_the_advice_works():
 def test_scipys_errors(interpreted, options, message):
     with pytest.raises(ValueError, match=message):
         interpreted(lambda y0: solve_ivp(lambda t, y: -y, (0, 1), y0, **options).success)(START)
+
+
+def test_compiled(equations):
+    p = np.array([0.7, 2.0, 0.5])
+    assert_allclose(jg.jit(jg.jacobian(decay), "numpy")(p), jg.jacobian(exact_decay)(p), rtol=1e-4, atol=1e-6)
 
 
 @pytest.mark.slow
