@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.graph.elementwise import absorbing_multiply
 from jitgrad.graph.special import NUMPY, polynomial
 from jitgrad.libraries.special.inverses import inverted
 from jitgrad.libraries.special.table import external, formula, with_slopes
 from jitgrad.trace import stable
+from jitgrad.trace.formulas.exponentials import exponential_in
 from jitgrad.trace.functions.special import times_logarithm
 
 _DEGREE = math.pi / 180
@@ -33,8 +35,17 @@ def _logit(p: Any) -> Any:
 
 formula("expit", stable.logistic, single=True)
 formula("log_expit", stable.log_sigmoid, single=True)
+
+
+def _xlogy(x: Any, y: Any) -> Any:
+    """The logarithm of an exponential, such as the rate in a Poisson regression, takes its stable form."""
+    if exponential_in(y.node):
+        return np.where(y == y, absorbing_multiply(x, np.log(y)), y)
+    return times_logarithm(*np.broadcast_arrays(x, y), plus_one=False)
+
+
 formula("logit", _logit, single=True)
-_xlogy = formula("xlogy", lambda x, y: times_logarithm(*np.broadcast_arrays(x, y), plus_one=False), single=True)
+formula("xlogy", _xlogy, single=True)
 formula("xlog1py", lambda x, y: times_logarithm(*np.broadcast_arrays(x, y), plus_one=True), single=True)
 
 

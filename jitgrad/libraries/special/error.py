@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.graph.special import ON_ARRAYS
-from jitgrad.libraries.special.table import external, external_results, formula, vectorised
+from jitgrad.libraries.special.table import external, external_results, formula, vectorised, with_slopes
 
 erf, erfc = ON_ARRAYS["erf"], ON_ARRAYS["erfc"]
 
@@ -32,22 +32,27 @@ def _ndtr(x: Any) -> Any:
     return 0.5 * erfc(x * -math.sqrt(0.5))
 
 
+def _scaled_tail(x: Any) -> tuple[Any, Any]:
+    """The smaller tail of the normal distribution is the product of these."""
+    return 0.5 * erfcx(np.where(x > 0, x, -x) * math.sqrt(0.5)), np.exp(-0.5 * x * x)
+
+
 def _log_ndtr(x: Any) -> Any:
-    """Before the lower tail underflows, its asymptotic series takes over."""
-    edge = -6 if x.dtype == np.float32 else -20
-    far, near = np.where(x < edge, x, edge), np.where(x < edge, edge, x)
-    inverse, series = 1 / (far * far), 1
-    for odd in range(19, 0, -2):
-        series = 1 - odd * inverse * series
-    tail = -0.5 * far * far - np.log(far / series * -math.sqrt(2 * math.pi))
-    smaller = _ndtr(np.where(x > 0, -near, near))
-    return np.where(x < edge, tail, np.where(x > 0, np.log1p(-smaller), np.log(smaller)))
+    """One `log1p` serves both signs. What it loses of a small `scaled` is nothing beside the square."""
+    scaled, decay = _scaled_tail(x)
+    excess = np.where(x > 0, -scaled * decay, np.maximum(scaled - 1, np.finfo(x.dtype).eps - 1))
+    return np.log1p(excess) - np.where(x > 0, 0, 0.5 * x * x)
+
+
+def _log_ndtr_slope(y: Any, x: Any) -> Any:
+    scaled, decay = _scaled_tail(x)
+    return np.where(x > 0, decay, 1) / (math.sqrt(2 * math.pi) * np.where(x > 0, 1 - scaled * decay, scaled))
 
 
 formula("erf", erf, single=True)
 formula("erfc", erfc, single=True)
 formula("ndtr", _ndtr, single=True)
-formula("log_ndtr", _log_ndtr, single=True)
+with_slopes("log_ndtr", _log_ndtr, _log_ndtr_slope, single=True)
 erfcx = vectorised("erfcx", _erfcx_slope)
 dawsn = external("dawsn", lambda y, x: np.where(abs(x) > FAR, 0.5 * series_slope(x, 1), 1 - 2 * x * y))
 external("erfi", lambda y, x: 2 / _ROOT_PI * np.exp(x * x))
