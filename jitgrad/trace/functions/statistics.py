@@ -46,15 +46,30 @@ def average(a: Any, axis: Any = None, weights: Any = None, returned: bool = Fals
 
 
 @implements(np.cov)
-def cov(m: Any, y: Any = None, rowvar: bool = True, bias: bool = False, ddof: Any = None, *, dtype: Any = None) -> Any:
+def cov(
+    m: Any,
+    y: Any = None,
+    rowvar: bool = True,
+    bias: bool = False,
+    ddof: Any = None,
+    *,
+    aweights: Any = None,
+    dtype: Any = None,
+) -> Any:
     given = [as_array(x) for x in (m, y) if x is not None]
     if any(x.ndim > 2 for x in given):
         raise error(ValueError, "cov takes vectors and matrices only")
     dtype = dtype or common_dtype(*given, np.float64(0))
     rows = concatenate([array(x if rowvar else x.T, dtype, ndmin=2) for x in given])
+    ddof = (not bias) if ddof is None else ddof
+    if aweights is not None:
+        weights = array(aweights, np.float64)
+        check((weights < 0).any(), array(0), ValueError, "aweights cannot be negative")
+        centred, total = rows - average(rows, 1, weights, keepdims=True), weights.sum()
+        freedom = np.maximum(total - ddof * (weights * weights).sum() / total, 0)
+        return (centred * weights @ centred.conj().T / freedom).squeeze()
     centred = rows - mean(rows, 1, keepdims=True)
-    freedom = rows.shape[1] - ((not bias) if ddof is None else ddof)
-    return (centred @ centred.conj().T / float(max(freedom, 0))).squeeze()
+    return (centred @ centred.conj().T / float(max(rows.shape[1] - ddof, 0))).squeeze()
 
 
 @implements(np.corrcoef)
