@@ -36,7 +36,7 @@ def _paragraph(title: str, names: Iterable[str]) -> str:
 def _has_form(x: Any) -> bool:
     if isinstance(x, np.ufunc | type(np.sum)):
         return x in FUNCTIONS and x not in VALUE_ONLY
-    return calls.has_form(x) or (inspect.isclass(x) and bool(calls._special_forms(x)))
+    return calls.has_form(x) or bool(calls._special_forms(x if inspect.isclass(x) else type(x)))
 
 
 def _library_functions(library: str) -> dict[str, list[str]]:

@@ -10,6 +10,7 @@ _FORMS: dict[str, str] = {
     "numpy.linalg": "linalg",
     "scipy.linalg": "linalg.scipy_forms",
     "scipy.special": "special",
+    "scipy.stats": "stats",
 }
 
 DEFERRED.update({package: f"{__name__}.{forms}" for package, forms in _FORMS.items()})
