@@ -48,7 +48,7 @@ class Support(NamedTuple):
     updates: tuple[Node, ...]  # the scatters and puts that name the rows
 
     @property
-    def count(self) -> Size:
+    def mentions(self) -> Size:
         return sum(x.inputs[1].shape[self.axis] for x in self.updates)
 
 
@@ -104,7 +104,7 @@ class Rows:
 
     def __init__(self, found: Support) -> None:
         self.support, (shape, axis, updates) = found, found
-        self.shape = (*shape[:axis], found.count, *shape[axis + 1 :])
+        self.shape = (*shape[:axis], found.mentions, *shape[axis + 1 :])
         lengths = [x.inputs[1].shape[axis] for x in updates]
         lines = [masks.compact(x.inputs[1]) for x in updates]
         parts = [build.broadcast(build.reshape(x, (x.size,)), (length,)) for x, length in zip(lines, lengths)]
@@ -160,7 +160,7 @@ class Rows:
 def few_rows(x: Node) -> Support | None:
     """The support, if it is quicker to visit than the whole array is."""
     found = support(x) if x.size >= SMALLEST else None
-    return found if found and found.count * (4 * x.size // found.shape[found.axis] + _SORTING) <= x.size else None
+    return found if found and found.mentions * (4 * x.size // found.shape[found.axis] + _SORTING) <= x.size else None
 
 
 def sparse_sum(node: Node) -> Node | None:

@@ -90,10 +90,10 @@ def staged(graph: Graph, stored: dict[int, Node], lower: Lowering) -> Program | 
     results = [Buffer(-1, "result", x.shape, x.dtype) for x in graph.results]
     body = graph.map(found.__getitem__)
     body.writes = {buffers[owner]: value for owner, value in body.writes.items()}
-    blocks, early = (
-        Blocks(lower, list(given.values()), [whole(buffers[x]) for x in given]),
-        [*map(buffers.get, partial)],
-    )
+    blocks = Blocks(lower, list(given.values()), [whole(buffers[x]) for x in given])
+    early = [buffers[x] for x in partial]
     instructions, undo = with_undo_log(blocks.staged(stages(body, results, early)), early)
     used = [buffer for instruction in instructions for buffer, _, _ in instruction.accesses if buffer]
-    return Program(list(dict.fromkeys([*map(buffers.get, graph.arguments), *results, *used])), instructions, undo=undo)
+    return Program(
+        list(dict.fromkeys([*(buffers[x] for x in graph.arguments), *results, *used])), instructions, undo=undo
+    )

@@ -5,7 +5,7 @@ Where a `while` would make a log outgrow its array, the array is copied once and
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
@@ -126,8 +126,8 @@ class Log:
         most = test.constant(self._room - math.prod(kernel.kept + kernel.reduced))
         test.at("store", fits, test.step("less_equal", BOOL, test.at("load", self._count), most))
         mark.at("store", self._is_copied, mark.step("copy", BOOL, mark.constant(1)))
-        copying = [copy_of(Access(self.array, 0, (1,)), self._copy, (size,)), mark.kernel, Jump(len(noting) + 1)]
-        choice = [Jump(len(copying) + 1, whole(fits)), *copying, *noting]
+        copying = copy_of(Access(self.array, 0, (1,)), self._copy, (size,)), mark.kernel, Jump(len(noting) + 1)
+        choice: list[Instruction] = [Jump(len(copying) + 1, whole(fits)), *copying, *noting]
         return [test.kernel, Jump(len(choice) + 1, whole(is_over)), *choice]
 
     def marks(self) -> list[Buffer]:
@@ -182,12 +182,12 @@ def _inserted(instructions: Sequence[Instruction], extra: dict[int, list[Instruc
     for i, x in enumerate(instructions):
         found += extra.get(i, ())
         if isinstance(x, Jump):
-            found.append(replace(x, distance=starts[i + x.distance] - len(found)))
-            if x.closes_counted and found[-1].distance != x.distance:  # all its rows share the log
-                opening = starts[i + x.distance] - 1
-                found[opening], found[-1] = replace(found[opening], rows=1), replace(found[-1], rows=1)
-        else:
-            found.append(x)
+            distance = starts[i + x.distance] - len(found)
+            if x.closes_counted and distance != x.distance:  # all its rows share the log
+                x = replace(x, rows=1)
+                found[distance - 1] = replace(x, distance=1)
+            x = replace(x, distance=distance)
+        found.append(x)
     return found + extra.get(len(instructions), [])
 
 
@@ -198,8 +198,8 @@ def with_undo_log(instructions: list[Instruction], arrays: Collection[Buffer]) -
     if not stores:
         return instructions, None
     loops = [(range(i + x.distance, i), x) for i, x in enumerate(instructions) if isinstance(x, Jump)]
-    entries: dict[Buffer, float] = Counter()
-    largest: dict[Buffer, int] = Counter()
+    entries: dict[Buffer, float] = defaultdict(int)
+    largest: dict[Buffer, int] = defaultdict(int)
     for i, array, kernel, _ in stores:
         size = math.prod(kernel.kept + kernel.reduced)
         entries[array] += size * math.prod([jump.trips or math.inf for span, jump in loops if i in span])

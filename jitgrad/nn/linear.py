@@ -77,7 +77,7 @@ def embedding(indices: Any, weight: Any, padding_idx: int | None = None) -> Any:
     return rows.reshape(*indices.shape, weight.shape[1])
 
 
-def _bags_from(offsets: Any, count: int, include_last: bool) -> tuple[Array, Array]:
+def _bags_from(offsets: Any, count: int, include_last: bool) -> tuple[Any, Any]:
     """The bag of each of `count` indices, and where each bag ends. Indices after the last bag are in one more."""
     offsets = as_array(offsets)
     if offsets.ndim != 1 or offsets.dtype.kind not in "iu" or len(offsets) < include_last:
@@ -90,7 +90,7 @@ def _bags_from(offsets: Any, count: int, include_last: bool) -> tuple[Array, Arr
     return np.bincount(ends, minlength=count + 1)[:count].cumsum(), ends
 
 
-def _sums(values: Array, bags: Array, count: int) -> Any:
+def _sums(values: Any, bags: Any, count: int) -> Any:
     totals = np.zeros((count + 1, *values.shape[1:]), values.dtype, like=values)
     np.add.at(totals, bags, values)
     return totals[:count]

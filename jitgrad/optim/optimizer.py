@@ -207,7 +207,7 @@ class Optimizer:
             raise error(ValueError, f"a schedule must give one number, not an array of shape {rate.shape}")
         return np.where(abs(rate) < np.minimum(SMALLEST_RATE, SMALLEST_FACTOR * group.rate), 0, rate)
 
-    def slot(self, variable: Variable, name: str, like: Any = None, initial: float = 0) -> Variable:
+    def slot(self, variable: Variable, name: str, like: Any = None, initial: complex = 0) -> Variable:
         """State kept for a variable. It starts at `initial`, with the shape and dtype of the variable or of `like`."""
         return self._state.slot(variable, name, variable if like is None else like, initial)
 

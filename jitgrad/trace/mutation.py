@@ -260,7 +260,8 @@ def _require_certain(alias: _Alias) -> None:
 def _same_view(a: _Alias, b: _Alias) -> bool:
     first, second = ([(step.op, step.attributes) for step in alias.steps()] for alias in (a, b))
     indices = [(x.inputs[1], y.inputs[1]) for x, y in zip(a.steps(), b.steps()) if x.op == y.op == "gather"]
-    return a.memory is b.memory and first == second and all(same(x, y) for x, y in indices)
+    is_same_read = a.memory.variable is b.memory.variable is not None and a.memory.node is b.memory.node
+    return (a.memory is b.memory or is_same_read) and first == second and all(same(x, y) for x, y in indices)
 
 
 def holds(x: Array, value: Any) -> bool:

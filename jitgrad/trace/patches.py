@@ -45,6 +45,7 @@ def store(node: Node, storage: Storage, trace: Any) -> None:
             return
     else:
         operands = iter(trace.evaluate([y for x in updates for y in x.inputs[1:]]))
+        change: Any
         for x in updates:
             if x.primitive.indexed:
                 key, change = _key(x, next(operands)), np.add.at if x.op == "scatter" else operator.setitem

@@ -9,6 +9,7 @@ from jitgrad.graph.node import Node, Shape
 from jitgrad.graph.rows import Rows, few_rows, support
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.eager import eager_trace
+from jitgrad.trace.functions.indexing import along
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active, replayed
 from jitgrad.trace.variable import Variable
@@ -47,11 +48,33 @@ class SparseGradient(Operand):
         if self._index is None:
             return self._values.copy()
         whole = np.zeros(self.shape, self.dtype)
-        np.add.at(whole, (*[slice(None)] * self._axis, self._index), self._values)
+        np.add.at(whole, along(self._axis, self._index), self._values)
         return whole
 
     def __repr__(self) -> str:
         return f"SparseGradient({self.numpy()!r})"
+
+    def _scaled(self, ufunc: np.ufunc, number: Any) -> "SparseGradient | None":
+        if active.scope or self._index is None or not isinstance(number, int | float | np.number):
+            return None
+        return SparseGradient(self.shape, self._axis, self._index, ufunc(self._values, number))
+
+    def __mul__(self, other: Any) -> Any:
+        return super().__mul__(other) if (found := self._scaled(np.multiply, other)) is None else found
+
+    def __rmul__(self, other: Any) -> Any:
+        return super().__rmul__(other) if (found := self._scaled(np.multiply, other)) is None else found
+
+    def __truediv__(self, other: Any) -> Any:
+        return super().__truediv__(other) if (found := self._scaled(np.divide, other)) is None else found
+
+    def __neg__(self) -> Any:
+        return self * -1
+
+    def _rows_for(self, variable: Variable) -> tuple[Any, np.ndarray] | None:
+        """The key and the values by which it changes a Variable of its own type."""
+        fits = self._index is not None and (self.shape, self.dtype) == (variable.shape, variable.dtype)
+        return (along(self._axis, self._index), self._values) if fits else None
 
     def _read(self) -> Node:
         if self._index is None:

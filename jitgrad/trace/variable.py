@@ -123,6 +123,18 @@ class Variable(Operand):
             return super().__setitem__(key, value)
         self._storage.update(self.shape, *_plain((key, value)))
 
+    def _took_rows(self, ufunc: np.ufunc, other: Any) -> bool:
+        """Outside a trace, a `SparseGradient` changes only its rows."""
+        if rows := not active.scope and hasattr(type(other), "_rows_for") and other._rows_for(self):
+            self._storage.update(self.shape, *rows, store=ufunc.at)
+        return bool(rows)
+
+    def __iadd__(self, other: Any) -> Any:  # type: ignore[misc]
+        return self if self._took_rows(np.add, other) else super().__iadd__(other)
+
+    def __isub__(self, other: Any) -> Any:  # type: ignore[misc]
+        return self if self._took_rows(np.subtract, other) else super().__isub__(other)
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         if active.scope or method != "at" or inputs[0] is not self:
             return super().__array_ufunc__(ufunc, method, *inputs, **kwargs)

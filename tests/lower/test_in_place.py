@@ -276,3 +276,14 @@ def test_outside_a_trace_only_the_variable_itself_takes_a_write():
     with pytest.raises(IndexError):
         np.add.at(v, [0, 3], 1)
     assert v.tolist() == [[0, 0], [20, 20], [0, 0]]
+
+
+@pytest.mark.parametrize("write", [by_slice, by_position, by_array, through_a_view, read_back])
+def test_a_complex_variable_is_written_in_place_and_undone(write):
+    v, table = jg.Variable(TABLE * 1j), TABLE * 1j
+    f = jg.jit(lambda shift: (write(v, ROW, MANY, X + 2j), X[shift]), "numpy")
+    f(ROW), write(table, ROW, MANY, X + 2j)
+    with pytest.raises(IndexError):
+        f(ROW + 3)
+    np.testing.assert_allclose(v.numpy(), table, 1e-12)
+    assert largest(f, ROW) <= 256

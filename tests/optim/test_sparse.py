@@ -127,3 +127,28 @@ def test_resuming_is_exact(rule, tmp_path):
     whole = run(FEW)
     run(FEW[:2])
     np.testing.assert_array_equal(run(FEW[2:], resume=True), whole)
+
+
+def test_steps_in_a_native_loop_are_sparse_too():
+    (table, optimizer), (other, stepwise) = trainer("SGD"), trainer("SGD")
+    step = optimizer.minimize(lambda index: loss(table, index))
+    epoch = jg.jit(lambda batches: jg.scan(lambda _, index: (None, step(index)), None, batches)[1], "numpy")
+    expected = list(map(stepwise.minimize(lambda index: loss(other, index), backend="numpy"), FEW))
+    np.testing.assert_allclose(epoch(FEW), expected, 1e-12)
+    np.testing.assert_allclose(table.weight.numpy(), other.weight.numpy(), 1e-12)
+    assert largest(epoch, FEW) < TABLE.size / 4
+
+
+def test_a_sparse_gradient_acts_as_the_whole_array():
+    table, optimizer = trainer("SGD", sparse=True)
+    ((gradient, _),) = optimizer.compute_gradients(lambda index: loss(table, index), FEW[0])
+    whole = jg.grad(loss)(table, FEW[0])["weight"]
+    for use in (np.asarray, np.linalg.norm, lambda g: g[400] + 1, jg.jit(lambda g: 2 * g, "numpy")):
+        np.testing.assert_allclose(use(gradient), use(whole))
+    (w := jg.Variable(TABLE)).__isub__(-gradient / 4 * 3)
+    np.testing.assert_allclose(w.numpy(), TABLE + 0.75 * whole)
+    gradient *= 2
+    gradient[1] = 5
+    optimizer.apply_gradients([(gradient, table.weight)])
+    np.testing.assert_allclose(table.weight.numpy()[2:], (TABLE - 0.02 * whole)[2:])
+    np.testing.assert_allclose(table.weight.numpy()[1], TABLE[1] - 0.05)

@@ -11,8 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.graph import build
+from jitgrad.graph import build, masks
 from jitgrad.graph.body import Body, bodies_of, carry_count
+from jitgrad.graph.buffers import lineage
 from jitgrad.graph.evaluate import needed
 from jitgrad.graph.node import Graph, Node, ancestors, building
 from jitgrad.graph.patterns import table
@@ -21,6 +22,7 @@ from jitgrad.graph.primitives.leaves import Table
 from jitgrad.graph.primitives.routines import HostFunction
 from jitgrad.graph.sizes import Span
 from jitgrad.lower.complex.arithmetic import Parts, function_of, matrix_product, multiplied, multiplied_and_added
+from jitgrad.lower.in_place import SMALLEST
 from jitgrad.lower.products import suited_product
 from jitgrad.lower.program import Program
 from jitgrad.lower.rewrite import rewrite
@@ -211,6 +213,17 @@ class _Splitter:
         self._items[node] = [self._views(x) if dtype.kind == "c" else [x] for x, (_, dtype) in pairs]
         return [made]
 
+    def _in_pairs(self, node: Node, pairs: Node) -> Node:
+        """A reshape or an update of a Variable's own memory, so that the update can be made in place."""
+        if node.op == "reshape":
+            return build.reshape(pairs, (*node.shape, 2))
+        values, attributes = self.interleaved(node.inputs[-1]), node.attributes
+        if node.op == "place":
+            return build.place(pairs, values, (*attributes["window"], Span(0, 2)), attributes["add"])
+        index = masks.compact(self.parts(node.inputs[1])[0])
+        index = build.broadcast(build.reshape(index, (*index.shape, 1)), values.shape)
+        return build.apply(node.op, pairs, index, values, **attributes)
+
     def _split(self, node: Node) -> Parts:
         op, primitive = node.op, node.primitive
         if primitive.several:
@@ -230,6 +243,10 @@ class _Splitter:
             return operands[0][0], build.elementwise("negative", operands[0][1])
         if all(len(parts) == 1 for parts in operands):
             return [node.with_inputs(tuple([parts[0] for parts in operands]))]
+        if (op == "reshape" or primitive.update) and (pairs := self._memory.get(tuple(operands[0]))):
+            origin = lineage(pairs).origin
+            if origin.op == "variable" and origin.size >= SMALLEST:
+                return self._views(self._in_pairs(node, pairs))
         if primitive.moves or op in _BY_PARTS:
             sides = ([parts[i] for parts in operands] for i in (0, -1))
             return [Node(op, tuple(x), node.shape, build.real_dtype(node.dtype), node.attributes) for x in sides]
