@@ -68,7 +68,7 @@ class Listing(Program):
         groups: dict[str, list[str]] = {}
         for x in buffers:
             if not self.outline.is_optimizers(x):
-                kind = f": {describe(x.shape, x.dtype)}" if shaped and x.kind != "variable" else ""
+                kind = f": {describe(*x.outer)}" if shaped and x.kind != "variable" else ""
                 groups.setdefault(kind, []).append(self._mention(x))
         if any(map(self.outline.is_optimizers, buffers)):
             groups.setdefault("", []).append("optimizer state")
@@ -86,7 +86,7 @@ class Listing(Program):
         state = list(filter(self.outline.is_optimizers, self.buffers))
         for x in self.buffers:
             if x.kind not in ("temporary", "slice") and not self.outline.is_optimizers(x):
-                yield f"  {x}: {x.kind} {describe(x.shape, x.dtype)}  {self.outline.name(x)}".rstrip()
+                yield f"  {x}: {x.kind} {describe(*x.outer)}  {self.outline.name(x)}".rstrip()
         if state:
             yield f"  optimizer state: {plural(len(state), 'Variable')}, {readable(sum(x.nbytes for x in state))}"
 

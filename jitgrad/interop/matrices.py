@@ -60,7 +60,7 @@ class Matrix(StandIn):
         if name in ("A", "A1"):
             return values if name == "A" else values.ravel()
         if name in ("T", "H"):
-            return self._result(values.T)
+            return self._result(values.T if name == "T" else values.T.conj())
         if name == "I":
             return self._result(np.linalg.inv(values))
         if name in _REDUCTIONS:

@@ -6,9 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.trace.functions.reductions import squared_size
+
 
 def _skipping(x: Any, skipna: bool, fill: Any) -> Any:
-    return np.where(np.isnan(x), fill, x) if skipna and x.dtype.kind == "f" else x
+    return np.where(np.isnan(x), fill, x) if skipna and x.dtype.kind in "fc" else x
 
 
 def _count(x: Any, axis: int | None, skipna: bool = True) -> Any:
@@ -20,14 +22,14 @@ def _with_identity(name: str, identity: int, x: Any, axis: int | None, skipna: b
 
 
 def _mean(x: Any, axis: int | None, skipna: bool) -> Any:
-    if not (skipna and x.dtype.kind == "f"):
+    if not (skipna and x.dtype.kind in "fc"):
         return x.mean(axis)
     return _skipping(x, skipna, 0).sum(axis) / (~np.isnan(x)).astype(np.float64).sum(axis).astype(x.dtype)
 
 
 def _var(x: Any, axis: int | None, skipna: bool, ddof: int = 1) -> Any:
     mean = _mean(x, axis, skipna)
-    squares = (x - (mean if axis is None else np.expand_dims(mean, axis))) ** 2
+    squares = squared_size(x - (mean if axis is None else np.expand_dims(mean, axis)))
     total = (np.where(np.isnan(x), 0, squares) if skipna else squares).sum(axis)
     freedom = (_count(x, axis, skipna) - ddof).astype(total.dtype)
     return np.where(freedom > 0, total / freedom, np.nan)
@@ -35,7 +37,7 @@ def _var(x: Any, axis: int | None, skipna: bool, ddof: int = 1) -> Any:
 
 def _extreme(name: str, worst: float, x: Any, axis: int | None, skipna: bool) -> Any:
     found = getattr(_skipping(x, skipna, worst), name)(axis)
-    return np.where(np.isnan(x).all(axis), np.nan, found) if x.dtype.kind == "f" else found
+    return np.where(np.isnan(x).all(axis), np.nan, found) if x.dtype.kind in "fc" else found
 
 
 REDUCTIONS: dict[str, Callable[..., Any]] = {

@@ -8,11 +8,10 @@ import numpy as np
 from jitgrad.autodiff.rules import gradient_of
 from jitgrad.errors import error
 from jitgrad.graph.special import ON_ARRAYS
-from jitgrad.nn.arguments import option_like
+from jitgrad.nn.arguments import floating, option_like
 from jitgrad.trace import stable
 from jitgrad.trace.array import as_array
 from jitgrad.trace.eager import recorded
-from jitgrad.trace.functions.reductions import floating
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 # The tanh form of GELU is x * sigmoid(_LINEAR * x + _CUBIC * x ** 3), which takes one exponential.

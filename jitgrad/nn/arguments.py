@@ -7,7 +7,8 @@ import numpy as np
 
 from jitgrad.errors import error
 from jitgrad.graph.node import Shape
-from jitgrad.trace.array import as_array
+from jitgrad.trace.array import Array, as_array
+from jitgrad.trace.functions import reductions
 from jitgrad.trace.inputs import host_array
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active
@@ -51,3 +52,11 @@ def cast_like(x: Any, parameter: Any) -> Any:
 def option_like(option: Any, x: Any) -> Any:
     """A number or an array in the dtype of the traced `x`. A NumPy float64 would widen the whole layer."""
     return as_array(option).astype(x.dtype)
+
+
+def floating(x: Any) -> Array:
+    """`x` as real floats, for a layer or a loss that has no meaning on complex numbers."""
+    result = reductions.floating(x)
+    if result.dtype.kind == "c":
+        raise error(TypeError, f"this takes real numbers, not {result.dtype}: pass .real, .imag or abs()")
+    return result

@@ -10,9 +10,8 @@ from jitgrad.autodiff.attention import blockwise
 from jitgrad.errors import error
 from jitgrad.graph import attention as formulas
 from jitgrad.graph.attention import Operands
-from jitgrad.nn.arguments import broadcasts_to, require_dropout
+from jitgrad.nn.arguments import broadcasts_to, floating, require_dropout
 from jitgrad.trace.array import as_array, check
-from jitgrad.trace.functions.reductions import floating
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.stable import overridable
 

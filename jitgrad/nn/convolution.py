@@ -126,7 +126,7 @@ def _operands(name: str, x: Array, w: Any, groups: int, rank: int, transposed: b
     if w.ndim != rank + 2 or len(w) % groups or image.shape[-1] != (len(w) if transposed else w.shape[1] * groups):
         grouping = f" in {groups} groups" if groups > 1 else ""
         raise error(ValueError, f"{name}: weights of shape {w.shape}{grouping} do not fit an input of shape {x.shape}")
-    dtype = np.result_type(x.dtype, w.dtype) if x.dtype.kind == "f" else w.dtype
+    dtype = np.result_type(x.dtype, w.dtype) if x.dtype.kind in "fc" else w.dtype
     image = image.astype(dtype).reshape(*image.shape[:-1], groups, image.shape[-1] // groups)
     w = w.astype(dtype).reshape(groups, len(w) // groups, *w.shape[1:])
     return image, w.transpose(*range(3, rank + 3), 0, 2, 1)

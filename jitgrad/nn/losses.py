@@ -7,10 +7,9 @@ import numpy as np
 from jitgrad.autodiff.rules import gradient_of
 from jitgrad.errors import error
 from jitgrad.nn.activations import log_softmax
-from jitgrad.nn.arguments import broadcasts_to, option_like
+from jitgrad.nn.arguments import broadcasts_to, floating, option_like
 from jitgrad.trace import stable
 from jitgrad.trace.array import as_array, check, check_range
-from jitgrad.trace.functions.reductions import floating
 
 
 def _is_label(logits: Any, labels: Any) -> Any:

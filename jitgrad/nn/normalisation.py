@@ -6,10 +6,9 @@ import numpy as np
 
 from jitgrad.autodiff.rules import gradient_of
 from jitgrad.errors import error
-from jitgrad.nn.arguments import option_like
+from jitgrad.nn.arguments import floating, option_like
 from jitgrad.nn.parameter import Buffer, Parameter
 from jitgrad.trace.array import as_array
-from jitgrad.trace.functions.reductions import floating
 from jitgrad.trace.scope import active
 from jitgrad.trace.stable import named, overridable
 from jitgrad.trace.variable import Variable

@@ -120,12 +120,12 @@ def _arcsin(x: Any, y: Any) -> Pair:
 
 def _arccos(x: Any, y: Any) -> Pair:
     (a, b), (c, d) = _sqrt(1 - x, -y), _sqrt(1 + x, y)
-    return 2 * np.arctan2(a, c), _arcsinh_of_sum(b, c, -a, d)
+    return np.where(np.isinf(y), np.arctan2(abs(y), x), 2 * np.arctan2(a, c)), _arcsinh_of_sum(b, c, -a, d)
 
 
 def _arccosh(x: Any, y: Any) -> Pair:
-    (a, b), (c, d) = _sqrt(x - 1, y), _sqrt(x + 1, y)
-    return _arcsinh_of_sum(a, c, b, d), 2 * np.arctan2(b, c)
+    angle, length = _arccos(x, y)
+    return abs(length), np.copysign(angle, y)
 
 
 def _arctanh(x: Any, y: Any) -> Pair:
@@ -133,7 +133,8 @@ def _arctanh(x: Any, y: Any) -> Pair:
     distance = np.hypot(1 - size, y)  # to the pole, near which its square may vanish
     near, far = 0.5 * np.log(np.hypot(1 + size, y)) - 0.5 * np.log(distance), size / distance / distance
     real = np.where(distance < 0.5, near, 0.25 * np.log1p(4 * np.where(np.isinf(distance), 0, far)))
-    return np.copysign(real, x), 0.5 * np.arctan2(y, 0.5 * ((1 - size) * (1 + size) - y * y))
+    rise = np.where(np.isinf(y), np.copysign(1, y), y)
+    return np.copysign(real, x), 0.5 * np.arctan2(rise, 0.5 * ((1 - size) * (1 + size) - y * y))
 
 
 FORMULAS: dict[str, Callable[..., Pair]] = {

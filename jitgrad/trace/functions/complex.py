@@ -23,6 +23,7 @@ import numpy as np
 
 from jitgrad.graph import build
 from jitgrad.graph.primitives.complex import complex_of
+from jitgrad.trace import stable
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.functions.creation import full
 from jitgrad.trace.functions.shapes import asarray
@@ -78,9 +79,8 @@ def imag(val: Any) -> Array:
 def angle(z: Any, deg: bool = False) -> Any:
     """As that of `abs` is, the gradient at zero is zero."""
     z = Array(lift(z))
-    x, y = z.real, z.imag
-    radians = np.arctan2(y, where(z == 0, np.copysign(1, np.floor(x)), x) if z.dtype.kind in "fc" else x)
-    radians = where(z == 0, Array(build.marker("stop_gradient", radians.node)), radians)
+    radians = np.arctan2(z.imag if z.dtype.kind == "c" else 0, z.real)
+    radians = where(z == 0, stable.constant(radians), radians)
     return radians * (180 / math.pi) if deg else radians
 
 

@@ -35,6 +35,7 @@ _FLOAT = np.dtype(np.float64)
 _ANY_FLOAT = Interval(-math.inf, math.inf)
 _TOO_LARGE = "a Python int is too large for the 64 bits that hold it here"
 _DIVISIONS = (np.divide, np.floor_divide, np.remainder)
+_ORDERINGS = (np.less, np.less_equal, np.greater, np.greater_equal)
 _BITWISE = (np.bitwise_and, np.bitwise_or, np.bitwise_xor)
 _MONOTONIC: dict[np.ufunc, Callable[..., Any]] = {
     np.add: operator.add,
@@ -154,6 +155,8 @@ def operate(ufunc: np.ufunc, operands: tuple[Any, ...]) -> Any:
     """What Python's operator for `ufunc` gives, for operands that are all weak."""
     for x in operands:
         if python_type(x) is complex:
+            if ufunc in _ORDERINGS:
+                raise error(TypeError, "Python's complex numbers have no order: compare their .real or abs()")
             break
         if not active.scope or (type(x) is Array and x.node.dtype.kind == "f" and _range not in x.node.memo):
             break
@@ -172,6 +175,8 @@ def to_int(x: Any) -> Array:
     value = Array(lift(x))
     if value.shape:
         raise error(TypeError, f"only a scalar converts to a Python int, not an array of shape {value.shape}")
+    if value.dtype.kind == "c":
+        raise error(TypeError, "a complex number does not convert to a Python int: take its .real")
     if value.dtype.kind == "f":
         if not ((known := _range(value)) and known.magnitude < LARGEST):
             raise_if(value != value, ValueError, "cannot convert float NaN to integer")
@@ -205,6 +210,8 @@ def _rounded_float(x: Any, digits: int) -> Any:
 
 @implements(round)
 def rounded(x: Any, digits: Any = None) -> Any:
+    if python_type(x) is complex:
+        raise error(TypeError, "a Python complex cannot be rounded: round its parts, or use np.round")
     if digits is None:
         whole = np.rint(x) if x.dtype.kind == "f" else x
         return whole.astype(np.int64) if x.shape else to_int(whole)

@@ -100,6 +100,21 @@ def test_the_gradient_on_a_cut_is_that_of_its_side(name):
     assert_same(gradient(on.view(complex)), gradient(beside.view(complex)), 1e-9)
 
 
+@pytest.mark.filterwarnings("ignore::PendingDeprecationWarning")
+def test_matrices_and_series_keep_their_meaning(transform):
+    pandas = pytest.importorskip("pandas")
+    series = pandas.Series([1j, np.nan, 2 - 3j])
+    assert_same(jg.jit(lambda s: (s.sum(), s.mean()), backend="numpy")(series), (series.sum(), series.mean()))
+    assert_matches_numpy(transform, lambda z: np.asarray(np.matrix(z).H), Z)
+
+
+@pytest.mark.parametrize("name", ["sqrt", "log", "arccos", "arccosh", "arctanh"])
+def test_infinities_give_numpys_values(name):
+    z = np.array([[0, np.inf], [-1, -np.inf], [np.inf, np.inf], [-np.inf, np.inf]]).view(complex)
+    found, expected = jg.jit(getattr(np, name), backend="numpy")(z), getattr(np, name)(z)
+    assert_same(found.view(float), expected.view(float))
+
+
 def test_parts_and_items_are_assigned(transform):
     def function(z, x):
         y, plain = z.copy(), np.zeros(4, complex)
@@ -122,7 +137,9 @@ def test_an_imaginary_part_is_never_dropped_in_silence():
     with pytest.warns(np.exceptions.ComplexWarning):
         assert_same(eagerly(lambda z: z.astype(float))(Z), Z.real)
     with pytest.raises(TypeError, match="real numbers"):
-        jg.nn.sigmoid(Z)
+        jg.nn.mse_loss(Z, W)
+    with pytest.raises(TypeError, match="no order"):
+        eagerly(lambda c: c < 1)(1j)
     with pytest.raises(TypeError, match=r"\.real"):
         jg.grad(lambda z: z.sum())(Z)
     with pytest.raises(ValueError, match="cannot assign complex128"):
