@@ -9,12 +9,6 @@ from jitgrad.graph.elementwise import absorbing_multiply, undefined
 from jitgrad.trace import stable
 
 
-@gradient_of("correlation")
-def _correlation(dy: Any, y: Any, a: Any, v: Any) -> tuple[Any, Any]:
-    """The rule of `slide` would write out a step for each tap."""
-    return np.convolve(dy, v), np.correlate(a, dy)
-
-
 @gradient_of("times_logarithm", elementwise=True)
 def _times_logarithm(dy: Any, result: Any, x: Any, y: Any, plus_one: bool) -> tuple[Any, Any]:
     """Where `x` is zero so is the result, whatever `y` is. The slope in `x` is the logarithm there too."""

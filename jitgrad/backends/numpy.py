@@ -23,7 +23,7 @@ from jitgrad.lower.program import Access, Buffer, Check, Fused, Jump, Matmul, Pr
 from jitgrad.lower.tuning import Tuning
 from jitgrad.trace.inputs import clean_array
 
-TUNING = Tuning(shares_memory=False)
+TUNING = Tuning(shares_memory=False, stores_steps=True)
 as_argument = clean_array
 
 

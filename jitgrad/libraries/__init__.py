@@ -3,14 +3,23 @@
 from jitgrad.trace.libraries import DEFERRED
 
 _FORMS: dict[str, str] = {
+    "numpy.fft": "fft.numpy",
+    "numpy.linalg": "linalg",
+    "numpy.polynomial": "polynomial",
+    "scipy.fft": "fft.scipy",
+    "scipy.fftpack": "fft.fftpack",
     "scipy.integrate": "integrate",
+    "scipy.interpolate": "interpolate",
+    "scipy.linalg": "linalg.scipy_forms",
+    "scipy.ndimage": "ndimage",
     "scipy.optimize": "optimize",
+    "scipy.signal": "signal",
     "scipy.sparse": "sparse",
     "scipy.sparse.linalg": "sparse",
-    "numpy.linalg": "linalg",
-    "scipy.linalg": "linalg.scipy_forms",
+    "scipy.spatial": "distance",
     "scipy.special": "special",
     "scipy.stats": "stats",
+    "uarray": "fft.scipy",  # which has the type of those functions
 }
 
 DEFERRED.update({package: f"{__name__}.{forms}" for package, forms in _FORMS.items()})

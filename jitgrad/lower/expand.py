@@ -14,6 +14,7 @@ from jitgrad.graph.patterns import table
 from jitgrad.graph.primitive import named
 from jitgrad.graph.primitives.updates import Concatenate
 from jitgrad.graph.sizes import Span
+from jitgrad.lower.correlations import as_sums
 from jitgrad.lower.primitives import join
 from jitgrad.lower.products import suited_product
 from jitgrad.lower.rewrite import rewrite
@@ -65,6 +66,7 @@ def expand(graph: Graph, tuning: Tuning) -> Graph:
         (("scatter",), _union),
         (("place",), _tiling),
         (named("reduction"), trivial_reduction),
+        (() if tuning.stores_steps else ("correlate",), as_sums),
         *tuning.rewrites,
         (("item",), lambda node: computed(node) if node.inputs[0].op == "bundle" else None),
     )

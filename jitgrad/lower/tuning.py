@@ -31,5 +31,7 @@ class Tuning(NamedTuple):
     shares_memory: bool = True
     # At how many places at once a large matrix is read, when it multiplies a vector.
     streams: int = 4
+    # Whether each step of a kernel makes a whole array, so that overlapping windows would be copied out.
+    stores_steps: bool = False
     # Its own rules for routines, each of which gives another routine or a bundle of the values.
     rewrites: tuple[Row, ...] = ()

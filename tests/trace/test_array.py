@@ -12,7 +12,7 @@ PLAIN = normal(3, 3)
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: np.fft.fft(x), "fft is not supported"),
+        (lambda x: np.packbits(x > 0), "packbits is not supported"),
         (lambda x: np.gcd.accumulate(x), "gcd.accumulate is not supported"),
     ],
 )

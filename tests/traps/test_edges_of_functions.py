@@ -7,7 +7,6 @@ import pytest
 from oracles import assert_matches_numpy, assert_same, eagerly, normal
 
 import jitgrad as jg
-from jitgrad.trace.functions import numerics
 
 
 def test_interp_beside_nan_and_infinity(transform):
@@ -55,8 +54,7 @@ def test_the_slopes_of_xlogy_at_zero(transform, mode):
 
 @pytest.mark.sampled(every=2)
 @pytest.mark.parametrize("mode", ["full", "valid"])
-def test_a_convolution_in_several_steps_is_the_same(transform, monkeypatch, mode):
-    monkeypatch.setattr(numerics, "_MOST_WINDOWED", 150)
+def test_a_batch_of_convolutions_has_its_gradients(transform, mode):
     a, v = normal(2, 70), normal(20)
 
     def loss(a, v):

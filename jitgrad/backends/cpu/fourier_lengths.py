@@ -63,7 +63,7 @@ def _folded(parts: Parts, length: int, inverse: bool, kept: int, is_real: bool) 
 def _by_convolution(parts: Parts, length: int, inverse: bool, kept: int, is_real: bool) -> Parts:
     """Bluestein's algorithm: a convolution with a chirp, which may be padded to a better length."""
     given, axis = parts[0].shape[-2], len(parts[0].shape) - 2
-    padded = min(odd << ((given + kept - 2) // odd).bit_length() for odd in (1, 3, 5))
+    padded = min(odd << ((given + kept - 2) // odd).bit_length() for odd in (1, 3, 5, 9))
     chirp = roots_of_unity(np.arange(length) ** 2 * (-1 if inverse else 1), 2 * length)
     lags, response = np.arange(1 - given, kept), np.zeros(padded, complex)
     response[lags] = chirp[abs(lags)].conj()

@@ -33,7 +33,7 @@ from jitgrad.follow.reads import reached
 from jitgrad.follow.table import assertions, tables
 from jitgrad.follow.twins import is_library, twin
 from jitgrad.trace.advice import is_explained, unsupported
-from jitgrad.trace.array import Array
+from jitgrad.trace.array import Array, as_array, carries_gradient
 from jitgrad.trace.kinds import is_subclassed
 from jitgrad.trace.libraries import load_forms
 from jitgrad.trace.operand import CHANGING, FUNCTIONS, Operand, dispatch
@@ -253,7 +253,19 @@ _POLYNOMIALS = (np.poly1d, np.polynomial.Laguerre, *_SERIES)
 def _polynomial(original: type, *args: Any, **kwargs: Any) -> Any:
     if not holds_traced((*args, *kwargs.values())):
         return NotImplemented
+    if original is np.poly1d:
+        return _poly1d(*args, **kwargs)
     return construct(original, *args, **kwargs)
+
+
+def _poly1d(c_or_r: Any, r: bool = False, variable: Any = None) -> Any:
+    """NumPy would drop leading zeros, and with them their gradients."""
+    c = as_array(used(c_or_r))
+    if r or c.ndim > 1 or not carries_gradient(c.node):
+        return construct(np.poly1d, c_or_r, r, variable)
+    result = construct(np.poly1d, [1], r, variable)
+    result._coeffs = np.atleast_1d(c)
+    return result
 
 
 @follows_kind(*_POLYNOMIALS)

@@ -38,6 +38,18 @@ def _fourier_flops(x: Shape, *_: Shape, length: Size, **options: object) -> floa
     return 5 * math.prod(x[:-2]) * x[-1] * length * math.log2(length)
 
 
+def _correlate(x: np.ndarray, weights: np.ndarray, rank: int) -> list[np.ndarray]:
+    """The product of the weights with each whole window of `x`, on their last `rank` axes."""
+    if x.ndim == 1:
+        return [np.correlate(x, weights)]
+    first, places, taps = x.ndim - rank, list(range(rank)), list(range(rank, 2 * rank))
+    windows = np.lib.stride_tricks.sliding_window_view(x, weights.shape[first:], tuple(range(first, x.ndim)))
+    wide = np.float64 if x.dtype.kind == "f" else x.dtype
+    return [
+        np.einsum(windows, [..., *places, *taps], weights, [..., *taps], [..., *places], dtype=wide).astype(x.dtype)
+    ]
+
+
 def _recurrence(weights: np.ndarray, x: np.ndarray) -> list[np.ndarray]:
     """`y[t] = x[t] - weights[0] * y[t - 1] - weights[1] * y[t - 2] - ...` along rows, from rest."""
     from scipy.signal import lfilter
@@ -49,4 +61,5 @@ def _recurrence(weights: np.ndarray, x: np.ndarray) -> list[np.ndarray]:
 
 
 Routine("fourier", function=_fourier, flops=_fourier_flops)
+Routine("correlate", function=_correlate, strided=True)
 Routine("recurrence", function=_recurrence, flops=lambda weights, x: 2 * math.prod(x) * weights[-1])

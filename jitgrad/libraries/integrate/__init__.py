@@ -1,3 +1,3 @@
 """`scipy.integrate`: initial value problems and quadrature."""
 
-from jitgrad.libraries.integrate import odes, quadrature  # noqa: F401
+from jitgrad.libraries.integrate import odes, quadrature, samples  # noqa: F401

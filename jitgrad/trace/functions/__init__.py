@@ -8,6 +8,7 @@ from jitgrad.trace.functions import (  # noqa: F401
     creation,
     einsum,
     fitting,
+    histograms,
     indexing,
     linalg,
     numbers,

@@ -2,16 +2,13 @@
 
 import math
 import operator
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
-from jitgrad.graph.node import Node
-from jitgrad.trace import bodies
-from jitgrad.trace.array import Array, as_array, check_range
+from jitgrad.trace.array import Array, as_array, carries_gradient, check_range
 from jitgrad.trace.functions.arrangement import pad
 from jitgrad.trace.functions.complex import by_parts
 from jitgrad.trace.functions.creation import full
@@ -27,12 +24,11 @@ from jitgrad.trace.functions.shapes import (
     integers,
     moveaxis,
 )
+from jitgrad.trace.functions.signals import correlation
 from jitgrad.trace.functions.ufuncs import common_dtype, where
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
-from jitgrad.trace.stable import named
 
 _MOST_COMPARED = 32  # a table up to this long is searched by comparing with all of it
-_MOST_WINDOWED = 1 << 21  # elements in the windows that one step of a correlation reads
 _MOST_TAPS = 16  # a filter up to this long is a sum of shifted slices, which fuses into one kernel
 
 
@@ -151,21 +147,6 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Arr
     inside = where(line == line, line, where(flat, height, backward))
     inside = where(x > xp[-1], fp[-1] if right is None else right, inside)
     return where(x < xp[0], fp[0] if left is None else left, inside)
-
-
-@named
-def correlation(a: Any, v: Any) -> Any:
-    """The product of each whole window of `a` with `v`. NumPy copies the windows, so a loop takes a few at a time."""
-    count, at_once = a.size - v.size + 1, max(_MOST_WINDOWED // v.size, 1)
-    if count <= at_once:
-        return Array(build.slide(a.node, 0, count, v.size)) @ v
-
-    def step(carries: Sequence[Node], starts: Sequence[Node]) -> list[Node]:
-        piece = _picked(a, Array(starts[0]) + Array(build.iota(at_once + v.size - 1)))
-        return [(Array(build.slide(piece.node, 0, at_once, v.size)) @ v).node]
-
-    starts = Array(build.iota(-(-count // at_once))) * at_once
-    return Array(bodies.scan(step, [], [starts.node], starts.size, reverse=False)[0]).reshape(-1)[:count]
 
 
 def _correlation(a: Array, v: Array, mode: str) -> Array:
@@ -289,7 +270,11 @@ def trim_zeros(filt: Any, trim: str = "fb", axis: Any = None) -> Array:
     return asarray(filt)[start * ("f" in trim.lower()) : len(kept) - end * ("b" in trim.lower())]
 
 
+def _without_leading_zeros(p: Array) -> Array:
+    """Coefficients that are being differentiated stay, since zeros have gradients like any others."""
+    return p if carries_gradient(p.node) else p[operator.index(np.append(p[:-1] != 0, True).argmax()) :]
+
+
 @implements(np.polymul)
 def polymul(a1: Any, a2: Any) -> Array:
-    factors = (as_array(p).ravel() for p in (a1, a2))
-    return convolve(*(x[operator.index(np.append(x[:-1] != 0, True).argmax()) :] for x in factors))
+    return convolve(*(_without_leading_zeros(as_array(p).ravel()) for p in (a1, a2)))

@@ -10,10 +10,11 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
-from jitgrad.trace.array import Array, as_array, lift
-from jitgrad.trace.functions.shapes import axis_of, moveaxis
+from jitgrad.trace.array import Array, as_array, check_range, lift
+from jitgrad.trace.functions.creation import positions
+from jitgrad.trace.functions.shapes import array, axis_of, moveaxis
 from jitgrad.trace.inputs import supported
-from jitgrad.trace.operand import FUNCTIONS, implements
+from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
 
 
 def _with_axis(x: Array, axis: int | None) -> tuple[Array, int]:
@@ -94,6 +95,31 @@ def sort(a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, 
     if axis is not None:
         axis_of(axis, np.ndim(a))  # NumPy's argsort takes a 0-d array, but its sort does not
     return _sort(_sorted, a, axis, kind, order)
+
+
+def _partition(
+    sorter: Any, a: Any, kth: Any, axis: int | None = -1, kind: str = "introselect", order: Any = None
+) -> Array:
+    """A sorted array is partitioned at every place."""
+    length = np.size(a, axis)
+    check_range(as_array(kth), -length, length, ValueError, f"kth(={{}}) is out of bounds for length {length}")
+    return FUNCTIONS[sorter](a, axis, order=order)
+
+
+FUNCTIONS[np.partition], FUNCTIONS[np.argpartition] = partial(_partition, np.sort), partial(_partition, np.argsort)
+
+
+def _extreme_at(extreme: np.ufunc, a: Any, indices: Any, b: Any) -> None:
+    """The values are written in order, so that the most extreme for each place, or else a NaN, is the last."""
+    places = positions(a.size).reshape(a.shape)[indices]
+    values = np.broadcast_to(array(b, a.dtype if is_weak(b) and a.dtype.kind == "f" else None), places.shape).ravel()
+    order = np.argsort(values if extreme is np.maximum else -values if values.dtype.kind == "f" else ~values)
+    offers = a.astype(np.result_type(a, values)).ravel()
+    offers[places.ravel()[order]] = values[order]
+    a[...] = extreme(a, offers.reshape(a.shape))
+
+
+FUNCTIONS[np.maximum.at], FUNCTIONS[np.minimum.at] = partial(_extreme_at, np.maximum), partial(_extreme_at, np.minimum)
 
 
 def _running(combine: Callable[[Any, Any], Any], array: Any, axis: int = 0) -> Array:

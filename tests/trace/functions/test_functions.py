@@ -291,7 +291,6 @@ def test_a_traced_mask_selects_in_eager_code_only(backend):
         (lambda x: np.cov(x, aweights=x[0]), jg.TraceError, "cov.*aweights"),
         (lambda x: np.nonzero(x), jg.TraceError, "nonzero has a shape that depends on data.*np.where"),
         (lambda x: np.unique(x), jg.TraceError, "unique has a shape that depends on data"),
-        (lambda x: np.histogram(x), jg.TraceError, "histogram is not supported.*np.bincount"),
         (lambda x: np.subtract.accumulate(x), jg.TraceError, "subtract.accumulate is not supported.*loop"),
         (lambda x: np.pad(x, 1, "mean"), jg.TraceError, "mean.*np.concatenate"),
         (lambda x: np.pad(x, -1), ValueError, "cannot pad"),

@@ -1,7 +1,6 @@
 """The kernels of the Fourier transform: one for each radix, and those that copy sequences in and out.
 
-In scratch memory an element is a vector of real parts and then a vector of imaginary parts. The inverse transform is
-the forward one with the two swapped.
+In scratch memory an element is a vector of real parts and then a vector of imaginary parts.
 """
 
 import math
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.backends.cpu.fourier import Job, Pass
+from jitgrad.backends.cpu.fourier_blocks import Job, Pass
 from jitgrad.backends.cpu.native.intrinsics import indirect_call, staged
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.native.vector import (
@@ -87,19 +86,59 @@ def _butterfly(xs: list[Complex]) -> list[Complex]:
     return [y for half in zip(*pairs) for y in half]
 
 
+class _Element:
+    """One in scratch memory."""
+
+    def __init__(self, work: Value, dtype: np.dtype, lanes: int, position: Value) -> None:
+        self._real, self._lanes = Pointer(work, dtype) + position * (2 * lanes), lanes
+
+    def load(self) -> Complex:
+        return self._real.load(self._lanes), (self._real + self._lanes).load(self._lanes)
+
+    def store(self, x: Complex) -> None:
+        self._real.store(x[0])
+        (self._real + self._lanes).store(x[1])
+
+
 def _pass(dtype: np.dtype, lanes: int, radix: int, has_twiddles: bool, block: Value, work: Value, *_: Value) -> None:
     job = _read(Pass, block)
     span = job.span if has_twiddles else constant(1, INDEX)
-    for start in loop(constant(0, INDEX), job.length, span * radix):
+    for start in loop(job.start, job.stop, span * radix):
         for j in _count(span):
-            places = [Pointer(work, dtype) + (start + j) * 2 * lanes + span * (2 * lanes * k) for k in range(radix)]
-            xs = [(x.load(lanes), (x + lanes).load(lanes)) for x in places]
+            places = [_Element(work, dtype, lanes, start + j + span * k) for k in range(radix)]
+            xs = [x.load() for x in places]
             twiddles = Pointer(job.twiddles, dtype) + j * (2 * radix - 2)
             for k in range(1, radix) if has_twiddles else ():
                 xs[k] = _times(xs[k], (twiddles + (2 * k - 2)).load(), (twiddles + (2 * k - 1)).load())
-            for place, (real, imaginary) in zip(places, _butterfly(xs)):
-                place.store(real)
-                (place + lanes).store(imaginary)
+            for place, y in zip(places, _butterfly(xs)):
+                place.store(y)
+
+
+def _mixing(dtype: np.dtype, lanes: int, from_real: bool, block: Value, work: Value, *_: Value) -> None:
+    """Between half of a real sequence's spectrum, and the spectrum of its even elements plus i times its odd ones."""
+    job = _read(Pass, block)
+
+    def pair(k: Any) -> list[_Element]:
+        return [_Element(work, dtype, lanes, (Pointer(job.places, INDEX) + i).load()) for i in (k, job.span - k)]
+
+    lowest, highest = pair(0)
+    if from_real:
+        (even, odd), zero = lowest.load(), constant(0, dtype).repeated(lanes)
+        lowest.store((even + odd, zero))
+        highest.store((even - odd, zero))
+    else:
+        first, last = lowest.load()[0], highest.load()[0]
+        lowest.store((first + last, first - last))
+    for k in loop(job.start, job.stop):
+        (low, high), twiddle = pair(k), Pointer(job.twiddles, dtype) + k * 2
+        (a, b), (c, d) = low.load(), high.load()
+        (e, f), (g, h) = (a + c, b - d), _times((a - c, b + d), twiddle.load(), (twiddle + 1).load())
+        low.store((fma(e, 0.5, g), fma(f, 0.5, h)))
+        high.store((fma(e, 0.5, -g), fma(f, -0.5, h)))
+
+
+def _offset(table: Value, element: Value) -> Value:
+    return (Pointer(table, INDEX) + element).load()
 
 
 class _Columns:
@@ -111,9 +150,6 @@ class _Columns:
         self._first = (number - self._matrix * job.groups) * job.group * lanes
         self.vectors = _least(_quotient(job.lines - self._first + (lanes - 1), lanes), job.group)
 
-    def place(self, element: Value) -> Value:
-        return (Pointer(self.job.places, INDEX) + element).load()
-
     def _row(self, array: Pointer, count: Any, element: Value, work: Value) -> Iterator[tuple[Pointer, Pointer]]:
         row = array + (self._matrix * count + element) * self.job.width
         for vector in _count(self.vectors):
@@ -122,13 +158,13 @@ class _Columns:
 
     def load(self, array: Pointer, work: Value) -> None:
         for element in _count(given := self.job.given):
-            for source, result in self._row(array, given, element, work + self.place(element)):
+            for source, result in self._row(array, given, element, work + _offset(self.job.entries, element)):
                 result.store(source.load(self.lanes))
 
     def store(self, array: Pointer, work: Value) -> None:
         for element in _count(kept := self.job.kept):
-            for result, source in self._row(array, kept, element, work):
-                result.store((source + element * 2 * self.lanes).load(self.lanes))
+            for result, source in self._row(array, kept, element, work + _offset(self.job.exits, element)):
+                result.store(source.load(self.lanes))
 
 
 class _Rows(_Columns):
@@ -151,11 +187,11 @@ class _Rows(_Columns):
     def load(self, array: Pointer, work: Value) -> None:
         for start, rows, mask in self._squares(array, self.job.given):
             for i, x in enumerate(transposed([row.load(self.lanes, mask) for row in rows])):
-                Pointer(work + self.place(start + i), array.dtype).store(x)
+                Pointer(work + _offset(self.job.entries, start + i), array.dtype).store(x)
 
     def store(self, array: Pointer, work: Value) -> None:
         for start, rows, mask in self._squares(array, self.job.kept):
-            square = [Pointer(work, array.dtype) + (start + i) * 2 * self.lanes for i in range(self.lanes)]
+            square = [Pointer(work + _offset(self.job.exits, start + i), array.dtype) for i in range(self.lanes)]
             for row, x in zip(rows, transposed([place.load(self.lanes) for place in square])):
                 row.store(x, mask)
 
@@ -170,11 +206,11 @@ def _transform(
         return Pointer((Pointer(slots, INDEX) + words.load()).load() + (words + 1).load(), dtype)
 
     def half(part: Value) -> Value:
-        return scratch + (part ^ job.inverse) * (lanes * dtype.itemsize)
+        return scratch + part * (lanes * dtype.itemsize)
 
     for number in loop(bounds.load(), (bounds + 1).load()):
         group = layout(job, lanes, number)
-        with when((job.inputs < 2) | (job.given < job.length)):
+        with when(job.clears != 0):
             for offset in _count(group.vectors * job.pitch, lanes * dtype.itemsize):
                 Pointer(scratch + offset, dtype).store(constant(0, dtype).repeated(lanes))
         for part in _count(job.inputs):
@@ -188,14 +224,14 @@ def _transform(
 
 
 def fourier_kernel(target: Target, dtype_name: str, kind: str, twiddles: str = "") -> Callable[..., int]:
-    """The kind is `rows`, `columns`, or the radix of a pass."""
-    dtype, layouts = np.dtype(dtype_name), {"rows": _Rows, "columns": _Columns}
-    sizes = dtype, target.lanes(dtype.itemsize)
-    body = staged(
-        partial(_transform, *sizes, layouts[kind])
-        if kind in layouts
-        else partial(_pass, *sizes, int(kind), twiddles == "1")
-    )
+    """The kind is `rows`, `columns`, `from_real`, `to_real`, or the radix of a pass."""
+    sizes = (dtype := np.dtype(dtype_name)), target.lanes(dtype.itemsize)
+    if kind.isdigit():
+        body = staged(partial(_pass, *sizes, int(kind), twiddles == "1"))
+    elif kind.endswith("real"):
+        body = staged(partial(_mixing, *sizes, kind == "from_real"))
+    else:
+        body = staged(partial(_transform, *sizes, _Rows if kind == "rows" else _Columns))
 
     def fourier(block: int, slots: int, box: int, scratch: int) -> int:
         body(block, slots, box, scratch)

@@ -1,0 +1,3 @@
+"""`scipy.ndimage`."""
+
+from jitgrad.libraries.ndimage import filters, sampling  # noqa: F401

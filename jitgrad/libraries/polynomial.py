@@ -1,0 +1,61 @@
+"""`np.polynomial`, which runs as NumPy's own Python, but for its operators and its shortcuts for zeros.
+
+NumPy drops a polynomial's highest coefficients if they are zero. Those that are being differentiated stay here, since
+they have gradients like any others.
+"""
+
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy import polynomial
+from numpy.polynomial import polyutils
+
+from jitgrad.follow import reads
+from jitgrad.follow.calls import applied, follows, follows_special, holds_traced, used
+from jitgrad.follow.twins import twin
+from jitgrad.trace.array import as_array, carries_gradient, lift
+
+_SERIES: Any = polynomial.Polynomial.__base__
+_FAMILIES = {"poly": "polynomial", "cheb": "chebyshev", "leg": "legendre", "lag": "laguerre"}
+_FAMILIES |= {"herm": "hermite", "herme": "hermite_e"}
+
+
+def _followed(function: Any, *args: Any, **kwargs: Any) -> Any:
+    return (twin(function) or function)(*args, **kwargs)
+
+
+def _is_differentiated(c: Any) -> bool:
+    return holds_traced(c) and carries_gradient(lift(used(c)))
+
+
+@follows(polyutils.trimseq)
+def _trimmed(original: Any, seq: Any) -> Any:
+    if not holds_traced(seq):
+        return NotImplemented
+    return seq if _is_differentiated(seq) else _followed(original, seq)
+
+
+def _raising_degree(original: Any, c: Any, *args: Any, **kwargs: Any) -> Any:
+    """These return a constant that is zero as it is, so a constant goes in as a level line."""
+    if not holds_traced((c, *args, *kwargs.values())):
+        return NotImplemented
+    if not _is_differentiated(c) or (constant := as_array(used(c))).shape not in ((), (1,)):
+        return _followed(original, c, *args, **kwargs)
+    return _followed(original, np.append(constant, np.int8(0)), *args, **kwargs)[:-1]
+
+
+for _prefix, _module in _FAMILIES.items():
+    follows(*(getattr(getattr(polynomial, _module), _prefix + name) for name in ("int", "mulx")))(_raising_degree)
+
+
+def _operator(name: str, *operands: Any) -> Any:
+    method = getattr(type(operands[0]), name)
+    if not holds_traced([[x.coef, x.domain, x.window] if isinstance(x, _SERIES) else x for x in operands]):
+        return applied(method, operands, {})
+    reads.walk([x for x in operands if isinstance(x, _SERIES)])
+    return _followed(method, *operands)
+
+
+for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "pow", "neg"):
+    follows_special(_SERIES, f"__{_name}__")(partial(_operator, f"__{_name}__"))

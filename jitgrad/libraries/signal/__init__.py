@@ -1,0 +1,3 @@
+"""`scipy.signal`."""
+
+from jitgrad.libraries.signal import convolutions, filters  # noqa: F401
