@@ -31,9 +31,6 @@ REWRITES = {
     "piecewise": "its functions have to work element by element: write np.select(conditions, values)",
     "partition": "write np.sort(x)",
     "argpartition": "write np.argsort(x)",
-    "gamma": "write np.exp(gammaln(x)) for a positive x",
-    "loggamma": "write gammaln(x) for a positive x",
-    "betaln": "write gammaln(a) + gammaln(b) - gammaln(a + b)",
     "maximum.at": "write np.maximum(x, np.max(np.where(i == np.arange(len(x))[:, None], v, -np.inf), axis=1))",
 }
 _BY_METHOD = {

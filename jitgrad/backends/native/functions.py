@@ -30,4 +30,4 @@ def completed(on_floats: Functions) -> Functions:
         return definition(words, orders, *alike(*operands))
 
     iterated = {name: partial(on_jets, definition) for name, definition in parameters.DEFINITIONS.items()}
-    return {name: partial(by_kind, name) for name in on_floats | _ON_INTEGERS} | iterated
+    return {**{name: partial(by_kind, name) for name in on_floats | _ON_INTEGERS}, **iterated}

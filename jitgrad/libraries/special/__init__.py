@@ -6,11 +6,13 @@ from jitgrad.libraries.special import (  # noqa: F401
     beta,
     elementary,
     error,
+    exponential_sums,
     factorials,
     gamma,
     hypergeometric,
     integrals,
     table,
+    wrappers,
 )
 
 table.add_the_other_ufuncs()

@@ -9,7 +9,7 @@ from scipy import special
 from jitgrad.graph.primitives.complex import complex_of
 from jitgrad.graph.special import BERNOULLI, NUMPY, polynomial
 from jitgrad.libraries.special.error import FAR, series_slope
-from jitgrad.libraries.special.table import analytic, external, formula
+from jitgrad.libraries.special.table import Form, analytic, external, formula
 from jitgrad.trace import stable
 
 _ROOT_PI = math.sqrt(math.pi)
@@ -67,8 +67,8 @@ _bessel("hankel2e", 0.5, -0.5, 1j)
 _bessel("iv", 0.5, 0.5)
 _bessel("kv", -0.5, -0.5)
 _bessel("kve", -0.5, -0.5, 1)
-_hyp1f1 = analytic("hyp1f1", None, None, lambda y, a, b, z: a / b * _hyp1f1(a + 1, b + 1, z))
-_hyp2f1 = analytic("hyp2f1", None, None, None, lambda y, a, b, c, z: a * b / c * _hyp2f1(a + 1, b + 1, c + 1, z))
+_hyp1f1: Form = analytic("hyp1f1", None, None, lambda y, a, b, z: a / b * _hyp1f1(a + 1, b + 1, z))
+_hyp2f1: Form = analytic("hyp2f1", None, None, None, lambda y, a, b, c, z: a * b / c * _hyp2f1(a + 1, b + 1, c + 1, z))
 
 _voigt_value = external("voigt_profile", None, None, None)
 

@@ -9,7 +9,7 @@ from jitgrad.graph import parameters
 from jitgrad.graph.elementwise import absorbing_multiply
 from jitgrad.graph.special import NUMPY, polynomial
 from jitgrad.libraries.special.sums import derivative
-from jitgrad.libraries.special.table import Form, external, external_results, in_double, vectorised
+from jitgrad.libraries.special.table import Form, external, external_results, in_double, vectorised, with_slopes
 
 
 def _sign(x: Any) -> Any:
@@ -37,21 +37,21 @@ def _decay(function: Form, y: Any, v: Any, x: Any) -> Any:
 
 
 def _cylinder(name: str) -> Form:
-    function = external(name, None, lambda y, v, x: 0.5 * (function(v - 1, x) - function(v + 1, x)))
+    function: Form = external(name, None, lambda y, v, x: 0.5 * (function(v - 1, x) - function(v + 1, x)))
     return function
 
 
 jv, yv = _cylinder("jv"), _cylinder("yv")
 _cylinder("jve")
 _cylinder("yve")
-iv = external(
+iv: Form = external(
     "iv", lambda y, v, x: _ive_by_order(y, v, x) * np.exp(x), lambda y, v, x: 0.5 * (iv(v - 1, x) + iv(v + 1, x))
 )
-ive = external("ive", _ive_by_order, lambda y, v, x: 0.5 * (ive(v - 1, x) + ive(v + 1, x)) - _sign(x) * y)
-kv = external("kv", lambda y, v, x: _kve_by_order(y, v, x) * np.exp(-x), lambda y, v, x: -_decay(kv, y, v, x))
-kve = external("kve", _kve_by_order, lambda y, v, x: y - _decay(kve, y, v, x))
-yn = external("yn", None, lambda y, n, x: 0.5 * (yn(n - 1, x) - yn(n + 1, x)), parameters="nd")
-kn = external("kn", None, lambda y, n, x: -0.5 * (kn(n - 1, x) + kn(n + 1, x)), parameters="nd")
+ive: Form = external("ive", _ive_by_order, lambda y, v, x: 0.5 * (ive(v - 1, x) + ive(v + 1, x)) - _sign(x) * y)
+kv: Form = external("kv", lambda y, v, x: _kve_by_order(y, v, x) * np.exp(-x), lambda y, v, x: -_decay(kv, y, v, x))
+kve: Form = external("kve", _kve_by_order, lambda y, v, x: y - _decay(kve, y, v, x))
+yn: Form = external("yn", None, lambda y, n, x: 0.5 * (yn(n - 1, x) - yn(n + 1, x)), parameters="nd")
+kn: Form = external("kn", None, lambda y, n, x: -0.5 * (kn(n - 1, x) + kn(n + 1, x)), parameters="nd")
 
 
 def _over_x(y: Any, x: Any, sign: int, scale: Any = 1) -> Any:
@@ -61,15 +61,15 @@ def _over_x(y: Any, x: Any, sign: int, scale: Any = 1) -> Any:
 
 
 j0 = external("j0", lambda y, x: -j1(x))
-j1 = external("j1", lambda y, x: j0(x) - _over_x(y, x, -1))
+j1: Form = external("j1", lambda y, x: j0(x) - _over_x(y, x, -1))
 y0 = external("y0", lambda y, x: -y1(x))
-y1 = external("y1", lambda y, x: y0(x) - y / x)
-i0 = external("i0", lambda y, x: i1(x))
-i1 = external("i1", lambda y, x: i0(x) - _over_x(y, x, 1))
+y1: Form = external("y1", lambda y, x: y0(x) - y / x)
+i0 = with_slopes("i0", lambda x: i0e(x) * np.exp(abs(x)), lambda y, x: i1(x))
+i1: Form = with_slopes("i1", lambda x: i1e(x) * np.exp(abs(x)), lambda y, x: i0(x) - _over_x(y, x, 1))
 k0 = external("k0", lambda y, x: -k1(x))
-k1 = external("k1", lambda y, x: -k0(x) - y / x)
+k1: Form = external("k1", lambda y, x: -k0(x) - y / x)
 k0e = external("k0e", lambda y, x: y - k1e(x))
-k1e = external("k1e", lambda y, x: y - k0e(x) - y / x)
+k1e: Form = external("k1e", lambda y, x: y - k0e(x) - y / x)
 
 
 def _tail_slope(order: int, x: Any) -> Any:
@@ -88,7 +88,8 @@ def _i1e_slope(y: Any, x: Any) -> Any:
     return np.where(abs(x) > 40, _tail_slope(1, x), i0e(x) - _over_x(y, x, 1, np.exp(-abs(x))) - _sign(x) * y)
 
 
-i0e, i1e = vectorised("i0e", _i0e_slope), vectorised("i1e", _i1e_slope)
+i0e: Form = vectorised("i0e", _i0e_slope)
+i1e: Form = vectorised("i1e", _i1e_slope)
 
 
 def _spherical(name: str, below: int, above: int) -> tuple[Form, Form]:
@@ -120,7 +121,7 @@ def spherical(name: str, n: Any, x: Any, is_slope: bool) -> Any:
     return in_double(lambda x: reflected(np.trunc(n), x))(x)
 
 
-airy = external_results(
+airy: Form = external_results(
     "airy",
     [lambda y, x: airy(x)[1]],
     [lambda y, x: x * airy(x)[0]],
@@ -133,7 +134,7 @@ def _rate(x: Any) -> Any:
     return np.where(x > 0, np.sqrt(x), 0)
 
 
-airye = external_results(
+airye: Form = external_results(
     "airye",
     [lambda y, x: airye(x)[1] + _rate(x) * y],
     [lambda y, x: x * airye(x)[0] + _rate(x) * y],

@@ -8,7 +8,7 @@ import numpy as np
 from jitgrad.graph.elementwise import absorbing_multiply
 from jitgrad.graph.special import NUMPY, polynomial
 from jitgrad.libraries.special.inverses import inverted
-from jitgrad.libraries.special.table import external, formula, with_slopes
+from jitgrad.libraries.special.table import Form, external, formula, with_slopes
 from jitgrad.trace import stable
 from jitgrad.trace.formulas.exponentials import exponential_in
 from jitgrad.trace.functions.special import times_logarithm
@@ -23,7 +23,7 @@ formula("radian", lambda degrees, minutes, seconds: ((degrees * 60 + minutes) * 
 external("exp10", lambda y, x: y * math.log(10))
 external("powm1", lambda z, x, y: y * x ** np.where((x == 0) & (y == 0), 0, y - 1), lambda z, x, y: _xlogy(x**y, x))
 _sindg = external("sindg", lambda y, x: _DEGREE * _cosdg(x))
-_cosdg = external("cosdg", lambda y, x: -_DEGREE * _sindg(x))
+_cosdg: Form = external("cosdg", lambda y, x: -_DEGREE * _sindg(x))
 external("tandg", lambda y, x: _DEGREE * (1 + y * y))
 external("cotdg", lambda y, x: -_DEGREE * (1 + y * y))
 

@@ -76,7 +76,7 @@ def _riemann(s: Any) -> Any:
     )
 
 
-hurwitz = external("_zeta", lambda y, s, q: np.nan, lambda y, s, q: -s * hurwitz(s + 1, q))
+hurwitz: Form = external("_zeta", lambda y, s, q: np.nan, lambda y, s, q: -s * hurwitz(s + 1, q))
 hurwitz = _except_where("_zeta", hurwitz, lambda s, q: q > 0, _hurwitz)
 _riemann_value, _zetac_value = external("_riemann_zeta", None), external("zetac", None)
 riemann = formula("_riemann_zeta", lambda s: stable.surrogate(_riemann_value(s), _riemann(s)))
@@ -90,5 +90,5 @@ def whole_zeta(s: int, x: Any) -> Any:
         total = total.deriv() * (1 + cotangent**2) * (math.pi / n)
     reflected, fraction = x <= 0, x - np.rint(x)
     value = ON_ARRAYS["zeta"](s, np.where(reflected, 1 - x, x))
-    around = polynomial(NUMPY.fma, 1 / np.tan(math.pi * np.where(reflected, fraction, 0.25)), total.coef.tolist())
+    around = polynomial(NUMPY.fma, 1 / np.tan(math.pi * np.where(reflected, fraction, 0.25)), total.coef.real.tolist())
     return np.where(reflected, np.where(fraction == 0, np.inf, around - (-1) ** s * value), value)

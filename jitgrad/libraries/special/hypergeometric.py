@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.errors import error
 from jitgrad.graph.parameters import hyp0f1_derivative, hyp1f1_derivative, hyp2f1_derivative
-from jitgrad.libraries.special.sums import slope_in
+from jitgrad.libraries.special.sums import derivative, slope_in
 from jitgrad.libraries.special.table import Form, external, register
 from jitgrad.trace.array import as_array
 
@@ -15,8 +16,15 @@ def _unless_zero(factor: Any, value: Any) -> Any:
     return np.where((factor == 0) & ~np.isfinite(value), 0, factor * value)
 
 
-hyp0f1 = external("hyp0f1", slope_in(hyp0f1_derivative, 1, 0), lambda y, b, z: hyp0f1(b + 1, z) / b)
-hyp1f1 = external(
+def _hyp2f1_by_z(y: Any, a: Any, b: Any, c: Any, z: Any) -> Any:
+    """With large parameters SciPy's function can lose every digit, so there the series is used if it holds."""
+    is_large = (np.maximum(np.maximum(abs(a), abs(b)), abs(c)) > 8) & (z > -100) & (z < 0.99)
+    summed = derivative(hyp2f1_derivative, (0, 0, 0, 1))(a, b, c, np.where(is_large, z, np.nan))
+    return np.where(np.isnan(summed), _unless_zero(a * b / c, hyp2f1(a + 1, b + 1, c + 1, z)), summed)
+
+
+hyp0f1: Form = external("hyp0f1", slope_in(hyp0f1_derivative, 1, 0), lambda y, b, z: hyp0f1(b + 1, z) / b)
+hyp1f1: Form = external(
     "hyp1f1",
     slope_in(hyp1f1_derivative, 1, 0, 0),
     slope_in(hyp1f1_derivative, 0, 1, 0),
@@ -27,9 +35,9 @@ hyp2f1 = external(
     slope_in(hyp2f1_derivative, 1, 0, 0, 0),
     slope_in(hyp2f1_derivative, 0, 1, 0, 0),
     slope_in(hyp2f1_derivative, 0, 0, 1, 0),
-    lambda y, a, b, c, z: _unless_zero(a * b / c, hyp2f1(a + 1, b + 1, c + 1, z)),
+    _hyp2f1_by_z,
 )
-hyperu = external("hyperu", None, None, lambda y, a, b, z: _unless_zero(-a, hyperu(a + 1, b + 1, z)))
+hyperu: Form = external("hyperu", None, None, lambda y, a, b, z: _unless_zero(-a, hyperu(a + 1, b + 1, z)))
 
 
 def _lpmv_slope(y: Any, m: Any, v: Any, x: Any) -> Any:
@@ -87,6 +95,11 @@ for (_name, _whole), _real in zip(_polynomials("n").items(), _polynomials("d").v
 
 def _hermite(name: str, factor: int) -> None:
     row = external(name, None, lambda y, n, x: factor * n * row(np.maximum(n - 1, 0), x), parameters="nd")
+
+    def refusal(n: Any, x: Any) -> Any:
+        raise error(TypeError, f"{name} takes an integer for its degree")
+
+    register(name, _by_degree(row, refusal))
 
 
 _hermite("eval_hermite", 2)

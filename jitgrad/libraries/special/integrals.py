@@ -8,12 +8,12 @@ import numpy as np
 from jitgrad.graph.parameters import elliprj_derivative
 from jitgrad.libraries.special.elementary import exprel
 from jitgrad.libraries.special.sums import slope_in
-from jitgrad.libraries.special.table import external, external_results
+from jitgrad.libraries.special.table import Form, external, external_results
 from jitgrad.trace import stable
 
 external("exp1", lambda y, x: -np.exp(-x) / x)
 external("expi", lambda y, x: np.exp(x) / x)
-expn = external(
+expn: Form = external(
     "expn", None, lambda y, n, x: -np.where(n < 1, y + y / x, expn(np.maximum(n - 1, 0), x)), parameters="nd"
 )
 external_results("sici", [lambda y, x: np.sinc(x / math.pi)], [lambda y, x: np.cos(x) / x])

@@ -119,7 +119,7 @@ def _on_arrays(ufunc: np.ufunc, parameters: str, result: int, *inputs: Any) -> A
 def _output(name: str, parameters: str, result: int, derivative: Rule | None, is_native: bool = True) -> Form:
     """The primitive for one result of a ufunc, or for one part of a complex result."""
     ufunc, public = getattr(_ufuncs, name), name.removeprefix("_")
-    op = f"scipy_{name}" + f"_{parameters}" * (set(parameters) != {"d"}) + (f"_{result}" if result else "")
+    op = f"scipy_{public}" + f"_{parameters}" * (set(parameters) != {"d"}) + (f"_{result}" if result else "")
     letters = parameters + ("*" * ufunc.nout if ufunc.nout > 1 else "0o" if public.startswith("spherical") else "0")
 
     @functools.cache  # a program uses few of these primitives, so each is defined when it is first applied
@@ -131,7 +131,7 @@ def _output(name: str, parameters: str, result: int, derivative: Rule | None, is
 
     def form(*operands: Any) -> Any:
         inputs = [x for operand, kind in zip(operands, parameters) for x in _parts(operand, kind)]
-        value = apply(defined(), *(x.node for x in inputs))
+        value: Any = apply(defined(), *(x.node for x in inputs))
         for x in (x for x, kind in zip(operands, parameters) if kind == "n"):
             value = np.where(np.isnan(x), np.nan, value)  # a cast to an integer would hide it
         return value
@@ -162,7 +162,7 @@ def _marked(op: str, body: Form, derivative: Rule) -> Form:
     gradient_of(op, elementwise=True)(derivative)
 
     def call(*operands: Any) -> Array:
-        inputs = np.broadcast_arrays(*operands)
+        inputs: Any = np.broadcast_arrays(*operands)
         with as_written():
             result = body(*inputs)
         return Array(build.marker(op, result.node, *(x.node for x in inputs)))

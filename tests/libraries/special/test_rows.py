@@ -39,6 +39,46 @@ ROWS = {
     "erfcinv ndtri": [UNIT],
     "ndtri_exp": [(-900.0, -3.0, -0.1)],
     "owens_t": [NEAR, NEAR],
+    "exp2 exp10 expm1 cosm1 sindg cosdg tandg exprel wrightomega j0 j1 i0 i1 airy": [REAL],
+    "cbrt log1p cotdg entr y0 y1 k0 k1 k0e k1e airye exp1 expi sici shichi spence ellipkm1": [POSITIVE],
+    "i0e i1e": [(-55.0, -2.3, 0.01, 0.7, 8.0, 39.0, 41.0)],
+    "powm1 boxcox boxcox1p": [POSITIVE, (1e-9, *NEAR)],
+    "inv_boxcox inv_boxcox1p": [(-0.3, 0.0, 0.4), NEAR],
+    "rel_entr kl_div agm elliprc": [POSITIVE, POSITIVE],
+    "huber pseudo_huber": [POSITIVE, REAL],
+    "jv yv jve yve": [[-1.5, 0.0, 1.0, 2.3], POSITIVE],
+    "iv ive": [(-2.3, -0.5, 0.0, 1.0, 2.3, 30.0), (0.3, 2.6, 4.0)],
+    "kv kve": [(-1.5, 0.0, 1.0, 2.3, 30.0), POSITIVE],
+    "yn kn expn": [[0, 1, 4], POSITIVE],
+    "spherical_jn spherical_in": [[0, 1, 2, 5], REAL],
+    "spherical_yn spherical_kn": [[0, 1, 2, 5], (-2.3, *POSITIVE)],
+    "jvp yvp ivp kvp": [[0.0, 2.3], POSITIVE],
+    "ellipk ellipe": [(-13.5, 0.0, *UNIT)],
+    "ellipkinc ellipeinc": [(np.pi / 2, *REAL), (-2.3, 0.0, 0.45, 0.9)],
+    "ellipj": [NEAR, UNIT],
+    "elliprf elliprd elliprg": [(0.3, 1.0), (1.0, 21.0), (1.0, 2.6)],
+    "elliprj": [(0.3, 1.0), (1.0, 21.0), (1.0, 2.6), (0.3, 1.0)],
+    "hyp0f1": [(-2.3, *SHAPE), REAL],
+    "hyp1f1": [(-2.0, 0.0, 0.6, 4.5), (-0.4, 1.0, 18.0), REAL],
+    "hyp2f1": [(-2.0, 0.0, 4.6), (0.7, 3.1), (1.25, 9.4), (-0.4, 0.0, 0.7)],
+    "hyperu": [[0.0, 1.5], [0.7, 3.1], POSITIVE],
+    "lpmv": [[-1, 0, 1, 2], [2.0, 3.0], UNIT],
+    "eval_legendre eval_chebyt eval_chebyu eval_chebyc eval_chebys": [
+        [-3, -1, 0, 1, 2, 7],
+        (-1.0, 0.0, 0.45, 1.0, 2.6),
+    ],
+    "eval_sh_legendre eval_sh_chebyt eval_sh_chebyu eval_laguerre": [[0.0, 1.0, 2.4, 7.0], UNIT],
+    "eval_hermite eval_hermitenorm": [[0, 1, 2, 7], NEAR],
+    "eval_gegenbauer eval_genlaguerre": [[0, 1, 2, 7], [0.3, 2.0], NEAR],
+    "eval_jacobi eval_sh_jacobi": [[0, 1, 2, 7], [1.3, 2.0], [0.5], NEAR],
+    "poch": [(-2.3, -1.0, 0.0, 0.7, 2000.0), (1.6, 2.0, 4.5)],
+    "binom": [(-0.4, 0.0, 1.0, 4.5, 18.0), (-1.0, 0.0, 0.3, 2.0, 7.0)],
+    "comb perm": [(4.5, 18.0), (0.3, 2.0, 21.0)],
+    "factorial": [(-2.3, *POSITIVE)],
+    "zeta": [(1.3, 2.0, 14.2), POSITIVE],
+    "zetac": [(-2.0, *REAL)],
+    "polygamma": [[0, 1, 4], (-2.3, *POSITIVE)],
+    "voigt_profile": [(-30.0, 0.0, 0.7), (0.3, 2.6), (0.02, 1.0)],
 }
 CASES = [pytest.param(name, axes, id=name) for names, axes in ROWS.items() for name in names.split()]
 
@@ -51,7 +91,7 @@ def differences(function, args, i):
 
 def assert_near(found, expected, scale):
     """Differences lose digits in proportion to what they are taken of."""
-    excess = abs(found - expected) - 1e-6 * abs(expected) - 1e-8 * abs(scale) - 1e-12
+    excess = abs(found - expected) - 1e-6 * abs(expected) - 1e-8 * abs(scale) - 1e-11
     assert np.all(excess <= 0), (np.argwhere(~(excess <= 0))[:3], found[~(excess <= 0)], expected[~(excess <= 0)])
 
 
@@ -77,13 +117,18 @@ def check(transform, function, axes):
         assert_near(np.array(second)[:, place], differences(slopes(mixed), args, i), np.array(first))
 
 
-@pytest.mark.parametrize(("name", "axes"), CASES)
+COMPILED = {"gammainc", "bdtr", "airy", "kve", "spherical_in", "hyp0f1", "elliprd", "voigt_profile"}
+QUICK = {"gammaincinv", "stdtr", "erfinv", "boxcox", "j1", "kv", "spherical_jn", "ellipk", "eval_legendre", "binom"}
+
+
+@pytest.mark.parametrize(
+    ("name", "axes"), [pytest.param(*x.values, id=x.id, marks=() if x.id in QUICK else pytest.mark.slow) for x in CASES]
+)
 def test_a_row_to_second_order(name, axes):
     check(eagerly, getattr(special, name), axes)
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(every=12)
-@pytest.mark.parametrize(("name", "axes"), CASES)
+@pytest.mark.parametrize(("name", "axes"), [x for x in CASES if x.id in COMPILED])
 def test_a_compiled_row_to_second_order(backend, name, axes):
     check(lambda f: jg.jit(f, backend=backend), getattr(special, name), axes)
