@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgrad.backends.cpu.regions import MOST_UNROLLED, cycles_in_region, is_stack_routine, is_unrolled
+from jitgrad.backends.cpu.regions import MOST_UNROLLED, cycles_in_region, is_stack_routine, is_unrolled, lanes_of
 from jitgrad.backends.cpu.source import as_word
 from jitgrad.backends.passes import Writer, expression
 from jitgrad.graph.sizes import Shape
@@ -33,6 +33,16 @@ class HeapOf(NamedTuple):
 
 def _indices(shape: Shape) -> Iterator[Index]:
     return itertools.product(*map(range, shape))
+
+
+def _packs(fused: Fused) -> Iterator[list[Index]]:
+    """The kept indices, in groups that share a vector. Each fills a whole one."""
+    indices, lanes = list(_indices(fused.kept)), lanes_of(fused)
+    while indices:
+        while lanes > len(indices):
+            lanes //= 2
+        yield indices[:lanes]
+        del indices[:lanes]
 
 
 class RegionSource:
@@ -151,28 +161,37 @@ class RegionSource:
 
     def _fused(self, fused: Fused) -> None:
         """As in any kernel, the stores come after all the loads."""
-        values: dict[tuple[int, Index], str] = {}
         stores: list[str] = []
-        for kept, (i, step) in itertools.product(_indices(fused.kept), enumerate(fused.steps)):
-            along = [kept + rest for rest in _indices(fused.reduced)]
-            for index in along if step.inner else [kept]:
-                args = [values.get((arg, index)) or values.get((arg, kept), "") for arg in step.args]
-                if step.reduces:
-                    terms = [values.get((step.args[0], each), args[0]) for each in along]
-                    source = f"reduced({step.op!r}, {', '.join(terms)})"
-                elif step.maps:
-                    source = expression(step.op, *args)
-                    source = f"cast({source}, {step.dtype!r})" if step.op == "copy" else source
-                elif step.op == "constant":
-                    values[i, index] = self._constant(fused.constants[step.operand])
-                    continue
-                else:
-                    source = self._access(step.op, fused.operands[step.operand], index, args)
-                if step.op in STORES:
-                    stores.append(source)
-                else:
-                    values[i, index] = self._value(source)
+        along = list(_indices(fused.reduced))
+        for pack in _packs(fused):
+            values: dict[tuple[int, Index], str] = {}
+            for i, step in enumerate(fused.steps):
+                for rest in along if step.inner else [()]:
+                    args = [values.get((arg, rest)) or values.get((arg, ()), "") for arg in step.args]
+                    if step.reduces:
+                        terms = [values.get((step.args[0], each), args[0]) for each in along]
+                        values[i, rest] = self._value(f"reduced({step.op!r}, {', '.join(terms)})")
+                    elif step.maps:
+                        source = expression(step.op, *args)
+                        values[i, rest] = self._value(
+                            f"cast({source}, {step.dtype!r})" if step.op == "copy" else source
+                        )
+                    elif step.op == "constant":
+                        values[i, rest] = self._constant(fused.constants[step.operand])
+                    else:
+                        parts = self._accesses(step.op, fused.operands[step.operand], [x + rest for x in pack], args)
+                        if step.op in STORES:
+                            stores += parts
+                        else:
+                            values[i, rest] = self._value(
+                                f"packed({', '.join(parts)})" if len({*parts}) > 1 else parts[0]
+                            )
         self._write(*stores)
+
+    def _accesses(self, op: str, access: Access, indices: Sequence[Index], args: Sequence[str]) -> list[str]:
+        """One for each lane."""
+        lanes = [[f"element({x}, {lane})" for x in args] for lane in range(len(indices))] if indices[1:] else [args]
+        return [self._access(op, access, index, own) for index, own in zip(indices, lanes)]
 
     def _access(self, op: str, access: Access, index: Index, args: Sequence[str]) -> str:
         position = sum(map(operator.mul, index, access.strides))

@@ -13,6 +13,11 @@ from jitgrad.lower.program import Check, Fused, Instruction, Jump, Matmul, Progr
 
 MOST_UNROLLED = 16  # elements
 _UNROLLED_CYCLES = 150  # with more, vectors repay the start of a kernel
+_LANES, _FEWEST_PACKED = 4, 6  # of a vector in a region, and the elements that are worth one
+_PACKED_OPS = {
+    *("load", "store", "constant", "sum"),
+    *("add", "subtract", "multiply", "divide", "negative", "absolute", "maximum", "where"),
+}
 _CALLED_CYCLES = 20_000  # a longer kernel may be worth sharing among threads
 _CALL_CYCLES = 50
 _MOST_STATEMENTS = 4000  # bounds the time to compile
@@ -27,10 +32,16 @@ def _work(kernel: Fused) -> float:
     return sum(cycles_of_step(x) * (kernel.size if x.inner else math.prod(kernel.kept)) for x in kernel.steps)
 
 
+def lanes_of(kernel: Fused) -> int:
+    """How many elements of an unrolled kernel go side by side. Packing them pays only for a long run of arithmetic."""
+    fits = math.prod(kernel.kept) >= _FEWEST_PACKED and _work(kernel) > _UNROLLED_CYCLES
+    return _LANES if fits and all(x.op in _PACKED_OPS for x in kernel.steps) else 1
+
+
 def is_unrolled(x: Instruction) -> bool:
     """Whether a region writes the instruction out element by element."""
     if isinstance(x, Fused):
-        return x.size == 1 or (x.size <= MOST_UNROLLED and not x.chunk and _work(x) <= _UNROLLED_CYCLES)
+        return x.size == 1 or (x.size <= MOST_UNROLLED and not x.chunk and _work(x) <= _UNROLLED_CYCLES * lanes_of(x))
     if isinstance(x, Routine):
         return is_stack_routine(x) and all(math.prod(shape) <= MOST_UNROLLED for shape in (*x.shapes, *x.made))
     return isinstance(x, Check | Jump)
@@ -55,7 +66,10 @@ def _is_region(loop: list[Instruction]) -> bool:
         return False
     if called and any(isinstance(x, Jump) and x.rows >= _BAND_ROWS for x in loop):
         return False
-    return len(called) <= 2 * len(kernels) and sum(x.size * len(x.steps) for x in kernels) <= _MOST_STATEMENTS
+    return (
+        len(called) <= 2 * len(kernels)
+        and sum(x.size * len(x.steps) / lanes_of(x) for x in kernels) <= _MOST_STATEMENTS
+    )
 
 
 def regions(program: Program) -> list[range]:

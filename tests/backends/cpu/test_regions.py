@@ -41,6 +41,21 @@ def test_small_arrays_are_unrolled_and_larger_kernels_are_called():
     assert regions(compiled.program(*args))
 
 
+def test_long_arithmetic_on_small_arrays_is_packed_into_vectors():
+    def step(x, row):
+        for k in range(1, 7):
+            x = np.maximum(x / (k + abs(x)), -0.3) - k * row
+        return x, (x * x).sum(1)
+
+    def function(x, rows):
+        return jg.scan(step, x, rows)
+
+    args, compiled = (normal(7, 2), normal(5, 7, 2)), jg.jit(function, "cpu")
+    assert_same(compiled(*args), jg.jit(function, "numpy")(*args))
+    program = compiled.program(*args)
+    assert "packed(" in str(RegionSource(program, *regions(program)))
+
+
 def test_nested_loops_go_on_after_leaving_for_signals():
     def function(x):
         def outer(total, row):

@@ -15,14 +15,26 @@ import numpy as np
 from jitgrad.backends.cpu import blocks
 from jitgrad.backends.cpu.native.frame import Frame, Total, first
 from jitgrad.backends.cpu.native.intrinsics import indirect_call
-from jitgrad.backends.native.vector import I64, INDEX, Cell, Pointer, Value, builder, call, constant, loop, when
+from jitgrad.backends.native.vector import I32, I64, INDEX, Cell, Pointer, Value, builder, call, constant, loop, when
 
 
 def reduced(op: str, *terms: Value) -> Value:
-    total = Total(op, terms[0].dtype.name, 1)
+    total = Total(op, terms[0].dtype.name, max(x.lanes for x in terms))
     for term in terms:
         total.include(term, first())
     return total.by_lane()
+
+
+def packed(*elements: Value) -> Value:
+    """A vector of them. LLVM sees through elements that have just been taken from another."""
+    vector = elements[0].repeated(len(elements))
+    for lane, x in enumerate(elements[1:], 1):
+        vector = Value(builder().insert_element(vector.ir, x.ir, I32(lane)), x.dtype)
+    return vector
+
+
+def element(x: Value, lane: int) -> Value:
+    return x.shuffled([lane]) if x.lanes > 1 else x
 
 
 def _field(address: Value, block: Any, name: str) -> Pointer:
