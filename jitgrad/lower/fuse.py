@@ -111,6 +111,11 @@ def _arrays(work: Work, group: Group) -> set[Read]:
     return found
 
 
+def _fills_half(node: Node) -> bool:
+    """Whether it stores every other element of its array, as a part of a complex result does."""
+    return node.op == "place" and node.shape[-1:] == (2,) and node.attributes["window"][-1].length == 1
+
+
 def _with_siblings_joined(work: Work, groups: list[Group]) -> list[Group]:
     """Joins kernels of one level that mostly walk the same arrays, as the two parts of a complex product do."""
     joined: list[Group] = []
@@ -122,7 +127,7 @@ def _with_siblings_joined(work: Work, groups: list[Group]) -> list[Group]:
         shared = Counter(hosts[key] for key in keys if key in hosts)
         fitting = [x for x in shared if len(x.members) + len(group.members) <= LARGEST_GROUP]
         host = max(fitting, key=lambda x: (shared[x], x.members[0].number), default=group)
-        if shared[host] >= max(2, len(keys) / 2):
+        if shared[host] >= max(2, len(keys) / 2) or (shared[host] and any(map(_fills_half, group.members))):
             host.members += group.members
         else:
             joined.append(host := group)

@@ -65,9 +65,11 @@ def signals(z, x):
 PROGRAMS = [rolled_loop, iteration, scanned, mapped, python_numbers, views, signals]
 
 
-@pytest.mark.sampled(every=7)
+@pytest.mark.sampled(every=len(PROGRAMS))
 @pytest.mark.parametrize("program", PROGRAMS)
-def test_programs_give_numpys_values_and_their_gradients(transform, program):
+def test_programs_give_numpys_values_and_their_gradients(transform, program, monkeypatch):
+    monkeypatch.setattr("jitgrad.follow.loops.FEWEST_OPERATIONS", 0)
+
     def loss(z, x):
         results = program(z, x)
         return sum(np.sum(np.cos(y / 9) * (1 + 2j)).real for y in (results if type(results) is tuple else [results]))

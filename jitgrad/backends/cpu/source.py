@@ -84,18 +84,25 @@ class _Kernel:
         if i in self.crossed:
             return f"s{i}.set({args[0]}, {kept[-2]})" if args else f"v{i} = s{i}.get({kept[-2]})"
         if weave := self.weaves.get(i):
+            first, shifts = f"x{self.steps[weave[0][0]].operand}", dict(weave)
+            if step.op == "load":
+                return f"v{i} = {first}.load_woven({tuple(shifts.values())}, {shifts[i]}, {at})"
             values = ", ".join(f"{shift}: v{self.steps[j].args[0]}" for j, shift in weave)
-            return f"x{self.steps[weave[0][0]].operand}.store_woven({{{values}}}, {at})"
+            return f"{first}.store_woven({{{values}}}, {at})"
         if step.op == "scatter" and self.form.vector_axis >= self.form.kept_rank:
             return f"scatter_in_turn(x{step.operand}, {', '.join([*args, at])})"
         call = f"x{step.operand}.{step.op}({', '.join([*args, at])})"
         return call if step.op in STORES else f"v{i} = {call}"
 
+    def waits(self, i: int) -> bool:
+        """Whether a store is left to the last of its weave."""
+        return self.steps[i].op == "store" and any(j > i for j, _ in self.weaves.get(i, ()))
+
     def statements(self, numbers: Iterable[int]) -> None:
         for i in numbers:
             if i in self.form.saved and i in self.computed:
                 self.write(f"v{i} = s{i}.read(i{self.form.vector_axis})")
-            elif self.steps[i].op != "constant" and all(j <= i for j, _ in self.weaves.get(i, ())):
+            elif self.steps[i].op != "constant" and not self.waits(i):
                 self.write(self.statement(i))
                 if i in self.form.saved:
                     self.write(f"s{i}.write(v{i}, i{self.form.vector_axis})")

@@ -38,7 +38,7 @@ def _fused_product(node: Node) -> Node | None:
     if not (_is_complex(node) and all(x.size for x in node.inputs)):
         return None
     is_thin = 1 in (*node.inputs[0].shape[-2:], node.shape[-1])
-    return written_out(node) or (suited_product(Tuning(), node) if is_thin else None)
+    return written_out(node) or (suited_product(Tuning(streams=1), node) if is_thin else None)
 
 
 def _conjugated_later(view: Node) -> Node | None:

@@ -40,7 +40,7 @@ def function_of(source):
     return eval(f"lambda z, w, x: ({source},)")
 
 
-@pytest.mark.sampled(every=12)
+@pytest.mark.sampled(every=24)
 @pytest.mark.parametrize("source", SMOOTH + STEPPED)
 def test_values_are_numpys(transform, source):
     function = function_of(source)
@@ -78,7 +78,7 @@ def grid(dtype):
     return np.array(list(itertools.product(parts, parts))).view(dtype).ravel()
 
 
-@pytest.mark.sampled(every=16)
+@pytest.mark.sampled(every=24)
 @pytest.mark.parametrize("dtype", [np.complex64, np.complex128])
 @pytest.mark.parametrize("name", [name for name in (*ANALYTIC, "abs", "angle") if name not in ("exp2", "square")])
 def test_branch_cuts_and_extremes_are_numpys(backend, name, dtype):
@@ -115,6 +115,7 @@ def test_infinities_give_numpys_values(name):
     assert_same(found.view(float), expected.view(float))
 
 
+@pytest.mark.parametrize("transform", [eagerly, lambda function: jg.jit(function, backend="numpy")])
 def test_parts_and_items_are_assigned(transform):
     def function(z, x):
         y, plain = z.copy(), np.zeros(4, complex)

@@ -3,7 +3,7 @@
 import functools
 import math
 import operator
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -185,15 +185,24 @@ class Operand:
     def store(self, value: Value, *indices: Index) -> None:
         self._write(value, *self._locate(indices))
 
-    def store_woven(self, values: dict[int, Value], *indices: Index) -> None:
-        """Several stores that fill a run of memory. Each value comes with its shift from this operand's places."""
+    def _weave(self, shifts: Iterable[int], indices: tuple[Index, ...]) -> tuple[Pointer, Index, list[int], Any]:
+        """For accesses at these shifts, which fill a run of memory: its start, the index that has the lanes, which of
+        all their lanes each place has, and the places that may be touched."""
         position, run = self._locate(indices)
+        lanes = np.argsort([place + shift for shift in shifts for place in self._places(run)]).tolist()
+        return self._start + position, run, lanes, run.mask and run.mask.shuffled([x % run.lanes for x in lanes])
+
+    def load_woven(self, shifts: tuple[int, ...], own: int, *indices: Index) -> Value:
+        """One of the loads. Each reads the whole run, and the compiler keeps one of those reads."""
+        start, run, lanes, mask = self._weave(shifts, indices)
+        return start.load(len(lanes), mask).shuffled([place + own for place in self._places(run)])
+
+    def store_woven(self, values: dict[int, Value], *indices: Index) -> None:
+        start, run, lanes, mask = self._weave(values, indices)
         parts = [x.repeated(run.lanes) for x in values.values()]
         while len(parts) > 1:
             parts = [a.shuffled(list(range(2 * a.lanes)), b) for a, b in zip(parts[::2], parts[1::2])]
-        order = np.argsort([place + shift for shift in values for place in self._places(run)]).tolist()
-        mask = run.mask and run.mask.shuffled([lane % run.lanes for lane in order])
-        (self._start + position).store(parts[0].shuffled(order), mask)
+        start.store(parts[0].shuffled(lanes), mask)
 
     def gather(self, shift: Value, *indices: Index) -> Value:
         position, run = self._locate(indices, every_lane=shift.lanes > 1)
