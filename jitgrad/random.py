@@ -5,7 +5,6 @@ The arguments are NumPy's. Parameters may be arrays, traced or not, and broadcas
 """
 
 import math
-import operator
 from collections.abc import Mapping
 from functools import partial
 from typing import Any
@@ -13,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import TraceError, error
+from jitgrad.graph import build
 from jitgrad.graph.node import Shape
+from jitgrad.graph.symbolic import index
 from jitgrad.graph.threefry import on_integers
 from jitgrad.trace import stream as _stream
 from jitgrad.trace.array import as_array, check
@@ -74,7 +75,7 @@ def load_state_dict(state: Mapping[str, Any]) -> None:
 
 def _parameter(value: Any) -> Any:
     """A Python number, a NumPy array or a traced one."""
-    if type(value) in (bool, int, float):
+    if value.__class__ in (bool, int, float):
         return value
     if active.scope and isinstance(value, Operand | list | tuple):
         return as_array(value)
@@ -85,9 +86,9 @@ def _shape(size: Any, *parameters: Any) -> Shape:
     shapes = [getattr(x, "shape", ()) for x in parameters]
     try:
         if size is None:
-            return np.broadcast_shapes(*shapes)
-        shape = tuple(map(operator.index, size)) if np.iterable(size) else (operator.index(size),)
-        if np.broadcast_shapes(shape, *shapes) == shape:
+            return build.common_shape((), *shapes)
+        shape = tuple(map(index, size)) if np.iterable(size) else (index(size),)
+        if min(shape, default=0) >= 0 and build.common_shape(shape, *shapes) == shape:
             return shape
     except (TypeError, ValueError):
         pass
@@ -96,7 +97,7 @@ def _shape(size: Any, *parameters: Any) -> Shape:
 
 def _refuse_shape(name: str, first: Any, size: Any) -> None:
     """Other libraries take the shape first, and here it would pass for a vector of parameters."""
-    if size is None and type(first) is tuple and all(type(x) is int for x in first):
+    if size is None and type(first) is tuple and all(x.__class__ is int for x in first):
         raise error(TypeError, f"{name} takes its shape as size={first}; for a vector of parameters, pass an array")
 
 

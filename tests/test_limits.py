@@ -120,16 +120,24 @@ def test_a_function_of_many_shapes_holds_the_memory_of_few(monkeypatch, name):
     function(x)
     held = growth(lambda: [function(x[:length]) for length in range(400, 500)])
     assert held < 6 * 2 * 8 * 500**2
-    assert len(function._traces) == (101 if name == "cpu" else compiled.FEWEST_SIGNATURES)
 
 
 @pytest.mark.slow
-def test_memory_stays_flat_over_a_thousand_shapes(monkeypatch):
+@pytest.mark.parametrize("name", ["cpu", "numpy"])
+def test_memory_stays_flat_over_ten_thousand_shapes(name):
+    function, x = jg.jit(lambda x: np.sort(x + 1)[::2], name), np.ones(12_000)
+    assert all(function(x[:length]).all() for length in [*range(2, 1000), 12_000])
+    assert growth(lambda: all(function(x[:length]).all() for length in range(2000, 12_000))) < 1_000_000
+
+
+@pytest.mark.slow
+def test_memory_stays_flat_over_a_thousand_traces(monkeypatch):
     monkeypatch.setattr(compiled, "MOST_SIGNATURES", 10)
-    function, x = jg.jit(lambda x: x + 1), np.ones(1200)
-    assert all(function(x[:length]).all() for length in range(2, 200))
+    function, x = jg.jit(lambda x: x + len(str(x.shape))), np.ones(1200)
+    with pytest.warns(RuntimeWarning, match="traced again"):
+        assert all(function(x[:length]).all() for length in range(2, 200))
     # Bounded tables of layouts take some 500 bytes a shape until they are full. A trace takes many times that.
-    assert growth(lambda: all(function(x[:length]).all() for length in range(200, 1200))) < 1_000_000
+    assert growth(lambda: all(function(x[:length]).all() for length in range(200, 1200))) < 2_000_000
 
 
 def test_the_arena_can_grow_while_other_threads_run_in_it():

@@ -1,7 +1,6 @@
 """Loops and branches that stay in the graph, so that compile time does not grow with the number of steps."""
 
 import contextlib
-import operator
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -12,6 +11,7 @@ from jitgrad.follow import followed, refusing_draws, refusing_effects
 from jitgrad.graph import build
 from jitgrad.graph.body import Nodes
 from jitgrad.graph.node import Node, describe
+from jitgrad.graph.symbolic import index
 from jitgrad.interop import like, require_alike
 from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, as_array, check, lift
@@ -101,9 +101,9 @@ def _condition(value: Any, name: str) -> Node:
 
 
 def _count(value: Any, name: str) -> int:
-    if not hasattr(value, "__index__") or operator.index(value) < 0:
+    if not hasattr(value, "__index__") or index(value) < 0:
         raise error(ValueError, f"{name} must be a whole number, zero or more, not {value!r}")
-    return operator.index(value)
+    return index(value)
 
 
 @scoped

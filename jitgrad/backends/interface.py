@@ -33,16 +33,26 @@ class Static(NamedTuple):
     value: Any
 
 
+class Place(NamedTuple):
+    """Where a size is among a call's leaves."""
+
+    leaf: int
+    axis: int | None  # None if the leaf is the int itself
+
+
 class Output(NamedTuple):
-    """What a function returns: a nest, with a program's results in the places where `leaves` has None."""
+    """What a function returns: a nest, with a program's results in the places where `leaves` has None.
+
+    Where it has `int`, the result is a size, which is returned as Python's int.
+    """
 
     structure: Structure
-    leaves: Sequence[Static | None]
+    leaves: Sequence[Static | type[int] | None]
 
     def assemble(self, results: Sequence[Any]) -> Any:
-        if len(results) < len(self.leaves):
-            remaining = iter(results)
-            results = [next(remaining) if x is None else x.value for x in self.leaves]
+        if any(self.leaves):
+            rest = iter(results)
+            results = [x.value if isinstance(x, Static) else x(next(rest)) if x else next(rest) for x in self.leaves]
         return self.structure.unflatten(results)
 
 
@@ -54,6 +64,7 @@ class Signature(NamedTuple):
     parameters: Sequence[Dynamic | Static]
     guards: Sequence[Guard]
     output: Output
+    places: Sequence[Place] = ()  # of the sizes that the program has symbols for, which may be any that it admits
 
 
 class Executable:
@@ -64,6 +75,7 @@ class Executable:
     """
 
     MOST_FAST_PATHS = 4  # of an entry
+    RESIZES = False  # whether it takes a program with symbols. Then `run` takes their sizes after the arguments
     IS_ASYNCHRONOUS = False  # whether `run` may return before a check has failed
 
     def __init__(self, program: Program) -> None:
@@ -90,7 +102,7 @@ class Executable:
 
     def fast_path(self, signature: Signature) -> Any:
         """What `entry` needs for this signature, or None."""
-        flatten, structure, parameters, guards, output = signature
+        flatten, structure, parameters, guards, output, _ = signature
         single = output.structure.is_leaf() and output.leaves[0] is None
         shortcut = self.shortcut(parameters, guards, single)
         positional, keywords = structure.children

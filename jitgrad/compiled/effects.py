@@ -22,10 +22,12 @@ from jitgrad.follow.shadows import present
 from jitgrad.follow.text import Deferred, Text
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph.node import Node
-from jitgrad.trace.array import Array
+from jitgrad.graph.symbolic import Symbolic
+from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import value_of
 from jitgrad.trace.guards import VALUES
 from jitgrad.trace.journal import MISSING, Contents, Place, is_unchanged
+from jitgrad.trace.operand import is_weak
 from jitgrad.trace.rows import origin_of
 from jitgrad.trace.scope import ENDED
 from jitgrad.trace.variable import Variable
@@ -43,7 +45,7 @@ def reachable(value: Any, outside: Outside) -> list[Any]:
     for x in pending:
         if id(x) not in found and id(x) not in outside.objects and not isinstance(x, type | types.ModuleType):
             found[id(x)] = x
-            if not isinstance(x, Array | Variable):
+            if not isinstance(x, Array | Variable | Symbolic):
                 pending += (
                     (*(x.__closure__ or ()), x.__defaults__) if type(x) is types.FunctionType else gc.get_referents(x)
                 )
@@ -53,6 +55,8 @@ def reachable(value: Any, outside: Outside) -> list[Any]:
 def require_no_traced(value: Any, outside: Outside, verb: str) -> None:
     """An object that cannot be made again is handed over as it is, so a traced array in it would never get a value."""
     for x in reachable(value, outside):
+        if type(x) is Symbolic:
+            raise error(TraceError, f"the function {verb} a {type(value).__name__} that holds a size")
         if isinstance(x, Array) and x.scope is not ENDED:
             message = f"the function {verb} a {type(value).__name__} that holds a traced array"
             raise error(
@@ -76,6 +80,8 @@ class _Makers:
             return lambda results, made: made[key]
         if type(value) is Text:
             value = value.call
+        if type(value) is Symbolic:
+            return self._array(Array(lift(value), weak=is_weak(value)))
         value = value if self._outside.has(value) else present(value)
         if isinstance(value, VALUES) or value is MISSING or (self._outside.has(value) and not isinstance(value, Array)):
             return lambda results, made: value
@@ -153,7 +159,7 @@ class _Makers:
             is_there, steps = self.of(entry.is_there), list(map(self.step, entry.item))
             return lambda results, made: is_there(results, made) and [step(results, made) for step in steps]
         function, parts = entry[0], list(map(self.of, entry[1:]))
-        if all(isinstance(x, VALUES) for x in entry[1:]) and Text not in map(type, entry):
+        if all(isinstance(x, VALUES) for x in entry[1:]) and {Text, Symbolic}.isdisjoint(map(type, entry)):
             args = entry[1:]
             return lambda results, made: function(*args)
         if len(parts) == 1:

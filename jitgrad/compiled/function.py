@@ -8,34 +8,32 @@ import itertools
 import os
 import threading
 import warnings
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Hashable, Iterator, Mapping
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 from jitgrad import backends
 from jitgrad.autodiff.wrapping import Wrapper, require_function
 from jitgrad.backends import progress, toolchain
-from jitgrad.backends.interface import Dynamic, Entry, Executable, Output, Signature, Static, decline
+from jitgrad.backends.interface import Dynamic, Entry, Signature, Static, decline
 from jitgrad.compiled import inputs, outcomes
-from jitgrad.compiled.effects import Effects
 from jitgrad.compiled.entries import entries
-from jitgrad.compiled.inputs import Input
-from jitgrad.compiled.recording import Call, Parameters, record
+from jitgrad.compiled.families import Family, Parameters, family_key
+from jitgrad.compiled.recording import Call, record
 from jitgrad.compiled.rollback import Rollback
 from jitgrad.compiled.signatures import flatten_call, flatten_to_objects, is_dynamic, key_of
+from jitgrad.compiled.traces import Binding, Class, Sizes, Trace
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.errors.tracebacks import trim
 from jitgrad.follow import followed
-from jitgrad.graph.node import Graph
+from jitgrad.graph.resizing import are_pinned
 from jitgrad.inspection.names import Names, function_name
 from jitgrad.inspection.retracing import Retracing
 from jitgrad.inspection.units import printable
-from jitgrad.interop.arguments import MARK, Assumption, marked
+from jitgrad.interop.arguments import MARK, marked
 from jitgrad.lower import lower
-from jitgrad.lower.program import Check, Program
 from jitgrad.trace import stream
 from jitgrad.trace.assumptions import EVERYWHERE, Diverged, Site
-from jitgrad.trace.assumptions import Assumption as Assumed
 from jitgrad.trace.callback_log import running
 from jitgrad.trace.guards import Guard
 from jitgrad.trace.nests import Structure
@@ -48,80 +46,18 @@ if TYPE_CHECKING:
 
 MOST_SIGNATURES = 256  # beyond these, the least recently used trace is dropped
 MOST_BYTES, FEWEST_SIGNATURES = 256 << 20, 4  # or beyond so much memory of the traces' own, down to the last few
-MOST_VARIANTS = 4  # of one signature, which differ in what their guards expect
+MOST_VARIANTS = 4  # for the same arguments, which differ in what their guards expect
+MOST_OF_FAMILY = 64  # traces with symbols, which differ in the sizes that they admit
 
-
-@dataclass(eq=False)
-class _Trace:
-    parameters: Parameters  # keeps static objects alive, so that no other takes the id in a key
-    graph: Graph
-    program: Program
-    guards: list[Guard]
-    output: Output
-    names: Names
-    effects: Effects | None
-    inputs: list[Input]
-    spoiled: Collection[Hashable]  # the places whose guards its own effects break
-    reason: str | None  # why the call after it has to be traced too
-    version: object = None  # of the settings that the next three were made under
-    executable: Executable | None = None
-    run: Callable[..., Sequence[Any]] = decline
-    fast_paths: dict[tuple[type, ...], Any] = field(default_factory=dict)  # by the types of the leaves
-    nbytes: int = 0
-    listing: "Listing | None" = None
-
-    @property
-    def draws(self) -> bool:
-        return stream.COUNTER in self.graph.writes
-
-    @functools.cached_property
-    def assumes(self) -> bool:
-        """Whether a call can turn out to go another way."""
-        return any(isinstance(x, Check) and isinstance(x.failure, Assumed) for x in self.program.instructions)
-
-    def suits(self) -> bool:
-        """Whether all outside is as it has to be."""
-        return all(x.fits() for x in self.inputs) and all(guard.holds() for guard in self.guards)
-
-    @functools.cached_property
-    def must_wait(self) -> bool:
-        """Whether a call has to see its program's checks pass before it returns."""
-        return self.assumes or (
-            self.effects is not None and any(isinstance(x, Check) for x in self.program.instructions)
-        )
-
-    def finished(self, results: Sequence[Any], call: Any, leaves: Sequence[Any]) -> Any:
-        """The function's output, after its effects."""
-        output = self.output.assemble(results)
-        return output if self.effects is None else outcomes.applied(output, not self.is_asynchronous, call, leaves)
-
-    @property
-    def is_asynchronous(self) -> bool:
-        return bool(self.executable and self.executable.IS_ASYNCHRONOUS)
-
-    @functools.cached_property
-    def is_enterable(self) -> bool:
-        """An entry cannot tell a table's labels or whether arrays overlap, nor return NotImplemented as a result."""
-        declines = any(x is not None and x.value is NotImplemented for x in self.output.leaves)
-        if ((self.must_wait or self.program.undo) and self.is_asynchronous) or (self.effects and self.effects.writes):
-            return False
-        return not declines and not any(isinstance(guard.owner, Assumption) for guard in self.guards)
-
-    def bind(self, backend: Any, workspace: Any, rollback: Rollback) -> None:
-        """Compiles the program's kernels, and plans their work."""
-        version, executable = entries.version, backend.Executable(self.program, workspace)
-        self.executable, self.nbytes, self.fast_paths = executable, executable.nbytes, {}
-        run = rollback.around(executable.run, [executable])
-        self.run, self.version = stream.exclusive(run) if self.draws else run, version
-
-
-Diverging = Mapping[_Trace, Site]  # the traces that a call has left, and where
+Diverging = Mapping[Trace, Site]  # the traces that a call has left, and where
 _NONE: Diverging = {}
 
 
 class _Found(NamedTuple):
-    trace: _Trace
+    trace: Trace
+    binding: Binding | None
     arguments: list[Any]  # for its `run`
+    sizes: Sizes  # of the trace's symbols
     parameters: Parameters  # of this call, whose leaves may have other types than those that were traced
     leaves: list[Any]
     structure: Structure
@@ -153,7 +89,8 @@ class Compiled(Wrapper):
         functools.update_wrapper(self, function, updated=())
         self.function, self.backend = function, backend
         self._recipe = Compiled, (function, backend), {}
-        self._traces: collections.OrderedDict[Hashable, list[_Trace]] = collections.OrderedDict()
+        self._traces: collections.OrderedDict[Hashable, list[Trace]] = collections.OrderedDict()
+        self._families: dict[Hashable, Family] = {}
         self._flatten = flatten_call
         self._workspace: Any = None
         self._rollback, self._retracing = Rollback(), Retracing()
@@ -184,9 +121,9 @@ class Compiled(Wrapper):
             if depth not in self._copies:
                 self._copies[depth] = Compiled(self.function, self.backend)
             return self._copies[depth](*args, **kwargs)
-        diverged: dict[_Trace, Site] = {}
+        diverged: dict[Trace, Site] = {}
         while True:
-            found = self._find_for(args, kwargs, bound=True, diverged=diverged)
+            found = self._find_for(args, kwargs, bound=True, fixed=bool(active.nans), diverged=diverged)
             try:
                 return self._run(found, (args, kwargs), is_other_way=bool(diverged))
             except Diverged as failure:
@@ -199,68 +136,82 @@ class Compiled(Wrapper):
                     diverged[found.trace] = EVERYWHERE
 
     def _run(self, found: _Found, call: Any, is_other_way: bool) -> Any:
-        trace, arguments, *_ = found
-        if trace.effects and trace.effects.writes:
-            trace.effects.writes.verify(found.leaves, arguments)
+        trace, binding, arguments, sizes, *_ = found
+        assert binding
+        if (effects := trace.recording.effects) and effects.writes:
+            effects.writes.verify(found.leaves, arguments)
         if active.nans:
-            return trace.finished(active.nans.run(trace.graph, trace.names, trace.run, arguments), call, found.leaves)
-        results = trace.run(*arguments)
-        if trace.must_wait:
-            assert trace.executable
-            trace.executable.finish()
+            results = active.nans.run(trace.recording.graph, trace.names, binding.run, arguments)
+            return binding.finished(results, call, found.leaves)
+        results = binding.run(*arguments, *(sizes if binding.sizes.symbols else ()))
+        if binding.must_wait:
+            binding.executable.finish()
         if is_other_way:  # the next call most likely goes this way too
             self._enter = decline
-        if trace.is_enterable and not trace.reason:
-            self._offer(found)
-        return trace.finished(results, call, found.leaves)
+        if binding.is_enterable and not trace.reason:
+            self._offer(found, binding)
+        return binding.finished(results, call, found.leaves)
 
     def _run_unchecked(self, found: _Found, call: Any) -> Any:
         """A test is so close that NumPy, which chose the way, and the program round it differently."""
-        graph, backend = found.trace.graph, backends.load(self.backend)
+        assert found.binding
+        graph, backend = found.trace.sizes.fixed(found.trace.recording.graph, found.sizes), backends.load(self.backend)
         checks = [x for x in graph.checks if getattr(x.attributes.get("failure"), "site", True) is not None]
         executable = backend.Executable(lower(replace(graph, checks=checks), backend.TUNING), self._workspace)
         results = self._rollback.around(executable.run, [executable])(*found.arguments)
-        return found.trace.finished(results, call, found.leaves)
+        return found.binding.finished(results, call, found.leaves)
 
-    def _offer(self, found: _Found) -> None:
+    def _signature(self, found: _Found, binding: Binding) -> Signature:
+        recording, parameters, leaves, structure = (
+            found.trace.recording,
+            found.parameters,
+            found.leaves,
+            found.structure,
+        )
+        if MARK in structure.children[1].keys:  # a path tests the type of every leaf anyway
+            args, kwargs = structure.unflatten(leaves)
+            del kwargs[MARK]
+            structure, parameters = self._flatten((args, kwargs))[1], parameters[:-1]
+        if recording.inputs:
+            args, kwargs = structure.unflatten(leaves[: len(parameters)])
+            values = inputs.read(recording.inputs) or ()
+            structure = self._flatten((args, {**kwargs, inputs.KEYWORD: tuple(values)}))[1]
+            parameters = [*parameters, *map(inputs.parameter, values)]
+        places = found.trace.places if binding.sizes.symbols else ()
+        return Signature(self._flatten, structure, parameters, recording.guards, recording.output, places)
+
+    def _bindings(self) -> Iterator[Binding]:
+        """The most recently used come first."""
+        return (x for variants in reversed(self._traces.values()) for trace in variants for x in trace.bindings)
+
+    def _offer(self, found: _Found, binding: Binding) -> None:
         """Has the entry take the later calls that are like this one."""
-        trace, _, parameters, leaves, structure, _ = found
-        kinds = tuple(x.kind for x in parameters if isinstance(x, Dynamic))
+        kinds, executable = tuple(x.kind for x in found.parameters if isinstance(x, Dynamic)), binding.executable
         with self._locks[os.getpid()]:
-            assert trace.executable
-            if kinds not in trace.fast_paths:
-                if MARK in structure.children[1].keys:  # a path tests the type of every leaf anyway
-                    args, kwargs = structure.unflatten(leaves)
-                    del kwargs[MARK]
-                    structure, parameters = self._flatten((args, kwargs))[1], parameters[:-1]
-                if trace.inputs:
-                    args, kwargs = structure.unflatten(leaves[: len(parameters)])
-                    values = inputs.read(trace.inputs) or ()
-                    structure = self._flatten((args, {**kwargs, inputs.KEYWORD: tuple(values)}))[1]
-                    parameters = [*parameters, *map(inputs.parameter, values)]
-                signature = Signature(self._flatten, structure, parameters, trace.guards, trace.output)
-                trace.fast_paths[kinds] = trace.executable.fast_path(signature)
-            path = trace.fast_paths[kinds]
+            if kinds not in binding.fast_paths:
+                binding.fast_paths[kinds] = executable.fast_path(self._signature(found, binding))
+            path = binding.fast_paths[kinds]
             if path is None or (self._enter is not decline and any(x is path for x in self._entered)):
                 return
-            traces = (x for variants in reversed(self._traces.values()) for x in variants if x.version is trace.version)
-            others = ((x, y) for x in traces for y in x.fast_paths.values() if y is not None and y is not path)
+            bindings = (x for x in self._bindings() if x.version is binding.version)
+            others = ((x, y) for x in bindings for y in x.fast_paths.values() if y is not None and y is not path)
             # The entry tries the last path to match and then those after it, which suits calls that come in a cycle.
-            recent = [(trace, path), *reversed([*itertools.islice(others, trace.executable.MOST_FAST_PATHS - 1)])]
+            recent = [(binding, path), *reversed([*itertools.islice(others, executable.MOST_FAST_PATHS - 1)])]
             self._entered = [path for _, path in recent]
-            entry = outcomes.entry(trace.executable, [(x.inputs if x.effects else None, y) for x, y in recent])
-            entry = self._rollback.around(entry, [x.executable for x, _ in recent if x.executable])
+            paths = [(x.trace.recording.inputs if x.trace.recording.effects else None, y) for x, y in recent]
+            entry = self._rollback.around(outcomes.entry(executable, paths), [x.executable for x, _ in recent])
             entry = _at_depth(self._depth, entry) if self._calls_back else entry
-            entries.open(self, stream.exclusive(entry) if any(x.draws for x, _ in recent) else entry, trace.version)
+            draws = any(x.trace.draws for x, _ in recent)
+            entries.open(self, stream.exclusive(entry) if draws else entry, binding.version)
 
     def program(self, *args: Any, **kwargs: Any) -> "Listing":
         """The instruction list for these arguments. Print it to read it. No kernel is compiled or run."""
-        return self._listing(self._find_for(args, kwargs)[0])
+        return self._listing(self._find_for(args, kwargs).trace)
 
-    def _listing(self, trace: _Trace) -> "Listing":
+    def _listing(self, trace: Trace) -> "Listing":
         from jitgrad.inspection.listing import Listing
 
-        trace.listing = trace.listing or Listing(trace.program, trace.names, self.backend)
+        trace.listing = trace.listing or Listing(trace.programs[0][0], trace.names, self.backend)
         return trace.listing
 
     def draw(self, *args: Any, **kwargs: Any) -> "Picture":
@@ -271,13 +222,13 @@ class Compiled(Wrapper):
         """The time, GFLOP/s and GB/s of each instruction, over several calls that leave every Variable as it was."""
         from jitgrad.inspection.profiling import profile
 
-        trace, arguments, *_ = self._find_for(args, kwargs, bound=True)
-        assert trace.executable
-        return profile(self._listing(trace), trace.executable, arguments)
+        trace, binding, arguments, *_ = self._find_for(args, kwargs, bound=True)
+        assert binding
+        return profile(self._listing(trace), binding.executable, arguments)
 
     def compile(self, *args: Any, **kwargs: Any) -> None:
         """Traces, compiles and allocates for these arguments, as a first call does, and runs nothing."""
-        self._find_for(args, kwargs, bound=True)
+        self._find_for(args, kwargs, bound=True, fixed=False)
 
     def to_numba(self, *args: Any) -> Any:
         """A function that `@numba.njit` code can call, for arguments with the shapes and dtypes of these examples.
@@ -296,37 +247,43 @@ class Compiled(Wrapper):
             return self
         leaves, structure = flatten_to_objects((args, {}))
         trace, paths = self._find(leaves, structure)[0], [path[1:] for path in structure.paths()]
-        if trace.effects:
+        if trace.recording.effects:
             advice = "keep its state in Variables, and print outside it"
             raise error(
                 TraceError, f"Numba's code cannot call a function that prints or changes Python's objects: {advice}"
             )
-        tuning = backends.load("cpu").TUNING._replace(can_undo=False)
-        program = lower(trace.graph, tuning) if trace.program.undo else trace.program
+        program, tuning = trace.programs[0][0], backends.load("cpu").TUNING._replace(can_undo=False)
+        program = lower(trace.recording.graph, tuning) if program.undo else program
         for buffer in program.of_kind("variable"):
             buffer.origin._storage.is_lendable = False
-        return embedded(program, trace.parameters, paths, len(args), trace.output.assemble)
+        return embedded(program, trace.parameters, paths, len(args), trace.recording.output.assemble)
 
-    def _find_for(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], bound: bool = False, diverged: Diverging = _NONE
-    ) -> _Found:
+    def _find_for(self, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> _Found:
         """`_find`, for a call. A function that needs a dataclass's values gets the object itself."""
         leaves, structure = marked(self._flatten, args, kwargs)
         try:
-            return self._find(leaves, structure, bound, diverged)
+            return self._find(leaves, structure, **options)
         except TraceError:
             objects, plain = marked(flatten_to_objects, args, kwargs)
             if plain != structure:
                 self._flatten = flatten_to_objects
                 with contextlib.suppress(TraceError):
-                    return self._find(objects, plain, bound, diverged)
+                    return self._find(objects, plain, **options)
                 self._flatten = flatten_call
             raise
 
     def _find(
-        self, leaves: list[Any], structure: Structure, bound: bool = False, diverged: Diverging = _NONE
+        self,
+        leaves: list[Any],
+        structure: Structure,
+        bound: bool = False,
+        fixed: bool = True,
+        diverged: Diverging = _NONE,
     ) -> _Found:
-        """The trace that suits the leaves. A `bound` one is ready to run. None that has `diverged` suits."""
+        """The trace that suits the leaves, and if it is `bound` its binding. None that has `diverged` suits.
+
+        A `fixed` one has no symbols.
+        """
         backend = backends.load(self.backend)
         parameters: list[Dynamic | Static] = []
         arguments = []
@@ -336,37 +293,71 @@ class Compiled(Wrapper):
                 parameters.append(Dynamic(type(leaf), arguments[-1].shape, arguments[-1].dtype))
             else:
                 parameters.append(Static(leaf))
-        key = structure, *map(key_of, parameters)
+        key, call = (structure, *map(key_of, parameters)), Call(structure, parameters, arguments, leaves)
         with self._locks[os.getpid()]:
-            variants = self._traces.get(key, [])
+            variants = self._variants(key, ())
+            family, sizes = (None, ()) if fixed or variants else self._family(call)
+            variants = self._variants((family, family.places), sizes) if family else variants
             trace = next((x for x in variants if x not in diverged and x.suits()), None)
-            if variants:
-                self._traces.move_to_end(key)
-            if trace is None or (bound and trace.version is not entries.version):
+            binding = trace.binding(sizes) if trace else None
+            if trace is None or (bound and binding is None):
                 self._enter, self._entered = decline, []  # it would keep the traces that are dropped now
                 with progress.shown(printable(function_name(self.function))), _collector_paused():
-                    if trace is None:
-                        trace = self._trace(backend, Call(structure, parameters, arguments, leaves), diverged, variants)
-                        self._traces[key] = [trace, *variants][:MOST_VARIANTS]
-                    if len(self._traces) > MOST_SIGNATURES:
-                        self._traces.popitem(last=False)
-                    if bound:
-                        self._bind(trace, backend)
+                    trace = trace or self._trace(key, call, family, sizes, diverged, variants)
+                    sizes = sizes if trace.places else ()
+                    progress.stage("planning")
+                    trace.lowered(sizes, backend)
+                    binding = self._bind(trace, sizes, backend) if bound else None
                 if trace not in variants and not trace.reason:  # which has a warning of its own
-                    self._retracing.note(key, trace.names, variants[0].names if variants else None)
-            arguments += map(backend.as_argument, inputs.read(trace.inputs) or ())
-        return _Found(trace, arguments, parameters, leaves, structure, trace not in variants)
+                    self._retracing.note(
+                        key, trace.names, variants[0].names if variants else None, family.needed_at if family else None
+                    )
+            arguments += map(backend.as_argument, inputs.read(trace.recording.inputs) or ())
+        return _Found(trace, binding, arguments, sizes, parameters, leaves, structure, trace not in variants)
 
-    def _bind(self, trace: _Trace, backend: Any) -> None:
+    def _variants(self, key: Hashable, sizes: Sizes) -> list[Trace]:
+        if key in self._traces:
+            self._traces.move_to_end(key)
+        return [x for x in self._traces.get(key, ()) if x.sizes.admits(*sizes)]
+
+    def _family(self, call: Call) -> tuple[Family | None, Sizes]:
+        """The call's family, if that has sizes which vary, and the call's own."""
+        key = family_key(call.structure, call.parameters)
+        family = self._families[key] = self._families.pop(key, Family(call.parameters))
+        if len(self._families) > MOST_SIGNATURES:
+            del self._families[next(iter(self._families))]
+        sizes = family.sizes(call.parameters) if family.takes_symbols else ()
+        return family if sizes else None, sizes
+
+    def _bind(self, trace: Trace, sizes: Sizes, backend: Any) -> Binding:
         self._workspace = self._workspace or backend.Workspace()
-        trace.bind(backend, self._workspace, self._rollback)
-        held = sum(x.nbytes for variants in self._traces.values() for x in variants)
-        while held > MOST_BYTES and len(self._traces) > FEWEST_SIGNATURES:
-            held -= sum(x.nbytes for x in self._traces.popitem(last=False)[1])
+        binding, kept = trace.bind(sizes, backend, self._workspace, self._rollback), list(self._bindings())
+        held = sum(x.executable.nbytes for x in kept)
+        while held > MOST_BYTES and len(kept) > FEWEST_SIGNATURES:
+            held -= (dropped := kept.pop()).executable.nbytes
+            dropped.trace.bindings.remove(dropped)
+        return binding
 
-    def _trace(self, backend: Any, call: Call, diverged: Diverging, variants: list[_Trace]) -> _Trace:
-        spoiled = variants[0].spoiled if variants else ()
-        found = record(self.function, call, set(diverged.values()) - {None}, spoiled)
+    def _trace(
+        self, key: Hashable, call: Call, family: Family | None, sizes: Sizes, diverged: Diverging, variants: list[Trace]
+    ) -> Trace:
+        """Makes a trace and keeps it. Whatever fails with symbols is traced again without them."""
+        options = set(diverged.values()) - {None}, variants[0].recording.spoiled if variants else ()
+        found = symbols = None
+        if family:
+            symbols, parameters = family.with_symbols(call.parameters, sizes)
+            try:
+                found = record(self.function, call._replace(parameters=parameters, symbols=symbols), *options)
+            except Exception:
+                symbols.is_open = False
+            family.needed_at = symbols.needed_at
+        admitted = Class.of(symbols if found else None)
+        if found is None:
+            found = record(self.function, call, *options)
+            if family:
+                family.takes_symbols = False
+        elif symbols and are_pinned(symbols):
+            found.graph, admitted = admitted.fixed(found.graph, sizes), Class.of(None)
         places = [x.guard for x in found.inputs for _ in x.types]
         names = Names(self.function, call.structure, call.parameters, found.guards, found.cell_names, places)
         reason = found.reason
@@ -375,12 +366,17 @@ class Compiled(Wrapper):
         if reason and variants and variants[0].reason == reason and not diverged:
             message = printable(f"{reason}, so each call is traced again: do that outside the function")
             warnings.warn_explicit(message, RuntimeWarning, *user_line(), registry=self._warned)
-        progress.stage("planning")
-        program = lower(found.graph, backend.TUNING)
         if not self._calls_back and any(x.op == "host" for x in found.graph.checks):
             self._calls_back, self._depth, self._enter = True, running.depth, decline
-        effects = found.effects, found.inputs, found.spoiled
-        return _Trace(call.parameters, found.graph, program, found.guards, found.output, names, *effects, reason)
+        trace = Trace(
+            call.parameters, found, names, reason, family.places if family and admitted.symbols else (), admitted
+        )
+        key = (family, trace.places) if trace.places else key
+        kept = [x for x in self._traces.pop(key, ()) if x not in variants[MOST_VARIANTS - 1 :]]
+        self._traces[key] = [trace, *kept][: MOST_OF_FAMILY if trace.places else MOST_VARIANTS]
+        if len(self._traces) > MOST_SIGNATURES:
+            self._traces.popitem(last=False)
+        return trace
 
 
 @overload
@@ -391,7 +387,8 @@ def jit(function: Callable[..., Any] | None = None, backend: str = "cpu") -> Any
     """Compiles `function` for a backend: "cpu", "cuda", or the plain reference "numpy". Also a decorator.
 
     Arguments and results may be nested dicts, lists, tuples and dataclasses. Arrays, lists of numbers, Python floats
-    and NumPy scalars are run-time values. Ints, bools, strings, None and other objects select a trace, as do shapes
-    and dtypes. Called while another function is traced or differentiated, it is inlined.
+    and NumPy scalars are run-time values. Bools, strings, None, other objects and dtypes select a trace. So does an
+    int or the length of an axis, until it has had two values. Called while another function is traced or
+    differentiated, it is inlined.
     """
     return functools.partial(jit, backend=backend) if function is None else Compiled(function, backend)

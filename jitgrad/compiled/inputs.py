@@ -7,6 +7,7 @@ import numpy as np
 
 from jitgrad.backends.interface import Dynamic
 from jitgrad.follow.outside import guard_of
+from jitgrad.graph.symbolic import Symbolic
 from jitgrad.trace.array import Array
 from jitgrad.trace.inputs import DTYPES
 from jitgrad.trace.journal import Place
@@ -19,6 +20,8 @@ _AS_NUMPY: dict[type, type] = {int: np.int64, bool: np.bool_}  # as arguments, P
 
 def _is_number(x: Any) -> bool:
     """Whether a program can take a value, or has given it."""
+    if type(x) is Symbolic:
+        return True
     if type(x) is int:
         return -(2**63) <= x < 2**63
     return type(x) in (float, complex, bool, Array) or (
@@ -42,7 +45,7 @@ def is_state(old: Any, new: Any) -> bool:
 
 
 def holds_traced(value: Any) -> bool:
-    return any(type(x) is Array for x in _opened(value)[0])
+    return any(type(x) in (Array, Symbolic) for x in _opened(value)[0])
 
 
 def _type(x: Any) -> tuple[Any, ...]:

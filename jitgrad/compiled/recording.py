@@ -12,6 +12,7 @@ from jitgrad.backends.interface import Dynamic, Output, Static
 from jitgrad.compiled import inputs
 from jitgrad.compiled.arguments import Arguments
 from jitgrad.compiled.effects import Effects, changed, give_values, reachable, require_no_traced, show_output
+from jitgrad.compiled.families import Parameters
 from jitgrad.compiled.inputs import Input
 from jitgrad.compiled.signatures import is_dynamic
 from jitgrad.compiled.writes import Writes
@@ -23,6 +24,7 @@ from jitgrad.follow.shadows import Shadow
 from jitgrad.follow.walk import Depth
 from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.origin import with_updates_marked
+from jitgrad.graph.symbolic import Symbolic, Symbols
 from jitgrad.interop.arguments import call as marking
 from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.assumptions import EVERYWHERE, Guess, Retrace, Site
@@ -33,8 +35,6 @@ from jitgrad.trace.nests import LEAF, Structure, flatten_containers
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import Scope, Trace, active, entered
 from jitgrad.trace.variable import Variable
-
-Parameters = Sequence[Dynamic | Static]  # a call's leaves
 
 _NEVER = Guard("length", (), None, 1)
 
@@ -81,6 +81,7 @@ class Call(NamedTuple):
     parameters: Parameters
     arguments: Sequence[Any]  # the values of the dynamic parameters
     leaves: Sequence[Any]
+    symbols: Symbols | None = None  # those in its parameters
 
 
 class _Tracing:
@@ -106,9 +107,10 @@ class _Tracing:
                     return run
             except (Retrace, Exception) as failure:
                 if not self._recovers(failure, scope.trace):
-                    with entered(scope):
-                        show_output(outside)
-                        give_values(failure, outside)
+                    if not self._call.symbols:  # or else it is traced again without them
+                        with entered(scope):
+                            show_output(outside)
+                            give_values(failure, outside)
                     raise
             finally:
                 outside.close()
@@ -147,7 +149,7 @@ class _Tracing:
     def _attempt(self, scope: Scope, outside: Outside) -> _Run:
         call, trace, carried = self._call, scope.trace, list(map(Input, (self._inputs or {}).values()))
         with entered(scope), Refusals():
-            trace.borrowed = []
+            trace.borrowed, trace.symbols = [], call.symbols
             leaves = list(map(_stand_in, call.parameters))
             trace.origins.append((leaves, call.leaves))
             for base, dtype in self._changing.values():
@@ -167,8 +169,9 @@ class _Tracing:
                 raise error(TraceError, "the function changes a container that it also replaces")
             reads.walk(result, Depth.NESTS)
             outputs, structure = flatten(result)
+            kinds = [int if type(x) is Symbolic and x.terms else None for x in outputs]
             outputs = [
-                Array(as_array(x)._read()) if isinstance(x, Operand) or is_dynamic(x) else x
+                Array(as_array(x)._read()) if isinstance(x, Operand | Symbolic) or is_dynamic(x) else x
                 for x in map(text.made_now, outputs)
             ]
             for x in outputs:
@@ -181,7 +184,7 @@ class _Tracing:
             graph = Graph(list(values), results, scope.writes, scope.checks, trace.losses)
             changes = [x for x in changed(outside) if outside.was_read(key_of(x[0])) and not is_same(*x[1:])]
             trace.close()
-            nest = Output(structure, [None if isinstance(x, Array) else Static(x) for x in outputs])
+            nest = Output(structure, [kind if isinstance(x, Array) else Static(x) for x, kind in zip(outputs, kinds)])
             graph = with_updates_marked(graph)
             graph = trace.callbacks.finished(graph, trace.repeats_callbacks) if trace.callbacks else graph
             return _Run(scope, outside, graph, _with(effects, nest), effects, carried, changes)
@@ -222,6 +225,8 @@ def record(function: Callable[..., Any], call: Call, plain: set[Site], spoiled: 
         if run.scope.trace.created:
             message = "this Variable is made anew on every call: make it outside the function"
             raise error(TraceError, message, run.scope.trace.created[0])
+    if call.symbols:
+        call.symbols.require_all()
     outside, effects = run.outside, run.effects
     guards = [Guard("field", active, "overrides", active.overrides), *outside.guards()]
     carried = {key_of(x.place) for x in run.inputs}

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.follow import attributes, lists, reads, shadows, text
+from jitgrad.follow import attributes, lists, reads, shadows, symbolic, text
 from jitgrad.follow.calls import (
     CONTAINERS,
     DIRECT,
@@ -31,6 +31,7 @@ from jitgrad.trace.journal import MISSING, Attribute, Cell, Contents, Global, It
 from jitgrad.trace.mutation import reshape_in_place
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active, current
+from jitgrad.trace.sized import holds_symbolic
 
 _OF_MEMORY = frozenset({"flat", "flags", "strides", "base", "view", "fill", "sort", "put", "A", "A1", "T", "__class__"})
 
@@ -75,6 +76,8 @@ def item(owner: Any, key: Any) -> Any:
     if kind is np.ndarray:
         if holds_traced(key) and owner.dtype.kind in "biufc" and active.scope:
             owner = shadows.promoted(owner)
+        elif holds_symbolic(key) and owner.dtype.kind in "biufc" and active.scope:
+            return symbolic.called(operator.getitem, (owner, used(key)), {})
         elif owner.dtype.names and isinstance(key, str | int | np.integer | slice):  # a view, which reads nothing
             return owner[key]
         elif (found := outside()) and found.has(owner) and shadows.present(owner) is owner:
@@ -159,7 +162,7 @@ def store_item(owner: Any, key: Any, *value: Any) -> None:
         if isinstance(owner, np.ndarray) and owner.dtype.names and value:
             return _store_records(owner, key, *value)
         if isinstance(owner, np.ndarray):
-            owner = shadows.writable(owner, holds_traced((key, *value)))
+            owner = shadows.writable(owner, holds_traced((key, *value)) or holds_symbolic((key, *value)))
         elif not isinstance(owner, Operand):
             require_plain(f"A write to a {type(owner).__name__}")
         applied(function, (owner, key, *value), {})
@@ -250,7 +253,7 @@ class _Part:
         if found and place and self.value is _LOGGED:
             if not _is_counter(place):  # the right side has read it
                 raise Carried(place)
-            if type(other) in _NUMBERS or (type(other) is Array and not other.shape and not current().parent):
+            if other.__class__ in _NUMBERS or (type(other) is Array and not other.shape and not current().parent):
                 key = "cell_contents" if type(place) is Cell else place.name
                 update = functools.partial(
                     _update, place.owner, key, type(place) in (Global, Item), getattr(operator, f"__i{name}__")

@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.follow import output, purity, reads, shadows, text
+from jitgrad.follow import output, purity, reads, shadows, symbolic, text
 from jitgrad.follow.constructs import require_plain
 from jitgrad.follow.outside import outside
 from jitgrad.follow.staleness import require_current
@@ -29,6 +29,7 @@ from jitgrad.trace.kinds import is_subclassed
 from jitgrad.trace.libraries import load_forms
 from jitgrad.trace.operand import FUNCTIONS, Function, Operand
 from jitgrad.trace.scope import active
+from jitgrad.trace.sized import holds_symbolic, pinned_sizes
 
 # The types whose operators need no hook.
 DIRECT = frozenset({Array, float, int, bool, str, np.float64, np.float32, np.int64, np.bool_, type(None), slice})
@@ -216,7 +217,12 @@ def applied(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dee
             break
     if kwargs:
         kwargs = {name: used(x, deeply) for name, x in kwargs.items()}
-    if (scope := active.scope) and scope.trace.shadows:
+    if (scope := active.scope) and scope.trace.symbols and holds_symbolic((*args, *kwargs.values())):
+        if (result := symbolic.called(function, args, kwargs)) is not NotImplemented:
+            return result
+        if not symbolic.takes_sizes(function, args):
+            args, kwargs = pinned_sizes(list(args)), {name: pinned_sizes(x) for name, x in kwargs.items()}
+    if scope and scope.trace.shadows:
         require_current(function, [*args, *kwargs.values()])
     is_watched = scope and (scope.trace.outside or scope.trace.repeats)
     results = [reads.opaque(function, args, kwargs, deeply) if is_watched else function(*args, **kwargs)]

@@ -17,6 +17,7 @@ from numpy.lib.array_utils import byte_bounds
 from jitgrad.errors import Line
 from jitgrad.follow.shadows import base_of, present
 from jitgrad.follow.twins import is_followed_class, is_library
+from jitgrad.graph.symbolic import Symbolic
 from jitgrad.trace.array import Array
 from jitgrad.trace.assumptions import Retrace
 from jitgrad.trace.guards import VALUES, Guard, layout, merged
@@ -24,7 +25,9 @@ from jitgrad.trace.journal import MISSING, Attribute, Cell, Contents, Item, Plac
 from jitgrad.trace.nests import CATEGORIES, SPARSE
 from jitgrad.trace.scope import Scope, active, current
 
-ATOMS = frozenset({float, int, bool, str, bytes, type(None), np.float64, np.float32, np.int64, np.bool_, Array})
+ATOMS = frozenset(
+    {float, int, bool, str, bytes, type(None), np.float64, np.float32, np.int64, np.bool_, Array, Symbolic}
+)
 
 _WHOLE = object()  # in a key, all of a container
 _FEWEST_GAPS = 4096  # bytes. A view with fewer between its elements is compared with them

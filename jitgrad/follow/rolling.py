@@ -17,6 +17,7 @@ from jitgrad.follow.sequences import Sequence
 from jitgrad.follow.snapshots import Leaf, Snapshot, note_widened
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, ancestors
+from jitgrad.graph.sizes import Span
 from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import Site, assume, give_up, value_of
@@ -68,14 +69,14 @@ class Rolled(Construct):
     @property
     def _is_counted(self) -> bool:
         """Whether the number of steps is known."""
-        return self._codes == ONLY[GOING] and self._items is not None and type(self._items.length) is int
+        return self._codes == ONLY[GOING] and self._items is not None and isinstance(self._items.length, int)
 
     def _begin(self) -> Any:
         scope, items = self.enter(), self._items
         scope.conditional = False
         self._position = build.parameter(build.constant(0, build.INDEX))
         if items is not None:
-            most = items.length if type(items.length) is int else interval(lift(items.length)).high
+            most = items.length if isinstance(items.length, int) else interval(lift(items.length)).high
             bounded(self._position, self._first, max(self._first, min(most, 2**48) - 1))
         first_values = {self._position: build.constant(self._first, build.INDEX)}
         for carry in self._carries.values():
@@ -216,7 +217,7 @@ class Rolled(Construct):
         stacked = sum(x.size * x.dtype.itemsize for x in results[len(first) :])
         if any(x.is_conditional for x in self._growths.values()) and stacked * count > _MOST_UNUSED_BYTES:
             self._fail("appends large arrays at only some steps: write into an array")
-        positions = build.slice_of(build.iota(self._first + count), [range(self._first, self._first + count)])
+        positions = build.slice_of(build.iota(self._first + count), [Span(self._first, count)])
         step = bodies.Traced(self.scope, results)
         return bodies.scanned(step, parameters, [position], first, [positions], count, False, None), count
 

@@ -11,6 +11,7 @@ import numpy as np
 
 from jitgrad.follow import access, lists, reads
 from jitgrad.follow.calls import callee, needs_no_hooks, used
+from jitgrad.graph.symbolic import has_symbols, index
 from jitgrad.trace.array import Array
 from jitgrad.trace.assumptions import Site
 from jitgrad.trace.journal import made
@@ -49,7 +50,7 @@ class Sequence:
 def _as_int(x: Any) -> Any:
     if not isinstance(x, Operand):
         reads.walk(x)
-        return operator.index(x)
+        return index(x)
     if x.shape or x.dtype.kind == "f":
         raise TypeError(f"{x.dtype} of shape {x.shape} cannot be interpreted as an integer")
     return Array(x.astype(np.int64)._read(), weak=True)
@@ -67,6 +68,11 @@ class _Range(Sequence):
     def plain(self) -> range:
         return range(*self.source)
 
+    def __iter__(self) -> Iterator[Any]:
+        if not has_symbols(self.source) or isinstance(self.length, Operand):
+            return super().__iter__()
+        return (self._start + self._step * i for i in itertools.takewhile(lambda i: i < self.length, itertools.count()))
+
     def at(self, position: Array, site: Site) -> Any:
         return self._start + self._step * position
 
@@ -74,10 +80,10 @@ class _Range(Sequence):
 class _Rows(Sequence):
     def __init__(self, array: Any) -> None:
         super().__init__(array)
-        self.length = len(array)
+        self.length = array.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
-        return (access.item(self.source, i) for i in range(self.length))
+        return (access.item(self.source, i) for i in _Range(self.length))
 
     def at(self, position: Array, site: Site) -> Any:
         return access.item(self.source, position)
@@ -118,7 +124,7 @@ class _Zipped(Sequence):
     def __init__(self, *iterables: Any, strict: bool = False) -> None:
         super().__init__(strict, map(sequence, iterables))
         lengths = [x.length for x in self.parts]
-        if lengths and all(type(x) is int for x in lengths) and not (strict and len(set(lengths)) > 1):
+        if lengths and all(isinstance(x, int) for x in lengths) and not (strict and min(lengths) < max(lengths)):
             self.length = min(lengths)
 
     def plain(self) -> Any:

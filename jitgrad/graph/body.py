@@ -9,7 +9,7 @@ from jitgrad.graph import build
 from jitgrad.graph.evaluate import Plan, Value
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.primitive import Risk
-from jitgrad.graph.sizes import Size
+from jitgrad.graph.sizes import HoldsSizes, Size
 
 Nodes = Sequence[Node]
 Relabel = Callable[[Line | None], Line | None]
@@ -37,7 +37,7 @@ def copied(roots: Iterable[Node], found: dict[Node, Node], start: int = 0) -> di
 
 
 @dataclass(eq=False, frozen=True)
-class Body:
+class Body(HoldsSizes):
     """It is closed: its only leaves are its parameters, constants and iotas."""
 
     parameters: Nodes

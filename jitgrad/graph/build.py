@@ -13,6 +13,7 @@ from jitgrad.errors import error
 from jitgrad.graph.node import Failure, Node
 from jitgrad.graph.primitive import PRIMITIVES, Output
 from jitgrad.graph.sizes import Axes, Shape, Size, Span, Window, whole, window_of
+from jitgrad.graph.symbolic import derived
 
 BOOL = np.dtype(bool)
 INDEX = np.dtype(np.int64)
@@ -25,7 +26,7 @@ def apply(op: str, /, *inputs: Node, **attributes: Any) -> Node:
 
 
 def constant(value: Any, dtype: np.dtype, shape: Shape = ()) -> Node:
-    return broadcast(Node("constant", (), (), dtype, {"value": dtype.type(value)}), shape)
+    return broadcast(Node("constant", (), (), dtype, {"value": derived(dtype.type, value)}), shape)
 
 
 def zeros(like: Any) -> Node:

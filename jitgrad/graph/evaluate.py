@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.graph.node import Node
+from jitgrad.graph.symbolic import pin
 
 Value = Any  # an ndarray or a NumPy scalar, or a list of them for a node with several values
 Runner = Callable[..., list[Value]]
@@ -77,7 +78,7 @@ def _step(node: Node) -> tuple[Callable[..., Value], Sequence[Node]]:
         small = [x.inputs[0] if x.op == "broadcast" else x for x in inputs]
         return function, small if any(map(operator.is_, small, inputs)) else inputs
     if node.op == "constant":
-        return itertools.repeat(node.attributes["value"]).__next__, ()
+        return itertools.repeat(pin(node.attributes["value"])).__next__, ()
     return (_bound(node), inputs) if (source := computed(node)) is node else (_same, (source,))
 
 

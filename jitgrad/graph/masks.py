@@ -5,6 +5,7 @@ None stands for one that is true throughout. A mask that needs no data is static
 """
 
 import functools
+import itertools
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -15,6 +16,7 @@ from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.primitives.leaves import Table
 from jitgrad.graph.sizes import Axes, Shape, Span, Window, slices
+from jitgrad.graph.symbolic import has_symbols
 
 Mask = Node | None
 
@@ -57,13 +59,32 @@ def is_sparse(mask: Node) -> bool:
     return mask.op == "place" and build.is_constant(mask.inputs[0], False)
 
 
+def _is_resized(x: Node) -> bool:
+    """Whether it differs with the sizes, and so is left to the program."""
+    spans = [n for span in x.attributes.get("window", ()) for n in span]
+    return has_symbols([*x.shape, *spans, x.attributes.get("value")])
+
+
+def _cover(windows: Sequence[Window], shape: Shape) -> bool:
+    """Whether some windows without gaps leave nothing out. Only the order of their edges matters."""
+    edges = []
+    for axis, length in enumerate(shape):
+        ends = sorted([0, length, *(end for x in windows for end in (x[axis].start, x[axis].last + 1))])
+        edges.append([end for end, _ in itertools.groupby(ends)])
+    cells = np.zeros([len(x) - 1 for x in edges], bool)
+    for window in windows:
+        cells[tuple(slice(x.index(span.start), x.index(span.last + 1)) for x, span in zip(edges, window))] = True
+    return bool(cells.all())
+
+
 def folded(mask: Mask, start: int) -> Mask:
     """A mask whose nodes were made from number `start` on, worked out if it is static."""
     if mask is None or is_sparse(mask):
         return mask
     nodes = ancestors([mask], lambda x: x.number >= start)
     given = {x for node in nodes for x in node.inputs}.difference(nodes)
-    return _static(evaluate(mask)) if nodes and all(map(is_static, given)) else mask
+    is_known = all(map(is_static, given)) and not any(map(_is_resized, [*nodes, *given]))
+    return _static(evaluate(mask)) if nodes and is_known else mask
 
 
 def both(a: Mask, b: Mask) -> Mask:
@@ -77,6 +98,7 @@ def union(masks: Sequence[Mask]) -> Mask:
         return masks[0] if len(masks) == 1 else None
     shape = build.common_shape(*[x.shape for x in parts])
     known, dense, sparse = None, [], []
+    is_resized = has_symbols(shape) or any(map(_is_resized, parts))
     # A few windows go into a mask that is computed anyway, which in a loop costs less than joining a table to it.
     few = len(parts) <= _FEW_WINDOWS and not all(is_sparse(x) or is_static(x) for x in parts)
     for mask in dict.fromkeys(parts):
@@ -84,7 +106,7 @@ def union(masks: Sequence[Mask]) -> Mask:
         if is_sparse(mask):
             spans = zip(mask.attributes["window"], mask.shape, shape)
             piece, window = mask.inputs[1], tuple(span if own == full else Span(0, full) for span, own, full in spans)
-        if is_static(piece) and not (few and window):
+        if is_static(piece) and not (few and window) and not is_resized:
             known = np.zeros(shape, bool) if known is None else known
             known[slices(window) if window else ...] |= build.is_constant(piece, True) or evaluate(piece)
         elif window:
@@ -93,6 +115,12 @@ def union(masks: Sequence[Mask]) -> Mask:
             dense.append(mask)
     if known is not None and known.all():
         return None
+    if is_resized and not few:
+        full = [
+            window for piece, window in sparse if build.is_constant(piece, True) and all(x.step == 1 for x in window)
+        ]
+        if any(build.is_constant(x, True) for x in dense) or _cover(full, shape):
+            return None
     if known is not None and (known.any() or not dense):
         dense += filter(None, [_static(known)])
     total = functools.reduce(summed, dense or [uniform(False, len(shape))])

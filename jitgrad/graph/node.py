@@ -13,7 +13,7 @@ import numpy as np
 
 from jitgrad.errors import Line, error
 from jitgrad.graph.primitive import PRIMITIVES, Primitive
-from jitgrad.graph.sizes import Shape
+from jitgrad.graph.sizes import HoldsSizes, Shape
 
 __all__ = ["Failure", "Graph", "Node", "Shape", "ancestors", "building", "describe", "new_node", "next_number"]
 
@@ -96,18 +96,19 @@ class Node(_Fields):
 
 
 class Failure(NamedTuple):
-    """What to raise when a run-time check fails. The message has one `{}`, for the offending integer."""
+    """What to raise when a run-time check fails. The message has a `{}` for the offending integer, then each size."""
 
     kind: type[Exception]
     message: str
     line: Line
+    sizes: Shape = ()
 
     def exception(self, value: int) -> Exception:
-        return error(self.kind, self.message.format(value), self.line)
+        return error(self.kind, self.message.format(value, *self.sizes), self.line)
 
 
 @dataclass
-class Graph:
+class Graph(HoldsSizes):
     """A traced function. Checks are roots like the results; `writes` holds each Variable's final value."""
 
     arguments: list[Node]

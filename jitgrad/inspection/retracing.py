@@ -7,7 +7,7 @@ import warnings
 from typing import Any, NamedTuple
 
 from jitgrad.backends.interface import Dynamic, Static
-from jitgrad.errors import user_line
+from jitgrad.errors import Line, user_line
 from jitgrad.graph.node import describe
 from jitgrad.inspection.names import Names, argument_name, function_name
 from jitgrad.inspection.units import printable
@@ -30,21 +30,20 @@ def _shown(parameter: Dynamic | Static) -> str:
     return "a Python float" if parameter.kind is float else describe(parameter.shape, parameter.dtype)
 
 
-def _advice(parameter: Dynamic | Static) -> str:
+def _advice(parameter: Dynamic | Static, needed_at: Line | None) -> str:
+    because = f"Python needs the size as a plain number at {needed_at}, so " if needed_at else ""
     if isinstance(parameter, Dynamic):
-        return "pad it to a few fixed shapes, and keep one dtype"
-    if type(parameter.value) in (int, bool):
-        return (
-            "a Python int or bool selects a trace, so pass a NumPy scalar such as np.int64(n), unless it sets a shape"
-        )
+        return f"{because}pad it to a few fixed shapes, and keep one dtype"
+    if type(parameter.value) is int:
+        return f"{because}pass a NumPy scalar such as np.int64(n), unless it sets a shape"
     return "such an argument selects a trace, so reuse one object, and pass what changes as arrays"
 
 
-def _by_arguments(old_key: Key, old: Names, key: Key, new: Names) -> list[_Cause]:
+def _by_arguments(old_key: Key, old: Names, key: Key, new: Names, needed_at: Line | None) -> list[_Cause]:
     if old_key[0] == key[0]:
         pairs = enumerate(zip(old.parameters, new.parameters))
         return [
-            _Cause(f"the argument `{new.leaf(i)}`", f"changed from {_shown(a)} to {_shown(b)}", _advice(b))
+            _Cause(f"the argument `{new.leaf(i)}`", f"changed from {_shown(a)} to {_shown(b)}", _advice(b, needed_at))
             for i, (a, b) in pairs
             if old_key[i + 1] != key[i + 1]
         ]
@@ -70,14 +69,16 @@ class Retracing:
         self._recent: collections.deque[tuple[Key, Names]] = collections.deque(maxlen=4)
         self._warned = False
 
-    def note(self, key: Key, names: Names, spoiled: Names | None) -> None:
+    def note(self, key: Key, names: Names, spoiled: Names | None, needed_at: Line | None) -> None:
         """Takes note of a new trace. `spoiled` is the last for the same arguments, whose guards no longer hold."""
         if self._warned:
             return
         if spoiled:
             causes = _by_guards(spoiled)
         else:
-            causes = min((_by_arguments(*x, key, names) for x in reversed(self._recent)), key=len, default=[])
+            causes = min(
+                (_by_arguments(*x, key, names, needed_at) for x in reversed(self._recent)), key=len, default=[]
+            )
             self._recent.append((key, names))
         self._count(names, causes)
 

@@ -11,6 +11,7 @@ from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.graph.primitives.leaves import Table
 from jitgrad.graph.sizes import Shape, Size, Strides
+from jitgrad.graph.symbolic import derived
 from jitgrad.lower.groups import Group, domain, in_space
 from jitgrad.lower.layout import Layout, ceiling, contiguous, squeezed, windowed
 from jitgrad.lower.loops.control import Control, Lowering
@@ -138,7 +139,7 @@ class _Kernel:
             ("minimum", node.inputs[0].shape[axis] - 1),
             ("multiply", layout.strides[axis]),
         ):
-            position = self.compute(op, build.INDEX, (position, self.constant(np.int64(value))))
+            position = self.compute(op, build.INDEX, (position, self.constant(derived(np.int64, value))))
         return self.memory_step(node.op, node, source, _along(layout, [axis]), (*values, position))
 
     def value(self, node: Node) -> int:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import PRIMITIVES, Primitive
-from jitgrad.graph.sizes import Shape, Size, Strides, Window
+from jitgrad.graph.sizes import Shape, Size, Strides, Window, c_strides
 
 
 class Layout(NamedTuple):
@@ -33,11 +33,7 @@ def positions(shape: Shape, strides: Sequence[int], offset: int = 0) -> np.ndarr
 @functools.lru_cache(maxsize=512)
 def contiguous(shape: Shape) -> Layout:
     """The layout of a whole array."""
-    strides, size = [], 1
-    for length in reversed(shape):
-        strides.append(size)
-        size *= length
-    return Layout(0, tuple(reversed(strides)))
+    return Layout(0, c_strides(shape))
 
 
 def squeezed(values: Sequence[int], shape: Shape) -> tuple[int, ...]:

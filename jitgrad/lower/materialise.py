@@ -5,10 +5,12 @@ of an array that is still needed, for results and writes to Variables, and for w
 reduction is split here too, since how it is best split depends on the order in memory that `arrange` has chosen.
 """
 
+import functools
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jitgrad.graph.node import Graph, Node, ancestors, new_node
+from jitgrad.graph.symbolic import maximum, minimum
 from jitgrad.lower.layout import Layout, contiguous, is_ordered, through_view
 from jitgrad.lower.primitives import empty
 from jitgrad.lower.rewrite import count_uses
@@ -40,8 +42,8 @@ def _whole(node: Node) -> Read:
 def _parts(tuning: Tuning, reduction: Node) -> int:
     (x,), axes = reduction.inputs, reduction.attributes["axes"]
     along_rows = max([i for i, length in enumerate(x.shape) if length > 1]) in axes
-    most = max([x.shape[axis] for axis in axes])
-    return min(tuning.reduction_parts(reduction.size, x.size // reduction.size, along_rows), most)
+    parts = tuning.reduction_parts(reduction.size, x.size // reduction.size, along_rows)
+    return minimum(parts, functools.reduce(maximum, [x.shape[axis] for axis in axes])) if parts > 1 else 1
 
 
 class _Materialiser:

@@ -1,8 +1,12 @@
 """Lays the temporaries out in one arena. Two share memory only if no instruction lies in both their lifetimes."""
 
 import bisect
+import itertools
+import math
 from collections import OrderedDict, defaultdict
 
+from jitgrad.graph.sizes import Size
+from jitgrad.graph.symbolic import Symbolic, hint
 from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import Buffer, Jump, Program
 
@@ -45,19 +49,19 @@ class _Recycler:
     Threads cut equal buffers alike, so each then writes over memory that is in its own cache, and not in another's.
     """
 
-    def __init__(self, arena: _Arena, limit: int) -> None:
-        self._arena, self._limit, self._held = arena, limit, 0
+    def __init__(self, limit: int) -> None:
+        self.arena, self._limit, self._held = _Arena(), limit, 0
         self._starts: OrderedDict[int, list[int]] = OrderedDict()  # by size; the size last freed is last
 
     def take(self, size: int) -> int:
         if self._starts.get(size):
             self._held -= size
             return self._starts[size].pop()
-        return self._arena.take(size)
+        return self.arena.take(size)
 
     def release(self, start: int, size: int) -> None:
         if size > self._limit // 2:
-            return self._arena.release(start, start + size)
+            return self.arena.release(start, start + size)
         self._starts.setdefault(size, []).append(start)
         self._starts.move_to_end(size)
         self._held += size
@@ -65,7 +69,7 @@ class _Recycler:
             length, starts = self._starts.popitem(last=False)
             self._held -= length * len(starts)
             for each in starts:
-                self._arena.release(each, each + length)
+                self.arena.release(each, each + length)
 
 
 def _lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:
@@ -88,20 +92,40 @@ def _lifetimes(program: Program) -> dict[Buffer, tuple[int, int]]:
     return {buffer: (first[buffer], last[buffer]) for buffer in first}
 
 
+def _measured(nbytes: Size) -> tuple[Size, int]:
+    """A unit, and the room that a buffer takes for each one. A fixed size has the unit 1."""
+    if type(nbytes) is not Symbolic:
+        return 1, padded(nbytes)
+    terms = {monomial: factor for monomial, factor in nbytes.terms.items() if monomial or factor > 0}
+    common = math.gcd(*terms.values())
+    unit = nbytes.symbols.polynomial(terms) // common
+    if common % ALIGNMENT == 0 or common > 8 * ALIGNMENT:
+        return unit, padded(common)
+    return ceiling(unit, ALIGNMENT), common * ALIGNMENT
+
+
 def plan_arena(program: Program, smallest_reused: int, held_back: int) -> None:
-    """Numbers the buffers, and sets the offsets of the temporaries and the size of the arena."""
+    """Numbers the buffers, and sets the offsets of the temporaries and the size of the arena.
+
+    Temporaries that grow alike with the symbols have a part of the arena to themselves, so one plan suits all sizes.
+    """
     for number, buffer in enumerate(program.buffers):
         buffer.number = number
     born, ending = defaultdict(list), defaultdict(list)
     for buffer, (first, last) in _lifetimes(program).items():
         born[first].append(buffer)
         ending[last].append(buffer)
-    arena = _Arena()
-    recycler = _Recycler(arena, held_back)
+    parts: dict[Size, _Recycler] = {}
+    placed: dict[Buffer, tuple[Size, int, int]] = {}
     for i in range(len(program.instructions)):
         for buffer in born[i]:
-            buffer.offset = recycler.take(padded(buffer.nbytes))
+            unit, room = _measured(buffer.nbytes)
+            part = parts.get(unit) or parts.setdefault(unit, _Recycler(held_back // max(hint(unit), 1)))
+            placed[buffer] = unit, part.take(room), room
         for buffer in ending[i]:
-            if buffer.nbytes >= smallest_reused:
-                recycler.release(buffer.offset, padded(buffer.nbytes))
-    program.arena_bytes = arena.size
+            if hint(buffer.nbytes) >= smallest_reused:
+                parts[placed[buffer][0]].release(*placed[buffer][1:])
+    *starts, program.arena_bytes = itertools.accumulate([unit * x.arena.size for unit, x in parts.items()], initial=0)
+    start_of = dict(zip(parts, starts))
+    for buffer, (unit, offset, _) in placed.items():
+        buffer.offset = start_of[unit] + unit * offset

@@ -14,6 +14,7 @@ from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Output
 from jitgrad.graph.sizes import Shape, Span
+from jitgrad.graph.symbolic import derived, divides
 from jitgrad.lower.layout import squeezed
 from jitgrad.lower.streams import summed_product
 from jitgrad.lower.tuning import Tuning
@@ -44,7 +45,7 @@ def _tiny_products(node: Node) -> Node | None:
     """Stacks of tiny matrices fill no register tile. Written out term by term, several fit one vector."""
     a, b = node.inputs
     rank, depth = len(node.shape), a.shape[-1]
-    if "folds" in node.attributes or rank < 3 or max(depth, *node.shape[-2:]) > _TINY_SIDE:
+    if "folds" in node.attributes or rank < 3 or any(n > _TINY_SIDE for n in (depth, *node.shape[-2:])):
         return None
     sides = ((_span(a, rank - 1, Span(k, 1)), _span(b, rank - 2, Span(k, 1))) for k in range(depth))
     return functools.reduce(partial(build.elementwise, "add"), (build.elementwise("multiply", *x) for x in sides))
@@ -98,6 +99,11 @@ def _gathered_product(node: Node) -> Node | None:
     return product(left, b, node.line, folds=(len(first), len(second)))
 
 
+def _even_parts(wanted: int, length: int) -> int:
+    """About so many, and if possible with nothing left over."""
+    return next((n for n in range(wanted, wanted // 2, -1) if length % n == 0 and (n % 2 == 0 or n > 8)), wanted)
+
+
 def _split_product(tuning: Tuning, node: Node) -> Node | None:
     """Turns a long inner axis into a batch of shorter ones, and sums over the batch."""
     a, b = node.inputs
@@ -106,10 +112,16 @@ def _split_product(tuning: Tuning, node: Node) -> Node | None:
     axis = rank + node.attributes.get("folds", (1,))[0]  # the outermost of the depth, which is the one to cut
     length = a.shape[axis]
     transposed = "transpose" in (a.op, b.op) or "folds" in node.attributes
-    wanted = min(tuning.matmul_parts(math.prod(batch), rows, columns, depth, transposed), length)
-    if wanted < 2 or "split" in node.attributes:
+    if "split" in node.attributes:
         return None
-    parts = next((n for n in range(wanted, wanted // 2, -1) if length % n == 0 and (n % 2 == 0 or n > 8)), wanted)
+    wanted = min(tuning.matmul_parts(math.prod(batch), rows, columns, depth, transposed), length)
+    if wanted < 2:
+        return None
+    parts = (
+        wanted
+        if wanted in (2, 4) or (wanted % 2 == 0 and divides(wanted, length))
+        else derived(_even_parts, wanted, length)
+    )
     whole = length - length % parts
     taken = whole * (depth // length)
     attributes = {**node.attributes, "split": True}

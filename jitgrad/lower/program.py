@@ -11,7 +11,8 @@ from jitgrad.errors import Line
 from jitgrad.graph.build import complex_dtype
 from jitgrad.graph.node import Failure, describe
 from jitgrad.graph.primitive import PRIMITIVES, Output
-from jitgrad.graph.sizes import Shape, Strides
+from jitgrad.graph.sizes import HoldsSizes, Shape, Strides
+from jitgrad.graph.symbolic import Symbols
 from jitgrad.lower.layout import contiguous, positions
 
 if TYPE_CHECKING:
@@ -22,7 +23,7 @@ OUTSIDE = ("variable", "argument", "captured")  # the kinds of buffer that are t
 
 
 @dataclass(eq=False)
-class Buffer:
+class Buffer(HoldsSizes):
     """A C-ordered array."""
 
     number: int
@@ -103,7 +104,7 @@ class Step(NamedTuple):
 
 
 @dataclass(eq=False)
-class Fused:
+class Fused(HoldsSizes):
     """Runs the steps at every index of `kept + reduced`."""
 
     steps: tuple[Step, ...]
@@ -158,7 +159,7 @@ class Fold(NamedTuple):
 
 
 @dataclass(eq=False)
-class Matmul:
+class Matmul(HoldsSizes):
     """Feeds `a @ b` to the epilogue, whose axes are the batch, rows and columns. The strides of `a` and `b` follow
     their own axes: the batch, then rows and depth, or depth and columns.
 
@@ -193,7 +194,7 @@ class Matmul:
 
 
 @dataclass(eq=False)
-class Check:
+class Check(HoldsSizes):
     """Stops the program if a bool is set, and raises with an int64; both are temporaries. Checks keep their program
     order, and no Variable changes before the last unless an undo log has the old values."""
 
@@ -214,11 +215,11 @@ class Check:
         return []
 
     def __str__(self) -> str:
-        return f"check if {self.failed.buffer}: {self.failure.message.format(self.value.buffer)}"
+        return f"check if {self.failed.buffer}: {self.failure.message.format(self.value.buffer, *self.failure.sizes)}"
 
 
 @dataclass(eq=False)
-class Routine:
+class Routine(HoldsSizes):
     """A routine, on C-ordered arrays unless it is `strided`. No output shares memory with an input, and
     no input may change."""
 
@@ -260,7 +261,7 @@ class Cursor(NamedTuple):
 
 
 @dataclass(eq=False)
-class Jump:
+class Jump(HoldsSizes):
     """Goes on `distance` instructions from here, if there is no condition or if that bool is as `when` says.
 
     A counted loop, which only a backend that asks for them gets, has `trips` and no condition. A jump to the next
@@ -356,13 +357,14 @@ class Undo(NamedTuple):
 
 
 @dataclass(eq=False, repr=False)
-class Program:
+class Program(HoldsSizes):
     """All that a backend is given. Its temporaries lie in one arena."""
 
     buffers: list[Buffer]  # the arguments in order, then the results in order, then the rest
     instructions: list[Instruction]
     arena_bytes: int = 0
     undo: Undo | None = None
+    symbols: Symbols | None = None  # of its sizes, for a backend that resizes
 
     @property
     def commit(self) -> int:

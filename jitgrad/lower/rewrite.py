@@ -7,6 +7,7 @@ from jitgrad.graph.evaluate import computed, needed
 from jitgrad.graph.node import Graph, Node, building, new_node
 from jitgrad.graph.patterns import Rules, replaced
 from jitgrad.graph.primitives.leaves import Table
+from jitgrad.graph.symbolic import Symbolic
 
 
 def signature(node: Node) -> Hashable:
@@ -14,7 +15,10 @@ def signature(node: Node) -> Hashable:
     if node.inputs or node.op == "iota":
         return node.op, node.inputs, node.dtype, *node.attributes.values()
     if node.op == "constant":
-        return node.dtype, node.attributes["value"].tobytes()  # bytes tell -0.0 from 0.0, and match NaN
+        value = node.attributes["value"]
+        return node.dtype, id(value) if type(
+            value
+        ) is Symbolic else value.tobytes()  # bytes tell -0.0 from 0.0, and match NaN
     source = node.attributes.get("source")
     return (node.dtype, node.shape, source.array.tobytes()) if isinstance(source, Table) else node
 

@@ -1,17 +1,18 @@
 """Rewrites that give the same values with less work, on any backend."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build, masks
 from jitgrad.graph.elementwise import neutral
-from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.patterns import Rules, constant_value, rule, table
 from jitgrad.graph.primitive import PRIMITIVES, named
 from jitgrad.graph.rows import sparse_reduction, sparse_sum
+from jitgrad.graph.symbolic import derived
 from jitgrad.lower.rewrite import rewrite
 
 
@@ -63,12 +64,20 @@ def _before_broadcast(node: Node) -> Node | None:
     return build.broadcast(Node(node.op, inputs, shape, node.dtype, line=node.line), node.shape)
 
 
+@functools.cache
+def _folder(op: str, dtype: np.dtype) -> Callable[..., np.generic]:
+    """One function for each, so that equal expressions of sizes are known to be equal."""
+    return np.errstate(all="ignore")(lambda *values: np.asarray(PRIMITIVES[op].evaluate(*values), dtype)[()])
+
+
 def _fold(node: Node) -> Node | None:
     """For an elementwise op: of constants, it is a constant, and of broadcasts, a broadcast."""
     kind = node.inputs[0].op
     if kind not in ("constant", "broadcast") or any(x.op != kind for x in node.inputs):
         return None
-    return build.constant(evaluate(node), node.dtype) if kind == "constant" else _before_broadcast(node)
+    if kind == "broadcast":
+        return _before_broadcast(node)
+    return build.constant(derived(_folder(node.op, node.dtype), *map(constant_value, node.inputs)), node.dtype)
 
 
 def _nested_choice(node: Node) -> Node | None:

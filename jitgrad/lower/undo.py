@@ -12,6 +12,7 @@ from dataclasses import replace
 import numpy as np
 
 from jitgrad.graph.build import BOOL, INDEX
+from jitgrad.graph.symbolic import bound, derived, integer, maximum
 from jitgrad.lower.layout import contiguous
 from jitgrad.lower.program import (
     OUTSIDE,
@@ -57,7 +58,7 @@ class _Writer:
         return len(self.kernel.steps) - 1
 
     def constant(self, value: int) -> int:
-        self.kernel.constants.append(np.int64(value))
+        self.kernel.constants.append(derived(np.int64, value))
         return self.step("constant", INDEX, operand=len(self.kernel.constants) - 1)
 
     def access(self, op: str, access: Access, *args: int) -> int:
@@ -91,12 +92,12 @@ class Log:
     def __init__(self, array: Buffer, entries: float, largest: int) -> None:
         size = math.prod(array.shape)
         self.array, self._is_bounded = array, entries <= size
-        self._room = int(entries) if self._is_bounded else size // _SHARE + largest
+        self._room = bound(integer(entries) if self._is_bounded else size // _SHARE + largest)
         self._positions, self._values = _buffer((self._room,), INDEX), _buffer((self._room,), array.dtype)
         self._count = _buffer((), INDEX)
         self._count.origin._storage.write(np.array(0))
         if not self._is_bounded:
-            self._copy, self._is_copied = _buffer((size,), array.dtype), _buffer((), BOOL)
+            self._copy, self._is_copied = _buffer((bound(size),), array.dtype), _buffer((), BOOL)
             self._is_copied.origin._storage.write(np.array(False))
 
     def _noting(self, kernel: Fused, store: Step) -> list[Instruction]:
@@ -146,7 +147,7 @@ class Log:
             memory = arguments[array.number] if array.kind == "argument" else array.origin
         flat = memory.reshape(-1).view(array.dtype)
         if any(is_copied):
-            flat[...] = self._copy.origin._storage.writable()
+            flat[...] = self._copy.origin._storage.writable()[: flat.size]
         positions, first = np.unique(self._positions.origin._storage.writable()[:count], return_index=True)
         flat[positions] = self._values.origin._storage.writable()[first]
         for mark in self.marks():
@@ -203,7 +204,7 @@ def with_undo_log(instructions: list[Instruction], arrays: Collection[Buffer]) -
     for i, array, kernel, _ in stores:
         size = math.prod(kernel.kept + kernel.reduced)
         entries[array] += size * math.prod([jump.trips or math.inf for span, jump in loops if i in span])
-        largest[array] = max(largest[array], size)
+        largest[array] = maximum(largest[array], size)
     logs = {array: Log(array, entries[array], largest[array]) for array in entries}
     clearing = _Writer()
     for mark in (mark for log in logs.values() for mark in log.marks()):

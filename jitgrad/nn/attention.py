@@ -9,6 +9,7 @@ from jitgrad import random
 from jitgrad.autodiff.attention import blockwise
 from jitgrad.errors import error
 from jitgrad.graph import attention as formulas
+from jitgrad.graph import build
 from jitgrad.graph.attention import Operands
 from jitgrad.nn.arguments import broadcasts_to, floating, require_dropout
 from jitgrad.trace.array import as_array, check
@@ -18,15 +19,18 @@ from jitgrad.trace.stable import overridable
 
 def _batch(q: Any, k: Any, v: Any, mask: Any) -> tuple[int, ...]:
     """Checks the shapes, and returns the axes in front of time."""
-    shapes = f"q of shape {q.shape}, k of {k.shape} and v of {v.shape}"
+
+    def refusal(text: str) -> Exception:
+        return error(ValueError, f"{text} q of shape {q.shape}, k of {k.shape} and v of {v.shape}")
+
     if min(q.ndim, k.ndim, v.ndim) < 2:
-        raise error(ValueError, f"attention needs a time axis and a feature axis, but has {shapes}")
+        raise refusal("attention needs a time axis and a feature axis, but has")
     if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
-        raise error(ValueError, f"attention needs the same features in q and k, and time in k and v, but has {shapes}")
+        raise refusal("attention needs the same features in q and k, and time in k and v, but has")
     try:
-        batch = np.broadcast_shapes(q.shape[:-2], k.shape[:-2], v.shape[:-2])
+        batch = build.common_shape(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     except ValueError:
-        raise error(ValueError, f"the batch and head axes do not broadcast together for {shapes}") from None
+        raise refusal("the batch and head axes do not broadcast together for") from None
     scores = (*batch, q.shape[-2], k.shape[-2])
     if mask is not None and not broadcasts_to(mask.shape, scores):
         raise error(ValueError, f"a mask of shape {mask.shape} does not broadcast to the scores' shape {scores}")

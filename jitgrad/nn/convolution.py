@@ -13,6 +13,7 @@ import numpy as np
 from jitgrad.autodiff.rules import gradient_of
 from jitgrad.errors import error
 from jitgrad.graph import build
+from jitgrad.graph.sizes import Span, span_of
 from jitgrad.nn.windows import (
     Geometry,
     Sizes,
@@ -39,7 +40,10 @@ def _patches(x: Any, geometry: Geometry) -> Any:
 
 def _by_group(x: Any, axis: int, leading: int) -> Any:
     """A matrix for each group, whose rows are the `leading` first axes."""
-    rows, columns = math.prod(x.shape[:leading]), math.prod(np.delete(x.shape, axis)[leading:].tolist())
+    rows, columns = (
+        math.prod(x.shape[:leading]),
+        math.prod([n for i, n in enumerate(x.shape) if i != axis % x.ndim][leading:]),
+    )
     return np.moveaxis(x, axis, 0).reshape(x.shape[axis], rows, columns)
 
 
@@ -76,7 +80,7 @@ def convolution_weights(x: Any, dy: Any, *, geometry: Geometry) -> Any:
     return np.moveaxis(dw.reshape(groups, *(axis.size for axis in geometry), inputs, outputs), 0, rank)
 
 
-def _phases(axis: Sliding) -> list[tuple[range, range, Sliding]]:
+def _phases(axis: Sliding) -> list[tuple[Span, range, Sliding]]:
     """Elements that are a stride apart meet the same places in the weights, and form a convolution without a stride.
 
     Each phase is those elements, those places, and the windows over the gradient.
@@ -85,15 +89,15 @@ def _phases(axis: Sliding) -> list[tuple[range, range, Sliding]]:
     for start in range(min(axis.stride, axis.length)):
         meeting = [j for j in range(axis.size) if (start + axis.before - j * axis.dilation) % axis.stride == 0]
         if meeting:
-            elements = range(start, axis.length, axis.stride)
+            elements = span_of(slice(start, None, axis.stride), axis.length)
             before = (meeting[-1] * axis.dilation - start - axis.before) // axis.stride
-            sliding = Sliding(axis.windows, len(meeting), 1, axis.dilation // shared, before, len(elements))
+            sliding = Sliding(axis.windows, len(meeting), 1, axis.dilation // shared, before, elements.length)
             found.append((elements, range(meeting[-1], -1, -(axis.stride // shared)), sliding))
     return found
 
 
 def _toward_image(dy: Any, w: Any, geometry: Geometry) -> Any:
-    shape = (len(dy), *(axis.length for axis in geometry), *w.shape[-3:-1])
+    shape = (dy.shape[0], *(axis.length for axis in geometry), *w.shape[-3:-1])
     phases = list(map(_phases, geometry))
     widths = [(max([0, *(x.before for *_, x in each)]), max([0, *(x.after for *_, x in each)])) for each in phases]
     dy, dx = padded(dy, widths), build.constant(0, dy.dtype, shape)
@@ -104,7 +108,7 @@ def _toward_image(dy: Any, w: Any, geometry: Geometry) -> Any:
         )
         weights = Array(build.slice_of(w.node, (*taps, *map(range, w.shape[-3:])))).mT
         part = convolution(dy, weights, geometry=inside).node
-        window = (range(shape[0]), *elements, *map(range, shape[-2:]))
+        window = (Span(0, shape[0]), *elements, *map(range, shape[-2:]))
         dx = part if part.shape == shape else build.place(dx, part, window)
     return Array(dx)
 

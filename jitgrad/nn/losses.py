@@ -84,7 +84,7 @@ def _counted(scores: Any, labels: Any, weight: Any, ignore_index: int | None) ->
     labels, classes = labels.astype(np.int64), scores.shape[-1]
     kept = np.ones_like(labels, bool) if ignore_index is None else labels != ignore_index
     valid: Any = np.where(kept, labels, 0)
-    check_range(valid, 0, classes, IndexError, f"label {{}} is out of range for {classes} classes")
+    check_range(valid, 0, classes, IndexError, "label {} is out of range for {} classes", classes)
     return valid, kept, kept.astype(scores.dtype) if weight is None else np.where(kept, weight[valid], 0)
 
 

@@ -145,7 +145,7 @@ def group_norm(x: Any, num_groups: int, scale: Any = None, bias: Any = None, eps
     _require_channels("group_norm", x, scale=scale, bias=bias)
     if num_groups < 1 or x.shape[1] % num_groups:
         raise error(ValueError, f"the channels of shape {x.shape} do not divide into {num_groups} groups")
-    groups = x.reshape(len(x), num_groups, x.shape[1] // num_groups, *x.shape[2:])
+    groups = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
     y = standardise(groups, axes=tuple(range(2, groups.ndim)), eps=eps).reshape(x.shape)
     return _affine(y, _by_channel(scale, x), _by_channel(bias, x))
 

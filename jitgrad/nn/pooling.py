@@ -9,6 +9,7 @@ import numpy as np
 
 from jitgrad.autodiff.rules import gradient_of
 from jitgrad.errors import error
+from jitgrad.graph.symbolic import has_symbols
 from jitgrad.nn.module import Module
 from jitgrad.nn.windows import (
     Geometry,
@@ -22,6 +23,7 @@ from jitgrad.nn.windows import (
     places,
     windows,
 )
+from jitgrad.trace.functions.creation import positions
 from jitgrad.trace.functions.indexing import along
 from jitgrad.trace.functions.reductions import floating
 from jitgrad.trace.stable import named, overridable
@@ -76,7 +78,7 @@ _MAXIMUM = _Reduction(
 
 def _by_doubling(x: Any, size: int, dilation: int, reduction: _Reduction) -> Any:
     """Every window of the first axis, from those of 1, 2, 4, ... elements. A running sum would lose digits."""
-    count, parts, start = len(x) - (size - 1) * dilation, [], 0
+    count, parts, start = x.shape[0] - (size - 1) * dilation, [], 0
     for bit in range(size.bit_length()):
         span = dilation << bit
         if size >> bit & 1:
@@ -90,7 +92,7 @@ def _by_doubling(x: Any, size: int, dilation: int, reduction: _Reduction) -> Any
 def _by_blocks(x: Any, axis: Sliding, reduction: _Reduction) -> Any:
     """The windows of the first axis, each as some whole blocks of `stride` elements and the start of one more."""
     whole, rest = divmod(axis.size, axis.stride)
-    blocks, parts = x.reshape(len(x) // axis.stride, axis.stride, *x.shape[1:]), []
+    blocks, parts = x.reshape(x.shape[0] // axis.stride, axis.stride, *x.shape[1:]), []
     if whole:
         parts.append(_by_doubling(reduction.over(blocks[: axis.windows + whole - 1], (1,)), whole, 1, reduction))
     if rest:
@@ -104,15 +106,15 @@ def _pooled(image: Any, geometry: Geometry, reduction: _Reduction) -> Any:
     The gradient of a view of windows takes a step for each window or each place in one, so many long windows are
     reduced an axis at a time. The last axis goes first, which keeps the first of equal maxima first.
     """
-    overlap = math.prod(axis.size * axis.windows / max(axis.length, 1) for axis in geometry)
-    if overlap <= _MOST_OVERLAP and all(min(axis.size, axis.windows) <= _MOST_STEPS for axis in geometry):
+    held, elements = math.prod(x.size * x.windows for x in geometry), math.prod(max(x.length, 1) for x in geometry)
+    if held <= _MOST_OVERLAP * elements and all(x.size <= _MOST_STEPS or x.windows <= _MOST_STEPS for x in geometry):
         return reduction.over(windows(image, geometry, reduction.neutral), places(geometry))
     widths = [(x.before, max(x.after + -x.span % x.stride, 0)) for x in geometry]  # which complete the last block
     y: Any = padded(image, widths, reduction.neutral)
     for i, axis in reversed(list(enumerate(geometry, 1))):
         y = np.moveaxis(y, i, 0)
         if axis.dilation == 1:
-            y = _by_blocks(y[: len(y) - len(y) % axis.stride], axis, reduction)
+            y = _by_blocks(y[: y.shape[0] - y.shape[0] % axis.stride], axis, reduction)
         else:
             y = _by_doubling(y, axis.size, axis.dilation, reduction)[:: axis.stride][: axis.windows]
         y = np.moveaxis(y, 0, i)
@@ -126,9 +128,12 @@ def _max_pool(rank: int, x: Any, *options: Any) -> Any:
     return channels_first(_pooled(image, geometry, _MAXIMUM), x)
 
 
-def _counted(axis: Sliding, with_padding: bool) -> np.ndarray:
-    """How many elements each window averages."""
-    starts, margin = np.arange(axis.windows) * axis.stride - axis.before, axis.before if with_padding else 0
+def _counted(axis: Sliding, with_padding: bool) -> Any:
+    """How many elements each window averages: one number, unless a window reaches past an end."""
+    margin = axis.before if with_padding else 0
+    if axis.before <= margin and axis.after <= margin:
+        return axis.size
+    starts = (positions if has_symbols(axis) else np.arange)(axis.windows) * axis.stride - axis.before
     return np.minimum(starts + axis.size, axis.length + margin) - np.maximum(starts, -margin)
 
 
@@ -139,8 +144,11 @@ def _avg_pool(
     image = channels_last(f"avg_pool{rank}d", x, rank)
     geometry = _geometry(image, size, stride, padding, 1, ceil_mode)
     if divisor is None:
-        counts = math.prod(np.ix_(*(_counted(axis, with_padding) for axis in geometry)), start=np.int64(1))
-        divisor = int(counts.max()) if counts.min() == counts.max() else counts.astype(x.dtype)[..., None]
+        divisor = 1
+        for i, counts in enumerate(_counted(axis, with_padding) for axis in geometry):
+            divisor = divisor * (
+                counts if isinstance(counts, int) else counts.astype(x.dtype).reshape(-1, *[1] * (rank - i))
+            )
     elif not divisor:
         raise error(ValueError, "divisor_override must not be zero")
     return channels_first(_pooled(image, geometry, _SUM) / divisor, x)

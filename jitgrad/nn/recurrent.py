@@ -69,7 +69,7 @@ class _Recurrent(Module):
     def _initial(self, given: Any, leading: tuple[int, ...], x: Any) -> State:
         shapes, name = [(*leading, width) for width in self._widths()], type(self).__name__
         if given is None:
-            return tuple(np.zeros(shape, x.dtype, like=x) for shape in shapes)
+            return tuple(np.zeros_like(x, shape=shape) for shape in shapes)
         if len(shapes) == 2 and not (isinstance(given, tuple | list) and len(given) == 2):
             raise error(TypeError, f"the state of {name} is a pair (h, c), not {type(given).__name__}")
         state = tuple(cast_like(part, x) for part in (given if len(shapes) == 2 else [given]))
@@ -153,7 +153,7 @@ def _unpadded(lengths: Any, steps: int, batch: tuple[int, ...]) -> Any:
     if lengths.shape != batch:
         raise error(ValueError, f"lengths must have shape {batch}, one for each sequence, not {lengths.shape}")
     lengths = lengths.astype(np.int64)
-    check_range(lengths, 1, steps + 1, ValueError, f"lengths must be from 1 to the input's {steps} steps, not {{}}")
+    check_range(lengths, 1, steps + 1, ValueError, "lengths must be from 1 to the input's {1} steps, not {0}", steps)
     return np.arange(steps, like=lengths)[:, None, None] < lengths.reshape(-1, 1)
 
 
@@ -212,7 +212,7 @@ class _Layers(_Recurrent):
         x = self._input(input, 3, "batch, steps" if self.batch_first else "steps, batch")
         swapped = self.batch_first and x.ndim == 3
         x = x.swapaxes(0, 1) if swapped else x
-        steps, batch, directions = len(x), x.shape[1:-1], 1 + self.bidirectional
+        steps, batch, directions = x.shape[0], x.shape[1:-1], 1 + self.bidirectional
         if not steps:
             raise error(ValueError, f"{type(self).__name__} needs at least one step, but the input has none")
         first = self._initial(hx, (self.num_layers * directions, *batch), x)

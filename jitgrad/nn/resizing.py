@@ -7,10 +7,12 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import error
+from jitgrad.graph.symbolic import has_symbols, pin
 from jitgrad.nn.module import Module
 from jitgrad.nn.windows import Sizes, each_axis
 from jitgrad.trace.array import as_array
 from jitgrad.trace.eager import recorded
+from jitgrad.trace.functions import creation
 from jitgrad.trace.functions.reductions import floating
 from jitgrad.trace.stable import overridable
 
@@ -30,13 +32,19 @@ def _targets(space: tuple[int, ...], size: Sizes | None, scale_factor: Factors |
     factors *= len(space) if len(factors) == 1 else 1
     if len(factors) != len(space) or not all(1 <= old * factor < math.inf for old, factor in zip(space, factors)):
         raise error(ValueError, f"scale_factor {scale_factor!r} does not fit axes of lengths {space}")
-    return [(math.floor(old * factor), 1 / factor) for old, factor in zip(space, factors)]
+    return [
+        (old * int(factor) if factor.is_integer() else math.floor(old * factor), 1 / factor)
+        for old, factor in zip(space, factors)
+    ]
 
 
 def _nearest(x: Any, axis: int, new: int, step: float, shift: float) -> Any:
     old = x.shape[axis]
+    if new in (old, 2 * old, 4 * old, 8 * old) and step * new == old and new < 1 << 22:  # so no position is rounded
+        return np.repeat(x, new // old, axis)
     # PyTorch rounds the positions to float32, which decides those that fall on a boundary.
     positions = (np.arange(new, dtype=np.float32) + np.float32(shift)) * np.float32(step)
+    old = pin(old)
     index = np.minimum(positions.astype(np.int64), old - 1)
     if np.array_equal(index, np.arange(old).repeat(new // old)):  # its gradient is a sum, not a scatter
         return np.repeat(x, new // old, axis)
@@ -45,7 +53,8 @@ def _nearest(x: Any, axis: int, new: int, step: float, shift: float) -> Any:
 
 def _linear(x: Any, axis: int, new: int, step: float, align_corners: bool) -> Any:
     last = x.shape[axis] - 1
-    positions = np.linspace(0, last, new) if align_corners else np.clip((np.arange(new) + 0.5) * step - 0.5, 0, last)
+    counts: Any = creation.positions(new) if has_symbols((new, last)) else np.arange(new)
+    positions = np.clip(counts * (last / max(new - 1, 1)) if align_corners else (counts + 0.5) * step - 0.5, 0, last)
     below = positions.astype(np.int64)
     share = (positions - below).astype(x.dtype).reshape(new, *[1] * (x.ndim - axis - 1))
     return np.take(x, below, axis) * (1 - share) + np.take(x, np.minimum(below + 1, last), axis) * share

@@ -1,6 +1,5 @@
 """The sliding windows that convolution and pooling share. Arrays here are channels-last: (batch, *space, ...)."""
 
-import operator
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,6 +7,8 @@ import numpy as np
 
 from jitgrad.errors import error
 from jitgrad.graph import build
+from jitgrad.graph.sizes import Span, span_of
+from jitgrad.graph.symbolic import index
 from jitgrad.trace.array import Array
 
 Sizes = int | Sequence[int]  # one number for all the axes of space, or one for each
@@ -40,7 +41,7 @@ Geometry = tuple[Sliding, ...]
 def each_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...]:
     """An option as one integer for each axis of space."""
     try:
-        values = tuple(map(operator.index, value if np.ndim(value) else [value]))
+        values = tuple(map(index, value if np.iterable(value) else [value]))
     except TypeError:
         raise error(TypeError, f"{name} must be an integer or {rank} of them, not {value!r}") from None
     if len(values) not in (1, rank) or min(values) < least:
@@ -77,7 +78,7 @@ def padded(x: Array, widths: Sequence[tuple[int, int]], fill: Any = 0) -> Array:
         return x
     widths = [(0, 0), *widths, *[(0, 0)] * (x.ndim - len(widths) - 1)]
     shape = tuple(length + sum(pair) for length, pair in zip(x.shape, widths))
-    inside = tuple(range(before, before + length) for length, (before, _) in zip(x.shape, widths))
+    inside = tuple(Span(before, length) for length, (before, _) in zip(x.shape, widths))
     return Array(build.place(build.constant(fill, x.dtype, shape), x.node, inside))
 
 
@@ -86,7 +87,9 @@ def windows(x: Array, geometry: Geometry, fill: Any = 0) -> Array:
     node = padded(x, [(max(axis.before, 0), max(axis.after, 0)) for axis in geometry], fill).node
     for i, axis in enumerate(geometry):
         at = 1 + 2 * i
-        node = build.slice_of(node, build.along(node.shape, at, range(max(-axis.before, 0), node.shape[at])))
+        node = build.slice_of(
+            node, build.along(node.shape, at, span_of(slice(max(-axis.before, 0), None), node.shape[at]))
+        )
         node = build.slide(node, at, axis.windows, axis.size, axis.stride, axis.dilation)
     return Array(node)
 

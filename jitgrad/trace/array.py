@@ -11,7 +11,8 @@ import numpy as np
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.graph import build
 from jitgrad.graph.node import Failure, Node, ancestors, building, describe
-from jitgrad.graph.sizes import Shape
+from jitgrad.graph.sizes import Shape, Size
+from jitgrad.graph.symbolic import hint
 from jitgrad.trace.assumptions import checked_by_python, give_up, pinned
 from jitgrad.trace.inputs import flatten, host_array, supported
 from jitgrad.trace.integers import interval, limits
@@ -178,13 +179,13 @@ def lift(x: Any, dtype: np.dtype | None = None) -> Node:
         node = current().trace.captured(x, _FLOATS[x.dtype])
     elif isinstance(x, (float, np.float32)) and (number := current().trace.number(x)):
         node = number
-    elif dtype is not None and (type(x) in (bool, int, float) or (type(x) is complex and dtype.kind == "c")):
+    elif dtype is not None and (x.__class__ in (bool, int, float) or (x.__class__ is complex and dtype.kind == "c")):
         try:
             return build.constant(x, dtype)
         except OverflowError as overflow:
             raise error(OverflowError, str(overflow)) from None
     elif isinstance(x, int | float | complex | np.generic):
-        node = build.constant(x, host_array(x).dtype)
+        node = build.constant(x, host_array(hint(x)).dtype)
     elif isinstance(x, list | tuple) and _holds_operand(x):
         node = FUNCTIONS[np.stack](x).node
     else:
@@ -209,7 +210,7 @@ def as_array(x: Any) -> Array:
     if type(x) is Array:
         weak = x.weak and x.node.dtype.kind in "fc"
         return Array(x._read(), weak) if x.scope is ENDED or weak != x.weak else x
-    return Array(lift(x), weak=type(x) in (float, complex))
+    return Array(lift(x), weak=x.__class__ in (float, complex))
 
 
 def require(node: Node) -> None:
@@ -224,24 +225,24 @@ def require(node: Node) -> None:
         scope.checks.append(node)
 
 
-def check(failed: Array, value: Array, kind: type[Exception], message: str) -> None:
-    """Raises `kind` at run time if the scalar `failed` is true. The message's `{}` shows the integer `value`."""
-    nodes, failure = (lift(failed), lift(value, build.INDEX)), Failure(kind, message, user_line())
+def check(failed: Array, value: Array, kind: type[Exception], message: str, *sizes: Size) -> None:
+    """Raises `kind` at run time if the scalar `failed` is true. Each `{}` shows the integer `value`, then a size."""
+    nodes, failure = (lift(failed), lift(value, build.INDEX)), Failure(kind, message, user_line(), sizes)
     if not checked_by_python(*nodes, failure):
         require(build.check(*nodes, failure))
 
 
-def check_range(values: Array, low: int, high: int, kind: type[Exception], message: str) -> None:
-    """Raises at run time unless `low <= values < high`. The message's `{}` shows the integer farthest out."""
+def check_range(values: Array, low: int, high: int, kind: type[Exception], message: str, *sizes: Size) -> None:
+    """Raises at run time unless `low <= values < high`. The message's first `{}` shows the integer farthest out."""
     values = Array(lift(values))
     known = interval(values.node)
     if not values.size or known.within(low, high - 1):
         return
     least, most = (values.min(), values.max()) if values.shape else (values, values)
     if known.low >= low:
-        check(most >= high, most, kind, message)
+        check(most >= high, most, kind, message, *sizes)
     elif known.high < high:
-        check(least < low, least, kind, message)
+        check(least < low, least, kind, message, *sizes)
     else:
         farthest: Any = np.where(least < low, least, most) if values.shape else most
-        check((least < low) | (most >= high), farthest, kind, message)
+        check((least < low) | (most >= high), farthest, kind, message, *sizes)

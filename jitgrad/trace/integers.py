@@ -10,6 +10,7 @@ import numpy as np
 
 from jitgrad.graph.node import Node
 from jitgrad.graph.patterns import Steps, fact, same
+from jitgrad.graph.symbolic import integer
 from jitgrad.trace.scope import current, replayed
 
 
@@ -122,7 +123,7 @@ RULES: dict[str, Callable[..., Interval | None]] = {
 def _derived(x: Node) -> Steps[Interval]:
     found, operands = None, []
     if x.op == "constant":
-        found = Interval(int(x.attributes["value"]), int(x.attributes["value"]))
+        found = Interval(integer(x.attributes["value"]), integer(x.attributes["value"]))
     elif x.op == "iota":
         found = Interval(0, max(x.size - 1, 0))
     elif x.dtype.kind != "b":
@@ -161,7 +162,7 @@ _SIGNS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,), "copy": (1,)}
 @fact
 def _affine(x: Node) -> Steps[_Affine]:
     if x.op == "constant":
-        return _Affine(int(x.attributes["value"]))
+        return _Affine(integer(x.attributes["value"]))
     # Signed integers of 32 bits wrap only far from any position in an array.
     exact = (x.dtype.kind == "i" and x.dtype.itemsize >= 4) or interval(x) != limits(x.dtype)
     if exact and bounded not in x.memo and all(y.dtype.kind in "iu" for y in x.inputs):

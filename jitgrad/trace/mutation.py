@@ -6,6 +6,7 @@ array that looks at that memory is given its own view of the new node.
 
 import copy
 import functools
+import itertools
 import operator
 import weakref
 from collections.abc import Callable
@@ -17,8 +18,7 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, ancestors, describe
 from jitgrad.graph.patterns import same
-from jitgrad.graph.primitive import PRIMITIVES
-from jitgrad.graph.sizes import whole
+from jitgrad.graph.sizes import c_strides
 from jitgrad.trace import windows
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.journal import Place
@@ -215,8 +215,8 @@ def _written(views: list[Node], value: Node) -> Node:
 
 
 def _merges_axes(step: Node) -> bool:
-    before, after = (set(np.cumprod(x.shape).tolist()) | {1} for x in (step.inputs[0], step))
-    return step.op == "reshape" and not before <= after
+    before, after = (list(itertools.accumulate(x.shape, operator.mul, initial=1)) for x in (step.inputs[0], step))
+    return step.op == "reshape" and not all(x in after for x in before)
 
 
 def _in_c_order(memory: Memory) -> bool:
@@ -229,21 +229,26 @@ def _in_c_order(memory: Memory) -> bool:
     return memory.in_c_order
 
 
-def _examples(alias: _Alias) -> list[np.ndarray]:
-    """Arrays with the strides that NumPy would have before and after each step. Their memory is never touched."""
-    examples = [np.empty(alias.memory.node.shape, bool)]
+def _are_contiguous(alias: _Alias) -> list[bool]:
+    """Whether NumPy's array would be so, before and after each step."""
+    shape = alias.memory.node.shape
+    strides, found = c_strides(shape), [True]
     for step in alias.steps():
-        op, options = step.op, step.attributes
-        if op == "gather":
-            op, options = "slice", {"window": whole(step.shape)}
-        example = np.empty(step.shape, bool) if op in _LAYOUTS else PRIMITIVES[op].evaluate(examples[-1], **options)
-        examples.append(np.asarray(example))
-    return examples
+        if step.op in _LAYOUTS:
+            strides = c_strides(step.shape)
+        elif step.op in ("real", "imag"):
+            strides = tuple(2 * stride for stride in strides)
+        elif step.op != "gather" and step.size:
+            viewed = step.primitive.restride(strides, shape, **step.attributes)
+            strides = viewed[1] if viewed else c_strides(step.shape)
+        shape = step.shape
+        found.append(not step.size or all(n == 1 or a == b for n, a, b in zip(shape, strides, c_strides(shape))))
+    return found
 
 
 def has_gaps(x: Array) -> bool:
     """Whether NumPy's form of `x` would be a view that is not contiguous."""
-    return bool(x.aliases and x.aliases.step) and not _examples(x.aliases)[-1].flags.c_contiguous
+    return bool(x.aliases and x.aliases.step) and not _are_contiguous(x.aliases)[-1]
 
 
 def _require_certain(alias: _Alias) -> None:
@@ -251,8 +256,8 @@ def _require_certain(alias: _Alias) -> None:
     steps = alias.steps()
     if not any(map(_merges_axes, steps)):
         return
-    for step, example in zip(steps, _examples(alias)):
-        if _merges_axes(step) and not (example.flags.c_contiguous and _in_c_order(alias.memory)):
+    for step, is_contiguous in zip(steps, _are_contiguous(alias)):
+        if _merges_axes(step) and not (is_contiguous and _in_c_order(alias.memory)):
             message = "NumPy may or may not share this memory with a reshaped array: call .copy() on that one"
             raise error(TraceError, f"{message}\n  made at {step.line}")
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error, explain_absence
 from jitgrad.errors.tracebacks import trim
-from jitgrad.graph.node import Node, Shape
+from jitgrad.graph.node import Node, Shape, building
 from jitgrad.trace.advice import ABSENT, PLAIN_TARGET, conversion, mismatched, unsupported
 from jitgrad.trace.inputs import flatten, is_array
 from jitgrad.trace.kinds import FOREIGN
@@ -39,6 +39,11 @@ def mixed(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str,
     return FUNCTIONS[mixed](original, args, kwargs)
 
 
+def on_symbols(original: Callable[..., Any], args: Any, kwargs: dict[str, Any], traced: Callable[[], Any]) -> Any:
+    """A call in a trace whose sizes have symbols, which `jitgrad.trace.sized` implements."""
+    return FUNCTIONS[on_symbols](original, args, kwargs, traced)
+
+
 def dispatch(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     for x in args:
         if FOREIGN[type(x)]:
@@ -56,6 +61,8 @@ def dispatch(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
     try:
         if active.overrides is not None:
             return active.overrides(original, function, args, kwargs)
+        if scope.trace.symbols and building.recorder:
+            return on_symbols(original, args, kwargs, lambda: scope.trace.call(function, args, kwargs, original))
         return scope.trace.call(function, args, kwargs, original)
     except Exception as failure:
         if isinstance(failure, TypeError) and (refusal := mismatched(original, function, args, kwargs)):
@@ -352,14 +359,14 @@ explain_absence(Operand, ABSENT, stands_for=np.ndarray)
 
 
 def is_weak(x: Any) -> bool:
-    return x.weak if isinstance(x, Operand) else type(x) in (bool, int, float, complex)
+    return x.weak if isinstance(x, Operand) else x.__class__ in (bool, int, float, complex)
 
 
 def python_type(x: Any) -> type | None:
     """Which of bool, int, float and complex a weak value stands for."""
     if isinstance(x, Operand):
         return _PYTHON_TYPES.get(x.dtype.kind, int) if x.weak else None
-    return type(x) if is_weak(x) else None
+    return x.__class__ if is_weak(x) else None
 
 
 def replacing(nest: Any, kind: type, replace: Callable[[Any], Any]) -> Any:

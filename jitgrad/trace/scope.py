@@ -28,6 +28,7 @@ class Trace:
 
     eager = False
     outside: Any = None  # what a trace for `jit` has read and changed outside itself
+    symbols: Any = None  # the `Symbols` of its sizes, if some are known only at run time
     callbacks: Any = None  # the `CallbackLog`, once there is a callback
     repeats_callbacks = False  # whether the node of one may be computed again
     in_gradient_rule = False  # whether a backward function of the user's is being traced

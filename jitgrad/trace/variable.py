@@ -83,7 +83,7 @@ class Variable(Operand):
     def assign(self, value: Any) -> "Variable":
         """Replaces the value, keeping the shape and dtype. No gradient flows through an assignment."""
         scope = active.scope
-        if type(value) is int and self.dtype.kind in "iu":
+        if value.__class__ is int and self.dtype.kind in "iu":
             limits = np.iinfo(self.dtype)
             if not limits.min <= value <= limits.max:
                 raise error(OverflowError, f"cannot assign {value} to a Variable of {self.dtype}")

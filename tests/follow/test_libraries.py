@@ -26,7 +26,7 @@ def assert_rolled(function):
     compiled = jg.jit(function, "numpy")
     compiled(X)
     ((trace,),) = compiled._traces.values()
-    assert len(ancestors(trace.graph.results)) < 150
+    assert len(ancestors(trace.recording.graph.results)) < 150
 
 
 @numba.njit

@@ -103,4 +103,4 @@ def test_the_length_of_a_growing_list_keeps_its_loop_rolled():
     compiled = jg.jit(function, "numpy")
     assert_allclose(compiled(0.3, 400), function(0.3, 400))
     ((trace,),) = compiled._traces.values()
-    assert len(ancestors(trace.graph.results)) < 200
+    assert len(ancestors(trace.recording.graph.results)) < 200

@@ -36,7 +36,7 @@ def assert_follows(function, change, backend, *args):
 
 
 def guards_of(compiled):
-    return next(iter(compiled._traces.values()))[0].guards
+    return next(iter(compiled._traces.values()))[0].recording.guards
 
 
 def test_a_global_that_appears_or_hides_a_builtin_is_seen(backend, monkeypatch):

@@ -258,6 +258,6 @@ def test_a_nan_from_the_backend_alone_is_reported_and_undone():
     step = jg.jit(lambda: state.assign(state * 2), backend="numpy")
     step.compile()
     trace = next(iter(step._traces.values()))[0]
-    trace.run = lambda: state._storage.write(np.nan) or [X]
+    trace.bindings[0].run = lambda: state._storage.write(np.nan) or [X]
     assert "other rounding" in report(step)
     assert state.numpy().tolist() == [1, 1, 1]

@@ -21,15 +21,18 @@ def warned(call):
 
 
 def scaled(x, step=0, options=None):
-    return x * 2
+    return x * len([0] * step + [0] * len(x))
 
 
 @pytest.mark.parametrize(
     ("call", "cause"),
     [
-        (lambda f, i: f(X, i), "the argument `step` changed from 7 to 8: a Python int"),
+        (
+            lambda f, i: f(X, i),
+            f"`step` changed from 7 to 8: Python needs the size as a plain number at {__file__}",
+        ),
         (lambda f, i: f(X[: 2 + i % 2], step=i), "the argument `step` changed"),
-        (lambda f, i: f(np.ones(i + 1)), "the argument `x` changed from float64[8] to float64[9]: pad"),
+        (lambda f, i: f(np.ones(i + 1)), "the argument `x` changed from float64[8] to float64[9]: Python needs"),
         (lambda f, i: f(X, 0, {"a": 1, "name": str(i)}), "the argument `options['name']` changed from '7' to '8'"),
         (lambda f, i: f(X, 0, lambda: i), "the argument `options` changed from <function"),
         (lambda f, i: f(X, 0, [X] * (i + 1)), "the argument `options` changed its structure"),
@@ -61,7 +64,7 @@ def test_a_step_names_the_arguments_of_its_loss():
     w = jg.Variable(1.0)
 
     def loss(x, epoch):
-        return (w * x).sum() / (epoch + 1)
+        return (w * x).sum() / len(str(epoch))
 
     step = optim.SGD([w], 0.1).minimize(loss, backend="numpy")
     (message,) = warned(lambda i: step(X, i))

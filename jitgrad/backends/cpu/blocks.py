@@ -4,7 +4,7 @@ Every kernel is called as `kernel(words, slots, box, scratch)`: its own block; t
 start and a stop for each kept axis; and the thread's own memory, or for an epilogue the matmul's tile.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -221,6 +221,7 @@ class Pattern(NamedTuple):
 
 
 STATIC, SCALAR, ARRAY, TUPLE, DICT, FILLED, CONVERTED = range(7)
+ANY_LENGTH, ANY_VALUE = -1, 2  # in the shape of an argument, and as the `number` of an int, for a size with a symbol
 
 
 class GuardRow(NamedTuple):
@@ -259,6 +260,32 @@ class Run(NamedTuple):
     arena_slot: int  # which holds where the arena lay at the last call
     placings: int  # the moves that take the temporaries' slots from that one
     placing_count: int
+    sizes: int  # zero, or the address of its `Sizes`
+
+
+class Sizes(NamedTuple):
+    """The symbols of a program. The next three are addresses of words."""
+
+    symbol_count: int
+    wanted: int  # by the call that is starting
+    current: int  # those that the table is made for
+    values: int  # of the expressions at those
+    patches: int
+    patch_count: int
+
+
+class Patch(NamedTuple):
+    """A word that holds an expression."""
+
+    address: int
+    number: int
+
+
+class Source(NamedTuple):
+    """Where a call has the size of a symbol."""
+
+    row: int  # of the `Pattern`
+    axis: int  # negative for an int
 
 
 class Call(NamedTuple):
@@ -273,10 +300,11 @@ class Call(NamedTuple):
     run: int
     releases_gil: int
     stages: int  # whether Python has captured arrays to copy first
-    on_stop: int  # a Python function of a row's number, or of `REENTERED` or `STAGING`
+    on_stop: int  # a Python function of a row's number, or of `REENTERED`, `STAGING` or `RESIZING`
+    sources: int  # one for each symbol
 
 
-REENTERED, STAGING = -1, -2
+REENTERED, STAGING, RESIZING = -1, -2, -3
 
 
 class Entry(NamedTuple):
@@ -318,7 +346,22 @@ class Words:
 
     def block(self, words: Iterable[Any]) -> int:
         """The address of a new block. Its words may come grouped in rows."""
-        return self.data(np.array(list(words), np.int64))
+        return self.data(self.array(words))
+
+    def array(self, words: Iterable[Any]) -> np.ndarray:
+        return np.array(list(words), np.int64)
+
+    def at_hand(self, part: Any) -> Any:
+        """Part of a program, with the sizes that it is being planned for. This and the next two serve a `Resizer`."""
+        return part
+
+    def now(self, part: Any) -> Any:
+        """The same, with the sizes of the call in progress."""
+        return part
+
+    def later(self, make: Callable[[Any], Any], part: Any) -> Any:
+        """`make(part)`, as an expression if the part holds one."""
+        return make(part)
 
     def room(self, nbytes: int) -> int:
         """The address of new memory, which holds anything."""

@@ -11,10 +11,12 @@ from jitgrad.backends import interface, preparing
 from jitgrad.backends.cpu import blocks, loader, patterns, pool
 from jitgrad.backends.cpu.form import is_external
 from jitgrad.backends.cpu.guards import guard_rows
+from jitgrad.backends.cpu.resizer import Resizer
 from jitgrad.backends.cpu.table import Table
 from jitgrad.backends.cpu.workspace import Workspace
 from jitgrad.backends.interface import Signature
 from jitgrad.graph.node import describe
+from jitgrad.graph.symbolic import hint
 from jitgrad.lower.program import Fused, Matmul, Program
 from jitgrad.trace.guards import Guard
 from jitgrad.trace.inputs import clean_array
@@ -49,19 +51,23 @@ class Executable(interface.Executable):
     """A program whose every call is one native call."""
 
     MOST_FAST_PATHS = 64  # one that does not match costs some tens of nanoseconds
+    RESIZES = True
 
     def __init__(self, program: Program, workspace: Workspace | None = None) -> None:
         super().__init__(program)
         workspace = workspace or Workspace()
-        reused = workspace.filled
-        with interface.memory_for(program, 0, reused), preparing:
-            self._table = Table(program, workspace)
-        self.nbytes = self._table.kept.nbytes
-        with interface.memory_for(program, self.nbytes, reused):  # only now is the kernels' own memory known
-            workspace.reserve(program.arena_bytes)
+        kept, reused = Resizer(program, workspace) if program.symbols else blocks.Words(), workspace.filled
+        self._arena_bytes, at_hand = hint(program.arena_bytes), kept.at_hand(program)
+        with interface.memory_for(at_hand, 0, reused), preparing:
+            self._table = Table(program, workspace, kept)
+        self.nbytes = kept.nbytes
+        with interface.memory_for(at_hand, self.nbytes, reused):  # only now is the kernels' own memory known
+            workspace.reserve(self._arena_bytes)
         self._storages = [buffer.origin._storage for buffer in program.of_kind("variable")]
-        arguments, results = program.of_kind("argument"), program.of_kind("result")
-        self._plain = self._call(patterns.of_arrays(arguments), patterns.of_results(results), [])
+        self._results = patterns.of_results(program.of_kind("result"), self._table.result_shapes)
+        self._symbol_count = len(program.symbols.symbols) if program.symbols else 0
+        arguments = patterns.of_arrays(program.of_kind("argument"), self._symbol_count)
+        self._plain = self._call(arguments, self._results, [])
         self._plain_entry = self.entry([self._plain])
         self._enter: interface.Entry = interface.decline  # until the first run
 
@@ -70,7 +76,7 @@ class Executable(interface.Executable):
             storage.writable()
         pool.shared.grow(self._table.threads)
         workspace = self._table.workspace
-        workspace.filled = max(workspace.filled, self.program.arena_bytes)
+        workspace.filled = max(workspace.filled, self._arena_bytes)
         self._enter = self._plain_entry
 
     def run(self, *arguments: Any) -> Sequence[Any]:
@@ -78,7 +84,9 @@ class Executable(interface.Executable):
         results = self._enter(arguments, None)
         if results is NotImplemented:
             self._prepare()
-            results = self._enter(arguments := tuple(map(clean_array, arguments)), None)
+            count = len(arguments) - self._symbol_count
+            arguments, sizes = tuple(map(clean_array, arguments[:count])), arguments[count:]
+            results = self._enter(arguments + sizes, None)
         if results is NotImplemented:
             expected = [describe(*x.outer) for x in self.program.of_kind("argument")]
             raise TypeError(f"the program takes {expected}, not {[describe(x.shape, x.dtype) for x in arguments]}")
@@ -88,9 +96,8 @@ class Executable(interface.Executable):
         return self._table.timed(lambda: self.run(*arguments))
 
     def fast_path(self, signature: Signature) -> _Call:
-        arguments = patterns.of_call(signature.structure, signature.parameters)
-        output = patterns.of_output(signature.output, self.program.of_kind("result"))
-        return self._call(arguments, output, signature.guards)
+        arguments = patterns.of_call(signature.structure, signature.parameters, signature.places)
+        return self._call(arguments, patterns.of_output(signature.output, self._results), signature.guards)
 
     @staticmethod
     def entry(paths: Sequence[_Call]) -> interface.Entry:
@@ -109,7 +116,8 @@ class Executable(interface.Executable):
         kept, table = blocks.Words(), self._table
         flags = [storage.state for storage in self._storages]
         on_host = [Guard("bytes", flag, flag.ctypes.data, bytes(flag.nbytes)) for flag in flags]
-        lists = patterns.rows(kept, arguments), patterns.rows(kept, [output]), guard_rows(kept, [*guards, *on_host])
+        given, sources = patterns.rows(kept, arguments)
+        lists = given, patterns.rows(kept, [output])[0], guard_rows(kept, [*guards, *on_host])
         words = [word for rows in lists for word in (kept.block(rows), len(rows))]
         # SciPy takes the GIL to warn, and would wait for ever in a worker if the caller kept it.
         kernels = [x.epilogue if isinstance(x, Matmul) else x for x in self.program.instructions]
@@ -119,5 +127,6 @@ class Executable(interface.Executable):
             may_warn or table.most_cycles > _GIL_CYCLES,
             bool(table.staged),
             kept.object(table.on_stop),
+            kept.block(sources),
         )
         return _Call(kept.block(blocks.Call._make(words)), kept)

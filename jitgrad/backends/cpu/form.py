@@ -5,6 +5,7 @@ batch size compiles nothing.
 """
 
 import math
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,8 @@ from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.passes import plan_passes
 from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.primitive import PRIMITIVES
+from jitgrad.graph.sizes import Size
+from jitgrad.graph.symbolic import Symbolic, has_symbols, hint, pin
 from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import STORES, Access, Fused, Step
 
@@ -97,22 +100,25 @@ def _vector_axis(fused: Fused, lanes: int) -> int:
     moving = [fused.operands[step.operand] for step in fused.steps if step.inner and step.operand >= 0]
     last, length = last_kept + len(fused.reduced), fused.reduced[-1]
     narrow = length <= WINDOW_SIDE and _is_narrow(length, lanes) and not _may_be_batch(fused, last)
-    longer = _may_be_batch(fused, last_kept) or fused.kept[-1] > length
-    if narrow and longer and all(x.strides[last_kept] in _SPACINGS for x in moving):
+    longer = narrow and (_may_be_batch(fused, last_kept) or fused.kept[-1] > length)
+    if longer and all(_spacing(x, last_kept) != "spread" for x in moving):
         return last_kept  # shuffles cost less than idle lanes
     return min((last, last_kept), key=lambda axis: sum(x.strides[axis] not in (0, 1) for x in moving))
 
 
-def _may_be_batch(fused: Fused, axis: int) -> bool:
+def _may_be_batch(fused: Fused, axis: int, size: Callable[[Size], Size] = abs) -> bool:
     """Whether the axis is outermost in the largest operand that moves along it."""
-    shape = fused.kept + fused.reduced
-    moving = [x.strides for x in fused.operands if x.strides[axis]]
-    strides = max(moving, key=lambda strides: math.prod(n for n, stride in zip(shape, strides) if stride), default=None)
-    return strides is None or abs(strides[axis]) == max(map(abs, strides))
+    shape = list(map(size, fused.kept + fused.reduced))
+    moving = [list(map(size, x.strides)) for x in fused.operands if x.strides[axis]]
+    if len(answers := {strides[axis] == max(strides) for strides in moving}) < 2:
+        return all(answers)
+    strides = max(moving, key=lambda strides: math.prod(n for n, stride in zip(shape, strides) if stride))
+    return strides[axis] == max(strides)
 
 
 def _spacing(operand: Access, axis: int) -> Spacing:
-    return _SPACINGS.get(operand.strides[axis], "spread")
+    stride = operand.strides[axis]
+    return _SPACINGS[pin(stride)] if min(_SPACINGS) <= stride <= max(_SPACINGS) else "spread"
 
 
 def _saved(steps: tuple[Step, ...]) -> tuple[int, ...]:
@@ -125,6 +131,8 @@ def _saved(steps: tuple[Step, ...]) -> tuple[int, ...]:
 
 
 def _extent(length: int, lanes: int) -> str:
+    if type(length) is Symbolic:
+        return "any"
     return "part" if length < lanes else "one" if length == lanes else "any" if length % lanes else "whole"
 
 
@@ -141,13 +149,16 @@ def _together(form: Form, target: Target) -> int:
 
 def _is_fixed(fused: Fused, axis: int) -> bool:
     """Whether a form may depend on a kept axis' length. The bands of a loop cut the first axis anywhere."""
-    return axis > 0 and not _may_be_batch(fused, axis)
+    return axis > 0 and type(fused.kept[axis]) is int and not _may_be_batch(fused, axis, lambda n: abs(hint(n)))
 
 
 def _windowed(fused: Fused, form: Form, window: tuple[int, ...]) -> Form | None:
     """The form with these loops unrolled, and a few vectors of channels too, if the code stays small."""
+    if any(length > WINDOW_SIDE for length in window):
+        return None
+    window = tuple(map(pin, window))
     work = math.prod(window) * sum(cycles_of_step(step) for step in fused.steps if step.inner or not fused.reduced)
-    if max(window) > WINDOW_SIDE or work > WINDOW_CYCLES:
+    if work > WINDOW_CYCLES:
         return None
     form, length = form._replace(window=window), fused.kept[-1]
     if not _is_fixed(fused, form.vector_axis):
@@ -173,7 +184,9 @@ def _packed(form: Form, target: Target, operands: list[Access], rows: float) -> 
     widths = [form.lanes * n for n in (1, 2, 4) if _together(form._replace(spacings=()), target) <= n <= most]
     lanes = next((n for n in widths if n - n % size >= PACKED_SHARE * n), 0)
     corner, strides = np.subtract((lanes // size, *form.window), 1), [x.strides[axis:] for x in operands]
-    if not lanes or rows < lanes // size or np.min(strides) < 0 or max(strides @ corner) >= PACKED_REACH * lanes:
+    if not lanes or rows < lanes // size or any(map(has_symbols, strides)):
+        return None
+    if np.min(strides) < 0 or max(strides @ corner) >= PACKED_REACH * lanes:
         return None
     return form._replace(lanes=lanes, spacings=tuple(x if any(x) else "repeated" for x in strides), packed=True)
 
@@ -181,9 +194,11 @@ def _packed(form: Form, target: Target, operands: list[Access], rows: float) -> 
 def _narrow_form(fused: Fused, form: Form, target: Target, operands: list[Access], count: int) -> Form | None:
     """If the last few axes would leave most lanes idle, vectors run along the axis before them."""
     axis, row = form.vector_axis - count, fused.kept[-count:]
-    if axis < 0 or not _is_narrow(row[-1], form.lanes) or any(step.op in ("put", "gather") for step in fused.steps):
+    if axis < 0 or has_symbols(row) or not _is_narrow(row[-1], form.lanes):
         return None
-    if not all(_is_fixed(fused, i) for i in range(axis + 1, form.rank)):
+    if any(x.op in ("put", "gather") for x in fused.steps) or not all(
+        _is_fixed(fused, i + 1) for i in range(axis, form.rank - 1)
+    ):
         return None
     rows = fused.kept[axis] if _is_fixed(fused, axis) else math.inf
     form = form._replace(vector_axis=axis, window=row, spacings=tuple(_spacing(x, axis) for x in operands))
@@ -195,7 +210,7 @@ def _narrow_form(fused: Fused, form: Form, target: Target, operands: list[Access
 def _epilogue_form(fused: Fused, form: Form, target: Target, tile: Access) -> Form:
     """Threads may cut rows of more than a vector, and the matmul itself joins rows that follow each other."""
     columns = fused.kept[-1]
-    apart = columns < form.lanes and any(x.strides[-2] != columns * x.strides[-1] for x in fused.operands)
+    apart = hint(columns) < form.lanes and any(x.strides[-2] != columns * x.strides[-1] for x in fused.operands)
     return (apart and _narrow_form(fused, form, target, [*fused.operands, tile], 1)) or _run_form(fused, form, target)
 
 
@@ -231,18 +246,20 @@ def _tiled(fused: Fused, form: Form, target: Target, count: int) -> Form | None:
     """
     axes = [axis for axis in range(form.kept_rank) if axis != form.vector_axis][-count:]
     window, passes = tuple(fused.kept[axis] for axis in axes), plan_passes(fused.steps)
-    if len(axes) < count or not all(_is_fixed(fused, axis) for axis in axes) or "spread" in form.spacings:
+    if len(axes) < count or 0 in axes or "spread" in form.spacings:
         return None
     loop = [fused.steps[i] for i in passes[0].loop]
     loads = [fused.operands[step.operand] for step in loop if step.op == "load"]
     shared = tuple(i for i, x in enumerate(fused.operands) if x in loads and not any(x.strides[axis] for axis in axes))
-    totals, work = (
-        math.prod(window) * len(passes[0].reductions),
-        math.prod(window) * sum(map(cycles_of_step, fused.steps)),
-    )
-    simple = len(passes) == 2 and not any(step.op in STORES for step in loop)
-    fits = totals <= target.registers // 3 and work <= WINDOW_CYCLES
-    return form._replace(window=window, shared=shared) if shared and simple and fits else None
+    if not shared or len(passes) != 2 or any(step.op in STORES for step in loop):
+        return None
+    if math.prod(window) * len(passes[0].reductions) > target.registers // 3 or any(
+        _may_be_batch(fused, i) for i in axes
+    ):
+        return None
+    window = tuple(map(pin, window))
+    is_short = math.prod(window) * sum(map(cycles_of_step, fused.steps)) <= WINDOW_CYCLES
+    return form._replace(window=window, shared=shared) if is_short else None
 
 
 def _reduction_form(fused: Fused, form: Form, target: Target) -> Form:
@@ -251,9 +268,9 @@ def _reduction_form(fused: Fused, form: Form, target: Target) -> Form:
         return form
     bounded = not fused.chunk and not any(_may_be_batch(fused, axis) for axis in range(form.kept_rank, form.rank))
     trips = math.prod(fused.reduced[:-1]) * ceiling(fused.reduced[-1], form.lanes if along_rows else 1)
-    if bounded and trips <= SAVED_VECTORS:
-        form = form._replace(saved=_saved(fused.steps))
-    if trips > SHORT_ROW_VECTORS or not bounded:
+    if bounded and (saved := _saved(fused.steps)) and trips <= SAVED_VECTORS:
+        form = form._replace(saved=saved)
+    if not bounded or trips > SHORT_ROW_VECTORS:
         for count in (2, 1):
             if tiled := _tiled(fused, form, target, count):
                 return tiled
@@ -266,7 +283,7 @@ def _reduction_form(fused: Fused, form: Form, target: Target) -> Form:
         return form._replace(blocked=True, extent=_extent(length, form.lanes), spacings=spacings)
     if bounded and (windowed := _windowed(fused, form, fused.reduced)):
         return windowed
-    if "spread" not in form.spacings and length >= 4 * COLUMN_VECTORS * form.lanes:
+    if "spread" not in form.spacings and hint(length) >= 4 * COLUMN_VECTORS * form.lanes:
         return form._replace(lanes=form.lanes * COLUMN_VECTORS)
     return form
 

@@ -13,6 +13,7 @@ import numpy as np
 from jitgrad.backends.cpu import blocks, loader, target
 from jitgrad.backends.cpu.tasks import CYCLES_PER_THREAD, TASKS_PER_THREAD, Kernel, Split
 from jitgrad.graph.node import Shape
+from jitgrad.graph.symbolic import hint, minimum
 from jitgrad.lower.layout import ceiling
 from jitgrad.lower.memory import padded
 from jitgrad.lower.program import Access, Buffer, Fused, Jump, Matmul, Program, copy_of, kernel_of
@@ -51,19 +52,20 @@ class Loops:
     def _bands(self, jump: Jump, splits: Sequence[Split]) -> tuple[int, int]:
         """The numbers of threads and of bands: one thread, unless bands beat sharing out each instruction."""
         cycles = sum(x.cycles for x in splits)
-        worthwhile = math.sqrt(cycles * jump.trips / CYCLES_PER_THREAD / 4)
-        threads = int(min(self._threads, jump.rows // _FEWEST_ROWS, cycles / _FEWEST_CYCLES, worthwhile))
+        worthwhile = math.sqrt(cycles * hint(jump.trips) / CYCLES_PER_THREAD / 4)
+        threads = int(min(self._threads, hint(jump.rows) // _FEWEST_ROWS, cycles / _FEWEST_CYCLES, worthwhile))
         shared = sum(x.cycles / x.threads + CYCLES_PER_THREAD * math.log2(x.threads) for x in splits)
         if threads < 2 or (cycles / threads > shared and jump.bands == 1):
             return 1, jump.bands
-        bands = threads * max(1, min(TASKS_PER_THREAD, jump.rows // threads // _AMPLE_ROWS))
+        bands = threads * max(1, min(TASKS_PER_THREAD, hint(jump.rows) // threads // _AMPLE_ROWS))
         return threads, ceiling(bands, jump.bands) * jump.bands
 
     def _is_tight(self, start: int, jump: Jump, rows: list[blocks.Row]) -> bool:
         """Whether many small steps on one thread are better as one band, which has less to do between kernels."""
         body = self._program.instructions[start : start + len(rows)]
         plain = all(isinstance(x, Fused | Matmul) and row.threads == 1 for x, row in zip(body, rows))
-        return plain and jump.trips >= _MANY_STEPS and sum(x.nbytes for y in body for x in y.written) <= _SMALL_BYTES
+        nbytes = sum(x.nbytes for y in body for x in y.written)
+        return plain and hint(jump.trips) >= _MANY_STEPS and type(nbytes) is int and nbytes <= _SMALL_BYTES
 
     def _whole(self, kernel: Kernel, shape: Shape) -> blocks.Row:
         """A row of one task."""
@@ -131,7 +133,7 @@ class Loops:
     def _in_bands(self, start: int, jump: Jump, kernels: list[Kernel], band: blocks.Band, bands: int) -> blocks.Row:
         """The one row that stands for the whole body."""
         body = [x for x in self._program.instructions[start : start - jump.distance] if isinstance(x, Fused | Matmul)]
-        copies = self._panels(body, jump, kernels, _PACKED_BYTES // bands if band.steps >= _STEPS_TO_PACK else 0)
+        copies = self._panels(body, jump, kernels, _PACKED_BYTES // bands if hint(band.steps) >= _STEPS_TO_PACK else 0)
         body, kernels = [*body, *copies], [*kernels, *map(self._kernel, copies)]
         rows = [self._whole(kernel, kernel_of(x).kept) for kernel, x in zip(kernels, body)]
         edges = itertools.pairwise(jump.rows * i // bands for i in range(bands + 1))
@@ -157,8 +159,8 @@ class Loops:
         threads, bands = self._bands(jump, [kernel.split for kernel in body.values()])
         steps, entry = 1, start
         if bands > 1 or self._is_tight(start, jump, rows[start:]):
-            steps, entry = min(jump.trips, ceiling(blocks.POLL_CYCLES, cycles)), end - 1
+            steps, entry = minimum(jump.trips, ceiling(blocks.POLL_CYCLES, cycles)), end - 1
             band = blocks.Band(counter, steps, self.slot_count, len(body), 0, self._kept.block(stepping), len(stepping))
             rows[entry] = self._in_bands(start, jump, list(body.values()), band, bands)._replace(threads=threads)
         rows[start - 1] = self._jump(counter, entry - start + 1, 0, entering)
-        return self._jump(counter, entry - end, cycles * steps, [x._replace(by=x.by * steps) for x in stepping])
+        return self._jump(counter, entry - end, cycles * hint(steps), [x._replace(by=x.by * steps) for x in stepping])

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitgrad.backends.cpu import blocks
-from jitgrad.backends.interface import BY_VALUE, Dynamic, Output, Static
+from jitgrad.backends.interface import BY_VALUE, Dynamic, Output, Place, Static
 from jitgrad.graph.node import Shape
 from jitgrad.lower.program import Buffer
 from jitgrad.trace.inputs import host_array, is_number_list
@@ -38,18 +38,28 @@ class Tree(NamedTuple):
     operand: Any = None
     children: Sequence["Tree"] = ()
     number: int = 0
-    shape: Shape = ()
+    shape: Shape | int = ()  # or for a result, the address of its lengths
+    rank: int = 0
+    symbols: Sequence[tuple[int, int]] = ()  # the number of each that has its size here, and the axis
 
 
-def rows(kept: blocks.Words, roots: Sequence[Tree]) -> list[blocks.Pattern]:
-    """Breadth first, so that each row comes before its children."""
-    trees, patterns = list(roots), []
-    for form, kind, operand, children, number, shape in trees:
+def rows(kept: blocks.Words, roots: Sequence[Tree]) -> tuple[list[blocks.Pattern], list[blocks.Source]]:
+    """Breadth first, so that each row comes before its children; and the source of each symbol."""
+    trees, patterns, sources = list(roots), list[blocks.Pattern](), {}
+    for form, kind, operand, children, number, shape, rank, symbols in trees:
         objects = kept.object(kind) if kind else 0, kept.object(operand)
-        sizes = (len(shape), kept.block(shape)) if form == blocks.ARRAY else (len(children), len(trees))
+        sources |= {symbol: blocks.Source(len(patterns), axis) for symbol, axis in symbols}
+        if form == blocks.ARRAY:
+            sizes = rank, shape if isinstance(shape, int) else kept.block(shape)
+        else:
+            sizes = len(children), len(trees)
         patterns.append(blocks.Pattern(form, *objects, number, *sizes))
         trees += children
-    return patterns
+    return patterns, [sources[i] for i in range(len(sources))]
+
+
+def _size(symbol: int) -> Tree:
+    return Tree(blocks.STATIC, int, number=blocks.ANY_VALUE, symbols=[(symbol, -1)])
 
 
 def _static(value: Any) -> Tree:
@@ -70,20 +80,22 @@ def _dict(keys: Sequence[Any], values: Sequence[Tree]) -> Tree:
 
 
 def _array(slot: int, shape: Shape, dtype: np.dtype) -> Tree:
-    return Tree(blocks.ARRAY, np.ndarray, dtype, (), slot, shape)
+    return Tree(blocks.ARRAY, np.ndarray, dtype, (), slot, shape, len(shape))
 
 
 def _numbers(value: list[Any]) -> np.ndarray | None:
     return host_array(value) if is_number_list(value) else None
 
 
-def _leaves(parameters: Sequence[Dynamic | Static]) -> Iterator[Tree]:
-    slot = 0
-    for parameter in parameters:
+def _leaves(parameters: Sequence[Dynamic | Static], places: Sequence[Place]) -> Iterator[Tree]:
+    slot, symbols = 0, {place: i for i, place in enumerate(places)}
+    for leaf, parameter in enumerate(parameters):
         if isinstance(parameter, Static):
-            yield _static(parameter.value)
+            yield _size(symbols[leaf, None]) if (leaf, None) in symbols else _static(parameter.value)
             continue
-        kind, array = parameter.kind, _array(slot, parameter.shape, parameter.dtype)
+        own = [(symbols[leaf, axis], axis) for axis in range(len(parameter.shape)) if (leaf, axis) in symbols]
+        shape = tuple(blocks.ANY_LENGTH if (leaf, axis) in symbols else n for axis, n in enumerate(parameter.shape))
+        kind, array = parameter.kind, _array(slot, shape, parameter.dtype)._replace(symbols=own)
         if issubclass(kind, float | np.generic):
             yield Tree(blocks.SCALAR, kind, number=slot)
         else:
@@ -126,21 +138,25 @@ def _given(structure: Structure, leaves: Iterator[Tree]) -> Tree:
     return plain if kind is plain.kind else _converted(kind, tuple if kind is list else dict, plain)
 
 
-def of_call(structure: Structure, parameters: Sequence[Dynamic | Static]) -> Sequence[Tree]:
+def of_call(structure: Structure, parameters: Sequence[Dynamic | Static], places: Sequence[Place]) -> Sequence[Tree]:
     """What matches the arguments and the keywords of the calls that have this structure and these leaves."""
-    return _given(structure, _leaves(parameters)).children
+    return _given(structure, _leaves(parameters, places)).children
 
 
-def of_arrays(buffers: Sequence[Buffer]) -> Sequence[Tree]:
-    """What matches a tuple of arrays for these buffers, and None for keywords. One with no axes may be a scalar."""
-    arrays = [_array(x.number, *x.outer) for x in buffers]
+def of_arrays(buffers: Sequence[Buffer], symbol_count: int) -> Sequence[Tree]:
+    """What matches a tuple of arrays for these buffers and of sizes, and None for keywords.
+
+    An array with no axes may be a scalar. The caller answers for the lengths that are expressions.
+    """
+    shapes = [tuple(n if type(n) is int else blocks.ANY_LENGTH for n in x.outer[0]) for x in buffers]
+    arrays = [_array(x.number, shape, x.outer[1]) for x, shape in zip(buffers, shapes)]
     arrays = [x if x.shape else _converted(None, np.asarray, x) for x in arrays]
-    return Tree(blocks.TUPLE, tuple, None, arrays), _static(None)
+    return Tree(blocks.TUPLE, tuple, None, [*arrays, *map(_size, range(symbol_count))]), _static(None)
 
 
-def of_results(buffers: Sequence[Buffer]) -> Tree:
-    """What builds a tuple of these results."""
-    return Tree(blocks.TUPLE, children=[_array(x.number, *x.outer) for x in buffers])
+def of_results(buffers: Sequence[Buffer], shapes: Sequence[int]) -> Tree:
+    """What builds a tuple of these results, whose lengths lie at these addresses."""
+    return Tree(blocks.TUPLE, children=[_array(x.number, *x.outer)._replace(shape=y) for x, y in zip(buffers, shapes)])
 
 
 def _returned(structure: Structure, leaves: Iterator[Tree]) -> Tree:
@@ -160,7 +176,11 @@ def _returned(structure: Structure, leaves: Iterator[Tree]) -> Tree:
     return Tree(blocks.FILLED, None, structure.container([None] * len(children)).copy, items, _SET_ITEM)
 
 
-def of_output(output: Output, results: Sequence[Buffer]) -> Tree:
+def of_output(output: Output, results: Tree) -> Tree:
     """What builds the output around the program's results."""
-    arrays = iter(of_results(results).children)
-    return _returned(output.structure, (next(arrays) if x is None else _static(x.value) for x in output.leaves))
+    arrays = iter(results.children)
+    leaves = (
+        _static(x.value) if isinstance(x, Static) else _converted(None, x, next(arrays)) if x else next(arrays)
+        for x in output.leaves
+    )
+    return _returned(output.structure, leaves)

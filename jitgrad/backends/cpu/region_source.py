@@ -14,6 +14,7 @@ from jitgrad.backends.cpu.regions import MOST_UNROLLED, cycles_in_region, is_sta
 from jitgrad.backends.cpu.source import as_word
 from jitgrad.backends.passes import Writer, expression
 from jitgrad.graph.sizes import Shape
+from jitgrad.graph.symbolic import Symbolic, derived
 from jitgrad.lower.program import STORES, Access, Buffer, Check, Fused, Jump, Program, Routine
 
 Index = tuple[int, ...]
@@ -120,14 +121,19 @@ class RegionSource:
         return self._names[key]
 
     def _constant(self, value: np.generic) -> str:
+        if type(value) is Symbolic:
+            return self._declared(id(value), "c", f"constant({value.dtype.name!r})", as_word(value))
         if value in (0, 1, -1):
             return f"constant({value.item()}, {value.dtype.name!r})"
         return self._declared((value.dtype, value.tobytes()), "c", f"constant({value.dtype.name!r})", as_word(value))
 
+    def _distance(self, n: int) -> str:
+        return self._constant(derived(np.int64, n)) if type(n) is Symbolic else str(n)
+
     def _memory(self, buffer: Buffer, offset: int = 0) -> str:
         """A pointer."""
         if buffer in self._cursors:
-            return f"({self._cursor(buffer)}.get() + {offset})"
+            return f"({self._cursor(buffer)}.get() + {self._distance(offset)})"
         return self._declared((buffer, offset), "x", f"memory({buffer.dtype.name!r})", buffer.number, offset)
 
     def _cursor(self, row: Buffer) -> str:
@@ -148,12 +154,12 @@ class RegionSource:
     def _load(self, access: Access, position: int = 0) -> str:
         if cells := self._registers(access.memory):
             return f"{cells}[{access.offset + position}].get()"
-        return f"({self._memory(access.memory, access.offset)} + {position}).load()"
+        return f"({self._memory(access.memory, access.offset)} + {self._distance(position)}).load()"
 
     def _store(self, access: Access, position: int, value: str) -> str:
         if cells := self._registers(access.memory):
             return f"{cells}[{access.offset + position}].set({value})"
-        return f"({self._memory(access.memory, access.offset)} + {position}).store({value})"
+        return f"({self._memory(access.memory, access.offset)} + {self._distance(position)}).store({value})"
 
     def _value(self, source: str) -> str:
         self._write(f"{(name := f'v{next(self._values)}')} = {source}")
@@ -196,10 +202,10 @@ class RegionSource:
     def _access(self, op: str, access: Access, index: Index, args: Sequence[str]) -> str:
         position = sum(map(operator.mul, index, access.strides))
         if op == "iota":
-            return self._constant(np.int64(access.offset + position))
+            return self._constant(derived(np.int64, access.offset + position))
         if op in ("load", "store"):
             return self._store(access, position, *args) if args else self._load(access, position)
-        place = f"({self._memory(access.memory, access.offset)} + {position} + {args[-1]})"
+        place = f"({self._memory(access.memory, access.offset)} + {self._distance(position)} + {args[-1]})"
         if access.buffer in self._forwarded:
             place = (
                 f"{self._declared(('last', access.buffer), 'w', f'last_write({access.memory.dtype.name!r})')}.at{place}"
@@ -217,7 +223,7 @@ class RegionSource:
                 if jump.distance > 0:
                     write(f"{cursor}.set({self._memory(start.memory, start.offset)})")
                 else:
-                    write(f"{cursor}.set({cursor}.get() + {self._constant(np.int64(step))})")
+                    write(f"{cursor}.set({cursor}.get() + {self._constant(derived(np.int64, step))})")
             if jump.distance > 0:
                 return write(f"{steps}.set({self._declared(('trips', i), 'c', 'word()', jump.trips)})")
             write(f"{steps}.set({steps}.get() - 1)")

@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
@@ -11,13 +12,16 @@ from jitgrad.backends.cpu.form import SAVED_VECTORS, Form
 from jitgrad.backends.cpu.weaving import Weave
 from jitgrad.backends.passes import Pass, Writer, expression, plan_passes
 from jitgrad.graph.elementwise import REDUCTIONS
+from jitgrad.graph.symbolic import Symbolic, derived, integer
 from jitgrad.lower.program import STORES, Access, Fused
 
 _MOST_NESTED = 4  # more plain loops than these are written as one, since Python allows only 20 nested blocks
 
 
 def as_word(value: np.generic) -> int:
-    return int(np.frombuffer(value.tobytes().ljust(8, b"\0"), np.int64)[0])
+    if type(value) is Symbolic:
+        return integer(value) if value.dtype == np.int64 else derived(as_word, value)
+    return int.from_bytes(value.tobytes().ljust(8, b"\0"), sys.byteorder, signed=True)
 
 
 def words_of(fused: Fused, tile: Access | None = None) -> list[int]:

@@ -6,6 +6,7 @@ import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Hashable
+from typing import cast
 
 import numpy as np
 
@@ -15,8 +16,10 @@ from jitgrad.backends.cpu.clock import Clock
 from jitgrad.backends.cpu.heap import Heap
 from jitgrad.backends.cpu.region_rows import Region
 from jitgrad.backends.cpu.regions import cycles_in_region, is_stack_routine, is_unrolled, regions
+from jitgrad.backends.cpu.resizer import Resizer
 from jitgrad.backends.cpu.workspace import Workspace
 from jitgrad.errors import error
+from jitgrad.graph.symbolic import derived, hint, minimum
 from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import (
     Check,
@@ -30,6 +33,7 @@ from jitgrad.lower.program import (
 )
 
 _ROW_CYCLES = 50
+_PLANNED_WORDS = blocks.Row._fields.index("polls")
 AUTOTUNED_CYCLES = 5_000_000  # a longer program is surely quicker on threads
 
 
@@ -37,6 +41,21 @@ def _wave(split: tasks.Split) -> int:
     """The tasks to run between two chances for signals to be handled, or zero for all."""
     waves = int(split.cycles / split.threads / (2 * tasks.LONGEST_TASK_CYCLES))
     return ceiling(len(split.boxes), waves * split.threads) * split.threads if waves > 1 else 0
+
+
+def _row(kernel: tasks.Kernel, kept: blocks.Words) -> blocks.Row:
+    code, words, (boxes, threads, _) = kernel
+    return blocks.Row(code, kept.block(words), kept.block(boxes), blocks.WORD * len(boxes[0]), len(boxes), threads)
+
+
+def _routine_row(routine: Routine) -> tuple[blocks.Row, tasks.Kernel, blocks.Words]:
+    """A routine is planned again for each size, so that its planner needs to know nothing of symbols."""
+    kernel = kernels.plan_routine(routine, kept := blocks.Words())
+    return _row(kernel, kept), kernel, kept
+
+
+def _word(planned: tuple[blocks.Row, ...], position: int) -> int:
+    return int(planned[0][position])
 
 
 class _Rows:
@@ -58,7 +77,7 @@ class _Rows:
     def add(self, instruction: Instruction) -> None:
         self._reached.append(self.cycles)
         span = self._spans.get(len(self.all))
-        self.cycles += cycles_in_region(instruction) if span else _ROW_CYCLES
+        self.cycles += cycles_in_region(self._kept.at_hand(instruction)) if span else _ROW_CYCLES
         if isinstance(instruction, Check):
             failed, value = instruction.failed, instruction.value
             row = self._test(blocks.Test(failed.memory.number, failed.offset, value_slot=value.memory.number))
@@ -70,7 +89,7 @@ class _Rows:
             row = self._test(host.stop_for(instruction))
         else:
             row = self._compute(instruction)
-        self.all.append(row._replace(threads=min(row.threads, 1)) if span else row)
+        self.all.append(row._replace(threads=minimum(row.threads, 1)) if span else row)
         if span and len(self.all) == span.stop:
             self.regions.append(Region(self._program, span, self.all, self.heaps, self._kept))
             for i, entry in self.regions[-1].entries.items():
@@ -84,7 +103,7 @@ class _Rows:
         repeated = 0.0
         if jump.distance < 0:
             repeated = self.cycles - self._reached[jump.distance - 1]
-            self.looped += repeated * (jump.trips or math.inf)
+            self.looped += repeated * (hint(jump.trips) or math.inf)
         if jump.closes_counted and counts:
             return self.loops.close(self.all, self._kernels, int(repeated))
         flag = jump.condition
@@ -92,22 +111,27 @@ class _Rows:
         return self._test(blocks.Test(*when, jump.distance, int(repeated)))
 
     def _compute(self, instruction: Fused | Matmul | Routine) -> blocks.Row:
-        code, words, split = self._kernels[len(self.all)] = self._planner.plan(instruction)
+        if isinstance(instruction, Routine):
+            planned = self._kept.later(_routine_row, instruction)
+            kernel = hint(planned)[1]
+            self._kept.object(planned)
+            self._kept.nbytes += hint(planned)[2].nbytes
+            row = blocks.Row(*(derived(_word, planned, i) for i in range(_PLANNED_WORDS)))
+        else:
+            row = _row(kernel := self._planner.plan(instruction), self._kept)
+        self._kernels[len(self.all)], split = kernel, kernel.split
         self.cycles += split.cycles
-        boxes = self._kept.block(split.boxes), blocks.WORD * len(split.boxes[0]), len(split.boxes)
-        row = blocks.Row(code, self._kept.block(words), *boxes, split.threads)
         if len(self.all) >= self._commit or self.cycles - self._polled <= blocks.POLL_CYCLES:
             return row
         self._polled = self.cycles
-        return row._replace(polls=True, wave=_wave(split))
+        return row._replace(polls=True, wave=_wave(split) if type(row.tasks) is int else 0)
 
 
 class Table:
     """The rows of a program, and the memory that they work in."""
 
-    def __init__(self, program: Program, workspace: Workspace) -> None:
-        self._program, self.workspace = program, workspace
-        self.kept = blocks.Words()
+    def __init__(self, program: Program, workspace: Workspace, kept: blocks.Words) -> None:
+        self._program, self.workspace, self.kept = program, workspace, kept
         self._borrowed = blocks.Words()  # memory that belongs to others
         self.staged: list[tuple[np.ndarray, np.ndarray]] = []  # clean copies of awkward captured arrays
         self.clock = Clock(program, self.kept)
@@ -116,11 +140,19 @@ class Table:
         rows = _Rows(program, self.kept, self.clock)
         for instruction in progress.compiling(program.instructions):
             rows.add(instruction)
-        self.threads, self.most_cycles = max((row.threads for row in rows.all), default=1), rows.cycles + rows.looped
-        self._rows, self._regions, self._heaps = np.array(rows.all, np.int64), rows.regions, rows.heaps
+        self.threads = max((x.threads if type(x.threads) is int else pool.shared.limit for x in rows.all), default=1)
+        self.most_cycles = rows.cycles + rows.looped
+        self._rows, self._regions, self._heaps = kept.array(rows.all), rows.regions, rows.heaps
         arena_slot = rows.loops.slot_count  # the last
         self.slots = self.kept.block(self._addresses(arena_slot + 1))
         placings = [blocks.Move(x.number, arena_slot, x.offset) for x in program.of_kind("temporary")]
+        placed = kept.block(placings)
+        self.result_shapes = [kept.block(x.outer[0]) for x in program.of_kind("result")]
+        self._host_calls = {
+            row: kept.later(functools.partial(self._host_call, row), instruction)
+            for row, instruction in enumerate(program.instructions)
+            if is_host_call(instruction)
+        }
         run = blocks.Run(
             rows=self.kept.data(self._rows),
             row_count=len(rows.all),
@@ -132,15 +164,14 @@ class Table:
             autotuner=self.kept.block(blocks.NEW_AUTOTUNER) if self.most_cycles < AUTOTUNED_CYCLES else 0,
             clock=self.clock.address,
             arena_slot=arena_slot,
-            placings=self.kept.block(placings),
+            placings=placed,
             placing_count=len(placings),
+            sizes=kept.finish() if isinstance(kept, Resizer) else 0,
         )
         self.address = self.kept.block(run)
-        self._host_calls = {
-            row: host.HostCall(instruction, self.slots, functools.partial(self.clock.charge, row))
-            for row, instruction in enumerate(program.instructions)
-            if is_host_call(instruction)
-        }
+
+    def _host_call(self, row: int, routine: Routine) -> host.HostCall:
+        return host.HostCall(routine, self.slots, functools.partial(self.clock.charge, row))
 
     def _addresses(self, count: int) -> list[int]:
         """The slots of what never moves. The native entry fills in the rest."""
@@ -176,7 +207,9 @@ class Table:
     def on_stop(self, row: int) -> None:
         """Handles a row at which the runner stopped. If this returns, the program goes on from the next."""
         if row in self._host_calls:
-            return self._host_calls[row]()
+            return self.kept.now(self._host_calls[row])()
+        if row == blocks.RESIZING:
+            return cast(Resizer, self.kept).resize()
         if row == blocks.STAGING:
             return self.stage()
         if row == blocks.REENTERED:
@@ -187,4 +220,4 @@ class Table:
             raise self._heaps[check.options["heap"]].failure()
         assert isinstance(check, Check)
         address = ctypes.c_int64.from_address(self.slots + blocks.WORD * check.value.memory.number).value
-        raise check.failure.exception(ctypes.c_int64.from_address(address).value)
+        raise self.kept.now(check.failure).exception(ctypes.c_int64.from_address(address).value)

@@ -64,7 +64,7 @@ def _boxes(shape: Shape, grains: Shape, counts: list[int]) -> list[tuple[int, ..
     spans = []
     for length, grain, count in zip(shape, grains, counts):
         units = ceiling(length, grain)
-        spans.append(list(itertools.pairwise(min(units * i // count * grain, length) for i in range(count + 1))))
+        spans.append(list(itertools.pairwise([*(units * i // count * grain for i in range(count)), length])))
     return [sum(box, ()) for box in itertools.product(*spans)]
 
 
@@ -184,7 +184,8 @@ class Splitter:
                 moved += share if use.buffer.kind == "variable" else share / 2  # an update must also take it back
         return cut.cycles + CYCLES_PER_THREAD * math.log2(cut.threads) + CYCLES_PER_MOVED_BYTE * moved
 
-    def split(self, instruction: Fused | Matmul, form: Form) -> Split:
+    def split(self, instruction: Fused | Matmul, form: Form, lengths: Shape) -> Split:
+        """The instruction has the sizes at hand. The `lengths` of its kept axes may be expressions."""
         if isinstance(instruction, Matmul):
             shape, cuts = instruction.epilogue.kept, list(_matmul_cuts(instruction, form, self._target, self._threads))
         else:
@@ -194,4 +195,4 @@ class Splitter:
         for use in uses:
             if (piece := self._piece(use, shape, cut)) and 8 * use.nbytes >= use.buffer.nbytes:  # not a mere corner
                 self._first_pieces.setdefault(use.buffer, piece)
-        return Split(_boxes(shape, cut.grains, cut.counts), cut.threads, cut.cycles * cut.threads)
+        return Split(_boxes(lengths, cut.grains, cut.counts), cut.threads, cut.cycles * cut.threads)

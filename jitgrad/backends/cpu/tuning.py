@@ -1,10 +1,10 @@
 """How the CPU wants sums split and a matmul blocked. Both depend on shapes alone, never on the number of threads."""
 
-import math
 from typing import NamedTuple
 
 from jitgrad.backends.cpu import blocks, fourier_lengths
 from jitgrad.backends.cpu.target import Target
+from jitgrad.graph.symbolic import Symbolic, hint, maximum, minimum
 from jitgrad.lower.hosting import Externals, on_host
 from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import Matmul
@@ -15,27 +15,28 @@ BLOCK_ROW_BYTES = 1024  # the width of a block of `b`
 _STREAMED_BYTES = 4 << 20
 
 
-def _power_of_two(limit: int) -> int:
-    return 1 << max(limit.bit_length() - 1, 0)
-
-
 def _reduction_parts(results: int, length: int, along_rows: bool) -> int:
     if along_rows:
-        return min(length >> 14, 256) if results < 32 and length >= 1 << 16 else 1
+        return minimum(length // (1 << 14), 256) if length >= 1 << 16 and results < 32 else 1
     # A walk down whole columns defeats the caches, and crosses the rows of every thread. Each part takes a band.
-    if results * length < (1 << 16 if length >= 512 else 1 << 18):
+    if results * length < 1 << 16 or (length < 512 and results * length < 1 << 18):
         return 1
-    return min(length // max(32, (1 << 15) // results), 4096)
+    return minimum(length // maximum(32, (1 << 15) // results), 4096)
 
 
 def _matmul_parts(batch: int, rows: int, columns: int, depth: int, transposed: bool) -> int:
     # A small gradient of a long batch: each thread sums over the rows that it made, and only the parts are shared.
-    most = min(depth >> 9, math.isqrt(depth >> 5), depth * (rows + columns) // (8 * rows * columns), 64 // batch)
-    parts = _power_of_two(most)
-    if parts > 1 and depth >= max(rows, columns) and batch * rows * columns * depth >= 1 << 20:
+    def suits(parts: int) -> bool:
+        is_long = depth >= max(512, 32 * parts) * parts and depth * (rows + columns) >= 8 * parts * rows * columns
+        return is_long and batch * parts <= 64
+
+    parts = 1
+    while suits(2 * parts):
+        parts *= 2
+    if parts > 1 and depth >= rows and depth >= columns and batch * rows * columns * depth >= 1 << 20:
         return parts
     # Weights that outweigh their batch stay in their threads' caches if each thread reads the rows that it updates.
-    return 2 if batch == 1 and not transposed and rows <= 256 <= depth else 1
+    return 2 if batch == 1 and not transposed and depth >= 256 >= rows else 1
 
 
 TUNING = Tuning(
@@ -66,8 +67,11 @@ class Blocking(NamedTuple):
 def is_flat(matmul: Matmul, target: Target) -> bool:
     """Whether the epilogue can run along several narrow rows as one. Masked stores that overlap stall later loads."""
     columns, lanes = matmul.epilogue.kept[-1], target.lanes(matmul.dtype.itemsize)
-    joined = all(x.strides[-2] == columns * x.strides[-1] for x in matmul.epilogue.operands)
-    return joined and columns % lanes != 0 and columns < lanes * target.tile_vectors and matmul.depth <= DEPTH_BLOCK
+    if type(columns) is Symbolic or columns % lanes == 0 or columns >= lanes * target.tile_vectors:
+        return False
+    return (
+        all(x.strides[-2] == columns * x.strides[-1] for x in matmul.epilogue.operands) and matmul.depth <= DEPTH_BLOCK
+    )
 
 
 def variant(matmul: Matmul, target: Target) -> str:
@@ -84,8 +88,8 @@ def variant(matmul: Matmul, target: Target) -> str:
         return "paired" if pairs and columns <= target.lanes(matmul.dtype.itemsize) else "gathered"
     spanning = sum(all(x.strides[-2:]) for x in set(matmul.epilogue.operands))
     touched = (matmul.depth * (rows + columns) + spanning * rows * columns) * matmul.dtype.itemsize
-    wide = columns >= target.lanes(matmul.dtype.itemsize) * target.tile_vectors
-    return "streamed" if wide and touched >= _STREAMED_BYTES else "strided"
+    panel = target.lanes(matmul.dtype.itemsize) * target.tile_vectors
+    return "streamed" if hint(touched) >= _STREAMED_BYTES and columns >= panel else "strided"
 
 
 def blocking(matmul: Matmul, target: Target) -> Blocking:
@@ -94,20 +98,28 @@ def blocking(matmul: Matmul, target: Target) -> Blocking:
     itemsize = matmul.dtype.itemsize
     lanes = target.lanes(itemsize)
     panel = lanes * target.tile_vectors
-    depth_block = ceiling(matmul.depth, ceiling(matmul.depth, DEPTH_BLOCK * (1 + (rows <= 128))))
-    depth_block += depth_block % 2 * (depth_block < matmul.depth)  # pairs stay whole
-    panels = min(
+    depth_block = matmul.depth
+    if depth_block > DEPTH_BLOCK and depth_block > (most := DEPTH_BLOCK * (1 + (rows <= 128))):
+        depth_block = ceiling(ceiling(matmul.depth, ceiling(matmul.depth, most)), 2) * 2  # pairs stay whole
+    is_whole = depth_block is matmul.depth
+    panels = minimum(
         blocks.B_BYTES // (ceiling(depth_block, lanes) * lanes * itemsize * panel),
         BLOCK_ROW_BYTES // (itemsize * panel),
     )
-    column_block = min(panels, ceiling(columns, panel)) * panel
+    column_block = minimum(panels, ceiling(columns, panel)) * panel
     (a_row, a_step), (b_step, b_column) = matmul.a.strides[-2:], matmul.b.strides[-2:]
-    packs_a = a_row == 1 and columns > panel and depth_block * a_step * itemsize > 256 << 10
+    packs_a = a_row == 1 and hint(columns) > panel and hint(depth_block * a_step) * itemsize > 256 << 10
     # Narrow strips are taller, so that each is worth a call of the epilogue; and packed ones, to take whole lines.
-    strip_rows = blocks.STRIP_ROWS * max(1 + (packs_a and rows > 128), panel // (ceiling(columns, lanes) * lanes))
+    strip_rows = blocks.STRIP_ROWS * max(
+        1 + (packs_a and hint(rows) > 128), panel // (ceiling(hint(columns), lanes) * lanes)
+    )
     strips = blocks.C_BYTES // (strip_rows * column_block * itemsize)  # whole, as a tile stores spare rows too
-    row_block = strips * strip_rows if depth_block < matmul.depth else rows
-    packs_b = b_column != 1 or (rows > 2 * blocks.STRIP_ROWS and depth_block * abs(b_step) * itemsize > 64 << 10)
+    row_block = rows if is_whole else strips * strip_rows
+    packs_b = b_column != 1 or (
+        hint(rows) > 2 * blocks.STRIP_ROWS and abs(hint(depth_block * b_step)) * itemsize > 64 << 10
+    )
     flat = is_flat(matmul, target)
-    dense = flat or (columns < lanes and depth_block == matmul.depth)  # each row overwrites the padding of the last
+    dense = flat or (
+        is_whole and hint(columns) < lanes and columns < lanes
+    )  # each row overwrites the padding of the last
     return Blocking(depth_block, row_block, columns if dense else column_block, strip_rows, packs_a, packs_b, flat)

@@ -22,7 +22,7 @@ class Workspace:
     def scratch(self) -> int:
         return self._kept.room(blocks.SCRATCH_BYTES)
 
-    def reserve(self, nbytes: int) -> None:
-        """A call that is under way holds a reference to the old arena, and ends there."""
+    def reserve(self, nbytes: int, grows: bool = False) -> None:
+        """One that `grows` gets spare room. A call that is under way holds the old arena, and ends there."""
         if self._cell[0] is None or nbytes > self._cell[0].nbytes:
-            self.filled, self._cell[0] = 0, aligned_empty((nbytes,), np.dtype(np.uint8))
+            self.filled, self._cell[0] = 0, aligned_empty((nbytes + grows * nbytes // 4,), np.dtype(np.uint8))

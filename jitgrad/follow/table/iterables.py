@@ -30,7 +30,7 @@ _NUMBERS = (bool, int, float, np.bool_, np.integer, np.floating)
 
 
 def _is_traced_array(x: Any) -> bool:
-    return type(x) is Array and x.ndim > 0 and len(x) > 0
+    return type(x) is Array and x.ndim > 0 and x.shape[0] > 0
 
 
 def _items(iterable: Any) -> list[Any]:
@@ -193,7 +193,7 @@ def _length(original: Any, x: Any, /) -> Any:
     if method := special(x, "__len__"):
         return method()
     reads.length(x)
-    return len(x)
+    return x.shape[0] if type(x) is Array and x.ndim else len(x)
 
 
 @follows(list, tuple)

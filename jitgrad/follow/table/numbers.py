@@ -12,6 +12,7 @@ from jitgrad.follow.operators import BINARY, truth
 from jitgrad.follow.table.type_tests import example
 from jitgrad.graph import build
 from jitgrad.graph.special import ON_ARRAYS
+from jitgrad.graph.symbolic import Symbolic, derived, integer
 from jitgrad.trace.array import Array, carries_gradient, lift
 from jitgrad.trace.functions.numbers import raise_if, to_int
 from jitgrad.trace.operand import Operand, python_type
@@ -50,7 +51,7 @@ def _float(original: Any, x: Any = 0.0, /) -> Any:
     if method := special(x, "__float__"):
         return method()
     if has_value(x := used(x)):
-        return NotImplemented
+        return derived(float, x) if type(x) is Symbolic else NotImplemented
     require_number(x)
     return weak(x, _FLOAT)
 
@@ -59,6 +60,8 @@ def _float(original: Any, x: Any = 0.0, /) -> Any:
 def _int(original: Any, x: Any = 0, /, *args: Any, **kwargs: Any) -> Any:
     if method := special(x, "__int__"):
         return method()
+    if type(x) is Symbolic and not (args or kwargs):
+        return integer(x)
     if not isinstance(x := used(x), Operand) or args or kwargs or not active.scope or active.scope.eager:
         return NotImplemented
     require_number(x)
@@ -170,7 +173,7 @@ def _computed(name: str, *operands: Any, **options: Any) -> Any:
     floats = [Array(_number(x, _FLOAT).node) for x in operands]
     if name in _OUTSIDE:
         raise_if(_OUTSIDE[name](*floats), ValueError, "math domain error")
-    is_constant_power = name == "pow" and type(operands[1]) in (int, float)
+    is_constant_power = name == "pow" and operands[1].__class__ in (int, float)
     result = np.power(floats[0], operands[1]) if is_constant_power else DEFINITIONS[name](*floats, **options)
     if name in _OVERFLOWING:
         overflows = functools.reduce(np.bitwise_and, map(np.isfinite, floats), np.isinf(result))
@@ -183,7 +186,15 @@ def _math(original: Any, *args: Any, **kwargs: Any) -> Any:
     if not DIRECT.issuperset(map(type, args)):
         args = tuple(method() if (method := special(x, "__float__")) else used(x) for x in args)
     if all(map(has_value, (*args, *kwargs.values()))):
-        return original(*args, **kwargs)
+        is_single = not kwargs and original not in (
+            math.modf,
+            math.frexp,
+            math.isnan,
+            math.isinf,
+            math.isfinite,
+            math.isclose,
+        )
+        return derived(original, *args) if is_single else original(*args, **kwargs)
     if original is math.log and len(args) == 2:
         logarithm, unit = (_math(original, x) for x in args)
         if isinstance(unit, Operand):

@@ -11,10 +11,12 @@ import numpy as np
 from jitgrad.errors import in_library
 from jitgrad.follow.calls import callee, follows, holds_traced, used
 from jitgrad.follow.snapshots import require_one_type
+from jitgrad.graph.symbolic import Symbolic, hint
 from jitgrad.interop.standin import StandIn
 from jitgrad.trace.array import Array, stands_for
 from jitgrad.trace.nests import SPARSE_KINDS
 from jitgrad.trace.operand import Operand
+from jitgrad.trace.scope import active
 
 
 def example(x: Any) -> Any:
@@ -22,14 +24,14 @@ def example(x: Any) -> Any:
     if type(x) in (list, tuple) and holds_traced(x):
         return type(x)(map(example, x))
     if not isinstance(x, Operand):
-        return x
+        return hint(x)
     if type(x) is Array and (kind := stands_for(x)) is not np.ndarray:
         return kind(0)
-    return np.broadcast_to(np.zeros((), x.dtype), x.shape)
+    return np.broadcast_to(np.zeros((), x.dtype), tuple(map(hint, x.shape)))
 
 
 def type_of(x: Any) -> type:
-    if type(x) in SPARSE_KINDS:
+    if type(x) in SPARSE_KINDS or type(x) is Symbolic:
         return x.__class__
     return x._kind if isinstance(x, StandIn) else stands_for(x) if type(x) is Array else type(x)
 
@@ -68,10 +70,18 @@ def has_attribute(x: Array, name: str) -> bool:
     return hasattr(example(x), name)
 
 
-@follows(np.isscalar, np.iterable, np.ndim, np.shape, np.size, np.iscomplexobj, np.isrealobj, np.result_type)
+@follows(np.isscalar, np.iterable, np.ndim, np.iscomplexobj, np.isrealobj, np.result_type)
 @follows(np.can_cast, np.common_type, np.finfo, np.iinfo)
 def _on_examples(original: Any, *args: Any, **kwargs: Any) -> Any:
     return original(*(x if type(x) is np.ndarray else example(used(x, deeply=False)) for x in args), **kwargs)
+
+
+@follows(np.shape, np.size)
+def _of_shape(original: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
+    """An example has the lengths at hand, where an array may have symbols."""
+    if active.scope and active.scope.trace.symbols and holds_traced(a):
+        return original(callee(np.asarray)(a), *args, **kwargs)
+    return _on_examples(original, a, *args, **kwargs)
 
 
 @follows(functools.singledispatch(id).__code__)  # type: ignore[attr-defined]

@@ -90,9 +90,9 @@ def _prod(dy: Any, y: Any, x: Any, axes: Axes) -> tuple[Any]:
     moved = np.moveaxis(x, axes, front)
     level = moved.reshape(-1, *moved.shape[len(axes) :])
     levels = []
-    while len(level) > 1:
-        even = np.concatenate([level, np.ones_like(level[:1])]) if len(level) % 2 else level
-        levels.append((len(level), even[: len(even) // 2], even[len(even) // 2 :]))
+    while (length := level.shape[0]) > 1:
+        even = np.concatenate([level, np.ones_like(level[:1])]) if length % 2 else level
+        levels.append((length, even[: (length + 1) // 2], even[(length + 1) // 2 :]))
         level = levels[-1][1] * levels[-1][2]
     others = np.moveaxis(dy, axes, front).reshape(level.shape)
     for length, low, high in reversed(levels):

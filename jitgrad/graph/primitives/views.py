@@ -1,9 +1,10 @@
 """Views, which lowering turns into strides."""
 
+import contextlib
 import itertools
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from jitgrad.graph.masks import Mask
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Batched, Output, Primitive, Risk, primitive
 from jitgrad.graph.sizes import Axes, Shape, Size, Span, Strides, Window, slices
+from jitgrad.graph.symbolic import divides, has_symbols
 
 
 class View(Primitive):
@@ -70,6 +72,25 @@ class Broadcast(View):
         return build.broadcast(aligned(x.node, len(node.shape) + 1), (size, *node.shape))
 
 
+def _restrided(
+    strides: Strides, source: Shape, shape: Shape, fits: Callable[[Size, Size], bool]
+) -> tuple[Size, Strides] | None:
+    """Each new axis must lie within a run of old axes that is evenly spaced in memory."""
+    axes = [axis for axis in zip(source, strides) if axis[0] != 1]
+    found, left, stride = [], 1, 1  # what is left of the current run, and its next stride
+    for length in reversed(shape):
+        while not fits(length, left):
+            outer_length, outer_stride = axes.pop()
+            if left == 1:
+                stride = outer_stride
+            elif outer_stride != stride * left:
+                return None
+            left *= outer_length
+        found.append(stride)
+        left, stride = left // length, stride * length
+    return 0, tuple(found[::-1])
+
+
 @primitive("reshape")
 class Reshape(View):
     def output(self, x: Node, shape: Shape) -> Output:
@@ -79,20 +100,12 @@ class Reshape(View):
         return x.reshape(shape)
 
     def restride(self, strides: Strides, source: Shape, shape: Shape) -> tuple[Size, Strides] | None:
-        """Each new axis must lie within a run of old axes that is evenly spaced in memory."""
-        axes = [axis for axis in zip(source, strides) if axis[0] != 1]
-        found, left, stride = [], 1, 1  # what is left of the current run, and its next stride
-        for length in reversed(shape):
-            while left % length:
-                outer_length, outer_stride = axes.pop()
-                if left == 1:
-                    stride = outer_stride
-                elif outer_stride != stride * left:
-                    return None
-                left *= outer_length
-            found.append(stride)
-            left, stride = left // length, stride * length
-        return 0, tuple(found[::-1])
+        """What is true of expressions whatever their values sets no condition on those, so it is tried first."""
+        if has_symbols((*source, *shape)):
+            with contextlib.suppress(IndexError):
+                if found := _restrided(strides, source, shape, divides):
+                    return found
+        return _restrided(strides, source, shape, lambda length, left: left % length == 0)
 
     def transpose(self, node: Node, dy: Node) -> Sequence[Node]:
         return [build.reshape(dy, node.inputs[0].shape)]

@@ -8,6 +8,7 @@ from jitgrad.graph import build
 from jitgrad.graph.body import stride_of
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.sizes import Span
+from jitgrad.graph.symbolic import integer
 from jitgrad.lower.loops.scans import Scan
 
 _ARITHMETIC: dict[str, Callable[..., int]] = {
@@ -33,7 +34,7 @@ def _progressions(nodes: list[Node], found: dict[Node, _Ends]) -> dict[Node, _En
         if x.dtype != build.INDEX or len(inputs) < len(x.inputs):
             continue
         if x.op == "constant":
-            found[x] = _Ends(int(x.attributes["value"]), int(x.attributes["value"]))
+            found[x] = _Ends(integer(x.attributes["value"]), integer(x.attributes["value"]))
         elif x.op in ("broadcast", "reshape") and x.inputs[0].size == 1:
             found[x] = inputs[0]
         elif x.op in _ARITHMETIC and (x.op != "multiply" or any(a == b for a, b in inputs)):
@@ -47,8 +48,8 @@ def _counters(scan: Scan) -> dict[Node, _Ends]:
     for x, y in scan.following.items():
         first, (stride, sign) = scan.first[x], stride_of(x, y) or (y, 0)
         if sign and x.dtype == build.INDEX and first.op == stride.op == "constant":
-            start = int(first.attributes["value"])
-            ends = start, start + (scan.length - 1) * sign * int(stride.attributes["value"])
+            start = integer(first.attributes["value"])
+            ends = start, start + (scan.length - 1) * sign * integer(stride.attributes["value"])
             found |= {x: _Ends(*ends[:: -1 if scan.node.attributes["reverse"] else 1])} if abs(ends[1]) < 2**63 else {}
     for x, outer in scan.sliced.items():
         if x.dtype == build.INDEX and not x.shape:

@@ -1,6 +1,7 @@
 """NumPy's functions on traced arrays, each written in primitives or in others of them."""
 
 # Importing these fills the registry of NumPy functions.
+from jitgrad.trace import sized  # noqa: F401
 from jitgrad.trace.functions import (  # noqa: F401
     arrangement,
     assignment,

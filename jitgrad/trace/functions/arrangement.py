@@ -9,13 +9,16 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
+from jitgrad.graph.sizes import Span
+from jitgrad.graph.symbolic import pin
 from jitgrad.trace.array import Array, as_array, lift
-from jitgrad.trace.functions.creation import full, offsets
+from jitgrad.trace.functions.creation import full, offsets, positions
 from jitgrad.trace.functions.indexing import along
 from jitgrad.trace.functions.shapes import array, axes_of, axis_of, broadcast_to, concatenate, integers, moveaxis, ravel
 from jitgrad.trace.functions.ufuncs import broadcast_shape, where
 from jitgrad.trace.mutation import view, viewable
 from jitgrad.trace.operand import FUNCTIONS, Operand, implements
+from jitgrad.trace.sized import holds_symbolic
 
 
 def _known(value: Any, name: str) -> np.ndarray:
@@ -27,8 +30,8 @@ def _known(value: Any, name: str) -> np.ndarray:
 
 @implements(np.array_split)
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
-    axis, cuts = axis_of(axis, ary.ndim), _known(indices_or_sections, "split")
-    if cuts.ndim:
+    axis, cuts = axis_of(axis, ary.ndim), indices_or_sections
+    if np.iterable(cuts := cuts if holds_symbolic(cuts) else _known(cuts, "split")):
         edges = [0, *integers(cuts), None]
     elif cuts <= 0:
         raise error(ValueError, f"cannot split into {cuts} sections")
@@ -75,12 +78,13 @@ def roll(a: Any, shift: Any, axis: Any = None) -> Array:
     x = array(a)
     if isinstance(shift, Operand) and not shift.ndim:
         for number in axes_of(axis, x.ndim):
-            x = x.take(np.arange(x.shape[number], like=x) - shift, number, mode="wrap")
+            x = x.take(positions(x.shape[number]) - shift, number, mode="wrap")
         return x
     for steps, number in np.broadcast(integers(shift), integers(axis)):
         number = axis_of(number, x.ndim)
-        cut = -int(steps) % max(x.shape[number], 1)
-        x = concatenate(array_split(x, [cut], number)[::-1], number)
+        length = x.shape[number]
+        cut = length - int(steps) if 0 < steps < length else -int(steps) % max(length, 1)
+        x = concatenate([x[along(number, slice(cut, None))], x[along(number, slice(cut))]], number)
     return x
 
 
@@ -138,12 +142,21 @@ def _runs(places: np.ndarray) -> list[tuple[int, int, int]]:
     return runs
 
 
+def _stretched(run: tuple[int, int, int], short: int, length: int) -> tuple[int, int, int]:
+    """A run on a short axis, as it is on a longer one. Only the middle grows, and no border reaches that."""
+    first, step, count = run
+    ends = [x if x < short // 2 else x + length - short for x in (first, first + step * (count - 1))]
+    return ends[0], step, (ends[1] - ends[0]) * step + 1 if step else count
+
+
 def _copied_border(x: Array, axis: int, widths: Any, mode: Any) -> list[Array]:
     """The pieces of one padded axis. NumPy pads the positions; slices of those need no index array or check."""
     if not x.shape[axis]:
         raise error(ValueError, f"cannot pad empty axis {axis} with mode {mode!r}")
     pieces = []
-    for first, step, count in _runs(np.pad(np.arange(x.shape[axis]), widths, mode)):
+    length, short = x.shape[axis], 2 * int(sum(widths)) + 4
+    runs = _runs(np.pad(np.arange(pin(min(length, short))), widths, mode))
+    for first, step, count in runs if length <= short else (_stretched(run, short, length) for run in runs):
         piece = x[along(axis, slice(first, None, step or 1))][along(axis, slice(count if step else 1))]
         pieces.append(broadcast_to(piece, (*x.shape[:axis], count, *x.shape[axis + 1 :])))
     return pieces
@@ -186,9 +199,9 @@ def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Array:
     return view(x, node)
 
 
-def _diagonal_of_flat(rows: int, columns: int, offset: int) -> range:
+def _diagonal_of_flat(rows: int, columns: int, offset: int) -> Span:
     row, column = max(-offset, 0), max(offset, 0)
-    return range(rows * columns)[row * columns + column :: columns + 1][: max(min(rows - row, columns - column), 0)]
+    return Span(row * columns + column, max(min(rows - row, columns - column), 0), columns + 1)
 
 
 @implements(np.diagonal)
@@ -196,7 +209,8 @@ def diagonal(a: Any, offset: int = 0, axis1: int = 0, axis2: int = 1) -> Array:
     x = moveaxis(a, (axis1, axis2), (-2, -1))
     *batch, rows, columns = x.shape
     places = _diagonal_of_flat(rows, columns, operator.index(offset))
-    return x.reshape(*batch, rows * columns)[..., places.start : places.stop : places.step]
+    flat = x.reshape(*batch, rows * columns)
+    return view(flat, build.slice_of(flat.node, build.along(flat.shape, len(batch), places)))
 
 
 @implements(np.trace)

@@ -13,7 +13,7 @@ from jitgrad.trace import windows
 from jitgrad.trace.array import Array, as_array, check_range, converted, lift
 from jitgrad.trace.functions.creation import full, offsets, positions
 from jitgrad.trace.functions.indexing import Selection, key_along_axis, selection, spread, take
-from jitgrad.trace.functions.shapes import array, moveaxis, ravel
+from jitgrad.trace.functions.shapes import array, integers, moveaxis, ravel
 from jitgrad.trace.functions.ufuncs import common_dtype, where
 from jitgrad.trace.inputs import is_array
 from jitgrad.trace.mutation import holds, require_castable, viewable, write
@@ -178,7 +178,7 @@ def fill_diagonal(a: Any, val: Any) -> None:
 @implements(np.bincount)
 def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
     """`minlength` is the length, and a value beyond it is an error."""
-    index, length = as_array(x), operator.index(minlength)
+    index, length = as_array(x), integers(minlength)[0]
     if index.ndim != 1 or index.dtype.kind == "f":
         raise error(TypeError, f"bincount takes a vector of integers, not {index.dtype} of shape {index.shape}")
     index = array(index, build.INDEX)
@@ -186,7 +186,7 @@ def bincount(x: Any, weights: Any = None, minlength: int = 0) -> Array:
         if not current().eager:
             raise error(TraceError, "bincount has a shape that depends on data: fix its length with minlength=n")
         length = int(index.max()) + 1 if index.size else 0
-    check_range(index, 0, length, ValueError, f"bincount of length {length} has no bin {{}}")
+    check_range(index, 0, length, ValueError, "bincount of length {1} has no bin {0}", length)
     amounts = full(index.shape, 1) if weights is None else array(weights, np.float64)
     if amounts.shape != index.shape:
         raise error(ValueError, f"weights of shape {amounts.shape} do not match values of shape {index.shape}")

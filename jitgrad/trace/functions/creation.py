@@ -1,6 +1,5 @@
 """NumPy's functions that make arrays. jitgrad's own code reaches most of them through `like=`."""
 
-import operator
 from functools import partial
 from typing import Any
 
@@ -8,6 +7,7 @@ import numpy as np
 
 from jitgrad.errors import error
 from jitgrad.graph import build
+from jitgrad.graph.symbolic import has_symbols, index
 from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.functions.shapes import (
     array,
@@ -55,13 +55,16 @@ FUNCTIONS[np.ones], FUNCTIONS[np.ones_like] = partial(_filled, 1), partial(_fill
 
 def positions(length: int) -> Array:
     """`np.arange(length)`, which takes no memory."""
-    return Array(build.iota(max(operator.index(length), 0)))
+    return Array(build.iota(max(index(length), 0)))
 
 
 @implements(np.arange)
 def arange(*bounds: Any, dtype: Any = None) -> Array:
-    if len(bounds) == 1 and type(bounds[0]) is int:
+    if len(bounds) == 1 and bounds[0].__class__ is int:
         return array(positions(bounds[0]), dtype)
+    if has_symbols(bounds) and all(x.__class__ is int for x in bounds):
+        start, stop, step = (*bounds, 1)[:3]
+        return array(start + positions(-((start - stop) // step)) * step, dtype)
     return array(np.arange(*bounds, dtype=dtype))
 
 
@@ -89,7 +92,7 @@ def tri(N: int, M: int | None = None, k: int = 0, dtype: Any = float) -> Array:
 def linspace(
     start: Any, stop: Any, num: int = 50, endpoint: bool = True, retstep: bool = False, dtype: Any = None, axis: int = 0
 ) -> Any:
-    if operator.index(num) < 0:
+    if index(num) < 0:
         raise error(ValueError, f"the number of samples, {num}, is negative")
     working = common_dtype(start, stop, 1.0)
     first, last = broadcast_arrays(array(start, working), array(stop, working))
@@ -130,7 +133,7 @@ def vander(x: Any, N: int | None = None, increasing: bool = False) -> Array:
     if x.ndim != 1:
         raise error(ValueError, f"vander takes a vector, not shape {x.shape}")
     count = len(x) if N is None else N
-    powers = [full((len(x), 1), 1, np.promote_types(x.dtype, int))]
+    powers = [full((x.size, 1), 1, np.promote_types(x.dtype, int))]
     while len(powers) < count:
         powers.append(powers[-1] * x[:, None])
     return array(concatenate(powers if increasing else powers[::-1], 1)[:, :count])

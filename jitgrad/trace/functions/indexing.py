@@ -9,6 +9,8 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, Shape
+from jitgrad.graph.sizes import Span, span_of
+from jitgrad.graph.symbolic import integer
 from jitgrad.trace import windows
 from jitgrad.trace.array import Array, as_array, check_range, lift
 from jitgrad.trace.functions.shapes import array, axis_of, broadcast_to, moveaxis, ravel
@@ -22,8 +24,7 @@ from jitgrad.trace.scope import current
 MASK_ADVICE = "keep the shape, as in np.where(mask, x, 0) for x[mask] and x = np.where(mask, x + 1, x) for x[mask] += 1"
 
 
-def _out_of_bounds(axis: int, length: int) -> str:
-    return f"index {{}} is out of bounds for axis {axis} with size {length}"
+_OUT_OF_BOUNDS = "index {} is out of bounds for axis {} with size {}"
 
 
 def checked(index: Array, axis: int, length: int) -> Array:
@@ -32,7 +33,7 @@ def checked(index: Array, axis: int, length: int) -> Array:
         raise error(IndexError, f"an array used as an index must hold integers, not {index.dtype}")
     if index.size and not length:
         raise error(IndexError, f"axis {axis} is empty, so it cannot be indexed")
-    check_range(index, -length, length, IndexError, _out_of_bounds(axis, length))
+    check_range(index, -length, length, IndexError, _OUT_OF_BOUNDS, axis, length)
     known, index = interval(index.node), Array(lift(index, build.INDEX))
     return index if known.low >= 0 else index + length if known.high < 0 else where(index < 0, index + length, index)
 
@@ -42,7 +43,7 @@ def _item(item: Any) -> Any:
     if item is None or item is Ellipsis or isinstance(item, slice):
         return item
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
-        return int(item)
+        return integer(item)
     if any(isinstance(leaf, Operand) for leaf in flatten(item)[0]):
         index = as_array(item)
         if index.dtype.kind != "b":
@@ -77,9 +78,9 @@ def _spelled_out(key: Any, shape: tuple[int, ...]) -> list[Any]:
     return parts
 
 
-def _positions(part: slice, length: int) -> range:
+def _positions(part: slice, length: int) -> Span:
     try:
-        return range(length)[part]
+        return span_of(part, length)
     except TraceError:
         raise
     except (TypeError, ValueError) as refusal:
@@ -144,8 +145,8 @@ def _moving(part: slice, length: int) -> _Moving | None:
     first = tested = Array(build.cast(start, build.INDEX))
     if len(possible) == 2:
         tested = where((back.low <= first) & (first <= back.high), front.low, first)
-    message = f"a slice from the traced position {{}} is cut short by an end of its axis of size {length}"
-    check_range(tested, possible[0].low, possible[0].high + 1, OverflowError, message + ": pad the array")
+    message = "a slice from the traced position {} is cut short by an end of its axis of size {}: pad the array"
+    check_range(tested, possible[0].low, possible[0].high + 1, OverflowError, message, length)
     if back in possible:
         first = where(first < 0, first + length, first) if front in possible else first + length
     return _Moving(lift(first if step > 0 else first + taken[-1]), span, step)
@@ -159,7 +160,7 @@ def _direct(view: Node, x: Array) -> Node:
 
 def selection(a: Array, key: Any) -> Selection:
     parts = _spelled_out(key, a.shape)
-    window: list[range] = []
+    window: list[Span] = []
     shape: list[int] = []
     indices: dict[int, Array] = {}  # by axis of the sliced array
     moving: dict[int, _Moving] = {}
@@ -173,15 +174,15 @@ def selection(a: Array, key: Any) -> Selection:
                 start = len(shape)
             if isinstance(part, int):
                 if not -length <= part < length:
-                    raise error(IndexError, _out_of_bounds(axis, length).format(part))
-                window.append(range(part % length, part % length + 1))
+                    raise error(IndexError, _OUT_OF_BOUNDS.format(part, axis, length))
+                window.append(Span(part + length if part < 0 else part, 1))
                 continue
             if isinstance(part, Array):
                 indices[len(shape)], part = checked(part, axis, length), slice(None)
             elif found := _moving(part, length):
                 moving[len(shape)], part = found, slice(None)
             window.append(_positions(part, length))
-            shape.append(len(window[-1]))
+            shape.append(window[-1].length)
     node = build.reshape(build.slice_of(lift(a), tuple(window)), tuple(shape))
     for axis, found in moving.items():
         node = found.of(node, axis)

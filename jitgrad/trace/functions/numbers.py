@@ -21,6 +21,7 @@ from jitgrad.errors import error
 from jitgrad.graph import build
 from jitgrad.graph.elementwise import COMPARISONS
 from jitgrad.graph.node import Node, ancestors
+from jitgrad.graph.symbolic import derived, integer
 from jitgrad.trace.array import Array, check, check_range, lift
 from jitgrad.trace.assumptions import may_be_caught
 from jitgrad.trace.integers import RULES, Interval, absolute, at_corners, interval
@@ -80,14 +81,19 @@ def _float_power(base: Array, exponent: Array, result: Any, a: Interval, b: Inte
 
 def _on_floats(ufunc: np.ufunc, operands: tuple[Any, ...], ranges: list[Any]) -> Array:
     floats = [Array(lift(x, _FLOAT)) for x in operands]
-    result, last = ufunc(*floats[:-1], floats[-1] if type(operands[-1]) is Array else float(operands[-1])), ranges[-1]
+    result, last = (
+        ufunc(*floats[:-1], floats[-1] if type(operands[-1]) is Array else derived(float, operands[-1])),
+        ranges[-1],
+    )
     if ufunc is np.power:
         whole = python_type(operands[1]) is not float or (last.low == last.high and last.low % 1 == 0)
         known = _float_power(floats[0], floats[1], result, ranges[0], last, whole)
-    elif not all(math.isfinite(end) for ends in ranges for end in ends):
+    elif not all(derived(math.isfinite, end) for ends in ranges for end in ends):
         known = None
     elif ufunc in _MONOTONIC or (ufunc is np.divide and not last.holds(0)):
-        known = at_corners(_MONOTONIC.get(ufunc, operator.truediv), *(at_corners(float, x) for x in ranges))
+        known = at_corners(
+            _MONOTONIC.get(ufunc, operator.truediv), *(at_corners(partial(derived, float), x) for x in ranges)
+        )
     else:
         known = absolute(last) if ufunc is np.absolute else None
     if result.dtype.kind == "f":
@@ -111,7 +117,7 @@ def _on_ints(ufunc: np.ufunc, operands: tuple[Any, ...], ranges: list[Any]) -> A
         if type(operands[0]) is int and operands[0] == -1:
             return 1 - 2 * (ints[1] & 1)
         return np.power(ints[0], np.maximum(ints[1], 0) if ranges[1].low < 0 else ints[1])
-    return ufunc(*ints[:-1], ints[-1] if type(operands[-1]) is Array else int(operands[-1]))
+    return ufunc(*ints[:-1], ints[-1] if type(operands[-1]) is Array else integer(operands[-1]))
 
 
 def _gives_float(exponent: Any, known: Interval) -> bool:
@@ -139,7 +145,7 @@ def _exactly(ufunc: np.ufunc, *operands: Any) -> Array:
     if float in types or ufunc is np.divide or (ufunc is np.power and _gives_float(operands[1], ranges[1])):
         result = _on_floats(ufunc, operands, ranges)
     elif ufunc.__name__ in COMPARISONS:
-        result = ufunc(*(Array(lift(x, build.INDEX)) if type(x) is Array else int(x) for x in operands))
+        result = ufunc(*(Array(lift(x, build.INDEX)) if type(x) is Array else integer(x) for x in operands))
     elif types == {bool} and (ufunc in _BITWISE or (ufunc is np.invert and _compares_data(lift(operands[0])))):
         result = ufunc(*operands)
     else:

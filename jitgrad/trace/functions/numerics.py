@@ -8,6 +8,7 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
+from jitgrad.graph.symbolic import derived
 from jitgrad.trace.array import Array, as_array, carries_gradient, check_range
 from jitgrad.trace.functions.arrangement import pad
 from jitgrad.trace.functions.complex import by_parts
@@ -122,7 +123,7 @@ def searchsorted(a: Any, v: Any, side: str = "left") -> Array:
     if table.size <= _MOST_COMPARED:
         return precedes(table, x[..., None]).sum(-1)
     count = full(x.shape, 0)
-    for bit in reversed(range(table.size.bit_length())):
+    for bit in reversed(range(derived(int.bit_length, table.size))):
         more = count + (1 << bit)
         count = where((more <= table.size) & precedes(_picked(table, more - 1), x), more, count)
     return count
@@ -173,7 +174,7 @@ def correlate(a: Any, v: Any, mode: str = "valid") -> Array:
 
 @implements(np.convolve)
 def convolve(a: Any, v: Any, mode: str = "full") -> Array:
-    shorter, longer = sorted((_vector(v, "convolve"), _vector(a, "convolve")), key=len)
+    shorter, longer = sorted((_vector(v, "convolve"), _vector(a, "convolve")), key=np.size)
     return _correlation(longer, shorter[::-1], mode)
 
 

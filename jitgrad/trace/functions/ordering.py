@@ -126,7 +126,7 @@ def _running(combine: Callable[[Any, Any], Any], array: Any, axis: int = 0) -> A
     """Each round doubles the number of earlier elements that each one has met."""
     x: Any = moveaxis(as_array(array), axis, 0)
     reach = 1
-    while reach < len(x):
+    while reach < x.shape[0]:
         x, reach = np.concatenate([x[:reach], combine(x[:-reach], x[reach:])]), 2 * reach
     return Array(moveaxis(x, 0, axis).node)
 

@@ -11,6 +11,7 @@ from jitgrad.graph import build
 from jitgrad.graph.elementwise import neutral, undefined_unless_zero
 from jitgrad.graph.node import Node, Shape
 from jitgrad.graph.primitives.complex import complex_of
+from jitgrad.graph.symbolic import derived
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.formulas import lengths
@@ -113,7 +114,7 @@ def _count(shape: Shape, axis: Any) -> int:
 
 def _divisor(x: Array, axis: Any, keepdims: bool, where: Any, ddof: float = 0) -> Any:
     if where is True:
-        return float(max(_count(x.shape, axis) - ddof, 0))
+        return derived(float, max(_count(x.shape, axis) - ddof, 0))
     count = broadcast_to(array(where, bool), x.shape).sum(axis, keepdims=keepdims)
     return array(np.maximum(count - ddof, 0), build.real_dtype(x.dtype) if x.dtype.kind in "fc" else np.float64)
 

@@ -11,6 +11,7 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Shape
+from jitgrad.graph.symbolic import index, pin
 from jitgrad.trace import rows
 from jitgrad.trace.array import Array, as_array, converted, lift
 from jitgrad.trace.functions.ufuncs import broadcast_shape, common_dtype
@@ -21,16 +22,16 @@ from jitgrad.trace.operand import FUNCTIONS, implements
 
 def integers(value: Any) -> Shape:
     """One integer, or several, as a tuple."""
-    several = isinstance(value, Iterable) and np.ndim(value) > 0  # type: ignore[arg-type]
+    several = isinstance(value, Iterable) and (type(value) in (tuple, list) or np.ndim(value) > 0)  # type: ignore[arg-type]
     numbers = list(value) if several else [value]
     if not all(hasattr(number, "__index__") for number in numbers):
         raise error(TypeError, f"sizes and axes must be integers, not {value!r}")
-    return tuple(map(operator.index, numbers))
+    return tuple(map(index, numbers))
 
 
 def axes_of(axis: Any, rank: int) -> Shape:
     """Distinct axis numbers counted from the front. None means all of them."""
-    axes = tuple(range(rank)) if axis is None else integers(axis)
+    axes = tuple(range(rank)) if axis is None else tuple(map(pin, integers(axis)))
     for number in axes:
         if not -rank <= number < rank:
             raise error(np.exceptions.AxisError, f"axis {number} is out of bounds for an array of {rank} dimensions")
@@ -164,7 +165,8 @@ def _join(arrays: Any, shaped: Callable[[Any], Array], axis: int, dtype: Any = N
     if not pieces:  # NumPy empties a generator while it looks for traced arrays
         raise error(TypeError, "the arrays to join must be in a list or tuple, with at least one")
     along = axis_of(axis, pieces[0].ndim)
-    if len({(x.ndim, x.shape[:along], x.shape[along + 1 :]) for x in pieces}) > 1:
+    others = [(x.ndim, x.shape[:along], x.shape[along + 1 :]) for x in pieces]
+    if others.count(others[0]) < len(others):
         raise error(ValueError, f"cannot join shapes {_listed(pieces)} along axis {axis}")
     dtype = np.result_type(*{x.dtype for x in pieces}) if dtype is None else supported(dtype)
     return Array(rows.joined([lift(x, dtype) for x in pieces], groups, numbers, along))

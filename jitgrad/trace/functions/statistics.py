@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import TraceError, error
+from jitgrad.graph.symbolic import derived
 from jitgrad.trace.array import Array, as_array, check
 from jitgrad.trace.functions.complex import by_parts
 from jitgrad.trace.functions.reductions import floating, mean, std, var
@@ -69,7 +70,7 @@ def cov(
         freedom = np.maximum(total - ddof * (weights * weights).sum() / total, 0)
         return (centred * weights @ centred.conj().T / freedom).squeeze()
     centred = rows - mean(rows, 1, keepdims=True)
-    return (centred @ centred.conj().T / float(max(rows.shape[1] - ddof, 0))).squeeze()
+    return (centred @ centred.conj().T / derived(float, max(rows.shape[1] - ddof, 0))).squeeze()
 
 
 @implements(np.corrcoef)

@@ -13,6 +13,7 @@ from jitgrad.graph.elementwise import COMPARISONS, ELEMENTWISE
 from jitgrad.graph.node import Node, Shape
 from jitgrad.graph.primitives.complex import ON_COMPLEX, complex_of
 from jitgrad.graph.special import NUMPY, polynomial
+from jitgrad.graph.symbolic import Symbolic, hint
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array, as_array, check_range, converted, lift
 from jitgrad.trace.formulas import stabilised
@@ -33,7 +34,7 @@ _LONGEST_POWER_CHAIN = 16  # beyond it, repeated multiplication is less accurate
 
 def broadcast_shape(name: str, *shapes: Shape) -> Shape:
     try:
-        return np.broadcast_shapes(*shapes)
+        return build.common_shape((), *shapes)
     except ValueError:
         raise _mismatch(name, shapes) from None
 
@@ -49,7 +50,7 @@ def _kept_weak(x: Any) -> Any:
 def common_dtype(*operands: Any) -> np.dtype:
     """The dtype that NumPy gives to operands that meet."""
     numbers = [kind() if type(x) is Array and (kind := python_type(x)) else x for x in operands]
-    return np.result_type(*[x if is_weak(x) else as_array(x).dtype for x in numbers])
+    return np.result_type(*[hint(x) if is_weak(x) else as_array(x).dtype for x in numbers])
 
 
 def promoted(ufunc: np.ufunc, *operands: Any) -> list[Node]:
@@ -101,10 +102,10 @@ def _compare(name: str, a: Any, b: Any) -> Array:
     if (type(a) is Array and a.node.dtype.kind == "f") or common_dtype(a, b).kind == "c":
         return _primitive(name, a, b)
     if (is_weak(a) or is_weak(b)) and common_dtype(a, b).kind != "f":
-        a, b = (x if type(x) is int else as_array(x) for x in (a, b))
+        a, b = (x if x.__class__ is int else as_array(x) for x in (a, b))
     function = ELEMENTWISE[name].function
     for array, number, result in ((a, b, partial(function, 0)), (b, a, lambda number: function(number, 0))):
-        if type(number) is int and array.dtype.kind in "iu":
+        if number.__class__ is int and array.dtype.kind in "iu":
             limits = np.iinfo(array.dtype)
             if not limits.min <= number <= limits.max:
                 return Array(build.constant(result(number), build.BOOL, array.shape))
@@ -145,6 +146,8 @@ def power(base: Any, exponent: Any) -> Array:
         if x.size:
             check_range(Array(y), 0, 2**64, ValueError, _NEGATIVE_POWER + ": {}")
         return apply("power", x, y if interval(y).low >= 0 else lift(np.maximum(Array(y), 0)))
+    if floating and type(exponent) is Symbolic and not (_is_special(exponent) or is_length(x)):
+        return apply("power", x, y)
     number = float(exponent) if floating else int(exponent)
     if number == 0.5:
         return apply("sqrt", x)
@@ -153,9 +156,14 @@ def power(base: Any, exponent: Any) -> Array:
     return _constant_power(x, y, number)
 
 
+def _is_special(exponent: Any) -> bool:
+    """Whether a constant exponent gets a formula of its own."""
+    return bool(exponent == 0.5 or (abs(exponent) <= _LONGEST_POWER_CHAIN and exponent % 1 == 0))
+
+
 def _constant_power(x: Node, y: Node, number: float) -> Array:
     floating = x.dtype.kind in "fc"
-    if floating and not (abs(number) <= _LONGEST_POWER_CHAIN and number == int(number)):
+    if floating and not _is_special(number):
         return apply("power", x, y)
     if number < 0 and not floating:
         raise error(ValueError, _NEGATIVE_POWER)
@@ -318,8 +326,8 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
     low, high = min if a_min is None else a_min, max if a_max is None else a_max
     result: Any = Array(lift(a))
     if result.dtype.kind in "iu":  # a Python int beyond the dtype's range is no bound
-        low = None if type(low) is int and low < np.iinfo(result.dtype).min else low
-        high = None if type(high) is int and high > np.iinfo(result.dtype).max else high
+        low = None if low.__class__ is int and low < np.iinfo(result.dtype).min else low
+        high = None if high.__class__ is int and high > np.iinfo(result.dtype).max else high
     result = result if low is None else np.maximum(result, low)
     return result if high is None else np.minimum(result, high)
 

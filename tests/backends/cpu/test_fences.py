@@ -111,6 +111,13 @@ def routines():
         assert_backends_agree(factor, a @ a.mT + np.eye(shape[-1]), tolerance=1e-9)
 
 
+RESIZED = {
+    "maps": lambda x: np.tanh(x[::-1, 1:]) * x[:, :1],
+    "products": lambda x: nn.softmax(x @ x.T, 0) @ x if len(x) else x,
+    "windows": lambda x: nn.conv1d(x.T[None], normal(5, 6, 3), padding=2),
+    "attention": lambda x: nn.attention(x, x, x, causal=True),
+    "loops": lambda x: jg.scan(lambda total, row: (total * 0.5 + row, total), np.ones(6), x)[1],
+}
 KINDS = [fused_kernels, products, attention, routines, windows, loops, random_programs]
 # The later kinds are mostly made of the earlier ones' kernels, which each target must compile anew.
 KINDS_FOR_BYTES = {32: 6, 16: 3}
@@ -133,6 +140,20 @@ def test_native_code_stays_inside_its_arrays():
 @pytest.mark.slow
 def test_a_narrower_target_is_right_and_stays_inside_its_arrays(cpu, needs, vector_bytes):
     isolated(exercise, vector_bytes, KINDS_FOR_BYTES[vector_bytes], JITGRAD_NUM_THREADS=2, **narrowed(cpu, needs))
+
+
+def changing_sizes():
+    for side in SIDES:
+        fence_everything(side, resizes=True)
+        for function in RESIZED.values():
+            compiled, reference = (jg.jit(with_gradients(function), backend) for backend in ("cpu", "numpy"))
+            for length in (40, 67, 9, 130, 33, 2, 1, 0, 64):
+                assert_same(compiled(x := normal(length, 6)), reference(x), 1e-9)
+
+
+@pytest.mark.slow
+def test_native_code_stays_inside_its_arrays_as_their_sizes_change():
+    isolated(changing_sizes, JITGRAD_NUM_THREADS=2)
 
 
 def write_past_a_temporary():

@@ -239,7 +239,7 @@ def test_nests_leak_neither_references_nor_memory():
 def test_an_executable_runs_on_any_arrays_of_its_shapes_and_dtypes():
     compiled = jg.jit(lambda x, y: (x * y, y))
     compiled.compile(MATRIX, np.float64(2))
-    run = next(iter(compiled._traces.values()))[0].executable.run
+    run = next(iter(compiled._traces.values()))[0].bindings[0].executable.run
     for x, y in [(MATRIX, np.array(2.0)), (np.asfortranarray(MATRIX), np.float64(3)), (MATRIX.tolist(), 4.0)]:
         np.testing.assert_equal(run(x, y), (MATRIX * y, y))
     for wrong in [(MATRIX,), (MATRIX.T, 1.0), (MATRIX, 1)]:

@@ -11,6 +11,7 @@ from jitgrad.backends.cpu.blocks import (
     NEXT_TASK,
     NOTE,
     REENTERED,
+    RESIZING,
     SAME_ATTRIBUTE,
     SAME_BYTES,
     SAME_ELEMENT,
@@ -29,8 +30,11 @@ from jitgrad.backends.cpu.blocks import (
     Call,
     Entry,
     GuardRow,
+    Patch,
     Row,
     Run,
+    Sizes,
+    Source,
     Test,
 )
 from jitgrad.backends.cpu.native.intrinsics import (
@@ -48,6 +52,7 @@ from jitgrad.backends.cpu.native.nests import (
     DATA,
     DTYPE,
     HEADER,
+    SHAPE,
     TUPLE_ITEMS,
     build,
     call_with,
@@ -68,6 +73,8 @@ ENTRY_WORDS, LATEST = len(Entry._fields), Entry._fields.index("latest")
 THREAD_BITS = 48  # of a lock's word. A thread's identity is an address or a small number
 
 read_entry, read_call, read_run, read_guard, read_row, read_test = map(reader, (Entry, Call, Run, GuardRow, Row, Test))
+read_sizes, read_source, read_patch = map(reader, (Sizes, Source, Patch))
+as_word = c_function("PyLong_AsSsize_t")
 get_attribute, get_item, get_length = map(c_function, ("PyObject_GetAttr", "PyDict_GetItem", "PyObject_Size"))
 new_int, this_thread = c_function("PyLong_FromSsize_t"), c_function("PyThread_get_thread_ident")
 release_gil, take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
@@ -144,6 +151,29 @@ def call_back(function: int, cause: int) -> bool:
     decref(number)
     decref(result)
     return result != 0
+
+
+@native
+def resized(block: int, arguments: int) -> bool:
+    """Whether the table admits the sizes of the objects that matched, and now has them. If not, it may have raised."""
+    call = read_call(block, 0)
+    run = read_run(call.run, 0)
+    sizes = read_sizes(run.sizes, 0)
+    for i in range(sizes.symbol_count):
+        row, axis = read_source(call.sources, i)
+        value = words(arguments)[row]
+        words(sizes.wanted)[i] = as_word(value) if axis < 0 else words(words(value + HEADER)[SHAPE])[axis]
+    if error_occurred():
+        return False
+    if memcmp(sizes.wanted, sizes.current, WORD * sizes.symbol_count) == 0:
+        return True
+    if not call_back(call.on_stop, RESIZING) or memcmp(sizes.wanted, sizes.current, WORD * sizes.symbol_count):
+        return False
+    for i in range(sizes.patch_count):
+        address, number = read_patch(sizes.patches, i)
+        words(address)[0] = words(sizes.values)[number]
+    words(run.slots)[run.arena_slot] = 0  # so that the temporaries are placed again
+    return True
 
 
 @native
@@ -259,9 +289,12 @@ def entry(owner: int, given: int, count: int) -> int:
         found = words(run.pool)[SIZE] >= run.threads and matches(call.arguments, call.argument_count, arguments)
         found, output = found and holds(call.guards, call.guard_count), 0
         if found and acquire(run.workspace, words(run.pool)[GENERATION], call.on_stop):
-            words(start)[LATEST], arena = number, attach_arena(call.run)
+            succeeded = found = not run.sizes or resized(block, arguments)
+            arena = attach_arena(call.run)
             incref(arena)  # another thread may replace it with a larger one
-            succeeded = execute(start, block, arguments, outputs)
+            if found:
+                words(start)[LATEST] = number
+                succeeded = execute(start, block, arguments, outputs)
             atomic_swap(run.workspace + WORD * LOCK, 0)
             decref(arena)
             if succeeded and build(call.outputs, call.output_count, outputs, entry.as_scalar):

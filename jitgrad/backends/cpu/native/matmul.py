@@ -40,6 +40,8 @@ def matmul_kernel(target: Target, dtype_name: str, variant: str) -> Callable[[in
         panel_bytes = (p.depth_block + lanes - 1 & -lanes) * panel * size
         for axis in range(0, at, 2):
             inner[axis] = bounds[axis]
+            if bounds[axis] == bounds[axis + 1]:  # the cut was made for a longer batch
+                return 0
         while True:
             a, b = words(slots)[p.a_slot] + p.a_offset, words(slots)[p.b_slot] + p.b_offset
             for axis in range(0, at, 2):

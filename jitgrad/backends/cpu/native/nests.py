@@ -4,7 +4,18 @@ Each row has a place in `objects`, the items of a tuple that the entry owns. So 
 ends, whatever other threads do to its container, and dropping the tuple frees everything after any failure.
 """
 
-from jitgrad.backends.cpu.blocks import ARRAY, CONVERTED, DICT, FILLED, STATIC, TUPLE, WORD, Pattern
+from jitgrad.backends.cpu.blocks import (
+    ANY_LENGTH,
+    ANY_VALUE,
+    ARRAY,
+    CONVERTED,
+    DICT,
+    FILLED,
+    STATIC,
+    TUPLE,
+    WORD,
+    Pattern,
+)
 from jitgrad.backends.cpu.native.intrinsics import c_function, ints, invoke, native, octets, reader, two_words, words
 from jitgrad.backends.native.vector import I32
 
@@ -38,10 +49,10 @@ def matches(patterns: int, count: int, objects: int) -> bool:
             if differs | (words(dtype + HEADER)[DTYPE_SIZE] != words(operand + HEADER)[DTYPE_SIZE]):
                 return False
             for axis in range(length):
-                if words(fields[SHAPE])[axis] != words(start)[axis]:
+                if words(start)[axis] not in (words(fields[SHAPE])[axis], ANY_LENGTH):
                     return False
         elif form == STATIC:
-            if value != operand and not (number and compare(value, operand, EQUAL) == 1):
+            if value != operand and number != ANY_VALUE and not (number and compare(value, operand, EQUAL) == 1):
                 return False
         elif form == CONVERTED:
             words(children)[0] = converted = call_with(operand, value)
