@@ -3,6 +3,7 @@
 import types
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,19 +41,26 @@ class Place(NamedTuple):
     axis: int | None  # None if the leaf is the int itself
 
 
-class Output(NamedTuple):
-    """What a function returns: a nest, with a program's results in the places where `leaves` has None.
+class Made(NamedTuple):
+    """A leaf of the output that a function makes from the next few results, such as a size that is Python's int."""
 
-    Where it has `int`, the result is a size, which is returned as Python's int.
-    """
+    function: Callable[[tuple[Any, ...]], Any]
+    result_count: int
+
+
+class Output(NamedTuple):
+    """What a function returns: a nest, with a program's results in the places where `leaves` has None."""
 
     structure: Structure
-    leaves: Sequence[Static | type[int] | None]
+    leaves: Sequence[Static | Made | None]
 
     def assemble(self, results: Sequence[Any]) -> Any:
         if any(self.leaves):
             rest = iter(results)
-            results = [x.value if isinstance(x, Static) else x(next(rest)) if x else next(rest) for x in self.leaves]
+            results = [
+                next(rest) if x is None else x.value if isinstance(x, Static) else x.function(tuple(islice(rest, x.result_count)))
+                for x in self.leaves
+            ]
         return self.structure.unflatten(results)
 
 

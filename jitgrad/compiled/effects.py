@@ -22,7 +22,8 @@ from jitgrad.follow.shadows import present
 from jitgrad.follow.text import Deferred, Text
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph.node import Node
-from jitgrad.graph.symbolic import Symbolic
+from jitgrad.graph.padding import is_ragged_node
+from jitgrad.graph.symbolic import Symbolic, pin
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import value_of
 from jitgrad.trace.guards import VALUES
@@ -98,6 +99,8 @@ class _Makers:
 
     def _array(self, x: Array) -> Maker:
         node, index = origin_of(x._read())
+        if is_ragged_node(node):
+            pin(node.size)
         is_taken, number = node in self.nodes, self.nodes.setdefault(node, len(self.nodes))
         if index is not None:
             get: Maker = lambda results, made: results[number][index]  # noqa: E731

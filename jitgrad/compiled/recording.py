@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitgrad import interop
-from jitgrad.backends.interface import Dynamic, Output, Static
+from jitgrad.backends.interface import Dynamic, Made, Output, Static
 from jitgrad.compiled import inputs
 from jitgrad.compiled.arguments import Arguments
 from jitgrad.compiled.effects import Effects, changed, give_values, reachable, require_no_traced, show_output
@@ -22,11 +22,14 @@ from jitgrad.follow.constructs import Fallbacks, blamed
 from jitgrad.follow.outside import Carried, Outside, guard_of, key_of
 from jitgrad.follow.shadows import Shadow
 from jitgrad.follow.walk import Depth
+from jitgrad.graph.build import INDEX
 from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.origin import with_updates_marked
+from jitgrad.graph.padding import is_ragged_node
 from jitgrad.graph.symbolic import Symbolic, Symbols
 from jitgrad.interop.arguments import call as marking
-from jitgrad.trace.array import Array, as_array
+from jitgrad.trace import ragged
+from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.assumptions import EVERYWHERE, Guess, Retrace, Site
 from jitgrad.trace.guards import Guard, is_same
 from jitgrad.trace.inputs import flatten
@@ -169,25 +172,43 @@ class _Tracing:
                 raise error(TraceError, "the function changes a container that it also replaces")
             reads.walk(result, Depth.NESTS)
             outputs, structure = flatten(result)
-            kinds = [int if type(x) is Symbolic and x.terms else None for x in outputs]
+            sizes = [type(x) is Symbolic and x.__class__ is int for x in outputs]
             outputs = [
                 Array(as_array(x)._read()) if isinstance(x, Operand | Symbolic) or is_dynamic(x) else x
                 for x in map(text.made_now, outputs)
             ]
             for x in outputs:
                 require_no_traced(None if isinstance(x, Array) else x, outside, "returns")
+            returned = [_returned(x, is_size) for x, is_size in zip(outputs, sizes)]
             for variable in trace.consulted:
                 outside.read(Attribute(variable, "trainable"))
             outside.close()
             effects = Effects(outside, Writes(outside, leaves), given)
-            results = [x.node for x in outputs if isinstance(x, Array)] + effects.nodes
+            results = [x for _, nodes in returned for x in nodes] + effects.nodes
             graph = Graph(list(values), results, scope.writes, scope.checks, trace.losses)
             changes = [x for x in changed(outside) if outside.was_read(key_of(x[0])) and not is_same(*x[1:])]
             trace.close()
-            nest = Output(structure, [kind if isinstance(x, Array) else Static(x) for x, kind in zip(outputs, kinds)])
+            nest = Output(structure, [leaf for leaf, _ in returned])
             graph = with_updates_marked(graph)
             graph = trace.callbacks.finished(graph, trace.repeats_callbacks) if trace.callbacks else graph
             return _Run(scope, outside, graph, _with(effects, nest), effects, carried, changes)
+
+
+def _as_int(results: tuple[Any, ...]) -> int:
+    return int(results[0])
+
+
+def _trimmed(results: tuple[Any, ...]) -> np.ndarray:
+    return np.asarray(results[0])[tuple(map(slice, map(int, results[1:])))].copy()
+
+
+def _returned(x: Any, is_size: bool) -> tuple[Static | Made | None, list[Node]]:
+    """A leaf of the output, and the results that it takes."""
+    if not isinstance(x, Array):
+        return Static(x), []
+    if is_ragged_node(x.node):
+        return Made(_trimmed, 1 + x.ndim), [ragged.padded(x).node, *(lift(n, INDEX) for n in x.shape)]
+    return Made(_as_int, 1) if is_size else None, [x.node]
 
 
 def _carry(outside: Outside, carried: Input, values: dict[Node, Any]) -> list[Any]:

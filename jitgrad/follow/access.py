@@ -26,6 +26,7 @@ from jitgrad.follow.operators import IN_PLACE
 from jitgrad.follow.outside import Carried, is_in_construct, key_of, outside
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.follow.walk import Depth
+from jitgrad.trace import ragged
 from jitgrad.trace.array import Array, stands_for
 from jitgrad.trace.journal import MISSING, Attribute, Cell, Contents, Global, Item, Place, made, note
 from jitgrad.trace.mutation import reshape_in_place
@@ -58,7 +59,7 @@ def attribute(owner: Any, name: str) -> Any:
     if kind is Array:
         if name in ("__class__", "flat", "flags", "view"):
             return stands_for(owner) if name == "__class__" else getattr(shadows.shadowed(owner), name)
-        return getattr(owner, name)
+        return ragged.traced(getattr(owner, name))
     if kind is types.ModuleType and not ((scope := active.scope) and scope.trace.outside):
         return getattr(owner, name)
     if kind is np.ndarray or kind is np.matrix:

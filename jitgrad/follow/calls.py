@@ -217,7 +217,9 @@ def applied(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dee
             break
     if kwargs:
         kwargs = {name: used(x, deeply) for name, x in kwargs.items()}
-    if (scope := active.scope) and scope.trace.symbols and holds_symbolic((*args, *kwargs.values())):
+    if (scope := active.scope) and scope.trace.ragged and id(function) in symbolic.SHAPED:
+        args = symbolic.with_sizes(args)
+    if scope and scope.trace.symbols and holds_symbolic((*args, *kwargs.values())):
         if (result := symbolic.called(function, args, kwargs)) is not NotImplemented:
             return result
         if not symbolic.takes_sizes(function, args):

@@ -53,6 +53,8 @@ def blamed(trace: Trace, failure: BaseException) -> Site | None:
         for name, site in trace.unbound.items():
             if repr(name) in str(failure):
                 return site
+    if trace.ragged:
+        return trace.ragged.sites[-1]
     if trace.constructs:
         return trace.constructs[-1].blamed()
     return EVERYWHERE if trace.rolled or trace.is_hopeful else None

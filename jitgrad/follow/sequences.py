@@ -12,6 +12,7 @@ import numpy as np
 from jitgrad.follow import access, lists, reads
 from jitgrad.follow.calls import callee, needs_no_hooks, used
 from jitgrad.graph.symbolic import has_symbols, index
+from jitgrad.trace import ragged
 from jitgrad.trace.array import Array
 from jitgrad.trace.assumptions import Site
 from jitgrad.trace.journal import made
@@ -80,7 +81,7 @@ class _Range(Sequence):
 class _Rows(Sequence):
     def __init__(self, array: Any) -> None:
         super().__init__(array)
-        self.length = array.shape[0]
+        self.length = ragged.traced(array.shape[0])
 
     def __iter__(self) -> Iterator[Any]:
         return (access.item(self.source, i) for i in _Range(self.length))

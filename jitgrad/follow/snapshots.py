@@ -11,6 +11,8 @@ from jitgrad.follow.shadows import base_of, present
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, ancestors
+from jitgrad.graph.padding import is_ragged_node
+from jitgrad.graph.symbolic import Symbolic, hint
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import Site, give_up
 from jitgrad.trace.functions.numbers import LARGEST
@@ -85,7 +87,7 @@ class Leaf(NamedTuple):
         a, b = self.value, other.value
         if self.is_inner or other.is_inner:
             return False
-        return a is b or (type(a) is type(b) and isinstance(a, _IMMUTABLE) and repr(a) == repr(b))
+        return a is b or (type(a) is type(b) is not Symbolic and isinstance(a, _IMMUTABLE) and repr(a) == repr(b))
 
     def joined(self, other: "Leaf") -> Type | None:
         return self.type and self.type.joined(other.type)
@@ -99,6 +101,8 @@ class Leaf(NamedTuple):
 
 def _leaf(value: Any, scope: Scope) -> Leaf:
     kind = type(value)
+    if scope.trace.ragged and kind in (Node, Array) and is_ragged_node(node := value if kind is Node else value.node):
+        return Leaf(value, is_inner=node.number >= scope.start)
     if kind is Node:  # all of a memory
         return Leaf(value, value, Type(value.shape, value.dtype, False))
     if kind is np.ndarray and value.dtype in DTYPES:
@@ -113,9 +117,9 @@ def _leaf(value: Any, scope: Scope) -> Leaf:
         memory = memory_of(value) if value.shape or value.aliases else None
         is_own = memory is not None and memory.born >= scope.start and not value.shared and memory.variable is None
         return Leaf(value, node, Type(node.shape, node.dtype, value.weak), memory, value.scope is scope, is_own)
-    if kind in (bool, int, float, complex) or isinstance(value, np.generic):
-        dtype = np.asarray(value).dtype
-        is_held = dtype in DTYPES and (kind is not int or abs(value) < LARGEST)
+    if value.__class__ in (bool, int, float, complex) or isinstance(value, np.generic):
+        dtype = np.asarray(hint(value)).dtype
+        is_held = dtype in DTYPES and (value.__class__ is not int or abs(value) < LARGEST)
         return Leaf(value, None, Type((), dtype, is_weak(value)) if is_held else None)
     return Leaf(value)
 

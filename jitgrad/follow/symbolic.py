@@ -16,11 +16,18 @@ from jitgrad.graph.symbolic import derived
 from jitgrad.trace.functions.shapes import integers
 from jitgrad.trace.nests import flatten_containers
 from jitgrad.trace.operand import CHANGING, FUNCTIONS, Operand, dispatch
+from jitgrad.trace.ragged import size_of
 from jitgrad.trace.sized import marked
 
 # Python's own functions reach a number through its methods.
 _TAKING_SIZES = frozenset({"builtins", "_operator", "math", "itertools", "_functools", "collections", "jitgrad"})
 _ON_NUMBERS: dict[Any, Any] = {np.prod: math.prod, np.sum: sum}
+SHAPED = frozenset(map(id, (np.zeros, np.ones, np.empty, np.full, np.arange, np.eye)))  # which take lengths first
+
+
+def with_sizes(args: Sequence[Any]) -> list[Any]:
+    """With a ragged length for each traced int that stands for one."""
+    return [tuple(map(size_of, x)) if type(x) is tuple else size_of(x) for x in args[:1]] + list(args[1:])
 
 
 def _holds_operand(args: Sequence[Any]) -> bool:

@@ -25,10 +25,10 @@ _number = operator.attrgetter("number")
 
 class _Building(threading.local):
     line: Line | None = None  # of the nodes that are made without one
-    recorder: Callable[..., "Node"] | None = None  # a trace that makes the nodes itself, in place of `new_node`
+    recorder: Callable[..., "Node"] | None = None  # a trace that makes the nodes itself, in place of `make`
 
-
-building = _Building()
+    def __init__(self) -> None:
+        self.make: Callable[..., Node] = new_node  # or what looks after ragged shapes
 
 
 class _Fields:
@@ -62,6 +62,9 @@ def new_node(
     return node
 
 
+building = _Building()
+
+
 class Node(_Fields):
     """One application of a primitive."""
 
@@ -76,7 +79,7 @@ class Node(_Fields):
         attributes: Mapping[str, Any] = _NOTHING,
         line: Line | None = None,
     ) -> "Node":
-        return (building.recorder or new_node)(op, inputs, shape, dtype, attributes, line or building.line)
+        return (building.recorder or building.make)(op, inputs, shape, dtype, attributes, line or building.line)
 
     def __setattr__(self, name: str, value: Any = None) -> NoReturn:
         raise AttributeError(f"a node is immutable, so its {name} cannot change")

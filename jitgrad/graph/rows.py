@@ -15,6 +15,7 @@ from jitgrad.graph.evaluate import applied, computed
 from jitgrad.graph.node import Node
 from jitgrad.graph.patterns import Steps, constant_value, fact
 from jitgrad.graph.sizes import Shape, Size, Span
+from jitgrad.graph.symbolic import is_ragged
 
 SMALLEST = 4096  # elements: a shorter array is as quick to walk whole
 _SORTING = 32  # elements that could be walked in the time that it takes to sort one index
@@ -25,7 +26,7 @@ _SCALED = {"multiply": (0, 1), "absorbing_multiply": (0, 1), "divide": (0,)}  # 
 def last_mentions(index: Node) -> Node:
     """For each element of a vector, the position of the last that equals it."""
     (count,), zeros = index.shape, build.constant(0, build.INDEX, index.shape)
-    if count <= _MOST_COMPARED:
+    if not is_ragged(count) and count <= _MOST_COMPARED:
         equal = build.elementwise("equal", build.reshape(index, (count, 1)), index)
         positions = build.elementwise("where", equal, build.iota(count), zeros)
         return build.reshape(build.reduce("max", positions, (1,)), (count,))

@@ -40,6 +40,7 @@ class Symbols:
         self.conditions: dict[tuple[int, Callable[..., Any]], tuple[Symbolic, Callable[..., Any], bool]] = {}
         self.required: list[Symbolic] = []  # what must be computed without an error, whether it is used or not
         self.needed_at: Line | None = None  # where the user's code first needed a plain number
+        self.ragged: Any = None  # what answers for the expressions that depend on data
         self.is_open = True  # afterwards, an expression is only its value
         self._known: dict[Any, Symbolic] = {}
         self.symbols = [self._atom(x, None, (), within) for x, within in zip(values, ranges, strict=True)]
@@ -53,12 +54,18 @@ class Symbols:
             self.ranges[number], self._known[frozenset(terms.items())] = within, atom
         return atom
 
+    def datum(self, value: int, within: Range) -> "Symbolic":
+        """A ragged symbol, whose true value only the program will know."""
+        (atom := self._atom(value, None, (), within)).is_ragged = True
+        return atom
+
     def applied(self, function: Callable[..., Any], arguments: tuple[Any, ...], within: Range = ANY) -> "Symbolic":
         key = function, *map(_key, arguments)
         if key not in self._known:
             value = function(*map(hint, arguments))
             self._known[key] = atom = self._atom(value, function, arguments, within)
-            if function is pow:  # whose type depends on the signs of its operands
+            atom.is_ragged = any(map(is_ragged, arguments))
+            if function is pow and not atom.is_ragged:  # whose type depends on the signs of its operands
                 self.assume(self.applied(type, (atom,)), _Equals(type(value)))
         return self._known[key]
 
@@ -69,6 +76,7 @@ class Symbols:
         if (key := frozenset(terms.items())) not in self._known:
             value = sum(factor * math.prod(self.atoms[i].value for i in x) for x, factor in terms.items())
             self._known[key] = Symbolic(self, value, terms)
+            self._known[key].is_ragged = any(self.atoms[i].is_ragged for monomial in terms for i in monomial)
         return self._known[key]
 
     def range_of(self, terms: Terms) -> Range:
@@ -89,7 +97,7 @@ class Symbols:
 
     def require_all(self) -> None:
         """Python would raise for `1 / (n - 5)` at 5, even if nothing came of it."""
-        self.required = [x for x in self.atoms if x.function and x.function not in (operator.floordiv, min, max)]
+        self.required = [x for x in self.atoms if x.function not in (None, operator.floordiv, min, max) and not x.is_ragged]
 
     def narrow(self, number: int, low: Any, high: Any) -> None:
         known = self.ranges[number]
@@ -102,6 +110,8 @@ class Symbols:
         low, high = self.range_of(x.terms)
         if low >= 0 or high < 0:
             return bool(low >= 0)
+        if x.is_ragged:
+            return bool(self.ragged.compared(x, is_equality=False))
         if not (line := _line(x.terms)):
             return self.assume(x, is_natural)
         number, slope, offset = line if x.value >= 0 else (line[0], -line[1], -line[2] - 1)
@@ -116,6 +126,8 @@ class Symbols:
             return bool(low == high == 0)
         if x.terms.get((), 0) % math.gcd(*[factor for monomial, factor in x.terms.items() if monomial]):
             return False
+        if x.is_ragged:
+            return bool(self.ragged.compared(x, is_equality=True))
         if _line(x.terms) and (x.value == 0 or 0 in (low, high)):
             return self.is_natural(x) and self.is_natural(-x)
         return self.assume(x, operator.not_)
@@ -270,6 +282,11 @@ def has_symbols(values: Iterable[Any]) -> bool:
     return Symbolic in map(type, values)
 
 
+def is_ragged(x: Any) -> bool:
+    """Whether it is an expression that depends on data; see `jitgrad.trace.ragged`."""
+    return type(x) is Symbolic and x.is_ragged
+
+
 def hint(x: Any) -> Any:
     """The value for the sizes at hand. It is for a choice that is right for every size, and changes no result."""
     return x.value if type(x) is Symbolic else x
@@ -292,6 +309,8 @@ def pin(x: Any) -> Any:
     """The value for the sizes at hand, to which the work is from now on bound."""
     if type(x) is not Symbolic:
         return x
+    if x.is_ragged:
+        x.symbols.ragged.give_up(x)
     if x.symbols.is_open:
         if not x.symbols.needed_at and not isinstance(x.value, bool | np.bool_):
             x.symbols.needed_at = user_line()
@@ -350,7 +369,7 @@ def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
 class Symbolic:
     """An expression. An int has `terms`. An atom has a `number`, and unless it is a symbol a `function`."""
 
-    __slots__ = ("arguments", "function", "number", "symbols", "terms", "value")
+    __slots__ = ("arguments", "function", "is_ragged", "number", "symbols", "terms", "value")
     on_arrays: Callable[..., Any]  # a ufunc of expressions and plain arrays, which `jitgrad.trace` supplies
 
     def __init__(
@@ -362,7 +381,7 @@ class Symbolic:
         arguments: tuple[Any, ...] = (),
         number: int | None = None,
     ) -> None:
-        self.symbols, self.value, self.terms = symbols, value, terms
+        self.symbols, self.value, self.terms, self.is_ragged = symbols, value, terms, False
         self.function, self.arguments, self.number = function, arguments, number
 
     @property  # type: ignore[misc]

@@ -16,15 +16,12 @@ PLAIN_TARGET = f"a plain NumPy array cannot take a traced value here: {_UNFOLLOW
 _CALL_BACK = (
     "call it on plain arrays with jg.callback(function, like, *args), and give that a gradient with jg.custom_gradient"
 )
-_KEEP_THE_SHAPE = "keep the shape with np.where(mask, x, 0), or count with mask.sum()"
 _NO_MEMORY = "a traced array has no memory of its own, so do this before the call or after it"
-_PREPARE = "work it out before the call and pass it in; np.bincount(i, minlength=n) counts known classes"
+_PREPARE = "select from np.unique(x) with np.isin"
 
 # Functions whose result has a shape that depends on the values.
 DATA_DEPENDENT = {
-    **dict.fromkeys(("nonzero", "flatnonzero", "argwhere", "compress", "extract"), _KEEP_THE_SHAPE),
-    **dict.fromkeys(("unique", "unique_all", "unique_counts", "unique_inverse", "unique_values"), _PREPARE),
-    **dict.fromkeys(("union1d", "intersect1d", "setdiff1d", "setxor1d"), _PREPARE),
+    **dict.fromkeys(("intersect1d", "setdiff1d", "setxor1d"), _PREPARE),
 }
 REWRITES = {
     "histogram": "write np.bincount(np.searchsorted(edges[1:-1], x, side='right'), minlength=len(edges) - 1)",
@@ -49,7 +46,7 @@ ABSENT = {
     **dict.fromkeys(("base", "byteswap", "ctypes", "flags", "strides", "tobytes", "tofile"), _NO_MEMORY),
     "choose": "write np.choose(x, choices)",
     **{name: REWRITES[name] for name in ("partition", "argpartition")},
-    "compress": _KEEP_THE_SHAPE,
+    "compress": "write np.compress(condition, x)",
     "flat": "write x.ravel()",
     "resize": "write x = x.reshape(shape), or np.pad",
     **dict.fromkeys(("backward", "grad"), "get gradients from jg.grad(f), or train with optimizer.minimize(loss)"),

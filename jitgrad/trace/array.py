@@ -12,8 +12,8 @@ from jitgrad.errors import TraceError, error, user_line
 from jitgrad.graph import build
 from jitgrad.graph.node import Failure, Node, ancestors, building, describe
 from jitgrad.graph.sizes import Shape, Size
-from jitgrad.graph.symbolic import hint
-from jitgrad.trace.assumptions import checked_by_python, give_up, pinned
+from jitgrad.graph.symbolic import hint, is_ragged
+from jitgrad.trace.assumptions import assume, checked_by_python, give_up, pinned
 from jitgrad.trace.inputs import flatten, host_array, supported
 from jitgrad.trace.integers import interval, limits
 from jitgrad.trace.operand import FUNCTIONS, Operand, python_type
@@ -236,6 +236,8 @@ def check_range(values: Array, low: int, high: int, kind: type[Exception], messa
     """Raises at run time unless `low <= values < high`. The message's first `{}` shows the integer farthest out."""
     values = Array(lift(values))
     known = interval(values.node)
+    if is_ragged(high):  # the error comes from a trace that has the length
+        return assume(lift(np.any((values < low) | (values >= high))), current().trace.ragged.site(high))
     if not values.size or known.within(low, high - 1):
         return
     least, most = (values.min(), values.max()) if values.shape else (values, values)

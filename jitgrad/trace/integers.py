@@ -10,7 +10,7 @@ import numpy as np
 
 from jitgrad.graph.node import Node
 from jitgrad.graph.patterns import Steps, fact, same
-from jitgrad.graph.symbolic import integer
+from jitgrad.graph.symbolic import integer, is_ragged
 from jitgrad.trace.scope import current, replayed
 
 
@@ -125,7 +125,7 @@ def _derived(x: Node) -> Steps[Interval]:
     if x.op == "constant":
         found = Interval(integer(x.attributes["value"]), integer(x.attributes["value"]))
     elif x.op == "iota":
-        found = Interval(0, max(x.size - 1, 0))
+        found = Interval(0, max(current().trace.ragged.bound(x.size) - 1 if is_ragged(x.size) else x.size - 1, 0))
     elif x.dtype.kind != "b":
         picks = x.primitive.view or x.primitive.marker or x.op == "gather"
         inputs = x.inputs[:1] if picks else x.inputs if x.op in RULES else ()

@@ -302,7 +302,9 @@ class Operand:
         return self.shape[0]
 
     def __iter__(self) -> Iterator[Any]:
-        return (self[i] for i in range(len(self)))
+        if not self.shape:
+            raise error(TypeError, "a 0-d array cannot be iterated over")
+        return (self[i] for whole in [self] for i in range(len(whole)))  # `np.iterable` need not ask for the length
 
     def __setitem__(self, key: Any, value: Any) -> None:
         _change(operator.setitem, self, key, value)

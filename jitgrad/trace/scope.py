@@ -29,6 +29,7 @@ class Trace:
     eager = False
     outside: Any = None  # what a trace for `jit` has read and changed outside itself
     symbols: Any = None  # the `Symbols` of its sizes, if some are known only at run time
+    ragged: Any = None  # its `Ragged` lengths, once one depends on data
     callbacks: Any = None  # the `CallbackLog`, once there is a callback
     repeats_callbacks = False  # whether the node of one may be computed again
     in_gradient_rule = False  # whether a backward function of the user's is being traced
@@ -67,7 +68,7 @@ class Trace:
 
     def node(self, op: str, inputs: Any, shape: Shape, dtype: np.dtype, attributes: Any, line: Line | None) -> Node:
         """Makes a node outside any `call`."""
-        return new_node(op, inputs, shape, dtype, attributes, line or origin(self._origins))
+        return building.make(op, inputs, shape, dtype, attributes, line or origin(self._origins))
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: Mapping[str, Any], original: Any = None) -> Any:
         """Runs a function of jitgrad's own, which stands for the user's call of `original`. Its nodes share a line."""
@@ -178,11 +179,12 @@ class entered:
     """A block in which an outermost scope records, or none does."""
 
     def __init__(self, scope: Scope | None) -> None:
-        self._state: Any = scope, scope and scope.trace.node, None
+        make = scope.trace.ragged.padding if scope and scope.trace.ragged else new_node
+        self._state: Any = scope, scope and scope.trace.node, None, make
 
     def __enter__(self, *failure: object) -> None:
-        inner, self._state = self._state, (active.scope, building.recorder, building.line)
-        active.scope, building.recorder, building.line = inner
+        inner, self._state = self._state, (active.scope, building.recorder, building.line, building.make)
+        active.scope, building.recorder, building.line, building.make = inner
 
     __exit__ = __enter__
 

@@ -11,10 +11,10 @@ from typing import NamedTuple
 
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
-from jitgrad.graph.sizes import Shape, Strides
+from jitgrad.graph.padding import STEPWISE
+from jitgrad.graph.sizes import Shape, Strides, c_strides
 
 _FIRST = "first position"  # in the memo of a window's index
-_STEPWISE = "stepwise"  # in the memo of a direct read: the views that it stands for
 
 
 def spread(places: Node, shape: Shape, axis: int) -> Node:
@@ -33,15 +33,11 @@ def window(x: Node, axis: int, first: Node, length: int) -> Node:
 
 def stepwise(x: Node) -> Node:
     """The node, or if it is a direct read, the last of the views that it stands for."""
-    return x.memo.get(_STEPWISE, x)
+    return x.memo.get(STEPWISE, x)
 
 
 def _is_window(x: Node) -> bool:
     return x.op == "gather" and _FIRST in x.inputs[1].memo
-
-
-def _dense(shape: Shape) -> Strides:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
 def _scaled(x: Node, factor: int) -> Node:
@@ -72,7 +68,7 @@ class _Location(NamedTuple):
         """The array, index and axis of a gather. Axes that are taken whole at either end stay out of the index."""
         axes = [axis for axis in zip(self.shape, self.strides) if axis[0] > 1]
         shape = self.base.shape or (1,)
-        whole, start, end, unit = list(zip(shape, _dense(shape))), 0, len(shape), 1
+        whole, start, end, unit = list(zip(shape, c_strides(shape))), 0, len(shape), 1
         while end - start > 1 and (shape[end - 1] == 1 or axes[-1:] == [whole[end - 1]]):
             others, size = axes[: -1 if shape[end - 1] > 1 else None], unit * shape[end - 1]
             if self.offset % size or any(stride % size for _, stride in (*others, *self.shifts)):
@@ -96,7 +92,7 @@ def _located(steps: list[Node]) -> tuple[_Location | None, int]:
         return None, len(steps)
     for start, first in enumerate(steps):
         base = first.inputs[0]
-        location: _Location | None = _Location(base, base.shape, _dense(base.shape))
+        location: _Location | None = _Location(base, base.shape, c_strides(base.shape))
         for step in steps[start:]:
             location = location and location.after(step)
         if location:
@@ -108,7 +104,7 @@ def _located(steps: list[Node]) -> tuple[_Location | None, int]:
 
 def direct(view: Node, oldest: int) -> Node:
     """A view, read in one gather from the array below it and any other views whose numbers reach `oldest`."""
-    if _STEPWISE in view.memo:
+    if STEPWISE in view.memo:
         return view
     steps, x = [], view
     while x.number >= oldest and ((step := stepwise(x)).primitive.view or _is_window(step)):
@@ -118,7 +114,7 @@ def direct(view: Node, oldest: int) -> Node:
     if location is None:
         return view
     result = build.reshape(build.gather(*location.indexed()), view.shape)
-    result.memo[_STEPWISE] = view
+    result.memo[STEPWISE] = view
     return result
 
 
@@ -127,7 +123,7 @@ def picked(base: Node, steps: list[Node], indices: dict[int, Node], start: int) 
 
     The result has one axis for the indices, at `start`, among the view's others.
     """
-    location: _Location | None = _Location(base, base.shape, _dense(base.shape))
+    location: _Location | None = _Location(base, base.shape, c_strides(base.shape))
     for step in steps:
         is_strided = _is_window(step) or step.op in ("slice", "reshape", "transpose")
         location = location.after(step) if location and is_strided else None

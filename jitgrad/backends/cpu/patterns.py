@@ -12,12 +12,13 @@ import operator
 import sysconfig
 import types
 from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitgrad.backends.cpu import blocks
-from jitgrad.backends.interface import BY_VALUE, Dynamic, Output, Place, Static
+from jitgrad.backends.interface import BY_VALUE, Dynamic, Made, Output, Place, Static
 from jitgrad.graph.node import Shape
 from jitgrad.lower.program import Buffer
 from jitgrad.trace.inputs import host_array, is_number_list
@@ -179,8 +180,10 @@ def _returned(structure: Structure, leaves: Iterator[Tree]) -> Tree:
 def of_output(output: Output, results: Tree) -> Tree:
     """What builds the output around the program's results."""
     arrays = iter(results.children)
-    leaves = (
-        _static(x.value) if isinstance(x, Static) else _converted(None, x, next(arrays)) if x else next(arrays)
-        for x in output.leaves
-    )
-    return _returned(output.structure, leaves)
+
+    def built(leaf: Static | Made | None) -> Tree:
+        if isinstance(leaf, Made):
+            return _converted(None, leaf.function, Tree(blocks.TUPLE, children=[*islice(arrays, leaf.result_count)]))
+        return _static(leaf.value) if leaf else next(arrays)
+
+    return _returned(output.structure, map(built, output.leaves))

@@ -18,6 +18,7 @@ from jitgrad.trace.functions.numbers import raise_if
 from jitgrad.trace.inputs import DTYPES
 from jitgrad.trace.kinds import is_subclassed
 from jitgrad.trace.operand import Operand, dispatch
+from jitgrad.trace.ragged import size_of
 
 _SCALAR_TYPES = {dtype.type for dtype in DTYPES}
 
@@ -149,6 +150,8 @@ def _block_matrix(original: Any, obj: Any, *args: Any, **kwargs: Any) -> Any:
 @follows(np.arange)
 def _range(original: Any, *bounds: Any, dtype: Any = None, **options: Any) -> Any:
     """With a traced bound, a trace holds for all calls that give the same length."""
+    if len(bounds) == 1 and size_of(bounds[0]) is not bounds[0]:
+        return NotImplemented
     if not holds_traced(bounds) or options.keys() - {"step", "like"}:
         return NotImplemented
     start, stop, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, options.get("step", 1))[:3]

@@ -17,6 +17,7 @@ from jitgrad.follow.calls import applied, callee, follows, holds_traced, special
 from jitgrad.follow.operators import BINARY, truth
 from jitgrad.follow.table.numbers import weak
 from jitgrad.follow.twins import is_followed_class
+from jitgrad.trace import ragged
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import assume, can_retrace, give_up, is_plain
 from jitgrad.trace.functions.numbers import total
@@ -193,7 +194,7 @@ def _length(original: Any, x: Any, /) -> Any:
     if method := special(x, "__len__"):
         return method()
     reads.length(x)
-    return x.shape[0] if type(x) is Array and x.ndim else len(x)
+    return ragged.traced(x.shape[0]) if type(x) is Array and x.ndim else len(x)
 
 
 @follows(list, tuple)

@@ -13,6 +13,7 @@ from jitgrad.follow.calls import callee, follows, holds_traced, used
 from jitgrad.follow.snapshots import require_one_type
 from jitgrad.graph.symbolic import Symbolic, hint
 from jitgrad.interop.standin import StandIn
+from jitgrad.trace import ragged
 from jitgrad.trace.array import Array, stands_for
 from jitgrad.trace.nests import SPARSE_KINDS
 from jitgrad.trace.operand import Operand
@@ -80,7 +81,7 @@ def _on_examples(original: Any, *args: Any, **kwargs: Any) -> Any:
 def _of_shape(original: Any, a: Any, *args: Any, **kwargs: Any) -> Any:
     """An example has the lengths at hand, where an array may have symbols."""
     if active.scope and active.scope.trace.symbols and holds_traced(a):
-        return original(callee(np.asarray)(a), *args, **kwargs)
+        return ragged.traced(original(callee(np.asarray)(a), *args, **kwargs))
     return _on_examples(original, a, *args, **kwargs)
 
 

@@ -17,6 +17,7 @@ from jitgrad.trace.functions import (  # noqa: F401
     ordering,
     products,
     reductions,
+    selecting,
     shapes,
     special,
     statistics,

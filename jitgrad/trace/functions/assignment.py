@@ -9,6 +9,7 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, Shape
 from jitgrad.graph.rows import SMALLEST, last_mentions
+from jitgrad.graph.symbolic import is_ragged
 from jitgrad.trace import windows
 from jitgrad.trace.array import Array, as_array, check_range, converted, lift
 from jitgrad.trace.functions.creation import full, offsets, positions
@@ -41,7 +42,7 @@ def _store(chosen: Selection, op: str, values: Node) -> None:
     def in_one_step(base: Node, views: list[Node]) -> Node | None:
         """So that the write costs what it picks, and not the view that it picks from."""
         is_plain = list(together) == list(chosen.indices) and all(x.op == "reshape" for x in views)
-        if is_plain or base.size < SMALLEST or 4 * values.size > new.size:
+        if is_plain or base.size < SMALLEST or is_ragged(values.size) or 4 * values.size > new.size:
             return None
         shape = build.common_shape(*[x.shape for x in chosen.indices.values()])
         indices = {axis: build.reshape(build.broadcast(x.node, shape), (picked,)) for axis, x in chosen.indices.items()}
@@ -111,7 +112,9 @@ def setitem(a: Any, key: Any, value: Any) -> None:
         return
     _, index, values = _operands(chosen, value, x.dtype)
     if index.size:
-        _store(chosen, "put", values if index.size == 1 else _last_values(index, values, chosen.start))
+        arrays = [part for part in (key if isinstance(key, tuple) else [key]) if is_array(part) or isinstance(part, list | tuple)]
+        is_distinct = index.size == 1 or (len(arrays) == 1 and getattr(arrays[0], "dtype", None) == build.BOOL)
+        _store(chosen, "put", values if is_distinct else _last_values(index, values, chosen.start))
 
 
 def _accumulate_at(subtract: bool, a: Any, indices: Any, b: Any) -> None:

@@ -7,7 +7,7 @@ import numpy as np
 
 from jitgrad.errors import error
 from jitgrad.graph import build
-from jitgrad.graph.symbolic import has_symbols, index
+from jitgrad.graph.symbolic import has_symbols, index, maximum
 from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.functions.shapes import (
     array,
@@ -26,7 +26,7 @@ from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
 
 @implements(np.full)
 def full(shape: Any, fill_value: Any, dtype: Any = None, order: str = "C", *, device: Any = None) -> Array:
-    if min(integers(shape), default=0) < 0:
+    if any(length < 0 for length in integers(shape)):
         raise error(ValueError, f"shape {shape} has a negative length")
     return new_array(broadcast_to(array(fill_value, dtype), shape))
 
@@ -55,7 +55,7 @@ FUNCTIONS[np.ones], FUNCTIONS[np.ones_like] = partial(_filled, 1), partial(_fill
 
 def positions(length: int) -> Array:
     """`np.arange(length)`, which takes no memory."""
-    return Array(build.iota(max(index(length), 0)))
+    return Array(build.iota(maximum(index(length), 0)))
 
 
 @implements(np.arange)

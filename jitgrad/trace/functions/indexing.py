@@ -10,9 +10,10 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, Shape
 from jitgrad.graph.sizes import Span, span_of
-from jitgrad.graph.symbolic import integer
-from jitgrad.trace import windows
+from jitgrad.graph.symbolic import integer, is_ragged
+from jitgrad.trace import ragged, windows
 from jitgrad.trace.array import Array, as_array, check_range, lift
+from jitgrad.trace.assumptions import is_fixed
 from jitgrad.trace.functions.shapes import array, axis_of, broadcast_to, moveaxis, ravel
 from jitgrad.trace.functions.ufuncs import broadcast_shape, where
 from jitgrad.trace.inputs import flatten, host_array
@@ -39,7 +40,7 @@ def checked(index: Array, axis: int, length: int) -> Array:
 
 
 def _item(item: Any) -> Any:
-    """One part of a key, as None, an ellipsis, a slice, an int, a plain mask or a traced array."""
+    """One part of a key, as None, an ellipsis, a slice, an int, a plain mask, or a traced array or mask."""
     if item is None or item is Ellipsis or isinstance(item, slice):
         return item
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
@@ -47,6 +48,8 @@ def _item(item: Any) -> Any:
     if any(isinstance(leaf, Operand) for leaf in flatten(item)[0]):
         index = as_array(item)
         if index.dtype.kind != "b":
+            return index
+        if index.ndim and not (current().eager or is_fixed(index.node)):
             return index
         item = index._concrete("The shape of a masked selection", MASK_ADVICE)
     plain = host_array(item)
@@ -57,10 +60,14 @@ def _item(item: Any) -> Any:
     return plain
 
 
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, np.ndarray | Array) and item.dtype.kind == "b"
+
+
 def _spelled_out(key: Any, shape: tuple[int, ...]) -> list[Any]:
     """The key with masks as integer arrays and a part for every axis. An ellipsis stays, as it parts indices."""
     items = [_item(item) for item in (key if isinstance(key, tuple) else (key,))]
-    used = sum(x.ndim if isinstance(x, np.ndarray) else x is not None and x is not Ellipsis for x in items)
+    used = sum(x.ndim if _is_mask(x) else x is not None and x is not Ellipsis for x in items)
     ellipses = sum(x is Ellipsis for x in items)
     if used > len(shape) or ellipses > 1:
         raise error(IndexError, f"too many indices for an array of shape {shape}")
@@ -68,7 +75,7 @@ def _spelled_out(key: Any, shape: tuple[int, ...]) -> list[Any]:
     for item in items if ellipses else [*items, Ellipsis]:
         if item is Ellipsis:
             parts += [Ellipsis, *[slice(None)] * (len(shape) - used)]
-        elif isinstance(item, np.ndarray):
+        elif _is_mask(item):
             axis = sum(x is not None and x is not Ellipsis for x in parts)
             if item.shape != shape[axis : axis + item.ndim]:
                 raise error(IndexError, f"a mask of shape {item.shape} does not fit axis {axis} of shape {shape}")
@@ -80,7 +87,8 @@ def _spelled_out(key: Any, shape: tuple[int, ...]) -> list[Any]:
 
 def _positions(part: slice, length: int) -> Span:
     try:
-        return span_of(part, length)
+        depends_on_data = ragged.can_be_ragged(part.start, part.stop, length) and not isinstance(part.step, Operand)
+        return ragged.span(part, length) if depends_on_data else span_of(part, length)
     except TraceError:
         raise
     except (TypeError, ValueError) as refusal:
@@ -179,7 +187,7 @@ def selection(a: Array, key: Any) -> Selection:
                 continue
             if isinstance(part, Array):
                 indices[len(shape)], part = checked(part, axis, length), slice(None)
-            elif found := _moving(part, length):
+            elif not is_ragged(length) and (found := _moving(part, length)):
                 moving[len(shape)], part = found, slice(None)
             window.append(_positions(part, length))
             shape.append(window[-1].length)

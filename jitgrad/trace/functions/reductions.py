@@ -11,7 +11,7 @@ from jitgrad.graph import build
 from jitgrad.graph.elementwise import neutral, undefined_unless_zero
 from jitgrad.graph.node import Node, Shape
 from jitgrad.graph.primitives.complex import complex_of
-from jitgrad.graph.symbolic import derived
+from jitgrad.graph.symbolic import derived, maximum
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.formulas import lengths
@@ -63,7 +63,7 @@ def _extreme(
     x = lift(a)
     if initial is None and where is not True:
         raise error(ValueError, f"{op} with where= needs initial=, as it may select nothing")
-    if initial is None and not _count(x.shape, _lenient(axis, x.shape)):
+    if initial is None and _count(x.shape, _lenient(axis, x.shape)) < 1:
         raise error(ValueError, f"an empty axis of shape {x.shape} has no {op}")
     if x.dtype.kind != "c":
         return _reduce(op, x, axis, keepdims, initial, where)
@@ -114,7 +114,7 @@ def _count(shape: Shape, axis: Any) -> int:
 
 def _divisor(x: Array, axis: Any, keepdims: bool, where: Any, ddof: float = 0) -> Any:
     if where is True:
-        return derived(float, max(_count(x.shape, axis) - ddof, 0))
+        return derived(float, maximum(_count(x.shape, axis) - ddof, 0))
     count = broadcast_to(array(where, bool), x.shape).sum(axis, keepdims=keepdims)
     return array(np.maximum(count - ddof, 0), build.real_dtype(x.dtype) if x.dtype.kind in "fc" else np.float64)
 

@@ -12,7 +12,7 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Shape
 from jitgrad.graph.symbolic import index, pin
-from jitgrad.trace import rows
+from jitgrad.trace import ragged, rows
 from jitgrad.trace.array import Array, as_array, converted, lift
 from jitgrad.trace.functions.ufuncs import broadcast_shape, common_dtype
 from jitgrad.trace.inputs import supported
@@ -26,7 +26,7 @@ def integers(value: Any) -> Shape:
     numbers = list(value) if several else [value]
     if not all(hasattr(number, "__index__") for number in numbers):
         raise error(TypeError, f"sizes and axes must be integers, not {value!r}")
-    return tuple(map(index, numbers))
+    return tuple([index(ragged.size_of(x)) for x in numbers])
 
 
 def axes_of(axis: Any, rank: int) -> Shape:
@@ -88,7 +88,7 @@ def reshape(a: Any, shape: Any, order: str = "C") -> Array:
     known = math.prod(length for length in wanted if length != -1)
     if wanted.count(-1) == 1 and known:
         wanted = tuple(x.size // known if length == -1 else length for length in wanted)
-    if math.prod(wanted) != x.size or min(wanted, default=0) < 0:
+    if math.prod(wanted) != x.size or any(length < 0 for length in wanted):
         raise error(ValueError, f"cannot reshape an array of shape {x.shape} to {integers(shape)}")
     return view(x, build.reshape(lift(x), wanted))
 
@@ -110,8 +110,8 @@ def expand_dims(a: Any, axis: Any) -> Array:
 
 @implements(np.squeeze)
 def squeeze(a: Any, axis: Any = None) -> Array:
-    axes = [i for i in range(a.ndim) if a.shape[i] == 1] if axis is None else axes_of(axis, a.ndim)
-    if any(a.shape[i] != 1 for i in axes):
+    axes = [i for i in range(a.ndim) if 0 < a.shape[i] < 2] if axis is None else axes_of(axis, a.ndim)
+    if not all(0 < a.shape[i] < 2 for i in axes):
         raise error(ValueError, f"cannot squeeze axis {axis} of shape {a.shape}: its length is not one")
     return reshape(a, [length for i, length in enumerate(a.shape) if i not in axes])
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import TraceError, error
+from jitgrad.errors import error
 from jitgrad.graph import build
 from jitgrad.graph.elementwise import COMPARISONS, ELEMENTWISE
 from jitgrad.graph.node import Node, Shape
@@ -124,8 +124,10 @@ for _name, _row in ELEMENTWISE.items():
 
 @implements(np.where)
 def where(condition: Any, a: Any = None, b: Any = None) -> Array:
+    if a is None and b is None:
+        return FUNCTIONS[np.nonzero](condition)
     if a is None or b is None:
-        raise error(TraceError, "np.where(condition) has a shape that depends on data: use np.where(condition, a, b)")
+        raise error(ValueError, "np.where takes both of its choices, or neither")
     a, b = _kept_weak(a), _kept_weak(b)
     dtype = common_dtype(a, b)
     return apply("where", lift(condition, build.BOOL), lift(a, dtype), lift(b, dtype))
