@@ -58,7 +58,11 @@ class Output(NamedTuple):
         if any(self.leaves):
             rest = iter(results)
             results = [
-                next(rest) if x is None else x.value if isinstance(x, Static) else x.function(tuple(islice(rest, x.result_count)))
+                next(rest)
+                if x is None
+                else x.value
+                if isinstance(x, Static)
+                else x.function(tuple(islice(rest, x.result_count)))
                 for x in self.leaves
             ]
         return self.structure.unflatten(results)

@@ -60,7 +60,13 @@ class Padding:
         self._lengths = lengths
 
     def __call__(
-        self, op: str, inputs: tuple[Node, ...], shape: Shape, dtype: np.dtype, attributes: Mapping[str, Any], line: Line | None
+        self,
+        op: str,
+        inputs: tuple[Node, ...],
+        shape: Shape,
+        dtype: np.dtype,
+        attributes: Mapping[str, Any],
+        line: Line | None,
     ) -> Node:
         node = new_node(op, inputs, shape, dtype, attributes, line)
         given = tuple([(x.shape, x.attributes.get("outputs")) for x in inputs])
@@ -163,7 +169,10 @@ class Padding:
         before, after = ([math.prod(y[:i]) for i, n in enumerate(y) if is_ragged(n)] for y in (old, new))
         if before == after and x.size == math.prod(bounds):  # padding lies at the same places in both
             return build.reshape(x, bounds)
-        terms = (_along(self._compute("multiply", build.iota(n), step), i, bounds) for i, (n, step) in enumerate(zip(bounds, c_strides(new))))
+        terms = (
+            _along(self._compute("multiply", build.iota(n), step), i, bounds)
+            for i, (n, step) in enumerate(zip(bounds, c_strides(new)))
+        )
         rest, place = functools.reduce(functools.partial(build.elementwise, "add"), terms), self._number(0)
         for length, step in reversed(list(zip(old, c_strides(x.shape)))):
             divisor = self._compute("maximum", length, 1)
@@ -198,12 +207,16 @@ class Padding:
                 places = self._compute("quotient", offsets, span.step) if span.step != 1 else offsets
                 piece = _picked(piece, axis, places)
                 tests += [self._compute("greater_equal", places, 0)]
-                tests += [self._compute("equal", self._compute("multiply", places, span.step), offsets)] * (span.step != 1)
+                tests += [self._compute("equal", self._compute("multiply", places, span.step), offsets)] * (
+                    span.step != 1
+                )
             tests += [self._compute("less", places, span.length)] * (not fixed[axis] or is_ragged(span.length))
             masks += [_along(test, axis, old.shape) for test in tests]
         new = build.elementwise("add", old, piece) if add else piece
         if masks:
-            new = build.elementwise("where", functools.reduce(functools.partial(build.elementwise, "bitwise_and"), masks), new, old)
+            new = build.elementwise(
+                "where", functools.reduce(functools.partial(build.elementwise, "bitwise_and"), masks), new, old
+            )
         return build.place(base, new, window)
 
     def _of_place(self, node: Node, base: Node, piece: Node) -> Node:
@@ -216,7 +229,10 @@ class Padding:
         result = build.constant(0, node.dtype, bounds)
         for x, piece in zip(node.inputs, pieces):
             spans = [Span(start, x.shape[axis]) if i == axis else Span(0, n) for i, n in enumerate(bounds)]
-            result, start = self._placed(result, piece, spans, add=False) if piece.size else result, start + x.shape[axis]
+            result, start = (
+                self._placed(result, piece, spans, add=False) if piece.size else result,
+                start + x.shape[axis],
+            )
         return result
 
     def _of_scatter(self, node: Node, base: Node, index: Node, values: Node) -> Node:
@@ -230,7 +246,9 @@ class Padding:
             first_index, first = (build.slice_of(x, build.along(x.shape, axis, Span(0, 1))) for x in (index, values))
             is_any = self._compute("greater", node.inputs[1].shape[axis], 0)
             first = build.elementwise("where", is_any, first, build.gather(base, first_index, axis))
-            is_own = build.elementwise("bitwise_or", valid, _along(self._compute("equal", build.iota(index.shape[axis]), 0), axis, index.shape))
+            is_own = build.elementwise(
+                "bitwise_or", valid, _along(self._compute("equal", build.iota(index.shape[axis]), 0), axis, index.shape)
+            )
             index = build.elementwise("where", valid, index, first_index)
             repeated = build.elementwise("where", is_own, first, build.marker("stop_gradient", first))
             values = build.elementwise("where", valid, values, repeated)

@@ -57,7 +57,11 @@ def fact(steps: Callable[..., Steps[T]]) -> Callable[..., T]:
 def _same(a: Node, b: Node) -> Steps[bool]:
     if (a.op, a.shape, a.dtype, len(a.inputs)) != (b.op, b.shape, b.dtype, len(b.inputs)):
         return False
-    if a.op in ("identity", "barrier") or a.primitive.several or not (a.inputs or a.op in ("constant", "number")):
+    if (
+        a.op in ("identity", "barrier")
+        or a.primitive.several
+        or not (a.inputs or a.op in ("constant", "number", "iota"))
+    ):
         return False  # each source of a gradient is its own
     for x, y in zip(a.inputs, b.inputs):
         if x is not y and not (yield x, y):

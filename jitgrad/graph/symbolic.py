@@ -97,7 +97,9 @@ class Symbols:
 
     def require_all(self) -> None:
         """Python would raise for `1 / (n - 5)` at 5, even if nothing came of it."""
-        self.required = [x for x in self.atoms if x.function not in (None, operator.floordiv, min, max) and not x.is_ragged]
+        self.required = [
+            x for x in self.atoms if x.function not in (None, operator.floordiv, min, max) and not x.is_ragged
+        ]
 
     def narrow(self, number: int, low: Any, high: Any) -> None:
         known = self.ranges[number]

@@ -34,12 +34,16 @@ _LARGEST = 2**48
 # These treat lengths 0 and 1 apart only to save work, or to broadcast, which then fails and is traced again.
 _BUILDING = ("graph.", "trace.formulas", "trace.mutation", "trace.windows")
 _SHAPING = (*_BUILDING, *(f"trace.{x}" for x in ("array", "rows", "stable")))
-_SHAPING += tuple(f"trace.functions.{x}" for x in "assignment indexing ordering products reductions shapes ufuncs".split())
+_SHAPING += tuple(
+    f"trace.functions.{x}" for x in ["assignment", "indexing", "ordering", "products", "reductions", "shapes", "ufuncs"]
+)
 
 _ON_ARRAYS: dict[Any, Callable[..., Any]] = {
     min: np.minimum,
     max: np.maximum,
-    **{x: x for x in (operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.neg, pow)},
+    **{
+        x: x for x in (operator.add, operator.sub, operator.mul, operator.truediv, operator.floordiv, operator.neg, pow)
+    },
     **{x: operator.methodcaller("astype", x) for x in (float, np.float32, np.float64, np.int32, np.int64)},
 }
 
@@ -80,7 +84,9 @@ class Ragged:
         return self.site(next(filter(is_ragged, parts)))
 
     def give_up(self, size: Any) -> NoReturn:
-        give_up(self.site(size), "this needs a length that depends on data: keep the shape, as np.where(mask, x, 0) does")
+        give_up(
+            self.site(size), "this needs a length that depends on data: keep the shape, as np.where(mask, x, 0) does"
+        )
 
     def _traced(self, size: Any) -> Any:
         if not is_ragged(size):
@@ -88,8 +94,12 @@ class Ragged:
         if size.number in self._data:
             return Array(self._data[size.number].node)
         if size.function is None:
-            products = ([factor] * (factor != 1) + [self._symbols.atoms[i] for i in x] for x, factor in size.terms.items())
-            return functools.reduce(operator.add, (functools.reduce(operator.mul, map(self._traced, x or [1])) for x in products))
+            products = (
+                [factor] * (factor != 1) + [self._symbols.atoms[i] for i in x] for x, factor in size.terms.items()
+            )
+            return functools.reduce(
+                operator.add, (functools.reduce(operator.mul, map(self._traced, x or [1])) for x in products)
+            )
         function = size.function if isinstance(size.function, np.ufunc) else _ON_ARRAYS.get(size.function)
         return function(*map(self._traced, size.arguments)) if function else self.give_up(size)
 
@@ -189,12 +199,18 @@ def span(part: slice, axis_length: Size) -> Span:
     if part.start is part.stop is None and step == 1:
         return Span(0, axis_length)
     room: Any = Array(current().trace.ragged.node(axis_length)) if is_ragged(axis_length) else axis_length
-    first, given = -(step < 0), [Array(lift(x, build.INDEX)) if isinstance(x, Operand) else x for x in (part.start, part.stop)]
+    first, given = (
+        -(step < 0),
+        [Array(lift(x, build.INDEX)) if isinstance(x, Operand) else x for x in (part.start, part.stop)],
+    )
     for x in (part.start, part.stop):
         if isinstance(x, Operand) and (x.shape or x.dtype.kind not in "iu"):
             raise TypeError("slice indices must be integers or None")
     defaults = (0, room) if step > 0 else (room - 1, -1)
-    start, stop = (default if x is None else _clipped(x, room, first, is_end) for x, default, is_end in zip(given, defaults, (step < 0, step > 0)))
+    start, stop = (
+        default if x is None else _clipped(x, room, first, is_end)
+        for x, default, is_end in zip(given, defaults, (step < 0, step > 0))
+    )
     count = stop if type(start) is int and not start and step > 0 else stop - start if step > 0 else start - stop
     is_natural = count is stop or _range(count).low >= 0
     count = count if is_natural else np.maximum(count, 0)

@@ -112,7 +112,11 @@ def setitem(a: Any, key: Any, value: Any) -> None:
         return
     _, index, values = _operands(chosen, value, x.dtype)
     if index.size:
-        arrays = [part for part in (key if isinstance(key, tuple) else [key]) if is_array(part) or isinstance(part, list | tuple)]
+        arrays = [
+            part
+            for part in (key if isinstance(key, tuple) else [key])
+            if is_array(part) or isinstance(part, list | tuple)
+        ]
         is_distinct = index.size == 1 or (len(arrays) == 1 and getattr(arrays[0], "dtype", None) == build.BOOL)
         _store(chosen, "put", values if is_distinct else _last_values(index, values, chosen.start))
 

@@ -107,15 +107,6 @@ def test_a_write_that_cannot_have_numpys_meaning_is_an_error(wrap, function, kin
         fetched(wrap(function)(normal(3, 4)))
 
 
-def test_a_traced_mask_cannot_take_one_value_for_each_element():
-    def update(x):
-        y = x * 2
-        y[x > 0] += 1
-
-    with raises_here(jg.TraceError, "np.where"):
-        jg.jit(update, "numpy")(normal(3))
-
-
 def test_a_loops_body_changes_a_copy_of_its_carry(transform):
     def step(carry, i):
         carry = carry.copy()

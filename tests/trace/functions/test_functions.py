@@ -254,10 +254,8 @@ def test_bincount_has_a_fixed_length_when_compiled(backend):
     assert_matches_numpy(eagerly, np.bincount, np.array([3, 1, 1]))
 
 
-def test_a_traced_mask_selects_in_eager_code_only(backend):
-    assert_matches_numpy(eagerly, lambda x: x[x > 0], normal(3, 4))
-    with raises_here(jg.TraceError, "np.where"):
-        jg.jit(lambda x: x[x > 0], backend)(normal(3, 4))
+def test_a_traced_mask_selects(transform):
+    assert_matches_numpy(transform, lambda x: x[x > 0], normal(3, 4))
 
 
 @pytest.mark.parametrize(
@@ -289,8 +287,7 @@ def test_a_traced_mask_selects_in_eager_code_only(backend):
         (lambda x: np.less(x, 1, dtype=bool), jg.TraceError, "astype"),
         (lambda x: np.exp(x, order="F"), jg.TraceError, "exp does not support order="),
         (lambda x: np.cov(x, aweights=x[0]), jg.TraceError, "cov.*aweights"),
-        (lambda x: np.nonzero(x), jg.TraceError, "nonzero has a shape that depends on data.*np.where"),
-        (lambda x: np.unique(x), jg.TraceError, "unique has a shape that depends on data"),
+        (lambda x: np.setdiff1d(x, x), jg.TraceError, "setdiff1d has a shape that depends on data"),
         (lambda x: np.subtract.accumulate(x), jg.TraceError, "subtract.accumulate is not supported.*loop"),
         (lambda x: np.pad(x, 1, "mean"), jg.TraceError, "mean.*np.concatenate"),
         (lambda x: np.pad(x, -1), ValueError, "cannot pad"),

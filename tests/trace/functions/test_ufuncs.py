@@ -209,7 +209,7 @@ def test_gradients_at_poles_ties_and_extremes(transform, function, x, expected):
         (lambda x, i: np.floor(x * 1j), TypeError, "complex128"),
         (lambda x, i: x + None, TypeError, "NoneType"),
         (lambda x, i: x.astype(np.float16), TypeError, "float16"),
-        (lambda x, i: np.where(x > 0), TypeError, "depends on data"),
+        (lambda x, i: np.where(x > 0, x), ValueError, "both of its choices"),
     ],
 )
 def test_bad_operands_name_the_line(transform, function, kind, message):

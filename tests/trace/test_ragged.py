@@ -1,0 +1,172 @@
+"""Shapes that depend on data, against NumPy and finite differences."""
+
+import numpy as np
+import pytest
+from oracles import assert_matches_numpy, assert_same, finite_differences, normal, traces_of
+
+import jitgrad as jg
+from jitgrad import nn
+
+WEIGHTS = normal(3, 3, seed=9)
+
+
+def updated(x, k):
+    r = x.copy()
+    r[r > 0] = np.sqrt(r[r > 0]) * 2
+    r[r < 0] *= r[r < 0]
+    return r
+
+
+def by_rows(x, k):
+    y, chosen = np.zeros_like(x), x[:, 0] > 0
+    y[chosen] = x[chosen] @ WEIGHTS
+    return y
+
+
+def in_a_branch(x, k):
+    r, large = x * 1, x > 1
+    if large.any():
+        r[large] = r[large] - np.sum(r[large] ** 2)
+    return r
+
+
+def cholesky(x, k):
+    a = x @ x.T + 3 * np.eye(len(x))
+    for i in range(len(a)):
+        for j in range(i):
+            a[i, j] = (a[i, j] - np.dot(a[i, :j], a[j, :j])) / a[j, j]
+        a[i, i] = np.sqrt(a[i, i] - a[i, :i] @ a[i, :i])
+    return a
+
+
+def elimination(x, k):
+    a = x @ x.T + 3 * np.eye(len(x))
+    for i in range(len(a)):
+        a[i + 1 :, i] /= a[i, i]
+        a[i + 1 :, i + 1 :] -= np.outer(a[i + 1 :, i], a[i, i + 1 :])
+    return a
+
+
+def levinson(x, k):
+    r, y = x.ravel() / 99, np.zeros(x.size)
+    for i in range(len(r)):
+        reflection = -(r[i] + np.flip(r[:i]) @ y[:i])
+        y[:i] += reflection * np.flip(y[:i])
+        y[i] = reflection
+    return y
+
+
+def masks_in_a_loop(x, k):
+    total = 0.0
+    for row in np.concatenate([x, x * 2]):
+        positive = row[row > 0]
+        total = total / 2 + np.sum(np.log(positive)) + len(positive) + np.sum(positive**2) / max(positive.size, 1)
+    return total
+
+
+PROGRAMS = {
+    "elements": lambda x, k: x[x > 0],
+    "rows": lambda x, k: x[x[:, 0] > 0] @ WEIGHTS,
+    "columns": lambda x, k: x[:, x[0] > 0].T.ravel(),
+    "pairs": lambda x, k: x[x[:, 0] > 0, 1] @ np.log(x[x[:, 0] > 0, :1]),
+    "joined": lambda x, k: np.concatenate([x[x > 0], np.sqrt(-x[x < 0]), x[0]]),
+    "ordered": lambda x, k: np.diff(np.sort(x[x > 0]).cumsum()[::-1]),
+    "twice": lambda x, k: (y := x[x > 0])[y < 1] * np.ones(len(y[y < 1])),
+    "places": lambda x, k: np.argwhere(x > 0) * x[np.where(x > 0)][:, None],
+    "distinct": lambda x, k: np.concatenate([y.ravel() * x[0, 0] for y in np.unique(np.round(x), True, True, True)]),
+    "bounds": lambda x, k: np.concatenate([x[:k], x[k::2] * 2, x[2:k][::-1]]),
+    "product": lambda x, k: x[:k, 0] @ x[:k],
+    **{x.__name__: x for x in (updated, by_rows, in_a_branch, cholesky, elimination, levinson, masks_in_a_loop)},
+}
+
+
+def cases():
+    """With several elements chosen, and with one, none and all."""
+    x = normal(14, 3)
+    one = np.where(np.arange(x.size).reshape(x.shape) == 0, abs(x), -abs(x))
+    return zip([x, normal(14, 3, seed=5), one, -abs(x), abs(x)], np.array([5, 9, 1, 0, 14]))
+
+
+@pytest.mark.sampled(every=6)
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_one_trace_gives_numpys_values_and_their_gradient_at_every_length(backend, name):
+    function = PROGRAMS[name]
+
+    def loss(x, k):
+        return np.sum(np.sin(function(x, k)))
+
+    traces = traces_of(compiled := jg.jit(lambda x, k: (function(x, k), jg.grad(loss)(x, k)), backend))
+    for i, (x, k) in enumerate(cases()):
+        value, gradient = compiled(x, k)
+        assert_same(value, function(x, k), 1e-9)
+        if i in (0, 2):
+            assert_same(gradient, finite_differences(lambda x, k=k: loss(x, k), x)[0], 1e-5)
+        assert np.isfinite(gradient).all()
+    assert len(traces) == 1
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, k: x[x > 0].max(),
+        lambda x, k: x[x > 0][1],
+        lambda x, k: np.squeeze(x[x > 0]),
+        lambda x, k: np.median(x[x > 0]) if (x > 0).any() else x[0, 0],
+        lambda x, k: x[x > 0][:2] + x[x < 0][:2],
+        lambda x, k: np.array(x[x > 0].tolist()),
+        lambda x, k: x[: k - 3],
+    ],
+)
+def test_what_needs_the_length_itself_gives_what_numpy_gives_or_raises(function):
+    compiled = jg.jit(function, "numpy")
+    for x, k in cases():
+        try:
+            expected = function(x, k)
+        except (ValueError, IndexError) as failure:
+            with pytest.raises(type(failure)):
+                compiled(x, k)
+        else:
+            assert_same(compiled(x, k), expected)
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x: (np.nonzero(x), np.flatnonzero(x), np.extract(x > 0, x), np.compress(x[0] > 0, x, 1)),
+        lambda x: (np.unique_all(x), np.unique_counts(x), np.unique_inverse(x), np.union1d(x, x[0] + 0.5)),
+        lambda x: (np.sort(np.unique_values(x)), np.unique(np.where(x > 0, np.nan, x))),
+    ],
+)
+def test_the_functions_that_select_match_numpy(transform, function):
+    assert_matches_numpy(transform, function, np.round(normal(4, 3)) + 0.0)
+
+
+def test_a_loop_over_triangles_is_rolled():
+    assert len(jg.jit(cholesky, "numpy").program(normal(80, 3), 0).instructions) < 100
+
+
+def test_each_example_has_its_own_length_under_vmap(backend):
+    x = normal(7, 5)
+    found = jg.jit(jg.vmap(jg.grad(lambda row: np.log(row[row > 0]).sum())), backend)(x)
+    assert_same(found, np.where(x > 0, 1 / x, 0))
+    with pytest.raises(jg.TraceError, match="vmap"):
+        jg.jit(jg.vmap(lambda row: row[row > 0]), backend)(x)
+
+
+def test_lengths_may_depend_on_data_and_on_the_size_of_an_argument_at_once(backend):
+    def loss(scores, labels):
+        return nn.cross_entropy(scores[labels >= 0], labels[labels >= 0])
+
+    traces = traces_of(compiled := jg.jit(jg.value_and_grad(loss), backend))
+    for length in (9, 12, 30, 17):
+        args = normal(length, 4), np.arange(length) % 5 - 1
+        assert_same(compiled(*args), jg.value_and_grad(loss)(*args))
+    assert len(traces) == 2
+
+
+def test_a_selection_that_is_stored_outside_has_its_own_length():
+    kept = []
+    compiled = jg.jit(lambda x: kept.append(x[x > 0]), "numpy")
+    for x, _ in cases():
+        compiled(x)
+        assert_same(kept[-1], x[x > 0])
