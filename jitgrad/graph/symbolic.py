@@ -431,7 +431,9 @@ class Symbolic:
 
     def __hash__(self) -> int:
         """To the user's code it is a key by its value. jitgrad's own tables hold expressions by identity."""
-        caller = sys._getframe(1).f_globals.get("__name__") or ""
+        frame = sys._getframe(1)
+        while (caller := frame.f_globals.get("__name__") or "") == "collections" and frame.f_back:  # as in a Counter
+            frame = frame.f_back
         is_own = caller.startswith("jitgrad.") and not caller.startswith("jitgrad.follow.")
         return id(self) >> 4 if is_own else hash(pin(self))
 

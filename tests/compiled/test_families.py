@@ -74,6 +74,7 @@ def test_later_sizes_need_no_trace_and_give_what_a_fresh_function_gives(backend,
     traces = traces_of(compiled)
     found = [compiled(normal(length, 6)) for length in LENGTHS]
     assert len(traces) == 2
+    assert len(next(reversed(compiled._traces.values()))[0].programs) <= 3 or name in ("square", "solves")
     assert_identical(found[-1], jg.jit(function, backend)(x := normal(LENGTHS[-1], 6)))
     assert_same(found[-1][0], PROGRAMS[name](x) if name in PROGRAMS else function(x)[0], 1e-9)
 

@@ -6,15 +6,21 @@ from jitgrad.backends.cpu import attention, blocks, fourier, lapack, loader, poo
 from jitgrad.backends.cpu.form import Form, form_of
 from jitgrad.backends.cpu.tasks import Kernel, Split, Splitter
 from jitgrad.graph.attention import OUTPUTS as ATTENTION
-from jitgrad.graph.symbolic import derived
+from jitgrad.graph.symbolic import derived, has_symbols
 from jitgrad.lower.program import Access, Fold, Fused, Matmul, Program, Routine, kernel_of
 
 # Routines with a module of their own, here and under `native`.
 OWN_MODULES = {**dict.fromkeys(ATTENTION, attention), "fourier": fourier, "eigh": lapack, "lapack": lapack}
 
 
+def takes_symbols(routine: Routine) -> bool:
+    """Whether its planner can work on expressions. Any other routine is planned again for each size."""
+    if routine.name in ATTENTION:
+        return not has_symbols([shape[-1] for shape in routine.shapes[:3]])
+    return routine.name in ("cumulate", "sort", "argsort")
+
+
 def plan_routine(routine: Routine, kept: blocks.Words) -> Kernel:
-    """Its sizes are plain numbers."""
     return OWN_MODULES.get(routine.name, routines).plan(routine, kept)
 
 

@@ -15,6 +15,7 @@ import numpy as np
 from jitgrad.backends.cpu import loader, pool, tasks
 from jitgrad.backends.cpu.blocks import LapackJob, LapackPlace, LapackThreads, Words
 from jitgrad.graph.lapack import INTEGER, Call, Given, Scratch, Workspace, address, layout, library
+from jitgrad.graph.symbolic import hint
 from jitgrad.lower.program import Routine
 
 _CYCLES_PER_THREAD = 250_000  # its threads wait for each other many times a call
@@ -46,7 +47,7 @@ def _forget_callers() -> None:
 def shared_out(batch: int, cycles: float, has_threads: bool = True) -> tuple[list[tuple[int, int]], int]:
     """Either our threads share out the batch, or LAPACK's share each matrix: our ranges, and its number."""
     limit = min(pool.shared.limit, _MOST_CALLERS)
-    ours = max(1, min(limit, batch, int(math.sqrt(batch * cycles / tasks.CYCLES_PER_THREAD) / 2)))
+    ours = max(1, min(limit, hint(batch), int(math.sqrt(hint(batch) * cycles / tasks.CYCLES_PER_THREAD) / 2)))
     within = min(limit, int(math.sqrt(cycles / _CYCLES_PER_THREAD))) if has_threads else 1
     ours, within = (ours, 1) if ours >= within else (1, within)
     return list(itertools.pairwise(batch * i // ours for i in range(ours + 1))), within

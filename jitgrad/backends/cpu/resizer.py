@@ -5,6 +5,7 @@ expression once, and then copies the values to the words that hold them.
 """
 
 import functools
+import math
 import struct
 from collections.abc import Callable, Iterable
 from typing import Any, cast
@@ -16,7 +17,7 @@ from jitgrad.backends.cpu.workspace import Workspace
 from jitgrad.backends.interface import memory_for
 from jitgrad.graph.resizing import Substitution, depends_on, evaluator
 from jitgrad.graph.symbolic import Symbolic, derived, hint, require
-from jitgrad.lower.program import Fused, Jump, Matmul, Program, kernel_of
+from jitgrad.lower.program import Fused, Jump, Matmul, Program, Routine, kernel_of
 
 # Work is shared among threads as suits the sizes at hand, so a table serves only those with about as much of it.
 _LITTLE_WORK, _MOST_GROWTH, _MOST_SHRINKAGE = 8192, 4, 16
@@ -25,7 +26,7 @@ _FEW_BYTES = 16 << 20
 
 
 def _address(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
+    return array.ctypes.data
 
 
 def _work(program: Program) -> Any:
@@ -33,6 +34,7 @@ def _work(program: Program) -> Any:
     kernels = [x for x in program.instructions if isinstance(x, Fused | Matmul)]
     parts = [kernel_of(x).size * (x.depth // 16 + 1 if isinstance(x, Matmul) else 1) for x in kernels]
     parts += [x.trips * _WORK_OF_A_STEP for x in program.instructions if isinstance(x, Jump)]
+    parts += [math.prod(shape) for x in program.instructions if isinstance(x, Routine) for shape in x.shapes]
     return sum(x for x in parts if type(x) is Symbolic)
 
 

@@ -4,6 +4,7 @@ import math
 
 from jitgrad.backends.cpu import blocks, lapack, loader, tasks
 from jitgrad.graph.lapack import LARGEST_INTEGER, address
+from jitgrad.graph.symbolic import bound, hint
 from jitgrad.lower.layout import ceiling
 from jitgrad.lower.program import Routine
 
@@ -22,7 +23,7 @@ def _needs(routine: Routine, side: int, itemsize: int) -> tuple[str, int, int, f
             raise ValueError(f"a row of {side:,} is too long for argsort: the limit is {LARGEST_INTEGER:,}")
         case "sort" | "argsort":
             length = 2 * ceiling(side, _SORTED_BLOCK) * _SORTED_BLOCK * routine.written[0].dtype.itemsize // itemsize
-            return "", length, 0, 100 + side * math.log2(side + 1)
+            return "", length, 0, 100 + side * math.log2(hint(side) + 1)
         case "cholesky":
             return "potrf", 0, 0, 10 * side**2 + side**3 / 32
         case "lu":
@@ -36,7 +37,8 @@ def plan(routine: Routine, kept: blocks.Words) -> tasks.Kernel:
     """The kernel of a scan, a sort or a factorisation."""
     shape, options = routine.shapes[0], routine.options
     dtype, side = routine.inputs[0].memory.dtype, shape[-1]
-    name, floats, other_bytes, cycles = _needs(routine, side, dtype.itemsize)
+    name, floats, other_bytes, _ = _needs(routine, side, dtype.itemsize)
+    cycles = _needs(kept.at_hand(routine), hint(side), dtype.itemsize)[3]
     batch = math.prod(shape[: -1 if routine.name in ("sort", "argsort", "recurrence") else -2])
     rows, columns = (1, *routine.shapes[-1])[-2:]
     if name and max(rows, columns) > LARGEST_INTEGER:
@@ -53,6 +55,6 @@ def plan(routine: Routine, kept: blocks.Words) -> tasks.Kernel:
     words += [0, 0, 0] * (4 - len(shapes))
 
     work_bytes = blocks.ARGUMENT_BYTES + floats * dtype.itemsize + other_bytes
-    boxes: list[tuple[int, ...]] = [(*span, kept.room(work_bytes)) for span in spans]
+    boxes: list[tuple[int, ...]] = [(*span, kept.room(bound(work_bytes))) for span in spans]
     code = loader.load("routine", f"{options.get('op', routine.name)} {dtype.name}")
-    return tasks.Kernel(code, words, tasks.Split(boxes, len(boxes), batch * cycles))
+    return tasks.Kernel(code, words, tasks.Split(boxes, len(boxes), hint(batch) * cycles))

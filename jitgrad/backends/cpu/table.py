@@ -49,7 +49,7 @@ def _row(kernel: tasks.Kernel, kept: blocks.Words) -> blocks.Row:
 
 
 def _routine_row(routine: Routine) -> tuple[blocks.Row, tasks.Kernel, blocks.Words]:
-    """A routine is planned again for each size, so that its planner needs to know nothing of symbols."""
+    """The row, the kernel, and what keeps their blocks alive."""
     kernel = kernels.plan_routine(routine, kept := blocks.Words())
     return _row(kernel, kept), kernel, kept
 
@@ -111,7 +111,7 @@ class _Rows:
         return self._test(blocks.Test(*when, jump.distance, int(repeated)))
 
     def _compute(self, instruction: Fused | Matmul | Routine) -> blocks.Row:
-        if isinstance(instruction, Routine):
+        if isinstance(instruction, Routine) and not kernels.takes_symbols(instruction):
             planned = self._kept.later(_routine_row, instruction)
             kernel = hint(planned)[1]
             self._kept.object(planned)
