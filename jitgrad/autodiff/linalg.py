@@ -87,6 +87,11 @@ def _complex_cholesky(dy: Any, y: Any, a: Any, factor: Any) -> tuple[Any, None]:
     return _halved_diagonal(_symmetric_gradient(y, dy)), None
 
 
+@gradient_of("singular_from", elementwise=True)
+def _singular_from(dy: Any, y: Any, x: Any, order: Any) -> tuple[Any, None]:
+    return dy * linalg.singular_from(x, order - 1), None
+
+
 def hermitian_gradient(dvalues: Any, drows: Any, values: Any, rows: Any) -> Any:
     """For a matrix whose eigenvectors are the rows. Either gradient may be None.
 

@@ -9,7 +9,7 @@ from jitgrad.libraries.linalg.matrices import adjoint, identity, is_complex, rea
 from jitgrad.trace.functions.lapack import Made, Updated, lapack, scratch
 
 
-def _schur(a: Any) -> list[Any]:
+def schur(a: Any) -> list[Any]:
     """The triangle and the basis. They are NaN if the matrix is not finite, or the iteration fails."""
     n, good = a.shape[-1], np.isfinite(a)
     values, reals = [scratch(n, a.dtype)] * (2 - is_complex(a)), [scratch(n, real_dtype(a))] * is_complex(a)
@@ -18,11 +18,17 @@ def _schur(a: Any) -> list[Any]:
     return [triangle, spoiled(basis, (status != 0) | ~good.all((-2, -1)))]
 
 
+def triangular_sylvester(a: Any, b: Any, q: Any, adjoints: tuple[bool, bool] = (False, False)) -> tuple[Any, Any]:
+    """The solution, and whether LAPACK had to move eigenvalues apart to find one."""
+    (m, n), letters = q.shape[-2:], ["NC"[x] for x in adjoints]
+    x, scale, status = lapack("trsyl", *letters, 1, m, n, a, m, b, n, Updated(q), m, Made((), real_dtype(q)))
+    return x / scale[..., None, None], status != 0
+
+
 def _solved(a: Any, b: Any, q: Any, *forms: Any, adjoints: tuple[bool, bool]) -> Any:
-    (left, u, right, v), (m, n), letters = forms, q.shape[-2:], ["NC"[x] for x in adjoints]
-    sides = Updated(adjoint(u) @ q @ v), m, Made((), real_dtype(q))
-    y, scale, status = lapack("trsyl", *letters, 1, m, n, left, m, right, n, *sides)
-    x = spoiled(u @ (y / scale[..., None, None]) @ adjoint(v), status != 0)
+    left, u, right, v = forms
+    y, singular = triangular_sylvester(left, right, adjoint(u) @ q @ v, adjoints)
+    x = spoiled(u @ y @ adjoint(v), singular)
     return with_gradient(_gradient, [x], a, b, q, *forms, adjoints=adjoints)[0]
 
 
@@ -34,8 +40,8 @@ def _gradient(dys: Any, ys: Any, a: Any, b: Any, q: Any, *forms: Any, adjoints: 
 
 def sylvester(a: Any, b: Any, q: Any, adjoints: tuple[bool, bool] = (False, False)) -> Any:
     """Solves `a @ x + x @ b = q`, or with the adjoint of `a` or of `b`. With no single solution, it is NaN."""
-    forms = _schur(a)
-    return _solved(a, b, q, *forms, *(forms if b is a else _schur(b)), adjoints=adjoints)
+    forms = schur(a)
+    return _solved(a, b, q, *forms, *(forms if b is a else schur(b)), adjoints=adjoints)
 
 
 def lyapunov(a: Any, q: Any) -> Any:

@@ -1,16 +1,17 @@
 """Functions of matrices. None uses eigenvectors, so ties and defective matrices are like any others."""
 
 import math
-from collections.abc import Callable
+import operator
 from typing import Any
 
 import numpy as np
 
 from jitgrad.autodiff.control import while_loop
-from jitgrad.autodiff.host_calls import host_call
-from jitgrad.graph.lapack import library
-from jitgrad.libraries.linalg.equations import sylvester
+from jitgrad.graph.primitives.complex import complex_of
+from jitgrad.libraries.linalg.equations import schur, sylvester, triangular_sylvester
 from jitgrad.libraries.linalg.matrices import (
+    adjoint,
+    epsilon,
     identity,
     inverse,
     is_complex,
@@ -22,8 +23,7 @@ from jitgrad.libraries.linalg.matrices import (
     widened,
     with_gradient,
 )
-from jitgrad.trace.array import Array, lift
-from jitgrad.trace.functions.linalg import refuse
+from jitgrad.trace.functions.linalg import diagonal, offsets, refuse
 from jitgrad.trace.stable import constant, surrogate
 
 # By the bytes of a real number: the degree of Taylor's polynomial, the norm up to which it is exact to rounding, and
@@ -61,14 +61,37 @@ def expm(a: Any) -> Any:
     return while_loop(lambda state: (state[0] > 0).any(), square, ((early + late).astype(np.int64), total))[1]
 
 
-def by_scipy(name: str, function: Callable[..., Any], dtype: np.dtype, *operands: Any) -> Any:
-    """The result of a function for each matrix, which has the shape of the first operand, and no gradient."""
+def _complex_schur(a: Any) -> tuple[Any, Any]:
+    """A real matrix goes through its real form, so that rounding cannot move an eigenvalue across the branch cut."""
+    triangle, basis = schur(a)
+    if is_complex(a):
+        return triangle, basis
+    # Each block [[a, b], [c, a]] has the eigenvector (sqrt|b| sign(b), 1j sqrt|c|).
+    below, batch = offsets(a.shape[-1]), [(0, 0)] * (a.ndim - 2)
+    b, c = (np.diagonal(triangle, k, -2, -1) for k in (1, -1))
+    sines = np.where(c == 0, 0, np.sqrt(abs(c) / (abs(b) + abs(c))))
+    cosines = np.where(c == 0, 1, np.sign(b) * np.sqrt(abs(b) / (abs(b) + abs(c))))
+    middle = np.pad(cosines, [*batch, (1, 0)], constant_values=1) * np.pad(cosines, [*batch, (0, 1)], constant_values=1)
+    beside = np.where(below == 1, np.pad(sines, [*batch, (1, 0)])[..., None], 0)
+    turn = complex_of(np.where(below == 0, middle[..., None], 0), beside + beside.mT)
+    return np.triu(adjoint(turn) @ triangle @ turn), basis @ turn
 
-    def run(*arrays: np.ndarray) -> list[np.ndarray]:
-        found = [function(*(x[place] for x in arrays)) for place in np.ndindex(arrays[0].shape[:-2])]
-        return [np.reshape(found, arrays[0].shape)]
 
-    return Array(host_call(name, run, list(map(lift, operands)), [(operands[0].shape, dtype)])[1][0])
+def _triangular_root(triangle: Any) -> Any:
+    """Blocks along the diagonal double in size. What joins the roots of two solves Sylvester's equation."""
+    batch, n = triangle.shape[:-2], operator.index(triangle.shape[-1])
+    side, largest = 1 << (n - 1).bit_length(), abs(triangle).max((-2, -1), keepdims=True)
+    filling = np.where(np.diag(np.arange(side) >= n), largest, 0)
+    padded = np.pad(triangle, [*[(0, 0)] * len(batch), (0, side - n), (0, side - n)]) + filling
+    roots = np.sqrt(diagonal(padded) + 0j)[..., None, None]
+    while (size := roots.shape[-1]) < side:
+        blocks = padded.reshape(*batch, side // size, size, side // size, size)
+        corners = np.moveaxis(np.diagonal(blocks, 1, -4, -2)[..., ::2], -1, -3)
+        first, second = roots[..., ::2, :, :], roots[..., 1::2, :, :]
+        joint, moved = triangular_sylvester(first, second, corners)
+        impossible = moved & (abs(joint).max((-2, -1)) > np.sqrt(largest[..., 0] / epsilon(triangle)))
+        roots = np.block([[first, spoiled(joint, impossible)], [np.zeros_like(joint), second]])
+    return roots[..., 0, :n, :n]
 
 
 def _root_gradient(dys: Any, ys: Any, a: Any) -> list[Any]:
@@ -77,11 +100,12 @@ def _root_gradient(dys: Any, ys: Any, a: Any) -> list[Any]:
 
 def sqrtm(a: Any, may_be_complex: bool = True) -> Any:
     """A real matrix with negative eigenvalues has a complex root, where `known` can tell that it has."""
-    root = by_scipy("sqrtm", library().sqrtm, np.result_type(a.dtype, 1j) if may_be_complex else a.dtype, a)
-    if is_complex(root) and not is_complex(a):
-        imaginary = (abs(root.imag) > 0).any((-2, -1))
-        if (is_real := known(~imaginary.any())) is None:
-            refuse(imaginary, "has a negative eigenvalue: in a loop, a branch or vmap, make it complex first")
+    triangle, basis = _complex_schur(a)
+    root, values = basis @ _triangular_root(triangle) @ adjoint(basis), diagonal(triangle)
+    if not is_complex(a):
+        negative = ((values.imag == 0) & (values.real < 0)).any(-1)
+        if (is_real := not may_be_complex or known(~negative.any())) is None:
+            refuse(negative, "has a negative eigenvalue: in a loop, a branch or vmap, make it complex first")
         root = root if is_real is False else root.real
     return with_gradient(_root_gradient, [root], a)[0]
 

@@ -7,15 +7,16 @@ import numpy as np
 import scipy.linalg as scipy
 
 from jitgrad import linalg
+from jitgrad.autodiff.host_calls import host_call
 from jitgrad.errors import error
+from jitgrad.graph import build
 from jitgrad.libraries.linalg import banded, equations
-from jitgrad.libraries.linalg.functions import by_scipy
 from jitgrad.libraries.linalg.least_squares import PseudoInverse
 from jitgrad.libraries.linalg.matrices import epsilon, hermitian, identity, matrices
 from jitgrad.libraries.linalg.numpy_forms import fitted
 from jitgrad.libraries.linalg.scipy_calls import form_of, unsupported
 from jitgrad.libraries.linalg.special_matrices import toeplitz
-from jitgrad.trace.array import as_array, check_range
+from jitgrad.trace.array import Array, as_array, check_range, lift
 from jitgrad.trace.functions.lapack import row_order
 from jitgrad.trace.functions.linalg import inexact, offsets, substitute
 
@@ -164,10 +165,12 @@ def _riccati(original: Any, a: Any, b: Any, q: Any, r: Any, s: Any = None, balan
     given = [np.atleast_2d(as_array(x)) for x in (a, b, q, r, *([] if s is None else [s]))]
     given = matrices(original.__name__, *given, square=False, kind=ValueError)
 
-    def solved(*plain: np.ndarray) -> np.ndarray:
-        return original(*plain[:4], None, *plain[4:], balanced=balanced)
+    def solve_each(*stacks: np.ndarray) -> list[np.ndarray]:
+        problems = ([x[place] for x in stacks] for place in np.ndindex(stacks[0].shape[:-2]))
+        return [np.reshape([original(*x[:4], None, *x[4:], balanced=balanced) for x in problems], stacks[0].shape)]
 
-    solution = by_scipy(original.__name__, solved, given[0].dtype, *given)
+    nodes = list(map(lift, given))
+    solution = Array(host_call(original.__name__, solve_each, nodes, build.outputs_like(nodes[:1]))[1][0])
     given += [np.zeros_like(given[1])] * (s is None)
     return equations.riccati(solution, *given, discrete=original is scipy.solve_discrete_are)
 

@@ -249,14 +249,20 @@ def _first_unreliable_order(values: Any) -> Any:
     return where(gap == 0, 1, np.ceil(0.75 * math.log(np.finfo(values.dtype).eps) / np.log(share)).clip(1))
 
 
+@named
+def singular_from(x: Any, order: Any) -> Any:
+    """Zero, as its derivatives in `x` are below the given order. From there on they are infinite."""
+    return where(order > 0, 0, np.full_like(x, np.inf))
+
+
 def undefined_at_ties(rows: Any, values: Any) -> Any:
     """The same eigenvectors, with no finite derivative of an order that a tie, or a near one, makes unreliable.
 
-    At a tie, any rotation of the vectors would do as well. At zero, the derivatives of `x ** (n - 0.5)` are zero below
-    order `n`, and infinite from there on. This is elementwise, so a vector that is not selected contributes nothing.
+    At a tie, any rotation of the vectors would do as well. This is elementwise, so a vector that is not selected
+    contributes nothing.
     """
-    order, change = constant(_first_unreliable_order(values))[..., : rows.shape[-2], None], rows - constant(rows)
-    return surrogate(rows, rows - where(order <= _HIGHEST_ORDER, change, 0) ** (order - 0.5))
+    order = broadcast_to(constant(_first_unreliable_order(values))[..., : rows.shape[-2], None], rows.shape)
+    return surrogate(rows, rows - singular_from(where(order <= _HIGHEST_ORDER, rows, 0), order))
 
 
 def _spectrum(name: str, a: Any, triangle: str, vectors: bool) -> list[Array]:

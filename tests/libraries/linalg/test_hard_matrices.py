@@ -159,6 +159,20 @@ def test_the_logarithm_at_any_scale(a):
     np.testing.assert_allclose(eagerly(sl.logm)(a), expected, 0, 1e-10 * abs(expected).max())
 
 
+@pytest.mark.parametrize(
+    "a", [normal(7, 7), normal(1, 1) ** 2, -JORDAN, np.diag([4.0, 0, 0]), np.ones((3, 3)), 1e-90 * normal(5, 5)]
+)
+def test_the_principal_square_root(a):
+    root = eagerly(sl.sqrtm)(a)
+    np.testing.assert_allclose(root @ root, a, 0, 1e-13 * abs(a).max())
+    if np.linalg.matrix_rank(a) == len(a):
+        np.testing.assert_allclose(root, sl.sqrtm(a), 0, 1e-13 * abs(root).max())
+
+
+def test_a_matrix_with_no_square_root_gives_nan():
+    assert np.isnan(eagerly(sl.sqrtm)(np.eye(2, k=1))).any()
+
+
 def test_a_complex_determinant_has_its_hessian_at_a_singular_matrix():
     a = normal(4, 3, dtype=complex) @ normal(3, 4, dtype=complex)
     jg.check_grads(np.linalg.det, [a], 2, ["reverse"])
