@@ -94,6 +94,7 @@ class Call:
     arguments: tuple[Argument, ...]
     inputs: tuple[Output, ...]  # for one matrix, as are the outputs
     outputs: tuple[Output, ...]
+    any_signs: bool = False  # whether a backend may take another method, whose vectors differ in sign
 
     def __str__(self) -> str:
         return _PREFIXES[self.dtype.name] + self.name

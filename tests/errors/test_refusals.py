@@ -29,7 +29,7 @@ USES = {
     "a keyword": lambda x: np.exp(x, order="F"),
     "a dtype": lambda x: x * np.ones(2, np.float16),
     "an attribute": lambda x: x.tobytes(),
-    "inside NumPy": lambda x: np.histogram_bin_edges(x, "auto"),
+    "inside NumPy": lambda x: np.packbits(x > 0),
     "inside a loop": lambda x: jg.scan(lambda c, y: (c + np.unique(y), None), 0.0, x),
     "inside a gradient": lambda x: jg.grad(guarded(np.unique))(x),
 }

@@ -19,6 +19,7 @@ from jitgrad.graph.symbolic import hint
 from jitgrad.lower.program import Routine
 
 _CYCLES_PER_THREAD = 250_000  # its threads wait for each other many times a call
+_MOST_ROTATED, _LONGEST_ROTATED = 6, 16  # the sides up to which Jacobi's method is quicker
 _MOST_CALLERS = 64  # OpenBLAS has buffers for no more
 
 _state = np.zeros(len(LapackThreads), np.int64)
@@ -60,6 +61,13 @@ def _eigh(routine: Routine) -> Call:
     return Call("syevd", dtype, arguments, (square,), (((n,), dtype), ((), INTEGER), *[square] * vectors))
 
 
+def _shortcut(call: Call) -> int:
+    """A kernel of ours that a task tries first, on the arguments and on more memory; or zero."""
+    shape = call.inputs[0][0]
+    is_small = str(call) == "dgesdd" and min(shape) <= _MOST_ROTATED and max(shape) <= _LONGEST_ROTATED
+    return loader.load("jacobi") if is_small and call.any_signs else 0
+
+
 def plan(routine: Routine, kept: Words) -> tasks.Kernel:
     call = _eigh(routine) if routine.name == "eigh" else routine.options["call"]
     batch, arguments = math.prod(routine.shapes[0]) // math.prod(call.inputs[0][0]), layout(call)
@@ -72,5 +80,5 @@ def plan(routine: Routine, kept: Words) -> tasks.Kernel:
     for x in arguments.places:
         words += LapackPlace(offset=x.offset) if x.operand is None else operands[x.operand]
         words += LapackPlace() if x.copy_of is None else operands[x.copy_of]
-    boxes: list[tuple[int, ...]] = [(*span, kept.data(arguments.memory())) for span in spans]
+    boxes: list[tuple[int, ...]] = [(*span, kept.data(arguments.memory()), _shortcut(call)) for span in spans]
     return tasks.Kernel(loader.load("lapack"), words, tasks.Split(boxes, len(boxes), batch * call.cycles()))

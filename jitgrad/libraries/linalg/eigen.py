@@ -24,9 +24,9 @@ from jitgrad.libraries.linalg.matrices import (
     widened,
     with_gradient,
 )
-from jitgrad.libraries.linalg.vectors import needs_vectors, phase_keeping_real, turned, untied
+from jitgrad.libraries.linalg.vectors import phase_keeping_real, turned, untied
 from jitgrad.trace.functions.lapack import Made, Overwritten, Updated, lapack, scratch
-from jitgrad.trace.functions.linalg import diagonal, eigen, refuse
+from jitgrad.trace.functions.linalg import diagonal, eigen, needs_vectors, refuse
 from jitgrad.trace.operand import implements
 from jitgrad.trace.stable import constant, surrogate
 

@@ -20,29 +20,30 @@ from jitgrad.libraries.linalg.matrices import (
     widened,
     with_gradient,
 )
-from jitgrad.libraries.linalg.vectors import needs_vectors, phase_keeping_real, turned, untied
+from jitgrad.libraries.linalg.vectors import phase_keeping_real, turned, untied
 from jitgrad.trace.array import Array
 from jitgrad.trace.functions.lapack import Made, Overwritten, lapack, scratch
-from jitgrad.trace.functions.linalg import refuse
+from jitgrad.trace.functions.linalg import needs_vectors, refuse
 from jitgrad.trace.stable import surrogate
 
 _UNCONVERGED = "has singular values that did not converge"
 
 
-def _gesdd(a: Any, job: str, driver: str = "gesdd") -> tuple[list[Any], Any]:
+def _gesdd(a: Any, job: str, driver: str | None = None) -> tuple[list[Any], Any]:
     """`s`, and unless the job is "N" also `u` and `v`; and the status. As in NumPy, the work is in double precision."""
     x, (m, n), k = widened(a), a.shape[-2:], min(a.shape[-2:])
     wide, tall = (m, n) if job == "A" else (k, k)
     left, right = (scratch(), scratch()) if job == "N" else (Made((m, wide), x.dtype), Made((tall, n), x.dtype))
     reals = [scratch(k * (7 if job == "N" else 5 * k + 2 * max(m, n) + 7), real_dtype(x))] * is_complex(a)
-    jobs, integers = ([job], [scratch(8 * k)]) if driver == "gesdd" else ([job, job], [])
+    jobs, integers = ([job], [scratch(8 * k)]) if driver != "gesvd" else ([job, job], [])
     results = Made((k,), real_dtype(x)), left, m, right, tall
-    *found, status = lapack(driver, *jobs, m, n, Overwritten(x), m, *results, Workspace(x.dtype), *reals, *integers)
+    arguments = *jobs, m, n, Overwritten(x), m, *results, Workspace(x.dtype), *reals, *integers
+    *found, status = lapack(driver or "gesdd", *arguments, any_signs=not driver)
     return [narrowed(y, a) for y in (*found[:2], *map(adjoint, found[2:]))], status
 
 
-def factors(a: Any, job: str = "S", driver: str = "gesdd") -> list[Any]:
-    """`s`, `u` and `v`, with no gradient."""
+def factors(a: Any, job: str = "S", driver: str | None = None) -> list[Any]:
+    """`s`, `u` and `v`, with no gradient. With no driver, their signs are not the library's."""
     found, status = _gesdd(finite(a), job, driver)
     refuse(status != 0, _UNCONVERGED)
     return found

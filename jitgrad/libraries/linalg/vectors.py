@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 
 from jitgrad.libraries.linalg.matrices import epsilon
-from jitgrad.trace.array import carries_gradient, lift
 from jitgrad.trace.functions.complex import by_parts
 from jitgrad.trace.functions.linalg import undefined_at_ties
 from jitgrad.trace.stable import constant, surrogate
@@ -27,8 +26,3 @@ def phase_keeping_real(entries: Any) -> Any:
 
 def turned(vectors: Any, phase: Any) -> Any:
     return surrogate(vectors, vectors * phase)
-
-
-def needs_vectors(a: Any) -> bool:
-    """Whether the gradient of the values is likely to be taken. One call then gives both them and its vectors."""
-    return carries_gradient(lift(a))

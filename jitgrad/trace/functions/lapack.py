@@ -43,7 +43,7 @@ def _stored(shape: Sequence[int], dtype: np.dtype) -> Output:
     return ((*lengths, 2), build.real_dtype(dtype)) if dtype.kind == "c" else (lengths, dtype)
 
 
-def lapack(name: str, *arguments: Any) -> list[Any]:
+def lapack(name: str, *arguments: Any, any_signs: bool = False) -> list[Any]:
     """The results of a function, with no gradient, and then its `info`, which is left out of the arguments.
 
     The first array is a stack of matrices. It gives the precision, and the batch axes that all arrays have.
@@ -65,7 +65,7 @@ def lapack(name: str, *arguments: Any) -> list[Any]:
         else:
             places.append(x if isinstance(x, str | float | Scratch | Workspace) else operator.index(x))
     stored = tuple(_stored(x.shape[len(batch) :], x.dtype) for x in arrays), tuple(_stored(*x) for x in results)
-    call = Call(name, arrays[0].dtype, tuple(places), *stored)
+    call = Call(name, arrays[0].dtype, tuple(places), *stored, any_signs)
 
     def transposed(x: Any) -> Any:
         return x.mT if x.ndim == len(batch) + 2 else x

@@ -16,7 +16,7 @@ from jitgrad.errors import error
 from jitgrad.graph import build
 from jitgrad.graph.node import Shape
 from jitgrad.graph.primitive import Output
-from jitgrad.trace.array import Array, as_array, check, lift
+from jitgrad.trace.array import Array, as_array, carries_gradient, check, lift
 from jitgrad.trace.functions.lapack import Made, Updated, lapack, row_order
 from jitgrad.trace.functions.shapes import broadcast_to, moveaxis
 from jitgrad.trace.functions.ufuncs import broadcast_shape, where
@@ -265,6 +265,11 @@ def undefined_at_ties(rows: Any, values: Any) -> Any:
     return surrogate(rows, rows - singular_from(where(order <= _HIGHEST_ORDER, rows, 0), order))
 
 
+def needs_vectors(a: Any) -> bool:
+    """Whether the gradient of the values is likely to be taken. One call then gives both them and its vectors."""
+    return carries_gradient(lift(a))
+
+
 def _spectrum(name: str, a: Any, triangle: str, vectors: bool) -> list[Array]:
     (a,) = _operands(name, a)
     if triangle not in ("L", "U", "l", "u"):
@@ -278,10 +283,10 @@ def _spectrum(name: str, a: Any, triangle: str, vectors: bool) -> list[Array]:
     finite = np.isfinite(read)
     refuse(~finite.all((-2, -1)), "has NaN or infinite entries, so it has no eigenvalues")
     # A GPU runs on after a failed check, and an iteration on NaN might never end.
-    values, status, *rows = eigen(where(finite, read, 0), vectors)
+    values, status, *rows = eigen(where(finite, read, 0), vectors or needs_vectors(a))
     refuse(status != 0, "has eigenvalues that did not converge")
     # Through a product, the gradient of the values reaches the rule with its mask.
-    return [values * 1, *(Array(undefined_at_ties(x, values).mT.node) for x in rows)]
+    return [values * 1, *(Array(undefined_at_ties(x, values).mT.node) for x in rows if vectors)]
 
 
 @implements(np.linalg.eigh)

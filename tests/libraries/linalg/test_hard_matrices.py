@@ -223,6 +223,20 @@ def test_bad_input_is_named(function, a, kind, message):
         jg.jit(function, "numpy")(a)
 
 
+@pytest.mark.parametrize("shape", [(3, 3), (2, 5), (9, 4), (1, 1)])
+def test_small_stacks_of_any_rank_and_scale(shape, backend):
+    def results(a):
+        return np.linalg.svdvals(a), np.linalg.pinv(a)
+
+    a = normal(12, *shape)
+    a[1], a[2], a[3], a[4], a[5] = 0, 1, np.eye(*shape), 1e-170 * a[4], 1e170 * a[5]
+    a[6, :, 0] *= 1e-8
+    for found, expected in zip(jg.jit(results, backend)(a), results(a)):
+        for x, y in zip(np.asarray(found), expected):
+            np.testing.assert_allclose(x, y, 0, 1e-7 * abs(y).max())
+        np.testing.assert_allclose(found[7:], expected[7:], 0, 1e-13 * abs(expected[7:]).max())
+
+
 def test_inside_a_loop_and_a_branch(backend):
     def orthogonalised(a):
         for _ in range(100):

@@ -68,6 +68,10 @@ def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
         from jitgrad.backends.cpu.native.lapack import lapack
 
         return lapack
+    if kind == "jacobi":
+        from jitgrad.backends.cpu.native.jacobi import jacobi
+
+        return jacobi
     if kind == "sparse":
         return sparse_kernel(*detail.split())
     if kind == "sparsity":

@@ -45,7 +45,7 @@ def borrow_threads(address: int, count: int) -> None:
 
 
 def lapack(block: int, slots: int, box: int, scratch: int) -> int:
-    job, work = read_job(block, 0), words(box)[2]
+    job, work, shortcut = read_job(block, 0), words(box)[2], words(box)[3]
     if job.thread_state:
         borrow_threads(job.thread_state, job.threads)
     for i in range(words(box)[0], words(box)[1]):
@@ -55,7 +55,8 @@ def lapack(block: int, slots: int, box: int, scratch: int) -> int:
             if source.stride:
                 memcpy(address, words(slots)[source.slot] + source.offset + i * source.stride, source.stride)
             words(scratch)[k] = address
-        invoke_with(job.function, scratch)
+        if not (shortcut and invoke(shortcut, scratch, scratch + WORD * MOST_ARGUMENTS)):
+            invoke_with(job.function, scratch)
     if job.thread_state:
         borrow_threads(job.thread_state, 0)
     return 0
