@@ -8,7 +8,7 @@ import scipy.linalg as scipy
 from jitgrad.errors import error
 from jitgrad.graph.lapack import INTEGER
 from jitgrad.libraries.linalg import eigen, factors, singular
-from jitgrad.libraries.linalg.matrices import adjoint, hermitian, known, matrices, real_dtype
+from jitgrad.libraries.linalg.matrices import adjoint, epsilon, hermitian, known, matrices, real_dtype
 from jitgrad.libraries.linalg.scipy_calls import form_of, unsupported
 from jitgrad.trace.array import as_array
 from jitgrad.trace.functions.linalg import substitute
@@ -67,6 +67,24 @@ def svd(a: Any, full_matrices: bool = True, compute_uv: bool = True, lapack_driv
 @form_of(scipy.svdvals)
 def svdvals(a: Any) -> Any:
     return singular.singular_values(_matrix("svdvals", a))
+
+
+def _rank(a: Any, s: Any, rcond: Any) -> int:
+    if a.ndim > 2:
+        raise error(ValueError, f"the rank decides the shape, so this takes one matrix, not shape {a.shape}")
+    return int((s > s[0] * (epsilon(s) * max(a.shape) if rcond is None else rcond)).sum())
+
+
+@form_of(scipy.orth)
+def orth(A: Any, rcond: Any = None) -> Any:
+    u, s, _ = svd(a := as_array(A), full_matrices=False)
+    return u[:, : _rank(a, s, rcond)]
+
+
+@form_of(scipy.null_space)
+def null_space(A: Any, rcond: Any = None, lapack_driver: str = "gesdd") -> Any:
+    _, s, vh = svd(a := as_array(A), lapack_driver=lapack_driver)
+    return adjoint(vh[_rank(a, s, rcond) :])
 
 
 @form_of(scipy.polar)
@@ -157,3 +175,19 @@ def eigvalsh(
     driver: str | None = None,
 ) -> Any:
     return eigh(a, b, lower, True, type, subset_by_index, subset_by_value, driver)
+
+
+@form_of(scipy.eigh_tridiagonal)
+def eigh_tridiagonal(d: Any, e: Any, eigvals_only: bool = False, select: str = "a", select_range: Any = None) -> Any:
+    d, e = as_array(d), as_array(e)
+    if d.ndim != 1 or e.shape != (len(d) - 1,):
+        raise error(ValueError, f"a diagonal of shape {d.shape} cannot have one of shape {e.shape} beside it")
+    if select not in ("a", "i", "v"):
+        raise error(ValueError, f"select must be 'a', 'i' or 'v', not {select!r}")
+    by_index, by_value = (select_range if select == x else None for x in "iv")
+    return eigh(np.diag(d) + np.diag(e, -1), None, True, eigvals_only, 1, by_index, by_value, "evd")
+
+
+@form_of(scipy.eigvalsh_tridiagonal)
+def eigvalsh_tridiagonal(d: Any, e: Any, select: str = "a", select_range: Any = None) -> Any:
+    return eigh_tridiagonal(d, e, True, select, select_range)

@@ -6,7 +6,7 @@ import numpy as np
 import scipy.linalg as scipy
 
 from jitgrad.libraries.linalg import functions
-from jitgrad.libraries.linalg.matrices import matrices
+from jitgrad.libraries.linalg.matrices import matrices, one_norm
 from jitgrad.libraries.linalg.scipy_calls import form_of
 from jitgrad.trace.array import as_array
 
@@ -22,13 +22,15 @@ def expm(A: Any) -> Any:
 
 
 @form_of(scipy.sqrtm)
-def sqrtm(A: Any) -> Any:
-    return functions.sqrtm(_square("sqrtm", A))
+def sqrtm(A: Any, disp: bool = True) -> Any:
+    root = functions.sqrtm(a := _square("sqrtm", A))
+    return root if disp else (root, np.linalg.matrix_norm(root @ root - a) ** 2 / np.linalg.matrix_norm(a))
 
 
 @form_of(scipy.logm)
-def logm(A: Any) -> Any:
-    return functions.logm(_square("logm", A))
+def logm(A: Any, disp: bool = True) -> Any:
+    logarithm = functions.logm(a := _square("logm", A))
+    return logarithm if disp else (logarithm, one_norm(expm(logarithm) - a) / one_norm(a))
 
 
 @form_of(scipy.fractional_matrix_power)

@@ -12,7 +12,7 @@ from jitgrad.errors import error
 from jitgrad.graph import build
 from jitgrad.libraries.linalg import banded, equations
 from jitgrad.libraries.linalg.least_squares import PseudoInverse
-from jitgrad.libraries.linalg.matrices import epsilon, hermitian, identity, matrices
+from jitgrad.libraries.linalg.matrices import adjoint, epsilon, hermitian, identity, matrices
 from jitgrad.libraries.linalg.numpy_forms import fitted
 from jitgrad.libraries.linalg.scipy_calls import form_of, unsupported
 from jitgrad.libraries.linalg.special_matrices import toeplitz
@@ -160,8 +160,12 @@ def solve_discrete_lyapunov(a: Any, q: Any, method: str | None = None) -> Any:
     return equations.discrete_lyapunov(a, q, a.shape[-1] < 10 if method is None else method.lower() == "direct")
 
 
-def _riccati(original: Any, a: Any, b: Any, q: Any, r: Any, s: Any = None, balanced: bool = True) -> Any:
+def _riccati(original: Any, a: Any, b: Any, q: Any, r: Any, e: Any = None, s: Any = None, balanced: bool = True) -> Any:
     """Only the Hermitian parts of `q` and `r` can change, as SciPy refuses any other."""
+    if e is not None:
+        back = np.linalg.inv(np.atleast_2d(as_array(e)))
+        a, b = (back @ np.atleast_2d(as_array(x)) for x in (a, b))
+        return adjoint(back) @ _riccati(original, a, b, q, r, None, s, balanced) @ back
     given = [np.atleast_2d(as_array(x)) for x in (a, b, q, r, *([] if s is None else [s]))]
     given = matrices(original.__name__, *given, square=False, kind=ValueError)
 

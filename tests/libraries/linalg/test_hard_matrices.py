@@ -194,6 +194,21 @@ def test_signs_and_subsets_of_scipys_own_driver():
     assert_same(eagerly(results)(normal(7, 7)), results(normal(7, 7)), 1e-12)
 
 
+def test_bases_whose_shape_follows_the_rank():
+    def bases(a, b):
+        return sl.orth(a @ b), sl.null_space(a @ b) ** 2
+
+    args = normal(4, 2), normal(2, 3)
+    assert_same(jg.jit(bases, "numpy")(*args), bases(*args), 1e-12)
+    jg.check_grads(bases, args, 1)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_the_estimate_of_the_error_beside_a_root():
+    root, estimate = eagerly(lambda a: sl.sqrtm(a, disp=False))(JORDAN)
+    assert_same((root @ root, estimate), (JORDAN, np.float64(0)))
+
+
 def test_empty_matrices():
     def results(a):
         return np.linalg.svd(a), np.linalg.qr(a), np.linalg.pinv(a), sl.expm(a[:0]), sl.block_diag(a, np.ones((1, 1)))
