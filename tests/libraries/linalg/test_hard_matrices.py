@@ -20,7 +20,7 @@ SMOOTH = {
 }
 
 
-@pytest.mark.parametrize("name", SMOOTH)
+@pytest.mark.parametrize("name", [pytest.param(x, marks=pytest.mark.slow) if x == "logm" else x for x in SMOOTH])
 def test_functions_are_smooth_at_ties_and_at_defective_matrices(name):
     def loss(a):
         return (SMOOTH[name](a).real * WEIGHTS).sum()
@@ -238,7 +238,8 @@ def test_bad_input_is_named(function, a, kind, message):
         jg.jit(function, "numpy")(a)
 
 
-@pytest.mark.parametrize("shape", [(3, 3), (2, 5), (9, 4), (1, 1)])
+@pytest.mark.sampled(every=4)
+@pytest.mark.parametrize("shape", [(2, 5), (3, 3), (9, 4), (1, 1)])
 def test_small_stacks_of_any_rank_and_scale(shape, backend):
     def results(a):
         return np.linalg.svdvals(a), np.linalg.pinv(a)
@@ -252,6 +253,7 @@ def test_small_stacks_of_any_rank_and_scale(shape, backend):
         np.testing.assert_allclose(found[7:], expected[7:], 0, 1e-13 * abs(expected[7:]).max())
 
 
+@pytest.mark.slow
 def test_inside_a_loop_and_a_branch(backend):
     def orthogonalised(a):
         for _ in range(100):

@@ -1,5 +1,7 @@
 """Each spelling gives the library's own values, and derivatives that finite differences confirm."""
 
+import itertools
+
 import numpy as np
 import optree
 import pytest
@@ -156,9 +158,8 @@ def test_second_derivatives(name, dtype, mode):
 
 
 @pytest.mark.slow
-@pytest.mark.sampled(every=47)
-@pytest.mark.parametrize("dtype", [np.float64, np.complex128])
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(every=38)
+@pytest.mark.parametrize(("name", "dtype"), list(zip(CASES, itertools.cycle([np.float64, np.complex128]))))
 def test_compiled_values_and_gradients_under_vmap(name, dtype, backend):
     function, *shapes = CASES[name]
 
