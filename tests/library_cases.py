@@ -2,10 +2,16 @@
 
 import numpy as np
 import optree
+import pytest
 from derivatives import assert_two_orders_match
 from oracles import assert_same, normal
 
 import jitgrad as jg
+
+
+def first_or_slow(names):
+    """Parameters of which the usual command runs only the first."""
+    return [pytest.param(name, marks=[pytest.mark.slow] * bool(i)) for i, name in enumerate(names)]
 
 
 def assert_values_match(transform, function, *args, tolerance=1e-11):

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from library_cases import assert_derivatives_match, assert_values_match
+from library_cases import assert_derivatives_match, assert_values_match, first_or_slow
 from oracles import assert_same, eagerly, finite_differences, normal, raises_here
 from scipy import spatial
 from scipy.spatial import distance
@@ -27,18 +27,25 @@ CASES = {name: by_metric(name, w=WEIGHTS) for name in [*WEIGHTED, "hamming"]} | 
 }
 
 
-@pytest.mark.sampled(every=15)
 @pytest.mark.parametrize("name", CASES)
-def test_values(transform, name):
-    assert_values_match(transform, CASES[name], X)
+def test_values(name):
+    assert_values_match(eagerly, CASES[name], X)
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * bool(i % 4)) for i, x in enumerate(CASES)])
+@pytest.mark.sampled(every=7)
+@pytest.mark.parametrize("name", first_or_slow(CASES))
+def test_compiled_values(backend, name):
+    assert_values_match(lambda f: jg.jit(f, backend), CASES[name], X)
+
+
+@pytest.mark.parametrize("name", first_or_slow(CASES))
 def test_derivatives(name):
     assert_derivatives_match(eagerly, CASES[name], X)
 
 
-@pytest.mark.parametrize("options", [{}, {"metric": "minkowski", "p": 3}, {"metric": "mahalanobis", "VI": np.eye(3)}])
+@pytest.mark.parametrize(
+    "options", [{}, {"w": WEIGHTS + 1}, {"metric": "minkowski", "p": 3}, {"metric": "mahalanobis", "VI": np.eye(3)}]
+)
 def test_points_that_coincide_add_nothing_to_a_gradient(options):
     def energy(x):
         return np.exp(-cdist(x, x, **options)).sum() + pdist(x[[0, 0, 1]], **options).sum()

@@ -4,7 +4,7 @@ import sys
 
 import numpy as np
 import pytest
-from library_cases import assert_derivatives_match, assert_values_match
+from library_cases import assert_derivatives_match, assert_values_match, first_or_slow
 from oracles import eagerly, finite_differences, normal, raises_here
 from scipy import fft, fftpack
 
@@ -63,11 +63,12 @@ def test_values(transform, name):
     assert_values_match(transform, CASES[name], normal(5, 6))
 
 
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", first_or_slow(CASES))
 def test_derivatives(name):
     assert_derivatives_match(eagerly, CASES[name], normal(5, 6))
 
 
+@pytest.mark.slow
 def test_a_transform_in_a_native_loop(backend):
     def evolved(x):
         wave = x + 0j

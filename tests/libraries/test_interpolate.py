@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from library_cases import assert_derivatives_match, assert_values_match
+from library_cases import assert_derivatives_match, assert_values_match, first_or_slow
 from oracles import assert_same, eagerly, normal, raises_here
 from scipy import interpolate
 from scipy.interpolate import CubicSpline, RegularGridInterpolator, interp1d
@@ -43,11 +43,11 @@ def b_spline(x):
 
 
 CASES = {
+    "hermite": lambda x: interpolate.CubicHermiteSpline(KNOTS, x[0], x[1], extrapolate=False)(4 * x[2]),
     "cubic": lambda x: CubicSpline(knots(x), x[1:3], axis=1)(x[2:]),
     "calculus": calculus,
     "periodic": periodic,
     "pchip": lambda x: interpolate.PchipInterpolator(knots(x), x[1:].T)(x[3]) / 9,
-    "hermite": lambda x: interpolate.CubicHermiteSpline(KNOTS, x[0], x[1], extrapolate=False)(4 * x[2]),
     "ppoly": lambda x: interpolate.PPoly(x[:3, :6], KNOTS[::-1])(x[3]),
     "b-spline": b_spline,
     "fitpack": lambda x: interpolate.InterpolatedUnivariateSpline(KNOTS, x[0], k=2, ext=3)(5 * x[1]),
@@ -68,13 +68,18 @@ CASES = {
 }
 
 
-@pytest.mark.sampled(every=16)
 @pytest.mark.parametrize("name", CASES)
-def test_values(transform, name):
-    assert_values_match(transform, CASES[name], X)
+def test_values(name):
+    assert_values_match(eagerly, CASES[name], X)
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * bool(i % 4)) for i, x in enumerate(CASES)])
+@pytest.mark.sampled(every=7)
+@pytest.mark.parametrize("name", first_or_slow(CASES))
+def test_compiled_values(backend, name):
+    assert_values_match(lambda f: jg.jit(f, backend), CASES[name], X)
+
+
+@pytest.mark.parametrize("name", first_or_slow(CASES))
 def test_derivatives(name):
     assert_derivatives_match(eagerly, CASES[name], X)
 

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from library_cases import assert_derivatives_match, assert_values_match
+from library_cases import assert_derivatives_match, assert_values_match, first_or_slow
 from oracles import assert_same, eagerly, finite_differences, normal, raises_here
 from scipy import ndimage
 
@@ -31,13 +31,18 @@ CASES = {
 }
 
 
-@pytest.mark.sampled(every=11)
 @pytest.mark.parametrize("name", CASES)
-def test_values(transform, name):
-    assert_values_match(transform, CASES[name], X)
+def test_values(name):
+    assert_values_match(eagerly, CASES[name], X)
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * bool(i % 4)) for i, x in enumerate(CASES)])
+@pytest.mark.sampled(every=7)
+@pytest.mark.parametrize("name", first_or_slow(CASES))
+def test_compiled_values(backend, name):
+    assert_values_match(lambda f: jg.jit(f, backend), CASES[name], X)
+
+
+@pytest.mark.parametrize("name", first_or_slow(CASES))
 def test_derivatives(name):
     assert_derivatives_match(eagerly, CASES[name], X)
 
@@ -54,7 +59,7 @@ def test_every_mode_of_a_filter(mode):
 
 
 @pytest.mark.parametrize("mode", MODES)
-@pytest.mark.parametrize("order", [0, 1, 2, 3, 5])
+@pytest.mark.parametrize("order", [0, 1, *(pytest.param(n, marks=pytest.mark.slow) for n in (2, 3, 5))])
 def test_every_mode_of_sampling(mode, order):
     places = np.concatenate([3 + 6 * normal(2, 100), np.mgrid[-8:14:0.5, 2:3].reshape(2, -1)], 1)
     options = {"order": order, "mode": mode, "cval": 2}

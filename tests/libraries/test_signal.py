@@ -2,7 +2,7 @@ import itertools
 
 import numpy as np
 import pytest
-from library_cases import assert_derivatives_match, assert_values_match
+from library_cases import assert_derivatives_match, assert_values_match, first_or_slow
 from oracles import assert_same, eagerly, normal, raises_here
 from scipy import signal
 
@@ -34,13 +34,18 @@ CASES = {
 }
 
 
-@pytest.mark.sampled(every=8)
 @pytest.mark.parametrize("name", CASES)
-def test_values(transform, name):
-    assert_values_match(transform, CASES[name], X)
+def test_values(name):
+    assert_values_match(eagerly, CASES[name], X)
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * bool(i % 4)) for i, x in enumerate(CASES)])
+@pytest.mark.sampled(every=7)
+@pytest.mark.parametrize("name", first_or_slow(CASES))
+def test_compiled_values(backend, name):
+    assert_values_match(lambda f: jg.jit(f, backend), CASES[name], X)
+
+
+@pytest.mark.parametrize("name", first_or_slow(CASES))
 def test_derivatives(name):
     assert_derivatives_match(eagerly, CASES[name], X)
 
@@ -69,6 +74,7 @@ def test_dtypes(dtype):
     assert_values_match(eagerly, results, np.arange(1, 7, dtype=dtype), tolerance=1e-5)
 
 
+@pytest.mark.slow
 def test_a_batch_of_filters(transform):
     def filtered(pole):
         return signal.lfilter([1], [1, pole, 0.1], X[0])

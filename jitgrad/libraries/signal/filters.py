@@ -35,7 +35,7 @@ def _lengthened(x: Any, length: int) -> Any:
 def lfilter(b: Any, a: Any, x: Any, axis: int = -1, zi: Any = None) -> Any:
     arrays = [data(y) for y in (b, a, x, zi) if y is not None]
     dtype = np.result_type(*arrays) if any(y.dtype.kind in "fc" for y in arrays) else np.float64
-    b, a = _normalised(data(b, dtype if data(b).dtype.kind == "c" else np.finfo(dtype).dtype), a)
+    b, a = _normalised(*(y.astype(dtype if y.dtype.kind == "c" else np.finfo(dtype).dtype) for y in arrays[:2]))
     if a.dtype.kind == "c" and len(a) > 1:
         raise unsupported_option("lfilter", a=a.dtype)
     rows, order = np.moveaxis(as_array(x).astype(dtype), axis, -1), max(len(a), len(b)) - 1

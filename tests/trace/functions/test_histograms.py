@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from library_cases import assert_derivatives_match, assert_values_match
+from library_cases import assert_derivatives_match, assert_values_match, first_or_slow
 from oracles import eagerly, normal, raises_here
 
 import jitgrad as jg
@@ -38,13 +38,19 @@ CASES = {
 }
 
 
+@pytest.mark.parametrize("name", CASES)
+def test_values(name):
+    assert_values_match(eagerly, CASES[name], X)
+
+
+@pytest.mark.slow
 @pytest.mark.sampled(every=7)
 @pytest.mark.parametrize("name", CASES)
-def test_values(transform, name):
-    assert_values_match(transform, CASES[name], X)
+def test_compiled_values(backend, name):
+    assert_values_match(lambda f: jg.jit(f, backend), CASES[name], X)
 
 
-@pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.slow] * bool(i % 4)) for i, x in enumerate(CASES)])
+@pytest.mark.parametrize("name", first_or_slow(CASES))
 def test_derivatives(name):
     assert_derivatives_match(eagerly, CASES[name], X)
 
