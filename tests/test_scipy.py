@@ -83,3 +83,9 @@ def test_a_function_of_scipys_that_is_not_supported_is_named_with_the_way_to_cal
     function = pkgutil.resolve_name(f"scipy.{name}")
     with raises_here(jg.TraceError, rf"{name.split(':')[1]}.* not supported.* jg\.callback"):
         transform(jg.grad(lambda x: function(x, x[0] if "nnls" in name else x)[0].sum()))(np.eye(2))
+
+
+def test_a_supported_function_in_code_with_no_source_is_not_called_unsupported():
+    function = eval("lambda a: quad(np.sin, 0, a)[0]", {"np": np, "quad": integrate.quad})
+    with pytest.raises(jg.TraceError, match=r"quad.* is not followed"):
+        jg.grad(function)(1.0)

@@ -1,19 +1,17 @@
 """`callback`: Python that runs on plain arrays, each time that traced code comes to it."""
 
-import dis
 import functools
-import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jitgrad.autodiff.bundles import with_rule
+from jitgrad.autodiff.callback_closures import Copies, as_now
 from jitgrad.autodiff.host_calls import Function, host_call, outside_trace
 from jitgrad.autodiff.linear import WrongMode
 from jitgrad.autodiff.wrapping import require_function
-from jitgrad.errors import Line, error, user_line
-from jitgrad.follow.outside import outside
+from jitgrad.errors import Line, TraceError, error, user_line
 from jitgrad.graph import build
 from jitgrad.graph.body import Nodes
 from jitgrad.graph.node import Node, describe
@@ -24,10 +22,8 @@ from jitgrad.trace.callback_log import CallbackLog, callback_log
 from jitgrad.trace.eager import eager_trace
 from jitgrad.trace.inputs import flatten, host_array, is_array, is_number_list, subscripts, supported
 from jitgrad.trace.nests import Structure
-from jitgrad.trace.operand import Operand, is_weak
+from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active, current
-
-Remake = Callable[[Sequence[np.ndarray]], Any]  # a value, from the plain arrays of the call
 
 
 def _is_data(x: Any) -> bool:
@@ -56,40 +52,6 @@ def _checked(result: Any, like: Structure, outputs: Sequence[Output], name: str,
             raise error(TypeError if array.shape == shape else ValueError, message, line)
         arrays.append(array.astype(dtype, copy=False))
     return arrays
-
-
-def _as_now(x: Any, data: list[Any], seen: tuple[Any, ...] = ()) -> Remake:
-    """The program runs when the traced code has ended, so a closure takes along what its variables hold now.
-
-    Arrays that the trace has made join `data`. What comes from outside it is read when the function runs.
-    """
-    found = outside()
-    if (found and found.has(x)) or any(x is y for y in seen):
-        return lambda arrays: x
-    if isinstance(x, Array) or (found and type(x) is np.ndarray and x.dtype.kind in "biufc"):
-        place, is_number = len(data), is_weak(x)
-        data.append(x)
-        return lambda arrays: arrays[place].item() if is_number else arrays[place]
-    if type(x) is functools.partial:
-        parts = [_as_now(y, data, seen) for y in (x.func, *x.args)]
-        named = {key: _as_now(y, data, seen) for key, y in x.keywords.items()}
-        return lambda arrays: type(x)(*(y(arrays) for y in parts), **{key: y(arrays) for key, y in named.items()})
-    if type(x) is not types.FunctionType or not (x.__closure__ or x.__defaults__):
-        return lambda arrays: x
-    assigned = {y.argval for y in dis.get_instructions(x) if y.opname == "STORE_DEREF"}
-    cells = dict(zip(x.__code__.co_freevars, x.__closure__ or ()))
-    own = {key: y for key, y in cells.items() if key not in assigned and not (found and id(y) in found.objects)}
-    values = {key: _as_now(y.cell_contents, data, (*seen, x)) for key, y in own.items() if y != types.CellType()}
-    defaults = [_as_now(y, data, seen) for y in x.__defaults__ or ()]
-
-    def remake(arrays: Sequence[np.ndarray]) -> types.FunctionType:
-        closure = cells | {key: types.CellType(y(arrays)) for key, y in values.items()}
-        given = tuple(y(arrays) for y in defaults)
-        function = types.FunctionType(x.__code__, x.__globals__, x.__name__, given, tuple(closure.values()))
-        function.__kwdefaults__ = x.__kwdefaults__
-        return function
-
-    return remake
 
 
 def _once(log: CallbackLog, function: Function, lanes: int, *arrays: np.ndarray) -> list[np.ndarray]:
@@ -134,11 +96,16 @@ def callback(function: Callable[..., Any], like: Any, *args: Any) -> Any:
     (leaves, structure), (likes, nest) = flatten(args), flatten(like)
     outputs, places = list(map(_output, likes)), [i for i, x in enumerate(leaves) if _is_data(x)]
     data, others, scope = [leaves[i] for i in places], [None if _is_data(x) else x for x in leaves], active.scope
-    remake = _as_now(function, data) if scope else lambda arrays: function
+    remake = as_now((function, *others), data) if scope and not scope.eager else lambda copies: (function, *others)
 
     def call(*arrays: np.ndarray) -> list[np.ndarray]:
-        given = dict(enumerate(others)) | dict(zip(places, arrays))
-        return _checked(remake(arrays)(*structure.unflatten(list(given.values()))), nest, outputs, name, line)
+        remade, *given = remake(copies := Copies(arrays))
+        for i, array in zip(places, arrays):
+            given[i] = array
+        result = remade(*structure.unflatten(given))
+        if copies.have_changed():
+            raise error(TraceError, f"{name} changes an object that the traced code has made: return the value", line)
+        return _checked(result, nest, outputs, name, line)
 
     if scope is None:
         return nest.unflatten([x if x.ndim else x[()] for x in call(*(np.array(host_array(x)) for x in data))])

@@ -88,9 +88,10 @@ def name_of(function: Callable[..., Any]) -> str:
 def conversion(use: str) -> tuple[str, str]:
     """What is turning a traced array into a plain value, and what to write instead."""
     frame: FrameType | None = sys._getframe(1)
-    name = None
+    name, is_followed = None, False
     while frame and (in_library(frame) or package_of(frame) in sys.stdlib_module_names):  # out to the user's call
         module = frame.f_globals["__name__"]
+        is_followed = module.startswith("jitgrad")
         if not module.startswith("jitgrad"):
             name = f"{module.partition('._')[0]}.{frame.f_code.co_qualname}"
         elif module == "jitgrad.follow.calls" and callable(function := frame.f_locals.get("function")):
@@ -100,6 +101,8 @@ def conversion(use: str) -> tuple[str, str]:
         return use, _UNFOLLOWED
     if name.startswith("pandas"):
         return name, "convert the table first with .to_numpy()"
+    if not is_followed:
+        return name, f"{_UNFOLLOWED}; or {_CALL_BACK}"
     return name, f"it is not supported on traced arrays, so {_CALL_BACK}"
 
 

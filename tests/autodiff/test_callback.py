@@ -127,6 +127,27 @@ def test_a_closure_holds_what_it_held_at_the_call(interpreted):
     assert_allclose(interpreted(function)(X), function(X))
 
 
+def test_an_object_that_the_trace_has_made_is_as_it_was_at_the_call():
+    class Scale:
+        def apply(self, x):
+            return x * self.factors["a"][0]
+
+    def function(x):
+        scale = Scale()
+        scale.factors = {"a": [x[0]]}
+        y = jg.callback(scale.apply, x, x)
+        scale.factors["a"][0] = 5.0
+        return y + jg.callback(Scale.apply, x, scale, x)
+
+    def appends(x):
+        jg.callback((seen := []).append, None, x)
+        return len(seen)
+
+    assert_allclose(jg.jit(function, "numpy")(X), function(X))
+    with pytest.raises(jg.TraceError, match="changes an object that the traced code has made"):
+        jg.jit(appends, "numpy")(X)
+
+
 def test_it_reads_the_outside_when_it_runs_with_no_new_trace():
     scale, traces = [1.0], jg.jit(lambda x: jg.callback(outside, x, x), "numpy")
 

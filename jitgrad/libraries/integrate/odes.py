@@ -51,8 +51,8 @@ def _whole(parts: Any) -> Any:
 
 def _problem(slope: Closure, method: Any, start: Any, times: Any, y0: Any, rtol: Any, atol: Any, max_step: Any) -> Any:
     state, rtol = floats_of(y0)[None], np.maximum(_floats(rtol), _LEAST_RTOL).min()
-    arrays = map(floats_of, (start, times, state, rtol, np.broadcast_to(_floats(atol), state.shape), max_step))
-    return Problem(slope.body, method, *arrays, tuple(map(Array, slope.operands)))  # type: ignore[call-arg]
+    arrays: Any = map(floats_of, (start, times, state, rtol, np.broadcast_to(_floats(atol), state.shape), max_step))
+    return Problem._make([slope.body, method, *arrays, tuple(map(Array, slope.operands))])
 
 
 class _Steps:
@@ -92,7 +92,7 @@ class _Steps:
 
     __array__ = __array_ufunc__ = __array_function__ = __neg__ = __abs__ = __pow__ = __bool__ = _refuse
     __add__ = __radd__ = __sub__ = __rsub__ = __mul__ = __rmul__ = __truediv__ = __rtruediv__ = _refuse
-    __matmul__ = __rmatmul__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse  # type: ignore[assignment]
+    __matmul__ = __rmatmul__ = __lt__ = __le__ = __gt__ = __ge__ = __eq__ = __ne__ = _refuse
 
 
 def _by_scipy(is_complex: bool, method: Any, slope: Any, start: float, times: Any, y0: Any, options: Any) -> list[Any]:
@@ -108,6 +108,8 @@ def _by_scipy(is_complex: bool, method: Any, slope: Any, start: float, times: An
 
 def _solved(problem: Problem, options: Arguments, is_complex: bool) -> tuple[Any, Result]:
     """The state at each time, as a row, and what SciPy's result says of the run."""
+    message: Any
+    counts: list[Any]
     if problem.method in runge_kutta.METHODS:
         states, success, count = runge_kutta.integrated(problem, options.get("first_step"), is_complex)
         message, counts = np.where(success, _REACHED, _STALLED), [count, 0, 0]
@@ -202,8 +204,7 @@ def _solve_ivp(original: Any, given: Arguments) -> Result:
         problem = _problem(
             closure, method, start, np.append(times, end), first, *tolerances, given.get("max_step", np.inf)
         )
-        states, result = _solved(problem, given, is_complex)
-        return states, result
+        return _solved(problem, given, is_complex)
 
     if t_eval is None:
         states, result = solve(np.zeros(0))
@@ -235,10 +236,10 @@ def _odeint_form(original: Any, given: Arguments) -> Any:
     closure = traced_function(name, slope, (), (1, y0.size))
     if (jacobian := given.get("Dfun")) is not None:
         given["Dfun"] = traced_function(name, lambda t, y: [called(jacobian, *(t, y)[::order], *args)], (), y0.shape)
-    tolerances = [_ODEINT_TOLERANCE if given.get(key) is None else given[key] for key in ("rtol", "atol")]
+    rtol, atol = [_ODEINT_TOLERANCE if given.get(key) is None else given[key] for key in ("rtol", "atol")]
     longest = _floats(given.get("hmax", 0))
     problem = _problem(
-        closure, integrate.LSODA, times[0], times, y0, *tolerances, np.where(longest > 0, longest, np.inf)
+        closure, integrate.LSODA, times[0], times, y0, rtol, atol, np.where(longest > 0, longest, np.inf)
     )
     outputs = [((len(times), 1, y0.size), FLOAT), COUNT]
     states, message = on_host(name, _odeint, outputs, flat_slope(problem), y0, times, given | {"tfirst": True})

@@ -14,7 +14,7 @@ class Problem(NamedTuple):
     method: Any  # a subclass of SciPy's `OdeSolver`
     start: Array
     times: Array  # those of the results, in order. The last is where the integration ends
-    state: Array
+    state: Any
     rtol: Array
     atol: Array  # with the shape of the state
     max_step: Array
@@ -25,9 +25,10 @@ class Problem(NamedTuple):
         return *self[2:-1], *self.operands
 
     def with_arrays(self, arrays: Any) -> "Problem":
-        return Problem(self.slope, self.method, *arrays[:FIRST_OPERAND], tuple(arrays[FIRST_OPERAND:]))  # type: ignore[call-arg]
+        fields: Any = *arrays[:FIRST_OPERAND], tuple(arrays[FIRST_OPERAND:])
+        return Problem(self.slope, self.method, *fields)
 
-    def at(self, time: Array, state: Array) -> Array:
+    def at(self, time: Array, state: Any) -> Array:
         return Array(applied(self.slope, [x.node for x in (time, state, *self.operands)])[0])
 
 

@@ -130,7 +130,7 @@ def _integrated(original: Any, function: Callable[[Array], Array], a: Any, b: An
     outputs = [(integrand.body.results[0].shape, FLOAT), ((), FLOAT)]
     value, error = on_host(name, functools.partial(_run, original), outputs, integrand, *limits, given)
     options = {key: x for key, x in given.items() if key in _OF_QUAD}
-    value = _integral(value, integrand, *limits, options)
+    value = _integral(value, integrand, limits[0], limits[1], options)
     value.weak = error.weak = original is integrate.quad
     return value, Array(build.marker("stop_gradient", error.node), error.weak)
 
@@ -146,8 +146,8 @@ def _single(original: Any, given: Arguments) -> Any:
     args, function, a, b = extra_arguments(given), given.pop("func"), given.pop("a"), given.pop("b")
     if not given.pop("complex_func", False):
         return _quad(lambda x: called(function, x, *args), a, b, given)
-    parts = [_quad(lambda x, part=part: part(called(function, x, *args)), a, b, given) for part in (np.real, np.imag)]
-    return tuple(map(complex_of, *parts))
+    real = _quad(lambda x: called(function, x, *args).real, a, b, given)
+    return tuple(map(complex_of, real, _quad(lambda x: called(function, x, *args).imag, a, b, given)))
 
 
 @solver(integrate.quad_vec)

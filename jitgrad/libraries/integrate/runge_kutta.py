@@ -36,7 +36,7 @@ def _repeated(test: Callable[[Carry], Any], step: Callable[[Carry], Carry], firs
     def nest(nodes: Nodes) -> Any:
         return flatten(first)[1].unflatten(map(Array, nodes))
 
-    return nest(bodies.while_loop(lambda x: lift(test(nest(x))), lambda x: _nodes(step(nest(x))), _nodes(first)))  # type: ignore[no-any-return]
+    return nest(bodies.while_loop(lambda x: lift(test(nest(x))), lambda x: _nodes(step(nest(x))), _nodes(first)))
 
 
 def _combined(length: Any, weights: Sequence[float], stages: Sequence[State]) -> State:
@@ -181,7 +181,7 @@ def integrated(problem: Problem, first_step: Any = None, is_complex: bool = Fals
     return states, now.time == end, 1 + (first_step is None) + problem.method.n_stages * now.attempts
 
 
-def any_step(problem: Problem, test: Callable[[Nodes, Nodes], Any]) -> Array:
+def any_step(problem: Problem, test: Callable[[Nodes, Nodes], Any]) -> Any:
     """Whether a test of the time and the state at both ends of a step holds for any step."""
     stepper, end = _stepper(problem), problem.times[-1]
 
@@ -190,7 +190,7 @@ def any_step(problem: Problem, test: Callable[[Nodes, Nodes], Any]) -> Array:
         return after, Array(test(*(_nodes([x.time, x.state]) for x in (before, after))))
 
     first = stepper.begun(problem.start, [problem.state], end, interpolates=False)
-    return _repeated(lambda x: stepper.goes_on(x[0], end) & ~x[1], step, (first, False))[1]  # type: ignore[no-any-return]
+    return _repeated(lambda x: stepper.goes_on(x[0], end) & ~x[1], step, (first, False))[1]
 
 
 def _recorded(problem: Problem, stepper: _Stepper) -> tuple[_Progress, list[Array]]:

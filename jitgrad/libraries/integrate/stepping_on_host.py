@@ -77,11 +77,11 @@ class _Solver(NamedTuple):
         if not (np.isfinite(state).all() and np.isfinite(self.slope(start, state)).all()):
             return np.full((len(times), state.size), np.nan)
         if self.method is not integrate.LSODA:
-            return at_times(lambda x: self.solve_ivp((start, x[-1]), state, t_eval=x), start, times, state)[0]  # type: ignore[no-any-return]
+            return at_times(lambda x: self.solve_ivp((start, x[-1]), state, t_eval=x), start, times, state)[0]
         options = {"Dfun": self._bands, "ml": side - 1, "mu": side - 1, "tcrit": times[-1:], "mxstep": _MOST_STEPS}
         options |= {"rtol": self.rtol, "atol": self.atol, "hmax": self.max_step if self.max_step < np.inf else 0}
         with warnings.catch_warnings(action="ignore", category=integrate.ODEintWarning):
-            return by_odeint(self.slope, state, np.append(start, times), options | {"tfirst": True})[0][1:]  # type: ignore[no-any-return]
+            return by_odeint(self.slope, state, np.append(start, times), options | {"tfirst": True})[0][1:]
 
 
 def by_odeint(slope: Any, state: np.ndarray, times: np.ndarray, options: dict[str, Any]) -> tuple[np.ndarray, str]:
@@ -113,8 +113,8 @@ def flat_slope(problem: Problem) -> Closure:
 
 def _solver(problem: Problem) -> _Solver:
     """With traced values, which `on_host` replaces."""
-    given: Any = flat_slope(problem), _jacobian(problem), len(problem.state), problem.rtol, problem.atol.ravel()
-    return _Solver(problem.method, *given, problem.max_step)  # type: ignore[call-arg]
+    limits: Any = problem.rtol, problem.atol.ravel(), problem.max_step
+    return _Solver(problem.method, flat_slope(problem), _jacobian(problem), len(problem.state), *limits)
 
 
 def _states(solver: _Solver, start: float, times: np.ndarray, state: np.ndarray) -> list[np.ndarray]:
@@ -155,7 +155,7 @@ def _adjoint(forward: _Solver, rates: Any, atol: np.ndarray, start: float, *arra
     return [total]
 
 
-def adjoint_state(problem: Problem, seeds: Array, rates: Callable[..., Any], atol: Sequence[Array]) -> list[Array]:
+def adjoint_state(problem: Problem, seeds: Array, rates: Callable[..., Any], atol: Sequence[Array]) -> list[Any]:
     shape, tolerances = problem.state.shape, np.concatenate([x.ravel() for x in atol])
 
     def flat_rates(time: Node, state: Node, total: Node) -> Nodes:

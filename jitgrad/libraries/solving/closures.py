@@ -96,7 +96,7 @@ def floats_of(x: Any) -> Array:
     return Array(lift(array_of(x), FLOAT))
 
 
-def shaped(y: Array, shape: Shape, name: str) -> Array:
+def shaped(y: Any, shape: Shape, name: str) -> Array:
     """A function's result in the shape that the solver needs."""
     if y.size != int(np.prod(shape)):
         wanted = describe(shape, y.dtype)

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import inspect
+import types
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -122,13 +123,10 @@ class Message:
 
 
 @dataclasses.dataclass(init=False, eq=False, repr=False)
-class Result:
+class Result(types.SimpleNamespace):
     """Stands for one of SciPy's result objects. As a record it is a nest, so a compiled function may return it."""
 
-    def __init__(self, **fields: Any) -> None:
-        vars(self).update(fields)
-
-    def __getattr__(self, name: str) -> NoReturn:
+    def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
         failure = error(AttributeError, f"a traced result has no `{name}`, but only {', '.join(vars(self))}")
@@ -137,6 +135,3 @@ class Result:
 
     def __getitem__(self, name: str) -> Any:
         return getattr(self, name)
-
-    def __repr__(self) -> str:
-        return f"Result({vars(self)})"

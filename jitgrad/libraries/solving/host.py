@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.autodiff.host_calls import host_call
-from jitgrad.errors import user_line
+from jitgrad.errors import Line, user_line
 from jitgrad.follow.calls import used
 from jitgrad.graph import build
 from jitgrad.graph.node import Failure, Node
@@ -21,35 +21,23 @@ from jitgrad.trace.operand import Operand, is_weak
 COUNT: Output = (), build.INDEX
 Remake = Callable[[Sequence[np.ndarray]], Any]  # a value, from the plain arrays of the call
 
-_MOST_KEPT = 1024
-
-
-class Numbered:
-    """Objects that a program refers to by a number above zero. Only the latest are kept."""
-
-    def __init__(self) -> None:
-        self._objects: dict[int, Any] = {}
-        self._numbers = itertools.count(1)
-
-    def add(self, x: Any) -> int:
-        self._objects[number := next(self._numbers)] = x
-        self._objects.pop(number - _MOST_KEPT, None)
-        return number
-
-    def pop(self, number: int) -> Any:
-        return self._objects.pop(number)
-
-
-_raised = Numbered()
+_MOST_KEPT = 64
+_raised: dict[int, Exception] = {}  # the latest exceptions, by the number that the program has for each
+_next_number = itertools.count(1).__next__
 
 
 class _Raised(Failure):
     """The exception that the solver or the user's function has raised. As a check, a `try` around it can catch it."""
 
     def exception(self, value: int) -> Exception:
-        failure: Exception = _raised.pop(value)
-        failure.add_note(f"  at {self.line}")
-        return failure
+        return _raised[value]
+
+
+def _number_of(failure: Exception, line: Line) -> int:
+    failure.add_note(f"  at {line}")
+    _raised[number := _next_number()] = failure
+    _raised.pop(number - _MOST_KEPT, None)
+    return number
 
 
 def _bound(closure: Closure, inputs: list[Node]) -> Remake:
@@ -92,16 +80,16 @@ def on_host(name: str, function: Callable[..., Sequence[Any]], outputs: Sequence
     """The results of `function(*args)`, with no gradient. In nests, it gets plain values for nodes and traced arrays,
     and plain functions for closures."""
     inputs: list[Node] = []
-    remake = _remaker(args, inputs)
+    remake, line = _remaker(args, inputs), user_line()
 
     def call(*arrays: np.ndarray) -> Sequence[Any]:
         try:
             return [0, *function(*remake(arrays))]
         except Exception as failure:
-            return [_raised.add(failure), *[0] * len(outputs)]
+            return [_number_of(failure, line), *[0] * len(outputs)]
 
     raised, *results = host_call(name, call, inputs, [COUNT, *outputs])[1]
-    test = build.cast(raised, build.BOOL), raised, _Raised(Exception, f"{name} raised", user_line())
+    test = build.cast(raised, build.BOOL), raised, _Raised(Exception, f"{name} raised", line)
     if not checked_by_python(*test):
         require(build.check(*test))
     return list(map(Array, results))

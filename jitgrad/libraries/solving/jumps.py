@@ -5,6 +5,7 @@ jump only where a comparison or a rounding in it changes, so the search is a bis
 """
 
 from collections.abc import Iterable, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -58,9 +59,9 @@ class Switches:
         found = substituted(self.body.nodes, dict(zip(self.body.parameters, inputs)))
         total, count = Array(build.constant(0, FLOAT)), 1
         for x in map(found.__getitem__, self._steps):
-            level, first = Array(x), Array(x.inputs[0])
+            level: Any = Array(x)
             if x.op in ("fmod", "copysign", "arctan2"):
-                level = np.rint((first - level) / Array(x.inputs[1])) if x.op == "fmod" else np.sign(level)
+                level = np.rint((Array(x.inputs[0]) - level) / Array(x.inputs[1])) if x.op == "fmod" else np.sign(level)
             total, count = (
                 total + (level.ravel() * np.sqrt(np.arange(count, count + x.size) + np.pi)).sum(),
                 count + x.size,

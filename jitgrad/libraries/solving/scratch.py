@@ -36,7 +36,7 @@ def _spoiled(new: Node, old: Node) -> Node:
 
 def _is_scratch(place: Place, new: Any, old: Any) -> bool:
     if isinstance(place, Elements):
-        return new.dtype.kind in "fc"  # type: ignore[no-any-return]
+        return new.dtype.kind in "fc"
     if not isinstance(place, Contents):
         return isinstance(new, Array) or (type(new) is type(old) in (int, float, str) and new == old)
     pairs = zip(new.values(), old.values()) if isinstance(new, dict) else zip(new, old)
