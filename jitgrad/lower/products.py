@@ -20,6 +20,7 @@ from jitgrad.lower.streams import summed_product
 from jitgrad.lower.tuning import Tuning
 
 _TINY_SIDE = 4
+_FEWEST_ROWS_APART, _DEEPEST_APART = 1024, 32
 
 
 def product_output(a: Node, b: Node, *, folds: tuple[int, int] = (1, 1), split: bool = False) -> Output:
@@ -32,13 +33,17 @@ def product(a: Node, b: Node, line: Line | None, **attributes: Any) -> Node:
 
 
 def _thin_product(tuning: Tuning, node: Node) -> Node | None:
-    """A product with a vector reuses nothing, so it is better as a sum that fuses with its neighbours."""
+    """A product with a vector reuses nothing, so it is better as a sum that fuses with its neighbours.
+
+    That of many short rows is stored. What follows it, as a likelihood does, then fuses with its own sum over the rows.
+    """
     a, b = node.inputs
     if "folds" in node.attributes or 1 not in (*a.shape[-2:], b.shape[-1]):
         return None
     rank = len(a.shape)
     total = summed_product(_with_axis(a, rank), _with_axis(b, rank - 2), rank - 1, tuning.streams)
-    return build.reshape(total, node.shape)
+    total, is_apart = build.reshape(total, node.shape), 1 < a.shape[-1] <= _DEEPEST_APART
+    return build.marker("barrier", total, token=0) if is_apart and node.size >= _FEWEST_ROWS_APART else total
 
 
 def _tiny_products(node: Node) -> Node | None:

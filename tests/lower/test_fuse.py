@@ -76,3 +76,10 @@ def test_shared_work_is_done_once_and_unused_work_not_at_all():
 def test_views_are_not_copied():
     (kernel,) = instructions(lambda x: x[::-2, 1:][1:].T.reshape(3, 3, 11)[None] + 1, X)
     assert [step.op for step in kernel.steps] == ["load", "constant", "add", "store"]
+
+
+def test_what_follows_a_product_with_many_short_rows_fuses_with_its_sum():
+    rows = np.ones((2000, 3))
+    found = instructions(jg.value_and_grad(lambda w: np.exp(np.tanh(rows @ w)).sum()), np.ones(3))
+    (kernel,) = [x for x in found if any(step.op == "tanh" for step in x.steps)]
+    assert kernel.reduced == (2000,)

@@ -10,7 +10,6 @@ from jitgrad.graph.special import NUMPY, polynomial
 from jitgrad.libraries.special.inverses import inverted
 from jitgrad.libraries.special.table import Form, external, formula, with_slopes
 from jitgrad.trace import stable
-from jitgrad.trace.formulas.exponentials import exponential_in
 from jitgrad.trace.functions.special import times_logarithm
 
 _DEGREE = math.pi / 180
@@ -39,8 +38,9 @@ formula("log_expit", stable.log_sigmoid, single=True)
 
 def _xlogy(x: Any, y: Any) -> Any:
     """The logarithm of an exponential, such as the rate in a Poisson regression, takes its stable form."""
-    if exponential_in(y.node):
-        return np.where(y == y, absorbing_multiply(x, np.log(y)), y)
+    if y.node.op == "exp":
+        product = absorbing_multiply(x, np.log(y))
+        return stable.surrogate(np.where(y == y, product, y), product)
     return times_logarithm(*np.broadcast_arrays(x, y), plus_one=False)
 
 

@@ -68,7 +68,7 @@ def _on_host(original: Any, self: Any, *arguments: Any) -> Any:
     nodes = [traced(x).node for x in arrays]
     name = f"scipy.stats.{self.name}.{original.__name__[1:]}"
     result = Array(host_call(name, function, nodes, [(nodes[0].shape, nodes[0].dtype)])[1][0])
-    if original.__name__ in _DENSITIES:
+    if original.__name__ in _DENSITIES or isinstance(self, type(stats.poisson_binom)):
         return with_rule(functools.partial(_refuse, name, user_line()), [result], nodes)[0]
     if isinstance(self, rv_discrete):  # the result or its parameters are whole numbers
         return result
@@ -123,7 +123,7 @@ replaces(
     *(rv_continuous._ppf, *_own(_SEARCHED, *_QUANTILES)),
     *(rv_continuous._cdf, *_own(_INTEGRATED, "_cdf", "_sf")),
     *(vars(kind).get(name) for kind in subclasses(rv_discrete) for name in _QUANTILES),
-    *(type(stats.nchypergeom_fisher)._pmf, *_own(_COMPILED, *_DENSITIES)),
+    *(type(stats.nchypergeom_fisher)._pmf, *_own(_COMPILED, *_DENSITIES), *_own(["poisson_binom"], "_pmf", "_cdf")),
     *_own(["hypergeom"], "_logcdf", "_logsf"),
 )(_on_host)
 

@@ -47,9 +47,14 @@ def _is(x: Any, number: int) -> bool:
     return type(x) in (int, float) and x == number
 
 
+def _uniform(mask: Any) -> Any:
+    """A plain mask that is the same throughout is one constant, which no kernel has to read."""
+    return np.bool_(mask.all()) if type(mask) is np.ndarray and mask.all() == mask.any() else mask
+
+
 def _steady(value: Any, x: Any) -> Any:
     """No parameter moves a point or a bound that is infinite, so there the value has no gradient."""
-    return np.where(abs(x) == np.inf, constant(value), value) if holds_traced(value) else value
+    return np.where(_uniform(abs(x) == np.inf), constant(value), value) if holds_traced(value) else value
 
 
 def _parameters(distribution: Any, args: Any, kwds: dict[str, Any]) -> tuple[list[Any], Any, Any, Any]:
@@ -82,6 +87,7 @@ def _formula(distribution: Any, name: str, inside: Any, x: Any, shapes: Sequence
 
 def _finished(distribution: Any, known: Any, inside: Any, value: Any, otherwise: Any) -> Any:
     """Where the result is not `known` it is NaN, and so is its gradient."""
+    known, inside = _uniform(known), _uniform(inside)
     if math.isnan(bad := attribute(distribution, "badvalue")):
         return (np.where(inside | ~known, value, otherwise) * np.where(known, 1.0, np.nan))[()]
     return np.where(known, np.where(inside, value, otherwise), bad)[()]
@@ -93,7 +99,7 @@ def _standardised(x: Any, loc: Any, scale: Any) -> Any:
 
 
 def _is_whole_line(distribution: Any) -> bool:
-    """Whether it is one of SciPy's that take every point, and give NaN for NaN. These need no masks."""
+    """Whether it is one of SciPy's that take every point, and give NaN for NaN. These need fewer masks."""
     kind = type(distribution)
     is_generic = (kind._support_mask, kind._get_support) == (rv_generic._support_mask, rv_generic._get_support)
     ends = [attribute(distribution, name) for name in ("a", "b", "badvalue")]
@@ -116,9 +122,10 @@ def _density(original: Any, self: Any, x: Any, *args: Any, **kwds: Any) -> Any:
 def _probability(original: Any, self: Any, x: Any, *args: Any, **kwds: Any) -> Any:
     name, (shapes, loc, scale, valid) = original.__name__, _parameters(self, args, kwds)
     x, (below, above) = _standardised(x, loc, scale), _OUTSIDE[name]
-    inside, (_, end) = call(self, "_open_support_mask", x, *shapes), call(self, "_get_support", *shapes)
+    is_whole, (_, end) = _is_whole_line(self), call(self, "_get_support", *shapes)
+    inside = abs(x) != np.inf if is_whole else call(self, "_open_support_mask", x, *shapes)
     value = _formula(self, name, valid & inside, x, shapes)
-    return _finished(self, valid & (x == x), inside, value, np.where(x >= end, above, below))
+    return _finished(self, valid if is_whole else valid & (x == x), inside, value, np.where(x >= end, above, below))
 
 
 @replaces(*(getattr(rv_discrete, name, None) for name in _OUTSIDE))
@@ -136,7 +143,7 @@ def _of_counts(original: Any, self: Any, k: Any, *args: Any, **kwds: Any) -> Any
     if not name.startswith("log"):
         value = surrogate(value.clip(0, 1), value)
     otherwise = below if above == below else np.where(k >= end, above, below)
-    return _finished(self, valid & (k == k), inside, _steady(value, k), otherwise)
+    return _finished(self, valid & _uniform(k == k), inside, _steady(value, k), otherwise)
 
 
 @replaces(rv_continuous.ppf, rv_continuous.isf, rv_discrete.ppf, rv_discrete.isf)

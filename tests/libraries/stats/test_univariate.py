@@ -147,6 +147,7 @@ SPELLINGS = {
     "integers and bools": lambda x: stats.bernoulli.logpmf(x > 1, x / 4) + stats.binom.pmf(x.astype(np.uint8), 5, 0.3),
     "shifted counts": lambda x: stats.poisson(x, loc=2).cdf([1, 2.5, 4]) + stats.poisson.pmf([1, 2.5, 4], x),
     "summed counts": lambda x: stats.betabinom.cdf(x.astype(int) + 1, [2, 5, 9], x, 2),
+    "unequal trials": lambda x: stats.poisson_binom.pmf([0, 1], x / 3) + stats.poisson_binom(x / 3).sf([1, 7]),
     "empty": lambda x: stats.gamma.logpdf(x[:0], x[0]),
     "invalid parameters": lambda x: [getattr(stats.gamma, m)(0.5, x - 1, 0, [[1], [0], [-1]]) for m in METHODS],
     "invalid counts": lambda x: [getattr(stats.binom, m)(1, [[2], [2.5]], x) for m in ("pmf", "cdf", "sf", "ppf")],
@@ -219,6 +220,12 @@ def test_a_shape_of_zero_has_a_slope(name, method):
 )
 def test_slopes_at_zero_from_above(function):
     assert jg.grad(function)(0.0) == pytest.approx((function(1e-7) - function(0.0)) / 1e-7, rel=1e-5)
+
+
+def test_a_poisson_regression_holds_where_its_rate_underflows():
+    found = jg.value_and_grad(lambda z: stats.poisson.logpmf([0, 1, 2], np.exp(z)).sum())(-800.0)
+    assert found == pytest.approx((-2400 - np.log(2), 3))
+    assert np.isnan(eagerly(lambda z: special.xlogy(0, np.exp(z)))(np.nan))
 
 
 def test_a_slope_that_is_not_known_is_nan():
