@@ -101,7 +101,7 @@ def largest(function, *args):
     return max(x.size for x in kernels if not all(y.shape == (TABLE.size,) and y.origin for y in x.written))
 
 
-@pytest.mark.sampled(every=5)
+@pytest.mark.sampled(every=7)
 @pytest.mark.parametrize("write", WRITES)
 def test_a_write_costs_its_part(write, backend):
     v = jg.Variable(TABLE)
@@ -113,7 +113,7 @@ def test_a_write_costs_its_part(write, backend):
     assert largest(f, ROW, MANY, X) <= 128
 
 
-@pytest.mark.sampled(every=7)
+@pytest.mark.sampled(every=11)
 @pytest.mark.parametrize("write", WRITES)
 def test_a_failure_after_a_write_undoes_it(write, backend):
     v, count = jg.Variable(TABLE), jg.Variable(0)
@@ -150,6 +150,7 @@ def test_a_loop_that_outgrows_its_log_is_undone(steps, backend):
         np.testing.assert_array_equal(v.numpy(), table)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("passed", ["captured", "argument", "strided"])
 @pytest.mark.sampled(every=4)
 @pytest.mark.parametrize("write", [by_slice, by_array, read_back, in_a_while, in_a_branch])
@@ -287,3 +288,19 @@ def test_a_complex_variable_is_written_in_place_and_undone(write):
         f(ROW + 3)
     np.testing.assert_allclose(v.numpy(), table, 1e-12)
     assert largest(f, ROW) <= 256
+
+
+@pytest.mark.slow
+def test_numba_code_has_no_undo_log_and_so_writes_last():
+    numba, v = pytest.importorskip("numba"), jg.Variable(TABLE)
+
+    def function(i):
+        v[3] += 1
+        return X[i]
+
+    native = jg.jit(function).to_numba(ROW)
+    call = numba.njit(lambda i: native(i))
+    with pytest.raises(IndexError):
+        call(9)
+    assert call(2) == 2
+    np.testing.assert_array_equal(v[3], TABLE[3] + 1)

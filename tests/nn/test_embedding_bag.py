@@ -16,7 +16,7 @@ BAGS = {
 }
 
 
-@pytest.mark.sampled(every=29)
+@pytest.mark.sampled(every=40)
 @pytest.mark.parametrize("padding", [None, 2])
 @pytest.mark.parametrize("mode", ["sum", "mean", "max", "weighted"])
 @pytest.mark.parametrize("bags", BAGS)

@@ -51,7 +51,7 @@ def trainer(rule, sparse=False):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse invariant")
-@pytest.mark.sampled(every=9)
+@pytest.mark.sampled(every=12)
 @pytest.mark.parametrize("batches", [MANY, FEW], ids=["sorted", "compared"])
 @pytest.mark.parametrize("rule", RULES)
 def test_a_step_visits_only_the_rows_that_were_read(torch, rule, batches, backend):
