@@ -27,7 +27,9 @@ from jitgrad.graph.symbolic import Symbolic, pin
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import value_of
 from jitgrad.trace.guards import VALUES
+from jitgrad.trace.inputs import flatten
 from jitgrad.trace.journal import MISSING, Contents, Place, is_unchanged
+from jitgrad.trace.nests import CATEGORIES, SPARSE
 from jitgrad.trace.operand import is_weak
 from jitgrad.trace.rows import origin_of
 from jitgrad.trace.scope import ENDED
@@ -117,6 +119,10 @@ class _Makers:
         kind: Any = type(value)
         if isinstance(value, Array) and value.scope is not ENDED:
             return self._array(value)
+        if CATEGORIES[kind] is SPARSE:
+            leaves, structure = flatten(value)
+            stored = self.of(leaves[0])
+            return _once(value, lambda results, made: structure.unflatten([stored(results, made)]))
         if kind is Deferred:
             function, args = value.function, self.of(value.args)
             return lambda results, made: function(*args(results, made))

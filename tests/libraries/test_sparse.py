@@ -187,6 +187,18 @@ def test_a_matrix_that_outlives_eager_code_is_scipys_again():
         on_numpy(loss)(3.0)
 
 
+def test_a_stored_matrix_has_each_calls_values(transform):
+    kept = {}
+
+    def keep(v):
+        kept["matrix"] = sp.diags_array(v)
+
+    f = transform(keep)
+    for v in V, 2 * V:
+        f(v)
+        assert_alike(kept["matrix"], sp.diags_array(v))
+
+
 def test_a_matrix_can_be_used_after_a_tapes_block():
     v = jg.Variable(V)
     with jg.GradientTape() as tape:

@@ -2,7 +2,19 @@
 
 import numpy as np
 
-from jitgrad.backends.cpu import attention, blocks, fourier, lapack, loader, pool, routines, source, target, tuning
+from jitgrad.backends.cpu import (
+    attention,
+    blocks,
+    fourier,
+    lapack,
+    loader,
+    pool,
+    routines,
+    source,
+    sparse,
+    target,
+    tuning,
+)
 from jitgrad.backends.cpu.form import Form, form_of
 from jitgrad.backends.cpu.tasks import Kernel, Split, Splitter
 from jitgrad.graph.attention import OUTPUTS as ATTENTION
@@ -11,6 +23,7 @@ from jitgrad.lower.program import Access, Fold, Fused, Matmul, Program, Routine,
 
 # Routines with a module of their own, here and under `native`.
 OWN_MODULES = {**dict.fromkeys(ATTENTION, attention), "fourier": fourier, "eigh": lapack, "lapack": lapack}
+OWN_MODULES |= dict.fromkeys(("sparse_product", "sampled_product"), sparse)
 
 
 def takes_symbols(routine: Routine) -> bool:

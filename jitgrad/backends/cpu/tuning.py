@@ -48,7 +48,7 @@ TUNING = Tuning(
     has_heaps=True,
     rewrites=(
         (Externals(with_kernels=False), on_host),
-        (("sparse_solve", "sparse_product", "sampled_product"), on_host),
+        (("sparse_solve",), on_host),
         (("fourier",), fourier_lengths.suited),
     ),
 )
