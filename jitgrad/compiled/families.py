@@ -5,6 +5,7 @@ A size that has had two values in a family is from then on a symbol, so that one
 
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from jitgrad.backends.interface import Dynamic, Place, Static
 from jitgrad.compiled.signatures import key_of
@@ -58,7 +59,7 @@ class Family:
             (-_LARGEST, _LARGEST) if x.axis is None else (min(n, 2), n if n < 2 else _LARGEST)
             for x, n in zip(self.places, sizes)
         ]
-        symbols, result, shared = Symbols(sizes, bounds), list(parameters), dict[int, int]()
+        symbols, result, shared = Symbols(sizes, bounds), list(parameters), dict[int, Any]()
         for (leaf, axis), size, symbol in zip(self.places, sizes, symbols.symbols):
             x = result[leaf]
             if isinstance(x, Static):

@@ -22,7 +22,7 @@ from jitgrad.trace.sized import marked
 # Python's own functions reach a number through its methods.
 _TAKING_SIZES = frozenset({"builtins", "_operator", "math", "itertools", "_functools", "collections", "jitgrad"})
 _ON_NUMBERS: dict[Any, Any] = {np.prod: math.prod, np.sum: sum}
-SHAPED = frozenset(map(id, (np.zeros, np.ones, np.empty, np.full, np.arange, np.eye)))  # which take lengths first
+SHAPED = {id(f) for f in (np.zeros, np.ones, np.empty, np.full, np.arange, np.eye)}  # which take lengths first
 
 
 def with_sizes(args: Sequence[Any]) -> list[Any]:
@@ -50,7 +50,7 @@ def _as_sized(array: np.ndarray) -> Any:
 
 def called(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
     """The result of a function of NumPy's on sizes and plain arrays, or NotImplemented."""
-    owner = getattr(function, "__self__", None)
+    owner: Any = getattr(function, "__self__", None)
     if _is_data(owner) and hasattr(Operand, function.__name__):
         return getattr(_as_sized(owner), function.__name__)(*args, **kwargs)
     if function is operator.getitem:

@@ -45,7 +45,7 @@ class Substitution:
         if kind in (dict, MappingProxyType):
             return {key: self(value) for key, value in x.items()}
         if isinstance(x, HoldsSizes):
-            return kind(*[self(getattr(x, field.name)) for field in dataclasses.fields(x)])
+            return kind(*[self(getattr(x, field.name)) for field in dataclasses.fields(kind)])
         return x
 
     def nodes(self, roots: Sequence[Node]) -> list[Node]:

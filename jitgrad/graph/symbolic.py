@@ -48,7 +48,7 @@ class Symbols:
 
     def _atom(self, value: Any, function: Any, arguments: tuple[Any, ...], within: Range) -> "Symbolic":
         number = len(self.atoms)
-        terms = {(number,): 1} if type(value) is int else None
+        terms: dict[tuple[int, ...], int] | None = {(number,): 1} if type(value) is int else None
         self.atoms.append(atom := Symbolic(self, value, terms, function, arguments, number))
         if terms:
             self.ranges[number], self._known[frozenset(terms.items())] = within, atom
@@ -360,11 +360,11 @@ def _comparison(function: Callable[..., Any], on_difference: Callable[[Symbols, 
     return method
 
 
-def _unary(function: Callable[..., Any]) -> Callable[..., Any]:
+def _unary(function: Any) -> Callable[..., Any]:
     return lambda *operands: derived(function, *operands)
 
 
-def _pinning(function: Callable[..., Any]) -> Callable[..., Any]:
+def _pinning(function: Any) -> Callable[..., Any]:
     return lambda self, *others: function(pin(self), *others)
 
 

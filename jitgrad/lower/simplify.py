@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -65,7 +66,7 @@ def _before_broadcast(node: Node) -> Node | None:
 
 
 @functools.cache
-def _folder(op: str, dtype: np.dtype) -> Callable[..., np.generic]:
+def _folder(op: str, dtype: np.dtype) -> Callable[..., Any]:
     """One function for each, so that equal expressions of sizes are known to be equal."""
     return np.errstate(all="ignore")(lambda *values: np.asarray(PRIMITIVES[op].evaluate(*values), dtype)[()])
 

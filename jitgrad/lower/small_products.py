@@ -7,7 +7,7 @@ memory. So a chain of operators on different axes, as in a quantum circuit, move
 
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from jitgrad.graph import build
 from jitgrad.graph.build import matrix_transpose
@@ -157,7 +157,8 @@ def forwarded_entry(node: Node) -> Node | None:
                 index[axis] -= source.shape[axis]
             found = source, index
         else:
-            offset, strides = x.primitive.restride(contiguous(source.shape).strides, source.shape, **x.attributes)
+            view: Any = x.primitive.restride(contiguous(source.shape).strides, source.shape, **x.attributes)
+            offset, strides = view
             place = offset + sum(i * stride for i, stride in zip(index, strides))
             index = [place // stride % n for stride, n in zip(contiguous(source.shape).strides, source.shape)]
         x = source

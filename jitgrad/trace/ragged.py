@@ -216,4 +216,4 @@ def span(part: slice, axis_length: Size) -> Span:
     count = count if is_natural else np.maximum(count, 0)
     count = count if abs(step) == 1 else (count + (abs(step) - 1)) // abs(step)
     most = (axis_length + abs(step) - 1) // abs(step) if abs(step) > 1 else axis_length
-    return Span(_symbol(start, None), length(count, most) if isinstance(count, Operand) else count, step)
+    return Span(_symbol(start, None), length(count, most) if isinstance(count, Array) else count, step)

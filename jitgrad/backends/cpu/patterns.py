@@ -46,7 +46,7 @@ class Tree(NamedTuple):
 
 def rows(kept: blocks.Words, roots: Sequence[Tree]) -> tuple[list[blocks.Pattern], list[blocks.Source]]:
     """Breadth first, so that each row comes before its children; and the source of each symbol."""
-    trees, patterns, sources = list(roots), list[blocks.Pattern](), {}
+    trees, patterns, sources = list(roots), list[blocks.Pattern](), dict[int, blocks.Source]()
     for form, kind, operand, children, number, shape, rank, symbols in trees:
         objects = kept.object(kind) if kind else 0, kept.object(operand)
         sources |= {symbol: blocks.Source(len(patterns), axis) for symbol, axis in symbols}
@@ -89,7 +89,7 @@ def _numbers(value: list[Any]) -> np.ndarray | None:
 
 
 def _leaves(parameters: Sequence[Dynamic | Static], places: Sequence[Place]) -> Iterator[Tree]:
-    slot, symbols = 0, {place: i for i, place in enumerate(places)}
+    slot, symbols = 0, {tuple(place): i for i, place in enumerate(places)}
     for leaf, parameter in enumerate(parameters):
         if isinstance(parameter, Static):
             yield _size(symbols[leaf, None]) if (leaf, None) in symbols else _static(parameter.value)

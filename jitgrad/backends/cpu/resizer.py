@@ -85,9 +85,10 @@ class Resizer(blocks.Words):
         needed = program.arena_bytes, program.arena_bytes + sum(x.nbytes for x in program.of_kind("result"))
         self._evaluate = evaluator(self._symbols, [*needed, *(x for _, x in self._expressions.values())])
         values = np.zeros(len(self._expressions), np.int64)
-        self._store = functools.partial(struct.Struct(f"{len(values)}q").pack_into, values, 0)
-        addresses = map(self.data, (self._wanted, self._current, values))
-        return self.block(blocks.Sizes(len(self._wanted), *addresses, self.block(self._patches), len(self._patches)))
+        self._store = functools.partial(struct.Struct(f"{len(values)}q").pack_into, values.data, 0)
+        wanted, current, computed = map(self.data, (self._wanted, self._current, values))
+        patches = self.block(self._patches)
+        return self.block(blocks.Sizes(len(self._wanted), wanted, current, computed, patches, len(self._patches)))
 
     def resize(self) -> None:
         """Leaves the current sizes as they are, unless the table admits those that are wanted."""

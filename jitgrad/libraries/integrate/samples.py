@@ -11,7 +11,8 @@ from jitgrad.trace.array import as_array
 
 def _along_rows(y: Any, x: Any, dx: Any, axis: int) -> tuple[Any, Any]:
     """The samples with their axis last, and the steps between them."""
-    y = np.moveaxis(as_array(inexact(y)), axis, -1)
+    traced: Any = as_array(inexact(y))
+    y = np.moveaxis(traced, axis, -1)
     expect(y.shape[-1] > 0, "an integral needs at least one sample")
     if x is None:
         return y, dx * np.ones(y.shape[-1] - 1, y.real.dtype)

@@ -37,8 +37,8 @@ def _decay(function: Form, y: Any, v: Any, x: Any) -> Any:
 
 
 def _cylinder(name: str) -> Form:
-    function: Form = external(name, None, lambda y, v, x: 0.5 * (function(v - 1, x) - function(v + 1, x)))
-    return function
+    form: Form = external(name, None, lambda y, v, x: 0.5 * (form(v - 1, x) - form(v + 1, x)))
+    return form
 
 
 jv, yv = _cylinder("jv"), _cylinder("yv")

@@ -151,7 +151,8 @@ class _Splitter:
         if body not in self._bodies:
             graph = self.prepared(Graph(list(body.parameters), list(body.results), {}, list(body.checks)))
             base = body.extends and self._body(body.extends)
-            self._bodies[body] = Body(*map(self.flat, (graph.arguments, graph.results, graph.checks)), base)
+            parameters, results, checks = map(self.flat, (graph.arguments, graph.results, graph.checks))
+            self._bodies[body] = Body(parameters, results, checks, base)
         return self._bodies[body]
 
     def _control(self, node: Node) -> Node:

@@ -278,4 +278,5 @@ def _without_leading_zeros(p: Array) -> Array:
 
 @implements(np.polymul)
 def polymul(a1: Any, a2: Any) -> Array:
-    return convolve(*(_without_leading_zeros(as_array(p).ravel()) for p in (a1, a2)))
+    first, second = (_without_leading_zeros(as_array(p).ravel()) for p in (a1, a2))
+    return convolve(first, second)

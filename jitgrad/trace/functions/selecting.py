@@ -27,7 +27,7 @@ def nonzero(a: Any) -> tuple[Array, ...]:
     if current().eager or is_fixed(mask.node):
         return tuple(map(array, np.nonzero(mask._concrete("nonzero", "use np.where(mask, x, 0)", exact=False))))
     flat, found = ravel(mask), []
-    count, ranks = ragged.length(flat.sum(), flat.size), np.where(flat, flat.cumsum() - 1, flat.size)
+    count, ranks = ragged.length(flat.sum(), flat.size), as_array(np.where(flat, flat.cumsum() - 1, flat.size))
     for axis, length in enumerate(mask.shape):
         places = ravel(broadcast_to(positions(length).reshape(length, *[1] * (mask.ndim - axis - 1)), mask.shape))
         node = build.slice_of(build.put(lift(full(flat.size + 1, 0)), ranks.node, places.node, 0), [Span(0, count)])
@@ -43,7 +43,7 @@ FUNCTIONS[np.extract] = lambda condition, arr: ravel(arr)[nonzero(ravel(conditio
 
 
 @implements(np.compress)
-def compress(condition: Any, a: Any, axis: int | None = None) -> Array:
+def compress(condition: Any, a: Any, axis: int | None = None) -> Any:
     if as_array(condition).ndim != 1:
         raise error(ValueError, "the condition of compress must be a vector")
     return np.take(as_array(a), nonzero(condition)[0], axis)
