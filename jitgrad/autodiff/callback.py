@@ -96,7 +96,7 @@ def callback(function: Callable[..., Any], like: Any, *args: Any) -> Any:
     (leaves, structure), (likes, nest) = flatten(args), flatten(like)
     outputs, places = list(map(_output, likes)), [i for i, x in enumerate(leaves) if _is_data(x)]
     data, others, scope = [leaves[i] for i in places], [None if _is_data(x) else x for x in leaves], active.scope
-    remake: Any = as_now((function, *others), data) if scope and not scope.eager else lambda _: (function, *others)
+    remake: Any = as_now((function, *others), data) if scope else lambda _: (function, *others)
 
     def call(*arrays: np.ndarray) -> list[np.ndarray]:
         remade, *given = remake(copies := Copies(arrays))

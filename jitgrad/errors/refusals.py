@@ -15,7 +15,7 @@ _NOTE = "This error was caught, but with NumPy's arrays there would have been no
 
 
 class _Noted(threading.local):
-    refusals: list[tuple[BaseException, bool]] | None = None  # each, and whether an operator led to it
+    refusals: list[tuple[BaseException, bool, bool]] | None = None  # each, with the arguments of `_matters`
 
 
 _noted = _Noted()
@@ -28,16 +28,17 @@ def _is_ours(frame: FrameType) -> bool:
 def refused(failure: BaseException) -> None:
     """Notes an exception that only tracing has caused."""
     if _noted.refusals is not None:
-        frame = sys._getframe(1)
+        frame, in_conversion = sys._getframe(1), False
         while _is_ours(frame) and frame.f_back and frame.f_code.co_name != "operate":  # the hook of an operator
-            frame = frame.f_back
-        _noted.refusals.append((failure, _is_ours(frame) or frame.f_code.co_code[frame.f_lasti] in _OPERATORS))
+            frame, in_conversion = frame.f_back, in_conversion or frame.f_code.co_name in _CONVERSIONS
+        by_operator = _is_ours(frame) or frame.f_code.co_code[frame.f_lasti] in _OPERATORS
+        _noted.refusals.append((failure, by_operator, in_conversion))
 
 
-def _matters(failure: BaseException, by_operator: bool) -> bool:
+def _matters(failure: BaseException, by_operator: bool, in_conversion: bool) -> bool:
     """jitgrad's own retries are harmless, as is `hasattr`, and an operator that tries a conversion and then defers."""
-    if failure.__traceback__ is None:
-        return False
+    if failure.__traceback__ is None:  # Python 3.11 gives none to an exception that C code drops
+        return in_conversion and not by_operator
     catcher = failure.__traceback__.tb_frame
     return not _is_ours(catcher) or (catcher.f_code.co_name in _CONVERSIONS and not by_operator)
 
@@ -53,7 +54,7 @@ class Refusals:
     def __exit__(self, kind: type[BaseException] | None = None, *rest: object) -> None:
         noted, _noted.refusals = _noted.refusals, self._outer
         if noted and kind is None:
-            for failure, by_operator in noted:
-                if _matters(failure, by_operator):
+            for failure, *circumstances in noted:
+                if _matters(failure, *circumstances):
                     failure.add_note(_NOTE)
                     raise failure

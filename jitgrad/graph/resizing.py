@@ -3,7 +3,7 @@
 import dataclasses
 import math
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from types import MappingProxyType
 from typing import Any
 
@@ -12,6 +12,11 @@ from jitgrad.graph.sizes import HoldsSizes
 from jitgrad.graph.symbolic import ANY, Symbolic, Symbols, derived, has_symbols, is_natural, require
 
 _WRITTEN_TESTS = {is_natural: "{} >= 0", operator.not_: "not {}"}
+
+
+def _items(parts: Iterable[Any]) -> Iterator[Any]:
+    for part in parts:
+        yield from part.values() if type(part) is dict else part if type(part) in (list, tuple) else [part]
 
 
 class Substitution:
@@ -45,7 +50,9 @@ class Substitution:
         if kind in (dict, MappingProxyType):
             return {key: self(value) for key, value in x.items()}
         if isinstance(x, HoldsSizes):
-            return kind(*[self(getattr(x, field.name)) for field in dataclasses.fields(kind)])
+            parts = [getattr(x, field.name) for field in dataclasses.fields(kind)]
+            self.nodes([y for y in _items(parts) if type(y) is Node])  # all at once, to keep their order
+            return kind(*map(self, parts))
         return x
 
     def nodes(self, roots: Sequence[Node]) -> list[Node]:

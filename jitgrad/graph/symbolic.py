@@ -10,12 +10,13 @@ Integers are polynomials in atoms. An atom is a symbol, or any function of other
 object.
 """
 
+import contextlib
 import functools
 import math
 import operator
 import sys
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -305,6 +306,19 @@ def bound(x: Any) -> int:
         return x
     require(x <= (most := 4 * x.value + 64))
     return most
+
+
+@contextlib.contextmanager
+def unrecorded(sizes: Iterable[Any]) -> Iterator[None]:
+    """Within it these sizes are only their values, and no use of them becomes a condition."""
+    paused = {x.symbols for x in sizes if type(x) is Symbolic and x.symbols.is_open}
+    for symbols in paused:
+        symbols.is_open = False
+    try:
+        yield
+    finally:
+        for symbols in paused:
+            symbols.is_open = True
 
 
 def pin(x: Any) -> Any:

@@ -1,9 +1,10 @@
 """What a graph may hold after each pass, for the validator."""
 
 from jitgrad.graph.evaluate import computed
-from jitgrad.graph.node import Graph, Node
+from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.graph.patterns import constant_value
 from jitgrad.graph.primitive import Output
+from jitgrad.graph.symbolic import unrecorded
 from jitgrad.lower import validate
 from jitgrad.lower.products import product_output
 
@@ -33,7 +34,8 @@ def after(stage: str, graph: Graph) -> Graph:
     """The graph, validated if the validator is on."""
     if validate.enabled:
         try:
-            validate.validate(graph, _ALLOWED[stage], _output)
+            with unrecorded(size for node in ancestors(graph.roots) for size in node.shape):
+                validate.validate(graph, _ALLOWED[stage], _output)
         except validate.InvalidGraph as fault:
             raise validate.InvalidGraph(f"after {stage}: {fault}") from None
     return graph

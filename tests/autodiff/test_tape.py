@@ -26,10 +26,9 @@ def test_a_tape_follows_python_control_flow_and_its_arrays_outlive_it():
     assert_same((x, np.asarray(y), y[0] + 1, copy.deepcopy(y)), (np.array([-105.0, -252]), y.numpy(), 82.0, y.numpy()))
 
 
-@pytest.mark.parametrize("convert", [complex, pickle.dumps])
-def test_a_conversion_in_the_block_that_would_lose_the_gradient_is_an_error(convert):
+def test_a_conversion_in_the_block_that_would_lose_the_gradient_is_an_error():
     with raises_here(jg.TraceError, "would lose the gradient"), jg.GradientTape() as tape:
-        convert(tape.watch(2.0))
+        pickle.dumps(tape.watch(2.0))
 
 
 def test_variables_are_watched_by_themselves():

@@ -1,7 +1,7 @@
 """A handler in the user's code cannot turn a refusal into a number."""
 
-import cmath
 import contextlib
+import struct
 
 import numpy as np
 import pytest
@@ -24,14 +24,14 @@ def guarded(use):
 
 
 USES = {
-    "a conversion": lambda x: cmath.exp(x[0]),
-    "a function": lambda x: np.unique(x),
+    "a conversion": lambda x: struct.pack("d", x[0]),
+    "a function": lambda x: np.is_busday(x),
     "a keyword": lambda x: np.exp(x, order="F"),
     "a dtype": lambda x: x * np.ones(2, np.float16),
     "an attribute": lambda x: x.tobytes(),
     "inside NumPy": lambda x: np.packbits(x > 0),
-    "inside a loop": lambda x: jg.scan(lambda c, y: (c + np.unique(y), None), 0.0, x),
-    "inside a gradient": lambda x: jg.grad(guarded(np.unique))(x),
+    "inside a loop": lambda x: jg.scan(lambda c, y: (c + np.is_busday(y), None), 0.0, x),
+    "inside a gradient": lambda x: jg.grad(guarded(np.is_busday))(x),
 }
 
 
@@ -45,7 +45,7 @@ def test_a_refusal_that_was_caught_is_raised_with_its_own_line(transform, use):
 
 def test_a_refusal_that_was_caught_is_raised_when_a_tape_ends():
     with pytest.raises(jg.TraceError), jg.GradientTape() as tape:
-        guarded(np.unique)(tape.watch(X))
+        guarded(np.is_busday)(tape.watch(X))
 
 
 def test_a_refusal_is_raised_before_a_step_changes_the_weights():
@@ -53,7 +53,7 @@ def test_a_refusal_is_raised_before_a_step_changes_the_weights():
 
     def loss():
         with contextlib.suppress(TypeError):
-            return np.unique(w).sum()
+            return np.is_busday(w).sum()
         return w.sum()
 
     with pytest.raises(jg.TraceError):

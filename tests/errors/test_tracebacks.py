@@ -43,15 +43,15 @@ def test_an_error_at_run_time_has_no_frames_of_the_backend(backend):
 
 
 def test_a_fault_in_the_compiler_says_how_to_report_it(monkeypatch):
-    monkeypatch.setattr("jitgrad.compiled.function.lower", divmod)
+    monkeypatch.setattr("jitgrad.compiled.traces.lower", divmod)
     with pytest.raises(TypeError) as caught:
         jg.jit(np.sin, "numpy")(X)
     assert frames(caught) == []
-    assert f"{FULL}=1" in caught.value.__notes__[0] and "function.py" in caught.value.__notes__[0]
+    assert f"{FULL}=1" in caught.value.__notes__[0] and "traces.py" in caught.value.__notes__[0]
     monkeypatch.setenv(FULL, "1")
     with pytest.raises(TypeError) as caught:
         jg.jit(np.sin, "numpy")(X)
-    assert ("_trace", True) in frames(caught)
+    assert ("lowered", True) in frames(caught)
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def embedded(
         )
         for row, check in enumerate(program.instructions):
             if isinstance(check, Check):
-                before, _, after = check.failure.message.partition("{}")
+                before, _, after = check.failure.message.format("{}", *check.failure.sizes).partition("{}")
                 names |= {
                     f"kind{row}": check.failure.kind,
                     f"before{row}": before,

@@ -20,7 +20,7 @@ def completed(on_floats: Functions) -> Functions:
     """A target's own functions of floats, and the functions that every target shares."""
     words = SimpleNamespace(**on_floats, fma=fma, where=where, rarely=floats.rarely, whole_power=integers.power)
     shared = {name: partial(definition, words) for name, definition in special.DEFINITIONS.items()}
-    words = SimpleNamespace(**vars(words), **shared, iterate=floats.iterate)
+    words = SimpleNamespace(**(shared | vars(words)), iterate=floats.iterate)
     on_floats = {**shared, "ldexp": floats.ldexp, **on_floats}
 
     def by_kind(name: str, *operands: Value) -> Value:

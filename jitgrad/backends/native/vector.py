@@ -92,7 +92,8 @@ class Value:
     __lt__, __le__, __gt__, __ge__, __eq__, __ne__ = map(_comparison, ("<", "<=", ">", ">=", "==", "!="))
 
     def __neg__(self) -> "Value":
-        return Value(builder().fneg(self.ir), self.dtype) if self.dtype.kind == "f" else 0 - self
+        """NVVM has no `fneg`, and LLVM makes one of this."""
+        return (-0.0 if self.dtype.kind == "f" else 0) - self
 
     def __invert__(self) -> "Value":
         return self ^ (True if self.dtype.kind == "b" else -1)

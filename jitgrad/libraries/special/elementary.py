@@ -38,7 +38,10 @@ formula("log_expit", stable.log_sigmoid, single=True)
 
 def _xlogy(x: Any, y: Any) -> Any:
     """The logarithm of an exponential, such as the rate in a Poisson regression, takes its stable form."""
-    if y.node.op == "exp":
+    source = y.node
+    while source.primitive.view:
+        source = source.inputs[0]
+    if source.op == "exp":
         product = absorbing_multiply(x, np.log(y))
         return stable.surrogate(np.where(y == y, product, y), product)
     return times_logarithm(*np.broadcast_arrays(x, y), plus_one=False)

@@ -16,7 +16,7 @@ from jitgrad.backends.cuda.tasks import Planner
 from jitgrad.graph import build
 from jitgrad.graph.body import Body
 from jitgrad.graph.build import parameter
-from jitgrad.graph.elementwise import ELEMENTWISE, REDUCTIONS
+from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.node import Failure, Graph, Node
 from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.lower import lower
@@ -70,8 +70,11 @@ def example(op):
     doubled = build.elementwise("add", state, state)
     like, twice = build.outputs_like([x]), Body([state], [doubled])
     window = range(2), range(1, 3)
-    if op in ELEMENTWISE and op not in ("where", "copy"):
-        node = build.elementwise(op, *[x, y][: 1 + ("{1}" in ELEMENTWISE[op].expression)])
+    z = build.elementwise("complex", x, y) if dtype == FLOAT else None
+    if op in ("real", "imag", "conjugate"):
+        node = build.elementwise(op, z)
+    elif PRIMITIVES[op].elementwise and op not in ("where", "copy", "complex"):
+        node = build.elementwise(op, *[x, y, x][: 1 + sum(f"{{{i}}}" in PRIMITIVES[op].expression for i in (1, 2))])
     elif op in REDUCTIONS:
         node = build.reduce(op, x, (1,))
     elif PRIMITIVES[op].marker:
@@ -79,6 +82,9 @@ def example(op):
     else:
         node = {
             "where": lambda: build.elementwise("where", flag, x, y),
+            "complex": lambda: z,
+            "interleave": lambda: build.apply("interleave", z),
+            "deinterleave": lambda: build.apply("deinterleave", build.slice_of(x, window)),
             "copy": lambda: build.cast(x, INTEGER),
             "constant": lambda: build.constant(2, FLOAT),
             "iota": lambda: build.iota(3),

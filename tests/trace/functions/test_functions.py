@@ -286,7 +286,7 @@ def test_a_traced_mask_selects(transform):
         (lambda x: x.max(where=x > 0), ValueError, "initial="),
         (lambda x: np.less(x, 1, dtype=bool), jg.TraceError, "astype"),
         (lambda x: np.exp(x, order="F"), jg.TraceError, "exp does not support order="),
-        (lambda x: np.cov(x, aweights=x[0]), jg.TraceError, "cov.*aweights"),
+        (lambda x: np.cov(x, aweights=-abs(x[0])), ValueError, "aweights cannot be negative"),
         (lambda x: np.setdiff1d(x, x), jg.TraceError, "setdiff1d has a shape that depends on data"),
         (lambda x: np.subtract.accumulate(x), jg.TraceError, "subtract.accumulate is not supported.*loop"),
         (lambda x: np.pad(x, 1, "mean"), jg.TraceError, "mean.*np.concatenate"),
