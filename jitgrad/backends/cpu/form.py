@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jitgrad.backends.cpu.scatters import Rows, rows_of
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.passes import plan_passes
 from jitgrad.graph.elementwise import REDUCTIONS
@@ -70,6 +71,7 @@ class Form(NamedTuple):
     saved: tuple[int, ...] = ()  # the steps that later passes read back instead of computing
     packed: bool = False  # the window's axes lie within a vector, at several positions of the vector axis
     shared: tuple[int, ...] = ()  # if the window is of kept axes, the operands that stay put along it
+    rows: Rows | None = None  # of a scatter of whole rows
 
     @property
     def unrolled(self) -> dict[int, int]:
@@ -93,7 +95,7 @@ def _is_narrow(length: int, lanes: int) -> bool:
 def _vector_axis(fused: Fused, lanes: int) -> int:
     """The last kept axis or the last reduced one, whichever has more operands adjacent along it and is not narrow."""
     last_kept = len(fused.kept) - 1
-    if not fused.reduced:
+    if not fused.reduced or rows_of(fused):
         return last_kept
     if fused.kept[-1] == 1:
         return last_kept + len(fused.reduced)
@@ -288,6 +290,15 @@ def _reduction_form(fused: Fused, form: Form, target: Target) -> Form:
     return form
 
 
+def _scatter_form(fused: Fused, form: Form, rows: Rows) -> Form:
+    """What the positions are made from is read in vectors along the terms."""
+    steps = [fused.steps[i] for i in rows.position_steps(fused.steps)]
+    ahead = {step.operand for step in steps if step.is_access}
+    spacings = tuple(_spacing(x, -1) if i in ahead else form.spacings[i] for i, x in enumerate(fused.operands))
+    lanes = form.lanes // 2 if 2 * fused.kept[-1] <= form.lanes else form.lanes
+    return form._replace(rows=rows, lanes=lanes, spacings=spacings)
+
+
 def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
     """With a tile, the kernel is a matmul's epilogue."""
     dtypes = {step.dtype for step in fused.steps}
@@ -299,6 +310,8 @@ def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
     form = Form(fused.steps, len(fused.kept), len(shape), chunked_axis, axis, lanes, spacings)
     if lanes == 1:
         return form
+    if rows := rows_of(fused):
+        return _scatter_form(fused, form, rows)
     if tile:
         return _epilogue_form(fused, form, target, tile)
     return (_reduction_form if fused.reduced else _map_form)(fused, form, target)

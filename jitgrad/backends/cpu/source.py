@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from jitgrad.backends.cpu import scatters
 from jitgrad.backends.cpu.form import SAVED_VECTORS, Form
 from jitgrad.backends.cpu.weaving import Weave
 from jitgrad.backends.passes import Pass, Writer, expression, plan_passes
@@ -30,7 +31,7 @@ def words_of(fused: Fused, tile: Access | None = None) -> list[int]:
     for buffer, offset, strides in [*fused.operands, tile] if tile else fused.operands:
         words += [buffer.number if buffer else 0, offset, *strides]
     words += map(as_word, fused.constants)
-    return [*words, *fused.reduced, fused.chunk]
+    return [*words, *fused.reduced, fused.chunk, *scatters.words_of(fused)]
 
 
 class _Kernel:
@@ -203,6 +204,23 @@ class _Kernel:
                 self.statements(plan_passes(self.steps)[0].before)
             write(*(f"s{i}.store_crossed{call}" for op, call, i in moves if op == "store"))
 
+    def scatter_rows(self, rows: scatters.Rows) -> None:
+        """Adds the rows that fall in the task's stripes."""
+        steps, write, last, term = self.steps, self.write, self.form.vector_axis, self.indices[-1]
+        row, listed = range(last + 1 - rows.rank, last + 1), [steps[i].args[-1] for i in rows.listed]
+        positions, at = ", ".join(f"v{i}" for i in listed), ", ".join(self.indices)
+        write(f"stripes = Stripes(frame, axis{last}, {len(listed)})", f"axis{last} = stripes.columns")
+        with write.block(*self.loops(range(row.start)), f"for run in stripes.runs(axis{last + 1})"):
+            write(*(f"i{axis} = first()" for axis in row))
+            with write.block(f"for {term} in blocks(run, lanes=8)"):
+                self.statements(rows.position_steps(steps))
+                write(f"stripes.note(run, {term}, {positions})")
+            with write.block(f"for {term}, [{positions}], later in stripes.own(run)", *self.loops(row[:-1])):
+                self.statements(i for i in rows.steady if i not in listed)
+                with write.block(*self.loops([last])):
+                    write(*(f"fetch(x{steps[i].operand}, later[{n}], {at})" for n, i in enumerate(rows.listed)))
+                    self.statements(i for i in range(len(steps)) if i not in rows.steady)
+
     def scatter(self) -> None:
         """Adds whole rows in turn, which reads memory in order. Each element still gets its terms in index order."""
         last = self.form.kept_rank - 1
@@ -218,6 +236,8 @@ def source_of(form: Form, weaves: tuple[Weave, ...] = ()) -> str:
         kernel.declarations()
         if kernel.crossed:
             kernel.squares()
+        elif form.rows:
+            kernel.scatter_rows(form.rows)
         elif form.shared:
             kernel.tiles()
         elif form.steps[-1].op == "scatter" and across_rows and "spread" not in form.spacings:

@@ -22,7 +22,7 @@ CYCLES_PER_MOVED_BYTE = 0.5
 CYCLES_PER_TASK = 400_000  # a thread's share is cut into tasks of this size, for the others to steal
 TASKS_PER_THREAD = 8
 LONGEST_TASK_CYCLES = 250_000_000  # an interrupt waits for the tasks that have begun
-OVERRUN_BYTES = 512
+LINE_BYTES, OVERRUN_BYTES = 64, 512
 CACHED_BYTES = 1 << 20  # a thread's own cache holds no more of an array than this
 
 _CYCLES_PER_PACKED_VECTOR = 4
@@ -57,6 +57,7 @@ class _Use(NamedTuple):
     strides: tuple[int, ...]  # along the kept axes
     nbytes: int
     written: bool
+    writes: int = 0  # their number, if indices say where they go
 
 
 def _boxes(shape: Shape, grains: Shape, counts: list[int]) -> list[tuple[int, ...]]:
@@ -95,7 +96,11 @@ def _teams(cycles: float, limit: int) -> Iterator[tuple[int, int]]:
 def _fused_cuts(fused: Fused, form: Form, limit: int) -> Iterator[_Cut]:
     cycles = cycles_of(fused, form)
     grains = grains_of(form)
+    if form.rows:  # only the last axis of a row stands for the stripes
+        grains = (*grains[: -form.rows.rank], *fused.kept[-form.rows.rank : -1], 1)
     for threads, tasks in _teams(cycles, limit):
+        if form.rows and math.prod(fused.kept[: -form.rows.rank]) < tasks:  # each task reads all the indices
+            tasks = threads * task_count(cycles / threads, 1)
         counts = _counts(fused.kept, grains, tasks)
         threads = min(threads, math.prod(counts))
         yield _Cut(counts, grains, threads, cycles / threads)
@@ -150,6 +155,8 @@ class Splitter:
                     kept = (fused.chunk * kept[len(fused.kept) + fused.chunked_axis], *kept[1:])
                 if step.op == "scatter" and access.buffer:  # it writes once for each term, wherever that goes
                     yield _Use(access.buffer, kept, fused.size * access.buffer.dtype.itemsize, True)
+                elif step.op == "put" and not any(kept) and access.memory.nbytes <= CACHED_BYTES:
+                    yield _Use(access.memory, kept, access.memory.nbytes, True, fused.size)
                 else:
                     yield from use(access, fused.kept + fused.reduced, kept, step.op in STORES)
         if isinstance(instruction, Matmul):
@@ -177,7 +184,9 @@ class Splitter:
         for use in uses:
             piece = self._piece(use, shape, cut)
             share = min(use.nbytes / (cut.threads if piece else 1), CACHED_BYTES)
-            if use.written:
+            if use.writes and not piece:  # each takes its line back from another thread
+                moved += use.writes * LINE_BYTES / cut.threads
+            elif use.written:
                 # Prefetchers run on past the end of a short piece, and take the lines that a neighbour is writing.
                 moved += share * min(1, OVERRUN_BYTES / piece) if 0 < piece < share else 0
             elif not piece or not math.isclose(self._first_pieces.get(use.buffer, piece), piece, rel_tol=0.1):

@@ -1,0 +1,45 @@
+import numpy as np
+import pytest
+
+import jitgrad as jg
+
+
+def messages(x, weights, sources, targets):
+    total = np.zeros_like(x)
+    np.add.at(total, targets, weights[..., None] * (x[sources] - x[targets]))
+    return total
+
+
+def graph(nodes, edges, row, dtype=np.float32):
+    random = np.random.default_rng(0)
+    x, weights = (random.normal(size=shape).astype(dtype) for shape in ((nodes, *row), (edges, *row[:-1])))
+    return x, weights, *random.integers(-nodes, nodes, (2, edges))
+
+
+@pytest.fixture(params=[1, 2, 5])
+def threads(request):
+    before = jg.get_num_threads()
+    jg.set_num_threads(request.param)
+    yield
+    jg.set_num_threads(before)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "edges", "row"), [(1, 7, (16,)), (3, 513, (37,)), (3000, 40_001, (19,)), (900, 20_000, (3, 16))], ids=str
+)
+def test_rows_are_added_in_order_however_many_threads_share_them(nodes, edges, row, threads):
+    arguments = graph(nodes, edges, row)
+    np.testing.assert_array_equal(jg.jit(messages)(*arguments), messages(*arguments))
+
+
+def test_each_item_of_a_batch_may_have_its_own_edges(threads):
+    x, weights, sources, targets = graph(300, 3 * 4000, (8,), np.float64)
+    batch = [np.stack([x, -x, x + 1]), *(y.reshape(3, -1) for y in (weights, sources, targets))]
+    np.testing.assert_array_equal(jg.jit(jg.vmap(messages))(*batch), list(map(messages, *batch)))
+
+
+def test_the_number_of_edges_and_the_width_may_change():
+    compiled = jg.jit(messages)
+    for edges, width in ((30_000, 20), (30_500, 24), (17, 23), (50_000, 70)):
+        arguments = graph(500, edges, (width,))
+        np.testing.assert_array_equal(compiled(*arguments), messages(*arguments))
