@@ -1,6 +1,7 @@
 """Puts memory against pages that no code may touch, so that an access past an edge faults."""
 
 import ctypes
+import functools
 import mmap
 from unittest import mock
 
@@ -60,16 +61,16 @@ def fence_everything(side, resizes=False):
         RESIZES = resizes
 
         def __init__(self, program, shared=None):
-            own, self.temporaries = workspace.Workspace(), {}
+            own, self.temporaries = workspace.Workspace(), []
             own.reserve(1)
             program.arena_bytes = 0
 
             def placed(buffer, *shape):
-                self.temporaries[buffer] = empty(shape, buffer.dtype)
-                return self.temporaries[buffer].ctypes.data - own._cell[0].ctypes.data
+                self.temporaries.append(empty(shape, buffer.dtype))
+                return self.temporaries[-1].ctypes.data - own._cell[0].ctypes.data
 
             for x in program.of_kind("temporary"):
-                x.offset = derived(placed, x, *x.shape)
+                x.offset = derived(functools.partial(placed, x), *x.shape)
             with mock.patch.object(kernels, "Planner", Planner):
                 super().__init__(program, own)
 

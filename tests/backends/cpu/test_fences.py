@@ -10,6 +10,7 @@ from backends.cpu.test_loops import CELLS, arguments, stacked
 from backends.cpu.test_targets import KERNELS, NARROWER, narrowed
 from backends.numerics import FLOATS, LAYOUTS, assert_multiplies, whole_numbers
 from fuzz.search import assert_right
+from fuzz.sizes import programs
 from isolation import isolated
 from oracles import assert_same, normal
 
@@ -149,6 +150,8 @@ def changing_sizes():
             compiled, reference = (jg.jit(with_gradients(function), backend) for backend in ("cpu", "numpy"))
             for length in (40, 67, 9, 130, 33, 2, 1, 0, 64):
                 assert_same(compiled(x := normal(length, 6)), reference(x), 1e-9)
+        for seed in range(100, 103):
+            programs.assert_right(seed, "cpu")
 
 
 @pytest.mark.slow

@@ -169,7 +169,27 @@ def effects_happen_on_every_call():
     assert (state["t"], log, type(state["h"])) == (4, [3, 9, 18, 42], np.ndarray)
 
 
+def sizes_change_and_depend_on_data():
+    def function(x, position):
+        return jg.grad(lambda x: np.sum(x[x > 0] ** 2) + np.sum(x[:position] @ x.T))(x), x[x[:, 0] > 0]
+
+    compiled, reference = (jg.jit(function, backend) for backend in ("cuda", "numpy"))
+    for length, position in [(3, 2), (5, 3), (4, 4), (1, 1), (0, 0)]:
+        assert_same(compiled(x := normal(length, 3), position), reference(x, position), 1e-10)
+
+
+def only_the_rows_that_were_read_are_updated():
+    found = []
+    for backend in ("numpy", "cuda"):
+        table = jg.Variable(normal(50, 3))
+        step = optim.SGD([table], lr=0.1).minimize(lambda i, table=table: np.sum(table[i] ** 2), backend=backend)
+        found.append(([step(np.array(rows)) for rows in ([4, 7, 4], [1, 2], [7, 7, 7, 49])], table.numpy()))
+    assert_same(*found, 1e-10)
+
+
 SCENARIOS = [
+    sizes_change_and_depend_on_data,
+    only_the_rows_that_were_read_are_updated,
     effects_happen_on_every_call,
     training_follows_the_reference,
     a_model_moves_between_the_gpu_and_the_cpu,
