@@ -35,6 +35,7 @@ class Target(NamedTuple):
         return self.registers // 8
 
 
+@functools.cache
 def machine(triple: str, cpu: str, features: str) -> Any:
     """LLVM's code generator for a processor."""
     llvm.initialize_all_targets()

@@ -1,8 +1,8 @@
+import ctypes
 import hashlib
 import threading
 import time
 
-import numba
 import numpy as np
 import pytest
 from backends.numerics import whole_numbers
@@ -10,8 +10,15 @@ from isolation import isolated
 
 import jitgrad as jg
 from jitgrad import nn, optim
-from jitgrad.backends.cpu import blocks, pool, table, tasks
-from jitgrad.backends.cpu.native import autotuning, runner
+from jitgrad.backends.cpu import blocks, loader, pool, table, target, tasks
+from jitgrad.backends.cpu.native import autotuning, compiler, runner
+
+
+def from_python(function):
+    """A native function of words. One that returns None gives a word that means nothing."""
+    image = target.machine(*target.current()[:3]).emit_object(compiler.module_of(function, loader.SYMBOL))
+    code = loader.Code(image, {})
+    return lambda *words: ctypes.CFUNCTYPE(*[ctypes.c_int64] * (1 + len(words)))(code.address)(*words)
 
 
 def hand_over_tiny_tasks(calls):
@@ -74,7 +81,8 @@ def test_results_are_the_same_to_the_bit_in_every_run_on_any_number_of_threads()
 
 
 def test_repeated_stalls_narrow_a_team_by_steps_and_it_widens_soon_after():
-    note_stall, width_now = numba.njit(lambda *x: runner.note_stall(*x)), numba.njit(lambda x: runner.width_now(x))
+    note_stall = from_python(lambda pool, team, waited: runner.note_stall(pool, team, waited))
+    width_now = from_python(lambda pool: runner.width_now(pool))
     state, far = np.zeros(8, np.int64), time.monotonic_ns() + 10**12
     note_stall(state.ctypes.data, 64, 3_000_000)
     assert width_now(state.ctypes.data) >= pool.MOST_THREADS  # one stall is let go
@@ -92,7 +100,8 @@ def test_repeated_stalls_narrow_a_team_by_steps_and_it_widens_soon_after():
 
 @pytest.mark.parametrize("times", [(100, 250), (700, 300), (100, 900)], ids=str)
 def test_a_short_program_keeps_to_the_quicker_way_and_follows_a_change(times):
-    note_call, state = numba.njit(lambda *x: autotuning.note_call(*x)), np.array(blocks.NEW_AUTOTUNER)
+    note_call = from_python(lambda state, spent: autotuning.note_call(state, spent))
+    state = np.array(blocks.NEW_AUTOTUNER)
     for shared, alone in (times, times[::-1]):
         spent = []
         for _ in range(30_000):

@@ -9,10 +9,11 @@ from numba import types
 from jitgrad.backends.cpu.native import frame, functions, region, scatters, stack
 from jitgrad.backends.cpu.native.attention import attention_kernel
 from jitgrad.backends.cpu.native.fourier import fourier_kernel
-from jitgrad.backends.cpu.native.intrinsics import native, staged
+from jitgrad.backends.cpu.native.intrinsics import staged
 from jitgrad.backends.cpu.native.matmul import matmul_kernel
+from jitgrad.backends.cpu.native.pipeline import lowered
 from jitgrad.backends.cpu.native.sparse import sparse_kernel
-from jitgrad.backends.cpu.target import Target
+from jitgrad.backends.cpu.target import Target, current, machine
 
 # Numba's own C wrapper reports exceptions through Numba's runtime, which cached code must not need. No kernel raises.
 _C_ENTRY = """
@@ -61,7 +62,7 @@ def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
     if kind == "fourier":
         return fourier_kernel(target, *detail.split())
     if kind == "routine":
-        from jitgrad.backends.cpu.native.routines import routine_kernel  # importing these compiles their helpers
+        from jitgrad.backends.cpu.native.routines import routine_kernel
 
         return routine_kernel(target, *detail.split())
     if kind == "lapack":
@@ -89,8 +90,24 @@ def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
 
 def module(target: Target, symbol: str, kind: str, detail: str = "") -> Any:
     """The module of a recipe, whose function has the name `symbol`."""
-    compiled = native(_function(target, kind, detail))
-    (signature,) = compiled.signatures
-    arguments = ", ".join(f"i64 %a{i}" for i in range(len(signature)))
-    name = compiled.overloads[signature].fndesc.mangled_name
-    return llvm.parse_assembly(compiled.inspect_llvm(signature) + _C_ENTRY.format(symbol, name, arguments))
+    return module_of(_function(target, kind, detail), symbol)
+
+
+def module_of(function: Callable[..., int], symbol: str) -> Any:
+    """The function, with all that it calls, optimised for the host."""
+    descriptor, signature, modules = lowered(function)
+    arguments = ", ".join(f"i64 %a{i}" for i in range(len(signature.args)))
+    *callees, own = modules
+    whole = llvm.parse_assembly(own + _C_ENTRY.format(symbol, descriptor.mangled_name, arguments))
+    for callee in callees:
+        whole.link_in(llvm.parse_assembly(callee))
+    for value in (*whole.functions, *whole.global_variables):
+        if not value.is_declaration and value.name != symbol:
+            value.linkage = "internal"
+    whole.get_function(descriptor.mangled_name).add_function_attribute("alwaysinline")  # or it is optimised twice
+    whole.verify()
+    options = llvm.create_pipeline_tuning_options(speed_level=3)
+    options.loop_vectorization, options.slp_vectorization = True, False
+    passes = llvm.create_pass_builder(machine(*current()[:3]), options)
+    passes.getModulePassManager().run(whole, passes)
+    return whole

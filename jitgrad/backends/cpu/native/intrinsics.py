@@ -8,17 +8,10 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic
 
+from jitgrad.backends.cpu.native.pipeline import intrinsic
+from jitgrad.backends.cpu.native.pipeline import native as native
 from jitgrad.backends.native.vector import I32, I64, INDEX, Pointer, Value, builder, call, emitting, llvm_type
-
-_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True, "no_cfunc_wrapper": True}
-
-
-def native(function: Callable[..., Any]) -> Any:
-    """Compiles a function of int64 arguments, for native callers only."""
-    signature = (types.int64,) * function.__code__.co_argcount
-    return numba.njit(signature, **_OPTIONS)(function)
 
 
 def staged(emit: Callable[..., Any], result: Any = types.void) -> Any:
@@ -26,12 +19,9 @@ def staged(emit: Callable[..., Any], result: Any = types.void) -> Any:
 
     def generate(context: Any, into: ir.IRBuilder, signature: Any, args: Any) -> Any:
         with emitting(into):
-            return emit(*(Value(word, INDEX) for word in cgutils.unpack_tuple(into, args[0])))
+            return emit(*(Value(word, INDEX) for word in args))
 
-    def typed(context: Any, *args: Any) -> Any:
-        return result(types.StarArgTuple.from_types([types.int64] * len(args))), generate
-
-    return intrinsic(typed)
+    return intrinsic(lambda *args: result(*[types.int64] * len(args)), generate)
 
 
 def _pointer(address: Value, kind: ir.Type = I64) -> ir.Value:
