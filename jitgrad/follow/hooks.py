@@ -4,6 +4,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from jitgrad.errors import TraceError, error
 from jitgrad.follow import calls, reads
 from jitgrad.follow.access import Updated, cell_of, item, module
@@ -11,6 +13,7 @@ from jitgrad.follow.branches import Frame, chosen, fork, unless_raising
 from jitgrad.follow.calls import holds_traced, special
 from jitgrad.follow.constructs import caught, survived
 from jitgrad.follow.eager import attribute, callee, iterated, target
+from jitgrad.follow.errstate import errstate
 from jitgrad.follow.loops import Collector, collected, steps
 from jitgrad.follow.operators import BINARY, IN_PLACE, UNARY, is_, is_in, is_not, is_not_in, not_, truth
 from jitgrad.follow.reads import enclosed, imported, named, walk
@@ -37,6 +40,8 @@ class _Manager:
 
 def managed(x: Any) -> Any:
     """What a `with` statement is to enter, so that the methods of a user's class are followed."""
+    if type(x) is np.errstate:
+        return errstate(x)
     if not is_followed_class(type(x)) or hasattr(type(x), "__aenter__"):
         return x
     methods = [special(x, name, followed_only=False) for name in _Manager.__slots__]

@@ -34,7 +34,12 @@ def _larger(dy: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
 def _power(dy: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:
     # The inner choices keep 0 ** 0 and 0 ** b away from 0 * inf.
     by_base = dy * b * a ** np.where((b == 0) & (a == 0), 1, b - 1)
-    return by_base, dy * y * np.log(np.where((a == 0) & (b > 0), 1, a))
+
+    def by_exponent() -> Any:
+        is_flat = (a == 0) & (b > 0)  # where `y * log(a)` is zero. Up to `b == 1` its own slope is infinite
+        return np.where(is_flat & (b <= 1), _at_kink(dy.real, a.real), dy * y * np.log(np.where(is_flat, 1, a)))
+
+    return by_base, by_exponent
 
 
 def _arctan2(dy: Any, y: Any, a: Any, b: Any) -> tuple[Any, Any]:

@@ -59,6 +59,8 @@ def dispatch(original: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[s
             return dispatch(original, args, kwargs)
         raise unsupported(original)
     try:
+        if scope.trace.checked:
+            return scope.trace.checked(original, args, kwargs)
         if active.overrides is not None:
             return active.overrides(original, function, args, kwargs)
         if scope.trace.symbols and building.recorder:

@@ -31,6 +31,7 @@ class Trace:
     symbols: Any = None  # the `Symbols` of its sizes, if some are known only at run time
     ragged: Any = None  # its `Ragged` lengths, once one depends on data
     callbacks: Any = None  # the `CallbackLog`, once there is a callback
+    checked: Any = None  # under an `np.errstate` that raises, what makes a call of NumPy's with its checks
     repeats_callbacks = False  # whether the node of one may be computed again
     in_gradient_rule = False  # whether a backward function of the user's is being traced
     repeats = ""  # in a body that is traced once and run often, when a random draw would repeat

@@ -99,3 +99,51 @@ def test_every_backend_tells_a_zero_that_moves_from_one_that_does_not(transform)
         return np.cos(np.linalg.norm(x[:1])) + np.exp(np.linalg.norm(x[1] * np.zeros(2))) * x[1] ** 2
 
     assert_same(transform(jg.hessian(function))(np.array([0.0, 2])), np.array([[np.nan, 0], [0, 2]]))
+
+
+def test_the_absolute_value_of_squares_has_their_curvature(transform):
+    def loss(x):
+        return abs(x[0] * x[0]) + abs(3 * (x[1:] ** 2).sum() / 2) + abs(-2 * (x[0] + 1) ** 2)
+
+    assert_same(transform(jg.hessian(loss))(np.zeros(2)), np.diag([6.0, 3]))
+
+
+def multiplied_out(a, b):
+    return np.sqrt(np.maximum((a**2).sum(1)[:, None] + (b * b).sum(1) - 2 * a @ b.T, 0))
+
+
+def test_the_root_of_a_clipped_value_has_no_wrong_curvature_at_zero():
+    points = np.array([[1.0, 2], [0, -1]])
+    for found in hessians(lambda x: np.cos(multiplied_out(x[None], points)).sum())(points[0].copy()):
+        assert np.isnan(found.diagonal()).all()
+    for found in hessians(lambda x: np.cos(np.sqrt(np.maximum(x, 0))).sum())(np.array([0.0, -1])):
+        assert_same(found, np.diag([np.nan, 0]))
+
+
+def test_a_kernel_of_distances_that_are_multiplied_out_has_its_hessian():
+    def total(scales, distances):
+        points = np.array([[1.0, 2], [0, -1], [3, 0.5]]) / scales
+        return matern(distances(points, points)).sum()
+
+    at = np.array([0.5, 4])
+    expected = jg.hessian(total)(at, lambda a, b: np.linalg.norm(a[:, None] - b, axis=-1))
+    assert_same(hessians(lambda x: total(x, multiplied_out))(at), [expected] * 4, 1e-12)
+
+
+def test_a_power_of_zero_has_no_wrong_mixed_derivative():
+    for steep, flat in zip(*[hessians(lambda v: v[0] ** v[1])(np.array([0.0, b])) for b in (1, 2)]):
+        assert not np.isfinite([steep[0, 1], steep[1, 0]]).any()
+        assert_same(flat, np.diag([2.0, 0]))
+
+
+def test_equal_bounds_take_the_whole_gradient_of_clip(transform):
+    def loss(x, c):
+        return np.clip(x, c, c).sum() + np.clip(x, 1, 1).sum()
+
+    assert_same(transform(jg.grad(loss, (0, 1)))(np.arange(3.0), np.ones(3)), (np.zeros(3), np.ones(3)))
+
+
+def test_a_product_in_range_has_its_gradient_whatever_its_parts_do():
+    x = np.array([[1e-200, 1e200, 1e-200, 1e200], [1e-200, 1e150, 1e-200, 1e150], [2, 0, 3, 4]])
+    expected = [[1e200, 1e-200, 1e200, 1e-200], [1e100, 1e-250, 1e100, 1e-250], [0, 24, 0, 0]]
+    np.testing.assert_allclose(jg.grad(lambda x: x.prod(1).sum())(x), expected, rtol=1e-14)

@@ -28,6 +28,7 @@ from jitgrad.follow.calls import (
     on_subclasses,
     used,
 )
+from jitgrad.follow.errstate import errstate
 from jitgrad.follow.operators import IN_PLACE
 from jitgrad.follow.reads import reached
 from jitgrad.follow.table import assertions, tables
@@ -190,7 +191,7 @@ def _python_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return tables.called(function, *args, **kwargs)
     if _wraps_users(function):
         if isinstance(state := inspect.getclosurevars(function).nonlocals.get("self"), np.errstate):
-            return state(callee(reached(function, function.__wrapped__)))(*args, **kwargs)
+            return errstate(state)(callee(reached(function, function.__wrapped__)))(*args, **kwargs)
         return (twin(function) or function)(*args, **kwargs)
     if _package(function) != "numpy" or _are_sizes((used(args), used(list(kwargs.values())))):
         return numpy_function(function, *args, **kwargs) if function is np.full else NotImplemented

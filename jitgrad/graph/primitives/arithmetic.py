@@ -83,9 +83,17 @@ def _extreme(dy: Any, y: Any, x: Any, axes: Axes) -> tuple[Any]:
 
 
 def _prod(dy: Any, y: Any, x: Any, axes: Axes) -> tuple[Any]:
-    """Multiplies pairs up a tree and the other halves back down, so that nothing is divided by a zero."""
+    """A quotient stands in where a partial product has left the range of floats, and the whole has not."""
     if not x.size:
         return (x,)
+    others, limits = _products_of_others(x, axes), np.finfo(x.dtype)
+    is_in_range = np.isfinite(y) & (abs(y) >= limits.tiny)
+    is_lost = is_in_range & ~(abs(others - (quotient := y / x)) <= abs(quotient) * limits.eps**0.5)
+    return (dy * np.where(is_lost, quotient, others),)
+
+
+def _products_of_others(x: Any, axes: Axes) -> Any:
+    """Multiplies pairs up a tree and the other halves back down, so that nothing is divided by a zero."""
     front = range(len(axes))
     moved = np.moveaxis(x, axes, front)
     level = moved.reshape(-1, *moved.shape[len(axes) :])
@@ -94,10 +102,10 @@ def _prod(dy: Any, y: Any, x: Any, axes: Axes) -> tuple[Any]:
         even = np.concatenate([level, np.ones_like(level[:1])]) if length % 2 else level
         levels.append((length, even[: (length + 1) // 2], even[(length + 1) // 2 :]))
         level = levels[-1][1] * levels[-1][2]
-    others = np.moveaxis(dy, axes, front).reshape(level.shape)
+    others = np.ones_like(level)
     for length, low, high in reversed(levels):
         others = np.concatenate([others * high, others * low])[:length]
-    return (np.moveaxis(others.reshape(moved.shape), front, axes),)
+    return np.moveaxis(others.reshape(moved.shape), front, axes)
 
 
 Reduction("sum", transpose=lambda node, dy: [build.broadcast(dy, node.inputs[0].shape)])

@@ -21,7 +21,7 @@ from jitgrad.trace.formulas.exponentials import (
     is_sigmoid,
     logit_or_logarithm,
 )
-from jitgrad.trace.formulas.lengths import is_length, is_sum_of_squares, squared
+from jitgrad.trace.formulas.lengths import is_length, is_never_negative, is_sum_of_squares, squared
 from jitgrad.trace.formulas.moves import written_as
 from jitgrad.trace.scope import active, as_written
 from jitgrad.trace.stable import log_sigmoid, logistic
@@ -84,6 +84,7 @@ REWRITES = table(
     _row("a / (1 + exp(z))", lambda a, z: None if exponential_in(a.node) else a * logistic(-z)),
     _row("a / b", exponentials.ratio, b=exponential_in, a=lambda a: True),
     _row("sqrt(s)", lambda s: lengths.root(s) if is_sum_of_squares(s.node) else None),
+    _row("absolute(s)", lambda s: s if is_never_negative(s.node) else None),
     _row("r * r", lambda r: squared(r), r=is_length),
     _row("-r * r", lambda r: -squared(r), r=is_length),
     _row("w * r * r", lambda w, r: squared(r, lambda x: w * x), r=is_length),

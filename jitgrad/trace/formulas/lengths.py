@@ -42,14 +42,52 @@ def is_sum_of_squares(x: Node) -> Steps[bool]:
     return x.op == "maximum" and 0 in map(constant_value, x.inputs)
 
 
+@fact
+def is_never_negative(x: Node) -> Steps[bool]:
+    """Whether it is made of squares and positive numbers alone."""
+    if _root_of_square(x) or constant_value(x) == 0 or build.is_positive_number(x):
+        return True
+    if is_move(x) or x.op == "sum":
+        return (yield x.inputs[0])
+    return x.op in ("add", "multiply", "divide") and (yield x.inputs[0]) and (yield x.inputs[1])
+
+
+@fact
+def _points(x: Node) -> Steps[list[Node]]:
+    """For each sum of squares among the terms, as `a @ a + b @ b - 2 * a @ b` has two, the sum of their roots."""
+    if z := _root_of_square(x):
+        return [z if x.op == "multiply" else Array(z).sum().reshape(x.shape).node]
+    if is_move(x) or x.op == "sum":
+        return [moved(x, y).node for y in (yield x.inputs[0])]
+    if x.op in ("add", "subtract"):
+        return [*(yield x.inputs[0]), *(yield x.inputs[1])][:3]
+    return (yield x.inputs[0]) if x.op in ("divide", "negative") else []
+
+
+@fact
+def _is_from_product(x: Node) -> Steps[bool]:
+    for y in () if x.primitive.product else x.inputs:
+        if (yield y):
+            return True
+    return x.primitive.product
+
+
+def _clipped_probe(d: Node) -> Any:
+    """For `maximum(d, 0)`. A squared distance that is multiplied out has no slope at zero, but its points have."""
+    points = list(map(Array, _points(d)))
+    if len(points) > 2 or (not points and _is_from_product(d)):  # its slope is rounding error, which tells nothing
+        return 0
+    return square_probe(functools.reduce(operator.sub, points or [Array(d)]), Array(d) == 0)
+
+
 def _change(x: Any, condition: Any) -> Any:
     """Zero, with the derivatives of `x` where the condition holds."""
     return stable.surrogate(Array(build.zeros(x)), np.where(condition, x, 0))
 
 
-def square_probe(z: Any) -> Any:
-    """Zero, with no slope even beside NaN. It curves in each direction that moves a zero of `z`."""
-    change = np.expm1(_change(z, z == 0))
+def square_probe(z: Any, where: Any = None) -> Any:
+    """Zero, with no slope even beside NaN. It curves in each direction that moves a zero of `z`, or `z` at `where`."""
+    change = np.expm1(_change(z, z == 0 if where is None else where))
     return absorbing_multiply(change, change)
 
 
@@ -70,6 +108,9 @@ def _probe(x: Node) -> Steps[Node]:
         if not (is_sum_of_squares(weight) or build.is_positive_number(weight)):
             w, s = Array(weight), Array(square)
             probe = probe + _change(w, (w == 0) & (s != 0)) + _change(Array(x), Array(x) < 0)
+    for d in x.inputs if x.op == "maximum" else ():
+        if not is_sum_of_squares(d):
+            probe = probe + _clipped_probe(d)
     return probe.node
 
 

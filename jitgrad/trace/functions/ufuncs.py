@@ -331,7 +331,12 @@ def clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: 
         low = None if low.__class__ is int and low < np.iinfo(result.dtype).min else low
         high = None if high.__class__ is int and high > np.iinfo(result.dtype).max else high
     result = result if low is None else np.maximum(result, low)
-    return result if high is None else np.minimum(result, high)
+    result = result if high is None else np.minimum(result, high)
+    are_apart = low is None or high is None or ({type(low), type(high)} <= {int, float} and low < high)
+    if are_apart or result.dtype.kind != "f":
+        return result
+    # Equal bounds leave nothing to `a`, which would get a share of each tie.
+    return stable.surrogate(result, where(np.equal(low, high), high, result))
 
 
 @implements(np.sinc)
