@@ -34,7 +34,7 @@ def _model(nn):
     return Encoder()
 
 
-def _weights(model):
+def start_weights(model):
     random, state = np.random.default_rng(1), sorted(model.state_dict().items())
     return {
         name: random.standard_normal(tuple(x.shape), np.float32) * 0.02 + ("norm" in name and "weight" in name)
@@ -46,7 +46,7 @@ def jitgrad():
     from jitgrad import nn, optim
 
     model = _model(nn)
-    model.load_state_dict(_weights(model))
+    model.load_state_dict(start_weights(model))
     step = optim.AdamW(lr=RATE).minimize(lambda x, padding, y: nn.cross_entropy(model(x, padding), y))
     return lambda *batch: (step(*batch),)
 
@@ -55,7 +55,7 @@ def torch():
     import torch
 
     model = _model(torch.nn)
-    model.load_state_dict({name: torch.from_numpy(x) for name, x in _weights(model).items()})
+    model.load_state_dict({name: torch.from_numpy(x) for name, x in start_weights(model).items()})
     optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
 
     def step(*batch):
