@@ -149,7 +149,7 @@ class Stream(NamedTuple):
 # The matmul's share of a thread's scratch memory: the epilogue's box, a strip of `a`, a block of `b`, results,
 # and the addresses to fetch ahead.
 STRIP_ROWS = 24
-BOX_BYTES, A_BYTES, B_BYTES, C_BYTES, QUEUE_BYTES = 2048, 256 << 10, 512 << 10, 512 << 10, 64 << 10
+BOX_BYTES, A_BYTES, B_BYTES, C_BYTES, QUEUE_BYTES = 2048, 264 << 10, 512 << 10, 512 << 10, 64 << 10
 SCRATCH_BYTES = BOX_BYTES + A_BYTES + B_BYTES + C_BYTES + QUEUE_BYTES
 
 

@@ -13,6 +13,7 @@ from jitgrad.lower.tuning import Tuning
 DEPTH_BLOCK = 512
 BLOCK_ROW_BYTES = 1024  # the width of a block of `b`
 _STREAMED_BYTES = 4 << 20
+_NARROW_BYTES = 256  # a product with rows no longer than this walks its memory in an order that the hardware foresees
 
 
 def _reduction_parts(results: int, length: int, along_rows: bool) -> int:
@@ -36,7 +37,8 @@ def _matmul_parts(batch: int, rows: int, columns: int, depth: int, transposed: b
     if parts > 1 and depth >= rows and depth >= columns and batch * rows * columns * depth >= 1 << 20:
         return parts
     # Weights that outweigh their batch stay in their threads' caches if each thread reads the rows that it updates.
-    return 2 if batch == 1 and not transposed and depth >= 256 >= rows else 1
+    is_cached = batch == 1 and not transposed and depth >= 256 and depth * columns <= 1 << 18
+    return 2 if is_cached and rows <= 128 else 1
 
 
 TUNING = Tuning(
@@ -87,9 +89,9 @@ def variant(matmul: Matmul, target: Target) -> str:
         pairs = strides[-1] == 1 and lengths[-1] % 2 == 0
         return "paired" if pairs and columns <= target.lanes(matmul.dtype.itemsize) else "gathered"
     spanning = sum(all(x.strides[-2:]) for x in set(matmul.epilogue.operands))
-    touched = (matmul.depth * (rows + columns) + spanning * rows * columns) * matmul.dtype.itemsize
-    panel = target.lanes(matmul.dtype.itemsize) * target.tile_vectors
-    return "streamed" if hint(touched) >= _STREAMED_BYTES and columns >= panel else "strided"
+    touched = (2 * matmul.depth * (rows + columns) + spanning * rows * columns) * matmul.dtype.itemsize  # and copied
+    is_streamed = hint(touched) >= _STREAMED_BYTES and columns * matmul.dtype.itemsize > _NARROW_BYTES
+    return "streamed" if is_streamed else "strided"
 
 
 def blocking(matmul: Matmul, target: Target) -> Blocking:
@@ -102,17 +104,19 @@ def blocking(matmul: Matmul, target: Target) -> Blocking:
     if depth_block > DEPTH_BLOCK and depth_block > (most := DEPTH_BLOCK * (1 + (rows <= 128))):
         depth_block = ceiling(ceiling(matmul.depth, ceiling(matmul.depth, most)), 2) * 2  # pairs stay whole
     is_whole = depth_block is matmul.depth
+    (a_row, a_step), (b_step, b_column) = matmul.a.strides[-2:], matmul.b.strides[-2:]
+    # Processors with few registers have small caches too. Yet a narrower block would copy a transposed `a` more often.
+    room = blocks.B_BYTES // (2 if target.registers < 32 and a_row != 1 else 1)
     panels = minimum(
-        blocks.B_BYTES // (ceiling(depth_block, lanes) * lanes * itemsize * panel),
-        BLOCK_ROW_BYTES // (itemsize * panel),
+        room // (ceiling(depth_block, lanes) * lanes * itemsize * panel), BLOCK_ROW_BYTES // (itemsize * panel)
     )
     column_block = minimum(panels, ceiling(columns, panel)) * panel
-    (a_row, a_step), (b_step, b_column) = matmul.a.strides[-2:], matmul.b.strides[-2:]
-    packs_a = a_row == 1 and hint(columns) > panel and hint(depth_block * a_step) * itemsize > 256 << 10
-    # Narrow strips are taller, so that each is worth a call of the epilogue; and packed ones, to take whole lines.
-    strip_rows = blocks.STRIP_ROWS * max(
-        1 + (packs_a and hint(rows) > 128), panel // (ceiling(hint(columns), lanes) * lanes)
-    )
+    # A strip that runs down columns takes a line for each step, and does so again for every panel.
+    spanned, passes = hint(depth_block * a_step) * itemsize, hint(column_block) // panel
+    packs_a = a_row == 1 and passes > 1 and spanned > (64 if passes >= 8 else 256) << 10
+    # Narrow strips are taller, so that each is worth a call of the epilogue; and packed ones, to be whole vectors.
+    is_doubled = packs_a and blocks.STRIP_ROWS % lanes != 0 and hint(rows) > 128
+    strip_rows = blocks.STRIP_ROWS * max(1 + is_doubled, panel // (ceiling(hint(columns), lanes) * lanes))
     strips = blocks.C_BYTES // (strip_rows * column_block * itemsize)  # whole, as a tile stores spare rows too
     row_block = rows if is_whole else strips * strip_rows
     packs_b = b_column != 1 or (

@@ -119,20 +119,25 @@ def panel_product(dtype: np.dtype, lanes: int, widest: int, variant: str = "stri
     return emit
 
 
-def packer(dtype: np.dtype, lanes: int) -> Callable[..., None]:
+def packer(dtype: np.dtype, lanes: int, vectors: int = 0) -> Callable[..., None]:
     """Copies `depth` rows of `width` elements into adjacent ones, padded to whole vectors.
 
-    The target needs room for `depth` rounded up to a whole vector.
+    The target needs room for `depth` rounded up to a whole vector. Rows of just so many `vectors` have a shorter loop,
+    of which more trips are in flight while they wait for memory.
     """
     size = dtype.itemsize
 
     def emit(target, pitch, source, step, across, depth, width):  # type: ignore[no-untyped-def]
         whole = width & -lanes
 
-        def put(k: Value, j: Value, value: Value) -> None:
+        def put(k: Value, j: Value | int, value: Value) -> None:
             (Pointer(target + k * pitch, dtype) + j).store(value)
 
-        with when(across == size):
+        with when((across == size) & (width == vectors * lanes)):
+            for k in loop(_ZERO(), depth):
+                for j in range(0, vectors * lanes, lanes):
+                    put(k, j, (Pointer(source + k * step, dtype) + j).load(lanes))
+        with when((across == size) & (width != vectors * lanes)):
             for k in loop(_ZERO(), depth):
                 row = Pointer(source + k * step, dtype)
                 for j in loop(_ZERO(), whole, lanes):
