@@ -59,6 +59,18 @@ def through_view(layout: Layout, view: Node) -> Layout | None:
     return _viewed(view.primitive, layout, view.inputs[0].shape, *view.attributes.items())
 
 
+def viewed_strides(x: Node) -> Strides | None:
+    """Of a node in the array under its views. None means that one of them takes a copy."""
+    views = []
+    while x.primitive.view:
+        views.append(x)
+        x = x.inputs[0]
+    layout: Layout | None = contiguous(x.shape)
+    for view in reversed(views):
+        layout = layout and through_view(layout, view)
+    return layout and layout.strides
+
+
 def windowed(shape: Shape, window: Window) -> Layout:
     """The layout of a slice of a whole array."""
     return cast(Layout, _viewed(PRIMITIVES["slice"], contiguous(shape), shape, ("window", window)))

@@ -15,12 +15,13 @@ from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Output
 from jitgrad.graph.sizes import Shape, Span
 from jitgrad.graph.symbolic import derived, divides
-from jitgrad.lower.layout import squeezed
+from jitgrad.lower.layout import squeezed, viewed_strides
 from jitgrad.lower.streams import summed_product
 from jitgrad.lower.tuning import Tuning
 
 _TINY_SIDE = 4
 _FEWEST_ROWS_APART, _DEEPEST_APART = 1024, 32
+_WORTH_STACKING = (1 << 16, 256), (1 << 10, 4)  # pairs of the least size of a weight, and the most rows that meet it
 
 
 def product_output(a: Node, b: Node, *, folds: tuple[int, int] = (1, 1), split: bool = False) -> Output:
@@ -104,6 +105,26 @@ def _gathered_product(node: Node) -> Node | None:
     return product(left, b, node.line, folds=(len(first), len(second)))
 
 
+def _stacked_rows(node: Node) -> Node | None:
+    """Short matrices that all meet the same one, as sequences meet a layer's weight, become one tall matrix.
+
+    Each would otherwise fetch the whole weight for its few rows, and single rows would fill no tile at all.
+    """
+    (a, b), (*batch, rows, columns) = node.inputs, node.shape
+    if node.attributes or not batch or _slides(a) or not (strides := viewed_strides(b)):
+        return None
+    own, depth = len(batch), a.shape[-1]  # the leading axes, along which `b` varies
+    while own and (not strides[own - 1] or batch[own - 1] == 1):
+        own -= 1
+    if math.prod(batch[own:]) == 1 or 1 in (depth, columns):
+        return None
+    if not any(depth * columns >= least and rows <= most for least, most in _WORTH_STACKING):
+        return None
+    shared = build.slice_of(b, [Span(0, 1 if own <= axis < len(batch) else n) for axis, n in enumerate(b.shape)])
+    tall = build.reshape(a, (*batch[:own], math.prod(batch[own:]) * rows, depth))
+    return build.reshape(build.matmul(tall, build.reshape(shared, (*batch[:own], depth, columns))), node.shape)
+
+
 def _even_parts(wanted: int, length: int) -> int:
     """About so many, and if possible with nothing left over."""
     return next((n for n in range(wanted, wanted // 2, -1) if length % n == 0 and (n % 2 == 0 or n > 8)), wanted)
@@ -116,7 +137,7 @@ def _split_product(tuning: Tuning, node: Node) -> Node | None:
     rank, depth = len(batch), b.shape[-2]
     axis = rank + node.attributes.get("folds", (1,))[0]  # the outermost of the depth, which is the one to cut
     length = a.shape[axis]
-    transposed = "transpose" in (a.op, b.op) or "folds" in node.attributes
+    transposed = "folds" in node.attributes or any((viewed_strides(x) or (1,))[-1] != 1 for x in (a, b))
     if "split" in node.attributes:
         return None
     wanted = min(tuning.matmul_parts(math.prod(batch), rows, columns, depth, transposed), length)
@@ -141,6 +162,5 @@ def _split_product(tuning: Tuning, node: Node) -> Node | None:
 
 
 def suited_product(tuning: Tuning, node: Node) -> Node | None:
-    return (
-        _tiny_products(node) or _thin_product(tuning, node) or _gathered_product(node) or _split_product(tuning, node)
-    )
+    reshaped = _tiny_products(node) or _stacked_rows(node)
+    return reshaped or _thin_product(tuning, node) or _gathered_product(node) or _split_product(tuning, node)

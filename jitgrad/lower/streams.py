@@ -12,7 +12,7 @@ from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.graph.sizes import Span, Strides
 from jitgrad.lower.groups import LARGEST_GROUP, Group
-from jitgrad.lower.layout import Layout, contiguous, through_view
+from jitgrad.lower.layout import viewed_strides
 from jitgrad.lower.materialise import Work
 
 SMALLEST = 1 << 18  # elements
@@ -21,14 +21,7 @@ _SHORTEST_ROW = 64  # a matrix with shorter rows gains more from fusing with its
 
 def _strides(x: Node) -> Strides | None:
     """Of a view of a leaf."""
-    views = []
-    while x.primitive.view:
-        views.append(x)
-        x = x.inputs[0]
-    layout: Layout | None = None if x.inputs else contiguous(x.shape)
-    for view in reversed(views):
-        layout = layout and through_view(layout, view)
-    return layout and layout.strides
+    return None if build.viewed(x).inputs else viewed_strides(x)
 
 
 def summed_product(a: Node, b: Node, axis: int, streams: int) -> Node:

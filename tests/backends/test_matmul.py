@@ -65,6 +65,8 @@ def test_a_small_product_over_a_long_axis_is_right(backend, dtype, shape):
         ((3, 5, 7), (7,)),
         ((37, 40, 50), (37, 50, 60)),
         ((3, 1, 70, 600), (5, 600, 70)),
+        ((9, 1, 70), (70, 30)),
+        ((2, 3, 2, 20, 300), (2, 1, 1, 300, 250)),
         ((900, 40), (40, 700)),
         ((2, 3, 9001), (2, 9001, 5)),
     ],
@@ -78,6 +80,12 @@ def test_batches_broadcast_and_reach_the_epilogue(backend, dtype, left, right):
         return np.maximum(a @ b + c[::-1], c[0])
 
     np.testing.assert_array_equal(np.asarray(jg.jit(function, backend=backend)(a, b, c)), function(a, b, c))
+
+
+def test_single_rows_that_share_a_weight_are_one_product(dtype):
+    rows, weight = np.ones((8, 1, 70), dtype), np.ones((30, 70), dtype)
+    (product,) = jg.jit(lambda x, w: np.tanh(x @ w.T), backend="numpy").program(rows, weight).instructions
+    assert (product.epilogue.kept, product.depth) == ((8, 30), 70)
 
 
 def test_a_long_product_keeps_its_digits(backend, dtype):
