@@ -10,11 +10,12 @@ from typing import NamedTuple
 from jitgrad.graph.node import Node
 from jitgrad.graph.sizes import Shape
 from jitgrad.lower.groups import LARGEST_GROUP, Group, domain, repeats
-from jitgrad.lower.layout import contiguous, is_ordered, reshaped, squeezed
+from jitgrad.lower.layout import contiguous, is_ordered, reshaped, squeezed, viewed_strides
 from jitgrad.lower.materialise import Read, Work
 
 _MOST_STEPS = 8
 _STORE_COST = 2  # in loads, since a line is read before it is written
+_SHORTEST_ROW, _FEWEST_REPEATS = 8, 4
 
 
 class _Recipe(NamedTuple):
@@ -22,9 +23,17 @@ class _Recipe(NamedTuple):
     loads: set[Node]  # the arrays of its own size that it starts from
 
 
+def _repeats_rows(node: Node) -> bool:
+    """Whether it gathers whole rows of a much smaller array, as the edges of a graph do from its nodes."""
+    if node.op != "gather" or node.attributes["axis"] == len(node.shape) - 1 or node.shape[-1] < _SHORTEST_ROW:
+        return False
+    table, index = node.inputs
+    return (viewed_strides(index) or (1,))[-1] == 0 and _FEWEST_REPEATS * table.size <= node.size
+
+
 def _is_cheap(node: Node) -> bool:
     """A copy is there to be stored."""
-    return node.primitive.cheap and node.op != "copy"
+    return (node.primitive.cheap and node.op != "copy") or _repeats_rows(node)
 
 
 def _spans(node: Node, read: Read) -> bool:
@@ -64,6 +73,8 @@ class _Recomputer:
             for source in (read.source for read in self.work.reads[node] if _spans(node, read)):
                 if source.op == "variable":  # a late read would hold up its update
                     return None
+                if node.op == "gather":
+                    continue
                 if self.group_of.get(source) is not self.group_of[value] or self._outside(source):
                     recipe.loads.add(source)
                 elif source not in recipe.steps and source not in pending:
@@ -82,6 +93,7 @@ class _Recomputer:
                 for position, read in enumerate(self.work.reads[reader])
                 if read.source is value
             )
+            and all(x.shape == shape for x in recipe.steps if x.op == "gather")
             and all(reshaped(read.layout, x.shape, shape) for x in recipe.steps for read in self.work.reads[x])
         )
 
@@ -95,7 +107,7 @@ class _Recomputer:
                 else Read(source, reshaped(layout, node.shape, shape) or layout)
                 for source, layout in self.work.reads[node]
             ]
-            copy = self.copies[key] = Node(node.op, node.inputs, shape, node.dtype, line=node.line)
+            copy = self.copies[key] = Node(node.op, node.inputs, shape, node.dtype, node.attributes, node.line)
             self.work.reads[copy], self.group_of[copy], self.originals[copy] = reads, group, key[1]
             group.members.append(copy)
             self.preceding[reader].append(copy)

@@ -116,6 +116,8 @@ def _accumulate(node: Node) -> Node | None:
             mask, sparse, _ = sparse.inputs
         if sparse.op in ("place", "scatter") and constant_value(sparse.inputs[0]) == 0:
             piece, attributes = sparse.inputs[-1], sparse.attributes
+            if sparse.op == "scatter" and piece.size > node.size:  # little to gain, and it may be needed by itself too
+                continue
             if sparse.op == "scatter":
                 index, axis = sparse.inputs[1], attributes["axis"]
                 return build.scatter(total, index, masks.applied(mask and build.gather(mask, index, axis), piece), axis)

@@ -2,6 +2,8 @@ import numpy as np
 import pytest
 
 import jitgrad as jg
+from jitgrad.backends.cpu.scatters import rows_of
+from jitgrad.lower.program import Fused
 
 
 def messages(x, weights, sources, targets):
@@ -43,3 +45,11 @@ def test_the_number_of_edges_and_the_width_may_change():
     for edges, width in ((30_000, 20), (30_500, 24), (17, 23), (50_000, 70)):
         arguments = graph(500, edges, (width,))
         np.testing.assert_array_equal(compiled(*arguments), messages(*arguments))
+
+
+def test_neither_messages_nor_their_gradients_are_stored():
+    x, *edges = graph(100, 10_000, (64,))
+    program = jg.jit(jg.grad(lambda x, *edges: np.sum(messages(x, *edges) ** 2)), backend="numpy").program(x, *edges)
+    scatters = [y for y in program.instructions if isinstance(y, Fused) and y.steps[-1].op == "scatter"]
+    assert scatters and all(map(rows_of, scatters))
+    assert program.arena_bytes < 10_000 * x[0].nbytes / 4
