@@ -11,6 +11,7 @@ import numpy as np
 
 from jitgrad.graph.node import Shape
 from jitgrad.limits import allocating
+from jitgrad.trace.pages import in_huge_pages
 
 ALIGNMENT = 64
 SMALLEST_LENT = 4096  # elements: a shorter array is as quick to copy
@@ -22,6 +23,8 @@ AT_HOME, ON_DEVICE, LENT = range(3)
 def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
     """An array that starts on a cache line, so that no vector access straddles two."""
     size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
+    if (room := in_huge_pages(size)) is not None:
+        return room.view(dtype).reshape(shape)
     room = np.empty(size + ALIGNMENT, np.uint8)
     start = -room.ctypes.data % ALIGNMENT
     return room[start : start + size].view(dtype).reshape(shape)
