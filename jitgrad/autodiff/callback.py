@@ -8,13 +8,13 @@ import numpy as np
 
 from jitgrad.autodiff.bundles import with_rule
 from jitgrad.autodiff.callback_closures import Copies, as_now
-from jitgrad.autodiff.host_calls import Function, host_call, outside_trace
+from jitgrad.autodiff.host_calls import Function, outside_trace, shaped_host_call
 from jitgrad.autodiff.linear import WrongMode
 from jitgrad.autodiff.wrapping import require_function
 from jitgrad.errors import Line, TraceError, error, user_line
 from jitgrad.graph import build
 from jitgrad.graph.body import Nodes
-from jitgrad.graph.node import Node, describe
+from jitgrad.graph.node import Node, Shape, describe
 from jitgrad.graph.primitive import Output
 from jitgrad.trace import stream
 from jitgrad.trace.array import Array, lift, require
@@ -43,22 +43,22 @@ def _checked(result: Any, like: Structure, outputs: Sequence[Output], name: str,
     except ValueError:
         raise error(TypeError, f"{name} returned {flatten(result)[1]}, but `like` is {like}", line) from None
     arrays = []
-    for leaf, path, (shape, dtype) in zip(leaves, like.paths(), outputs):
+    for i, (leaf, (shape, dtype)) in enumerate(zip(leaves, outputs)):
         adapts = type(leaf) in (bool, int, float, complex) and np.result_type(leaf, dtype) == dtype
         array = np.array(leaf, dtype if adapts else None)
         if (array.shape, array.dtype.newbyteorder("=")) != (shape, dtype):
             given = describe(array.shape, array.dtype) if _is_data(leaf) else type(leaf).__name__
-            message = f"{name} returned {given}, but like{subscripts(path)} is {describe(shape, dtype)}"
+            message = f"{name} returned {given}, but like{subscripts(like.paths()[i])} is {describe(shape, dtype)}"
             raise error(TypeError if array.shape == shape else ValueError, message, line)
         arrays.append(array.astype(dtype, copy=False))
     return arrays
 
 
-def _once(log: CallbackLog, function: Function, lanes: int, *arrays: np.ndarray) -> list[np.ndarray]:
+def _once(log: CallbackLog, function: Function, lanes: int, shapes: Any, *arrays: np.ndarray) -> list[np.ndarray]:
     """The arrays start with the log's count, and the example's number in each `vmap`."""
     key = function, *map(int, arrays[: 1 + lanes])
     if (results := log.results.get(key)) is None:
-        results = [arrays[0] + 1, *function(*arrays[1 + lanes :])]
+        results = [key[1] + 1, *function(shapes[1:], *arrays[1 + lanes :])]
         if log.is_needed:
             log.results[key] = results
     return results
@@ -68,12 +68,13 @@ def _recorded(name: str, function: Function, inputs: Nodes, outputs: Sequence[Ou
     trace, log, lanes = current().trace, callback_log(), stream.lanes.numbers
     trace.leave_history()
     if trace.in_gradient_rule:  # which is copied for each gradient, with no count
-        node, results = host_call(name, function, inputs, outputs)
+        node, results = shaped_host_call(name, function, inputs, outputs)
         require(node)
         return results
     trace.repeats_callbacks |= bool(lanes)
     once = functools.partial(_once, log, function, len(lanes))
-    node, (count, *results) = host_call(name, once, [lift(log.count), *lanes, *inputs], [((), build.INDEX), *outputs])
+    inputs, outputs = [lift(log.count), *lanes, *inputs], [((), build.INDEX), *outputs]
+    node, (count, *results) = shaped_host_call(name, once, inputs, outputs)
     require(node)
     log.count.assign(Array(count))
     return results
@@ -96,22 +97,23 @@ def callback(function: Callable[..., Any], like: Any, *args: Any) -> Any:
     (leaves, structure), (likes, nest) = flatten(args), flatten(like)
     outputs, places = list(map(_output, likes)), [i for i, x in enumerate(leaves) if _is_data(x)]
     data, others, scope = [leaves[i] for i in places], [None if _is_data(x) else x for x in leaves], active.scope
+    shapes, dtypes = [shape for shape, _ in outputs], [dtype for _, dtype in outputs]
     remake: Any = as_now((function, *others), data) if scope else lambda _: (function, *others)
 
-    def call(*arrays: np.ndarray) -> list[np.ndarray]:
+    def call(shapes: Sequence[Shape], *arrays: np.ndarray) -> list[np.ndarray]:
         remade, *given = remake(copies := Copies(arrays))
         for i, array in zip(places, arrays):
             given[i] = array
         result = remade(*structure.unflatten(given))
         if copies.have_changed():
             raise error(TraceError, f"{name} changes an object that the traced code has made: return the value", line)
-        return _checked(result, nest, outputs, name, line)
+        return _checked(result, nest, list(zip(shapes, dtypes)), name, line)
 
     if scope is None:
-        return nest.unflatten([x if x.ndim else x[()] for x in call(*(np.array(host_array(x)) for x in data))])
+        return nest.unflatten([x if x.ndim else x[()] for x in call(shapes, *map(np.array, map(host_array, data)))])
     inputs = [lift(x) for x in data]
     if scope.eager:
-        values = outside_trace(call, *map(np.array, eager_trace().evaluate(inputs)))
+        values = outside_trace(call, shapes, *map(np.array, eager_trace().evaluate(inputs)))
         results = [scope.trace.captured(x, x.dtype) for x in values]
     else:
         results = _recorded(name.removeprefix("the "), call, inputs, outputs)

@@ -13,11 +13,14 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.follow.made import reachable
 from jitgrad.follow.outside import outside
 from jitgrad.follow.twins import is_followed_class
+from jitgrad.graph.symbolic import Symbolic, pin
 from jitgrad.trace.array import Array
 from jitgrad.trace.journal import Contents, is_unchanged
 from jitgrad.trace.operand import is_weak
+from jitgrad.trace.scope import current
 
 
 class Copies:
@@ -74,7 +77,7 @@ def as_now(x: Any, data: list[Any], within: tuple[Any, ...] = ()) -> Remake:
     found, kind, part = outside(), type(x), functools.partial(as_now, data=data, within=(*within, x))
     if (found and found.has(x)) or any(x is y for y in within):
         return lambda copies: x
-    if isinstance(x, Array) or (found and kind is np.ndarray and x.dtype.kind in "biufc"):
+    if isinstance(x, Array) or kind is Symbolic or (found and kind is np.ndarray and x.dtype.kind in "biufc"):
         place, is_number = len(data), is_weak(x)
         data.append(x)
         return lambda copies: copies.array(place).item() if is_number else copies.array(place)
@@ -98,4 +101,7 @@ def as_now(x: Any, data: list[Any], within: tuple[Any, ...] = ()) -> Remake:
     if found and is_followed_class(kind) and kind.__new__ is object.__new__ and not hasattr(kind, "__slots__"):
         attributes = part(dict(vars(x)))
         return lambda copies: _instance(kind, attributes(copies))
+    for y in reachable(x, found) if found and current().trace.symbols else ():
+        if type(y) is Symbolic:  # it would stay at the size that was traced
+            pin(y)
     return lambda copies: x

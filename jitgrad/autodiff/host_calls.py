@@ -12,6 +12,7 @@ from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import PRIMITIVES, Batched, Output
 from jitgrad.graph.primitives.routines import HostFunction
 from jitgrad.graph.sizes import Size
+from jitgrad.graph.symbolic import pin
 from jitgrad.trace import stream
 from jitgrad.trace.callback_log import running
 from jitgrad.trace.scope import active, entered, setting
@@ -21,22 +22,25 @@ Function = Callable[..., Sequence[Any]]
 
 def outside_trace(function: Callable[..., Any], *args: Any) -> Any:
     """Calls a function as if nothing were being traced, so that it may start traces of its own."""
-    with (
-        entered(None),
-        setting(active, as_written=False, transposing=False),
-        setting(stream.lanes, numbers=()),
-        setting(running, depth=running.depth + 1),
-    ):
-        return function(*args)
+    running.depth += 1
+    try:
+        if active.scope is None and not (active.as_written or active.transposing or stream.lanes.numbers):
+            return function(*args)
+        with entered(None), setting(active, as_written=False, transposing=False), setting(stream.lanes, numbers=()):
+            return function(*args)
+    finally:
+        running.depth -= 1
 
 
-def _run(function: Function, inputs: Sequence[Output], filled: Sequence[bool], *arrays: np.ndarray) -> None:
-    """A routine sees no empty array, and its memory is used again."""
+def _run(function: Function, empty: Sequence[np.ndarray | None], count: int, *arrays: np.ndarray) -> None:
+    """A routine sees no empty array, so those come ready made. Its memory is used again."""
     given = iter(arrays)
-    values = [next(given).copy() if 0 not in shape else np.empty(shape, dtype) for shape, dtype in inputs]
-    for value, is_filled in zip(outside_trace(function, *values), filled, strict=True):
-        if is_filled:
-            next(given)[...] = value
+    whole = [next(given) if x is None else x for x in empty]
+    outputs = whole[count:]
+    values = outside_trace(function, [x.shape for x in outputs], *[x.copy() for x in whole[:count]])
+    for output, value in zip(outputs, values, strict=True):
+        if output.size:
+            output[...] = value
 
 
 def host_call(name: str, function: Function, inputs: Nodes, outputs: Sequence[Output]) -> tuple[Node, list[Node]]:
@@ -44,9 +48,18 @@ def host_call(name: str, function: Function, inputs: Nodes, outputs: Sequence[Ou
 
     Unless the node is `require`d, the function may run any number of times, or not at all.
     """
-    filled = [0 not in shape for shape, _ in outputs]
+    return shaped_host_call(name, lambda shapes, *arrays: function(*arrays), inputs, outputs)
+
+
+def shaped_host_call(
+    name: str, function: Function, inputs: Nodes, outputs: Sequence[Output]
+) -> tuple[Node, list[Node]]:
+    """`host_call`, for a function that first takes the shapes of the outputs, with the sizes of the call at hand."""
+    types = (*build.outputs_like(inputs), *outputs)
+    empty = [np.empty(tuple(map(pin, shape)), dtype) if 0 in shape else None for shape, dtype in types]
+    filled = [x is None for x in empty[len(inputs) :]]
     kept = tuple(x for x, is_filled in zip(outputs, filled) if is_filled)
-    host = HostFunction(name, functools.partial(_run, function, build.outputs_like(inputs), filled), kept)
+    host = HostFunction(name, functools.partial(_run, function, empty, len(inputs)), kept)
     node = build.routine(
         "host", [build.constant(True, build.BOOL), *(x for x in inputs if x.size)], kept, function=host
     )

@@ -5,7 +5,6 @@ The traced arrays among the values that it stores or prints become further resul
 
 import collections
 import contextlib
-import gc
 import types
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -17,6 +16,7 @@ from jitgrad.compiled.writes import Writes
 from jitgrad.errors import TraceError, error
 from jitgrad.follow import output
 from jitgrad.follow.lists import Maybe
+from jitgrad.follow.made import reachable
 from jitgrad.follow.outside import Outside
 from jitgrad.follow.shadows import present
 from jitgrad.follow.text import Deferred, Text
@@ -33,26 +33,12 @@ from jitgrad.trace.nests import CATEGORIES, SPARSE
 from jitgrad.trace.operand import is_weak
 from jitgrad.trace.rows import origin_of
 from jitgrad.trace.scope import ENDED
-from jitgrad.trace.variable import Variable
 
 # Makes a value from a program's results. The dict has the objects that this call has made so far, by the ids of theirs.
 Maker = Callable[[Sequence[Any], dict[int, Any]], Any]
 
 _CODE = (type, types.ModuleType, types.FunctionType, types.MethodType, types.BuiltinFunctionType, np.ufunc)
 _SEQUENCES = (list, set, collections.deque)
-
-
-def reachable(value: Any, outside: Outside) -> list[Any]:
-    """The objects that the trace has made, among a value and all that it holds."""
-    found, pending = {}, [value]
-    for x in pending:
-        if id(x) not in found and id(x) not in outside.objects and not isinstance(x, type | types.ModuleType):
-            found[id(x)] = x
-            if not isinstance(x, Array | Variable | Symbolic):
-                pending += (
-                    (*(x.__closure__ or ()), x.__defaults__) if type(x) is types.FunctionType else gc.get_referents(x)
-                )
-    return list(found.values())
 
 
 def require_no_traced(value: Any, outside: Outside, verb: str) -> None:
@@ -198,7 +184,7 @@ class Effects:
 
     def __init__(self, outside: Outside, writes: Writes, arguments: Arguments) -> None:
         makers = _Makers(outside)
-        self.writes, self._written = writes, makers.of(tuple(writes.values))
+        self.writes, self._written = writes, list(map(makers.of, writes.values))
         makers.paths, self._arguments = arguments.paths, makers.used
         entries = [*outside.logs[0], *arguments.changes(), *((place.set, new) for place, _, new in changed(outside))]
         self._steps = list(map(makers.step, entries))
@@ -208,12 +194,12 @@ class Effects:
     def __bool__(self) -> bool:
         return bool(self._steps or self.writes)
 
-    def apply(self, results: Sequence[Any], call: Any, leaves: Sequence[Any]) -> None:
-        """`call` is `(args, kwargs)`. Its `leaves` are needed only for writes."""
+    def apply(self, results: Sequence[Any], call: Any, leaves: Sequence[Any], arguments: Sequence[Any]) -> None:
+        """`call` is `(args, kwargs)`. Its `leaves` and the program's `arguments` are needed only for writes."""
         self.is_spent = True
         made = {key: part(call, path) for key, path in self._arguments.items()} if self._arguments else {}
         if self._has_writes:
-            self.writes.store(leaves, self._written(results, made))
+            self.writes.store(leaves, arguments, [make(results, made) for make in self._written])
         for step in self._steps:
             step(results, made)
 

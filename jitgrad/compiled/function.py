@@ -138,11 +138,11 @@ class Compiled(Wrapper):
     def _run(self, found: _Found, call: Any, is_other_way: bool) -> Any:
         trace, binding, arguments, sizes, *_ = found
         assert binding
-        if (effects := trace.recording.effects) and effects.writes:
-            effects.writes.verify(found.leaves, arguments)
+        if (effects := trace.recording.effects) and (fault := effects.writes.fault(found.leaves, arguments)):
+            raise error(*fault)
         if active.nans:
             results = active.nans.run(trace.recording.graph, trace.names, binding.run, arguments)
-            return binding.finished(results, call, found.leaves)
+            return binding.finished(results, call, found.leaves, found.arguments)
         results = binding.run(*arguments, *(sizes if binding.sizes.symbols else ()))
         if binding.must_wait:
             binding.executable.finish()
@@ -150,7 +150,7 @@ class Compiled(Wrapper):
             self._enter = decline
         if binding.is_enterable and not trace.reason:
             self._offer(found, binding)
-        return binding.finished(results, call, found.leaves)
+        return binding.finished(results, call, found.leaves, found.arguments)
 
     def _run_unchecked(self, found: _Found, call: Any) -> Any:
         """A test is so close that NumPy, which chose the way, and the program round it differently."""
@@ -159,7 +159,7 @@ class Compiled(Wrapper):
         checks = [x for x in graph.checks if getattr(x.attributes.get("failure"), "site", True) is not None]
         executable = backend.Executable(lower(replace(graph, checks=checks), backend.TUNING), self._workspace)
         results = self._rollback.around(executable.run, [executable])(*found.arguments)
-        return found.binding.finished(results, call, found.leaves)
+        return found.binding.finished(results, call, found.leaves, found.arguments)
 
     def _signature(self, found: _Found, binding: Binding) -> Signature:
         recording, parameters, leaves, structure = (
@@ -198,8 +198,8 @@ class Compiled(Wrapper):
             # The entry tries the last path to match and then those after it, which suits calls that come in a cycle.
             recent = [(binding, path), *reversed([*itertools.islice(others, executable.MOST_FAST_PATHS - 1)])]
             self._entered = [path for _, path in recent]
-            paths = [(x.trace.recording.inputs if x.trace.recording.effects else None, y) for x, y in recent]
-            entry = self._rollback.around(outcomes.entry(executable, paths), [x.executable for x, _ in recent])
+            entry = outcomes.entry(executable, [(x.trace.recording, y) for x, y in recent], self._flatten)
+            entry = self._rollback.around(entry, [x.executable for x, _ in recent])
             entry = _at_depth(self._depth, entry) if self._calls_back else entry
             draws = any(x.trace.draws for x, _ in recent)
             entries.open(self, stream.exclusive(entry) if draws else entry, binding.version)

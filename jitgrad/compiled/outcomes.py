@@ -1,42 +1,53 @@
 """The entry of a function whose traces have effects. The output of such a trace is an outcome: see `Recording`."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 
 from jitgrad.backends.interface import Entry, Executable
-from jitgrad.compiled.inputs import KEYWORD, Input, read
+from jitgrad.compiled.inputs import KEYWORD, read
+from jitgrad.compiled.recording import Recording
+
+_LEAVES = frozenset({np.ndarray, float, int, bool, np.float64, np.float32})  # a call of these alone is flat already
 
 
-def applied(outcome: Any, is_on_host: bool, call: Any, leaves: Sequence[Any] = ()) -> Any:
+def applied(outcome: Any, is_on_host: bool, call: Any, leaves: Sequence[Any], arguments: Sequence[Any] = ()) -> Any:
     """The function's own output, after its effects."""
     effects, output, results = outcome
-    effects.apply(results if is_on_host else [np.asarray(x)[()] for x in results], call, leaves)
+    effects.apply(results if is_on_host else [np.asarray(x)[()] for x in results], call, leaves, arguments)
     return output
 
 
-def _with_effects(enter: Entry, inputs: Sequence[Input], is_on_host: bool) -> Entry:
+def _with_effects(enter: Entry, found: Recording, is_on_host: bool, flatten: Callable[[Any], Any]) -> Entry:
+    inputs, writes = found.inputs, (found.effects and found.effects.writes) or None
+
     def entry(args: Any, kwargs: Any) -> Any:
-        if inputs:
-            if (values := read(inputs)) is None:
+        values: Any = ()
+        if inputs and (values := read(inputs)) is None:
+            return NotImplemented
+        leaves = args
+        if writes is not None:
+            if kwargs or not _LEAVES.issuperset(map(type, args)):
+                leaves = flatten((args, kwargs))[0]
+            if not writes.admits(leaves, values):
                 return NotImplemented
-            kwargs = {**kwargs, KEYWORD: tuple(values)}
-        outcome = enter(args, kwargs)
-        return outcome if outcome is NotImplemented else applied(outcome, is_on_host, (args, kwargs))
+        outcome = enter(args, {**kwargs, KEYWORD: tuple(values)} if inputs else kwargs)
+        return outcome if outcome is NotImplemented else applied(outcome, is_on_host, (args, kwargs), leaves)
 
     return entry
 
 
-def entry(executable: Executable, paths: Sequence[tuple[Sequence[Input] | None, Any]]) -> Entry:
-    """Each path comes after its inputs, or after None if it has no effects. The same inputs share an entry."""
-    groups: dict[Hashable, tuple[Sequence[Input] | None, list[Any]]] = {}
-    for inputs, path in paths:
-        groups.setdefault(None if inputs is None else tuple(x.key for x in inputs), (inputs, []))[1].append(path)
+def entry(executable: Executable, paths: Sequence[tuple[Recording, Any]], flatten: Callable[[Any], Any]) -> Entry:
+    """Each path comes after its recording. Those whose calls need the same work beforehand share an entry."""
+    groups: dict[Hashable, tuple[Recording, list[Any]]] = {}
+    for found, path in paths:
+        key = found.effects and (found.effects.writes or None, *(x.key for x in found.inputs))
+        groups.setdefault(key, (found, []))[1].append(path)
     entries = [
-        executable.entry(own)
-        if inputs is None
-        else _with_effects(executable.entry(own), inputs, not executable.IS_ASYNCHRONOUS)
-        for inputs, own in groups.values()
+        _with_effects(executable.entry(own), found, not executable.IS_ASYNCHRONOUS, flatten)
+        if found.effects
+        else executable.entry(own)
+        for found, own in groups.values()
     ]
     return Executable.entry(entries) if entries[1:] else entries[0]

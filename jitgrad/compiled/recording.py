@@ -11,7 +11,7 @@ from jitgrad import interop
 from jitgrad.backends.interface import Dynamic, Made, Output, Static
 from jitgrad.compiled import inputs
 from jitgrad.compiled.arguments import Arguments
-from jitgrad.compiled.effects import Effects, changed, give_values, reachable, require_no_traced, show_output
+from jitgrad.compiled.effects import Effects, changed, give_values, require_no_traced, show_output
 from jitgrad.compiled.families import Parameters
 from jitgrad.compiled.inputs import Input
 from jitgrad.compiled.signatures import is_dynamic
@@ -19,6 +19,7 @@ from jitgrad.compiled.writes import Writes
 from jitgrad.errors import Refusals, TraceError, error
 from jitgrad.follow import followed, output, reads, text
 from jitgrad.follow.constructs import Fallbacks, blamed
+from jitgrad.follow.made import reachable
 from jitgrad.follow.outside import Carried, Outside, guard_of, key_of
 from jitgrad.follow.shadows import Shadow
 from jitgrad.follow.walk import Depth

@@ -124,16 +124,18 @@ class Binding:
 
     @functools.cached_property
     def is_enterable(self) -> bool:
-        """An entry cannot tell a table's labels or whether arrays overlap, nor return NotImplemented as a result."""
+        """An entry cannot tell a table's labels, undo a write to an argument, or return NotImplemented as a result."""
         found = self.trace.recording
         declines = any(getattr(x, "value", None) is NotImplemented for x in found.output.leaves)
         waits = self.must_wait or self.executable.program.undo
-        if (waits and self.executable.IS_ASYNCHRONOUS) or (found.effects and found.effects.writes):
+        if waits and self.executable.IS_ASYNCHRONOUS:
+            return False
+        if found.effects and found.effects.writes and (self.executable.program.undo or self.executable.IS_ASYNCHRONOUS):
             return False
         return not declines and not any(isinstance(guard.owner, Assumption) for guard in found.guards)
 
-    def finished(self, results: Sequence[Any], call: Any, leaves: Sequence[Any]) -> Any:
+    def finished(self, results: Sequence[Any], call: Any, leaves: Sequence[Any], arguments: Sequence[Any]) -> Any:
         """The function's output, after its effects."""
         found, is_on_host = self.trace.recording, not self.executable.IS_ASYNCHRONOUS
         output = found.output.assemble(results)
-        return output if found.effects is None else outcomes.applied(output, is_on_host, call, leaves)
+        return output if found.effects is None else outcomes.applied(output, is_on_host, call, leaves, arguments)

@@ -238,3 +238,30 @@ def test_it_may_call_the_compiled_function_that_called_it(backend):
 
     run = jg.jit(factorial, backend)
     assert [run(4.0), run(4.0), run(3.0)] == [24, 24, 6]
+
+
+def test_it_follows_sizes_that_change_from_call_to_call(backend):
+    def function(x):
+        count, shape = len(x), x.shape
+        mean = jg.callback(lambda x: x.sum() / count + np.ones(shape).sum(), 0.0, x)
+        return jg.callback(np.cumsum, x, 2 * x) + mean + jg.callback(lambda x: 1.0 * len(x), 0.0, x[:, None][:, :0])
+
+    def without_empty(x):
+        count = len(x)
+        return jg.callback(np.cumsum, x, x) + jg.callback(lambda x: x.sum() / count, 0.0, x)
+
+    def in_a_slice(x):
+        last = slice(len(x) - 2, None)
+        return jg.callback(lambda x: x[last].sum(), 0.0, x)
+
+    for each in (function, without_empty, in_a_slice):
+        compiled = jg.jit(each, backend)
+        for length in (5, 6, 7, 9, 6):
+            assert_allclose(compiled(x := np.arange(1.0 * length)), each(x))
+
+
+def test_a_result_that_fits_only_one_size_is_an_error_at_another(backend):
+    compiled = jg.jit(lambda x: jg.callback(lambda x: x[:6], x, x), backend)
+    compiled(np.ones(5)), compiled(np.ones(6))
+    with pytest.raises(ValueError, match=r"returned float64\[6\], but like is float64\[7\]"):
+        compiled(np.ones(7))

@@ -248,3 +248,21 @@ def test_a_write_by_code_with_no_hooks_is_seen(wrap):
         return (first + y[x.argmax()]) * x.sum()
 
     assert_array_equal(wrap(jg.grad(loss))(np.ones(2)), 8)
+
+
+@pytest.mark.parametrize("length", [4, 100_000])
+def test_each_call_that_writes_to_an_argument_is_checked_anew(backend, length):
+    def bump(x, options):
+        x[1] += options["by"][0]
+
+    compiled, x, by = jg.jit(bump, backend), np.zeros(length), {"by": np.ones(length)}
+    awkward = [np.zeros(2 * length)[::2], np.zeros(length, ">f8"), np.zeros(length, np.dtype(float, copy=True))]
+    for target in [x, x, x, *awkward, x]:
+        compiled(target, by)
+    assert [target[1] for target in (x, *awkward)] == [4, 1, 1, 1]
+    with pytest.raises(jg.TraceError, match="shares memory"):
+        compiled(x, {"by": x[:]})
+    x.flags.writeable = False
+    with pytest.raises(ValueError, match="read-only"):
+        compiled(x, by)
+    assert x[1] == 4

@@ -1,15 +1,17 @@
 """Routines that run in Python. The runner stops at one as it does at a failed check, and then goes on."""
 
 import ctypes
-import math
+import itertools
+import sys
 import time
 from collections.abc import Callable
 
 import numpy as np
 
 from jitgrad.backends.cpu import blocks
-from jitgrad.graph.node import Shape
-from jitgrad.lower.program import Access, Routine
+from jitgrad.lower.program import Routine
+
+_MEMORY = (ctypes.c_char * sys.maxsize).from_address(1)  # all of it, as a buffer for each size is slow to make
 
 
 def stop_for(routine: Routine) -> blocks.Test:
@@ -21,25 +23,25 @@ def stop_for(routine: Routine) -> blocks.Test:
 class HostCall:
     """Calls the routine's function on views of the program's own memory. `slots` is the table of addresses."""
 
-    def __init__(self, routine: Routine, slots: int, charge: Callable[[int], None]) -> None:
+    def __init__(self, routine: Routine, slots: int, charge: Callable[[int], None], kept: blocks.Words) -> None:
         self._run, self._charge = routine.options["function"].run, charge
-        self._operands = list(zip(routine.accesses, [*routine.shapes, *routine.made]))[1:]
-        numbers = [access.memory.number for access, _ in self._operands]
-        self._slots = [ctypes.c_int64.from_address(slots + blocks.WORD * number) for number in numbers]
-        self._addresses: list[int] = []
+        operands = list(zip(routine.accesses, [*routine.shapes, *routine.made]))[1:]
+        self._slots = [ctypes.c_int64.from_address(slots + blocks.WORD * x.memory.number) for x, _ in operands]
+        # Each operand's offset and shape. As words of the table they follow the sizes.
+        self._words = kept.array(word for x, shape in operands for word in (x.offset * x.itemsize, *shape))
+        starts = itertools.accumulate((1 + len(shape) for _, shape in operands), initial=0)
+        self._layouts = [(*ends, x.memory.dtype) for ends, (x, _) in zip(itertools.pairwise(starts), operands)]
+        self._seen: object = None
         self._views: list[np.ndarray] = []
 
     def __call__(self) -> None:
-        addresses = [slot.value for slot in self._slots]
-        if addresses != self._addresses:
-            self._views = [_view(address, *operand) for address, operand in zip(addresses, self._operands)]
-            self._addresses = addresses
-        start = time.perf_counter_ns()
+        addresses, words = seen = [slot.value for slot in self._slots], self._words.tolist()
+        if seen != self._seen:
+            self._views = [
+                np.ndarray(words[start + 1 : stop], dtype, _MEMORY, address + words[start] - 1)
+                for address, (start, stop, dtype) in zip(addresses, self._layouts)
+            ]
+            self._seen = seen
+        began = time.perf_counter_ns()
         self._run(*self._views)
-        self._charge(time.perf_counter_ns() - start)
-
-
-def _view(address: int, access: Access, shape: Shape) -> np.ndarray:
-    start, nbytes = address + access.offset * access.itemsize, math.prod(shape) * access.itemsize
-    memory = (ctypes.c_char * nbytes).from_address(start)
-    return np.frombuffer(memoryview(memory), access.memory.dtype).reshape(shape)
+        self._charge(time.perf_counter_ns() - began)

@@ -149,7 +149,7 @@ class Table:
         placed = kept.block(placings)
         self.result_shapes = [kept.block(x.outer[0]) for x in program.of_kind("result")]
         self._host_calls = {
-            row: kept.later(functools.partial(self._host_call, row), instruction)
+            row: host.HostCall(instruction, self.slots, functools.partial(self.clock.charge, row), kept)
             for row, instruction in enumerate(program.instructions)
             if is_host_call(instruction)
         }
@@ -169,9 +169,6 @@ class Table:
             sizes=kept.finish() if isinstance(kept, Resizer) else 0,
         )
         self.address = self.kept.block(run)
-
-    def _host_call(self, row: int, routine: Routine) -> host.HostCall:
-        return host.HostCall(routine, self.slots, functools.partial(self.clock.charge, row))
 
     def _addresses(self, count: int) -> list[int]:
         """The slots of what never moves. The native entry fills in the rest."""
@@ -207,7 +204,7 @@ class Table:
     def on_stop(self, row: int) -> None:
         """Handles a row at which the runner stopped. If this returns, the program goes on from the next."""
         if row in self._host_calls:
-            return self.kept.now(self._host_calls[row])()
+            return self._host_calls[row]()
         if row == blocks.RESIZING:
             return cast(Resizer, self.kept).resize()
         if row == blocks.STAGING:

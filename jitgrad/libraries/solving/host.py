@@ -12,6 +12,7 @@ from jitgrad.follow.calls import used
 from jitgrad.graph import build
 from jitgrad.graph.node import Failure, Node
 from jitgrad.graph.primitive import Output
+from jitgrad.graph.symbolic import Symbolic
 from jitgrad.libraries.solving.closures import Closure
 from jitgrad.libraries.solving.evaluators import evaluator_of
 from jitgrad.trace.array import Array, lift, require
@@ -62,7 +63,7 @@ def _remaker(x: Any, inputs: list[Node]) -> Remake:
     """What is traced in the value joins `inputs`."""
     if isinstance(x, Closure):
         return _bound(x, inputs)
-    if isinstance(x := used(x), Node | Operand):
+    if isinstance(x := used(x), Node | Operand | Symbolic):
         place, is_number = len(inputs), is_weak(x)
         inputs.append(x if isinstance(x, Node) else lift(x))
         return lambda arrays: arrays[place].item() if is_number else arrays[place][()]
