@@ -67,12 +67,18 @@ def undefined_unless_zero(x: Any) -> Any:
 AT_KINKS = {f.__name__: f for f in (absorbing_multiply, undefined, undefined_unless_zero)}
 
 
+@like_numpy
+def zeroed(x: Any) -> Any:
+    """Zeros, with the derivatives of `x`. What follows from them folds away once nothing will differentiate it."""
+    return np.zeros_like(x)
+
+
 def _at_kink(dy: Any, zero: Any) -> Any:
     """The gradient at a kink is zero. Its own derivatives are NaN, in each direction that moves the input off zero.
 
     `expm1` is zero at zero, and none of its derivatives is.
     """
-    return absorbing_multiply(np.expm1(zero), undefined(dy))
+    return absorbing_multiply(np.expm1(zeroed(zero)), undefined(dy))
 
 
 def _absolute(dy: Any, y: Any, x: Any) -> tuple[Any]:

@@ -8,7 +8,8 @@ from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.graph.sizes import Span, whole
 
-_MOST_UNROLLED = 40  # taps
+# Each unrolled tap has an address of its own. A loop over more is quicker, unless all its sides are short.
+_MOST_UNROLLED, _MOST_UNROLLED_BYTES, _SHORT_SIDE = 40, 160, 4
 
 
 def _by_slices(x: Node, weights: Node, shape: tuple[int, ...], first: int) -> Node:
@@ -31,5 +32,6 @@ def _by_windows(x: Node, weights: Node, shape: tuple[int, ...], first: int) -> N
 def as_sums(node: Node) -> Node:
     (x, weights), ((shape, _),) = node.inputs, node.attributes["outputs"]
     first = len(shape) - node.attributes["rank"]
-    is_short = math.prod(weights.shape[first:]) <= _MOST_UNROLLED
+    taps = math.prod(sides := weights.shape[first:])
+    is_short = taps <= (_MOST_UNROLLED if max(sides) <= _SHORT_SIDE else _MOST_UNROLLED_BYTES // x.dtype.itemsize)
     return build.bundle([(_by_slices if is_short else _by_windows)(x, weights, shape, first)])

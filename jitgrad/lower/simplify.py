@@ -99,12 +99,6 @@ def _absorbed(node: Node) -> Node | None:
     return None
 
 
-def _zero_at_kink(x: Node, z: Node, nan: Node, y: Node) -> Node | None:
-    """The gradient of `abs` or `hypot`, now that nothing will differentiate it."""
-    zero, vanishes = build.zeros(y), x is z or (x.op == "hypot" and z in x.inputs)
-    return build.elementwise("where", build.elementwise("equal", x, zero), zero, y) if vanishes else None
-
-
 def _accumulate(node: Node) -> Node | None:
     """Adds a sparse gradient into a running total, so that n pieces cost n and not n times the whole.
 
@@ -170,7 +164,6 @@ _BY_NAME = (
     (("where",), _nested_choice),
     rule("absorbing_multiply(0, x)", lambda x: build.zeros(x)),
     rule("absorbing_multiply(x, 0)", lambda x: build.zeros(x)),
-    rule("where(equal(x, 0), absorbing_multiply(expm1(z), nan), y)", _zero_at_kink),
     (("gather",), _gather_of_scalar),
     (("gather",), _sorted),
     (("add",), _accumulate),

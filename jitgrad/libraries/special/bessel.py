@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.graph import parameters
-from jitgrad.graph.elementwise import absorbing_multiply
+from jitgrad.graph.elementwise import absorbing_multiply, zeroed
 from jitgrad.graph.special import NUMPY, polynomial
 from jitgrad.libraries.special.sums import derivative
 from jitgrad.libraries.special.table import Form, external, external_results, in_double, vectorised, with_slopes
@@ -14,7 +14,7 @@ from jitgrad.libraries.special.table import Form, external, external_results, in
 
 def _sign(x: Any) -> Any:
     """The slope of the `abs(x)` in a scale. As for `abs` itself, it is zero at zero, where its own slope is NaN."""
-    return np.where(x == 0, absorbing_multiply(np.expm1(x), np.nan), np.sign(x))
+    return np.where(x == 0, absorbing_multiply(np.expm1(zeroed(x)), np.nan), np.sign(x))
 
 
 def _ive_by_order(y: Any, v: Any, x: Any) -> Any:

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.graph import build
-from jitgrad.graph.elementwise import absorbing_multiply
+from jitgrad.graph.elementwise import absorbing_multiply, zeroed
 from jitgrad.graph.node import Node
 from jitgrad.graph.patterns import Steps, constant_value, fact, same
 from jitgrad.trace import stable
@@ -82,7 +82,7 @@ def _clipped_probe(d: Node) -> Any:
 
 def _change(x: Any, condition: Any) -> Any:
     """Zero, with the derivatives of `x` where the condition holds."""
-    return stable.surrogate(Array(build.zeros(x)), np.where(condition, x, 0))
+    return zeroed(np.where(condition, x, 0))
 
 
 def square_probe(z: Any, where: Any = None) -> Any:

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.graph.elementwise import AT_KINKS
+from jitgrad.graph import build
+from jitgrad.graph.elementwise import AT_KINKS, zeroed
 from jitgrad.graph.special import ON_ARRAYS
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array, as_array, lift
@@ -37,3 +38,4 @@ def times_logarithm(x: Any, y: Any, *, plus_one: bool) -> Any:
 
 for _name, _function in (ON_ARRAYS | AT_KINKS).items():
     FUNCTIONS[_function] = partial(on_floats, partial(_primitive, _name))
+FUNCTIONS[zeroed] = lambda x: stable.surrogate(Array(build.zeros(x)), x)
