@@ -64,7 +64,7 @@ def seconds_of_other_work() -> float:
 def measure(framework: Framework, workload: AnyWorkload, device: str, seconds: float) -> Measurement:
     try:
         if isinstance(workload, Program):
-            module, call = None, getattr(workload.module, framework.package)()
+            module, call = None, getattr(workload.module, framework.function)()
         else:
             module = import_module(framework.module(workload.kind))
             call = getattr(module, framework.builder)(workload, device)

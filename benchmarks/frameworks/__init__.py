@@ -23,6 +23,11 @@ class Framework:
         return f"{__name__}.{self.package}_{kind}"
 
     @property
+    def function(self) -> str:
+        """Its name in a module of `programs`, such as `torch` or `torch_compiled`."""
+        return self.package + self.builder.removeprefix("build")
+
+    @property
     def is_peer(self) -> bool:
         return self.package not in ("jitgrad", "numpy")
 

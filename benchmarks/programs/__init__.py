@@ -31,7 +31,7 @@ class Program:
 
     @property
     def frameworks(self) -> list[str]:
-        return [name for name in FRAMEWORKS if callable(vars(self.module).get(name))]
+        return [name for name, x in FRAMEWORKS.items() if callable(vars(self.module).get(x.function))]
 
     @property
     def tolerance(self) -> float:
