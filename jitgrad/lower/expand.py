@@ -61,13 +61,14 @@ def _union(node: Node) -> Node | None:
 def expand(graph: Graph, tuning: Tuning) -> Graph:
     """Gives each product the form that suits its shape, and turns what fills an array piece by piece into a join."""
     rules = table(
+        *tuning.rewrites,
+        (("reshape",), lambda x: build.reshape(x.inputs[0].inputs[0], x.shape) if x.inputs[0].op == x.op else None),
         (named("product"), partial(suited_product, tuning)),
         (("concatenate",), lambda node: join(node, node.inputs, Concatenate.windows(node))),
         (("scatter",), _union),
         (("place",), _tiling),
         (named("reduction"), trivial_reduction),
         (() if tuning.stores_steps else ("correlate",), as_sums),
-        *tuning.rewrites,
         (("item",), lambda node: computed(node) if node.inputs[0].op == "bundle" else None),
     )
     return rewrite(graph, rules)

@@ -84,25 +84,30 @@ def _runs(lengths: Shape, products: Shape) -> list[Shape] | None:
     return runs
 
 
-def _gathered_product(node: Node) -> Node | None:
-    """Reads sliding windows where they lie. As a matrix they would be several times their array's size."""
-    a, b = node.inputs
-    rank = len(node.shape)
+def folded_windows(node: Node) -> tuple[Node, Shape, Shape, bool] | None:
+    """If a product's left side is sliding windows made into a matrix: the windows, the lengths that make that matrix's
+    rows and its columns, and whether the product takes its transpose."""
+    a, rank = node.inputs[0], len(node.shape)
     swapped = a.op == "transpose" and a.attributes["axes"] == (*range(rank - 2), rank - 1, rank - 2)
     matrix = a.inputs[0] if swapped else a
     if "folds" in node.attributes or matrix.op != "reshape" or not _slides(matrix):
         return None
     (windows,) = matrix.inputs
     runs = _runs(squeezed(windows.shape, windows.shape), matrix.shape)
-    if runs is None:
+    return None if runs is None else (windows, runs[-2], runs[-1], swapped)
+
+
+def _gathered_product(node: Node) -> Node | None:
+    """Reads sliding windows where they lie. As a matrix they would be several times their array's size."""
+    if not (folded := folded_windows(node)):
         return None
-    first, second = runs[-2:]
-    left = build.reshape(windows, (*matrix.shape[:-2], *first, *second))
+    (windows, first, second, swapped), rank = folded, len(node.shape)
+    left = build.reshape(windows, (*node.shape[:-2], *first, *second))
     if swapped:
         middle = rank - 2 + len(first)
         left = build.transpose(left, (*range(rank - 2), *range(middle, len(left.shape)), *range(rank - 2, middle)))
         first, second = second, first
-    return product(left, b, node.line, folds=(len(first), len(second)))
+    return product(left, node.inputs[1], node.line, folds=(len(first), len(second)))
 
 
 def _stacked_rows(node: Node) -> Node | None:

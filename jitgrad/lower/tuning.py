@@ -33,5 +33,5 @@ class Tuning(NamedTuple):
     streams: int = 4
     # Whether each step of a kernel makes a whole array, so that overlapping windows would be copied out.
     stores_steps: bool = False
-    # Its own rules for routines, each of which gives another routine or a bundle of the values.
+    # Its own rules, which come first. One for a routine gives another routine or a bundle of the values.
     rewrites: tuple[Row, ...] = ()

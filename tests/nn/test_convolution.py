@@ -110,7 +110,7 @@ def test_vmap_gives_each_example_its_own_gradient(transform):
 
 @pytest.mark.parametrize("stride", [1, 2])
 def test_no_buffer_holds_all_the_windows(stride):
-    x, w = normal([(8, 16, 20, 20), (16, 16, 5, 5)])
+    x, w = normal([(8, 16, 20, 20), (16, 16, 5, 5)], np.float64)
     gradients = jg.grad(lambda x, w: (nn.conv2d(x, w, None, stride, 2) ** 2).sum(), (0, 1))
     program = checked(jg.jit(gradients).program(x, w))
     assert max(buffer.nbytes for buffer in program.buffers) < 2 * x.nbytes

@@ -14,6 +14,7 @@ from jitgrad.backends.cpu import (
     sparse,
     target,
     tuning,
+    winograd,
 )
 from jitgrad.backends.cpu.form import Form, form_of
 from jitgrad.backends.cpu.tasks import Kernel, Split, Splitter
@@ -24,6 +25,7 @@ from jitgrad.lower.program import Access, Fold, Fused, Matmul, Program, Routine,
 # Routines with a module of their own, here and under `native`.
 OWN_MODULES = {**dict.fromkeys(ATTENTION, attention), "fourier": fourier, "eigh": lapack, "lapack": lapack}
 OWN_MODULES |= dict.fromkeys(("sparse_product", "sampled_product"), sparse)
+OWN_MODULES |= dict.fromkeys(("winograd", "winograd_transform"), winograd)
 
 
 def takes_symbols(routine: Routine) -> bool:

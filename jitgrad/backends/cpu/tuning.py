@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from jitgrad.backends.cpu import blocks, fourier_lengths
+from jitgrad.backends.cpu import blocks, fourier_lengths, winograd_choice
 from jitgrad.backends.cpu.target import Target
 from jitgrad.graph.symbolic import Symbolic, hint, maximum, minimum
 from jitgrad.lower.hosting import Externals, on_host
@@ -52,6 +52,7 @@ TUNING = Tuning(
         (Externals(with_kernels=False), on_host),
         (("sparse_solve",), on_host),
         (("fourier",), fourier_lengths.suited),
+        (("matmul",), winograd_choice.suited),
     ),
 )
 

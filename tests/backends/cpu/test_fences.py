@@ -75,6 +75,7 @@ def windows():
         ((2, 17, 11, 9), (33, 17, 3, 2), {"stride": 2, "dilation": (1, 2)}),
         ((3, 6, 7, 7), (6, 1, 3, 3), {"groups": 6}),
         ((9, 3, 31, 29), (67, 3, 5, 5), {}),
+        ((5, 32, 23, 21), (48, 32, 3, 3), {"padding": 1}),  # by Winograd's method
     ]
     for x, w, options in convolutions:
         function = with_gradients(lambda x, w, options=options: nn.conv2d(x, w, **options))

@@ -13,6 +13,7 @@ from jitgrad.backends.cpu.native.intrinsics import staged
 from jitgrad.backends.cpu.native.matmul import matmul_kernel
 from jitgrad.backends.cpu.native.pipeline import lowered
 from jitgrad.backends.cpu.native.sparse import sparse_kernel
+from jitgrad.backends.cpu.native.winograd import winograd_kernel
 from jitgrad.backends.cpu.target import Target, current, machine
 
 # Numba's own C wrapper reports exceptions through Numba's runtime, which cached code must not need. No kernel raises.
@@ -61,6 +62,8 @@ def _function(target: Target, kind: str, detail: str) -> Callable[..., int]:
         return attention_kernel(target, detail)
     if kind == "fourier":
         return fourier_kernel(target, *detail.split())
+    if kind == "winograd":
+        return winograd_kernel(target, *detail.split())
     if kind == "routine":
         from jitgrad.backends.cpu.native.routines import routine_kernel
 
