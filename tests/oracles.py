@@ -101,3 +101,12 @@ def traces_of(compiled):
     traces, trace = [], compiled._trace
     compiled._trace = lambda *args: traces.append(None) or trace(*args)
     return traces
+
+
+def assert_slopes(gradients, function, *args, tolerance=1e-6, step=1e-6):
+    """Each gradient gives the slope of the scalar `function` in a random direction, by central differences."""
+    for i, (x, gradient) in enumerate(zip(args, gradients)):
+        direction = normal(*np.shape(x), seed=99)
+        ends = [function(*args[:i], x + sign * step * direction, *args[i + 1 :]) for sign in (1, -1)]
+        scale = np.abs(gradient * direction).sum() + abs(ends[0]) + 1e-3
+        assert abs(np.sum(gradient * direction) - (ends[0] - ends[1]) / (2 * step)) <= tolerance * scale, i

@@ -3,6 +3,7 @@
 Every buffer is allocated once, so the calls are bound once, and a run copies the arguments in and makes the calls.
 """
 
+import math
 import operator
 import os
 import threading
@@ -25,6 +26,10 @@ from jitgrad.trace.inputs import clean_array
 
 TUNING = Tuning(shares_memory=False, stores_steps=True)
 as_argument = clean_array
+
+
+def _masked_load(flat: np.ndarray, places: np.ndarray, wanted: np.ndarray) -> np.ndarray:
+    return np.where(wanted, flat[np.where(wanted, places, 0)], flat.dtype.type(0))
 
 
 def _into(out: np.ndarray, function: Callable[..., Any], *args: Any) -> None:
@@ -166,6 +171,12 @@ class Executable(interface.Executable):
                 value = np.array(fused.constants[operand])
             elif op == "iota":
                 value = positions(spanned, access.strides, access.offset)
+            elif op == "edge":
+                value = positions(spanned, access.strides, access.offset) >= 0
+            elif op == "masked_load":  # only a program that was lowered for the CPU has these two
+                value = owned[i] = self._room(shape, dtype)
+                flat = self._view(Access(access.buffer, 0, (1,)), (math.prod(access.memory.shape),))
+                self._call(_into, value, _masked_load, flat, positions(shape, access.strides, access.offset), args[0])
             elif op == "load":
                 value = self._view(access, spanned)
                 if any(step.op == "store" and step.args[0] == i for step in steps):  # another store may change it

@@ -43,7 +43,8 @@ def is_static(mask: Node) -> bool:
     return base.op == "constant" or (base.op == "captured" and isinstance(base.attributes["source"], Table))
 
 
-def _static(selected: np.ndarray) -> Mask:
+def static(selected: np.ndarray) -> Mask:
+    """The mask with these values."""
     if selected.all():
         return None
     if not selected.any():
@@ -84,7 +85,7 @@ def folded(mask: Mask, start: int) -> Mask:
     nodes = ancestors([mask], lambda x: x.number >= start)
     given = {x for node in nodes for x in node.inputs}.difference(nodes)
     is_known = all(map(is_static, given)) and not any(map(_is_resized, [*nodes, *given]))
-    return _static(evaluate(mask)) if nodes and is_known else mask
+    return static(evaluate(mask)) if nodes and is_known else mask
 
 
 def both(a: Mask, b: Mask) -> Mask:
@@ -122,7 +123,7 @@ def union(masks: Sequence[Mask]) -> Mask:
         if any(build.is_constant(x, True) for x in dense) or _cover(full, shape):
             return None
     if known is not None and (known.any() or not dense):
-        dense += filter(None, [_static(known)])
+        dense += filter(None, [static(known)])
     total = functools.reduce(summed, dense or [uniform(False, len(shape))])
     for piece, window in sparse:
         total = build.broadcast(total, shape)

@@ -24,7 +24,10 @@ from jitgrad.lower.program import (
 from jitgrad.trace import stream
 
 _MOVING_STEPS = ("load", "constant", "store")
-_PLUMBING = ("reshape", "transpose", "swapaxes", "astype", "cast_like", "broadcast", "identity", "item")
+_PLUMBING = (
+    *("reshape", "transpose", "swapaxes", "astype", "cast_like", "broadcast", "identity", "item"),
+    *("inside", "masked_load"),
+)
 
 
 class Summary(NamedTuple):

@@ -20,6 +20,7 @@ from jitgrad.lower.recompute import recompute
 from jitgrad.lower.schedule import schedule
 from jitgrad.lower.simplify import simplify
 from jitgrad.lower.stages import after
+from jitgrad.lower.stencils import with_stencils_fused
 from jitgrad.lower.streams import with_bands_joined
 from jitgrad.lower.tuning import Tuning
 
@@ -35,7 +36,8 @@ def _instructions(graph: Graph, tuning: Tuning, outermost: bool = False) -> Prog
         return program
     graph = after("forward", forward_reads(graph))
     graph = after("expand", expand(graph, tuning))
-    work = materialise(after("arrange", arrange(graph)), tuning, outermost)
+    graph = after("arrange", arrange(graph))
+    work = materialise(with_stencils_fused(graph) if tuning.masks_loads else graph, tuning, outermost)
     groups = with_bands_joined(work, recompute(work, fuse(work)))
     return emit(work, schedule(work, groups), Lowering(_instructions, tuning))
 

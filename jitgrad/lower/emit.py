@@ -10,7 +10,7 @@ from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.graph.primitives.leaves import Table
-from jitgrad.graph.sizes import Shape, Size, Strides
+from jitgrad.graph.sizes import Shape, Size, Strides, Window, c_strides
 from jitgrad.graph.symbolic import derived
 from jitgrad.lower.groups import Group, domain, in_space
 from jitgrad.lower.layout import Layout, ceiling, contiguous, squeezed, windowed
@@ -34,6 +34,8 @@ from jitgrad.lower.program import (
 from jitgrad.lower.schedule import Schedule
 
 Axis = tuple[Size, Strides]  # a length, and each operand's stride
+
+_NARROW = 16  # elements, which are too few for a row of their own
 
 
 class _Buffers:
@@ -108,7 +110,7 @@ class _Kernel:
         return self.step(op, dtype, args, -1, not self.inner.isdisjoint(args) and not PRIMITIVES[op].reduction)
 
     def memory_step(self, op: str, node: Node, source: Node, layout: Layout, args: tuple[int, ...] = ()) -> int:
-        place = None if op == "iota" else self.buffers.of(source), layout.offset
+        place = None if op in ("iota", "edge") else self.buffers.of(source), layout.offset
         strides, reduced = in_space(self.space, node, layout.strides), self.space.reduced
         if (number := self.known.get(key := (op, place, strides, args))) is None:
             moves = bool(reduced) and (op == "scatter" or any(map(strides.__getitem__, reduced)))
@@ -142,6 +144,37 @@ class _Kernel:
             position = self.compute(op, build.INDEX, (position, self.constant(derived(np.int64, value))))
         return self.memory_step(node.op, node, source, _along(layout, [axis]), (*values, position))
 
+    def inside(self, node: Node, window: Window) -> int:
+        """Whether the position is in a window. Each test is of one edge, and passes on the larger side of that.
+
+        It counts along narrow later axes too, so that those can be walked as one.
+        """
+        rank, tests = len(node.shape), []
+        flags = Node("empty", (), (), build.BOOL)
+        for axis, (span, length) in enumerate(zip(window, node.shape)):
+            later = c_strides(node.shape)[axis:]
+            strides = later if later[0] <= _NARROW else (1,) + (0,) * (rank - axis - 1)
+            for edge, is_start in ((span.start, True), (span.start + span.length, False)):
+                if 0 < edge < length:
+                    sign = 1 if (is_low := 2 * edge < length) else -1
+                    along = (0,) * axis + tuple([sign * stride for stride in strides])
+                    layout = Layout(-sign * edge * strides[0] - (not is_low), along)
+                    test = self.memory_step("edge", node, flags, layout)
+                    tests.append(test if is_low == is_start else self.shared("invert", test))
+        return functools.reduce(functools.partial(self.shared, "bitwise_and"), tests)
+
+    def shared(self, op: str, *args: int) -> int:
+        """A step on bools, made once."""
+        if (op, args) not in self.known:
+            self.known[op, args] = self.compute(op, build.BOOL, args)
+        return self.known[op, args]
+
+    def masked_load(self, node: Node) -> int:
+        ((source, (offset, strides)),), window = self.work.reads[node], node.attributes["window"]
+        strides = tuple([stride if span.length > 1 else 0 for stride, span in zip(strides, window)])
+        layout = Layout(offset - sum([span.start * stride for span, stride in zip(window, strides)]), strides)
+        return self.memory_step("masked_load", node, source, layout, (self.inside(node, window),))
+
     def value(self, node: Node) -> int:
         """The step of a member or a constant that has none yet."""
         op, primitive = node.op, node.primitive
@@ -149,8 +182,10 @@ class _Kernel:
             step = self.constant(node.attributes["value"])
         elif primitive.product:
             step = self.step("product", node.dtype)
+        elif op == "inside":
+            step = self.inside(node, node.attributes["window"])
         elif primitive.indexed:
-            step = self.indexed(node)
+            step = self.masked_load(node) if op == "masked_load" else self.indexed(node)
         else:
             args = tuple([self.read(node, read) for read in self.work.reads[node]])
             plain_copy = (op == "copy" or primitive.moves) and node.dtype == node.inputs[0].dtype

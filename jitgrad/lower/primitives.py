@@ -14,6 +14,10 @@ Primitive("empty")
 Elementwise("multiply_add", evaluate=lambda a, b, c: c + a * b, expression="fma({0}, {1}, {2})")
 Elementwise("multiply_subtract", evaluate=lambda a, b, c: c - a * b, expression="fma(-{0}, {1}, {2})")
 
+# Whether each position lies in a `window`. Its input is only a constant of its shape.
+Elementwise("inside")
+Primitive("masked_load", indexed=True)  # its input in a `window`, and zero elsewhere
+
 
 @primitive("join")
 class Join(Primitive):

@@ -79,8 +79,9 @@ class Step(NamedTuple):
     """One line of a kernel. It holds no sizes or values, so layers and batch sizes share kernels.
 
     The op is an elementwise primitive, a reduction, or one of: `constant`; `load`, `iota` and `store`, at an operand's
-    position; `gather`, `put` and `scatter` (which adds), at that position plus their last argument; and `product`, the
-    matmul's result.
+    position; `gather`, `put` and `scatter` (which adds), at that position plus their last argument; `edge`,
+    whether that position is not negative; `masked_load`, which gives zero unless its argument is true; and `product`,
+    the matmul's result.
     """
 
     op: str
@@ -276,6 +277,7 @@ class Jump(HoldsSizes):
     cursors: Sequence[Cursor] = ()
     rows: int = 1  # equal parts of the first axis of each instruction in a counted loop, which never mix
     bands: int = 1  # equal runs of those rows, which must each be run apart since cursors leap between them
+    handovers: Sequence[tuple[Buffer, Buffer]] = ()  # in turn, before cursors move, a row takes another's address
 
     @property
     def counted(self) -> bool:
@@ -295,7 +297,7 @@ class Jump(HoldsSizes):
         return []
 
     def listing(self) -> list[str]:
-        return list(map(str, self.cursors)) if self.distance > 0 else []
+        return list(map(str, self.cursors)) if self.distance > 0 else [f"{a} = {b}" for a, b in self.handovers]
 
     def __str__(self) -> str:
         if self.counted:

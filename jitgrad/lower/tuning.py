@@ -21,6 +21,8 @@ class Tuning(NamedTuple):
     held_back: int = 0
     # Whether the backend counts a scan's steps and moves cursors along its arrays, in place of kernels that index them.
     counts_steps: bool = False
+    # Whether its kernels have the steps `edge` and `masked_load`, and so need no copy of an array with a border.
+    masks_loads: bool = False
     # Whether a routine can write to memory that moves from call to call, so that its results need no copy.
     routines_fill_results: bool = False
     # Whether the backend has routines for stacks. If not, they are kept by the host.

@@ -48,12 +48,12 @@ def _unrolled(opening, body):
     rows, count = opening.rows, opening.bands if opening.bands > 1 else min(opening.rows, 2)
     for number in reversed(range(count)):
         band = [_band(x, rows * number // count, rows * (number + 1) // count, rows) if count > 1 else x for x in body]
-        for step in range(opening.trips):
-            places = {
-                row: start._replace(offset=start.offset + step * each + number * gap)
-                for row, start, each, gap in opening.cursors
-            }
-            yield from (rebound(x, places) for x in band)
+        places = {row: start._replace(offset=start.offset + number * gap) for row, start, _, gap in opening.cursors}
+        for _ in range(opening.trips):
+            yield from [rebound(x, places) for x in band]
+            for row, source in opening.handovers:
+                places[row] = places[source]
+            places |= {x.row: places[x.row]._replace(offset=places[x.row].offset + x.step) for x in opening.cursors}
 
 
 def plain(instructions):

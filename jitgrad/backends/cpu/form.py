@@ -43,7 +43,7 @@ _CYCLES_PER_VECTOR = {
     **dict.fromkeys(("gammaln", "digamma"), 50.0),
     **dict.fromkeys(("zeta", "gcd"), 200.0),
     **dict.fromkeys(("divide", "sqrt", "ldexp", "nextafter"), 4.0),
-    **dict.fromkeys(("load", "store", *REDUCTIONS), 1.5),
+    **dict.fromkeys(("load", "masked_load", "store", *REDUCTIONS), 1.5),
     "constant": 0.0,
 }
 _CYCLES_EXTERNAL = 1500.0
@@ -71,6 +71,7 @@ class Form(NamedTuple):
     saved: tuple[int, ...] = ()  # the steps that later passes read back instead of computing
     packed: bool = False  # the window's axes lie within a vector, at several positions of the vector axis
     shared: tuple[int, ...] = ()  # if the window is of kept axes, the operands that stay put along it
+    edges: tuple[tuple[bool, ...], ...] = ()  # for each `edge` step, whether it moves along each axis
     rows: Rows | None = None  # of a scatter of whole rows
 
     @property
@@ -308,6 +309,8 @@ def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
     lanes = 1 if shape[axis] == 1 else target.lanes(itemsize)
     chunked_axis = len(fused.kept) + fused.chunked_axis if fused.chunk else -1
     form = Form(fused.steps, len(fused.kept), len(shape), chunked_axis, axis, lanes, spacings)
+    edges = [fused.operands[step.operand] for step in fused.steps if step.op == "edge"]
+    form = form._replace(edges=tuple([tuple(map(bool, x.strides)) for x in edges]))
     if lanes == 1:
         return form
     if rows := rows_of(fused):

@@ -148,17 +148,20 @@ class Loops:
         assert isinstance(jump, Jump)
         start, counter = end + jump.distance, self._counters[end]
         entering, stepping = [blocks.Move(counter, self._zero, jump.trips)], [blocks.Move(counter, counter, -1)]
+        stepping += [blocks.Move(row.number, source.number, 0) for row, source in jump.handovers]
         for cursor in jump.cursors:
             slot, size = cursor.row.number, cursor.row.dtype.itemsize
             entering.append(blocks.Move(slot, cursor.start.memory.number, cursor.start.offset * size))
             stepping.append(blocks.Move(slot, slot, cursor.step * size))
         body = {i: kernels[i] for i in range(start, end) if i in kernels}
+        # Once one kernel of a stencil is shared, the arrays lie among the threads, and even a light one is best there.
+        is_spread = jump.handovers and any(x.split.cycles >= _WORTH_SHARING for x in body.values())
         for i, kernel in body.items():
-            if kernel.split.cycles < _WORTH_SHARING and rows[i].kernel == kernel.code:
+            if kernel.split.cycles < _WORTH_SHARING and rows[i].kernel == kernel.code and not is_spread:
                 rows[i] = rows[i]._replace(threads=1)
         threads, bands = self._bands(jump, [kernel.split for kernel in body.values()])
         steps, entry = 1, start
-        if bands > 1 or self._is_tight(start, jump, rows[start:]):
+        if bands > 1 or (not jump.handovers and self._is_tight(start, jump, rows[start:])):
             steps, entry = minimum(jump.trips, ceiling(blocks.POLL_CYCLES, cycles)), end - 1
             band = blocks.Band(counter, steps, self.slot_count, len(body), 0, self._kept.block(stepping), len(stepping))
             rows[entry] = self._in_bands(start, jump, list(body.values()), band, bands)._replace(threads=threads)

@@ -64,7 +64,7 @@ def _is_region(loop: list[Instruction]) -> bool:
     kernels = [x for x in loop if isinstance(x, Fused) and is_unrolled(x)]
     if any(is_host_call(x) or cycles_in_region(x) > _CALLED_CYCLES for x in called):
         return False
-    if called and any(isinstance(x, Jump) and x.rows >= _BAND_ROWS for x in loop):
+    if called and any(isinstance(x, Jump) and (x.rows >= _BAND_ROWS or x.handovers) for x in loop):
         return False
     return (
         len(called) <= 2 * len(kernels)

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from jitgrad.backends.cpu import scatters
-from jitgrad.backends.cpu.form import SAVED_VECTORS, Form
+from jitgrad.backends.cpu.form import SAVED_VECTORS, STRIDES, Form
 from jitgrad.backends.cpu.weaving import Weave
 from jitgrad.backends.passes import Pass, Writer, expression, plan_passes
 from jitgrad.graph.elementwise import REDUCTIONS
@@ -44,6 +44,7 @@ class _Kernel:
         self.indices = [f"i{axis}" for axis in range(form.vector_axis + 1 if form.packed else form.rank)]
         self.finish = "across_lanes" if form.vector_axis >= form.kept_rank else "by_lane"
         self.computed: set[int] = set()
+        self.edges = dict(zip([i for i, x in enumerate(form.steps) if x.op == "edge"], form.edges))
         self.crossed = [
             i for i, x in enumerate(form.steps) if x.op in ("load", "store") and form.spacings[x.operand] == "crossed"
         ]
@@ -117,7 +118,7 @@ class _Kernel:
         form, write = self.form, self.write
         for step in self.steps:
             if step.is_access:
-                kind = "positions" if step.op == "iota" else "operand"
+                kind = "positions" if step.op in ("iota", "edge") else "operand"
                 write(f"x{step.operand} = frame.{kind}({step.dtype!r}, {form.rank}, {form.spacings[step.operand]!r})")
         for dtype in (step.dtype for step in self.steps if step.op == "product"):
             write(f"tile = frame.tile({dtype!r}, {form.rank}, {form.spacings[-1]!r})")
@@ -192,6 +193,24 @@ class _Kernel:
                 write(*(f"v{i} = r{i}[{place}].{self.finish}()" for i in reductions))
                 self.statements(before + after)
 
+    def stencil(self) -> None:
+        """A map whose tests of edges are constants in its interior, where the compiler drops what they rule out."""
+        form, write, (*outer, column) = self.form, self.write, self.indices
+        spacings = {i: STRIDES[str(form.spacings[self.steps[i].operand])] for i in self.edges}
+        tests = (f"({self.edge(i, 'iota', [*outer, 'first()'])}, {stride})" for i, stride in spacings.items())
+        walk = f"bordered(axis{form.vector_axis}, {form.lanes}, [{', '.join(tests)}])"
+        with write.block(*self.loops(range(form.rank - 1)), f"for {column}, interior in {walk}"):
+            for i in plan_passes(self.steps)[0].before:
+                if i in self.edges:
+                    write(f"v{i} = interior or {self.edge(i, 'edge', self.indices)}")
+                else:
+                    self.statements([i])
+
+    def edge(self, i: int, method: str, indices: list[str]) -> str:
+        """Leaving out the axes that it does not move along lets the compiler take it out of their loops."""
+        at = ", ".join(x if moves else "first()" for x, moves in zip(indices, self.edges[i]))
+        return f"x{self.steps[i].operand}.{method}({at})"
+
     def squares(self) -> None:
         """A map over squares of the last two axes, in which the crossed operands are transposed."""
         form, write, (*outer, row, column) = self.form, self.write, self.indices
@@ -228,6 +247,12 @@ class _Kernel:
             self.statements(range(len(self.steps)))
 
 
+def _is_stencil(form: Form) -> bool:
+    edges = {form.spacings[step.operand] for step in form.steps if step.op == "edge"}
+    is_run = form.lanes > 1 and form.vector_axis + 1 == form.kept_rank == form.rank and not form.window
+    return is_run and bool(edges) and edges <= {"repeated", "adjacent", "reversed"}
+
+
 @functools.lru_cache(maxsize=4096)
 def source_of(form: Form, weaves: tuple[Weave, ...] = ()) -> str:
     """Python in the words of `native.frame` and `native.stack`."""
@@ -238,6 +263,8 @@ def source_of(form: Form, weaves: tuple[Weave, ...] = ()) -> str:
             kernel.squares()
         elif form.rows:
             kernel.scatter_rows(form.rows)
+        elif _is_stencil(form):
+            kernel.stencil()
         elif form.shared:
             kernel.tiles()
         elif form.steps[-1].op == "scatter" and across_rows and "spread" not in form.spacings:

@@ -46,6 +46,7 @@ TUNING = Tuning(
     _matmul_parts,
     held_back=16 << 20,
     counts_steps=True,
+    masks_loads=True,
     routines_fill_results=True,
     has_heaps=True,
     rewrites=(

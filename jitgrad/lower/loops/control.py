@@ -15,6 +15,7 @@ from jitgrad.graph.sizes import Shape, Size
 from jitgrad.lower.loops.bands import independent_rows
 from jitgrad.lower.loops.heaps import with_heap
 from jitgrad.lower.loops.motion import move_out_of_loops
+from jitgrad.lower.loops.rotation import Rotation, delay_lines
 from jitgrad.lower.loops.updates import Block, Change, has_buffers, stages, state, temporary
 from jitgrad.lower.primitives import empty
 from jitgrad.lower.program import Access, Buffer, Cursor, Instruction, Jump, Program, rebound, whole
@@ -140,8 +141,20 @@ class Control(Blocks):
 
     def _counted(self, body: Body, carries: int, slices: int, length: Size, reverse: bool) -> list[Instruction]:
         """A scan whose backend counts the steps, and moves a cursor along each sliced or stacked array."""
-        carried, cursors = self._carries(carries), []
-        start = self._block(self._first(carried))
+        every, outputs = list(self._carries(carries).items()), dict(self._outputs)
+        free = [i for i, (buffer, _) in enumerate(every) if buffer not in self._in_place]
+        lines = list(delay_lines(body, free, [i for i in outputs if i >= carries], length, reverse))
+        carried = {i: x for i, x in enumerate(every) if not any(i in line.carries for line in lines)}
+        start = self._block({x: self._arguments[i] for i, (x, _) in carried.items() if i in free})
+        end, cursors, handovers, fresh = list[Instruction](), list[Cursor](), list[tuple[Buffer, Buffer]](), {}
+        for line in lines:
+            stack = None if line.stack is None else outputs.pop(line.stack)
+            rotation = Rotation(line, self._arguments[line.carries[0]], stack, length, reverse)
+            start, end = [*start, *rotation.before(self._inputs)], [*end, *rotation.after(outputs)]
+            cursors, handovers = cursors + rotation.cursors, handovers + rotation.handovers
+            fresh[rotation.fresh] = line.carries[0]
+            for i, buffer in zip(line.carries, rotation.rows):
+                self._inputs[i] = whole(buffer)
 
         def row(array: Access, like: Node) -> Buffer:
             first, step = (like.size * (length - 1), -like.size) if reverse else (0, like.size)
@@ -151,14 +164,16 @@ class Control(Blocks):
 
         for i, x in enumerate(body.parameters[carries : carries + slices], carries):
             self._arguments[i], self._inputs[i] = Node("argument", (), x.shape, x.dtype), whole(row(self._inputs[i], x))
-        values, checks = body.applied([*carried.values(), *self._arguments[carries:]])
-        results = {row(whole(buffer), values[i]): values[i] for i, buffer in self._outputs.items() if i >= carries}
+        values, checks = body.applied([carried[i][1] if i in carried else x for i, x in enumerate(self._arguments)])
+        results = {buffer: values[i] for buffer, i in fresh.items()}
+        results |= {row(whole(buffer), values[i]): values[i] for i, buffer in outputs.items() if i >= carries}
         self._lower = self._lower.by_rows()
-        loop = self._step(results, dict(zip(carried, values)), checks)
+        loop = self._step(results, {buffer: values[i] for i, (buffer, _) in carried.items()}, checks)
         if not loop:
             return start
-        opening = Jump(1, trips=length, line=self._node.line, cursors=cursors, rows=independent_rows(loop))
-        return [*start, opening, *loop, replace(opening, distance=-len(loop))]
+        rows = 1 if lines else independent_rows(loop)
+        opening = Jump(1, trips=length, line=self._node.line, cursors=cursors, rows=rows, handovers=handovers)
+        return [*start, opening, *loop, replace(opening, distance=-len(loop)), *end]
 
     def _while(self, test: Body, body: Body) -> list[Instruction]:
         carried = self._carries(len(body.results))

@@ -12,6 +12,7 @@ from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.graph.patterns import constant_value
 from jitgrad.graph.sizes import Span
 from jitgrad.lower.loops.counters import slice_by_counters
+from jitgrad.lower.loops.masks import settle_masks
 from jitgrad.lower.loops.scans import Scan, copied_with, is_batchable, nbytes
 from jitgrad.lower.loops.totals import sum_afterwards
 from jitgrad.lower.products import product
@@ -140,6 +141,7 @@ def _join_masks_once(scan: Scan) -> None:
 
 def _improve(scan: Scan, scans: dict[Node, Scan], batches_all: bool) -> None:
     scan.prune()
+    settle_masks(scan)
     for source in dict.fromkeys(x.inputs[0] for x in scan.sliced.values() if x.op == "item"):
         if source in scans and scans[source].length == scan.length:
             scans[source].checkpointed |= scan.checkpointed

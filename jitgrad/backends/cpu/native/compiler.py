@@ -6,7 +6,7 @@ from typing import Any
 import llvmlite.binding as llvm
 from numba import types
 
-from jitgrad.backends.cpu.native import frame, functions, region, scatters, stack
+from jitgrad.backends.cpu.native import borders, frame, functions, region, scatters, stack
 from jitgrad.backends.cpu.native.attention import attention_kernel
 from jitgrad.backends.cpu.native.fourier import fourier_kernel
 from jitgrad.backends.cpu.native.intrinsics import staged
@@ -29,7 +29,13 @@ define i64 @{0}({2}) {{
 
 
 def _fused_kernel(target: Target, source: str) -> Callable[[int, int, int, int], int]:
-    namespace: dict[str, Any] = {**vars(frame), **vars(scatters), **vars(stack), **functions.tuned(target)}
+    namespace: dict[str, Any] = {
+        **vars(borders),
+        **vars(frame),
+        **vars(scatters),
+        **vars(stack),
+        **functions.tuned(target),
+    }
     exec(compile(source, "<jitgrad kernel>", "exec"), namespace)
     body = staged(lambda *addresses: namespace["kernel"](frame.Frame(*addresses)))
 

@@ -15,6 +15,7 @@ from jitgrad.backends.native.vector import (
     Cell,
     Pointer,
     Value,
+    any_lane,
     cast,
     constant,
     constants,
@@ -181,6 +182,16 @@ class Operand:
 
     def load(self, *indices: Index) -> Value:
         return self._read(*self._locate(indices))
+
+    def edge(self, *indices: Index) -> Value:
+        return self.iota(*indices) >= 0
+
+    def masked_load(self, wanted: Value, *indices: Index) -> Value:
+        position, run = self._locate(indices)
+        mask = wanted.repeated(run.lanes) & run.mask if run.mask else wanted.repeated(run.lanes)
+        if run.lanes == 1 or self._spacing == "repeated":
+            return where(wanted, (self._start + where(any_lane(mask), position, 0)).load(), 0)
+        return where(wanted, self._read(position, run._replace(mask=mask)), 0)
 
     def store(self, value: Value, *indices: Index) -> None:
         self._write(value, *self._locate(indices))
