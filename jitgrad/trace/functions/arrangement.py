@@ -155,7 +155,8 @@ def _copied_border(x: Array, axis: int, widths: Any, mode: Any) -> list[Array]:
         raise error(ValueError, f"cannot pad empty axis {axis} with mode {mode!r}")
     pieces = []
     length, short = x.shape[axis], 2 * int(sum(widths)) + 4
-    runs = _runs(np.pad(np.arange(pin(min(length, short))), widths, mode))
+    places = np.pad(np.arange(pin(min(length, short))), widths, mode)
+    runs = [run for part in np.split(places, [widths[0], len(places) - widths[1]]) for run in _runs(part)]
     for first, step, count in runs if length <= short else (_stretched(run, short, length) for run in runs):
         piece = x[along(axis, slice(first, None, step or 1))][along(axis, slice(count if step else 1))]
         pieces.append(broadcast_to(piece, (*x.shape[:axis], count, *x.shape[axis + 1 :])))
