@@ -127,7 +127,8 @@ def test_a_function_of_many_shapes_holds_the_memory_of_few(monkeypatch, name):
 def test_memory_stays_flat_over_ten_thousand_shapes(name):
     function, x = jg.jit(lambda x: np.sort(x + 1)[::2], name), np.ones(12_000)
     assert all(function(x[:length]).all() for length in [*range(2, 1000), 12_000])
-    assert growth(lambda: all(function(x[:length]).all() for length in range(2000, 12_000))) < 1_000_000
+    # The last few sizes stay bound, with their arrays, so those are small.
+    assert growth(lambda: all(function(x[:length]).all() for length in range(10_100, 100, -1))) < 1_000_000
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ None stands for one that is true throughout. A mask that needs no data is static
 
 import functools
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -15,7 +15,7 @@ from jitgrad.graph.buffers import summed
 from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.primitives.leaves import Table
-from jitgrad.graph.sizes import Axes, Shape, Span, Window, slices
+from jitgrad.graph.sizes import Shape, Span, Window, slices
 from jitgrad.graph.symbolic import has_symbols
 
 Mask = Node | None
@@ -129,14 +129,6 @@ def union(masks: Sequence[Mask]) -> Mask:
         total = build.broadcast(total, shape)
         total = build.place(total, build.elementwise("bitwise_or", build.slice_of(total, window), piece), window)
     return total
-
-
-def any_along(mask: Mask, axes: Iterable[int], at_any_cost: bool = True) -> Mask:
-    """The lines along some axes that have a selected element. It is free if the mask is static or uniform there."""
-    varying: Axes = tuple(axis for axis in axes if mask and mask.shape[axis] != 1)
-    if mask is None or not varying:
-        return mask
-    return build.reduce("max", mask, varying) if at_any_cost or is_static(mask) else None
 
 
 def in_window(mask: Mask, window: Window, shape: Shape) -> tuple[Node, Window, Shape]:

@@ -69,8 +69,8 @@ def _claims(node: Node, output: Callable[[Node], Output]) -> Claims:
     if primitive.view:
         yield from _view_claims(node, *inputs)
     if primitive.indexed:
-        others = {x.shape[: attributes["axis"]] + x.shape[attributes["axis"] + 1 :] for x in inputs}
-        yield len(others) == 1 and inputs[1].dtype == build.INDEX, "has an index that does not fit"
+        first, *others = [x.shape[: attributes["axis"]] + x.shape[attributes["axis"] + 1 :] for x in inputs]
+        yield all(x == first for x in others) and inputs[1].dtype == build.INDEX, "has an index that does not fit"
     if primitive.product:
         (a, b), batch = inputs, node.shape[:-2]
         fits = a.shape[: len(batch)] == b.shape[:-2] and a.size == math.prod(node.shape[:-1]) * b.shape[-2]

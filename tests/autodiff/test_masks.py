@@ -112,6 +112,34 @@ def test_a_row_of_missing_data_that_is_dropped_does_not_reach_the_weights(transf
     assert_same(transform(gradient)(W, data), gradient(W, np.nan_to_num(data, posinf=1)))
 
 
+KEPT, OUTPUT = np.array([True, False, True, False]), np.array([[1.0, -1], [2, 1]])
+
+
+def cleared(y):
+    y[~KEPT] = 0
+    return y
+
+
+@pytest.mark.parametrize(
+    "loss",
+    [
+        lambda y: np.maximum(y, 0)[::2],
+        lambda y: np.maximum(y[KEPT], 0),
+        lambda y: np.maximum(cleared(y), 0),
+        lambda y: np.maximum(y[::2].T, 0).max(1),
+        lambda y: np.maximum(y.reshape(2, 2, 2)[:, 0], 0),
+        lambda y: np.maximum(y[0], 0) + np.maximum(y[2, :1], 0),
+        lambda y: np.where(KEPT[:, None], np.maximum(y, 0) @ OUTPUT, 0),
+        lambda y: np.maximum((np.maximum(y, 0) @ OUTPUT)[[2, 0]], 0),
+    ],
+)
+def test_a_dropped_row_stays_dropped_whatever_selects_within_the_others(transform, loss):
+    data, weights = np.where(KEPT[:, None], normal(4, 3, seed=3), np.nan), normal(3, 2)
+    (expected,) = finite_differences(lambda w: np.sum(loss(np.nan_to_num(data) @ w) ** 2), weights)
+    assert expected.any()
+    assert_same(transform(jg.grad(lambda w, data: np.sum(loss(data @ w) ** 2)))(weights, data), expected, 1e-7)
+
+
 def test_a_zero_that_is_not_from_a_selection_leaves_the_derivative_unknown(transform):
     assert np.isnan(fetched(transform(jg.grad(lambda x: np.sqrt(x) ** 2))(0.0)))
 

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.graph import build, masks
+from jitgrad.graph import build
+from jitgrad.graph.lines import any_along
 from jitgrad.graph.masks import Mask
 from jitgrad.graph.node import Failure, Node
 from jitgrad.graph.primitive import Batched, Output, Primitive, Risk, primitive, spread
@@ -62,7 +63,7 @@ class Call(Primitive):
             return [mask if self.pointwise else None] * len(risks)
         given, rank = node.attributes[self.along], len(node.shape)
         axes = range(rank) if given is None else [axis % rank for axis in np.atleast_1d(given) if rank]
-        return [masks.any_along(mask, map(int, axes), self.fragile or risks[0] == Risk.SINGULAR)]
+        return [any_along(mask, map(int, axes), self.fragile or risks[0] == Risk.SINGULAR)]
 
     def batch(self, node: Node, size: Size, inputs: Sequence[Batched]) -> Node | Sequence[Batched] | None:
         if self.derivative is None:

@@ -4,8 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from jitgrad.graph import build, masks
+from jitgrad.graph import build
 from jitgrad.graph.build import matrix_transpose
+from jitgrad.graph.lines import any_along
 from jitgrad.graph.masks import Mask
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Batched, Output, Primitive, Risk, primitive
@@ -33,7 +34,7 @@ class Matmul(Primitive):
     def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
         """The rows of the left side, and the columns of the right, that give a selected element."""
         axes = len(node.shape) - 1, len(node.shape) - 2
-        return [masks.any_along(mask, [axis], risk == Risk.SINGULAR) for axis, risk in zip(axes, risks)]
+        return [any_along(mask, [axis], risk == Risk.SINGULAR) for axis, risk in zip(axes, risks)]
 
     def batch(self, node: Node, size: Size, inputs: Sequence[Batched]) -> Node:
         a, b = inputs

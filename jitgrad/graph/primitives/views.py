@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.graph import build, masks
+from jitgrad.graph.lines import any_along
 from jitgrad.graph.masks import Mask
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Batched, Output, Primitive, Risk, primitive
@@ -64,7 +65,7 @@ class Broadcast(View):
         return [build.reshape(total, node.inputs[0].shape)]
 
     def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
-        lines = masks.any_along(mask, self._repeated(node))
+        lines = any_along(mask, self._repeated(node))
         return [lines and build.reshape(lines, lines.shape[len(node.shape) - len(node.inputs[0].shape) :])]
 
     def batch(self, node: Node, size: Size, inputs: Sequence[Batched]) -> Node:
