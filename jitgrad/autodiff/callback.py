@@ -1,6 +1,7 @@
 """`callback`: Python that runs on plain arrays, each time that traced code comes to it."""
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from jitgrad.autodiff.host_calls import Function, outside_trace, shaped_host_cal
 from jitgrad.autodiff.linear import WrongMode
 from jitgrad.autodiff.wrapping import require_function
 from jitgrad.errors import Line, TraceError, error, user_line
+from jitgrad.follow import output
+from jitgrad.follow.calls import follows
 from jitgrad.graph import build
 from jitgrad.graph.body import Nodes
 from jitgrad.graph.node import Node, Shape, describe
@@ -118,3 +121,9 @@ def callback(function: Callable[..., Any], like: Any, *args: Any) -> Any:
     else:
         results = _recorded(name.removeprefix("the "), call, inputs, outputs)
     return nest.unflatten(with_rule(functools.partial(_refuse, name, line), list(map(Array, results)), inputs))
+
+
+@follows(warnings.warn, hooked=True)
+def _warn(_: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Nothing of a body is left to repeat after the call, so there the program itself warns."""
+    return callback(output.warning(*args, **kwargs), None) if output.is_in_body() else NotImplemented

@@ -388,6 +388,8 @@ def callee(function: Any) -> Any:
             return functools.partial(construct, function)
     elif method := special(function, "__call__"):
         return method
+    if function is warnings.warn and output.is_in_body():
+        return functools.partial(_call, function)
     if id(function) in _IN_FRAME and outside():
         if function is warnings.warn:
             return functools.partial(_call, function)

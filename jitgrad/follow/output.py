@@ -13,6 +13,7 @@ from jitgrad.errors import in_library
 from jitgrad.follow import text
 from jitgrad.follow.constructs import require_plain
 from jitgrad.follow.outside import Outside
+from jitgrad.trace.scope import active
 
 _LOGGING = frozenset({"debug", "info", "warning", "error", "critical", "exception", "log"})
 _KEPT = frozenset({"file", "exc_info", "category"})  # the keywords that are objects, and not text
@@ -36,7 +37,7 @@ def _called(chain: list[Callable[..., Any]], args: Any, kwargs: dict[str, Any]) 
 
 def is_output(found: Outside, function: Any) -> bool:
     if function is print or function is warnings.warn:
-        return True
+        return function is print or not is_in_body()
     owner, name = getattr(function, "__self__", None), getattr(function, "__name__", None)
     if name in _LOGGING:
         return isinstance(owner, logging.Logger | logging.LoggerAdapter) or function is getattr(logging, name)
@@ -61,8 +62,8 @@ def _is_local(found: Outside, function: Any, kwargs: dict[str, Any]) -> bool:
     return function is warnings.warn and warnings.filters is not filters
 
 
-def emit(found: Outside, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Logs a call for which `is_output` holds."""
+def _frames(function: Any, args: Any, kwargs: dict[str, Any]) -> list[types.FrameType]:
+    """The user's, innermost first, as far out as the call looks."""
     frame: Any = sys._getframe(1)
     frames: list[types.FrameType] = []
     while frame and len(frames) < max(
@@ -70,6 +71,32 @@ def emit(found: Outside, function: Any, /, *args: Any, **kwargs: Any) -> Any:
     ):
         frames += [] if in_library(frame) else [frame]
         frame = frame.f_back
+    return frames
+
+
+def is_in_body() -> bool:
+    """Whether this code runs under `scan`, `cond` or `vmap`, any number of times that only the program knows."""
+    scopes, scope = [], active.scope
+    while scope and scope.parent:
+        scopes.append(scope)
+        scope = scope.parent
+    return any(x.site is None for x in scopes) and any(x.conditional for x in scopes)
+
+
+def warning(*args: Any, **kwargs: Any) -> Callable[[], None]:
+    """What gives, at any later time, the warning that this line would give now."""
+    text.require_values((args, kwargs))
+    chain = [*_relays(_frames(warnings.warn, args, kwargs)[::-1]), warnings.warn]
+
+    def warn() -> None:
+        _called(chain, args, kwargs)
+
+    return warn
+
+
+def emit(found: Outside, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Logs a call for which `is_output` holds."""
+    frames = _frames(function, args, kwargs)
     key = function, *((x.f_code, x.f_lineno) for x in frames)
     call = found.notes.setdefault(key, functools.partial(_called, [*_relays(frames[::-1]), function]))
     if _is_local(found, function, kwargs):

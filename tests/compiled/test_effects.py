@@ -330,6 +330,21 @@ def test_what_is_printed_before_an_exception_is_shown(capsys):
     assert capsys.readouterr().out == "(2,) [2. 2.]\n"
 
 
+def checked(x):
+    if x > 0:
+        warnings.warn("positive", RuntimeWarning, stacklevel=1)
+    return x * x
+
+
+@pytest.mark.parametrize("over", [jg.vmap(checked), lambda x: jg.scan(lambda c, y: (c, checked(y)), 0.0, x)[1]])
+def test_a_body_warns_for_each_example_or_step_that_comes_to_the_warning(transform, over):
+    gradient = transform(jg.grad(lambda x: over(x).sum()))
+    for x in np.array([[-1.0, -2, -3], [1, -2, 3], [-1, 2, -3]]):
+        with warnings.catch_warnings(record=True, action="always") as shown:
+            assert_same(gradient(x), 2 * x)
+        assert [(str(y.message), y.filename) for y in shown] == [("positive", __file__)] * sum(x > 0)
+
+
 def test_warnings_and_logs_come_on_every_call_from_their_own_lines(backend, caplog):
     logger = logging.getLogger("model")
 
