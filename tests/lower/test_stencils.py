@@ -95,7 +95,7 @@ def padded(u):
 
 
 def padded_first(u):
-    p = np.pad(u, 1, "edge")
+    p = np.pad(u, 1)
     return p[2:, 1:-1] + p[:-2, 1:-1] + p[1:-1, 2:] + p[1:-1, :-2] - 4 * u
 
 
