@@ -321,6 +321,15 @@ class Module(Holder):
 
         One of a tied Variable's keys is enough. Without `strict`, missing and unexpected keys are only returned.
         """
+        values, left = self._checked_state(state, strict)
+        for variable, value in values.items():
+            variable.assign(value)
+        return left
+
+    def _checked_state(
+        self, state: Mapping[str, Any], strict: bool = True
+    ) -> tuple[dict[Variable, np.ndarray], IncompatibleKeys]:
+        """What `load_state_dict` would assign and return."""
         if not isinstance(state, Mapping):
             raise error(TypeError, f"the state must be a dict of arrays, not {type(state).__name__}")
         own = self._state()
@@ -335,9 +344,7 @@ class Module(Holder):
             first, earlier = values.setdefault(own[key], (key, value))
             if earlier is not value and not np.array_equal(earlier, value, equal_nan=True):
                 raise error(ValueError, f"{first!r} and {key!r} are tied in the module, but differ in the state")
-        for variable, (_, value) in values.items():
-            variable.assign(value)
-        return left
+        return {variable: value for variable, (_, value) in values.items()}, left
 
     def extra_repr(self) -> str:
         """The settings that `repr` shows: by default, the attributes that are named after arguments of `__init__`."""

@@ -11,7 +11,7 @@ import re
 import zlib
 from collections.abc import Callable, Container
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 
@@ -21,8 +21,7 @@ from jitgrad.trace.inputs import host_array, is_array
 
 VERSION = 1
 
-_DTYPES = {f"{kind}{8 * size}": f"<{kind.lower()}{size}" for kind in "IU" for size in (1, 2, 4, 8)}
-_DTYPES |= {"BOOL": "?", "F16": "<f2", "F32": "<f4", "F64": "<f8", "C64": "<c8"}
+_DTYPES = {f"{kind}{bits}" for kind in "IU" for bits in (8, 16, 32, 64)} | {"BOOL", "BF16", "F16", "F32", "F64", "C64"}
 
 Tensors = dict[str, np.ndarray]
 
@@ -121,23 +120,28 @@ def _our_nest(metadata: dict[str, str]) -> str | None:
     return nest
 
 
-def _from_bytes(dtype: str, shape: list[int], data: bytearray) -> np.ndarray:
-    if dtype == "BF16":  # the upper half of a float32
-        return np.left_shift(np.frombuffer(data, "<u2"), 16, dtype=np.uint32).view(np.float32).reshape(shape)
-    return np.frombuffer(data, _DTYPES[dtype]).reshape(shape)
+def _widened(stream: BinaryIO, names: list[str]) -> Tensors:
+    """Tensors of bfloat16, the upper half of a float32. NumPy has no such type, so the library does not read them."""
+    stream.seek(0)
+    header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+    origin, tensors = stream.tell(), {}
+    for name in names:
+        halves = np.empty(header[name]["shape"], "<u2")
+        stream.seek(origin + header[name]["data_offsets"][0])
+        if stream.readinto(halves.reshape(-1).data) != halves.nbytes:  # type: ignore[attr-defined]
+            raise CheckpointError(f"is damaged: tensor {name!r} is cut short")
+        tensors[name] = np.left_shift(halves, 16, out=np.empty(halves.shape, np.uint32), dtype=np.uint32).view("f4")
+    return tensors
 
 
-def _tensors(file: Any, path: Path) -> Tensors:
-    import safetensors
-
+def _tensors(file: Any, stream: BinaryIO) -> Tensors:
     dtypes = {name: file.get_slice(name).get_dtype() for name in file.keys()}  # noqa: SIM118
     for name, dtype in dtypes.items():
-        if dtype not in _DTYPES and dtype != "BF16":
+        if dtype not in _DTYPES:
             raise CheckpointError(f"has tensor {name!r} of type {dtype}, which jitgrad cannot read")
-    if "BF16" not in dtypes.values():
-        return {name: file.get_tensor(name) for name in dtypes}
-    raw = dict(safetensors.deserialize(path.read_bytes()))  # NumPy has no bfloat16, and only this call gives bytes
-    return {name: _from_bytes(**raw.pop(name)) for name in dtypes}
+    halved = [name for name, dtype in dtypes.items() if dtype == "BF16"]
+    widened = _widened(stream, halved) if halved else {}
+    return {name: widened[name] if name in widened else file.get_tensor(name) for name in dtypes}
 
 
 def _foreign(tensors: Tensors, metadata: dict[str, str], wanted: Container[Any]) -> Tensors:
@@ -160,9 +164,9 @@ def read(path: Path, wanted: Container[Any] = ()) -> Any:
         if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a")) and not start.endswith(b"{"):
             raise CheckpointError("is a pickle or an archive: write it with safetensors.torch.save_file or jg.save")
         # A mapped file doubles the resident memory, and crashes the process if another program cuts it.
-        with safetensors.safe_open(path, "np", backend="pread") as file:
+        with safetensors.safe_open(path, "np", backend="pread") as file, path.open("rb") as stream:
             metadata = file.metadata() or {}
-            nest, tensors = _our_nest(metadata), _tensors(file, path)
+            nest, tensors = _our_nest(metadata), _tensors(file, stream)
         if nest is None:
             return _foreign(tensors, metadata, wanted)
         values = _decoded(json.loads(nest), tensors)

@@ -50,7 +50,7 @@ def keys_of(nest: Any) -> Container[Any]:
     if isinstance(nest, Module):
         return nest._state()
     if _has(nest, "state_dict"):
-        return nest.state_dict()
+        return set(nest.state_dict())
     return nest if isinstance(nest, Mapping) else ()
 
 
@@ -79,15 +79,37 @@ def _is_plain(value: Any) -> bool:
     return value is None or isinstance(value, int | float | str | np.generic)
 
 
-def _assign(target: Any, value: Any) -> None:
+def _is_checkable(target: Any) -> bool:
+    """Whether all that could make it refuse its value is known before anything changes."""
+    method = None if isinstance(target, Variable) else getattr(target.load_state_dict, "__func__", target)
+    return method is None or method is Module.load_state_dict
+
+
+def _assignments(target: Any, value: Any) -> dict[Variable, Any]:
+    """Raises if the value does not fit. An object that is not checkable has none."""
     if not isinstance(target, Variable):
         if isinstance(value, np.ndarray):
             raise error(TypeError, "expected a state_dict, but an array was saved")
-        target.load_state_dict(value)
-    elif np.shape(value) != target.shape:
+        return target._checked_state(value)[0] if _is_checkable(target) else {}
+    if np.shape(value) != target.shape:
         raise error(ValueError, f"the saved shape is {np.shape(value)}, but the Variable's is {target.shape}")
-    else:
-        target.assign(value.astype(np.float32) if getattr(value, "dtype", None) == np.float16 else value)
+    return {target: target._assignable(value.astype(np.float32) if getattr(value, "dtype", 0) == np.float16 else value)}
+
+
+def _assign(target: Any, value: Any) -> None:
+    _assign_all(_assignments(target, value))
+    if not _is_checkable(target):
+        target.load_state_dict(value)
+
+
+def _assign_all(assignments: dict[Variable, Any]) -> None:
+    """An interrupt is raised only once all are made, as no old value is kept."""
+    try:
+        for variable, value in assignments.items():
+            variable.assign(value)
+    except KeyboardInterrupt:
+        _assign_all(assignments)
+        raise
 
 
 def restore(nest: Any, values: Any, source: str) -> None:
@@ -97,10 +119,16 @@ def restore(nest: Any, values: Any, source: str) -> None:
     targets = sorted(_targets(nest, values, (), source), key=lambda x: not isinstance(x[0], Variable | Module))
     if not targets:
         raise error(TypeError, "there is nothing to load into: give Variables or objects with load_state_dict()")
-    earlier = []
+    earlier, assignments = [], {}
+    # Weights alone are checked first, and so need no copy to go back to.
+    is_checkable = all(_is_checkable(target) for target, _, _ in targets)
     try:
         for target, value, place in targets:
-            where, held = spelled(place), snapshot(target)
+            where = spelled(place)
+            if is_checkable:
+                assignments |= _assignments(target, value)
+                continue
+            held = snapshot(target)
             # Another library's state_dict may share memory with its object.
             earlier.append((target, held if isinstance(target, Variable | Module | Optimizer) else copy.deepcopy(held)))
             _assign(target, value)
@@ -109,3 +137,4 @@ def restore(nest: Any, values: Any, source: str) -> None:
             _assign(target, value)
         failure.add_note(f"while loading {where} from {source}; nothing was changed")
         raise
+    _assign_all(assignments)

@@ -80,17 +80,21 @@ class Variable(Operand):
         taping = active.scope is not None and active.scope.trace.arrays is not None
         return self._concrete(".numpy()", "use the Variable itself", exact=not taping)
 
-    def assign(self, value: Any) -> "Variable":
-        """Replaces the value, keeping the shape and dtype. No gradient flows through an assignment."""
-        scope = active.scope
+    def _assignable(self, value: Any) -> Any:
+        """The value as an array, or an error if `assign` cannot take it."""
         if value.__class__ is int and self.dtype.kind in "iu":
             limits = np.iinfo(self.dtype)
             if not limits.min <= value <= limits.max:
                 raise error(OverflowError, f"cannot assign {value} to a Variable of {self.dtype}")
-        value = as_array(value) if scope else host_array(value)
+        value = as_array(value) if active.scope else host_array(value)
         if value.shape not in (self.shape, ()) or self.dtype.kind not in _HOLDERS.get(value.dtype.kind, "biufc"):
             given, held = describe(value.shape, value.dtype), describe(self.shape, self.dtype)
             raise error(ValueError, f"cannot assign {given} to a Variable of {held}")
+        return value
+
+    def assign(self, value: Any) -> "Variable":
+        """Replaces the value, keeping the shape and dtype. No gradient flows through an assignment."""
+        scope, value = active.scope, self._assignable(value)
         if scope is None:
             self._storage.write(value)
             return self

@@ -1,4 +1,5 @@
 import re
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -126,3 +127,31 @@ def test_a_target_that_cannot_take_values_is_refused(tmp_path, into, kind, messa
 def test_saving_inside_a_compiled_function_is_refused(tmp_path):
     with raises_here(jg.TraceError, "outside"):
         jg.jit(lambda: jg.save(tmp_path / "run", 1), "numpy")()
+
+
+def test_loading_weights_holds_no_copy_of_the_old_ones(tmp_path):
+    model, table = nn.Sequential(*(nn.Linear(300, 300) for _ in range(8))), jg.Variable(np.ones((300, 300)))
+    jg.save(tmp_path / "weights", [model, table])
+    tracemalloc.start()
+    try:
+        jg.load(tmp_path / "weights", into=[model, table])
+        assert tracemalloc.get_traced_memory()[1] < 1.3 * (tmp_path / "weights").stat().st_size
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_late_refusal_or_an_interrupt_leaves_no_mixture_of_weights(tmp_path, monkeypatch):
+    jg.save(tmp_path / "weights", [np.ones(2), np.ones(2), np.ones(2)])
+    variables = [jg.Variable(np.zeros(2)) for _ in range(3)]
+    with pytest.raises(ValueError, match="cannot assign"):
+        jg.load(tmp_path / "weights", into=[*variables[:2], jg.Variable(np.zeros(2, int))])
+    np.testing.assert_array_equal([x.numpy() for x in variables], 0)
+
+    def interrupt(value):
+        monkeypatch.undo()
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(variables[1], "assign", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        jg.load(tmp_path / "weights", into=variables)
+    np.testing.assert_array_equal([x.numpy() for x in variables], 1)
