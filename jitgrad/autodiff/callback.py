@@ -13,8 +13,9 @@ from jitgrad.autodiff.host_calls import Function, outside_trace, shaped_host_cal
 from jitgrad.autodiff.linear import WrongMode
 from jitgrad.autodiff.wrapping import require_function
 from jitgrad.errors import Line, TraceError, error, user_line
-from jitgrad.follow import output
+from jitgrad.follow import output, text
 from jitgrad.follow.calls import follows
+from jitgrad.follow.constructs import require_plain
 from jitgrad.graph import build
 from jitgrad.graph.body import Nodes
 from jitgrad.graph.node import Node, Shape, describe
@@ -126,4 +127,8 @@ def callback(function: Callable[..., Any], like: Any, *args: Any) -> Any:
 @follows(warnings.warn, hooked=True)
 def _warn(_: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Nothing of a body is left to repeat after the call, so there the program itself warns."""
-    return callback(output.warning(*args, **kwargs), None) if output.is_in_body() else NotImplemented
+    if output.is_in_body():
+        text.require_values((args, kwargs))
+        return callback(output.warning(*args, **kwargs), None)
+    require_plain("A call of warn")
+    return output.warning(*args, **kwargs)()

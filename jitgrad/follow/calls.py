@@ -9,7 +9,6 @@ import functools
 import operator
 import sys
 import types
-import warnings
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -42,9 +41,7 @@ _NESTS = (list, tuple, dict)
 _MOST_RESULTS = 64  # of one call, in a tuple or list
 _UNTRACED = DIRECT - {Array, slice}
 # These look at the frame that calls them.
-_IN_FRAME = frozenset(
-    map(id, (super, locals, globals, vars, dir, eval, exec, sys._getframe, breakpoint, warnings.warn))
-)
+_IN_FRAME = frozenset(map(id, (super, locals, globals, vars, dir, eval, exec, sys._getframe, breakpoint)))
 _CHANGING = {
     *("append", "appendleft", "extend", "extendleft", "insert", "remove", "pop", "popleft", "popitem", "clear", "sort"),
     *("reverse", "rotate", "add", "discard", "update", "setdefault", "move_to_end", "__setitem__", "__delitem__"),
@@ -388,14 +385,9 @@ def callee(function: Any) -> Any:
             return functools.partial(construct, function)
     elif method := special(function, "__call__"):
         return method
-    if function is warnings.warn and output.is_in_body():
-        return functools.partial(_call, function)
-    if id(function) in _IN_FRAME and outside():
-        if function is warnings.warn:
-            return functools.partial(_call, function)
-        if function in (vars, dir, eval, exec):
-            require_plain(f"A call of {function.__name__}")
-            return functools.partial(reads.in_frame, function)
+    if id(function) in _IN_FRAME and outside() and function in (vars, dir, eval, exec):
+        require_plain(f"A call of {function.__name__}")
+        return functools.partial(reads.in_frame, function)
     if id(function) in _IN_FRAME or not callable(function):
         if function is not super:
             require_plain(f"A call of {getattr(function, '__name__', function)}")

@@ -85,7 +85,6 @@ def is_in_body() -> bool:
 
 def warning(*args: Any, **kwargs: Any) -> Callable[[], None]:
     """What gives, at any later time, the warning that this line would give now."""
-    text.require_values((args, kwargs))
     chain = [*_relays(_frames(warnings.warn, args, kwargs)[::-1]), warnings.warn]
 
     def warn() -> None:
