@@ -45,12 +45,14 @@ def is_ragged_node(x: Node) -> bool:
     return _ragged_in((x.shape, x.attributes.get("outputs"))) is not None
 
 
-def _along(line: Node, axis: int, shape: Shape) -> Node:
+def along(line: Node, axis: int, shape: Shape) -> Node:
+    """A vector on one axis of a shape, repeated over the others."""
     return build.broadcast(build.reshape(line, (*line.shape, *[1] * (len(shape) - axis - 1))), shape)
 
 
-def _picked(x: Node, axis: int, places: Node) -> Node:
-    return build.gather(x, _along(places, axis, (*x.shape[:axis], places.size, *x.shape[axis + 1 :])), axis)
+def picked(x: Node, axis: int, places: Node) -> Node:
+    """`np.take`."""
+    return build.gather(x, along(places, axis, (*x.shape[:axis], places.size, *x.shape[axis + 1 :])), axis)
 
 
 class Padding:
@@ -86,19 +88,22 @@ class Padding:
         """The padded form of a node that this has made."""
         line = building.line
         try:
-            for x in ancestors([node], lambda x: Padding not in x.memo and (x is node or is_ragged_node(x))):
+            for x in ancestors([node], lambda x: (x is node or is_ragged_node(x)) and not self._is_known(x)):
                 rule, building.line = self._rule(x), x.line
                 assert rule
-                x.memo[Padding] = rule(x, *[y.memo.get(Padding, y) for y in x.inputs])
+                x.memo[self] = rule(x, *[y.memo.get(self, y) for y in x.inputs])
         finally:
             building.line = line
-        return node.memo[Padding]
+        return node.memo.get(self, node)
+
+    def _is_known(self, x: Node) -> bool:
+        return self in x.memo
 
     def valid(self, shape: Shape, axes: Iterable[int]) -> Node | None:
         """Which elements of a padded form lie within the true lengths of some axes."""
         bounds = self._bounds(shape)
         lines = ((i, self._compute("less", build.iota(bounds[i]), shape[i])) for i in axes if is_ragged(shape[i]))
-        masks = [_along(line, i, bounds) for i, line in lines]
+        masks = [along(line, i, bounds) for i, line in lines]
         return functools.reduce(functools.partial(build.elementwise, "bitwise_and"), masks) if masks else None
 
     def _rule(self, node: Node) -> Callable[..., Node] | None:
@@ -133,7 +138,7 @@ class Padding:
             attributes["outputs"] = tuple([(self._bounds(shape), dtype) for shape, dtype in attributes["outputs"]])
         return Node(node.op, inputs, self._bounds(node.shape), node.dtype, attributes, node.line)
 
-    _of_cumulate = _same
+    _of_cumulate = _of_gather = _same
 
     def _call(self, node: Node, result: Node, *inputs: Node) -> Node:
         """Its own gradient rule would mix in the padding, unless that lies along axes which it keeps apart."""
@@ -170,7 +175,7 @@ class Padding:
         if before == after and x.size == math.prod(bounds):  # padding lies at the same places in both
             return build.reshape(x, bounds)
         terms = (
-            _along(self._compute("multiply", build.iota(n), step), i, bounds)
+            along(self._compute("multiply", build.iota(n), step), i, bounds)
             for i, (n, step) in enumerate(zip(bounds, c_strides(new)))
         )
         rest, place = functools.reduce(functools.partial(build.elementwise, "add"), terms), self._number(0)
@@ -192,7 +197,7 @@ class Padding:
         for axis, span in enumerate(spans):
             if not fixed[axis]:
                 steps = self._compute("multiply", build.iota(self._lengths.bound(span.length)), span.step)
-                x = _picked(x, axis, self._compute("add", steps, span.start))
+                x = picked(x, axis, self._compute("add", steps, span.start))
         return x
 
     def _placed(self, base: Node, piece: Node, spans: Sequence[Span], add: bool) -> Node:
@@ -205,13 +210,13 @@ class Padding:
             if not fixed[axis]:
                 offsets = self._compute("subtract", places, span.start)
                 places = self._compute("quotient", offsets, span.step) if span.step != 1 else offsets
-                piece = _picked(piece, axis, places)
+                piece = picked(piece, axis, places)
                 tests += [self._compute("greater_equal", places, 0)]
                 tests += [self._compute("equal", self._compute("multiply", places, span.step), offsets)] * (
                     span.step != 1
                 )
             tests += [self._compute("less", places, span.length)] * (not fixed[axis] or is_ragged(span.length))
-            masks += [_along(test, axis, old.shape) for test in tests]
+            masks += [along(test, axis, old.shape) for test in tests]
         new = build.elementwise("add", old, piece) if add else piece
         if masks:
             new = build.elementwise(
@@ -247,7 +252,7 @@ class Padding:
             is_any = self._compute("greater", node.inputs[1].shape[axis], 0)
             first = build.elementwise("where", is_any, first, build.gather(base, first_index, axis))
             is_own = build.elementwise(
-                "bitwise_or", valid, _along(self._compute("equal", build.iota(index.shape[axis]), 0), axis, index.shape)
+                "bitwise_or", valid, along(self._compute("equal", build.iota(index.shape[axis]), 0), axis, index.shape)
             )
             index = build.elementwise("where", valid, index, first_index)
             repeated = build.elementwise("where", is_own, first, build.marker("stop_gradient", first))
@@ -256,4 +261,4 @@ class Padding:
 
 
 # With padded inputs, these give the padded result.
-_UNCHANGED = frozenset({"broadcast", "transpose", "gather", "item", "stop_gradient", "surrogate"})
+_UNCHANGED = frozenset({"broadcast", "transpose", "item", "stop_gradient", "surrogate"})

@@ -17,6 +17,7 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, ancestors, describe
+from jitgrad.graph.padding import is_ragged_node
 from jitgrad.graph.patterns import same
 from jitgrad.graph.sizes import c_strides
 from jitgrad.trace import windows
@@ -208,6 +209,9 @@ def _stored(base: Node, step: Node, part: Node) -> Node:
 
 def _written(views: list[Node], value: Node) -> Node:
     """The array below some views, after `value` is written over the last."""
+    if views and is_ragged_node(views[-1]) and not is_ragged_node(base := views[0].inputs[0]):
+        whole, value = current().trace.ragged.padding.widened(views[-1], value)
+        views = views if whole is views[-1] else _steps_from(base, whole) or []
     steps, value = windows.written(views, value)
     for step in reversed(steps):
         value = _stored(step.inputs[0], step, value)

@@ -19,12 +19,13 @@ import numpy as np
 from jitgrad.errors import user_line
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, building
-from jitgrad.graph.padding import Padding, is_ragged_node
+from jitgrad.graph.padding import is_ragged_node
 from jitgrad.graph.sizes import Size, Span
 from jitgrad.graph.symbolic import Symbolic, Symbols, hint, is_ragged, minimum
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import Site, assume, give_up, is_fixed, is_plain
 from jitgrad.trace.integers import Interval, difference, interval
+from jitgrad.trace.layouts import Layouts
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import current
 
@@ -61,7 +62,7 @@ class Ragged:
 
     def __init__(self, symbols: Symbols) -> None:
         self._symbols, self._data = symbols, dict[Any, _Datum]()  # by the number of the atom
-        self.padding, symbols.ragged = Padding(self), self
+        self.padding, symbols.ragged = Layouts(self), self
         self.sites: list[Site] = []
 
     def symbol(self, node: Node, bound: Size | None) -> Any:

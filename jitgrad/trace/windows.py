@@ -36,6 +36,11 @@ def stepwise(x: Node) -> Node:
     return x.memo.get(STEPWISE, x)
 
 
+def first_position(x: Node) -> Node | None:
+    """Of a gather that is a window."""
+    return x.inputs[1].memo.get(_FIRST)
+
+
 def _is_window(x: Node) -> bool:
     return x.op == "gather" and _FIRST in x.inputs[1].memo
 

@@ -6,6 +6,7 @@ from oracles import assert_matches_numpy, assert_same, finite_differences, norma
 
 import jitgrad as jg
 from jitgrad import nn
+from jitgrad.lower.program import Fused, Matmul, Routine, kernel_of
 
 WEIGHTS = normal(3, 3, seed=9)
 
@@ -64,7 +65,29 @@ def masks_in_a_loop(x, k):
     return total
 
 
+def symmetric(x, k):
+    a = np.zeros((len(x), len(x), 2))
+    for i in range(len(x)):
+        a[i:, i, 1] = a[i, i:, 0] = x[i:] @ x[i] / 3
+        a[i, :i, 1] += a[:i, i, 0] * np.arange(len(x))[:i]
+    return a
+
+
+def kept_and_moved(x, k):
+    """The same values, reduced where they lie and taken by their ranks."""
+    y = x[x[:, 0] > -9 + 9 * (k > 1)] @ WEIGHTS[0]
+    return np.sum(y * np.cumsum(y)) + np.sum(np.sort(y) == np.max(y, initial=-99)) + y @ y
+
+
+def binned(x, k):
+    y = np.zeros(5)
+    np.add.at(y, np.nonzero(x > 0)[1], np.log(x[x > 0]))
+    return y
+
+
 PROGRAMS = {
+    "ends": lambda x, k: np.sum(x[k:] * x[k:, ::-1]) + np.sum(x[k:, 0] * x[k:, 1][::-1]) + x[k:].T @ x[k:, 2],
+    "softmax": lambda x, k: nn.softmax(x[k:], 1).T @ nn.logsumexp(x[k:], 1),
     "elements": lambda x, k: x[x > 0],
     "rows": lambda x, k: x[x[:, 0] > 0] @ WEIGHTS,
     "columns": lambda x, k: x[:, x[0] > 0].T.ravel(),
@@ -77,6 +100,7 @@ PROGRAMS = {
     "bounds": lambda x, k: np.concatenate([x[:k], x[k::2] * 2, x[2:k][::-1]]),
     "product": lambda x, k: x[:k, 0] @ x[:k],
     **{x.__name__: x for x in (updated, by_rows, in_a_branch, cholesky, elimination, levinson, masks_in_a_loop)},
+    **{x.__name__: x for x in (symmetric, kept_and_moved, binned)},
 }
 
 
@@ -143,6 +167,27 @@ def test_the_functions_that_select_match_numpy(transform, function):
 
 def test_a_loop_over_triangles_is_rolled():
     assert len(jg.jit(cholesky, "numpy").program(normal(80, 3), 0).instructions) < 100
+
+
+@pytest.mark.parametrize("function", [updated, by_rows, lambda x, k: x[x > 0].mean(), lambda x, k: x[k:].T @ x[k:]])
+def test_a_selection_that_is_only_reduced_or_stored_back_is_not_moved(function):
+    program = jg.jit(jg.grad(lambda x, k: np.sum(function(x, k) ** 2)), "numpy").program(normal(14, 3), np.int64(5))
+    assert not any(isinstance(x, Routine) for x in program.instructions)
+    steps = {step.op for x in program.instructions if isinstance(x, Fused | Matmul) for step in kernel_of(x).steps}
+    assert not steps & {"gather", "scatter", "put"}
+
+
+@pytest.mark.parametrize("rows", [lambda x, k: ~np.isnan(x).any(1), lambda x, k: slice(k, None)])
+def test_what_is_not_selected_reaches_no_gradient(backend, rows):
+    def loss(w, x, k):
+        chosen = x[rows(x, k)]
+        return np.sum(np.tanh(chosen @ w) ** 2) + np.sum(chosen.T @ chosen * w) + np.max(chosen * w[0])
+
+    x, gradient = normal(9, 3), jg.grad(loss, (0, 1))
+    x[:2] = [[np.nan, 1, np.inf], [0, np.nan, 2]]
+    expected = gradient(WEIGHTS, x[2:], 0)
+    found = jg.jit(gradient, backend)(WEIGHTS, x, np.int64(2))
+    assert_same(found, (expected[0], np.pad(expected[1], ((2, 0), (0, 0)))), 1e-9)
 
 
 def test_each_example_has_its_own_length_under_vmap(backend):

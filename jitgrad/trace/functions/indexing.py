@@ -113,6 +113,9 @@ class Selection(NamedTuple):
         x, end = self.moved, self.start + len(self.indices)
         before, lengths, after = x.shape[: self.start], x.shape[self.start : end], x.shape[end:]
         flat, *others = self.indices.values()
+        parts, shape, joined = flat.node.memo.get(np.ravel_multi_index, ((), (), None))  # as `nonzero` notes
+        if parts == [x.node for x in self.indices.values()] and shape == lengths:
+            flat, others = Array(joined), []
         for index, length in zip(others, lengths[1:]):
             flat = flat * length + index
         return x.reshape(*before, math.prod(lengths), *after), flat.reshape(flat.size), (*before, *picked, *after)

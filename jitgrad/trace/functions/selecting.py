@@ -6,7 +6,8 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
-from jitgrad.graph.sizes import Span
+from jitgrad.graph.node import Node
+from jitgrad.graph.sizes import Size, Span
 from jitgrad.graph.symbolic import is_ragged
 from jitgrad.trace import ragged
 from jitgrad.trace.array import Array, as_array, lift
@@ -26,15 +27,24 @@ def nonzero(a: Any) -> tuple[Array, ...]:
         raise error(ValueError, "nonzero needs an array with at least one axis: use np.atleast_1d")
     if current().eager or is_fixed(mask.node):
         return tuple(map(array, np.nonzero(mask._concrete("nonzero", "use np.where(mask, x, 0)", exact=False))))
-    flat, found = ravel(mask), []
-    count, ranks = ragged.length(flat.sum(), flat.size), as_array(np.where(flat, flat.cumsum() - 1, flat.size))
-    for axis, length in enumerate(mask.shape):
-        places = ravel(broadcast_to(positions(length).reshape(length, *[1] * (mask.ndim - axis - 1)), mask.shape))
-        node = build.slice_of(build.put(lift(full(flat.size + 1, 0)), ranks.node, places.node, 0), [Span(0, count)])
+    flat = ravel(mask)
+    count, ranks = ragged.length(flat.sum(), flat.size), flat.cumsum() - 1
+    targets = lift(np.where(flat, ranks, flat.size))
+
+    def selected(places: Array, length: Size) -> Node:
+        node = build.slice_of(build.put(lift(full(flat.size + 1, 0)), targets, places.node, 0), [Span(0, count)])
         if not is_ragged(length):
             node.memo[Interval] = Interval(0, max(length - 1, 0))
-        found.append(Array(node))
-    return tuple(found)
+        return node
+
+    lines = (positions(n).reshape(n, *[1] * (mask.ndim - axis - 1)) for axis, n in enumerate(mask.shape))
+    sources = [ravel(broadcast_to(x, mask.shape)) for x in lines] + [positions(flat.size)] * (mask.ndim > 1)
+    found = list(map(selected, sources, [*mask.shape, flat.size]))
+    found[0].memo[np.ravel_multi_index] = found[: mask.ndim], mask.shape, found[-1]
+    if is_ragged(count) and not is_ragged(flat.size):
+        pairs = zip(found, (x.node for x in sources))
+        current().trace.ragged.padding.note_mask(flat.node, ranks.node, found[-1], pairs)
+    return tuple(map(Array, found[: mask.ndim]))
 
 
 FUNCTIONS[np.flatnonzero] = lambda a: nonzero(ravel(a))[0]
