@@ -99,6 +99,7 @@ from jitgrad.nn.pooling import (
     max_pool1d,
     max_pool2d,
 )
+from jitgrad.nn.ranking import topk
 from jitgrad.nn.recurrent import GRU, LSTM, RNN, GRUCell, LSTMCell, RNNCell
 from jitgrad.nn.resizing import ReflectionPad2d, ReplicationPad2d, Upsample, ZeroPad2d, interpolate, pad
 from jitgrad.nn.shapes import Flatten, Unflatten, flatten, unflatten
@@ -246,5 +247,6 @@ __all__ = [
     "softmax",
     "softplus",
     "tanh",
+    "topk",
     "unflatten",
 ]

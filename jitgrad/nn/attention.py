@@ -20,8 +20,8 @@ from jitgrad.trace.stable import overridable
 def _batch(q: Any, k: Any, v: Any, mask: Any) -> tuple[int, ...]:
     """Checks the shapes, and returns the axes in front of time."""
 
-    def refusal(text: str) -> Exception:
-        return error(ValueError, f"{text} q of shape {q.shape}, k of {k.shape} and v of {v.shape}")
+    def refusal(text: str, advice: str = "") -> Exception:
+        return error(ValueError, f"{text} q of shape {q.shape}, k of {k.shape} and v of {v.shape}{advice}")
 
     if min(q.ndim, k.ndim, v.ndim) < 2:
         raise refusal("attention needs a time axis and a feature axis, but has")
@@ -30,7 +30,8 @@ def _batch(q: Any, k: Any, v: Any, mask: Any) -> tuple[int, ...]:
     try:
         batch = build.common_shape(q.shape[:-2], k.shape[:-2], v.shape[:-2])
     except ValueError:
-        raise refusal("the batch and head axes do not broadcast together for") from None
+        advice = "; for grouped queries, pass enable_gqa=True" if q.shape[-3:-2] > k.shape[-3:-2] else ""
+        raise refusal("the batch and head axes do not broadcast together for", advice) from None
     scores = (*batch, q.shape[-2], k.shape[-2])
     if mask is not None and not broadcasts_to(mask.shape, scores):
         raise error(ValueError, f"a mask of shape {mask.shape} does not broadcast to the scores' shape {scores}")
@@ -87,6 +88,25 @@ def _output(x: Operands, causal: bool, scale: float) -> Any:
     return blockwise(x, causal, scale)
 
 
+def _grouped(q: Any, k: Any, v: Any, mask: Any) -> tuple[Any, Any, Any, Any]:
+    """With the heads of `q` on two axes, so that each group broadcasts against its one head of `k` and `v`."""
+    q, k, v, mask = as_array(q), as_array(k), as_array(v), None if mask is None else as_array(mask)
+    if min(q.ndim, k.ndim, v.ndim) < 3 or k.shape[-3] != v.shape[-3] or not k.shape[-3] or q.shape[-3] % k.shape[-3]:
+        need = "grouped-query attention needs the same heads in k and v, on axis -3, and a multiple of them in q"
+        raise error(ValueError, f"{need}, but has q of shape {q.shape}, k of {k.shape} and v of {v.shape}")
+    heads, groups = q.shape[-3], k.shape[-3]
+
+    def split(x: Any) -> Any:
+        sizes = (groups, heads // groups) if x.shape[-3] == heads else (x.shape[-3], 1)
+        return x.reshape(*x.shape[:-3], *sizes, *x.shape[-2:])
+
+    if mask is not None and mask.ndim > 2:
+        if mask.shape[-3] not in (1, heads):
+            raise error(ValueError, f"a mask of shape {mask.shape} needs one head, or the {heads} of q")
+        mask = split(mask)
+    return split(q), split(k), split(v), mask
+
+
 def attention_and_weights(q: Any, k: Any, v: Any, mask: Any, causal: bool, dropout_p: Any) -> tuple[Any, Any]:
     """As `attention`, and also its weights, after the same dropout. They are computed only if they are used."""
     x, scale = _operands(q, k, v, mask, None, dropout_p)
@@ -95,7 +115,14 @@ def attention_and_weights(q: Any, k: Any, v: Any, mask: Any, causal: bool, dropo
 
 @overridable
 def attention(
-    q: Any, k: Any, v: Any, mask: Any = None, causal: bool = False, scale: Any = None, dropout_p: Any = 0.0
+    q: Any,
+    k: Any,
+    v: Any,
+    mask: Any = None,
+    causal: bool = False,
+    scale: Any = None,
+    dropout_p: Any = 0.0,
+    enable_gqa: bool = False,
 ) -> Any:
     """`softmax(q @ k.mT * scale) @ v`, block by block, in memory that is linear in the sequence.
 
@@ -103,8 +130,12 @@ def attention(
     broadcasts to (..., queries, keys), and is either True where a query may attend, or floats to add to the scores.
     With `causal`, query i also sees no key after key i. A query that sees no key gives zeros. `scale` is by default
     one over the square root of the features. Each weight is dropped with probability `dropout_p`.
+    With `enable_gqa`, `k` and `v` may have fewer heads than `q`: each serves a run of neighbouring heads of `q`.
     """
     if not isinstance(causal, int | np.bool_):
         raise error(TypeError, f"causal must be True or False, not {type(causal).__name__}")
+    if enable_gqa:
+        q, k, v, mask = _grouped(q, k, v, mask)
     x, scale = _operands(q, k, v, mask, scale, dropout_p)
-    return _output(x, bool(causal), scale)
+    out = _output(x, bool(causal), scale)
+    return out.reshape(*out.shape[:-4], math.prod(out.shape[-4:-2]), *out.shape[-2:]) if enable_gqa else out

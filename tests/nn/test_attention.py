@@ -279,3 +279,37 @@ def test_padding_may_hold_anything(transform, queries, added):
     mask, function = np.where(seen, 0, -np.inf) if added else seen, transform(with_gradients())
     found = function(q, np.where(seen.mT, k, np.inf), np.where(seen.mT, v, np.nan), dout, mask)
     assert_same(found, reference(q, k, v, dout, mask)[:4])
+
+
+@pytest.mark.sampled(every=3)
+@pytest.mark.parametrize(
+    ("queries", "groups", "mask_shape", "causal"),
+    [
+        (5, 2, None, True),
+        (1, 3, (2, 6, 1, 7), False),
+        (5, 2, (2, 1, 5, 7), False),
+        (5, 1, (5, 7), False),
+        (5, 6, (6, 5, 7), False),
+    ],
+)
+def test_grouped_queries_match_pytorch(torch, transform, queries, groups, mask_shape, causal):
+    q, k, v = normal(2, 6, queries, 4), normal(2, groups, 7, 4), normal(2, groups, 7, 3)
+    mask = mask_shape and normal(*mask_shape)
+
+    def theirs(*x):
+        bias = None if mask is None else torch.tensor(mask)
+        return torch.nn.functional.scaled_dot_product_attention(*x, bias, is_causal=causal, enable_gqa=True)
+
+    out, dout, *gradients = torch_vjp(theirs, q, k, v)
+    found = transform(with_gradients(causal=causal, enable_gqa=True))(q, k, v, dout, mask)
+    assert_same(found, (out, *gradients), 1e-12)
+
+
+def test_heads_that_do_not_form_groups_are_refused():
+    q, k = normal(6, 5, 4), normal(2, 5, 4)
+    with raises_here(ValueError, r"a multiple of them in q, but has q of shape \(6, 5, 4\), k of \(4, 5, 4\)"):
+        nn.attention(q, q[:4], q[:4], enable_gqa=True)
+    with raises_here(ValueError, "needs one head, or the 6 of q"):
+        nn.attention(q, k, k, normal(2, 5, 5), enable_gqa=True)
+    with raises_here(ValueError, "for grouped queries, pass enable_gqa=True"):
+        nn.attention(q, k, k)
