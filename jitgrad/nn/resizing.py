@@ -19,6 +19,7 @@ from jitgrad.trace.stable import overridable
 Factors = float | Sequence[float]
 
 _LINEAR_RANKS = {"linear": 1, "bilinear": 2, "trilinear": 3}
+_SMALL_IMAGE = 128  # its height plus its width
 PAD_MODES = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
@@ -38,14 +39,27 @@ def _targets(space: tuple[int, ...], size: Sizes | None, scale_factor: Factors |
     ]
 
 
-def _nearest(x: Any, axis: int, new: int, step: float, shift: float) -> Any:
+def _sources(old: int, new: int, step: float, shift: float, dtype: np.dtype, sizes: list[int]) -> np.ndarray:
+    """The element that each new one repeats. Positions on a boundary fall as they do in PyTorch's CPU kernels.
+
+    That for small images works in float32, and ignores a fractional factor that keeps or doubles the length.
+    """
+    is_small = len(sizes) == 2 and sum(sizes) <= _SMALL_IMAGE
+    if is_small and not shift and new in (old, 2 * old):
+        step = old / new
+    real = np.float64 if dtype == np.float64 and not is_small else np.float32
+    positions = (np.arange(new) + shift) * float(real(step))
+    if not is_small:
+        positions = (positions - shift).astype(real).astype(np.float64) + shift
+    return np.minimum(positions.astype(np.float32).astype(np.int64), old - 1)
+
+
+def _nearest(x: Any, axis: int, new: int, step: float, shift: float, sizes: list[int]) -> Any:
     old = x.shape[axis]
     if new in (old, 2 * old, 4 * old, 8 * old) and step * new == old and new < 1 << 22:  # so no position is rounded
         return np.repeat(x, new // old, axis)
-    # PyTorch rounds the positions to float32, which decides those that fall on a boundary.
-    positions = (np.arange(new, dtype=np.float32) + np.float32(shift)) * np.float32(step)
-    old = pin(old)
-    index = np.minimum(positions.astype(np.int64), old - 1)
+    old, new = pin(old), pin(new)
+    index = _sources(old, new, float(step), shift, x.dtype, sizes)
     if np.array_equal(index, np.arange(old).repeat(new // old)):  # its gradient is a sum, not a scatter
         return np.repeat(x, new // old, axis)
     return np.take(x, index, axis)
@@ -81,12 +95,13 @@ def interpolate(
         raise error(ValueError, f"{mode} interpolation cannot take shape {x.shape} as (batch, channels, *space)")
     if align_corners is not None and not linear:
         raise error(ValueError, f"align_corners is for the linear modes, not {mode!r}")
+    targets = _targets(space, size, scale_factor)
     # Last axis first: it is the slowest to gather along, and when growing, the array is then still small.
-    for axis, (new, step) in reversed(list(enumerate(_targets(space, size, scale_factor), 2))):
+    for axis, (new, step) in reversed(list(enumerate(targets, 2))):
         if linear:  # as in PyTorch, a factor too small to change the length changes nothing
             x = _linear(x, axis, new, 1 if new == x.shape[axis] else step, bool(align_corners))
         else:
-            x = _nearest(x, axis, new, step, 0.5 if mode == "nearest-exact" else 0)
+            x = _nearest(x, axis, new, step, 0.5 if mode == "nearest-exact" else 0, [length for length, _ in targets])
     return x
 
 
