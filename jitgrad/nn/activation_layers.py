@@ -1,19 +1,33 @@
-"""Activations, as Modules. PyTorch's `inplace` is accepted and has no effect: the compiler plans the memory."""
+"""Activations, as Modules."""
 
+import operator
 from typing import Any
 
 import numpy as np
 
 from jitgrad.errors import error
+from jitgrad.follow import followed
 from jitgrad.nn import activations
 from jitgrad.nn.arguments import cast_like, require_size
 from jitgrad.nn.module import Module
 from jitgrad.nn.parameter import filled
+from jitgrad.trace.array import Array
 
 
-class _Plain(Module):
+class _InPlace(Module):
+    """`inplace` saves no memory, which the compiler plans anyway. But a skip connection may read the input again."""
+
+    inplace = False
+
     def __init__(self, inplace: bool = False) -> None:
-        pass
+        self.inplace = inplace
+
+    def _result(self, x: Any, y: Any) -> Any:
+        is_writable = self.inplace and (type(x) is Array or (isinstance(x, np.ndarray) and x.flags.writeable))
+        if not (is_writable and x.ndim and x.dtype == y.dtype):
+            return y
+        followed(operator.setitem)(x, ..., y)
+        return x if type(x) is type(y) else y
 
 
 class _OverClasses(Module):
@@ -26,94 +40,94 @@ class _OverClasses(Module):
         return -1 if self.dim is None else self.dim
 
 
-class ReLU(_Plain):
+class ReLU(_InPlace):
     """`nn.relu` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return activations.relu(x)
+        return self._result(x, activations.relu(x))
 
 
-class ReLU6(_Plain):
+class ReLU6(_InPlace):
     """`nn.relu6` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return activations.relu6(x)
+        return self._result(x, activations.relu6(x))
 
 
-class SELU(_Plain):
+class SELU(_InPlace):
     """`nn.selu` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return activations.selu(x)
+        return self._result(x, activations.selu(x))
 
 
-class SiLU(_Plain):
+class SiLU(_InPlace):
     """`nn.silu` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return activations.silu(x)
+        return self._result(x, activations.silu(x))
 
 
-class Mish(_Plain):
+class Mish(_InPlace):
     """`nn.mish` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return activations.mish(x)
+        return self._result(x, activations.mish(x))
 
 
-class Hardsigmoid(_Plain):
+class Hardsigmoid(_InPlace):
     """`nn.hardsigmoid` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return activations.hardsigmoid(x)
+        return self._result(x, activations.hardsigmoid(x))
 
 
-class Hardswish(_Plain):
+class Hardswish(_InPlace):
     """`nn.hardswish` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return activations.hardswish(x)
+        return self._result(x, activations.hardswish(x))
 
 
-class Tanh(_Plain):
+class Tanh(_InPlace):
     """`nn.tanh` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return activations.tanh(x)
+        return self._result(x, activations.tanh(x))
 
 
-class Sigmoid(_Plain):
+class Sigmoid(_InPlace):
     """`nn.sigmoid` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return activations.sigmoid(x)
+        return self._result(x, activations.sigmoid(x))
 
 
-class LogSigmoid(_Plain):
+class LogSigmoid(_InPlace):
     """`nn.log_sigmoid` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return activations.log_sigmoid(x)
+        return self._result(x, activations.log_sigmoid(x))
 
 
-class LeakyReLU(Module):
+class LeakyReLU(_InPlace):
     """`nn.leaky_relu` as a layer."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
-        self.negative_slope = negative_slope
+        self.negative_slope, self.inplace = negative_slope, inplace
 
     def forward(self, x: Any) -> Any:
-        return activations.leaky_relu(x, self.negative_slope)
+        return self._result(x, activations.leaky_relu(x, self.negative_slope))
 
 
-class ELU(Module):
+class ELU(_InPlace):
     """`nn.elu` as a layer."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        self.alpha = alpha
+        self.alpha, self.inplace = alpha, inplace
 
     def forward(self, x: Any) -> Any:
-        return activations.elu(x, self.alpha)
+        return self._result(x, activations.elu(x, self.alpha))
 
 
 class GELU(Module):
@@ -136,14 +150,14 @@ class Softplus(Module):
         return activations.softplus(x, self.beta, self.threshold)
 
 
-class Hardtanh(Module):
+class Hardtanh(_InPlace):
     """`nn.hardtanh` as a layer."""
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
-        self.min_val, self.max_val = min_val, max_val
+        self.min_val, self.max_val, self.inplace = min_val, max_val, inplace
 
     def forward(self, x: Any) -> Any:
-        return activations.hardtanh(x, self.min_val, self.max_val)
+        return self._result(x, activations.hardtanh(x, self.min_val, self.max_val))
 
 
 class GLU(Module):

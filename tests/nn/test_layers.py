@@ -223,3 +223,43 @@ def test_reset_parameters_gives_what_a_new_layer_has():
     for layer in model:
         layer.reset_parameters()
     assert_same(model.state_dict(), expected, 0)
+
+
+@pytest.mark.parametrize("name", ["ReLU", "ReLU6", "LeakyReLU", "ELU", "SELU", "SiLU", "Mish", "Hardtanh", "Hardswish"])
+def test_a_skip_connection_sees_what_an_activation_did_in_place(torch, name):
+    def block(nn, x):
+        hidden = x * 3
+        branch = getattr(nn, name)(inplace=True)(hidden[1:]) * 2
+        return hidden[1:] + branch + hidden.sum()
+
+    x = normal(3, 4)
+    value, seed, gradient = torch_vjp(lambda x: block(torch.nn, x), x)
+    assert_same(block(nn, x), value, 1e-12)
+    both = jg.value_and_grad(lambda x: (block(nn, x) * seed).sum())
+    for run in both, jg.jit(both, "numpy"):
+        assert_same(run(x), ((value * seed).sum(), gradient), 1e-12)
+
+
+def test_an_activation_in_place_changes_plain_arrays_alike_eagerly_and_compiled():
+    relu = nn.Sequential(nn.ReLU(inplace=True))
+
+    def loss(w, x):
+        own = np.array([-5.0, 5.0])
+        relu(x), relu(own)
+        return (w * (x + own)).sum()
+
+    for run in jg.grad(loss), jg.jit(jg.grad(loss), "numpy"):
+        x = np.array([-1.0, 2.0])
+        assert_same((run(np.ones(2), x), x), (np.array([0.0, 7.0]), np.array([0.0, 2.0])))
+    weight = jg.Variable(-np.ones(2))
+    assert_same((relu(weight), weight.numpy(), relu(np.broadcast_to(-1.0, 2))), (np.zeros(2), -np.ones(2), np.zeros(2)))
+
+
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact"])
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_nearest_positions_on_a_boundary_fall_as_in_pytorch(torch, mode, dtype, rank):
+    for old, new in (8, 1.1), (6, 2.01), (52, 2.7), (84, 2.3), (30, 194), (14, 166), (96, 76), (24, 37):
+        x = np.arange(old, dtype=dtype).reshape(*[1] * (rank + 1), old)
+        options = {"size" if type(new) is int else "scale_factor": (*[type(new)(1)] * (rank - 1), new), "mode": mode}
+        assert_same(nn.interpolate(x, **options), torch.nn.functional.interpolate(torch.tensor(x), **options).numpy())
