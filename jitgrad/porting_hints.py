@@ -9,6 +9,7 @@ from jitgrad.trace.variable import Variable
 
 _TRAIN = "write step = optimizer.minimize(loss), and then step(x, y) takes the gradients and applies them"
 _DEVICE = 'Variables follow the backend that uses them: pass backend="cuda" when compiling'
+_BACKWARD_HOOK = "keep the output with a forward hook, and ask a tape for its gradient"
 
 
 def _refuse_data(*operands: Any) -> NoReturn:
@@ -19,11 +20,14 @@ def _refuse_data(*operands: Any) -> NoReturn:
 # With a setter, since `v.data = x` would otherwise only add an attribute.
 Variable.data = property(_refuse_data, _refuse_data)  # type: ignore[attr-defined]
 explain_absence(optim.Optimizer, dict.fromkeys(("step", "zero_grad"), _TRAIN))
-explain_absence(nn.Module, {"zero_grad": _TRAIN, "cuda": _DEVICE, "cpu": _DEVICE})
+explain_absence(
+    nn.Module, {"zero_grad": _TRAIN, "cuda": _DEVICE, "cpu": _DEVICE, "register_full_backward_hook": _BACKWARD_HOOK}
+)
 explain_absence(
     nn,
     {
         "functional": "the functions are in jitgrad.nn itself, as nn.relu is",
+        "scaled_dot_product_attention": "use nn.attention(q, k, v, mask, causal)",
         "utils": "to clip gradients, give the optimizer clip_norm= or clip_value=",
         **dict.fromkeys(("ParameterList", "ParameterDict"), "a Module finds the Parameters in a plain list or dict"),
     },

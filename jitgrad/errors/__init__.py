@@ -14,6 +14,7 @@ Failure = TypeVar("Failure", bound=BaseException)
 
 PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _LIBRARIES = frozenset({"jitgrad", "numpy", "scipy", "pandas", "copy", "contextlib", "collections"})
+NUMPY_LACKS: dict[str, str] = {}  # the advice for each attribute of other libraries' arrays, which `trace` supplies
 
 
 class TraceError(TypeError):

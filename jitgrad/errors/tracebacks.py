@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import ParamSpec, TypeVar
 
-from jitgrad.errors import in_library, package_of
+from jitgrad.errors import NUMPY_LACKS, in_library, package_of
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -19,9 +19,17 @@ _HOOKS = tuple(
     f"jitgrad.follow.{name}" for name in ("access", "calls", "eager", "loops", "operators", "sequences", "table")
 )
 
+FLATTEN = "NumPy's x.flatten() joins all the axes: write nn.flatten(x, 1) for x.flatten(1)."
 # Errors that Python or a library words: a part of the message, a part of the line, and what to do.
 _HINTS = (
-    ("'int' object is not callable", ".size(", "As in NumPy, write x.shape for x.size()."),
+    (
+        "'int' object is not callable",
+        ".size(",
+        "As in NumPy, write x.shape[0] for x.size(0), and x.shape for x.size().",
+    ),
+    ("order must be str", ".flatten(", FLATTEN),
+    *((part, "", FLATTEN) for part in ("flatten() takes", "flatten() got an unexpected keyword argument 'start_dim'")),
+    ("keyword argument 'inplace'", "", "Leave out inplace=, and use the result."),
     ("Cannot interpret", ".view(", "As in NumPy, write x.reshape(shape) for x.view(shape)."),
     ("keyword argument 'dim'", "", "As in NumPy, write axis= for dim=."),
     ("keyword argument 'keepdim'", "", "As in NumPy, write keepdims= for keepdim=."),
@@ -53,6 +61,9 @@ def _explain(failure: BaseException, entries: list[TracebackType]) -> None:
         return
     line = linecache.getline(file, last.tb_lineno)
     hint = next((hint for part, code, hint in _HINTS if part in text and code in line), None)
+    if isinstance(failure, AttributeError) and type(failure.obj).__module__ == "numpy":
+        advice = NUMPY_LACKS.get(failure.name or "")
+        hint = advice and f"NumPy has no `{failure.name}`: {advice}."
     if hint:
         failure.add_note(hint)
     elif hint is None and _is_hidden(last):

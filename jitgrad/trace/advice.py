@@ -56,6 +56,7 @@ ABSENT = {
     **dict.fromkeys(("copy_", "zero_", "fill_", "add_", "sub_", "mul_"), "change a Variable with .assign(x), += or -="),
     **{name: f"write np.{name}(x)" for name in ("exp", "log", "sqrt", "abs", "tanh", "square")},
     **{name: f"write nn.{name}(x)" for name in ("relu", "sigmoid", "softmax", "log_softmax")},
+    "topk": "write nn.topk(x, k)",
     "detach": "write jg.stop_gradient(x)",
     "data": "read a Variable with .numpy() and change it with .assign(x); cut a gradient with jg.stop_gradient(x)",
     "clone": "write x.copy()",

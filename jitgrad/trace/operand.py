@@ -7,8 +7,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jitgrad.errors import TraceError, error, explain_absence
-from jitgrad.errors.tracebacks import trim
+from jitgrad.errors import NUMPY_LACKS, TraceError, error, explain_absence
+from jitgrad.errors.tracebacks import FLATTEN, trim
 from jitgrad.graph.node import Node, Shape, building
 from jitgrad.trace.advice import ABSENT, PLAIN_TARGET, conversion, mismatched, unsupported
 from jitgrad.trace.inputs import flatten, is_array
@@ -270,6 +270,8 @@ class Operand:
         return dispatch(np.copy, (self, order), {})
 
     def flatten(self, order: str = "C") -> Any:
+        if isinstance(order, int):
+            raise error(TypeError, FLATTEN)
         return self.reshape(-1, order=order).copy()
 
     def reshape(self, *shape: Any, **options: Any) -> Any:
@@ -360,6 +362,7 @@ class Operand:
 
 
 explain_absence(Operand, ABSENT, stands_for=np.ndarray)
+NUMPY_LACKS.update({name: advice for name, advice in ABSENT.items() if not hasattr(np.ndarray, name)})
 
 
 def is_weak(x: Any) -> bool:

@@ -77,6 +77,27 @@ def test_a_habit_from_pytorch_or_jax_gets_advice(mistake, advice):
         jg.jit(mistake, "numpy")(X)
 
 
+@pytest.mark.parametrize("run", [lambda f: f, jg.grad, lambda f: jg.jit(f, "numpy")], ids=["plain", "eager", "jit"])
+@pytest.mark.parametrize(
+    ("mistake", "advice"),
+    [
+        (lambda x: x.size(0), r"x\.shape\[0\]"),
+        (lambda x: x.mean(dim=1), "axis="),
+        (lambda x: x.flatten(1), r"nn\.flatten\(x, 1\)"),
+        (lambda x: x.flatten(0, 1), r"nn\.flatten"),
+        (lambda x: x.flatten(start_dim=1), r"nn\.flatten"),
+        (lambda x: x.sum().backward(), r"optimizer\.minimize"),
+        (lambda x: x.topk(1), r"nn\.topk"),
+        (lambda x: nn.relu(x, inplace=True), "use the result"),
+    ],
+)
+def test_a_habit_in_a_module_gets_advice_on_plain_arrays_too(run, mistake, advice):
+    model = nn.Module()
+    model.forward = mistake
+    with pytest.raises((TypeError, AttributeError), match=advice):
+        run(lambda x: model(x))(X)
+
+
 def test_the_names_that_get_advice_are_free_for_the_user():
     model, optimizer = nn.ReLU(), optim.SGD(lr=1)
     assert not hasattr(model, "cuda") and not hasattr(jg, "anything")
