@@ -314,6 +314,8 @@ class Walk:
         for name in [*filter(names.__contains__, list(own)), *(x for x in _settings(kind) if own and x not in own)]:
             if name == "revision" and not isinstance(value, Holder):
                 self._outside.late.append(self._outside.read(Attribute(value, name)))
+            elif name == "_forward_hooks" and self._outside.has(value):  # which are followed when they are called
+                self._outside.read(Attribute(value, name))
             else:
                 is_followed = "_recipe" in own or name in _FOLLOWED
                 self._read(Attribute(value, name), Depth.NESTS if is_followed else Depth.NAMED)

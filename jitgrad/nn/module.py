@@ -15,6 +15,7 @@ import numpy as np
 from jitgrad.errors import error
 from jitgrad.errors.tracebacks import trim
 from jitgrad.follow import followed
+from jitgrad.nn.hooks import Hook, RemovableHandle, call_with_hooks
 from jitgrad.nn.parameter import Buffer, floating_dtype
 from jitgrad.trace.holder import Holder
 from jitgrad.trace.inputs import is_array
@@ -119,6 +120,7 @@ class Module(Holder):
 
     training = True
     _buffers: Mapping[str, bool] = types.MappingProxyType({})  # whether each registered one is persistent
+    _forward_hooks: tuple[Hook, ...] = ()
     _deletions = 0  # only a deletion changes the order of the attributes, which guards cannot otherwise see
 
     def __new__(cls, *args: Any, **kwargs: Any) -> Self:
@@ -135,6 +137,8 @@ class Module(Holder):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         try:
+            if self._forward_hooks:
+                return call_with_hooks(self, args, kwargs)
             return followed(self.forward)(*args, **kwargs)
         except Exception as failure:
             trim(failure)
@@ -179,9 +183,22 @@ class Module(Holder):
         if buffer is not None:
             buffer.trainable = False
 
+    def register_forward_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Has each call end with `hook(module, args, output)`. A result other than None replaces the output."""
+        return RemovableHandle(self, Hook(hook, False, bool(with_kwargs)), prepend)
+
+    def register_forward_pre_hook(
+        self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
+    ) -> RemovableHandle:
+        """Has each call start with `hook(module, args)`. A result other than None replaces the arguments."""
+        return RemovableHandle(self, Hook(hook, True, bool(with_kwargs)), prepend)
+
     def _members(self) -> Iterator[tuple[str, Any]]:
         for name, value in list(vars(self).items()):
-            yield from _found(name, value)
+            if name != "_forward_hooks":
+                yield from _found(name, value)
 
     def _guarded(self) -> Iterable[str]:
         """All of a built-in layer. A user's model may keep logs as well, which should not spoil its traces."""
