@@ -131,11 +131,11 @@ def _api() -> str:
 
 def page(name: str) -> str:
     """The page as it should be."""
-    return Path(__file__).with_name(name).read_text().partition(MARKER)[0] + MARKER + PAGES[name]()
+    return Path(__file__).with_name(name).read_text("utf-8").partition(MARKER)[0] + MARKER + PAGES[name]()
 
 
 PAGES = {"api.md": _api, "numpy.md": _numpy_functions, "scipy.md": _scipy_functions}
 
 if __name__ == "__main__":
     for name in PAGES:
-        Path(__file__).with_name(name).write_text(page(name))
+        Path(__file__).with_name(name).write_text(page(name), "utf-8", newline="\n")

@@ -1,7 +1,6 @@
 """Each limit of docs/limits.md, just under and just over, and memory that stays flat."""
 
 import gc
-import resource
 import threading
 import tracemalloc
 
@@ -9,6 +8,7 @@ import numpy as np
 import pytest
 from isolation import isolated
 from oracles import raises_here
+from systems import linux_only
 
 import jitgrad as jg
 from jitgrad import limits, nn, optim
@@ -83,6 +83,8 @@ def test_only_what_does_not_fit_is_refused(monkeypatch):
 
 
 def exceed_the_address_space():
+    import resource
+
     function = jg.jit(lambda x: np.outer(x, x).cumsum(1).max())
     function(np.ones(2))
     resource.setrlimit(resource.RLIMIT_AS, (8 * GIB, 8 * GIB))
@@ -91,6 +93,7 @@ def exceed_the_address_space():
     assert function(np.ones(3)) == 3
 
 
+@linux_only
 def test_memory_that_the_system_refuses_is_reported_with_the_size():
     isolated(exceed_the_address_space, JITGRAD_FREE_MEMORY="inf", JITGRAD_NUM_THREADS=1, OPENBLAS_NUM_THREADS=1)
 

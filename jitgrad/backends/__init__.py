@@ -3,10 +3,10 @@
 
 import functools
 import importlib
-import os
 import threading
 from typing import Any
 
+from jitgrad import system
 from jitgrad.backends import toolchain
 from jitgrad.backends.interrupts import interrupt_deferred
 from jitgrad.errors import error
@@ -15,7 +15,7 @@ NAMES = ("cpu", "cuda", "numpy")
 
 # Held while code is imported or compiled. A fork waits for it, or the child would inherit Python's and Numba's locks.
 preparing = threading.RLock()
-os.register_at_fork(before=preparing.acquire, after_in_parent=preparing.release, after_in_child=preparing.release)
+system.at_fork(before=preparing.acquire, after_in_parent=preparing.release, after_in_child=preparing.release)
 
 
 def require_known(name: str) -> None:

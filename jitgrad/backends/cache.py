@@ -12,13 +12,13 @@ import itertools
 import os
 import re
 import stat
-import tempfile
 from collections.abc import Callable, Container, Iterator
 from importlib.resources.abc import Traversable
 from pathlib import Path
 
 import platformdirs
 
+from jitgrad import system
 from jitgrad.backends import toolchain
 from jitgrad.backends.interrupts import interrupt_deferred
 
@@ -43,10 +43,9 @@ def _private_folder() -> Path | None:
     path = folder()
     try:
         path.mkdir(0o700, parents=True, exist_ok=True)
-        status = path.stat()
+        return path if system.is_private(path) else None
     except OSError:
         return None
-    return path if status.st_uid == os.getuid() and not status.st_mode & (stat.S_IWGRP | stat.S_IWOTH) else None
 
 
 def _files(place: Traversable, skipped: Container[str]) -> Iterator[Traversable]:
@@ -115,13 +114,13 @@ def _trim() -> None:
 
 
 def _store(entry: Path, contents: bytes) -> None:
-    descriptor, draft = tempfile.mkstemp(prefix=_DRAFT, dir=entry.parent)
+    draft = entry.with_name(_DRAFT + os.urandom(8).hex())  # on Windows `mkstemp` tries a forbidden folder for hours
     try:
-        with open(descriptor, "wb") as file:
+        with open(draft, "xb", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             file.write(contents)
         os.replace(draft, entry)
     finally:
-        Path(draft).unlink(missing_ok=True)
+        draft.unlink(missing_ok=True)
     if next(_writes) % _WRITES_BETWEEN_TRIMS == 0:
         _trim()
 

@@ -21,6 +21,7 @@ import numpy as np
 from mpi4py import MPI
 from mpi4py.util import pkl5
 
+from jitgrad import system
 from jitgrad.backends.cpu import pool
 from jitgrad.compiled import settings
 from jitgrad.distributed import launcher, state, streams
@@ -50,7 +51,7 @@ class MPIProcessGroup(ProcessGroup):
 
     def _share_cores(self) -> None:
         """A core counts in equal parts for the ranks that may run on it. A number that the user chose stays."""
-        cores = os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else set(range(os.cpu_count() or 1))
+        cores = system.usable_cores()
         machine = self._communicator.Split_type(MPI.COMM_TYPE_SHARED)
         assert isinstance(machine, MPI.Intracomm)
         users = collections.Counter(itertools.chain(*machine.allgather(cores)))
@@ -79,7 +80,7 @@ class MPIProcessGroup(ProcessGroup):
             if time.monotonic() - start > _SPIN_SECONDS:
                 time.sleep(_SLEEP_SECONDS)
             else:
-                os.sched_yield()
+                system.yield_core()
         if self._largest[0] != -self._largest[1]:
             rows = itertools.zip_longest(*self._communicator.allgather(list(claims)), fillvalue="has no more")
             row = next(row for row in rows if len(set(row)) > 1)

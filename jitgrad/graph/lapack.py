@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jitgrad import system
 from jitgrad.graph.primitive import Output
 
 MOST_ARGUMENTS = 24
@@ -27,7 +28,7 @@ _PREFIXES = {"float32": "s", "float64": "d", "complex64": "c", "complex128": "z"
 _SPIN = "OPENBLAS_THREAD_TIMEOUT"
 
 _importing = threading.RLock()  # a fork waits for it, or the child would inherit Python's own lock on the import
-os.register_at_fork(before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release)
+system.at_fork(before=_importing.acquire, after_in_parent=_importing.release, after_in_child=_importing.release)
 
 _capsule_name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
 _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(

@@ -7,45 +7,12 @@ two savers of one file take turns.
 
 import contextlib
 import errno
-import fcntl
 import os
-import shutil
-import stat
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
-
-@contextlib.contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY | os.O_NOFOLLOW)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-@contextlib.contextmanager
-def _workspace(target: Path) -> Iterator[Path]:
-    folder = target.with_name(f".saving-{os.getuid()}-{zlib.crc32(os.fsencode(target.name)):08x}")
-    while True:
-        with contextlib.ExitStack() as stack:
-            with contextlib.suppress(FileExistsError):
-                folder.mkdir(0o700)
-            try:
-                descriptor = stack.enter_context(_opened(folder))
-                with contextlib.suppress(OSError):  # some network file systems have no locks
-                    fcntl.flock(descriptor, fcntl.LOCK_EX)
-                    stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # closing is not enough after a fork
-                if not os.path.samestat(os.fstat(descriptor), folder.stat()):
-                    continue
-            except FileNotFoundError:  # the saver ahead of us has removed it
-                continue
-            stack.callback(shutil.rmtree, folder, ignore_errors=True)
-            for stale in folder.iterdir():
-                stale.unlink()
-            yield folder
-            return
+from jitgrad import system
 
 
 def require_writable(path: Path) -> None:
@@ -63,18 +30,18 @@ def replace(path: Path, write: Callable[[Path], None]) -> None:
     """Has `write` fill a draft, which then takes the place and the permissions of the file that `path` leads to."""
     require_writable(path)
     target = Path(os.path.realpath(path))
+    name = os.fsencode(os.path.normcase(target.name))
     try:
-        with _workspace(target) as folder:
+        with system.locked_folder(target.parent, f".saving-{zlib.crc32(name):08x}") as folder:
+            for stale in folder.iterdir():
+                stale.unlink()
             draft = folder / "draft"
-            draft.touch()  # shows what the umask allows
-            mode = stat.S_IMODE((target if target.exists() else draft).stat().st_mode)
-            write(draft)
-            with _opened(draft) as descriptor:
-                with contextlib.suppress(PermissionError):  # FAT has no modes
-                    os.fchmod(descriptor, mode)
-                os.fsync(descriptor)
-            os.replace(draft, target)
+            draft.touch()  # shows what a new file is allowed
+            with system.permissions_of(target if target.exists() else draft, draft):
+                write(draft)
+            system.sync(draft)
+            system.patiently(lambda: os.replace(draft, target))
     except OSError as failure:
         raise OSError(failure.errno, failure.strerror, str(path)) from None
-    with contextlib.suppress(OSError), _opened(target.parent) as descriptor:  # not every system syncs folders
-        os.fsync(descriptor)
+    with contextlib.suppress(OSError):  # not every file system syncs folders
+        system.sync(target.parent)

@@ -6,7 +6,6 @@ metadata holds the rest: a version, the nest as JSON with a checksum in place of
 
 import errno
 import json
-import os
 import re
 import zlib
 from collections.abc import Callable, Container
@@ -15,6 +14,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from jitgrad import system
 from jitgrad.errors import CheckpointError, error
 from jitgrad.saving.state import Place, spelled
 from jitgrad.trace.inputs import host_array, is_array
@@ -80,8 +80,8 @@ def writer(values: Any) -> Callable[[Path], None]:
             with safetensors.safe_open(path, "np"):  # the library can write a header that is too long for it to read
                 pass
         except safetensors.SafetensorError as failure:
-            if system := re.search(r"(?:os error|code:) (\d+)", str(failure)):
-                raise OSError(int(system[1]), os.strerror(int(system[1]))) from None
+            if number := re.search(r"(?:os error|code:) (\d+)", str(failure)):
+                raise system.error_numbered(int(number[1])) from None
             raise OSError(errno.EINVAL, str(failure)) from None
 
     return write
@@ -158,13 +158,14 @@ def read(path: Path, wanted: Container[Any] = ()) -> Any:
     """The nest in a file of ours, or the dict of arrays in any other safetensors file."""
     import safetensors
 
-    with path.open("rb") as stream:  # the library's errors for a folder or a forbidden file mislead
-        start = stream.read(9)
+    # The library's errors for a folder or a forbidden file mislead.
+    stream = system.patiently(lambda: path.open("rb"), seconds=0.5)
     try:
+        start = stream.read(9)
         if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a")) and not start.endswith(b"{"):
             raise CheckpointError("is a pickle or an archive: write it with safetensors.torch.save_file or jg.save")
         # A mapped file doubles the resident memory, and crashes the process if another program cuts it.
-        with safetensors.safe_open(path, "np", backend="pread") as file, path.open("rb") as stream:
+        with safetensors.safe_open(path, "np", backend="pread") as file:
             metadata = file.metadata() or {}
             nest, tensors = _our_nest(metadata), _tensors(file, stream)
         if nest is None:
@@ -177,3 +178,5 @@ def read(path: Path, wanted: Container[Any] = ()) -> Any:
         raise error(CheckpointError, f"{path} is damaged, or is not a safetensors file ({failure})") from None
     except CheckpointError as failure:
         raise error(CheckpointError, f"{path} {failure}") from None
+    finally:
+        stream.close()

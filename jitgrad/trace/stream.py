@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad import system
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, Shape
 from jitgrad.graph.threefry import CHUNK, on_integers, threefry
@@ -125,5 +126,4 @@ def _leave_parent() -> None:
     _children = 0
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(before=_count_child, after_in_child=_leave_parent)
+system.at_fork(before=_count_child, after_in_child=_leave_parent)

@@ -2,6 +2,7 @@ import os
 import stat
 
 import pytest
+from systems import HOME, let_everyone_write, posix_only
 
 from jitgrad.backends import cache
 
@@ -12,9 +13,10 @@ def test_code_is_built_once_for_each_key(empty_cache):
     assert cache.cached("b", lambda: b"second") == b"second"
 
 
+@posix_only
 def test_the_folder_is_private(empty_cache):
     cache.cached("a", lambda: b"code")
-    assert stat.S_IMODE(empty_cache.stat().st_mode) == 0o700
+    assert [stat.S_IMODE(x.stat().st_mode) for x in (empty_cache, *empty_cache.iterdir())] == [0o700, 0o600]
 
 
 @pytest.mark.parametrize("damage", [lambda x: b"", lambda x: x[:10], lambda x: x[:-1], lambda x: x[:-1] + b"?"])
@@ -28,7 +30,7 @@ def test_a_damaged_entry_is_built_again_and_mended(empty_cache, damage):
 
 def test_a_folder_that_others_can_write_to_is_not_used(empty_cache):
     cache.cached("a", lambda: b"first")
-    empty_cache.chmod(0o777)
+    let_everyone_write(empty_cache)
     assert cache.cached("a", lambda: b"second") == b"second"
     cache.cached("b", lambda: b"second")
     assert len(list(empty_cache.iterdir())) == 1
@@ -61,6 +63,6 @@ def test_the_oldest_entries_go_when_the_cache_is_full(empty_cache, monkeypatch):
 
 
 def test_a_tilde_in_the_setting_is_the_home_folder(monkeypatch, tmp_path):
-    monkeypatch.setenv("HOME", str(tmp_path))
+    monkeypatch.setenv(HOME, str(tmp_path))
     monkeypatch.setenv("JITGRAD_CACHE_DIR", "~/kept")
     assert cache.folder() == tmp_path / "kept" / "kernels"

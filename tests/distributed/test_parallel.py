@@ -13,7 +13,7 @@ from distributed.models import assert_alike, assert_close, bits, examples, loss_
 from isolation import isolated
 
 import jitgrad as jg
-from jitgrad import distributed, nn, optim
+from jitgrad import distributed, nn, optim, system
 from jitgrad.distributed import DataParallel
 
 
@@ -169,7 +169,7 @@ def inspect_a_step(backend):
 
 
 def share_the_cores():
-    cores = len(os.sched_getaffinity(0))
+    cores = len(system.usable_cores())
     assert 1 <= jg.get_num_threads() <= max(1, cores // distributed.size()) or "OMPI_COMM_WORLD_SIZE" in os.environ
 
 

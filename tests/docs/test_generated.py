@@ -16,7 +16,7 @@ def generator():
 def test_a_generated_page_is_up_to_date(generator, name):
     if name == "numpy.md" and not hasattr(np, "matvec"):
         pytest.skip("the page lists functions that this NumPy lacks")
-    assert (DOCS / name).read_text() == generator["page"](name), "run `python docs/generate.py`"
+    assert (DOCS / name).read_text("utf-8") == generator["page"](name), "run `python docs/generate.py`"
 
 
 def test_every_public_name_and_method_has_a_docstring(generator):

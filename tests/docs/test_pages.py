@@ -28,7 +28,7 @@ NATIVE = {"README.md", "docs/compiling.md"}  # to save compiling, the others run
 
 
 def text_of(page):
-    return (ROOT / page).read_text()
+    return (ROOT / page).read_text("utf-8")
 
 
 def prose_of(page):
@@ -45,7 +45,7 @@ def test_the_code_of_a_page_runs(page, tmp_path, monkeypatch):
     for block in CODE.finditer(text):
         line = text.count("\n", 0, block.start("code"))
         file = tmp_path / f"line_{line + 1}.py"  # code is followed through its source
-        file.write_text(block["code"])
+        file.write_text(block["code"], "utf-8")
         code = compile(block["code"], file, "exec")
         if block["error"]:
             with pytest.raises(getattr(builtins, block["error"]), match=re.escape(block["message"])):

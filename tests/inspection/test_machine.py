@@ -1,5 +1,6 @@
 import numpy as np
 from isolation import outcome, python
+from systems import link
 
 import jitgrad as jg
 from jitgrad.__main__ import main
@@ -25,7 +26,7 @@ def test_clearing_the_cache_removes_only_its_own_entries(empty_cache, capsys):
     for path in others:
         path.write_text("kept")
     (empty_cache / ("b" * 64)).mkdir()
-    (empty_cache / ("c" * 64)).symlink_to(others[0])
+    link(empty_cache / ("c" * 64), others[0])
     assert main(["info", "--clear-cache"]) == 0
     assert "in 2 kernels" in capsys.readouterr().out
     assert sorted(path.name for path in empty_cache.iterdir()) == ["b" * 64, "c" * 64, "notes.txt", "tmpdata"]

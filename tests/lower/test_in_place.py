@@ -6,6 +6,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+from systems import interrupted_after
 
 import jitgrad as jg
 from jitgrad.lower.program import Fused, Matmul, kernel_of
@@ -207,13 +208,8 @@ def test_an_interrupt_undoes_the_writes_of_a_loop(backend):
 
     f = jg.jit(function, backend)
     f.compile(ROW)
-    handler = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 0.05)
-            f(np.int64(1 << 60))
-    finally:
-        signal.signal(signal.SIGALRM, handler)
+    with interrupted_after(0.05):
+        f(np.int64(1 << 60))
     np.testing.assert_array_equal(v.numpy(), TABLE)
 
 

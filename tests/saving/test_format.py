@@ -11,7 +11,7 @@ import safetensors.numpy
 from oracles import normal, raises_here
 
 import jitgrad as jg
-from jitgrad import nn
+from jitgrad import nn, system
 
 GRID = normal(4, 6)
 ARRAYS = {
@@ -122,7 +122,7 @@ def test_a_newer_format_is_refused(path):
 def test_pickles_missing_files_and_folders_are_refused(path):
     with pytest.raises(FileNotFoundError, match=path.name):
         jg.load(path)
-    with pytest.raises(IsADirectoryError):
+    with pytest.raises(PermissionError if system.WINDOWS else IsADirectoryError):
         jg.load(path.parent)
     path.write_bytes(pickle.dumps({"x": 1}))
     with raises_here(jg.CheckpointError, "not a safetensors file"):

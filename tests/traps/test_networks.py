@@ -8,6 +8,7 @@ from importlib import resources
 import numpy as np
 import pytest
 import safetensors.numpy
+from systems import HOME
 
 import jitgrad as jg
 from jitgrad import nn, optim
@@ -260,7 +261,7 @@ def test_metadata_invents_no_tensor(tmp_path):
 
 def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
     (home := tmp_path / "home").mkdir()
-    monkeypatch.setenv("HOME", str(home))
+    monkeypatch.setenv(HOME, str(home))
     monkeypatch.chdir(tmp_path)
     w = jg.Variable(1.0)
     for epochs in (1, 2):

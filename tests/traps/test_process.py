@@ -10,9 +10,9 @@ import gc
 import importlib.metadata
 import importlib.resources
 import itertools
+import mmap
 import multiprocessing
 import os
-import resource
 import shutil
 import signal
 import sys
@@ -28,6 +28,7 @@ import numpy as np
 import pytest
 from backends.numerics import whole_numbers
 from isolation import TIMEOUT, finish, isolated, outcome, python, start
+from systems import interrupted_after, linux_only, posix_only
 
 import jitgrad as jg
 from jitgrad.backends import cache
@@ -159,7 +160,7 @@ def make_short_lived_functions():
         for _ in range(count):
             jg.jit(np.negative)(np.ones(3))
             gc.collect()
-        return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
+        return int(Path("/proc/self/statm").read_text().split()[1]) * mmap.PAGESIZE
 
     resident_after(1)
     gc.freeze()
@@ -167,7 +168,7 @@ def make_short_lived_functions():
     assert resident_after(200) - before < 1 << 20
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@linux_only
 def test_short_lived_functions_leave_no_memory_behind():
     isolated(make_short_lived_functions)
 
@@ -252,6 +253,7 @@ def fork_while_another_thread_steps():
     np.testing.assert_array_equal(square(X), expected)
 
 
+@posix_only
 def test_a_forked_child_gets_workers_of_its_own():
     isolated(fork_while_another_thread_steps, JITGRAD_NUM_THREADS=2)
 
@@ -285,6 +287,7 @@ def fork_during_a_trace():
     assert os.waitpid(child, 0)[1] == 0
 
 
+@posix_only
 def test_a_child_forked_while_another_thread_traces_can_use_the_function():
     isolated(fork_during_a_trace)
 
@@ -310,6 +313,7 @@ def uncached_if_fused(key, build, cached=cache.cached):
         return cached(key, build)
 
 
+@posix_only
 def test_a_child_forked_while_another_thread_compiles_can_compile():
     isolated(fork_during_a_compile)
 
@@ -321,7 +325,7 @@ def map_in_processes(method):
         assert all(np.array_equal(x, expected) for x in processes.starmap(square, [(X, 2)] * 4))
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+@pytest.mark.parametrize("method", multiprocessing.get_all_start_methods())
 def test_a_compiled_function_can_be_sent_to_other_processes(method):
     isolated(map_in_processes, method, JITGRAD_NUM_THREADS=2)
 
@@ -339,6 +343,7 @@ def wait_for_sleep():
         np.testing.assert_array_equal(square(X), X @ X)
 
 
+@linux_only
 def test_idle_workers_use_no_processor_time_and_wake_again():
     isolated(wait_for_sleep, JITGRAD_NUM_THREADS=5)
 
@@ -351,7 +356,7 @@ def stall_a_worker():
     square, state, x = parallel_square(), pool.shared._state, np.ones((1500, 1500), np.float32)
     ((worker, _),) = pool.shared._threads
     square.compile(x)
-    state[blocks.NARROW_UNTIL], state[blocks.LAST_STALL] = 0, time.monotonic_ns() + 10**13  # as after another stall
+    state[blocks.NARROW_UNTIL], state[blocks.LAST_STALL] = 0, time.perf_counter_ns() + 10**13  # as after another stall
     while not state[blocks.NARROW_UNTIL]:
         threading.Timer(0.01, signal.pthread_kill, (worker.ident, signal.SIGHUP)).start()
         assert (square(x) == 1500).all()
@@ -359,6 +364,7 @@ def stall_a_worker():
     assert state[blocks.WIDTH] == 1
 
 
+@posix_only
 def test_a_thread_that_loses_its_core_is_left_out():
     isolated(stall_a_worker, JITGRAD_NUM_THREADS=2)
 
@@ -376,14 +382,12 @@ def interrupt_steps():
 
     def steps_done_when_interrupted(products, delay):
         step.compile(x, products)
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, delay)
+        with interrupted_after(delay):
             while True:
                 step(x, products)
         (count,) = np.unique(np.append(first.numpy(), second.numpy()))
         return count
 
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
     step(x, 1)
     assert steps_done_when_interrupted(2000, 0.1) == 1
     for delay in np.linspace(0.001, 0.03, 20):
@@ -400,9 +404,7 @@ def interrupt_one_instruction():
     total = jg.Variable(np.zeros(5000))
     step = jg.jit(lambda x: total.assign(total + np.sort(np.sin(x[:, None, None] * x[:, None] + x).sum((1, 2)))))
     step.compile(np.ones(5000))
-    signal.signal(signal.SIGALRM, signal.default_int_handler)
-    with pytest.raises(KeyboardInterrupt):
-        signal.setitimer(signal.ITIMER_REAL, 0.1)
+    with interrupted_after(0.1):
         step(np.ones(5000))
     assert not total.numpy().any()
 
@@ -449,12 +451,15 @@ def call_from_a_handler():
     assert count(0.0, 3.0) == 3
 
 
+@posix_only
 def test_a_signal_handler_that_calls_the_interrupted_function_gets_an_error_and_no_hang():
     isolated(call_from_a_handler)
 
 
 def save_beyond_the_limit(path, killed):
     """The limit stands in for a full disk. Its signal, unless ignored, kills the process in the middle of a write."""
+    import resource
+
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     jg.load(path)
     signal.signal(signal.SIGXFSZ, signal.SIG_DFL if killed else signal.SIG_IGN)
@@ -464,6 +469,7 @@ def save_beyond_the_limit(path, killed):
     assert caught.value.errno == errno.EFBIG
 
 
+@posix_only
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_failed_or_killed_save_leaves_the_earlier_file_and_the_next_tidies_up(tmp_path, killed):
     path = tmp_path / "state"

@@ -300,11 +300,11 @@ class Call(NamedTuple):
     run: int
     releases_gil: int
     stages: int  # whether Python has captured arrays to copy first
-    on_stop: int  # a Python function of a row's number, or of `REENTERED`, `STAGING` or `RESIZING`
+    on_stop: int  # a Python function of a row's number, or of `REENTERED`, `BUSY`, `STAGING` or `RESIZING`
     sources: int  # one for each symbol
 
 
-REENTERED, STAGING, RESIZING = -1, -2, -3
+REENTERED, BUSY, STAGING, RESIZING = -1, -2, -3, -4
 
 
 class Entry(NamedTuple):

@@ -8,10 +8,10 @@ import ctypes
 import functools
 import itertools
 import math
-import os
 
 import numpy as np
 
+from jitgrad import system
 from jitgrad.backends.cpu import loader, pool, tasks
 from jitgrad.backends.cpu.blocks import LapackJob, LapackPlace, LapackThreads, Words
 from jitgrad.graph.lapack import INTEGER, Call, Given, Scratch, Workspace, address, layout, library
@@ -28,12 +28,12 @@ _state = np.zeros(len(LapackThreads), np.int64)
 @functools.cache
 def threads() -> int:
     """The address of the `LapackThreads`. It is zero if SciPy was built on another library, which then has its way."""
-    linked = ctypes.CDLL(library().cython_lapack.__file__)
-    for prefix in ("scipy_openblas", "openblas"):
+    libraries = system.dependencies(library().cython_lapack.__file__)
+    for linked, prefix in itertools.product(libraries, ("scipy_openblas", "openblas")):
         if hasattr(linked, f"{prefix}_set_num_threads"):
             for place, verb in ((LapackThreads.GET, "get"), (LapackThreads.SET, "set")):
                 _state[place] = ctypes.cast(linked[f"{prefix}_{verb}_num_threads"], ctypes.c_void_p).value or 0
-            os.register_at_fork(after_in_child=_forget_callers)
+            system.at_fork(after_in_child=_forget_callers)
             return _state.ctypes.data
     return 0
 

@@ -1,8 +1,10 @@
 """Loads kernels from the disk cache into a private LLVM engine, and has Numba compile those that are missing."""
 
 import contextlib
+import ctypes
 import functools
 import gc
+import importlib.machinery
 import importlib.metadata
 import itertools
 import os
@@ -13,6 +15,7 @@ from typing import Any
 
 import llvmlite.binding as llvm
 
+from jitgrad import system
 from jitgrad.backends import cache, preparing
 from jitgrad.backends.cpu import target
 from jitgrad.graph.primitive import PRIMITIVES
@@ -39,15 +42,14 @@ class Code:
 @functools.cache
 def _engine() -> Any:
     llvm.initialize_native_target()
-    # JITLink keeps a kernel's code and constants together. The older linker may put them out of each other's reach.
-    return llvm.create_lljit_compiler(use_jit_link=True, suppress_errors=True)
+    return llvm.create_lljit_compiler(use_jit_link=target.has_jit_link(llvm.get_process_triple()), suppress_errors=True)
 
 
 @functools.cache
 def _toolchain() -> str:
     versions = [importlib.metadata.version(name) for name in ("numba", "llvmlite")]
     helpers = cache.source_digest("cpu")
-    return repr((versions, helpers, sys.implementation.cache_tag, sys.abiflags, target.current()))
+    return repr((versions, helpers, importlib.machinery.EXTENSION_SUFFIXES, target.current()))
 
 
 def _key(recipe: tuple[str, ...]) -> str:
@@ -57,7 +59,7 @@ def _key(recipe: tuple[str, ...]) -> str:
 @functools.cache
 def _helper_process() -> "subprocess.Popen[bytes] | None":
     """The runner takes as long to compile as a small model's kernels, so a second process caches it meanwhile."""
-    is_python = os.path.basename(sys.executable or "").startswith("python")  # not a frozen or embedding program
+    is_python = os.path.basename(sys.executable or "").lower().startswith("python")  # not a frozen or embedding program
     if not (is_python and (os.cpu_count() or 1) > 1 and cache.awaits(_key(_RUNNER[0]))):
         return None
     code = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as loader; loader.cache_runner()"
@@ -77,14 +79,13 @@ def cache_runner() -> None:
 
 def _externals(recipe: tuple[str, ...]) -> dict[str, int]:
     """The C functions that a kernel calls. Cached code has only their names, as each process has other addresses."""
-    return {name: vars(PRIMITIVES[name])["address"] for name in re.findall(r"external\('(\w+)'", recipe[-1])}
+    special = {name: vars(PRIMITIVES[name])["address"] for name in re.findall(r"external\('(\w+)'", recipe[-1])}
+    return {**special, "yield_core": ctypes.cast(system.yield_core, ctypes.c_void_p).value or 0}
 
 
 def _compile(recipe: tuple[str, ...]) -> bytes:
     from jitgrad.backends.cpu.native import compiler
 
-    for name, address in _externals(recipe).items():
-        llvm.add_symbol(name, address)  # Numba links a copy of its own
     module = compiler.module(target.current(), SYMBOL, *recipe)
     return target.machine(*target.current()[:3]).emit_object(module)
 

@@ -8,6 +8,7 @@ import threading
 
 import numpy as np
 
+from jitgrad import system
 from jitgrad.backends.cpu import blocks, loader
 from jitgrad.limits import core_quota
 from jitgrad.trace.storage import aligned_empty
@@ -24,8 +25,7 @@ def thread_count() -> int:
         if not setting.isdecimal() or not int(setting):
             raise ValueError(f"JITGRAD_NUM_THREADS must be a positive whole number, not {setting!r}")
         return min(int(setting), MOST_THREADS)
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return max(1, int(min(cores, core_quota(), MOST_THREADS)))
+    return max(1, int(min(len(system.usable_cores()), core_quota(), MOST_THREADS)))
 
 
 class Pool:
@@ -39,7 +39,7 @@ class Pool:
         self._words, self._state = words, words[0]
         self._state[blocks.GENERATION] = 0
         self._reset()
-        os.register_at_fork(after_in_child=self._reset)
+        system.at_fork(after_in_child=self._reset)
         atexit.register(self._stop)
 
     def _reset(self) -> None:

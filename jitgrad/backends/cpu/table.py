@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import functools
 import math
+import time
 from collections import defaultdict
 from collections.abc import Callable, Hashable
 from typing import cast
@@ -209,6 +210,8 @@ class Table:
             return cast(Resizer, self.kept).resize()
         if row == blocks.STAGING:
             return self.stage()
+        if row == blocks.BUSY:  # another thread is in a call. Python has the shortest sleep that each system offers
+            return time.sleep(20e-6)
         if row == blocks.REENTERED:
             advice = "have the handler set a flag, and make the call between steps"
             raise error(RuntimeError, f"a signal handler called the compiled function that it interrupted: {advice}")

@@ -35,12 +35,21 @@ class Target(NamedTuple):
         return self.registers // 8
 
 
+def has_jit_link(triple: str) -> bool:
+    """JITLink keeps a kernel's code and constants together. The older linker may put them any distance apart."""
+    return "windows" not in triple
+
+
 @functools.cache
 def machine(triple: str, cpu: str, features: str) -> Any:
     """LLVM's code generator for a processor."""
     llvm.initialize_all_targets()
     llvm.initialize_all_asmprinters()
-    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=3, reloc="pic", codemodel="small")
+    if has_jit_link(triple):
+        placing = {"reloc": "pic", "codemodel": "small"}
+    else:  # addresses of 64 bits, and ELF, since the unwind tables of Windows' own format have offsets of 32
+        triple, placing = f"{triple}-elf", {"reloc": "static", "codemodel": "large"}
+    return llvm.Target.from_triple(triple).create_target_machine(cpu, features, opt=3, **placing)
 
 
 def describe(triple: str, cpu: str, features: str) -> Target:

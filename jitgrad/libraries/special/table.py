@@ -11,13 +11,13 @@ The rows of the first two kinds, and formulas unless they say otherwise, run in 
 import ctypes
 import functools
 import re
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 from scipy.special import _ufuncs, cython_special
 
+from jitgrad import system
 from jitgrad.autodiff.rules import gradient_of
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
@@ -52,7 +52,7 @@ _capsule_pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c
 
 def _address(name: str, letters: str) -> int:
     """Of the variant of a function in `cython_special` that has these parameters, or zero."""
-    if "D" in letters and sys.platform == "win32":  # which passes complex numbers through memory
+    if "D" in letters and system.WINDOWS:  # which passes complex numbers through memory
         return 0
     result = "void" if "*" in letters else _C_TYPES["D" if "D" in letters else "d"]
     wanted = rf"{result} \({', '.join(map(_C_TYPES.__getitem__, letters))}\)"

@@ -6,6 +6,7 @@ import mmap
 from unittest import mock
 
 import numpy as np
+from systems import forbid
 
 from jitgrad.backends import cpu
 from jitgrad.backends.cpu import blocks, executable, kernels, loader, loops, pool, workspace
@@ -22,7 +23,7 @@ def fenced(array, side):
     inner = -(-array.nbytes // page) * page
     memory = np.frombuffer(mmap.mmap(-1, inner + 2 * page), np.uint8)
     for fence in (0, page + inner):
-        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.ctypes.data + fence), ctypes.c_size_t(page), 0) == 0
+        forbid(memory.ctypes.data + fence, page)
     start = page + (inner - array.nbytes if side == "end" else 0)
     copy = memory[start : start + array.nbytes].view(array.dtype).reshape(array.shape)
     copy[...] = array

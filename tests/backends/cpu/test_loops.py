@@ -1,12 +1,12 @@
 """Counted loops, and the bands of rows that threads take through them."""
 
 import hashlib
-import signal
 
 import numpy as np
 import pytest
 from isolation import isolated
 from oracles import assert_same, normal
+from systems import interrupted_after
 
 import jitgrad as jg
 from jitgrad.backends.cpu import blocks
@@ -99,11 +99,6 @@ def test_a_long_loop_in_bands_can_be_interrupted_and_changes_nothing(outer, inne
 
     assert loops_of(run)[0].rows == 64
     run.compile()
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 0.2)
-            run()
-    finally:
-        signal.signal(signal.SIGALRM, previous)
+    with interrupted_after(0.2):
+        run()
     assert_same(state.numpy(), h)

@@ -1,6 +1,5 @@
 """A loop of small instructions is one native function."""
 
-import signal
 from functools import partial
 
 import numba
@@ -8,6 +7,7 @@ import numpy as np
 import pytest
 from loop_programs import arguments, as_scan, as_while, garch
 from oracles import assert_same, normal
+from systems import interrupted_after
 
 import jitgrad as jg
 from jitgrad.backends.cpu import blocks
@@ -72,13 +72,8 @@ def test_a_loop_that_never_ends_can_be_interrupted():
         lambda x: as_scan(0, 2, lambda _, x: jg.while_loop(lambda x: x > 0, lambda x: x * 1.5, x), x), "cpu"
     )
     assert compiled(-1.0) == -1
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 0.05)
-            compiled(1.0)
-    finally:
-        signal.signal(signal.SIGALRM, previous)
+    with interrupted_after(0.05):
+        compiled(1.0)
     assert compiled(-2.0) == -2
 
 

@@ -1,10 +1,9 @@
 """Loops and branches once lowered: random nests of them against the same code in Python."""
 
-import signal
-
 import numpy as np
 import pytest
 from oracles import assert_same, normal
+from systems import interrupted_after
 
 import jitgrad as jg
 from jitgrad.lower.program import Jump
@@ -85,13 +84,8 @@ def test_an_endless_loop_can_be_interrupted_and_changes_nothing(backend):
 
     compiled = jg.jit(function, backend)
     compiled(0.5)
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 0.05)
-            compiled(2.0)
-    finally:
-        signal.signal(signal.SIGALRM, previous)
+    with interrupted_after(0.05):
+        compiled(2.0)
     assert float(compiled(0.5)) == 1
     assert state.numpy() == 3
 

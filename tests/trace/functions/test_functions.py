@@ -204,7 +204,8 @@ def test_kernels_of_each_kind_match_numpy_in_other_dtypes(transform, dtype):
 
 def test_the_cases_reach_every_registered_function(monkeypatch):
     """A function also counts if another test file spells out `np.NAME`. Ufuncs are tested from the registry."""
-    elsewhere = "".join(x.read_text() for x in Path(__file__).parents[2].rglob("test_*.py") if x != Path(__file__))
+    others = set(Path(__file__).parents[2].rglob("test_*.py")) - {Path(__file__)}
+    elsewhere = "".join(x.read_text("utf-8") for x in others)
     unreached = {f for f in FUNCTIONS if not isinstance(f, np.ufunc) or f.signature}
     unreached = {f for f in unreached if not (getattr(f, "__module__", "") or "").startswith(("jitgrad", "_operator"))}
 

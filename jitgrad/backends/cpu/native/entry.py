@@ -3,9 +3,12 @@
 It looks for a way to call that matches the arguments and whose guards hold, makes the results, and has the rows run.
 """
 
+import numpy as np
+
 from jitgrad.backends.cpu.blocks import (
     ARENA,
     ARRAY,
+    BUSY,
     GENERATION,
     LOCK,
     NEXT_TASK,
@@ -47,6 +50,7 @@ from jitgrad.backends.cpu.native.intrinsics import (
     native,
     reader,
     words,
+    yield_core,
 )
 from jitgrad.backends.cpu.native.nests import (
     DATA,
@@ -65,7 +69,7 @@ from jitgrad.backends.cpu.native.nests import (
     read_pattern,
 )
 from jitgrad.backends.cpu.native.slots import move_slots
-from jitgrad.backends.native.vector import I32
+from jitgrad.backends.native.vector import I32, llvm_type
 
 FLAGS, CONTIGUOUS_AND_ALIGNED = 12, 0x101  # an int of an array, and its bits
 GUARD_WORDS, EXPECTED = len(GuardRow._fields), GuardRow._fields.index("expected")
@@ -76,11 +80,12 @@ read_entry, read_call, read_run, read_guard, read_row, read_test = map(reader, (
 read_sizes, read_source, read_patch = map(reader, (Sizes, Source, Patch))
 as_word = c_function("PyLong_AsSsize_t")
 get_attribute, get_item, get_length = map(c_function, ("PyObject_GetAttr", "PyDict_GetItem", "PyObject_Size"))
-new_int, this_thread = c_function("PyLong_FromSsize_t"), c_function("PyThread_get_thread_ident")
+new_int = c_function("PyLong_FromSsize_t")
+this_thread = c_function("PyThread_get_thread_ident", llvm_type(np.dtype("long")))
 release_gil, take_gil = c_function("PyEval_SaveThread"), c_function("PyEval_RestoreThread")
 clear_error, check_signals = c_function("PyErr_Clear"), c_function("PyErr_CheckSignals", I32)
 error_occurred, error_matches = c_function("PyErr_Occurred"), c_function("PyErr_ExceptionMatches", I32)
-memcmp, usleep, sched_yield = c_function("memcmp", I32), c_function("usleep"), c_function("sched_yield")
+memcmp = c_function("memcmp", I32)
 
 
 @native
@@ -237,10 +242,7 @@ def acquire(workspace: int, generation: int, on_stop: int) -> bool:
         if not defers and holder >> THREAD_BITS != generation and atomic_swap_if(lock, holder, own):
             return True
         words(workspace)[WAITING], defers = not defers, False
-        thread = release_gil()
-        usleep(20)
-        take_gil(thread)
-        if check_signals():
+        if not call_back(on_stop, BUSY):
             return False
 
 
@@ -256,7 +258,7 @@ def direct(block: int, run_rows: int, addresses: int, count: int) -> int:
             return 1
     held = words(run.pool)[GENERATION] << THREAD_BITS
     while atomic_swap(run.workspace + WORD * LOCK, held) == held:
-        sched_yield()
+        yield_core()
     attach_arena(call.run)
     for i in range(count):
         words(run.slots)[i] = words(addresses)[i]

@@ -83,3 +83,4 @@ atomic_add, atomic_swap = _atomic("add"), _atomic("xchg")
 publish = staged(_publish)  # visible after all earlier stores, and the thread does not wait for it
 atomic_swap_if = staged(_swap_if, types.boolean)
 pause = staged(_pause)
+yield_core = c_function("yield_core", I32)  # the loader links it to the system's own

@@ -9,7 +9,7 @@ No word is written by all threads. The caller's stores to the queues overlap, sl
 worker looks at only a logarithmic number of other queues.
 """
 
-import time
+import sys
 
 from jitgrad.backends.cpu.blocks import (
     ALONE,
@@ -60,10 +60,10 @@ from jitgrad.backends.cpu.native.intrinsics import (
     reader,
     two_words,
     words,
+    yield_core,
 )
 from jitgrad.backends.cpu.native.slots import move_slots
 
-MONOTONIC = time.CLOCK_MONOTONIC
 SPINS_PER_LOOK = 256  # between looks at the clock
 YIELD_AFTER, SLEEP_AFTER, STALL = 100_000, 2_000_000, 500_000  # nanoseconds
 LONGEST_PENALTY, WIDEN_EVERY = 100_000_000, 10_000_000
@@ -72,15 +72,19 @@ ROW_BYTES = WORD * len(Row._fields)
 read_run, read_row, read_test = reader(Run), reader(Row), reader(Test)
 read_band, read_share, read_private = map(reader, (Band, Share, Private))
 copy_bytes = c_function("memcpy")
-clock_gettime, sched_yield = c_function("clock_gettime"), c_function("sched_yield")
 acquire_lock, release_lock = c_function("PyThread_acquire_lock"), c_function("PyThread_release_lock")
 
+# The nanoseconds of `time.perf_counter_ns`, which is each system's finest clock. Neither function needs the GIL.
+if sys.version_info < (3, 13):
+    now = c_function("_PyTime_GetPerfCounter")
+else:
+    read_clock = c_function("PyTime_PerfCounterRaw")
 
-@native
-def now() -> int:
-    time = two_words()
-    clock_gettime(MONOTONIC, time)
-    return words(time)[0] * 1_000_000_000 + words(time)[1]
+    @native
+    def now() -> int:
+        time = two_words()
+        read_clock(time)
+        return words(time)[0]
 
 
 @native
@@ -158,7 +162,7 @@ def run_parallel(pool: int, address: int, begin: int, end: int, team: int, slots
             if spins == SPINS_PER_LOOK:
                 waiting_since = now()
             elif spins % SPINS_PER_LOOK == 0 and now() - waiting_since > YIELD_AFTER:
-                sched_yield()
+                yield_core()
     if waiting_since:
         waited = now() - waiting_since
         if waited > STALL + waiting_since - start:
@@ -300,4 +304,4 @@ def worker(pool: int, thread: int) -> int:
                 acquire_lock(words(queue)[SEMAPHORE], 1)
                 spins = 0
             elif idle > YIELD_AFTER:
-                sched_yield()
+                yield_core()
