@@ -1,18 +1,14 @@
-"""Checkpoints: `state` reads and restores objects, `format` maps their values to safetensors, `atomic` writes."""
+"""Checkpoints: `state` reads and restores objects, and `format` maps their values to safetensors."""
 
 import os
-from pathlib import Path
 from typing import Any
 
-from jitgrad.saving import atomic, format
+from jitgrad import atomic
+from jitgrad.atomic import expanded
+from jitgrad.saving import format
 from jitgrad.saving.state import keys_of, restore, snapshot
 
 __all__ = ["expanded", "load", "read", "restore", "save", "snapshot"]
-
-
-def expanded(path: str | os.PathLike[str]) -> Path:
-    """A user's path, with the home folder for `~`. Unlike `Path.expanduser`, this lets a file be named `~draft`."""
-    return Path(os.path.expanduser(path))
 
 
 def read(path: str | os.PathLike[str], into: Any = None) -> Any:

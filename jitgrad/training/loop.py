@@ -13,11 +13,11 @@ from typing import Any, Protocol
 import numpy as np
 
 from jitgrad import random, saving
+from jitgrad.atomic import require_writable
 from jitgrad.errors import CheckpointError, error
 from jitgrad.inspection.units import printable
 from jitgrad.optim.optimizer import Optimizer
 from jitgrad.optim.ranges import require_count
-from jitgrad.saving.atomic import require_writable
 from jitgrad.trace.variable import Variable
 from jitgrad.training.examples import arrays_of, fingerprints
 from jitgrad.training.history import VALIDATION, History

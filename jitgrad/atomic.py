@@ -15,6 +15,11 @@ from pathlib import Path
 from jitgrad import system
 
 
+def expanded(path: str | os.PathLike[str]) -> Path:
+    """A user's path, with the home folder for `~`. Unlike `Path.expanduser`, this lets a file be named `~draft`."""
+    return Path(os.path.expanduser(path))
+
+
 def require_writable(path: Path) -> None:
     """Raises unless a file can be written at `path`. A rename would also replace a device or a read-only file."""
     target = Path(os.path.realpath(path))
