@@ -4,6 +4,7 @@ import collections
 import contextlib
 import functools
 import gc
+import importlib.util
 import itertools
 import os
 import threading
@@ -257,6 +258,28 @@ class Compiled(Wrapper):
         for buffer in program.of_kind("variable"):
             buffer.origin._storage.is_lendable = False
         return embedded(program, trace.parameters, paths, len(args), trace.recording.output.assemble)
+
+    def to_onnx(
+        self,
+        path: str | os.PathLike[str],
+        /,
+        *args: Any,
+        dynamic_axes: Mapping[str, Mapping[int, str]] | None = None,
+        **kwargs: Any,
+    ) -> None:
+        """Writes an ONNX model of the function, for arguments like these examples and with the weights as they are now.
+
+        The batch axis is free. `dynamic_axes` names the free axes outright, as in `{"x": {0: "batch", 1: "length"}}`.
+        """
+        if not importlib.util.find_spec("onnx"):
+            raise error(ImportError, 'to_onnx needs the `onnx` extra, as in pip install ".[onnx]"')
+        from jitgrad.compiled.exporting import to_onnx
+
+        try:
+            to_onnx(self.function, path, *marked(self._flatten, args, kwargs), dynamic_axes)
+        except Exception as failure:
+            trim(failure)
+            raise
 
     def _find_for(self, args: tuple[Any, ...], kwargs: dict[str, Any], **options: Any) -> _Found:
         """`_find`, for a call. A function that needs a dataclass's values gets the object itself."""

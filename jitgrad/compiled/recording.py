@@ -86,6 +86,7 @@ class Call(NamedTuple):
     arguments: Sequence[Any]  # the values of the dynamic parameters
     leaves: Sequence[Any]
     symbols: Symbols | None = None  # those in its parameters
+    layers: Any = None  # for an export: see `stable.standard`
 
 
 class _Tracing:
@@ -153,7 +154,7 @@ class _Tracing:
     def _attempt(self, scope: Scope, outside: Outside) -> _Run:
         call, trace, carried = self._call, scope.trace, list(map(Input, (self._inputs or {}).values()))
         with entered(scope), Refusals():
-            trace.borrowed, trace.symbols = [], call.symbols
+            trace.borrowed, trace.symbols, trace.layers = [], call.symbols, call.layers
             leaves = list(map(_stand_in, call.parameters))
             trace.origins.append((leaves, call.leaves))
             for base, dtype in self._changing.values():

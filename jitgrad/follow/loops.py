@@ -11,11 +11,12 @@ from jitgrad.follow.exits import BREAK, BROKEN, CONTINUE, FINISHED, GOING, ONLY,
 from jitgrad.follow.operators import BINARY
 from jitgrad.follow.rolling import Rolled
 from jitgrad.follow.sequences import Sequence, sequence
+from jitgrad.graph.symbolic import Symbolic
 from jitgrad.trace.array import Array
 from jitgrad.trace.assumptions import Site, can_retrace, is_plain
 from jitgrad.trace.journal import Cell, Contents, made, note
 from jitgrad.trace.operand import Operand
-from jitgrad.trace.scope import active
+from jitgrad.trace.scope import active, current
 
 # A short loop is faster unrolled, where its steps fuse. These bound the operations that it may be unrolled into.
 FEWEST_STEPS, FEWEST_OPERATIONS = 8, 300
@@ -27,6 +28,8 @@ def _is_worth_rolling(items: Sequence | None, taken: int, last: int, total: int)
     """`last` and `total` count the operations of the last step, and of all those taken."""
     if items is None:
         return taken >= FEWEST_STEPS and last > 0 and total > FEWEST_OPERATIONS
+    if type(items.length) is Symbolic and current().trace.layers:  # an export needs one graph for every length
+        return True
     return items.length - taken >= FEWEST_STEPS and (items.length - taken) * last > FEWEST_OPERATIONS
 
 

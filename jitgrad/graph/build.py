@@ -2,6 +2,8 @@
 
 `apply` makes a node of any primitive. The others are shorter, and leave out a node that would change nothing.
 Broadcasting is explicit: an elementwise node's inputs all have its shape.
+
+Ranks are compared before shapes, since tuples compare their items first, and that sets conditions on symbols.
 """
 
 from collections.abc import Hashable, Iterable, Sequence
@@ -50,7 +52,7 @@ def marker(op: str, x: Node, *others: Node, **attributes: Any) -> Node:
 def elementwise(op: str, *inputs: Node) -> Node:
     shape = inputs[0].shape
     for x in inputs:
-        if x.shape != shape:
+        if len(x.shape) != len(shape) or x.shape != shape:
             shape = common_shape(*[x.shape for x in inputs])
             inputs = tuple([broadcast(x, shape) for x in inputs])
             break
@@ -100,11 +102,13 @@ def cast(x: Node, dtype: np.dtype) -> Node:
 
 
 def reshape(x: Node, shape: Shape) -> Node:
-    return x if x.shape == shape else Node("reshape", (x,), shape, x.dtype, {"shape": shape})
+    is_same = len(x.shape) == len(shape) and x.shape == shape
+    return x if is_same else Node("reshape", (x,), shape, x.dtype, {"shape": shape})
 
 
 def broadcast(x: Node, shape: Shape) -> Node:
-    return x if x.shape == shape else Node("broadcast", (x,), shape, x.dtype, {"shape": shape})
+    is_same = len(x.shape) == len(shape) and x.shape == shape
+    return x if is_same else Node("broadcast", (x,), shape, x.dtype, {"shape": shape})
 
 
 def transpose(x: Node, axes: Axes) -> Node:

@@ -167,14 +167,15 @@ _BY_NAME = (
     (("gather",), _gather_of_scalar),
     (("gather",), _sorted),
     (("add",), _accumulate),
-    (("add", "subtract"), sparse_sum),
-    (("sum", "max", "min"), sparse_reduction),
     (("concatenate",), lambda node: node.inputs[0] if len(node.inputs) == 1 else None),
 )
 
 
-@functools.lru_cache(maxsize=1)
-def _rules(primitives: tuple[str, ...]) -> Rules:
+_BY_ROWS = ((("add", "subtract"), sparse_sum), (("sum", "max", "min"), sparse_reduction))
+
+
+@functools.lru_cache(maxsize=2)
+def _rules(primitives: tuple[str, ...], by_rows: bool) -> Rules:
     """They are listed again when a primitive has been added."""
     return table(
         (PRIMITIVES.keys() - named("several"), _empty),
@@ -182,12 +183,13 @@ def _rules(primitives: tuple[str, ...]) -> Rules:
         (named("elementwise"), _fold),
         (named("reduction"), trivial_reduction),
         *_BY_NAME,
+        *_BY_ROWS * by_rows,
     )
 
 
-def simplify(graph: Graph) -> Graph:
+def simplify(graph: Graph, by_rows: bool = True) -> Graph:
     """Also drops the checks that cannot fail, and the writes that change nothing."""
-    graph = rewrite(graph, _rules(tuple(PRIMITIVES)))
+    graph = rewrite(graph, _rules(tuple(PRIMITIVES), by_rows))
     graph.checks = [x for x in dict.fromkeys(graph.checks) if x.op != "check" or constant_value(x.inputs[0]) != 0]
     graph.writes = {
         variable: node

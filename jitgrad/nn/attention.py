@@ -14,7 +14,7 @@ from jitgrad.graph.attention import Operands
 from jitgrad.nn.arguments import broadcasts_to, floating, require_dropout
 from jitgrad.trace.array import as_array, check
 from jitgrad.trace.operand import Operand
-from jitgrad.trace.stable import overridable
+from jitgrad.trace.stable import overridable, standard
 
 
 def _batch(q: Any, k: Any, v: Any, mask: Any) -> tuple[int, ...]:
@@ -82,6 +82,8 @@ def _weights(x: Operands, causal: bool, scale: float) -> Any:
 
 
 def _output(x: Operands, causal: bool, scale: float) -> Any:
+    if (out := standard("attention", x, causal, scale)) is not None:
+        return out
     # One query has no more scores than keys, and would leave most of a kernel's lanes idle.
     if x.q.shape[-2] == 1 or not (x.q.size and x.v.size):
         return _weights(x, causal, scale) @ x.v

@@ -28,7 +28,7 @@ from jitgrad.nn.windows import (
 )
 from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.functions.reductions import floating
-from jitgrad.trace.stable import named, overridable
+from jitgrad.trace.stable import named, overridable, standard
 
 
 def _patches(x: Any, geometry: Geometry) -> Any:
@@ -158,10 +158,12 @@ def paddings(padding: Sizes | str, sizes: Sizes, stride: Sizes, dilation: Sizes,
 
 def _convolve(rank: int, x: Any, w: Any, b: Any, stride: Sizes, padding: Any, dilation: Sizes, groups: int) -> Any:
     name, x = f"conv{rank}d", as_array(x)
-    image, w = _operands(name, x, w, groups, rank, transposed=False)
+    given, (image, w) = w, _operands(name, x, w, groups, rank, transposed=False)
     steps = each_axis("stride", stride, rank), each_axis("dilation", dilation, rank)
     widths = paddings(padding, w.shape[:rank], stride, dilation, rank)
     geometry = tuple(map(fitted, image.shape[1:], w.shape, *steps, *zip(*widths)))
+    if (y := standard("convolve", x, given, b, w.shape[rank], geometry, widths)) is not None:
+        return y
     # Windows that do not overlap are no larger than the image, so the product's own gradient is the quickest.
     overlap = any(axis.size > 1 and (axis.size, 1) != (axis.stride, axis.dilation) for axis in geometry)
     return _finished(name, (convolution if overlap else _product)(image, w, geometry=geometry), b, x)
@@ -171,7 +173,7 @@ def _transposed(
     rank: int, x: Any, w: Any, b: Any, stride: Sizes, padding: Sizes, extra: Sizes, groups: int, dilation: Sizes
 ) -> Any:
     name, x = f"conv_transpose{rank}d", as_array(x)
-    image, w = _operands(name, x, w, groups, rank, transposed=True)
+    given, (image, w) = w, _operands(name, x, w, groups, rank, transposed=True)
     steps = each_axis("stride", stride, rank), each_axis("dilation", dilation, rank)
     widths = each_axis("padding", padding, rank, 0), each_axis("output_padding", extra, rank, 0)
     geometry = []
@@ -182,6 +184,8 @@ def _transposed(
         if length < 1 or count < 1:
             raise error(ValueError, f"{name}: an input of shape {x.shape} with padding {padding} leaves no output")
         geometry.append(Sliding(length, size, step, spread, before, count))
+    if (y := standard("convolve_transposed", x, given, b, w.shape[rank], geometry, widths[1])) is not None:
+        return y
     return _finished(name, _toward_image(image, w, tuple(geometry)), b, x)
 
 

@@ -10,7 +10,7 @@ from jitgrad.nn.arguments import floating, option_like
 from jitgrad.nn.parameter import Buffer, Parameter
 from jitgrad.trace.array import as_array
 from jitgrad.trace.scope import active
-from jitgrad.trace.stable import named, overridable
+from jitgrad.trace.stable import named, overridable, standard
 from jitgrad.trace.variable import Variable
 
 
@@ -71,6 +71,8 @@ def batch_norm(
     if (running_mean is None) != (running_var is None) or (running_mean is None and not training):
         raise error(ValueError, "batch_norm needs both running_mean and running_var here")
     if not training:
+        if (y := standard("batch_norm", x, scale, bias, running_mean, running_var, eps)) is not None:
+            return y
         y = (x - _by_channel(running_mean, x)) * (1 / np.sqrt(_by_channel(running_var, x) + option_like(eps, x)))
     else:
         count = x.size // max(channels, 1)
@@ -112,6 +114,8 @@ def layer_norm(x: Any, scale: Any = None, bias: Any = None, eps: float = 1e-5, n
     """
     x = floating(x)
     axes = _last_axes(x, normalized_shape, scale=scale, bias=bias)
+    if (y := standard("layer_norm", x, scale, bias, axes, eps)) is not None:
+        return y
     return _affine(standardise(x, axes=axes, eps=eps), scale, bias)
 
 

@@ -26,7 +26,7 @@ from jitgrad.nn.windows import (
 from jitgrad.trace.functions.creation import positions
 from jitgrad.trace.functions.indexing import along
 from jitgrad.trace.functions.reductions import floating
-from jitgrad.trace.stable import named, overridable
+from jitgrad.trace.stable import named, overridable, standard
 
 Output = int | None | tuple[int | None, ...]  # None keeps an axis as it is
 
@@ -125,6 +125,8 @@ def _max_pool(rank: int, x: Any, *options: Any) -> Any:
     x = floating(x)
     image = channels_last(f"max_pool{rank}d", x, rank)
     geometry = _geometry(image, *options)
+    if (y := standard("max_pool", x, geometry, options[-1])) is not None:
+        return y
     return channels_first(_pooled(image, geometry, _MAXIMUM), x)
 
 
@@ -144,6 +146,8 @@ def _avg_pool(
     image = channels_last(f"avg_pool{rank}d", x, rank)
     geometry = _geometry(image, size, stride, padding, 1, ceil_mode)
     if divisor is None:
+        if (y := standard("average_pool", x, geometry, ceil_mode, with_padding)) is not None:
+            return y
         divisor = 1
         for i, counts in enumerate(_counted(axis, with_padding) for axis in geometry):
             divisor = divisor * (

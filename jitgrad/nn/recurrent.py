@@ -14,6 +14,7 @@ from jitgrad.nn.module import Module
 from jitgrad.nn.parameter import draw_initial, filled
 from jitgrad.trace.array import as_array, check_range
 from jitgrad.trace.eager import scoped
+from jitgrad.trace.stable import standard
 
 State = tuple[Any, ...]  # `h`, and for an LSTM also `c`
 
@@ -200,7 +201,10 @@ class _Layers(_Recurrent):
                 return new, new[0]
             return tuple(np.where(counts, *pair) for pair in zip(new, state)), np.where(counts, new[0], 0)
 
-        return scan(step, first, (xs, unpadded), reverse=suffix.endswith("_reverse"))
+        reverse, names = suffix.endswith("_reverse"), ["weight_ih", "weight_hh", *["bias_ih", "bias_hh"] * self.bias]
+        cell = self._gates, getattr(self, "nonlinearity", ""), [getattr(self, name + suffix) for name in names]
+        found = None if self.proj_size else standard("recurrent", *cell, first, xs, unpadded, reverse)
+        return found or scan(step, first, (xs, unpadded), reverse=reverse)
 
     @scoped
     def forward(self, input: Any, hx: Any = None, *, lengths: Any = None) -> tuple[Any, Any]:

@@ -14,7 +14,7 @@ from jitgrad.trace.array import as_array
 from jitgrad.trace.eager import recorded
 from jitgrad.trace.functions import creation
 from jitgrad.trace.functions.reductions import floating
-from jitgrad.trace.stable import overridable
+from jitgrad.trace.stable import overridable, standard
 
 Factors = float | Sequence[float]
 
@@ -96,6 +96,8 @@ def interpolate(
     if align_corners is not None and not linear:
         raise error(ValueError, f"align_corners is for the linear modes, not {mode!r}")
     targets = _targets(space, size, scale_factor)
+    if (y := standard("interpolate", x, targets, linear, bool(align_corners))) is not None:
+        return y
     # Last axis first: it is the slowest to gather along, and when growing, the array is then still small.
     for axis, (new, step) in reversed(list(enumerate(targets, 2))):
         if linear:  # as in PyTorch, a factor too small to change the length changes nothing

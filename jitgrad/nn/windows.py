@@ -44,7 +44,7 @@ def each_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ..
         values = tuple(map(index, value if np.iterable(value) else [value]))
     except TypeError:
         raise error(TypeError, f"{name} must be an integer or {rank} of them, not {value!r}") from None
-    if len(values) not in (1, rank) or min(values) < least:
+    if len(values) not in (1, rank) or any(x < least for x in values):
         raise error(ValueError, f"{name} must be an integer or {rank} of them, each at least {least}, not {value!r}")
     return values * (rank // len(values))
 

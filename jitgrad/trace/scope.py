@@ -29,6 +29,7 @@ class Trace:
     eager = False
     outside: Any = None  # what a trace for `jit` has read and changed outside itself
     symbols: Any = None  # the `Symbols` of its sizes, if some are known only at run time
+    layers: Any = None  # in a trace for export, what stands in for some layers: see `stable.standard`
     ragged: Any = None  # its `Ragged` lengths, once one depends on data
     callbacks: Any = None  # the `CallbackLog`, once there is a callback
     checked: Any = None  # under an `np.errstate` that raises, what makes a call of NumPy's with its checks

@@ -80,7 +80,8 @@ def _as_numpy(original: Callable[..., Any], args: Any, kwargs: dict[str, Any], t
     trace, start = current().trace, now()
     operations, result = trace.operations, traced()
     arrays = [x for x in flatten(result)[0] if type(x) is Array]
-    if (original not in _EXACT or arrays[0].dtype.kind == "c") and any(_rounds(x.node, start) for x in arrays):
+    may_differ = not trace.layers and (original not in _EXACT or arrays[0].dtype.kind == "c")  # an export has no host
+    if may_differ and any(_rounds(x.node, start) for x in arrays):
         for array, node in zip(arrays, _on_host(original, (args, kwargs), arrays)):
             array.node, array.aliases = node, None
     for array in arrays:

@@ -52,6 +52,12 @@ def named(body: Callable[..., Any]) -> Callable[..., Any]:
     return call
 
 
+def standard(layer: str, *args: Any) -> Any:
+    """In a trace for export, the result of the standard operator for a layer's call, if it has one. Otherwise None."""
+    layers = current().trace.layers
+    return layers[layer](*args) if layers and layer in layers else None
+
+
 def constant(x: Any) -> Any:
     """The same value, with no gradient."""
     return Array(build.marker("stop_gradient", x.node))
