@@ -94,8 +94,8 @@ class Block:
         return helper.make_graph(nodes[::-1], name, inputs, outputs), needed
 
     def subgraph(
-        self, inputs: Sequence[onnx.ValueInfoProto], results: Iterable[tuple[Any, Sequence[Any], np.dtype]]
+        self, inputs: Sequence[onnx.ValueInfoProto], results: Sequence[str], like: Iterable[tuple[Any, np.dtype]]
     ) -> onnx.GraphProto:
-        """Each result is a value, its shape and its dtype."""
-        outputs = [declared(self("Identity", x), shape, dtype) for x, shape, dtype in results]
+        """`like` has the shape and the dtype of each result."""
+        outputs = [declared(self("Identity", x), *output) for x, output in zip(results, like, strict=True)]
         return self.graph(self.names.new("body"), inputs, outputs)[0]

@@ -152,7 +152,7 @@ def _interpolate(x: Any, targets: Sequence[tuple[Any, Any]], is_linear: bool, al
     if not is_linear and any(factor & (factor - 1) for factor in factors):  # a position could be rounded either way
         return None
     shape, coordinates = (*x.shape[:2], *news), "align_corners" if align_corners else "half_pixel"
-    scales = np.float32([1, 1, *factors]) if is_whole else None
+    scales = np.array([1, 1, *factors], SINGLE) if is_whole else None
     sizes = None if is_whole else np.stack([as_array(as_traced(n)) for n in shape])
     mode = "linear" if is_linear else "nearest"
     return operator(

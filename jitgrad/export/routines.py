@@ -104,7 +104,7 @@ def _lu(transposed: Any) -> list[Any]:
 def _fourier(*parts: Any, length: Size, inverse: bool, kept: Size, is_real: bool) -> list[Any]:
     """The inverse is the conjugate of the transform of the conjugate. Odd lengths lose digits unless in float64."""
     real, sign = parts[0], -1 if inverse else 1
-    pairs = np.stack([real, parts[1] * sign if parts[1:] else np.zeros_like(real)], -1).astype(np.float64)
+    pairs: Any = np.stack([real, parts[1] * sign if parts[1:] else np.zeros_like(real)], -1).astype(np.float64)
     *batch, given, columns = real.shape
     pairs = Array(build.reshape(pairs.node, (math.prod(batch), given, columns, 2)))
     y = operator("DFT", pairs, _length(length), np.int64(1), shape=(pairs.shape[0], length, columns, 2))
@@ -130,9 +130,9 @@ def _recurrence(weights: Any, x: Any) -> list[Any]:
 
 def _sums(values: Any, places: np.ndarray, count: int) -> Any:
     """Adds each row of values to the row that `places` names."""
-    totals = np.zeros_like(values, shape=(*values.shape[:-2], count, values.shape[-1]))
+    totals = build.constant(0, values.dtype, (*values.shape[:-2], count, values.shape[-1]))
     index = build.broadcast(_index(places).node, values.shape)
-    return Array(build.scatter(totals.node, index, values.node, values.ndim - 2))
+    return Array(build.scatter(totals, index, values.node, values.ndim - 2))
 
 
 def _index(places: np.ndarray) -> Any:

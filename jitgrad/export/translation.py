@@ -118,7 +118,7 @@ class Translation:
         if has_checks := any(x.passed != self.passed for x in inner):
             results = [[*values, x.passed or self._integers(0)] for values, x in zip(results, inner)]
             like = [*like, ((), INDEX)]
-        then, otherwise = (x.block.subgraph([], [(y, *z) for y, z in zip(ys, like)]) for x, ys in zip(inner, results))
+        then, otherwise = (x.block.subgraph([], ys, like) for x, ys in zip(inner, results))
         outputs = self.block.several("If", len(like), condition, then_branch=then, else_branch=otherwise)
         if has_checks:
             self.passed = outputs.pop()
@@ -354,8 +354,8 @@ class Translation:
         inner, (number, _, *names) = self._inner(), (x.name for x in inputs)
         inner.passed = names.pop(0) if has_checks else None
         again, results = step(inner, number, names)
-        results = [inner.passed] * has_checks + results  # type: ignore[operator]
-        graph = inner.block.subgraph(inputs, [(again, (), BOOL), *((x, *y) for x, y in zip(results, like))])
+        results = [inner.passed, *results] if inner.passed else results
+        graph = inner.block.subgraph(inputs, [again, *results], [((), BOOL), *like])
         outputs = self.block.several("Loop", len(like), count, goes_on, *first, body=graph)
         if has_checks:
             self.passed = outputs.pop(0)
