@@ -1,11 +1,14 @@
-"""Checkpoints: `state` reads and restores objects, and `format` maps their values to safetensors."""
+"""Checkpoints: `state` reads and restores objects, and `format` maps their values to safetensors.
+
+`shards` reads a model that another library has split over several files.
+"""
 
 import os
 from typing import Any
 
 from jitgrad import atomic
 from jitgrad.atomic import expanded
-from jitgrad.saving import format
+from jitgrad.saving import format, shards
 from jitgrad.saving.state import keys_of, restore, snapshot
 
 __all__ = ["expanded", "load", "read", "restore", "save", "snapshot"]
@@ -13,7 +16,8 @@ __all__ = ["expanded", "load", "read", "restore", "save", "snapshot"]
 
 def read(path: str | os.PathLike[str], into: Any = None) -> Any:
     """The values in a file, as they would be loaded into `into`, which does not change."""
-    return format.read(expanded(path), keys_of(into))
+    file = expanded(path)
+    return (shards.read if shards.is_index(file) else format.read)(file, keys_of(into))
 
 
 def save(path: str | os.PathLike[str], state: Any) -> None:
@@ -29,7 +33,8 @@ def load(path: str | os.PathLike[str], into: Any = None) -> Any:
     """Reads a safetensors file, ours or another library's, and returns the nest that was saved.
 
     `into` is a module, or a nest like the saved one, from which any keys may be left out. Its Variables and its objects
-    with `load_state_dict()` take their saved values: all of them, or after an error none.
+    with `load_state_dict()` take their saved values: all of them, or after an error none. For a model in shards,
+    `path` is their index, such as "model.safetensors.index.json".
     """
     values = read(path, into)
     if into is not None:

@@ -144,7 +144,8 @@ def _tensors(file: Any, stream: BinaryIO) -> Tensors:
     return {name: widened[name] if name in widened else file.get_tensor(name) for name in dtypes}
 
 
-def _foreign(tensors: Tensors, metadata: dict[str, str], wanted: Container[Any]) -> Tensors:
+def foreign(tensors: Tensors, metadata: dict[str, str], wanted: Container[Any]) -> Tensors:
+    """Another library's tensors, with float16 widened, and with the tied names that it left out."""
     for name, array in tensors.items():
         if array.dtype == np.float16:
             tensors[name] = array.astype(np.float32)
@@ -169,7 +170,7 @@ def read(path: Path, wanted: Container[Any] = ()) -> Any:
             metadata = file.metadata() or {}
             nest, tensors = _our_nest(metadata), _tensors(file, stream)
         if nest is None:
-            return _foreign(tensors, metadata, wanted)
+            return foreign(tensors, metadata, wanted)
         values = _decoded(json.loads(nest), tensors)
         if tensors:
             raise CheckpointError(f"is damaged: tensor {min(tensors)!r} is not in its metadata")

@@ -119,7 +119,8 @@ def restore(nest: Any, values: Any, source: str) -> None:
     targets = sorted(_targets(nest, values, (), source), key=lambda x: not isinstance(x[0], Variable | Module))
     if not targets:
         raise error(TypeError, "there is nothing to load into: give Variables or objects with load_state_dict()")
-    earlier, assignments = [], {}
+    earlier: list[tuple[Any, Any]] = []
+    assignments: dict[Variable, Any] = {}
     # Weights alone are checked first, and so need no copy to go back to.
     is_checkable = all(_is_checkable(target) for target, _, _ in targets)
     try:
