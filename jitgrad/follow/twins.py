@@ -16,7 +16,7 @@ from jitgrad.follow.syntax import HOOKS
 # Their functions work on traced arrays through NumPy's protocols, or not at all, and read none of the user's settings.
 LIBRARIES = {
     *("jitgrad", "numpy", "scipy", "pandas", "numba", "llvmlite", "torch", "jax", "jaxlib", "cupy", "optree"),
-    *("mpmath", "sympy", "tqdm", "matplotlib", "pytest", "_pytest"),
+    *("mpmath", "sympy", "tqdm", "matplotlib", "transformers", "pytest", "_pytest"),
 }
 _STANDARD_FOLDER = sysconfig.get_path("stdlib") + os.sep
 _MOST_KEPT = 4096  # twins

@@ -25,6 +25,8 @@ from jitgrad.trace.operand import Operand, dispatch
 
 _AXES = {0: 0, "index": 0, "rows": 0, 1: 1, "columns": 1}
 _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
+# On bools these are logic, and not arithmetic.
+_LOGICAL = (np.add, np.subtract, np.negative, np.invert, np.bitwise_and, np.bitwise_or, np.bitwise_xor)
 _ARITHMETIC = {"add": np.add, "sub": np.subtract, "mul": np.multiply, "div": np.divide, "pow": np.power}
 _METHODS = frozenset({"to_numpy", "abs", "copy", "astype", "dot", "transpose", "clip", "round", "isna", "notna"})
 _METHODS |= {"fillna", "cumsum", "tolist"}
@@ -126,6 +128,9 @@ class Table(StandIn):
             for a, b in zip(table._axes[::-1], widest._axes[::-1]):
                 self._require_aligned(a, b)
         values = plain(args)
+        is_logical = function in _LOGICAL and all(map(_may_be_bools, args))
+        if is_logical and any(x._dtypes and x.dtype.kind != "b" and _has_bools(x._dtypes) for x in tables):
+            self._refuse(f"{function.__name__} of a frame that has both bools and numbers")
         result = dispatch(function, values, {})
         first = result[0] if function.nout > 1 else result
         if first.shape != widest.shape:
@@ -324,8 +329,18 @@ def _is_mask(key: Any) -> bool:
     return getattr(key, "ndim", 0) == 1 and key.dtype.kind == "b"
 
 
+def _may_be_bools(x: Any) -> bool:
+    return bool(x._dtypes) if isinstance(x, Table) and x.dtype.kind != "b" else as_array(plain(x)).dtype.kind == "b"
+
+
+def _has_bools(dtypes: Live) -> bool:
+    return any(dtype.kind == "b" for dtype in dtypes.fixed())
+
+
 def _as_column(values: Any, dtype: Any) -> Any:
     """A frame is traced as one array, in a dtype that all its columns fit."""
+    if not isinstance(dtype, np.dtype) and dtype.kind == "b" != values.dtype.kind:
+        raise error(TraceError, "a traced frame cannot give a nullable column of bools: convert it with .astype(bool)")
     if not isinstance(dtype, np.dtype) or dtype == values.dtype:
         return values
     if isinstance(values, Array) and dtype.kind in "iu" and dtype.itemsize == 8:

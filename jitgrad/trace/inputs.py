@@ -1,5 +1,6 @@
 """Turns the arrays that users really have into the plain ones that kernels read."""
 
+import collections
 import sys
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import TraceError, error
+from jitgrad.trace.columns import is_table, table_array
 from jitgrad.trace.nests import Structure, take_apart
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
@@ -31,6 +33,8 @@ def host_array(value: Any) -> np.ndarray:
     masked = sys.modules.get("numpy.ma")
     if masked and isinstance(value, masked.MaskedArray):
         raise error(TraceError, f"masked arrays (here of {value.dtype}) are not supported: use .filled() and np.where")
+    if type(value) is not np.ndarray and is_table(value):
+        value = table_array(value)
     array = np.asarray(value) if hasattr(value, "__array__") or not is_array(value) else np.from_dlpack(value)
     if array.dtype.hasobject and not array.ndim and not is_array(value):
         raise error(TypeError, f"expected an array or a number, not {type(value).__name__} (dtype object)")
@@ -67,6 +71,8 @@ def _is_opaque(value: Any) -> bool:
 def contents(record: Any) -> list[Any]:
     """The leaves that a record has as a nest. One that is an array or a Module itself, or holds itself, has none."""
     leaves: list[Any] = []
+    if isinstance(record, collections.UserDict):  # as in a dict, a list of numbers is an array
+        leaves += [np.asarray(x) for x in record.data.values() if is_number_list(x)]
     try:
         return [] if take_apart(record, leaves, _is_opaque, True).is_leaf() else leaves
     except RecursionError:

@@ -1,4 +1,4 @@
-"""Nests: values in tuples, lists, dicts, deques and records, which are dataclasses and namespaces.
+"""Nests: values in tuples, lists, dicts, deques and records, which are dataclasses, namespaces and `UserDict`s.
 A SciPy sparse matrix is a nest too, with its stored values as the one leaf.
 
 A nest is taken apart into its leaves and a `Structure` that puts them together again. The walk is plain Python, since a
@@ -9,8 +9,9 @@ import collections
 import dataclasses
 import types
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
+from jitgrad.errors import TraceError, error
 from jitgrad.trace.libraries import load_forms
 
 SEQUENCE, MAPPING, RECORD, SPARSE = "sequence", "mapping", "record", "sparse"
@@ -42,6 +43,7 @@ class _Categories(dict[Any, str | None]):
         if kind in SPARSE_KINDS:
             return self.setdefault(kind, SPARSE)
         is_record = hasattr(kind, "__dataclass_fields__") or kind is types.SimpleNamespace
+        is_record = is_record or issubclass(kind, collections.UserDict)
         return self.setdefault(kind, RECORD if is_record else None)
 
 
@@ -52,10 +54,31 @@ def is_record(value: Any) -> bool:
     return CATEGORIES[type(value)] is RECORD
 
 
+class _Alignments:
+    """Stands for the tokens' places in the text, which each `BatchEncoding` of a tokenizer has anew.
+
+    As a leaf they would select a trace for every batch. Code that uses them is refused, and so gets the object itself.
+    """
+
+    def _refuse(self, *args: Any) -> NoReturn:
+        raise error(TraceError, "a BatchEncoding that was traced has only its arrays: ask the original about the text")
+
+    __getitem__ = __iter__ = __len__ = _refuse
+
+
+_ALIGNMENTS = _Alignments()
+
+
+def _has_alignments(record: Any) -> bool:
+    return isinstance(record, collections.UserDict) and vars(record).get("_encodings") is not None
+
+
 def members(value: Any) -> dict[Any, Any]:
     """What a container holds, by key, position or name, in its own order."""
     if not is_record(value):
         return value if isinstance(value, dict) else dict(enumerate(() if value is None else value))
+    if _has_alignments(value):
+        return vars(value) | {"_encodings": _ALIGNMENTS}
     declared = [x.name for x in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
     return {name: getattr(value, name) for name in declared if hasattr(value, name)} | getattr(value, "__dict__", {})
 
@@ -197,7 +220,8 @@ def take_apart(nest: Any, leaves: list[Any], is_leaf: Callable[[Any], bool], in_
         structure = Structure(kind, order := tuple(values), children, 0)
         if in_order:
             structure.spelling = repr(order)
-            structure.setting = tuple(getattr(nest, "__dict__", ())) == order if sort is RECORD else None
+            if sort is RECORD:
+                structure.setting = tuple(getattr(nest, "__dict__", ())) == order and not _has_alignments(nest)
         elif len(order) > 1 and (kind is dict or kind is collections.defaultdict) and (keys := _sorted(order)) != order:
             structure.keys, structure.order = keys, order
         values = map(values.__getitem__, structure.keys)

@@ -125,6 +125,20 @@ def test_a_column_keeps_its_dtype(transform):
         transform(lambda X: X.k % 2)(X.assign(k=2**53 + 1))
 
 
+def test_a_frame_may_mix_bools_with_numbers(transform):
+    X = pd.DataFrame({"flag": [True, False], "k": [2, 3], "n": pd.array([1, None], "Int64")})
+
+    def total(X):
+        return (X * 2).sum().sum() + (~X.flag * X.k).sum() + (X - X.mean()).abs().sum().sum()
+
+    assert_allclose(transform(total)(X), total(X))
+    for logic in lambda X: X + X, lambda X: -X:
+        with pytest.raises(jg.TraceError, match="both bools and numbers"):
+            transform(logic)(X)
+    with pytest.raises(jg.TraceError, match="nullable column of bools"):
+        transform(lambda X: X.flag)(X.astype({"flag": "boolean"}))
+
+
 def test_na_is_not_compared_as_nan(transform):
     with pytest.raises(jg.TraceError, match="nullable"):
         transform(lambda s: (s * 2 > 0).mean())(pd.Series([1.0, None], dtype="Float64"))
