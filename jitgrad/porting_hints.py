@@ -19,6 +19,7 @@ def _refuse_data(*operands: Any) -> NoReturn:
 
 # With a setter, since `v.data = x` would otherwise only add an attribute.
 Variable.data = property(_refuse_data, _refuse_data)  # type: ignore[attr-defined]
+explain_absence(optim.Schedule, {"step": "an optimizer's schedule advances by itself; to step it, use optim.ByEpoch"})
 explain_absence(optim.Optimizer, dict.fromkeys(("step", "zero_grad"), _TRAIN))
 explain_absence(
     nn.Module, {"zero_grad": _TRAIN, "cuda": _DEVICE, "cpu": _DEVICE, "register_full_backward_hook": _BACKWARD_HOOK}
@@ -36,7 +37,7 @@ explain_absence(
     optim,
     {
         "lr_scheduler": "the schedules are in jitgrad.optim itself, as in optim.Adam(schedule=optim.StepLR(1000))",
-        "ReduceLROnPlateau": "lower optimizer.lr from your loop, or from the callback of jg.fit",
+        "LBFGS": "optim.lbfgs(model, loss, x, y, maxiter=100) runs SciPy's to the end, with no closure",
     },
 )
 explain_absence(random, dict.fromkeys(("PRNGKey", "key", "split"), "draws take no key: call jg.random.seed(n)"))

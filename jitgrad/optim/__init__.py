@@ -2,7 +2,9 @@
 
 from jitgrad.optim.clipping import clip_grad_norm, clip_grad_value
 from jitgrad.optim.optimizer import Optimizer
+from jitgrad.optim.quasi_newton import lbfgs
 from jitgrad.optim.rules import SGD, Adagrad, Adam, AdamW, RMSprop, SparseAdam, flushed
+from jitgrad.optim.schedulers import ByEpoch, ReduceLROnPlateau
 from jitgrad.optim.schedules import (
     ChainedScheduler,
     ConstantLR,
@@ -26,6 +28,7 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "ByEpoch",
     "ChainedScheduler",
     "ConstantLR",
     "CosineAnnealingLR",
@@ -38,6 +41,7 @@ __all__ = [
     "Optimizer",
     "PolynomialLR",
     "RMSprop",
+    "ReduceLROnPlateau",
     "Schedule",
     "SequentialLR",
     "SparseAdam",
@@ -47,4 +51,5 @@ __all__ = [
     "clip_grad_norm",
     "clip_grad_value",
     "flushed",
+    "lbfgs",
 ]

@@ -6,6 +6,7 @@ The names and arguments are PyTorch's, without the optimizer.
 import functools
 import itertools
 import math
+import warnings
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -21,8 +22,9 @@ class Schedule:
 
     def __new__(cls, *args: Any, **kwargs: Any) -> "Schedule":
         if args and hasattr(args[0], "param_groups"):
-            advice = f"write `optimizer.schedule = {cls.__name__}(...)`, and count in updates, not epochs"
-            raise error(TypeError, f"a schedule takes no optimizer and advances by itself: {advice}")
+            name = cls.__name__
+            by_update, by_epoch = f"`optimizer.schedule = {name}(...)`", f"`optim.ByEpoch(optimizer, {name}(...))`"
+            raise error(TypeError, f"a schedule takes no optimizer: write {by_update} to count updates, or {by_epoch}")
         return super().__new__(cls)
 
     def __call__(self, step: Any, lr: Any = 1.0) -> Any:
@@ -30,10 +32,10 @@ class Schedule:
         raise NotImplementedError
 
     def __mul__(self, other: Callable[..., Any]) -> "Schedule":
-        return ChainedScheduler([self, other])
+        return _Product([self, other])
 
     def __rmul__(self, other: Callable[..., Any]) -> "Schedule":
-        return ChainedScheduler([other, self])
+        return _Product([other, self])
 
 
 def as_schedule(schedule: Any) -> Schedule:
@@ -224,11 +226,27 @@ class SequentialLR(Schedule):
         return rate
 
 
-class ChainedScheduler(Schedule):
-    """Applies several schedules at once: the rate of each is the base rate of the next."""
-
+class _Product(Schedule):
     def __init__(self, schedulers: Iterable[Callable[..., Any]]) -> None:
         self.schedulers = tuple(map(as_schedule, schedulers))
 
     def __call__(self, step: Any, lr: Any = 1.0) -> Any:
         return functools.reduce(lambda rate, schedule: schedule(step, rate), self.schedulers, lr)
+
+
+class ChainedScheduler(_Product):
+    """Applies several schedules at once: the rate of each is the base rate of the next.
+
+    PyTorch chains each one's change to the last rate instead. Where that gives another curve, this warns.
+    """
+
+    def __init__(self, schedulers: Iterable[Callable[..., Any]]) -> None:
+        super().__init__(schedulers)
+        # In PyTorch these set the rate, whatever the others have made of it.
+        setting = LambdaLR, OneCycleLR, CosineAnnealingWarmRestarts
+        if len(self.schedulers) > 1 and any(
+            getattr(x, "eta_min", 0) or isinstance(x, setting) for x in self.schedulers
+        ):
+            found = "with eta_min, LambdaLR, OneCycleLR or warm restarts, PyTorch's ChainedScheduler has another curve"
+            meaning = "here each schedule's rate is the base rate of the next: if you mean that, write a * b"
+            warnings.warn(f"{found}; {meaning}", stacklevel=2)

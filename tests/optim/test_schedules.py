@@ -1,3 +1,5 @@
+import warnings
+
 import numpy as np
 import pytest
 from oracles import assert_same, raises_here
@@ -105,6 +107,14 @@ def test_a_schedule_needs_one_trace_and_follows_changes(backend):
 def test_a_bad_schedule_is_an_error(misuse, kind, message):
     with raises_here(kind, message):
         misuse()
+
+
+def test_a_chain_that_pytorch_computes_otherwise_warns_and_a_product_does_not():
+    parts = optim.ExponentialLR(0.5), optim.CosineAnnealingLR(4, eta_min=0.1)
+    with pytest.warns(UserWarning, match=r"another curve.*write a \* b"):
+        chain = optim.ChainedScheduler(parts)
+    with warnings.catch_warnings(action="error"):
+        assert chain(2) == (parts[0] * parts[1])(2) == pytest.approx(0.175)
 
 
 def test_one_cycle_refuses_to_cycle_the_momentum():
