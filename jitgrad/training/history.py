@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from jitgrad.errors import error
+
 VALIDATION = "val_"
 
 
@@ -17,6 +19,11 @@ class History(dict[str, list[float]]):
     def epochs(self) -> int:
         """How many epochs have run."""
         return len(self.get("loss", ()))
+
+    def _last(self, monitor: str) -> float:
+        if monitor not in self:
+            raise error(ValueError, f"monitor is {monitor!r}, but the figures are {', '.join(self)}")
+        return self[monitor][-1]
 
     def record(self, figures: dict[str, float]) -> None:
         """Adds an epoch. A figure that some epochs lack, as when a resumed run adds validation, is NaN for those."""

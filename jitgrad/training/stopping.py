@@ -13,8 +13,6 @@ class EarlyStopping:
     """Keeps the model's values from its best epoch. With no `patience` it keeps nothing, and never stops."""
 
     def __init__(self, patience: int | None, monitor: str | None, mode: str | None, validated: bool) -> None:
-        if patience is None and (monitor or mode):
-            raise error(ValueError, "monitor and mode are for early stopping: give patience too")
         self.patience = None if patience is None else require_count("patience", patience)
         self.monitor = monitor or (VALIDATION + "loss" if validated else "loss")
         self.mode = mode or ("min" if self.monitor.removeprefix(VALIDATION) == "loss" else None)
@@ -32,9 +30,7 @@ class EarlyStopping:
         """Takes note of the last epoch. One whose figure is NaN is never the best."""
         if not self.patience:
             return
-        if self.monitor not in history:
-            raise error(ValueError, f"monitor is {self.monitor!r}, but the figures are {', '.join(history)}")
-        epoch, score = history.epochs - 1, history[self.monitor][-1] * (1 if self.mode == "min" else -1)
+        epoch, score = history.epochs - 1, history._last(self.monitor) * (1 if self.mode == "min" else -1)
         if not self.best:
             self.best = {"goal": (self.monitor, self.mode), "score": math.inf, "epoch": epoch - 1, "model": None}
         if score < self.best["score"]:

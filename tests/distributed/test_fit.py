@@ -41,6 +41,18 @@ def match_one_process(folder):
         assert history.best_epoch == wanted.best_epoch and history.epochs < 40
         assert_alike((bits(model), dict(history)))
 
+    def trained(wrap, batches):
+        weights = jg.Variable(np.ones(4))
+        optimizer = wrap(optim.SGD([weights], lr=0.1))
+        options = {"epochs": 3, "scheduler": optim.ByEpoch(optimizer, optim.StepLR(1)), "backend": "numpy"}
+        return *jg.fit(weights, lambda x: ((x @ weights) ** 2).mean(), optimizer, batches, **options)[
+            "loss"
+        ], *weights.numpy()
+
+    x = examples(12)[0]
+    own = trained(DataParallel, lambda epoch: np.split(x[rank::3], 2))
+    np.testing.assert_allclose(own, trained(lambda optimizer: optimizer, lambda epoch: np.split(x, 2)))
+
     variable = jg.Variable(np.ones(4))
     with warnings.catch_warnings(record=True, action="always") as caught:
         optimizer, drift = DataParallel(optim.SGD([variable])), lambda _: variable.assign(rank)

@@ -214,7 +214,7 @@ def test_the_bar_shows_on_a_terminal_or_when_asked(monkeypatch, terminal, progre
     [
         ({"data": (X, Y[:5])}, ValueError, r"data need the same number of rows.*\(11, 4\), \(5,\)"),
         ({"data": [X, Y]}, ValueError, "as a tuple"),
-        ({"data": iter([])}, TypeError, "data must be an array"),
+        ({"data": object()}, TypeError, "data must be an array"),
         ({"validation": (X[:0], Y[:0])}, ValueError, "validation need"),
         ({"validation": 0.1}, ValueError, "validation need"),
         ({"batch_size": 0}, ValueError, "batch_size"),
