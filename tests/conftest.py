@@ -1,6 +1,7 @@
 import collections
 import gc
 import os
+import zlib
 from functools import partial
 
 # Idle threads of OpenBLAS and PyTorch spin, on cores that other workers need. Each library reads this as it loads.
@@ -20,12 +21,15 @@ history.VISITS_A_FORK = 0  # few tests repeat a call, and a call that is not rec
 BACKENDS = os.environ.get("JITGRAD_TEST_BACKENDS", "numpy,cpu").split(",")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--one-in", type=int, default=1, metavar="N", help="run a fixed sample of one test in N")
+
+
 def pytest_collection_modifyitems(config, items):
-    """Thins the native cases of tests marked `sampled`, unless the backends were asked for by name."""
-    if "JITGRAD_TEST_BACKENDS" in os.environ:
-        return
-    counts, left_out = collections.Counter(), set()
-    for item in items:
+    """Also thins the native cases of tests marked `sampled`, unless the backends were asked for by name."""
+    left_out = {item for item in items if zlib.crc32(item.nodeid.encode()) % config.option.one_in}
+    counts = collections.Counter()
+    for item in items if "JITGRAD_TEST_BACKENDS" not in os.environ else ():
         if (marker := item.get_closest_marker("sampled")) and "cpu" in map(
             item.callspec.params.get, ("backend", "transform")
         ):

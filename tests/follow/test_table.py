@@ -218,6 +218,7 @@ CASES = {
     "aliases": aliases,
     "0-d": zero_dimensional,
     "like": lambda x: (np.array([x[0], 1.0], like=x), np.asarray(A, like=x)[x.argmax()], np.zeros(2, like=x)),
+    "C's integers": lambda x: (np.intc(x[2]), np.long(x[2]), np.longlong(x[2]), np.ulonglong(abs(x[2]))),
     "scalar types": lambda x: (np.float64(x[0]), np.int32(x[2]), np.bool_(x[1]), np.float64([x[0], 1]), np.double(x)),
     "reductions of lists": lambda x: (np.sum([x[0], x[1]]), np.mean([x, x * x], axis=0), np.max((x[0], 0.5, x[1]))),
     "ufuncs of lists": lambda x: (np.exp([x[0], 1]), np.add([x[0], 1], A[0, :2]), np.add.reduce([x, x])),

@@ -20,7 +20,7 @@ from jitgrad.trace.kinds import is_subclassed
 from jitgrad.trace.operand import Operand, dispatch
 from jitgrad.trace.ragged import size_of
 
-_SCALAR_TYPES = {dtype.type for dtype in DTYPES}
+_SCALAR_TYPES = {x for x in np.sctypeDict.values() if np.dtype(x) in DTYPES}  # equal dtypes may have two types
 
 
 def _copied(x: Any, dtype: Any = None) -> Array:

@@ -36,7 +36,7 @@ Form = Callable[..., Any]
 Slope = Callable[..., Any] | None
 
 _DOUBLE, _COMPLEX = np.dtype(np.float64), np.dtype(np.complex128)
-_KINDS = {"d": np.float64, "n": np.int64}
+_KINDS = {"d": np.float64, "n": np.long}  # some of the ufuncs take no wider integer, and on Windows it has 32 bits
 # The parameters that `cpu.native.external` can pass, as patterns of Cython's names for them.
 _C_TYPES = {"d": "double", "n": "Py_ssize_t", "D": "__pyx_t_double_complex", "*": r"double \*"}
 _C_TYPES |= {"0": "int __pyx_skip_dispatch", "o": r"struct \w+ \*__pyx_optional_args"}

@@ -1,9 +1,19 @@
+import ctypes
+import platform
+import re
 import sys
 
+import numpy as np
 import pytest
+import scipy.special
+from isolation import isolated
+from oracles import assert_same, normal
+from systems import linux_only
 
+import jitgrad as jg
 from jitgrad.backends import cache
-from jitgrad.backends.cpu import loader
+from jitgrad.backends.cpu import loader, target
+from jitgrad.backends.cpu.native import compiler
 
 
 @pytest.fixture(autouse=True)
@@ -22,3 +32,38 @@ def test_a_second_process_caches_the_runner_and_is_not_started_again():
 def test_nothing_but_python_is_started(monkeypatch, executable):
     monkeypatch.setattr(sys, "executable", executable)
     assert loader._helper_process.__wrapped__() is None
+
+
+def run_as_on_a_mac():
+    """Calls pass their arguments as on Linux, so only the format and the underscore before each name differ."""
+    triple = {"x86_64": "x86_64", "aarch64": "arm64"}[platform.machine()] + "-apple-darwin23.0.0"
+    machine, needed = target.machine(triple, *target.current()[1:3]), set()
+
+    def compiled(recipe):
+        module = compiler.module(target.current(), "kernel", *recipe)
+        module.triple, module.data_layout = triple, str(machine.target_data)
+        needed.update(x.name for x in module.functions if x.is_declaration)
+        needed.update(re.findall(r"memcpy|memset|memmove", str(module)))
+        image = machine.emit_object(module)
+        assert image.startswith(b"\xcf\xfa\xed\xfe")
+        return image
+
+    def linked(image, externals, original=loader.Code):
+        library = ctypes.CDLL(None)
+        found = {x: ctypes.cast(library[x], ctypes.c_void_p).value for x in needed if hasattr(library, x)}
+        return original(image, {f"_{name}": address for name, address in (found | externals).items()})
+
+    loader.SYMBOL, loader._compile, loader.Code, cache._private_folder = "_kernel", compiled, linked, lambda: None
+
+    def function(x):
+        return scipy.special.j0(np.tanh(x @ x / 300)).sum(1)
+
+    x = normal(300, 300)
+    assert_same(jg.jit(function)(x), function(x), 1e-10)
+    assert ("worker",) in loader._loaded
+
+
+@linux_only
+@pytest.mark.slow
+def test_kernels_in_the_format_of_macos_link_and_run():
+    isolated(run_as_on_a_mac, JITGRAD_NUM_THREADS=2)

@@ -22,6 +22,12 @@ def samples(dtype):
     return np.array([0, 1, 2, 7, limits.max, *([-1, -2, -7, limits.min] if limits.min else [])], dtype)
 
 
+def frexp(x):
+    """C leaves the exponent of an infinity or a NaN open, and Windows has its own."""
+    fraction, exponent = np.frexp(x)
+    return fraction, exponent * np.isfinite(x)
+
+
 def reference(ufunc, *operands):
     """NumPy's result with float32 standing in for float16, or None where NumPy defines none."""
     try:
@@ -31,6 +37,8 @@ def reference(ufunc, *operands):
                 return ufunc(np.float32(operands[0]), *operands[1:], dtype=np.float32 if ufunc.nout == 1 else None)
     except (TypeError, ValueError, OverflowError):
         return None
+    if ufunc is np.frexp:
+        return frexp(*operands)
     if ufunc is np.reciprocal and result.dtype.kind != "f":  # NumPy's value at zero depends on the processor
         return result * (operands[0] != 0)
     return result
@@ -154,13 +162,13 @@ def test_integer_powers_wrap_as_in_numpy(transform, dtype):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_splitting_and_scaling_a_float_are_exact(transform, dtype):
-    def parts(x, n):
-        return *np.frexp(x), *np.modf(x), np.ldexp(x, n), x % 2, x % -2, np.spacing(x), np.signbit(x)
+    def parts(x, n, split=np.frexp):
+        return *split(x), *np.modf(x), np.ldexp(x, n), x % 2, x % -2, np.spacing(x), np.signbit(x)
 
     with np.errstate(all="ignore"):
         x = hard_arguments(dtype) * 1
         n = np.random.default_rng(0).integers(-3, 3, len(x)) * np.finfo(dtype).maxexp + np.arange(len(x)) % 1000
-        for found, expected in zip(fetched(transform(parts)(x, n)), parts(x, n)):
+        for found, expected in zip(fetched(transform(parts)(x, n)), parts(x, n, frexp)):
             np.testing.assert_array_equal(found, expected, strict=True)
             np.testing.assert_array_equal(np.signbit(found[expected == 0]), np.signbit(expected[expected == 0]))
 
