@@ -18,6 +18,7 @@ from jitgrad.compiled import jit
 from jitgrad.compiled.settings import debug_nans, get_num_threads, set_num_threads
 from jitgrad.errors import BackendError, CheckpointError, TraceError
 from jitgrad.libraries.sparse_derivatives import sparse_hessian, sparse_jacobian
+from jitgrad.pytorch import from_torch
 from jitgrad.saving import load, save
 from jitgrad.trace.flat import ravel
 from jitgrad.trace.variable import Variable
@@ -48,6 +49,7 @@ __all__ = [
     "debug_nans",
     "distributed",
     "fit",
+    "from_torch",
     "get_num_threads",
     "grad",
     "gradient_override_map",

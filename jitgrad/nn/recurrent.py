@@ -61,7 +61,7 @@ class _Recurrent(Module):
         return h @ getattr(self, f"weight_hr{suffix}").T if self.proj_size else h, *rest
 
     def _input(self, x: Any, rank: int, axes: str) -> Any:
-        x = cast_like(x, next(self.parameters()))
+        x = cast_like(x, next(weight for name, weight in vars(self).items() if name.startswith("weight_ih")))
         if x.ndim not in (rank - 1, rank) or x.shape[-1] != self.input_size:
             wanted = f"({axes}, {self.input_size}), with or without the batch"
             raise error(ValueError, f"{type(self).__name__} takes an input of shape {wanted}, not {x.shape}")

@@ -1,0 +1,83 @@
+"""Ops that read or replace some of the elements."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from jitgrad.pytorch.operators.shapes import along
+from jitgrad.pytorch.operators.table import cast, row, rows
+from jitgrad.trace.array import as_array, check_range
+from jitgrad.trace.functions.creation import positions
+
+_TO_THE_END = 2**63 - 1
+
+
+def _span(x: Any, axis: int = 0, start: Any = None, stop: Any = None, step: int = 1) -> tuple[Any, ...]:
+    return along(x, axis, slice(start, None if type(stop) is int and stop == _TO_THE_END else stop, step))
+
+
+def _key(indices: Sequence[Any]) -> tuple[Any, ...]:
+    return tuple(slice(None) if x is None else x for x in indices)
+
+
+def _checked(index: Any, length: int) -> Any:
+    """These ops take no index from the end."""
+    check_range(as_array(index), 0, length, IndexError, "index {} is out of range for {} elements", length)
+    return index
+
+
+def _places(x: Any, axis: int, index: Any) -> tuple[Any, ...]:
+    """The key of `gather` and `scatter`, whose index may be shorter than `x` along any axis."""
+    key = [positions(n).reshape(n, *[1] * (x.ndim - i - 1)) for i, n in enumerate(index.shape)]
+    key[axis] = _checked(index, x.shape[axis])
+    return tuple(key)
+
+
+def _stored(x: Any, key: Any, values: Any, accumulate: bool = False) -> Any:
+    x, values = as_array(x).copy(), cast(values, x.dtype)
+    if accumulate:
+        np.add.at(x, key, values)
+    else:
+        x[key] = values
+    return x
+
+
+def _corner(x: Any, shape: Sequence[int]) -> Any:
+    return x[tuple(map(slice, shape))] if np.ndim(x) else x
+
+
+@row("gather")
+def _gather(x: Any, axis: int, index: Any, *, sparse_grad: bool = False) -> Any:
+    shape = list(index.shape)
+    shape[axis] = x.shape[axis]
+    return np.take_along_axis(_corner(x, shape), _checked(index, x.shape[axis]), axis)
+
+
+@row("index_select")
+def _index_select(x: Any, axis: int, index: Any) -> Any:
+    return np.take(x, _checked(index, x.shape[axis]).ravel(), axis)
+
+
+@row("index_add")
+def _index_add(x: Any, axis: int, index: Any, values: Any, *, alpha: Any = 1) -> Any:
+    return _stored(x, along(x, axis, _checked(index, x.shape[axis])), values * alpha, accumulate=True)
+
+
+rows(
+    {
+        "slice": lambda x, *span: x[_span(x, *span)],
+        "select": lambda x, axis, index: x[along(x, axis, index)],
+        "slice_scatter": lambda x, values, *span: _stored(x, _span(x, *span), values),
+        "select_scatter": lambda x, values, axis, index: _stored(x, along(x, axis, index), values),
+        "index _unsafe_index": lambda x, indices: x[_key(indices)],
+        "index_put _unsafe_index_put": lambda x, indices, *rest: _stored(x, _key(indices), *rest),
+        "scatter": lambda x, axis, index, values: _stored(x, _places(x, axis, index), _corner(values, index.shape)),
+        "scatter_add": lambda x, axis, index, values: _stored(
+            x, _places(x, axis, index), _corner(values, index.shape), accumulate=True
+        ),
+        "masked_select": lambda x, mask: np.extract(*np.broadcast_arrays(mask, x)),
+        "nonzero": lambda x: np.argwhere(x),
+        "one_hot": lambda labels, classes: _checked(labels, classes)[..., None] == positions(classes),
+    }
+)
