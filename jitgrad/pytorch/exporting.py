@@ -12,13 +12,14 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from jitgrad.errors import TraceError, error
 from jitgrad.graph.symbolic import hint
 from jitgrad.pytorch import records
 from jitgrad.pytorch.steps import Graph
-from jitgrad.pytorch.tensors import blank
+from jitgrad.pytorch.tensors import blank, numpy_dtype
 from jitgrad.pytorch.translation import translate
 from jitgrad.pytorch.watching import refusal, watching
 from jitgrad.trace.nests import Structure
@@ -69,7 +70,7 @@ class _Flat(torch.nn.Module):
 def _export(model: torch.nn.Module, call: Template, arrays: list[Any], free: list[bool]) -> Export:
     tensors, is_free = [blank(tuple(map(hint, x.shape)), x.dtype) for x in arrays], iter(free)
     outputs: list[Template] = []
-    axes = [[torch.export.Dim.AUTO if next(is_free) and n > 1 else None for n in x.shape] for x in tensors]
+    axes = [[Dim.AUTO if next(is_free) and n > 1 else Dim.STATIC for n in x.shape] for x in tensors]
     try:
         program = torch.export.export(_Flat(model, call, outputs.append), (tensors,), dynamic_shapes=(axes,))
     except GuardOnDataDependentSymNode as failure:
@@ -122,14 +123,14 @@ class Source:
     def modes_after(self, mode: bool) -> dict[str, bool]:
         """The mode of each part after `train(mode)`, if the module has a `train` of its own."""
         if mode not in self._modes and type(self.skeleton).train is not torch.nn.Module.train:
-            trial = copied(self.skeleton, lambda name, x: torch.empty_like(x, device="meta"))
+            trial = copied(self.skeleton)
             trial.train(mode)  # which may change the weights too
             self._modes[mode] = {name: x.training for name, x in trial.named_modules()}
         return self._modes.get(mode, {})
 
     def _model(self, modes: dict[str, bool], variables: dict[str, Variable]) -> torch.nn.Module:
         """A new copy, since a forward pass may leave hooks and caches behind."""
-        model = copied(self.skeleton, lambda name, x: blank(x.shape, variables[name].dtype))
+        model = copied(self.skeleton, {name: x.dtype for name, x in variables.items()})
         for name, part in model.named_modules():
             part.training = modes[name]
         return model
@@ -157,10 +158,14 @@ class Source:
             return exports[-1]
 
 
-def copied(module: torch.nn.Module, replacement: Callable[[str, torch.Tensor], torch.Tensor]) -> torch.nn.Module:
-    """A deep copy, with other tensors for its parameters and buffers."""
+def copied(module: torch.nn.Module, dtypes: dict[str, Any] | None = None) -> torch.nn.Module:
+    """A deep copy, whose parameters and buffers are blank. `dtypes` gives theirs by name."""
+
+    def replaced(name: str, x: torch.Tensor) -> torch.Tensor:
+        return blank(x.shape, dtypes[name] if dtypes else numpy_dtype(x.dtype))
+
     attributes = (x for part in module.modules() for x in vars(part).values() if isinstance(x, torch.Tensor))
     memo: dict[int, Any] = {id(x): x.detach().cpu().clone() for x in attributes}
-    memo |= {id(x): replacement(name, x) for name, x in module.named_buffers()}
-    memo |= {id(x): torch.nn.Parameter(replacement(name, x), x.requires_grad) for name, x in module.named_parameters()}
+    memo |= {id(x): replaced(name, x) for name, x in module.named_buffers()}
+    memo |= {id(x): torch.nn.Parameter(replaced(name, x), x.requires_grad) for name, x in module.named_parameters()}
     return copy.deepcopy(module, memo)

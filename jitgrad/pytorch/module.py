@@ -9,7 +9,7 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph.symbolic import pin
 from jitgrad.nn import Buffer, Module, Parameter
 from jitgrad.pytorch.exporting import Export, Source, Template, copied, split
-from jitgrad.pytorch.tensors import blank, numpy_dtype, to_numpy
+from jitgrad.pytorch.tensors import numpy_dtype, to_numpy
 from jitgrad.trace.array import as_array
 from jitgrad.trace.eager import scoped
 from jitgrad.trace.inputs import is_array
@@ -63,7 +63,13 @@ class Imported(Module):
         if self._casts_inputs and dtype:
             arrays = [x.astype(dtype) if x.dtype.kind == "f" else x for x in arrays]
         call = Template(call.structure, tuple(map(pin, call.others)))
-        modes = {name: part.training for name, part in self._walk()}
+        parts = dict(self._walk())
+        if hooked := next((name for name, part in parts.items() if name and part._forward_hooks), None):
+            advice = "have the PyTorch module return what the hook is for, and import that"
+            raise error(
+                TraceError, f"an imported model does not call its parts, so not the hook on {hooked!r}: {advice}"
+            )
+        modes = {name: part.training for name, part in parts.items()}
         return self._source.export(call, arrays, modes, variables), variables, arrays
 
     @scoped
@@ -119,7 +125,7 @@ def imported(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Impo
     tensors = [*split((args, kwargs), torch.is_tensor)[0], *module.parameters()]
     casts_inputs = len({numpy_dtype(x.dtype) for x in tensors if x.is_floating_point()}) < 2
     with torch.inference_mode(False):
-        skeleton = copied(module, lambda name, x: blank(x.shape, numpy_dtype(x.dtype)))
+        skeleton = copied(module)
     result = _mirror(module, skeleton, casts_inputs, {})
     if args or kwargs:
         scoped(lambda: result._prepared(args, kwargs) and None)()

@@ -245,6 +245,14 @@ def test_a_change_that_would_be_ignored_is_refused(original):
             setattr(owner, name, value)
 
 
+def test_a_hook_that_would_not_run_is_refused(original):
+    compiled = jg.jit(model := jg.from_torch(original), "numpy")
+    compiled(X)
+    model.last.register_forward_hook(print)
+    with raises_here(jg.TraceError, "not the hook on 'last'"):
+        compiled(X)
+
+
 def test_a_bad_index_is_an_error(as_module, transform):
     model = jg.from_torch(as_module(lambda x, i: x.gather(0, i)), X[0], np.array([0]))
     with pytest.raises(IndexError, match="index -1 is out of range"):

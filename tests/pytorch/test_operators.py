@@ -235,6 +235,13 @@ def test_a_recurrent_layer_is_a_loop_of_any_length(layer, as_module, assert_alik
     assert short == long
 
 
+def test_a_grouped_product_gives_each_run_of_rows_its_matrix(as_module):
+    x, weights = normal(6, 8, dtype=np.float32), normal(3, 8, 8, dtype=np.float32)
+    original = as_module(lambda x, weights, ends: F.grouped_mm(x.bfloat16(), weights.bfloat16(), offs=ends))
+    found = jg.from_torch(original)(x, weights, np.array([2, 2, 6], np.int32))
+    np.testing.assert_allclose(found, np.concatenate([x[:2] @ weights[0], x[2:] @ weights[2]]), atol=1e-5)
+
+
 @pytest.mark.parametrize("dropout", [nn.Dropout(0.25), nn.Dropout(0.25, inplace=True), nn.Dropout2d(0.25)])
 def test_dropout_draws_afresh_in_training_only(dropout):
     x = np.ones((50, 40, 2, 2), np.float32)
