@@ -1,6 +1,6 @@
 """Time a fine-tuning step of a pretrained GPT-2, and read its peak memory, in jitgrad and in PyTorch.
 
-jitgrad runs examples/gpt2.py, and PyTorch the model of `transformers` with its own attention. Each has its own process,
+Both run the model of `transformers`, which jitgrad imports as examples/gpt2.py does. Each has its own process,
 and takes AdamW steps in float32 on the same tokens. The exit status is 1 if the losses disagree.
 """
 
@@ -10,6 +10,7 @@ import resource
 import statistics
 import sys
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from time import perf_counter
 
 import numpy as np
@@ -24,11 +25,11 @@ WARM_UP_STEPS = 2
 
 
 def jitgrad_step(name: str, device: str, dropout: bool):
-    from examples.gpt2 import load_model
+    from examples.gpt2 import load_model, loss
     from jitgrad import optim
 
-    model = load_model(name).train(dropout)
-    return optim.AdamW(model, lr=LR).minimize(model.loss, backend=device), model.config.vocab_size
+    model, config = load_model(name)
+    return optim.AdamW(model.train(dropout), lr=LR).minimize(partial(loss, model), backend=device), config.vocab_size
 
 
 def torch_step(name: str, device: str, dropout: bool):
