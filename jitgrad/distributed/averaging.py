@@ -1,7 +1,7 @@
 """The `reduce_gradients` of an optimizer that trains with other ranks."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -17,16 +17,6 @@ from jitgrad.trace import scope
 from jitgrad.trace.array import as_array
 from jitgrad.trace.variable import Variable
 from jitgrad.training.process_group import ProcessGroup
-
-
-@contextlib.contextmanager
-def _unrecorded() -> Iterator[None]:
-    """In the block, Variables have the values that the step will start from."""
-    recording, scope.active.scope = scope.active.scope, None
-    try:
-        yield
-    finally:
-        scope.active.scope = recording
 
 
 class Averaging:
@@ -70,7 +60,7 @@ class Averaging:
         new = [x for x in dict.fromkeys([*trained, *layers, *recording.trace.statistics]) if x not in self._broadcast]
         if not new:
             return
-        with _unrecorded():
+        with scope.entered(None):  # Variables have the values that the step will start from
             if not recording.eager:
                 world.broadcast_variables([x for x in new if id(x) not in collectives.resumed])
             elif state.differing_variables(world, [x for x in trained if x not in self._broadcast]):

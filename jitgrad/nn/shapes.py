@@ -8,18 +8,13 @@ import numpy as np
 
 from jitgrad.errors import error
 from jitgrad.nn.module import Module
-
-
-def _axis(axis: int, shape: tuple[int, ...]) -> int:
-    if not -len(shape) <= axis < len(shape):
-        raise error(ValueError, f"axis {axis} is out of range for shape {shape}")
-    return axis % len(shape)
+from jitgrad.trace.functions.shapes import axis_of
 
 
 def flatten(x: Any, start_dim: int = 0, end_dim: int = -1) -> Any:
     """Joins the axes from `start_dim` to `end_dim`, both included."""
     shape = np.shape(x) or (1,)
-    start, stop = _axis(start_dim, shape), _axis(end_dim, shape) + 1
+    start, stop = axis_of(start_dim, len(shape)), axis_of(end_dim, len(shape)) + 1
     if start >= stop:
         raise error(ValueError, f"start_dim {start_dim} comes after end_dim {end_dim} in shape {shape}")
     return np.reshape(x, (*shape[:start], math.prod(shape[start:stop]), *shape[stop:]))
@@ -28,7 +23,7 @@ def flatten(x: Any, start_dim: int = 0, end_dim: int = -1) -> Any:
 def unflatten(x: Any, dim: int, sizes: Sequence[int]) -> Any:
     """Splits one axis into several. One of `sizes` may be -1."""
     shape = np.shape(x)
-    axis, known = _axis(dim, shape), math.prod(size for size in sizes if size != -1)
+    axis, known = axis_of(dim, len(shape)), math.prod(size for size in sizes if size != -1)
     lengths = [shape[axis] // max(known, 1) if size == -1 else size for size in sizes]
     if math.prod(lengths) != shape[axis] or list(sizes).count(-1) > 1:
         raise error(ValueError, f"axis {dim} of shape {shape} does not split into {tuple(sizes)}")

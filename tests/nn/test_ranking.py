@@ -27,10 +27,23 @@ def test_nan_is_largest_and_ties_keep_their_order():
     assert nn.topk(np.int8([-128, 5, 0]), 2).values.tolist() == [5, 0]
 
 
-def test_new_lengths_share_a_trace():
+@pytest.mark.sampled(every=3)
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize(("length", "k"), [(128, 1), (1003, 5), (5000, 12)])
+def test_long_rows_with_ties_and_nan_give_the_start_of_a_stable_sort(transform, length, k, largest):
+    x = np.round(normal(5, length))
+    x[1, [3, -1]], x[2], x[3, :-20], x[3, -20:] = np.nan, 0, np.nan, np.inf
+    x[4, -2:] = 9, -9
+    sign = -1 if largest else 1
+    order = np.lexsort((sign * np.nan_to_num(x), sign * np.isnan(x)))[:, :k]
+    assert_same(tuple(transform(lambda x: nn.topk(x, k, largest=largest))(x)), (np.take_along_axis(x, order, 1), order))
+
+
+@pytest.mark.parametrize("start", [20, 202])
+def test_new_lengths_share_a_trace(start):
     top = jg.jit(lambda x: nn.topk(x, 2).values, backend="numpy")
     traces = traces_of(top)
-    for length in range(20, 26):
+    for length in range(start, start + 6):
         x = normal(length)
         assert_same(top(x), np.sort(x)[:-3:-1])
     assert len(traces) == 2
