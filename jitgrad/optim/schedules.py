@@ -44,7 +44,7 @@ def as_schedule(schedule: Any) -> Schedule:
 
 
 class LambdaLR(Schedule):
-    """Multiplies the rate by `lr_lambda(step)`, which is traced: write it with `np.where` and `np.minimum`."""
+    """Multiplies the rate by `lr_lambda(step)`, which is compiled into the step."""
 
     def __init__(self, lr_lambda: Callable[[Any], Any]) -> None:
         if not callable(lr_lambda) or isinstance(lr_lambda, type):

@@ -11,6 +11,8 @@ import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from jitgrad.errors import error
+from jitgrad.follow import followed
+from jitgrad.follow.calls import follows_special
 from jitgrad.graph.node import Node, Shape
 from jitgrad.trace.array import as_array, check, lift
 from jitgrad.trace.inputs import flatten
@@ -101,6 +103,11 @@ class StepNumber(NDArrayOperatorsMixin, Operand):
         return self.value.__array_function__(function, (np.ndarray,), args, kwargs)  # it was given as `like`
 
 
+@follows_special(StepNumber, "__float__")
+def _as_float(number: StepNumber) -> StepNumber:
+    return number.astype(np.float64)
+
+
 def _exactly(function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
     args, kwargs = replacing((args, kwargs), StepNumber, StepNumber.exact)
     result = function(*args, **kwargs)
@@ -122,5 +129,5 @@ def _in_floats(function: Callable[..., Any], conditions: Any, numbers: Any) -> A
 def at_step(schedule: Callable[..., Any], step: Any, *rate: Any) -> Any:
     """`schedule(step, *rate)`, with Python's arithmetic on a step that is an array of integers."""
     if isinstance(step, StepNumber) or not hasattr(step, "dtype"):
-        return schedule(step, *rate)
-    return value_of(schedule(*map(StepNumber, (step, *rate))))
+        return followed(schedule)(step, *rate)
+    return value_of(followed(schedule)(*map(StepNumber, (step, *rate))))

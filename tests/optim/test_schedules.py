@@ -1,8 +1,9 @@
+import math
 import warnings
 
 import numpy as np
 import pytest
-from oracles import assert_same, raises_here
+from oracles import assert_same, raises_here, traces_of
 
 import jitgrad as jg
 from jitgrad import optim
@@ -74,6 +75,37 @@ def test_warm_up_functions_and_products(transform):
         [0.5, 0.5e-16, 0, 0, 0, 0],
     ]
     np.testing.assert_allclose(rates_of(schedules, transform, 6), expected, rtol=1e-12)
+
+
+def warm_cosine(step):
+    if step < 3:
+        return float(step) / float(max(1, 3))
+    step -= 3
+    return max(0.0, 0.5 * (1.0 + math.cos(math.pi * step / 7)))
+
+
+@pytest.mark.parametrize(
+    "factor",
+    [
+        warm_cosine,
+        lambda step: 1 / float(2 ** (9 * step)) ** 0.01,
+        lambda step: min(8**step, 100) / 100 + 1 / (1 + math.log(8**step)),
+        lambda step: 1 / math.sqrt(max(step, 4)),
+        lambda step: min((step + 1) ** -0.5, (step + 1) * 4**-1.5),
+        lambda step: 0.5 ** int(step / 4) if step % 2 else 10 ** -(step // 3),
+        lambda step: [1.0, 0.5, 0.2][step % 3] * 0.5 ** math.floor(step / 5),
+    ],
+)
+def test_a_function_of_the_step_may_be_plain_python(factor):
+    v = jg.Variable(0.0)
+    optimizer = optim.SGD([v], lr=1, schedule=factor)
+    step = optimizer.minimize(lambda: -v, backend="numpy")
+    traces = traces_of(step)
+    for i in range(24):
+        assert optimizer.get_last_lr() == pytest.approx([factor(i)], 1e-12)
+        v.assign(0), step()
+        assert v.item() == pytest.approx(factor(i), 1e-12)
+    assert len(traces) <= 3
 
 
 def test_a_schedule_needs_one_trace_and_follows_changes(backend):
