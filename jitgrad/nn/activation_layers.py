@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import error
+from jitgrad.errors import TraceError, error
 from jitgrad.follow import followed
 from jitgrad.nn import activations
 from jitgrad.nn.arguments import cast_like, require_size
@@ -26,7 +26,11 @@ class _InPlace(Module):
         is_writable = self.inplace and (type(x) is Array or (isinstance(x, np.ndarray) and x.flags.writeable))
         if not (is_writable and x.ndim and x.dtype == y.dtype):
             return y
-        followed(operator.setitem)(x, ..., y)
+        try:
+            followed(operator.setitem)(x, ..., y)
+        except (TraceError, ValueError) as failure:
+            failure.add_note(f"{type(self).__name__}(inplace=True) overwrites its input: leave out inplace=True.")
+            raise
         return x if type(x) is type(y) else y
 
 

@@ -251,6 +251,8 @@ def test_an_activation_in_place_changes_plain_arrays_alike_eagerly_and_compiled(
     for run in jg.grad(loss), jg.jit(jg.grad(loss), "numpy"):
         x = np.array([-1.0, 2.0])
         assert_same((run(np.ones(2), x), x), (np.array([0.0, 7.0]), np.array([0.0, 2.0])))
+    with raises_here(jg.TraceError, "leave out inplace=True"):
+        jg.vmap(relu)(np.ones((2, 2)))
     weight = jg.Variable(-np.ones(2))
     assert_same((relu(weight), weight.numpy(), relu(np.broadcast_to(-1.0, 2))), (np.zeros(2), -np.ones(2), np.zeros(2)))
 
