@@ -16,10 +16,16 @@ def digest(array: Any) -> bytes:
     return hashlib.sha256(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data).digest()
 
 
-def declared(name: str, shape: Sequence[Any], dtype: np.dtype) -> onnx.ValueInfoProto:
-    """A length is a number, a name, or else unknown."""
+def type_of(dtype: Any) -> int:
+    return helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+
+
+def declared(name: str, shape: Sequence[Any] | None, dtype: np.dtype) -> onnx.ValueInfoProto:
+    """A length is a number, a name, or else unknown. With no shape it is a sequence of vectors."""
+    if shape is None:
+        return helper.make_tensor_sequence_value_info(name, type_of(dtype), [None])
     lengths = [None if type(x) is Symbolic else x if x is None or type(x) is str else int(x) for x in shape]
-    return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(dtype), lengths)
+    return helper.make_tensor_value_info(name, type_of(dtype), lengths)
 
 
 def _reads(node: onnx.NodeProto) -> Iterator[str]:
@@ -80,7 +86,7 @@ class Block:
         return self.several(kind, 1, *inputs, **attributes)[0]
 
     def cast(self, x: str, source: Any, target: Any) -> str:
-        return x if source == target else self("Cast", x, to=helper.np_dtype_to_tensor_dtype(np.dtype(target)))
+        return x if source == target else self("Cast", x, to=type_of(target))
 
     def graph(
         self, name: str, inputs: Sequence[onnx.ValueInfoProto], outputs: Sequence[onnx.ValueInfoProto]

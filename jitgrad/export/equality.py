@@ -72,7 +72,7 @@ class _Numbering:
             if x.primitive.view:
                 layouts[x] = _layout(x, layouts)
             if value is not None or x.op == "captured":
-                numbers[x] = self._number(x.dtype.str, digest(applied(x) if value is None else value))
+                numbers[x] = self._number(x.dtype.str, digest(x.attributes["source"].array if value is None else value))
             elif x in layouts:
                 numbers[x] = self._view(x, layouts[x], numbers[layouts[x].memory])
             else:
@@ -101,8 +101,13 @@ class _Numbering:
         return [y.shape for y in x.inputs], list(attributes), parts
 
 
+def _is_real_table(x: Node) -> bool:
+    """A complex one stays in its own dtype, under a node for its parts."""
+    return x.op == "captured" and x.attributes["source"].array.shape == x.shape
+
+
 def _folded(x: Node, values: dict[Node, Any]) -> Any:
-    is_known = all(y in values for y in x.inputs) if x.inputs else x.primitive.generated or x.op == "captured"
+    is_known = all(y in values for y in x.inputs) if x.inputs else x.primitive.generated or _is_real_table(x)
     if not is_known or x.primitive.several or x.op == "check" or _has_symbols([x.shape, *x.attributes.values()]):
         return None
     with np.errstate(all="ignore"):

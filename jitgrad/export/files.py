@@ -14,7 +14,7 @@ import numpy as np
 import onnx
 
 from jitgrad import atomic
-from jitgrad.export.block import digest
+from jitgrad.export.block import digest, type_of
 
 MOST_BYTES = 2**31 - 2**24  # of a model in one file, less room for the names of its arrays
 _SMALL = 1024  # bytes of an array that stays in the model, where shapes can be inferred from it
@@ -32,8 +32,7 @@ def _add_outside(model: onnx.ModelProto, arrays: Mapping[str, np.ndarray], data:
     for name, x in arrays.items():
         offsets[name] = end = end + -end % (_ALIGNMENT if x.nbytes >= _ALIGNMENT else 64)
         end += x.nbytes
-        kind = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
-        tensor = model.graph.initializer.add(name=name, dims=x.shape, data_type=kind)
+        tensor = model.graph.initializer.add(name=name, dims=x.shape, data_type=type_of(x.dtype))
         tensor.data_location = onnx.TensorProto.EXTERNAL
         for key, value in {"location": data.name, "offset": offsets[name], "length": x.nbytes}.items():
             tensor.external_data.add(key=key, value=str(value))

@@ -66,7 +66,7 @@ def _graph(
         lengths[label] = [op("Gather", op("Shape", names[i]), INDEX.type(axis)) for i, axis in places]
         for i, axis in places:
             shapes[i][axis] = label
-    translation = Translation(op, [x[0] for x in lengths.values()], first.traced.name_of)
+    translation = Translation(op, [x[0] for x in lengths.values()], first.traced.name_of, {})
     for label, (length, *others) in lengths.items():
         for other in others:
             translation.require(op("Not", op("Equal", length, other)), f"the inputs differ in their {label} axis")

@@ -4,19 +4,20 @@ Nothing here compares sizes, other than by `are_same`, so the nodes are right at
 
 ONNX has no assertion. A check is a `Gather` that goes out of range if it fails, named with the message, which a runtime
 shows in its error. Otherwise it gives zero, and loops and results are made to depend on the sum of those zeros.
+That sum is state, which passes through every loop and branch that changes it. So are the heaps of `primitives.stacks`.
 """
 
 import functools
 import operator
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from jitgrad.errors import Line, TraceError, error
 from jitgrad.export import sizes
-from jitgrad.export.block import Block, declared
+from jitgrad.export.block import Block, declared, type_of
 from jitgrad.export.preparation import prepared
 from jitgrad.export.sizes import are_same
 from jitgrad.graph.body import Body, bodies_of, sections
@@ -40,9 +41,10 @@ _ON_BOOLS = {"BitwiseAnd": "And", "BitwiseOr": "Or", "BitwiseXor": "Xor", "Bitwi
 _ON_BOOLS |= {"Add": "Or", "Max": "Or", "Mul": "And", "Min": "And"}
 _SIGNED = frozenset({"Abs", "Max", "Min", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"})
 _ON_SIZES = {min: "Min", max: "Max"}
+# The shape and dtype of each part of the state. A heap is a sequence of arrays, and so has no shape.
+_STATE = {"checks": ((), INDEX), "floats": (None, np.dtype(float)), "integers": (None, INDEX)}
 _REFUSALS = {
     "host": "ONNX cannot call back into Python, as {function} does",
-    "adjoint": "ONNX cannot keep the steps of a `while` loop for its gradient: give the loop a fixed number of steps",
     "lapack": "ONNX has no operator for this function of LAPACK's",
 }
 
@@ -70,20 +72,43 @@ def _is_narrow(x: Node) -> bool:
     return min(y.dtype.itemsize for y in (x, *x.inputs * (x.op == "copy"))) < 4
 
 
-def _has_checks(node: Node) -> bool:
-    return any(x.checks for x in bodies_of(node).values())
+def _as_real(array: np.ndarray, node: Node) -> np.ndarray:
+    """A complex array has its parts on a last axis."""
+    if array.dtype.kind == "c":
+        array = np.stack([array.real, array.imag], -1)
+    return np.asarray(array, node.dtype)
+
+
+def _heap_of(dtype: np.dtype) -> str:
+    return "floats" if dtype.kind == "f" else "integers"
+
+
+def _changed_by(node: Node) -> set[str]:
+    """The parts of the state that a node may change."""
+    if node.op in ("check", "push"):
+        return {"checks" if node.op == "check" else _heap_of(node.inputs[1].dtype)}
+    inside = {key for body in bodies_of(node).values() for x in body.nodes for key in _changed_by(x)}
+    return inside & {"checks"} if node.op == "adjoint" else inside
 
 
 class Translation:
-    """The values of one block. `axes` has those of the symbols, and `passed` that of the checks so far."""
+    """The values of one block. `axes` has those of the symbols, and `state` those of the state so far."""
 
-    def __init__(self, block: Block, axes: Sequence[str], name_of: NameOf, passed: str | None = None) -> None:
-        self.block, self._axes, self._name_of, self.passed = block, axes, name_of, passed
+    def __init__(self, block: Block, axes: Sequence[str], name_of: NameOf, state: Mapping[str, str]) -> None:
+        self.block, self._axes, self._name_of, self._state = block, axes, name_of, dict(state)
         self._values: dict[Node, Any] = {}
         self._uses = count_uses((), ())
 
     def _inner(self) -> "Translation":
-        return Translation(Block(self.block.names, self.block), self._axes, self._name_of, self.passed)
+        return Translation(Block(self.block.names, self.block), self._axes, self._name_of, self._state)
+
+    def _present(self, keys: Sequence[str]) -> list[str]:
+        return [self._state.get(key) or self._integers(0) for key in keys]
+
+    def _after(self, keys: Sequence[str], values: Sequence[str]) -> list[str]:
+        """Takes some of the state from the first values, and returns the others."""
+        self._state.update(zip(keys, values))
+        return list(values[len(keys) :])
 
     def run(self, graph: Graph | Body, inputs: Sequence[str]) -> list[str]:
         """The values of the results."""
@@ -101,28 +126,24 @@ class Translation:
     def require(self, failed: str, message: str, line: Line | None = None) -> None:
         place = f" (at {os.path.basename(line.file)}:{line.number})" if line else ""
         index = self.block.cast(failed, BOOL, INDEX)
-        self._pass(self.block("Gather", np.zeros(1, INDEX), index, name=message + place))
-
-    def _pass(self, zero: str) -> None:
-        self.passed = zero if self.passed is None else self.block("Add", self.passed, zero)
+        zero = self.block("Gather", np.zeros(1, INDEX), index, name=message + place)
+        self._state["checks"] = self.block("Add", self._state["checks"], zero) if "checks" in self._state else zero
 
     def after_checks(self, x: str) -> str:
-        if self.passed is None:
+        if "checks" not in self._state:
             return x
-        return self.block("Reshape", x, self.block("Add", self.block("Shape", x), self.passed), allowzero=1)
+        return self.block("Reshape", x, self.block("Add", self.block("Shape", x), self._state["checks"]), allowzero=1)
 
     def branches(self, condition: str, sides: Sequence[Callable[["Translation"], list[str]]], like: Any) -> list[str]:
         """An `If`. Each side fills a block, with results of the shapes and dtypes in `like`."""
         inner = [self._inner() for _ in sides]
         results = [side(x) for side, x in zip(sides, inner)]
-        if has_checks := any(x.passed != self.passed for x in inner):
-            results = [[*values, x.passed or self._integers(0)] for values, x in zip(results, inner)]
-            like = [*like, ((), INDEX)]
-        then, otherwise = (x.block.subgraph([], ys, like) for x, ys in zip(inner, results))
-        outputs = self.block.several("If", len(like), condition, then_branch=then, else_branch=otherwise)
-        if has_checks:
-            self.passed = outputs.pop()
-        return outputs
+        keys = [key for key in _STATE if any(x._state.get(key) != self._state.get(key) for x in inner)]
+        like = [*map(_STATE.get, keys), *like]
+        then, otherwise = (x.block.subgraph([], [*x._present(keys), *ys], like) for x, ys in zip(inner, results))
+        return self._after(
+            keys, self.block.several("If", len(like), condition, then_branch=then, else_branch=otherwise)
+        )
 
     def _translated(self, node: Node) -> Any:
         op, primitive, inputs = node.op, node.primitive, [self._values[x] for x in node.inputs]
@@ -242,10 +263,10 @@ class Translation:
 
     def _of_variable(self, node: Node, variable: Any) -> str:
         name = self._name_of(variable, "variable")
-        return self.block.names.initializer(variable._storage.read(), name, key=id(variable))
+        return self.block.names.initializer(_as_real(variable._storage.read(), node), name, key=id(variable))
 
     def _of_captured(self, node: Node, source: Any) -> str:
-        return self.block.names.initializer(np.asarray(source.array, node.dtype), self._name_of(source.array, "table"))
+        return self.block.names.initializer(_as_real(source.array, node), self._name_of(source.array, "table"))
 
     def _of_barrier(self, node: Node, x: str, **attributes: Any) -> str:
         return x
@@ -345,21 +366,16 @@ class Translation:
     def _loop(self, node: Node, count: str, goes_on: str, step: Callable[..., tuple[str, list[str]]]) -> list[str]:
         """`step(inner, number, carries)` fills the body. It returns whether to go on, and the body's results."""
         body, carries, _ = sections(node)
-        first, like = [self._values[x] for x in node.inputs[:carries]], [(x.shape, x.dtype) for x in body.results]
-        if self.passed:  # a loop may never end for the values that a check keeps from it
-            goes_on = self.block("And", goes_on, self.block("Equal", self.passed, self._integers(0)))
-        if has_checks := _has_checks(node):
-            first, like = [self.passed or self._integers(0), *first], [((), INDEX), *like]
+        keys = sorted(_changed_by(node))
+        first = [*self._present(keys), *(self._values[x] for x in node.inputs[:carries])]
+        like = [*(_STATE[key] for key in keys), *((x.shape, x.dtype) for x in body.results)]
+        if "checks" in self._state:  # a loop may never end for the values that a check keeps from it
+            goes_on = self.block("And", goes_on, self.block("Equal", self._state["checks"], self._integers(0)))
         inputs = [declared(self.block.names.new("carry"), *x) for x in (((), INDEX), ((), BOOL), *like[: len(first)])]
         inner, (number, _, *names) = self._inner(), (x.name for x in inputs)
-        inner.passed = names.pop(0) if has_checks else None
-        again, results = step(inner, number, names)
-        results = [inner.passed, *results] if inner.passed else results
-        graph = inner.block.subgraph(inputs, [again, *results], [((), BOOL), *like])
-        outputs = self.block.several("Loop", len(like), count, goes_on, *first, body=graph)
-        if has_checks:
-            self.passed = outputs.pop(0)
-        return outputs
+        again, results = step(inner, number, inner._after(keys, names))
+        graph = inner.block.subgraph(inputs, [again, *inner._present(keys), *results], [((), BOOL), *like])
+        return self._after(keys, self.block.several("Loop", len(like), count, goes_on, *first, body=graph))
 
     def _of_scan(
         self, node: Node, *inputs: str, body: Body, carries: int, slices: int, length: Size, reverse: bool, outputs: Any
@@ -381,13 +397,36 @@ class Translation:
 
         def step(inner: Translation, number: str, carry: list[str]) -> tuple[str, list[str]]:
             following = inner.run(body, [*carry, *others])
-            return inner._afresh(test, [*following, *others]), following
+            return inner._inlined(test, [*following, *others])[0], following
 
-        return self._loop(node, "", self._afresh(test, inputs), step)
+        return self._loop(node, "", self._inlined(test, inputs)[0], step)
 
-    def _afresh(self, test: Body, inputs: Sequence[str]) -> str:
-        """A test shares its parameters with the body, but not their values."""
-        other = Translation(self.block, self._axes, self._name_of, self.passed)
-        (answer,) = other.run(test, inputs)
-        self.passed = other.passed
-        return answer
+    def _inlined(self, body: Body, inputs: Sequence[str], **heaps: str) -> list[str]:
+        """Its values are kept apart, since a test shares its parameters with the loop's body."""
+        other = Translation(self.block, self._axes, self._name_of, self._state | heaps)
+        results = other.run(body, inputs)
+        self._state |= {key: x for key, x in other._state.items() if key not in heaps}
+        return results
+
+    def _of_adjoint(self, node: Node, *inputs: str, outputs: Any, body: Body) -> list[str]:
+        heaps = {key: self.block("SequenceEmpty", dtype=type_of(_STATE[key][1])) for key in ("floats", "integers")}
+        return self._inlined(body, inputs, **heaps)
+
+    def _of_push(self, node: Node, stack: str, value: str, outputs: Any) -> list[str]:
+        """A record is the stack below it, and then the value's elements."""
+        if node.inputs[0].shape:
+            raise error(TraceError, "ONNX cannot keep the steps of a `while` loop's gradient under vmap", node.line)
+        op, key = self.block, _heap_of(node.inputs[1].dtype)
+        parts = [op("Reshape", op.cast(self._values[x], x.dtype, _STATE[key][1]), [-1]) for x in node.inputs]
+        top = op("SequenceLength", self._state[key])
+        self._state[key] = op("SequenceInsert", self._state[key], op("Concat", *parts, axis=0))
+        return [top]
+
+    def _of_pop(self, node: Node, stack: str, outputs: Any) -> list[str]:
+        op, key = self.block, _heap_of(outputs[1][1])
+        record = op("SequenceAt", self._state[key], stack)
+        parts = op("Gather", record, INDEX.type(0)), op("Slice", record, [1], [np.iinfo(INDEX).max])
+        return [
+            op.cast(op("Reshape", x, self._integers(shape), allowzero=1), _STATE[key][1], dtype)
+            for x, (shape, dtype) in zip(parts, outputs)
+        ]

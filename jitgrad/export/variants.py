@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from jitgrad.errors import Line, error, user_line
+from jitgrad.errors import Line, TraceError, error, user_line
 from jitgrad.export import layers
 from jitgrad.export.equality import are_equal
 from jitgrad.export.operators import NeedsFormula, operator
@@ -212,6 +212,8 @@ class Search:
             return "the function tests its sizes in too many ways"
         try:
             new = self._trace(sizes)
+        except TraceError as refusal:
+            return str(refusal)
         except Exception:
             return ""
         return self._add(new)

@@ -84,7 +84,8 @@ def test_a_routine_matches_with_its_gradient(export, name):
 
 
 def test_complex_arrays_have_their_parts_on_a_last_axis(export):
-    model = export(lambda z: np.exp(z) * z.conj(), normal(3, 2, dtype=complex))
+    table, weight = normal(2, dtype=complex), jg.Variable(normal(2, dtype=complex, seed=1))
+    model = export(lambda z: np.exp(z + table) * z.conj() * weight, normal(3, 2, dtype=complex))
     model.assert_matches(normal(5, 2, dtype=complex))
     assert model.inputs["z"] == ["batch", 2, 2]
 

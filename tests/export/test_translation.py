@@ -99,6 +99,26 @@ def test_a_model_has_the_weights_of_the_moment_once_each(export):
     assert sorted(x.name for x in model.graph.initializer if x.dims == [40, 40]) == ["table", "weight"]
 
 
+def halved(x):
+    return jg.while_loop(lambda y: abs(y).max() > 0.1, lambda y: np.sin(y) / 2, x)
+
+
+def triangular(x):
+    def row(i, y):
+        return jg.while_loop(
+            lambda c: c[0] < i, lambda c: (c[0] + 1, c[1] + np.sin(c[1][c[0]]) * (c[0] % 2 == 0)), (0, y)
+        )[1]
+
+    return jg.scan(lambda y, i: (row(i, y), None), x, np.arange(len(x)))[0]
+
+
+@pytest.mark.parametrize("function", [halved, triangular, jg.grad(lambda x: (halved(x) ** 2).sum())])
+def test_the_gradient_of_a_while_loop_keeps_its_steps(export, function):
+    model = export(jg.grad(lambda x: np.sin(function(x)).sum()), normal(3))
+    for x in (normal(1), 40 * normal(6), normal(4) / 100):
+        model.assert_matches(x)
+
+
 def needs_a_value(x):
     return x * len(str(x[0]))
 
@@ -111,6 +131,7 @@ def scaled_in_place(x):
 NORM = nn.BatchNorm1d(3, dtype=np.float64)
 
 
+@pytest.mark.filterwarnings("ignore:the model has no free batch axis")
 @pytest.mark.parametrize(
     ("function", "message"),
     [
@@ -122,7 +143,7 @@ NORM = nn.BatchNorm1d(3, dtype=np.float64)
         (needs_a_value, "hand a value to Python"),
         (lambda x: np.linalg.eigvalsh(x), "no operator for `eigh`"),
         (lambda x: scipy.special.j0(x), "no operator for `.*j0"),
-        (jg.grad(lambda x: newton(x * x).sum()), "steps of a `while` loop"),
+        (jg.vmap(jg.grad(lambda x: halved(x).sum())), "`while` loop's gradient under vmap"),
         (lambda x: None, "returns no array"),
     ],
 )
