@@ -22,7 +22,7 @@ CODE = re.compile(
     r"^(?:```python|<!-- setup)\n(?P<code>.*?)^(?:```|-->)\n(?:\n```\n(?P<error>\w+Error): (?P<message>[^\n]*))?",
     re.DOTALL | re.MULTILINE,
 )
-OPTIONAL = {"scipy", "torch"}
+OPTIONAL = {"onnxruntime", "scipy", "torch"}
 STANDALONE = {"README.md", "docs/getting-started.md"}  # these show their imports
 NATIVE = {"README.md", "docs/compiling.md"}  # to save compiling, the others run on NumPy unless a GPU is under test
 
