@@ -116,7 +116,8 @@ def _kind_by_name(module: str, name: str) -> Kind:
     if package in _KINDS:
         if name in _OF_PATHS:
             return Kind.PURE
-        return Kind.DRAW if name == "urandom" else Kind.UNKNOWN if name in _ASKING else _KINDS[package]
+        is_asking = name in _ASKING or name.startswith(("_path_", "_isdir"))  # where `os.path` is written in C
+        return Kind.DRAW if name == "urandom" else Kind.UNKNOWN if is_asking else _KINDS[package]
     if package in ("numpy", "scipy", "pandas", "torch"):
         if name.startswith(_LOADING) or name.startswith(_SAVING):
             return Kind.UNKNOWN if name.startswith(_LOADING) else Kind.SYSTEM

@@ -4,6 +4,7 @@ import importlib.metadata
 import os
 import platform
 
+from jitgrad import system
 from jitgrad.backends import cache
 from jitgrad.backends.cpu import pool, target
 from jitgrad.backends.cuda import device
@@ -33,6 +34,12 @@ def _gpu() -> str:
         return f"none: {failure}"
 
 
+def _cache_folder() -> str:
+    folder = cache.folder()
+    is_shared = folder.is_dir() and not system.is_private(folder)
+    return f"{folder}{', unused since others can write to it' * is_shared}"
+
+
 def _usage(sizes: list[int]) -> str:
     return f"{readable(sum(sizes))} in {plural(len(sizes), 'kernel')}"
 
@@ -49,7 +56,7 @@ def report(clear_cache: bool) -> None:
         "CPU target": _processor(),
         "threads": f"{pool.shared.limit}{setting}",
         "GPU": _gpu(),
-        "cache folder": str(cache.folder()),
+        "cache folder": _cache_folder(),
         "cache size": f"{_usage(sizes)}, of at most {readable(cache.LIMIT_BYTES)}",
     }
     for name, fact in facts.items():

@@ -315,6 +315,8 @@ def test_the_environment_and_files_are_read_on_every_call(backend, monkeypatch, 
     (file := tmp_path / "scale").write_text("2")
     assert_follows(lambda x: x * np.loadtxt(file), lambda: file.write_text("3"), backend)
     assert_follows(lambda x: x * float(file.read_text()), lambda: file.write_text("4"), backend)
+    assert_follows(lambda x: x * os.path.exists(os.path.normpath(file)), file.unlink, backend)
+    assert_follows(lambda x: x * os.path.isdir(file), file.mkdir, backend)
 
 
 def test_a_cache_that_is_cleared_is_seen(backend):

@@ -1,6 +1,6 @@
 import numpy as np
 from isolation import outcome, python
-from systems import link
+from systems import let_everyone_write, link
 
 import jitgrad as jg
 from jitgrad.__main__ import main
@@ -16,6 +16,12 @@ def test_info_reports_the_machine_and_the_cache(empty_cache, capsys):
     assert facts["cache size"].startswith("2.0 KiB in 1 kernel,")
     assert "vector registers" in facts["CPU target"]
     assert facts["GPU"]
+
+
+def test_info_says_why_a_shared_cache_is_not_used(empty_cache, capsys):
+    empty_cache.mkdir()
+    let_everyone_write(empty_cache)
+    assert main(["info"]) == 0 and "others can write" in capsys.readouterr().out
 
 
 def test_clearing_the_cache_removes_only_its_own_entries(empty_cache, capsys):
