@@ -12,6 +12,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
 import torch
+from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
 from torch.export import Dim
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
@@ -73,8 +74,8 @@ def _export(model: torch.nn.Module, call: Template, arrays: list[Any], free: lis
     axes = [[Dim.AUTO if next(is_free) and n > 1 else Dim.STATIC for n in x.shape] for x in tensors]
     try:
         program = torch.export.export(_Flat(model, call, outputs.append), (tensors,), dynamic_shapes=(axes,))
-    except GuardOnDataDependentSymNode as failure:
-        message = "torch.export cannot follow Python that depends on the values of a tensor: use torch.where"
+    except (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException) as failure:
+        message = "torch.export cannot follow code whose path depends on the values of a tensor: in place of `if`, use torch.where"
         raise refusal(message, traceback.extract_tb(failure.__traceback__)) from None
     values = [x.meta.get("val") for x in program.graph.nodes]
     mode = torch._guards.detect_fake_mode([x for x in values if isinstance(x, torch.Tensor)])

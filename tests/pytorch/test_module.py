@@ -229,6 +229,27 @@ def test_what_an_export_would_lose_is_refused(function, message, as_module):
         jg.from_torch(as_module(function), X)
 
 
+@pytest.mark.parametrize(
+    "update",
+    [
+        lambda model, new: setattr(model, "level", new),
+        lambda model, new: setattr(model.level, "data", new),
+        lambda model, new: model.level[1:].data.copy_(new[1:]),
+    ],
+)
+def test_each_way_to_write_a_buffer_is_kept(update, as_module, assert_alike):
+    def forward(model, x):
+        before = model.level.clone()
+        update(model, 0.5 * model.level + x.detach().mean(0))
+        return x + model.level, before
+
+    original = as_module(forward, unused=None)
+    original.register_buffer("level", torch.ones(3).double())
+    model = jg.from_torch(original, X)
+    for _ in range(2):
+        assert_alike(model, original, X)
+
+
 def test_state_that_is_not_a_buffer_gets_a_warning(as_module):
     def forward(model, x):
         model.calls += 1

@@ -131,6 +131,16 @@ FUNCTIONS = {
         x[0, 0].scatter_add(1, INDEX, x[1, 1, :2, :3]),
     ),
     "masks": lambda x: (x[x > 0].sum(), x.index_add(1, INDEX[0], x[:, :3]), x * x.argmax().item()),
+    "scatter_reduce": lambda x: [
+        x[0, 0].scatter_reduce(1, INDEX, x[1, 1, :2, :3], reduce, include_self=include_self)
+        for reduce in ("sum", "mean", "amax", "amin")
+        for include_self in (False, True)
+    ],
+    "masked_scatter": lambda x: (x.masked_scatter(x[0] > 0, x.mT.contiguous()), torch.isin(INDEX, INDEX[0])),
+    "bags": lambda x: [F.embedding_bag(INDEX, x[0, 0], mode=mode, padding_idx=1) for mode in ("sum", "mean", "max")],
+    "pairs": lambda x: (torch.cdist(x, x.mT), F.bilinear(x, x.mT, x[0], x[1, :, 0, 0]), x.logcumsumexp(1)),
+    "matrices": lambda x: (x.inverse(), x.det(), *x.slogdet()),
+    "grid_sample": lambda x: F.grid_sample(x, x[..., :2], align_corners=False),
     "histogram": lambda x: (x.detach().histc(5, -1, 2), x.detach().histc(3)),
     "padding": lambda x: [F.pad(x, (1, 2, 0, -1), mode) for mode in ("constant", "reflect", "replicate")],
     "pooling": lambda x: (

@@ -5,10 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.errors import TraceError, error
 from jitgrad.pytorch.operators.shapes import along
 from jitgrad.pytorch.operators.table import cast, row, rows
 from jitgrad.trace.array import as_array, check_range
 from jitgrad.trace.functions.creation import positions
+from jitgrad.trace.integers import limits
 
 _TO_THE_END = 2**63 - 1
 
@@ -64,6 +66,30 @@ def _index_add(x: Any, axis: int, index: Any, values: Any, *, alpha: Any = 1) ->
     return _stored(x, along(x, axis, _checked(index, x.shape[axis])), values * alpha, accumulate=True)
 
 
+@row("scatter_reduce.two")
+def _scatter_reduce(x: Any, axis: int, index: Any, values: Any, reduce: str, *, include_self: bool = True) -> Any:
+    key, values = _places(x, axis, index), _corner(values, index.shape)
+    counts = _stored(np.full_like(x, include_self), key, 1, accumulate=True)
+    if reduce in ("sum", "mean"):
+        result = _stored(x if include_self else np.zeros_like(x), key, values, accumulate=True)
+        if reduce == "mean":
+            result = (np.divide if x.dtype.kind == "f" else np.floor_divide)(result, np.maximum(counts, 1))
+    elif reduce in ("amax", "amin"):
+        lowest, highest = (-np.inf, np.inf) if x.dtype.kind == "f" else limits(x.dtype)
+        result = as_array(x).copy() if include_self else np.full_like(x, lowest if reduce == "amax" else highest)
+        (np.maximum if reduce == "amax" else np.minimum).at(result, key, values)
+    else:
+        raise error(TraceError, f"from_torch does not support scatter_reduce with {reduce!r}")
+    return np.where(counts > 0, result, x)
+
+
+@row("masked_scatter")
+def _masked_scatter(x: Any, mask: Any, values: Any) -> Any:
+    x, mask = np.broadcast_arrays(x, mask)
+    order = np.where(mask, np.cumsum(mask).reshape(mask.shape) - 1, 0)
+    return np.where(mask, values.ravel()[order], x) if values.size else x
+
+
 rows(
     {
         "slice": lambda x, *span: x[_span(x, *span)],
@@ -77,6 +103,7 @@ rows(
             x, _places(x, axis, index), _corner(values, index.shape), accumulate=True
         ),
         "masked_select": lambda x, mask: np.extract(*np.broadcast_arrays(mask, x)),
+        "isin": lambda x, others, *, assume_unique=False, invert=False: np.isin(x, others, invert=invert),
         "nonzero": lambda x: np.argwhere(x),
         "one_hot": lambda labels, classes: _checked(labels, classes)[..., None] == positions(classes),
     }

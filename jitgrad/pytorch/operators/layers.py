@@ -30,11 +30,25 @@ _SAME_NAME = """relu relu6 leaky_relu prelu selu gelu silu mish softplus hardtan
 rows({name: _same(getattr(nn, name)) for name in _SAME_NAME.split()})
 
 
-@row("embedding")
-def _embedding(weight: Any, index: Any, padding: int = -1, by_frequency: bool = False, sparse: bool = False) -> Any:
+def _require_unscaled(by_frequency: bool) -> None:
     if by_frequency:
         raise error(TraceError, "from_torch does not support scale_grad_by_freq")
+
+
+@row("embedding")
+def _embedding(weight: Any, index: Any, padding: int = -1, by_frequency: bool = False, sparse: bool = False) -> Any:
+    _require_unscaled(by_frequency)
     return nn.embedding(index, weight, None if padding < 0 else padding)
+
+
+@row("embedding_bag")
+def _embedding_bag(weight: Any, index: Any, offsets: Any, by_frequency: bool = False, *settings: Any) -> Any:
+    """Its other three results serve only PyTorch's backward pass."""
+    _require_unscaled(by_frequency)
+    options = dict(zip(("mode", "sparse", "per_sample_weights", "include_last_offset", "padding_idx"), settings))
+    options.pop("sparse", None)
+    options["mode"] = ("sum", "mean", "max")[options.get("mode", 0)]
+    return nn.embedding_bag(index, weight, offsets, **options), None, None, None
 
 
 @row("batch_norm")

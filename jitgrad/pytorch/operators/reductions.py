@@ -88,6 +88,14 @@ rows(
         "cumprod": lambda x, axis, *, dtype: np.cumprod(cast(x, dtype), axis),
         "sort.stable": lambda x, *, stable, dim=-1, descending=False: _sort(x, dim, descending),
         "matmul mm bmm mv dot": lambda a, b: a @ b,
+        "bilinear": lambda a, b, weight, bias=None: (
+            np.einsum("...i,oij,...j->...o", a, weight, b) + (0 if bias is None else bias)
+        ),
+        "cdist": lambda a, b, order=2.0, mode=None: _norm(a[..., None, :] - b[..., None, :, :], order, -1),
+        "logcumsumexp": lambda x, axis: np.logaddexp.accumulate(x, axis),
+        "linalg_inv inverse": lambda a: np.linalg.inv(a),
+        "linalg_det det": lambda a: np.linalg.det(a),
+        "linalg_slogdet slogdet": lambda a: np.linalg.slogdet(a),
         "einsum": lambda equation, operands, *, path=None: np.einsum(equation, *operands),
     }
 )
