@@ -8,6 +8,7 @@ import contextlib
 import copy
 import threading
 import traceback
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, NamedTuple
 
@@ -26,6 +27,7 @@ from jitgrad.pytorch.watching import refusal, watching
 from jitgrad.trace.nests import Structure
 from jitgrad.trace.variable import Variable
 
+_TRACED = torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool
 _exporting = threading.RLock()  # PyTorch's export changes global state
 
 
@@ -51,6 +53,15 @@ class Export(NamedTuple):
     admits: Callable[[list[Any]], bool]  # given the length of every axis of the arguments
 
 
+def _write_back(buffers: list[tuple[dict[str, Any], str, Any]]) -> None:
+    """The export drops an assignment to a buffer, so each becomes a write to the tensor that was there."""
+    assigned = [(own, name, old) for own, name, old in buffers if own.get(name) is not old]
+    values = [new if (new := own.get(name)) is None else new.detach().clone() for own, name, _ in assigned]
+    for (own, name, old), new in zip(assigned, values):
+        if old is not None and new is not None and (old.shape, old.dtype) == (new.shape, new.dtype):
+            own[name] = old.copy_(new)
+
+
 class _Flat(torch.nn.Module):
     """The model as a function from tensors to tensors."""
 
@@ -60,12 +71,13 @@ class _Flat(torch.nn.Module):
 
     def forward(self, tensors: list[torch.Tensor]) -> list[Any]:
         args, kwargs = records.restored(self.filled(tensors))
+        buffers = [(part._buffers, *pair) for part in self.model.modules() for pair in part._buffers.items()]
         with watching(self.model):
-            output = self.model(*args, **kwargs)
-        traced = torch.Tensor | torch.SymInt | torch.SymFloat | torch.SymBool
-        tensors, template = split(output, lambda x: isinstance(x, traced))
+            outputs, template = split(self.model(*args, **kwargs), lambda x: isinstance(x, _TRACED))
+            outputs = [x.clone() if torch.is_tensor(x) else x for x in outputs]  # which may be a buffer's old value
+            _write_back(buffers)
         self.report(template)
-        return tensors
+        return outputs
 
 
 def _export(model: torch.nn.Module, call: Template, arrays: list[Any], free: list[bool]) -> Export:
@@ -73,9 +85,11 @@ def _export(model: torch.nn.Module, call: Template, arrays: list[Any], free: lis
     outputs: list[Template] = []
     axes = [[Dim.AUTO if next(is_free) and n > 1 else Dim.STATIC for n in x.shape] for x in tensors]
     try:
-        program = torch.export.export(_Flat(model, call, outputs.append), (tensors,), dynamic_shapes=(axes,))
+        with warnings.catch_warnings():  # PyTorch warns of what its own recurrent layers do
+            warnings.filterwarnings("ignore", "The tensor attributes .*_flat_weights")
+            program = torch.export.export(_Flat(model, call, outputs.append), (tensors,), dynamic_shapes=(axes,))
     except (GuardOnDataDependentSymNode, DataDependentOutputException, DynamicOutputShapeException) as failure:
-        message = "torch.export cannot follow code whose path depends on the values of a tensor: in place of `if`, use torch.where"
+        message = "torch.export cannot follow code that depends on the values of a tensor: for `if`, use torch.where"
         raise refusal(message, traceback.extract_tb(failure.__traceback__)) from None
     values = [x.meta.get("val") for x in program.graph.nodes]
     mode = torch._guards.detect_fake_mode([x for x in values if isinstance(x, torch.Tensor)])

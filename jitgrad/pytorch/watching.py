@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
 
 from jitgrad.errors import PACKAGE, Line, TraceError, error
 from jitgrad.trace.guards import is_same
@@ -53,6 +54,8 @@ def _running_function() -> str | None:
 class _Calls(TorchFunctionMode):
     def __init__(self) -> None:
         self.refusals: list[TraceError] = []  # an operator of a tensor would swallow one, as it does any TypeError
+        self._data: list[tuple[Any, Any]] = []  # each tensor whose `.data` was read, and the result
+        self._former: list[Any] = []  # results that PyTorch would leave with the old values
         self._draw: Any = None  # the latest single number from `torch.rand`
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -67,9 +70,13 @@ class _Calls(TorchFunctionMode):
             return tuple(torch.ops.jitgrad.recurrent(x, state, *rest, _RECURRENT[function]))
         if function is torch.Tensor.lt and args[0] is self._draw and isinstance(args[1], int | float) and args[1] <= 0:
             return False  # LayerDrop branches on such a test even when its rate is zero
+        if any(x is data for data in self._former for x in tree_leaves((args, kwargs))):
+            self.refusals.append(refusal("a `.data` is kept across an assignment to it: take `.data.clone()`"))
         if function == _DATA.__get__:  # the export sees neither a read of `.data` nor a write to it
-            return args[0].detach()
+            self._data.append((args[0], data := args[0].detach()))
+            return data
         if function == _DATA.__set__:
+            self._former += [data for owner, data in self._data if owner is args[0]]
             return args[0].detach().copy_(args[1].detach().view_as(args[0]))
         result = function(*args, **(kwargs or {}))
         if function is torch.rand and not result.ndim:
@@ -82,7 +89,8 @@ def _generators() -> bytes:
 
 
 def _attributes(model: torch.nn.Module) -> dict[str, Any]:
-    named = ((f"{path}.{k}".lstrip("."), x) for path, part in model.named_modules() for k, x in vars(part).items())
+    held = {path: vars(part) | part._parameters | part._buffers for path, part in model.named_modules()}
+    named = ((f"{path}.{name}".lstrip("."), x) for path, own in held.items() for name, x in own.items())
     return {name: x for name, x in named if isinstance(x, int | float | torch.Tensor | None)}
 
 
@@ -100,4 +108,4 @@ def watching(model: torch.nn.Module) -> Iterator[None]:
         message = (
             f"the model's forward pass sets {', '.join(changed[:3])}, which the import will not keep between calls"
         )
-        warnings.warn(f"{message}: state belongs in a buffer", stacklevel=1)
+        warnings.warn(f"{message}: state belongs in a buffer of fixed shape", stacklevel=1)

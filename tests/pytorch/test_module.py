@@ -215,11 +215,17 @@ class Reversal(torch.autograd.Function):
         return -dy
 
 
+def with_old_data(x):
+    old, x.data = x.data, x.data * 2
+    return old + x
+
+
 @pytest.mark.parametrize(
     ("function", "message"),
     [
         (lambda x: x if x.sum() > 0 else -x, "depends on the values of a tensor"),
         (lambda x: x * random.random(), "draws from `random`"),
+        (with_old_data, "kept across an assignment"),
         (Reversal.apply, "the backward pass of the Function Reversal"),
         (lambda x: (x * 2).requires_grad_().register_hook(torch.neg) and x, "hook"),
     ],
@@ -240,7 +246,7 @@ def test_what_an_export_would_lose_is_refused(function, message, as_module):
 def test_each_way_to_write_a_buffer_is_kept(update, as_module, assert_alike):
     def forward(model, x):
         before = model.level.clone()
-        update(model, 0.5 * model.level + x.detach().mean(0))
+        update(model, 0.5 * model.level.data + x.detach().mean(0))
         return x + model.level, before
 
     original = as_module(forward, unused=None)
