@@ -20,10 +20,11 @@ SMALLEST_LENT = 4096  # elements: a shorter array is as quick to copy
 AT_HOME, ON_DEVICE, LENT = range(3)
 
 
-def aligned_empty(shape: Shape, dtype: np.dtype) -> np.ndarray:
-    """An array that starts on a cache line, so that no vector access straddles two."""
+def aligned_empty(shape: Shape, dtype: np.dtype, is_filled: bool = False) -> np.ndarray:
+    """An array that starts on a cache line, so that no vector access straddles two. One that will not all be used keeps
+    small pages, of which the system supplies only those that are touched."""
     size = int(np.prod(shape, dtype=np.int64)) * dtype.itemsize
-    if (room := in_huge_pages(size)) is not None:
+    if is_filled and (room := in_huge_pages(size)) is not None:
         return room.view(dtype).reshape(shape)
     room = np.empty(size + ALIGNMENT, np.uint8)
     start = -room.ctypes.data % ALIGNMENT
@@ -73,7 +74,7 @@ class Storage:
 
     def _allocate(self, shape: Shape, dtype: np.dtype) -> None:
         with allocating("this Variable", math.prod(shape) * dtype.itemsize):
-            self.host = aligned_empty(shape, dtype)
+            self.host = aligned_empty(shape, dtype, is_filled=True)
         self.device: DeviceCopy | None = None
         self.state = np.zeros(1, np.int64)  # an array, so that native code can test it
         self._loans: set[weakref.ref[Loan]] = set()

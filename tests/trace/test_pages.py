@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(not hasattr(mmap, "MADV_HUGEPAGE"), reason="only
 
 
 def filled(count, size):
-    arrays = [aligned_empty((size + i,), np.dtype(np.uint8)) for i in range(count)]
+    arrays = [aligned_empty((size + i,), np.dtype(np.uint8), is_filled=True) for i in range(count)]
     for i, x in enumerate(arrays):
         x[...] = i + 1
     return arrays

@@ -25,4 +25,5 @@ class Workspace:
     def reserve(self, nbytes: int, grows: bool = False) -> None:
         """One that `grows` gets spare room. A call that is under way holds the old arena, and ends there."""
         if self._cell[0] is None or nbytes > self._cell[0].nbytes:
-            self.filled, self._cell[0] = 0, aligned_empty((nbytes + grows * nbytes // 4,), np.dtype(np.uint8))
+            room = aligned_empty((nbytes + grows * nbytes // 4,), np.dtype(np.uint8), is_filled=True)
+            self.filled, self._cell[0] = 0, room

@@ -37,7 +37,7 @@ def fence_everything(side, resizes=False):
     If it `resizes`, a program with symbols runs twice on each call, so it must not write to a Variable.
     """
 
-    def empty(shape, dtype):
+    def empty(shape, dtype, is_filled=False):
         return (
             fenced(np.full(np.prod(shape, dtype=int) * dtype.itemsize, 255, np.uint8), side).view(dtype).reshape(shape)
         )
