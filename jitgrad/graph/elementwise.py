@@ -158,6 +158,7 @@ ELEMENTWISE = {
     "arctan2": Elementwise(np.arctan2, "atan2({0}, {1})", _arctan2),
     "erf": Elementwise(_erf, "erf({0})", lambda dy, y, x: (dy * _erf_slope(x),)),
     "erfc": Elementwise(_erfc, "erfc({0})", lambda dy, y, x: (-dy * _erf_slope(x),)),
+    "mills_ratio": Elementwise(ON_ARRAYS["mills_ratio"], "mills_ratio({0})", lambda dy, y, x: (dy * (x * y - 1),)),
     "gammaln": Elementwise(_gammaln, "gammaln({0})", lambda dy, y, x: (dy * _digamma(x),)),
     "digamma": Elementwise(_digamma, "digamma({0})", lambda dy, y, x: (dy * _trigamma(x),)),
     "zeta": Elementwise(_zeta, "zeta({0}, {1})", lambda dy, y, s, x: (None, -dy * s * _zeta(s + 1, x))),

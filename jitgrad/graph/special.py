@@ -78,6 +78,11 @@ def erfc(m: Any, x: Any) -> Any:
     return m.where(x < 0, 2 - tail, tail)
 
 
+def mills_ratio(m: Any, x: Any) -> Any:
+    """The normal distribution's tail beyond `x >= 0` over its density at `x`, wherever that density is not zero."""
+    return _scaled_tail(m, x * math.sqrt(0.5))[1] * math.sqrt(math.pi / 2)
+
+
 def erfcx(m: Any, x: Any) -> Any:
     size, scaled = _scaled_tail(m, x)
 
@@ -188,7 +193,7 @@ def zeta(m: Any, s: Any, x: Any) -> Any:
     return total
 
 
-_ON_ARRAYS_TOO = erf, erfc, gammaln, digamma, zeta
+_ON_ARRAYS_TOO = erf, erfc, mills_ratio, gammaln, digamma, zeta
 FOR_SCIPY = erfcx, erfinv, ndtri, i0e, i1e  # only SciPy's functions lead to these, so on arrays they are SciPy's
 DEFINITIONS: dict[str, Callable[..., Any]] = {f.__name__: f for f in (*_ON_ARRAYS_TOO, *FOR_SCIPY)}
 

@@ -94,8 +94,14 @@ def selu(x: Any) -> Any:
     return _SELU_SCALE * elu(x, _SELU_ALPHA)
 
 
+def _normal_density(x: Any) -> Any:
+    return np.exp(-0.5 * (x * x)) * (1 / math.sqrt(2 * math.pi))
+
+
 def _normal_cdf(x: Any) -> Any:
-    return 0.5 * ON_ARRAYS["erfc"](x * -math.sqrt(0.5))
+    """Written with the density, so that GELU and its slope share one exponential."""
+    tail = _normal_density(x) * ON_ARRAYS["mills_ratio"](np.where(x > 0, x, -x))
+    return np.where(x > 0, 1 - tail, tail)
 
 
 def _gate(x: Any) -> Any:
@@ -110,7 +116,7 @@ def exact_gelu(x: Any) -> Any:
 
 @gradient_of("exact_gelu", elementwise=True)
 def _exact_gelu(dy: Any, y: Any, x: Any) -> tuple[Any]:
-    return (dy * (_normal_cdf(x) + x * np.exp(-0.5 * (x * x)) * (1 / math.sqrt(2 * math.pi))),)
+    return (dy * (_normal_cdf(x) + x * _normal_density(x)),)
 
 
 @stable.named

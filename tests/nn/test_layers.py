@@ -1,3 +1,4 @@
+import math
 from functools import partial
 
 import numpy as np
@@ -130,8 +131,21 @@ def test_a_written_gradient_can_be_differentiated_again(function):
     assert_two_orders_match(lambda x: (function(x) * normal(3, 5, seed=2)).sum(), normal(3, 5), lambda f: f)
 
 
-def test_the_tanh_gelu_and_its_gradient_share_one_exponential():
-    gradient = jg.jit(jg.value_and_grad(lambda x: nn.gelu(x, "tanh").sum()), backend="numpy")
+@pytest.mark.parametrize(("dtype", "far"), [(np.float32, 12), (np.float64, 37)])
+def test_gelu_keeps_its_digits_far_into_the_tail(backend, dtype, far):
+    x = np.append(np.linspace(-far, far, 1001), [-1e30, 1e30]).astype(dtype)
+    exact = x.astype(float) * np.array([math.erfc(-value / math.sqrt(2)) for value in x.tolist()]) / 2
+    allowed = np.finfo(dtype).eps * (8 + np.minimum(abs(x), far) ** 2) * abs(exact)  # as the square is rounded
+    assert (abs(np.asarray(jg.jit(nn.gelu, backend=backend)(x)) - exact) <= allowed).all()
+
+
+def test_gelu_has_its_derivatives_at_zero():
+    assert (jg.grad(nn.gelu)(0.0), jg.grad(jg.grad(nn.gelu))(0.0)) == pytest.approx((0.5, math.sqrt(2 / math.pi)))
+
+
+@pytest.mark.parametrize("form", ["none", "tanh"])
+def test_gelu_and_its_gradient_share_one_exponential(form):
+    gradient = jg.jit(jg.value_and_grad(lambda x: nn.gelu(x, form).sum()), backend="numpy")
     text = gradient.program(normal(5)).details()
     assert text.count("= exp ") == 1 and "= tanh " not in text
 
