@@ -5,6 +5,7 @@ mentions hold zeros. So sums come out as they do on the whole array, in the same
 """
 
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,7 @@ from jitgrad.graph.sizes import Shape, Size, Span
 from jitgrad.graph.symbolic import is_ragged
 
 SMALLEST = 4096  # elements: a shorter array is as quick to walk whole
+_SMALLEST_LOOKED_UP, _SHORTEST_ROW = 1 << 20, 16  # elements
 _SORTING = 32  # elements that could be walked in the time that it takes to sort one index
 _MOST_COMPARED = 128  # up to this many indices, comparing all pairs finds the repeats sooner than sorting does
 _SCALED = {"multiply": (0, 1), "absorbing_multiply": (0, 1), "divide": (0,)}  # the inputs that the other one scales
@@ -177,6 +179,26 @@ def sparse_sum(node: Node) -> Node | None:
                     "scatter", total, build.elementwise("negative", values) if node.op != "add" else values
                 )
     return None
+
+
+def looked_up(node: Node) -> Node | None:
+    """For a scatter of few rows into many zeros: a gather from just those rows, and from one of zeros.
+
+    Work that must visit every element, as Adam does, then fuses with it, and the zeros are never stored.
+    """
+    is_large = node.size >= _SMALLEST_LOOKED_UP and constant_value(node.inputs[0]) == 0
+    if not (is_large and (found := few_rows(node)) and math.prod(node.shape[found.axis + 1 :]) >= _SHORTEST_ROW):
+        return None
+    (_, index, values), (shape, axis, _), count = node.inputs, found, found.mentions
+    after = (1,) * (len(shape) - axis - 1)
+    line = masks.compact(index)
+    line = build.broadcast(build.reshape(line, (line.size,)), (count,))
+    places = build.put(build.constant(count, build.INDEX, (shape[axis],)), line, build.iota(count), 0)
+    last = build.broadcast(build.reshape(build.gather(places, line, 0), (count, *after)), values.shape)
+    held = build.scatter(
+        build.constant(0, node.dtype, (*shape[:axis], count + 1, *shape[axis + 1 :])), last, values, axis
+    )
+    return build.gather(held, build.broadcast(build.reshape(places, (shape[axis], *after)), shape), axis)
 
 
 def nonzero_part(x: Node) -> Node:

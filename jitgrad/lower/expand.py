@@ -13,6 +13,7 @@ from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.patterns import table
 from jitgrad.graph.primitive import named
 from jitgrad.graph.primitives.updates import Concatenate
+from jitgrad.graph.rows import looked_up
 from jitgrad.graph.sizes import Span
 from jitgrad.lower.correlations import as_sums
 from jitgrad.lower.primitives import join
@@ -66,6 +67,7 @@ def expand(graph: Graph, tuning: Tuning) -> Graph:
         (named("product"), partial(suited_product, tuning)),
         (("concatenate",), lambda node: join(node, node.inputs, Concatenate.windows(node))),
         (("scatter",), _union),
+        (("scatter",), looked_up),
         (("place",), _tiling),
         (named("reduction"), trivial_reduction),
         (() if tuning.stores_steps else ("correlate",), as_sums),

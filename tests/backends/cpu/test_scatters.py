@@ -53,3 +53,18 @@ def test_neither_messages_nor_their_gradients_are_stored():
     scatters = [y for y in program.instructions if isinstance(y, Fused) and y.steps[-1].op == "scatter"]
     assert scatters and all(map(rows_of, scatters))
     assert program.arena_bytes < 10_000 * x[0].nbytes / 4
+
+
+def test_a_large_table_of_few_read_rows_needs_no_stored_gradient(backend):
+    random = np.random.default_rng(0)
+    table, rows = random.integers(-9, 9, (40_000, 32)).astype(np.float32), np.array([7, -1, 7, 0, 39_999, 7, 123])
+    weights = random.integers(-9, 9, (len(rows), 32)).astype(np.float32)
+    gradient = np.zeros_like(table)
+    np.add.at(gradient, rows, weights)
+
+    def moved(table, rows):
+        return np.maximum(table, jg.grad(lambda x: np.sum(x[rows] * weights))(table))
+
+    compiled = jg.jit(moved, backend=backend)
+    np.testing.assert_array_equal(np.asarray(compiled(table, rows)), np.maximum(table, gradient))
+    assert compiled.program(table, rows).arena_bytes < table.nbytes / 4
