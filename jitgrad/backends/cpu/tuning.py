@@ -92,7 +92,9 @@ def variant(matmul: Matmul, target: Target) -> str:
         return "paired" if pairs and columns <= target.lanes(matmul.dtype.itemsize) else "gathered"
     spanning = sum(all(x.strides[-2:]) for x in set(matmul.epilogue.operands))
     touched = (2 * matmul.depth * (rows + columns) + spanning * rows * columns) * matmul.dtype.itemsize  # and copied
-    is_streamed = hint(touched) >= _STREAMED_BYTES and columns * matmul.dtype.itemsize > _NARROW_BYTES
+    panel = target.lanes(matmul.dtype.itemsize) * target.tile_vectors
+    longest = max(abs(hint(n)) for n in (columns, *matmul.a.strides[-2:])) * matmul.dtype.itemsize
+    is_streamed = hint(touched) >= _STREAMED_BYTES and longest > _NARROW_BYTES and columns >= panel
     return "streamed" if is_streamed else "strided"
 
 
@@ -115,7 +117,7 @@ def blocking(matmul: Matmul, target: Target) -> Blocking:
     column_block = minimum(panels, ceiling(columns, panel)) * panel
     # A strip that runs down columns takes a line for each step, and does so again for every panel.
     spanned, passes = hint(depth_block * a_step) * itemsize, hint(column_block) // panel
-    packs_a = a_row == 1 and passes > 1 and spanned > (64 if passes >= 8 else 256) << 10
+    packs_a = a_row == 1 and passes > 1 and spanned > (64 if passes >= 8 else 512) << 10
     # Narrow strips are taller, so that each is worth a call of the epilogue; and packed ones, to be whole vectors.
     is_doubled = packs_a and blocks.STRIP_ROWS % lanes != 0 and hint(rows) > 128
     strip_rows = blocks.STRIP_ROWS * max(1 + is_doubled, panel // (ceiling(hint(columns), lanes) * lanes))

@@ -52,16 +52,14 @@ def lister(lanes: int, panel: int) -> Any:
         rows, length = min(p.strip_rows, bottom - row), min(p.depth_block, p.depth - at)
         end = enqueue(end, limit, a + row * p.a_row + at * p.a_step, p.a_row, rows, p.a_step, length)
 
-        # Each strip takes a share of the next block of `b`, but for the first, which is busy packing this one.
-        start = i0 + p.strip_rows if i1 - i0 > p.strip_rows else i0
+        # Each strip takes a share of the next block of `b`.
         down, rows = p.b_step, min(p.depth_block, p.depth - next_k)
         across, columns = p.b_column, min(p.column_block, right - next_j)
         if down < across:
             down, rows, across, columns = across, columns, down, rows
-        if i >= start:
-            low, high = rows * (i - start) // (i1 - start), rows * (i + height - start) // (i1 - start)
-            first = b + next_k * p.b_step + next_j * p.b_column + low * down
-            end = enqueue(end, limit, first, down, high - low, across, columns)
+        low, high = rows * (i - i0) // (i1 - i0), rows * (i + height - i0) // (i1 - i0)
+        first = b + next_k * p.b_step + next_j * p.b_column + low * down
+        end = enqueue(end, limit, first, down, high - low, across, columns)
 
         for number in range(p.stream_count if k + depth == p.depth else 0):  # last, so that they are not evicted
             x = read_stream(p.streams, number)
