@@ -58,3 +58,13 @@ def test_the_gradient_of_a_large_gather_adds_up_repeated_indices(backend, shape)
     np.add.at(expected, index, weights)
     gradient = jg.jit(jg.grad(lambda x, i, w: (x[i] * w).sum()), backend=backend)
     np.testing.assert_array_equal(np.asarray(gradient(expected, index, weights)), expected)
+
+
+@pytest.mark.parametrize("length", [2049, 147_456, 147_457])
+def test_passes_over_a_long_row_hand_on_their_exponentials(backend, length):
+    def shares(x):
+        return [y / y.sum(1, keepdims=True) for y in (np.exp(x - x.max(1, keepdims=True)), np.tanh(x) + 2)]
+
+    x = np.random.default_rng(0).normal(size=(33, length)).astype(np.float32)
+    for found, expected in zip(jg.jit(shares, backend=backend)(x), shares(x)):
+        np.testing.assert_allclose(np.asarray(found), expected, rtol=1e-5)

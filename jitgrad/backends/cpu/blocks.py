@@ -151,6 +151,7 @@ class Stream(NamedTuple):
 STRIP_ROWS = 24
 BOX_BYTES, A_BYTES, B_BYTES, C_BYTES, QUEUE_BYTES = 2048, 264 << 10, 512 << 10, 512 << 10, 64 << 10
 SCRATCH_BYTES = BOX_BYTES + A_BYTES + B_BYTES + C_BYTES + QUEUE_BYTES
+TAPES_BYTES = 12 * (96 << 10)  # a reduction's share, which up to four values that its passes hand on divide evenly
 
 
 class RoutineJob(NamedTuple):

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jitgrad.backends.cpu.blocks import TAPES_BYTES
 from jitgrad.backends.cpu.scatters import Rows, rows_of
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.passes import plan_passes
@@ -23,7 +24,7 @@ from jitgrad.lower.program import STORES, Access, Fused, Step
 COLUMN_VECTORS = 2  # walked down wide columns together, which hides the latency of their totals
 SHORT_ROW_VECTORS = 16
 WINDOW_SIDE, WINDOW_VECTORS, WINDOW_CYCLES = 5, 4, 400  # what is unrolled; the last bounds the size of the code
-SAVED_VECTORS, MOST_SAVED = 256, 4  # the stack's room for each value that passes share, and for how many
+SAVED_VECTORS, MOST_SAVED = 256, 4  # so many of a value that passes share stay in the nearest cache; and the values
 MOST_CROSSED = 4
 NARROW_SHARE = 0.7  # a row that fills no more of its vectors is narrow
 PACKED_SHARE = 0.85  # a pack of such rows fills at least so much
@@ -38,7 +39,7 @@ _SPACINGS = {stride: name for name, stride in STRIDES.items()}
 _CYCLES_PER_VECTOR = {
     **dict.fromkeys(("exp", "exp2", "expm1", "log", "log1p", "tanh", "sinh", "cosh", "gather", "scatter"), 12.0),
     **dict.fromkeys(("sin", "cos", "tan", "arcsin", "arccos", "arctan", "arctan2", "cbrt", "hypot", "fmod"), 12.0),
-    "quotient": 12.0,
+    **dict.fromkeys(("quotient", "mills_ratio"), 12.0),
     **dict.fromkeys(("power", "arcsinh", "arccosh", "arctanh", "erf", "erfc", "threefry"), 30.0),
     **dict.fromkeys(("gammaln", "digamma"), 50.0),
     **dict.fromkeys(("zeta", "gcd"), 200.0),
@@ -131,6 +132,14 @@ def _saved(steps: tuple[Step, ...]) -> tuple[int, ...]:
 
     costly = repeated([i for i, step in enumerate(steps) if cycles_of_step(step) >= _CYCLES_WORTH_SAVING], [])
     return tuple(repeated(costly, costly)[:MOST_SAVED])  # one that only feeds another need not be saved
+
+
+def _most_saved_vectors(form: Form, saved: tuple[int, ...]) -> int:
+    """Along a row, a function such as `exp` is worth fetching from a farther cache too."""
+    steps = [form.steps[i] for i in saved]
+    if form.vector_axis < form.kept_rank or min(map(cycles_of_step, steps)) <= _CYCLES_WORTH_SAVING:
+        return SAVED_VECTORS
+    return TAPES_BYTES // len(saved) // (form.lanes * max(np.dtype(step.dtype).itemsize for step in steps))
 
 
 def _extent(length: int, lanes: int) -> str:
@@ -271,7 +280,7 @@ def _reduction_form(fused: Fused, form: Form, target: Target) -> Form:
         return form
     bounded = not fused.chunk and not any(_may_be_batch(fused, axis) for axis in range(form.kept_rank, form.rank))
     trips = math.prod(fused.reduced[:-1]) * ceiling(fused.reduced[-1], form.lanes if along_rows else 1)
-    if bounded and (saved := _saved(fused.steps)) and trips <= SAVED_VECTORS:
+    if bounded and (saved := _saved(fused.steps)) and trips <= _most_saved_vectors(form, saved):
         form = form._replace(saved=saved)
     if not bounded or trips > SHORT_ROW_VECTORS:
         for count in (2, 1):
@@ -291,13 +300,13 @@ def _reduction_form(fused: Fused, form: Form, target: Target) -> Form:
     return form
 
 
-def _scatter_form(fused: Fused, form: Form, rows: Rows) -> Form:
-    """What the positions are made from is read in vectors along the terms."""
-    steps = [fused.steps[i] for i in rows.position_steps(fused.steps)]
-    ahead = {step.operand for step in steps if step.is_access}
-    spacings = tuple(_spacing(x, -1) if i in ahead else form.spacings[i] for i, x in enumerate(fused.operands))
-    lanes = form.lanes // 2 if 2 * fused.kept[-1] <= form.lanes else form.lanes
-    return form._replace(rows=rows, lanes=lanes, spacings=spacings)
+def _scatter_form(fused: Fused, form: Form) -> Form:
+    """A row of a few whole vectors needs no loop, which would cost more than the row."""
+    length, work = fused.kept[-1], sum(map(cycles_of_step, form.steps))
+    widths = [form.lanes * n // 2 for n in (1, 2, 4, 8, 16) if n <= 2 or n * work <= 4 * WINDOW_CYCLES]
+    if type(length) is int and length in widths:
+        return form._replace(lanes=length, extent="one")
+    return form._replace(lanes=form.lanes // 2 if 2 * length <= form.lanes else form.lanes)
 
 
 def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
@@ -314,7 +323,7 @@ def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
     if lanes == 1:
         return form
     if rows := rows_of(fused):
-        return _scatter_form(fused, form, rows)
+        return _scatter_form(fused, form._replace(rows=rows))
     if tile:
         return _epilogue_form(fused, form, target, tile)
     return (_reduction_form if fused.reduced else _map_form)(fused, form, target)

@@ -19,17 +19,15 @@ _NARROWEST_ROW, _MOST_LISTED = 8, 4
 
 
 class Rows(NamedTuple):
-    """How a kernel scatters rows. The positions of its `listed` steps are worked out ahead, a vector at a time."""
+    """How a kernel scatters rows. The positions of its `listed` steps are worked out ahead of the rows."""
 
     rank: int  # the last kept axes, which make up a row
     listed: tuple[int, ...]  # some gathers of whole rows, and last the scatter
     steady: tuple[int, ...]  # the steps that are the same all along the last axis
 
-    def position_steps(self, steps: tuple[Step, ...]) -> list[int]:
-        return _needed(steps, (steps[i].args[-1] for i in self.listed))
 
-
-def _needed(steps: tuple[Step, ...], wanted: Iterable[int]) -> list[int]:
+def needed(steps: tuple[Step, ...], wanted: Iterable[int]) -> list[int]:
+    """The steps that lead to these, in order."""
     found = set(wanted)
     for i in reversed(range(len(steps))):
         found.update(steps[i].args if i in found else ())

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from jitgrad.backends.cpu import scatters
-from jitgrad.backends.cpu.form import SAVED_VECTORS, STRIDES, Form
+from jitgrad.backends.cpu.form import STRIDES, Form
 from jitgrad.backends.cpu.weaving import Weave
 from jitgrad.backends.passes import Pass, Writer, expression, plan_passes
 from jitgrad.graph.elementwise import REDUCTIONS
@@ -129,7 +129,7 @@ class _Kernel:
             write(f"whole, chunk = axis{form.chunked_axis}, frame.word()")
         for i, step in enumerate(self.steps):
             if i in form.saved:
-                write(f"s{i} = Tape({step.dtype!r}, {form.lanes}, {SAVED_VECTORS})")
+                write(f"s{i} = Tape(frame.scratch({step.dtype!r}, {form.saved.index(i)}, {len(form.saved)}))")
             elif i in self.crossed or (form.blocked and step.op in REDUCTIONS):
                 write(f"s{i} = Square({step.dtype!r}, {form.lanes})")
 
@@ -231,10 +231,14 @@ class _Kernel:
         write(f"stripes = Stripes(frame, axis{last}, {len(listed)})", f"axis{last} = stripes.columns")
         with write.block(*self.loops(range(row.start)), f"for run in stripes.runs(axis{last + 1})"):
             write(*(f"i{axis} = first()" for axis in row))
-            with write.block(f"for {term} in blocks(run, lanes=8)"):
-                self.statements(rows.position_steps(steps))
-                write(f"stripes.note(run, {term}, {positions})")
-            with write.block(f"for {term}, [{positions}], later in stripes.own(run)", *self.loops(row[:-1])):
+            with write.block(f"for {term} in each(run)"):
+                self.statements(scatters.needed(steps, listed[-1:]))
+                write(f"stripes.note({term}, v{listed[-1]})")
+            if gathered := listed[:-1]:
+                with write.block(f"for {term} in stripes.noted()"):
+                    self.statements(scatters.needed(steps, gathered))
+                    write(f"stripes.keep({term}, {', '.join(f'v{i}' for i in gathered)})")
+            with write.block(f"for {term}, [{positions}], later in stripes.own()", *self.loops(row[:-1])):
                 self.statements(i for i in rows.steady if i not in listed)
                 with write.block(*self.loops([last])):
                     write(*(f"fetch(x{steps[i].operand}, later[{n}], {at})" for n, i in enumerate(rows.listed)))

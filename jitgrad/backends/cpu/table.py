@@ -136,7 +136,7 @@ class Table:
         self._borrowed = blocks.Words()  # memory that belongs to others
         self.staged: list[tuple[np.ndarray, np.ndarray]] = []  # clean copies of awkward captured arrays
         self.clock = Clock(program, self.kept)
-        needs_scratch = any(isinstance(instruction, Matmul | Routine) for instruction in program.instructions)
+        needs_scratch = any(isinstance(x, Matmul | Routine) or getattr(x, "reduced", ()) for x in program.instructions)
 
         rows = _Rows(program, self.kept, self.clock)
         for instruction in progress.compiling(program.instructions):

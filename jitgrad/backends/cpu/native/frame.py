@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jitgrad.backends.cpu.blocks import TAPES_BYTES
 from jitgrad.backends.cpu.form import STRIDES, Spacing
 from jitgrad.backends.cpu.native.functions import FUNCTIONS
 from jitgrad.backends.native.vector import (
@@ -253,6 +254,10 @@ class Frame:
 
     def tile(self, dtype: str, rank: int, spacing: Spacing) -> Operand:
         return self._strided(Pointer(self._scratch + self.word(), dtype), rank, spacing)
+
+    def scratch(self, dtype: str, part: int, parts: int) -> Pointer:
+        """One of some equal parts of the thread's own memory."""
+        return Pointer(self._scratch + TAPES_BYTES // parts * part, dtype)
 
     def kept(self, axis: int) -> Bounds:
         return (self._box + 2 * axis).load(), (self._box + (2 * axis + 1)).load()

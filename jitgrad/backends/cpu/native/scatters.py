@@ -3,11 +3,14 @@
 from collections.abc import Iterator
 from functools import partial
 
+import numpy as np
+
 from jitgrad.backends.cpu.native.frame import Bounds, Frame, Index, Operand
 from jitgrad.backends.cpu.native.stack import _room
+from jitgrad.backends.cpu.native.streams import LINE
 from jitgrad.backends.cpu.native.tiles import prefetch
 from jitgrad.backends.cpu.scatters import STRIPES
-from jitgrad.backends.native.vector import INDEX, Cell, Value, cast, constant, loop, where
+from jitgrad.backends.native.vector import INDEX, Cell, Value, builder, cast, constant, loop, where
 
 _RUN, _AHEAD = 512, 16  # terms
 _ZERO = partial(constant, 0, INDEX)
@@ -18,36 +21,46 @@ class Stripes:
 
     def __init__(self, frame: Frame, share: Bounds, listed: int) -> None:
         frame.word()  # the chunk, which a scatter never has
-        self._length, self._shift = frame.word(), frame.word()
-        self._low, self._high = (edge * STRIPES for edge in share)
-        self.columns = _ZERO(), self._length
-        self._is_own, self._own, *self._positions = (_room(INDEX, 1, _RUN) for _ in range(2 + listed))
+        length, self._shift = frame.word(), frame.word()
+        self._low, self._high = (Value(builder().sdiv((x * STRIPES).ir, length.ir), INDEX) for x in share)
+        self.columns, self._count = (_ZERO(), length), Cell(_ZERO())
+        self._terms, *self._positions = (_room(INDEX, 1, _RUN) for _ in range(1 + listed))
 
     def runs(self, bounds: Bounds) -> Iterator[Bounds]:
         """A loop over stretches of the terms."""
         for start in loop(*bounds, _RUN):
+            self._count.set(_ZERO())
             yield start, where(bounds[1] - start < _RUN, bounds[1], start + _RUN)
 
-    def note(self, run: Bounds, terms: Index, *positions: Value) -> None:
-        """Keeps the positions of some terms. The last are the scatter's own."""
-        place = (positions[-1] >> self._shift & STRIPES - 1) * self._length
-        is_own = cast((place >= self._low) & (place < self._high), INDEX)
-        for room, value in zip((self._is_own, *self._positions), (is_own, *positions)):
-            (room + (terms.first - run[0])).store(value.repeated(terms.lanes))
+    def note(self, term: Index, position: Value) -> None:
+        """Lists a term with the position that it is added at. The next overwrites one that is another task's."""
+        stripe, count = position >> self._shift & STRIPES - 1, self._count.get()
+        (self._terms + count).store(term.first)
+        (self._positions[-1] + count).store(position)
+        is_own = (stripe - self._low).view(np.uint64) < (self._high - self._low).view(np.uint64)
+        self._count.set(count + cast(is_own, INDEX))
 
-    def own(self, run: Bounds) -> Iterator[tuple[Index, list[Value], list[Value]]]:
-        """A loop over the task's terms, with the positions of each and those of a later one."""
-        found = Cell(_ZERO())
-        for i in loop(_ZERO(), run[1] - run[0], unroll=4):
-            (self._own + found.get()).store(i)
-            found.set(found.get() + (self._is_own + i).load())
-        count = found.get()
-        for i in loop(_ZERO(), count):
-            places = [(self._own + x).load() for x in (i, where(i + _AHEAD < count, i + _AHEAD, i))]
+    def noted(self) -> Iterator[Index]:
+        """A loop over the task's terms."""
+        for place in loop(_ZERO(), self._count.get()):
+            yield Index((self._terms + place).load(), place=place)
+
+    def keep(self, term: Index, *positions: Value) -> None:
+        """The positions that a term's rows are gathered from."""
+        for room, position in zip(self._positions, positions):
+            (room + term.place).store(position)
+
+    def own(self) -> Iterator[tuple[Index, list[Value], list[Value]]]:
+        """As `noted`, with the positions of each term and those of a later one."""
+        count = self._count.get()
+        for term in self.noted():
+            places = term.place, where(term.place + _AHEAD < count, term.place + _AHEAD, term.place)
             present, later = ([(room + place).load() for room in self._positions] for place in places)
-            yield Index(run[0] + places[0]), present, later
+            yield Index(term.first), present, later
 
 
 def fetch(operand: Operand, shift: Value, *indices: Index) -> None:
     """Rows come in an order that the processor cannot foresee."""
-    prefetch(operand.addresses(shift, *(Index(x.first) for x in indices)).address)
+    start = operand.addresses(shift, *(Index(x.first) for x in indices))
+    for line in range(0, max(x.lanes for x in indices) * start.dtype.itemsize, LINE):
+        prefetch(start.address + line)

@@ -1,4 +1,4 @@
-"""Vectors that a fused kernel keeps on its stack: between passes, or to turn rows into lanes."""
+"""Vectors that a fused kernel keeps aside: between passes, or on its stack to turn rows into lanes."""
 
 from functools import partial
 
@@ -31,8 +31,8 @@ def _room(dtype: np.dtype | str, lanes: int, vectors: int) -> Pointer:
 class Tape:
     """Values that one pass writes, and that later ones read in the same order."""
 
-    def __init__(self, dtype: str, lanes: int, vectors: int) -> None:
-        self._start, self._position = _room(dtype, lanes, vectors), Cell(_index(0))
+    def __init__(self, start: Pointer) -> None:
+        self._start, self._position = start, Cell(_index(0))
 
     def rewind(self) -> None:
         self._position.set(_index(0))
