@@ -51,7 +51,7 @@ def _reuse(scan: Scan, earlier: Scan) -> None:
             wanted.update(x.inputs)
     kept, at_hand = [], set(scan.sliced)
     for x in nodes:
-        if x not in varying or (x.primitive.cheap and at_hand.issuperset(x.inputs)):
+        if x not in varying or ((x.primitive.cheap or x.op == "gather") and at_hand.issuperset(x.inputs)):
             at_hand.add(x)
         elif x in wanted and x in known and x not in at_hand:
             at_hand.add(x)
@@ -99,17 +99,19 @@ def _count_ahead(scan: Scan) -> None:
 def _batch_products(scan: Scan, every: bool) -> None:
     """Does for all steps at once the products with fixed weights that no carry feeds, or that feed none."""
     nodes, varying = scan.nodes, scan.depending_on([*scan.first, *scan.sliced])
-    bound = scan.depending_on([*scan.first, *(x for x in nodes if x.inputs and not is_batchable(x))])
+    lookups = {x for x in nodes if x.op == "gather" and x.inputs[0] not in varying}
+    bound = scan.depending_on([*scan.first, *(x for x in nodes if x.inputs and not (is_batchable(x) or x in lookups))])
     room = scan.room // 4  # these moves gain the least
     # A step that has more rows than the weights do gains less from sharing them than it loses by leaving the cache.
-    products = [x for x in nodes if x.primitive.product and x.inputs[1] not in varying and x in varying]
-    products = [x for x in products if len(x.shape) == 2 and (every or x.inputs[0].shape[1] > x.shape[0])]
+    sides = {x: [y in varying for y in x.inputs] for x in nodes if x.primitive.product and len(x.shape) == 2}
+    products = [x for x, (a, b) in sides.items() if a != b and (every or x.inputs[0].shape[1] > x.shape[b])]
     needed = set(ancestors([*scan.checks, *scan.following.values()]))
     late = scan.depending_on(x for x in products if x not in needed)
     inputs = {y for x in late for y in x.inputs if y in varying}
     if all(is_batchable(x) for x in late) and nbytes(late | inputs) <= room:
         scan.resolve({key: scan.over_steps(x, varying, late) for key, x in list(scan.stacks.items()) if x in late})
     early = [x for x in products if x in needed and x not in bound]
+    bound |= scan.depending_on(lookups)
     early += [x for x in nodes if x.size == 1 and x.inputs and x in varying and x not in bound]
     moved = {x for x in ancestors(early) if x.inputs and x in varying}
     if nbytes(moved) <= room:

@@ -13,17 +13,32 @@ from jitgrad.lower.products import product
 _SMALL_STEP = 1 << 20  # bytes of a step's values that stay in cache
 
 
-def _is_running_total(scan: Scan, carry: Node) -> bool:
-    """Whether steps only add to the carry, and nothing else reads it."""
-    changed, x = scan.depending_on([carry]), scan.following[carry]
+def _additions(scan: Scan, carry: Node) -> list[Node] | None:
+    """The nodes that add to a carry, if steps do nothing else to it, and nothing else reads it."""
+    changed, x, found = scan.depending_on([carry]), scan.following[carry], []
     others = [*scan.checks, *scan.stacks.values(), *(y for other, y in scan.following.items() if other is not carry)]
     while x is not carry:
         inputs = [y for y in x.inputs if y in changed]
-        adds = x.op == "add" or (x.op == "place" and x.attributes["add"] and x.inputs[0] in changed)
-        if not adds or len(inputs) != 1:
-            return False
+        updates = x.op == "scatter" or (x.op == "place" and x.attributes["add"])
+        if not (x.op == "add" or (updates and x.inputs[0] in changed)) or len(inputs) != 1:
+            return None
+        found.append(x)
         (x,) = inputs
-    return changed.isdisjoint(others)
+    return found if changed.isdisjoint(others) else None
+
+
+def _running_totals(scan: Scan) -> list[Node]:
+    """A total that scatters add to counts if products do too. Each scatter then becomes a term of its own."""
+    totals, changes = [], {}
+    for carry in scan.following:
+        if carry.dtype.kind == "f" and (chain := _additions(scan, carry)) is not None:
+            scatters = [x for x in chain if x.op == "scatter"]
+            if not scatters or any(build.viewed(y).primitive.product for x in chain if x.op == "add" for y in x.inputs):
+                totals.append(carry)
+                for x in scatters:
+                    changes[x] = build.elementwise("add", x.inputs[0], x.with_inputs((build.zeros(x), *x.inputs[1:])))
+    scan.replace(changes)
+    return totals
 
 
 def _swapped(x: Node) -> Node:
@@ -61,7 +76,7 @@ def _summed_product(node: Node, a: Node, b: Node, by_bands: bool) -> Node:
 
 def sum_afterwards(scan: Scan, by_bands: bool) -> None:
     """`by_bands` suits a backend whose threads each take a band of rows through the loop."""
-    totals = [x for x in scan.following if x.dtype.kind == "f" and _is_running_total(scan, x)]
+    totals = _running_totals(scan)
     others = [y for x, y in scan.following.items() if x not in totals]
     needed = set(ancestors([*scan.checks, *scan.stacks.values(), *others]))
     varying = scan.depending_on([*scan.first, *scan.sliced])

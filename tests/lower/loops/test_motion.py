@@ -120,6 +120,20 @@ def test_each_step_of_a_recurrence_and_of_its_gradient_takes_one_product(name):
     assert products_by_loop(last_state(CELLS[name]).program(*arguments())) == [1, 1]
 
 
+def by_columns(x):
+    y = np.zeros((x.shape[1],) * 2)
+    for i in range(x.shape[1]):
+        y[i] = np.sin(x[:, i] @ x) + np.cos(x.T @ x[:, i] ** 2)
+    return np.sum(y * y.T)
+
+
+def test_products_of_a_matrix_with_its_own_columns_leave_the_loop():
+    x, compiled = normal(9, 60), jg.jit(jg.value_and_grad(by_columns), "numpy")
+    assert_same(compiled(x), jg.value_and_grad(by_columns)(x), 1e-9)
+    program = jg.jit(by_columns).program(x)
+    assert products_by_loop(program) == [0] and any(isinstance(y, Matmul) for y in program.instructions)
+
+
 def bytes_a_step(function):
     short, long = (function.program(*arguments((32,), steps)).arena_bytes for steps in (1000, 2000))
     return (long - short) / 1000
