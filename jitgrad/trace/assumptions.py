@@ -122,6 +122,15 @@ def value_of(node: Node, may_vary: bool) -> np.ndarray | None:
     return np.asarray(_evaluated(node, trace))
 
 
+def value_outside(node: Node) -> np.ndarray | None:
+    """As `value_of`, for a node that follows from no parameter. It need not be reached, so no loop is run for it."""
+    trace = current().trace
+    if not can_retrace() or any(x.primitive.several for x in needed([node], trace.known)[0]):
+        return None
+    with np.errstate(all="ignore"):
+        return np.asarray(_evaluated(node, trace))
+
+
 def _calls_back(node: Node, trace: Trace) -> bool:
     """Whether computing it would run a callback, which only the program may do."""
     count = trace.callbacks and trace.callbacks.count

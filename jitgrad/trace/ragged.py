@@ -18,19 +18,21 @@ import numpy as np
 
 from jitgrad.errors import user_line
 from jitgrad.graph import build
-from jitgrad.graph.node import Node, building
+from jitgrad.graph.node import Node, ancestors, building
 from jitgrad.graph.padding import is_ragged_node
+from jitgrad.graph.primitive import Batched
 from jitgrad.graph.sizes import Size, Span
 from jitgrad.graph.symbolic import Symbolic, Symbols, hint, is_ragged, minimum
 from jitgrad.trace.array import Array, lift
-from jitgrad.trace.assumptions import Site, assume, give_up, is_fixed, is_plain
-from jitgrad.trace.integers import Interval, difference, interval
+from jitgrad.trace.assumptions import Site, assume, give_up, is_fixed, is_plain, value_outside
+from jitgrad.trace.integers import Interval, bounded, difference, interval
 from jitgrad.trace.layouts import Layouts
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import current
 
 _LONG = 1_000_003  # what a length is taken to be
 _LARGEST = 2**48
+_SHORTEST_SURVEYED, _MOST_SURVEYED = 128, 1 << 24  # the length of an axis, and the steps of a loop
 
 # These treat lengths 0 and 1 apart only to save work, or to broadcast, which then fails and is traced again.
 _BUILDING = ("graph.", "trace.formulas", "trace.mutation", "trace.windows")
@@ -194,6 +196,37 @@ def _clipped(bound: Any, room: Any, first: int, is_end: bool) -> Any:
     return bound if is_inside else np.minimum(bound, room + first)
 
 
+def _at_every_step(count: Node) -> Node | None:
+    """A vector of the values of a scalar that follows from a loop's position, and from what the loop leaves alone."""
+    nodes = ancestors([count])
+    positions = [x for x in nodes if x.op == "parameter"]
+    if len(positions) != 1 or bounded not in positions[0].memo:
+        return None
+    low, high = interval(positions[0])
+    if type(high) is not int or high - low > _MOST_SURVEYED:
+        return None
+    found = {positions[0]: build.elementwise("add", build.iota(high - low + 1), build.constant(low, build.INDEX))}
+    for x in nodes:
+        if any(y in found for y in x.inputs):
+            if x.size != 1 or not (x.primitive.elementwise or x.primitive.view or x.op == "gather"):
+                return None
+            found[x] = x.primitive.batch(x, high - low + 1, [Batched(found.get(y, y), y in found) for y in x.inputs])
+    return found[count]
+
+
+def _surveyed(count: Array, most: Size) -> Size:
+    """A tighter bound for slices that are short at every step of this call, as the rows of a sparse matrix are."""
+    node = lift(count)
+    is_long = type(most) is int and min(most, interval(node).high) >= _SHORTEST_SURVEYED
+    if not is_long or not (counts := _at_every_step(node)) or (values := value_outside(counts)) is None:
+        return most
+    bound = 1 << max(int(values.max()), 1).bit_length()
+    if 4 * bound > min(most, interval(node).high) or is_plain(site := (user_line(), bound)):
+        return most
+    assume(lift(count > bound), site)
+    return bound
+
+
 def span(part: slice, axis_length: Size) -> Span:
     """What a slice takes, if its bounds are traced or its axis is ragged."""
     step = range(0)[:: part.step].step
@@ -217,4 +250,4 @@ def span(part: slice, axis_length: Size) -> Span:
     count = count if is_natural else np.maximum(count, 0)
     count = count if abs(step) == 1 else (count + (abs(step) - 1)) // abs(step)
     most = (axis_length + abs(step) - 1) // abs(step) if abs(step) > 1 else axis_length
-    return Span(_symbol(start, None), length(count, most) if isinstance(count, Array) else count, step)
+    return Span(_symbol(start, None), length(count, _surveyed(count, most)) if type(count) is Array else count, step)

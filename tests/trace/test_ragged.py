@@ -190,6 +190,21 @@ def test_what_is_not_selected_reaches_no_gradient(backend, rows):
     assert_same(found, (expected[0], np.pad(expected[1], ((2, 0), (0, 0)))), 1e-9)
 
 
+def test_short_segments_of_a_long_array_cost_about_their_length_until_one_is_longer():
+    def loss(x, starts):
+        return sum(np.sum(np.sin(x[starts[i] : starts[i + 1]])) ** 2 for i in range(len(starts) - 1))
+
+    x, traces = normal(4000), traces_of(compiled := jg.jit(jg.value_and_grad(loss), "numpy"))
+    for longest, count in [(5, 1), (7, 1), (90, 2), (3000, 3), (4, 3)]:
+        starts = np.cumsum([0, *np.arange(60) % 4, longest, 2])
+        assert_same(compiled(x, starts), jg.value_and_grad(loss)(x, starts), 1e-9)
+        assert len(traces) == count
+        if count == 1:
+            listing = compiled.program(x, starts).instructions
+            sizes = [y.size for y in listing if isinstance(y, Fused) and any(z.op == "sin" for z in y.steps)]
+            assert sizes[-1] <= 8
+
+
 def test_each_example_has_its_own_length_under_vmap(backend):
     x = normal(7, 5)
     found = jg.jit(jg.vmap(jg.grad(lambda row: np.log(row[row > 0]).sum())), backend)(x)
