@@ -6,7 +6,8 @@ whatever it is multiplied by. Any other zero gets no such help: `0 * inf` is NaN
 
 import functools
 from collections.abc import Hashable, Iterable, Sequence
-from typing import NamedTuple
+from operator import attrgetter
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,10 +16,11 @@ from jitgrad.graph import build, masks
 from jitgrad.graph.body import Body, Nodes, substituted
 from jitgrad.graph.buffers import summed
 from jitgrad.graph.masks import Mask
-from jitgrad.graph.node import Node, ancestors, building
+from jitgrad.graph.node import Node, Shape, ancestors, building, new_node
 from jitgrad.graph.origin import BACKWARD, in_phase
 from jitgrad.graph.primitive import PRIMITIVES, Output, Primitive, Risk
 from jitgrad.graph.primitives.complex import ON_CUTS
+from jitgrad.graph.symbolic import has_symbols
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.scope import Scope, Trace, active, current, entered, now, replayed, setting
 
@@ -109,7 +111,7 @@ def _paths(results: Nodes, risks: dict[Node, Risk], oldest: int) -> dict[Node, t
             operands[node] = (node.attributes["written"],) if node in detours else node.primitive.operands(node)
             pending += operands[node]
     steps = {}
-    for node in sorted(operands, key=lambda x: x.number):
+    for node in sorted(operands, key=attrgetter("number")):
         if behind := [risks[x] for x in operands[node] if x in risks]:
             risks[node], steps[node] = (
                 max(node.primitive.risk(node), risks.get(node, Risk.NONE), *behind),
@@ -131,11 +133,32 @@ class _Template(NamedTuple):
     nodes: Nodes
     parts: Sequence[Gradient | None]
 
+    def resized(self, old: Shape, new: Shape) -> "_Template | None":
+        found: dict[Any, Any] = {None: None}
+        for x in (*self.parameters, *self.literals, *self.nodes):
+            is_whole, attributes = x.shape == old, {"shape": new} if x.op == "broadcast" else x.attributes
+            if is_whole and (x.primitive.elementwise or x.primitive.marker or x.op in ("parameter", "broadcast")):
+                found[x] = new_node(x.op, tuple([found[y] for y in x.inputs]), new, x.dtype, attributes, None)
+            elif x.size == 1 and all(found[y] is y for y in x.inputs):
+                found[x] = x
+            else:
+                return None
+        parameters, literals, nodes = ([found[x] for x in each] for each in self[:3])
+        parts = [x and Gradient(found[x.value], found[x.mask], x.zeroed) for x in self.parts]
+        return _Template(parameters, {x: x for x in literals}, nodes, parts)
+
 
 @functools.lru_cache(maxsize=4096)
 def _template(
     op: str, options: tuple[tuple[str, Hashable], ...], outputs: tuple[Output, ...], wanted: Sequence[Risk]
 ) -> _Template:
+    """Tracing a rule is slow, so one that is elementwise throughout is traced for a short array, and then resized."""
+    shape = outputs[0][0]
+    if not has_symbols(shape) and max(shape, default=0) > 2 and all(x == shape for x, _ in outputs):
+        short = tuple([min(length, 2) for length in shape])
+        rule = _template(op, options, tuple([(short, dtype) for _, dtype in outputs]), wanted)
+        if resized := rule.resized(short, shape):
+            return resized
     primitive = PRIMITIVES[op]
     derivative = (outputs[0][1].kind == "c" and ON_CUTS.get(op)) or primitive.derivative
     assert derivative
@@ -216,9 +239,10 @@ def _step_of_several(
 def _backward(results: Nodes, seeds: Nodes, sources: Nodes, given: Sequence[Risk], oldest: int) -> Parts:
     risks = dict(zip(sources, given))
     steps = _paths(results, risks, oldest)
-    totals, wanted, reached = _Totals(), {*sources}, dict[Node, Gradient]()
+    totals, wanted, reached, none = _Totals(), {*sources}, dict[Node, Gradient](), Risk.NONE
     for result, seed in zip(results, seeds):
         totals.add(result, Gradient.of(seed))
+    has_phases = active.nans or not current().trace.eager  # which only listings and the search for NaN show
     # An override belongs to the forward ops that ran under it.
     with (
         setting(active, overrides=None, as_written=True),
@@ -226,8 +250,8 @@ def _backward(results: Nodes, seeds: Nodes, sources: Nodes, given: Sequence[Risk
         np.errstate(all="ignore"),
     ):
         for node, operands in reversed(steps.items()):
-            building.line = in_phase(BACKWARD, node.line, node.op) or building.line
-            behind = tuple([risks.get(x, Risk.NONE) for x in operands])
+            building.line = (in_phase(BACKWARD, node.line, node.op) if has_phases else node.line) or building.line
+            behind = tuple([risks.get(x, none) for x in operands])
             parts: Sequence[Gradient | None] = ()
             if node.primitive.several:
                 dys = [totals.pop((node, i)) for i in range(len(node.attributes["outputs"]))]

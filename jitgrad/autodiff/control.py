@@ -57,7 +57,8 @@ class _Carry:
                 leaves, structure = self.structure.flatten_up_to(nest), self.structure
         if structure != self.structure:
             raise error(TypeError, f"the body of {self.name} takes the carry {self.structure} but returns {structure}")
-        nodes, retyped = [], list[tuple[int, np.dtype | complex]]()
+        nodes = []
+        retyped: list[tuple[int, np.dtype | complex]] = []
         for i, (first, x, leaf) in enumerate(zip(self.leaves, self._first, leaves)):
             require_alike(first, leaf, f"the carry of {self.name}")
             y, kind = lift(leaf), python_type(first)

@@ -5,7 +5,6 @@ still alive trades its node for its value. The graph then belongs to the tape al
 does, so a list of losses holds numbers only. `gradient` gives the arrays their nodes back while it runs.
 """
 
-import functools
 import math
 import sys
 import weakref
@@ -16,20 +15,19 @@ from typing import Any, Self
 import numpy as np
 
 from jitgrad.autodiff.linear import filled
-from jitgrad.autodiff.transforms import as_sources, require_floating, scalar_loss, source_gradients
+from jitgrad.autodiff.transforms import as_source, as_sources, require_floating, scalar_loss, source_gradients
 from jitgrad.errors import Line, Refusals, TraceError, error
 from jitgrad.errors.tracebacks import trimmed
 from jitgrad.follow.blocks import Block
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, describe, new_node
-from jitgrad.graph.sizes import Shape
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import EVERYWHERE, give_up
-from jitgrad.trace.eager import EagerTrace, settled
+from jitgrad.trace.eager import EagerTrace, plain_values
 from jitgrad.trace.holder import with_parameters
 from jitgrad.trace.inputs import flatten, subscripts
 from jitgrad.trace.scope import ENDED, Reads, Scope, active, current, entered, now
-from jitgrad.trace.sparse_gradient import handed_out
+from jitgrad.trace.sparse_gradient import SparseGradient, handed_out
 from jitgrad.trace.variable import Variable
 
 
@@ -84,14 +82,13 @@ class _Resumed:
             known.update(zip(new, map(np.asarray, trace.evaluate(new))))
         for _, x in alive:
             node = x.node
-            x.node = _stand_in(node.shape, node.dtype, *node.line or ("", 0))
-            x.scope, x.value, x.aliases, x.shared = ENDED, known[node], None, True
+            stand_in = node.memo.get(_stand_in) or node.memo.setdefault(_stand_in, _stand_in(node))
+            x.node, x.scope, x.value, x.aliases, x.shared = stand_in, ENDED, known[node], None, True
 
 
-@functools.lru_cache(maxsize=1024)
-def _stand_in(shape: Shape, dtype: np.dtype, file: str, number: int) -> Node:
+def _stand_in(node: Node) -> Node:
     """The node of an array that is only a value. No graph ever holds it."""
-    return new_node("data", (), shape, dtype, {}, Line(file, number))
+    return new_node("data", (), node.shape, node.dtype, {}, Line(*node.line or ("", 0)))
 
 
 def _seed(target: Array, given: Any) -> Node | None:
@@ -128,8 +125,12 @@ def _gradients(
             raise error(ValueError, advice.format(f"{name} ({_described(leaves[i])})"))
     if current().trace.rolled and any(_is_from_control(x) for x in nodes if isinstance(x, Node)):
         give_up(EVERYWHERE, "a value from inside a loop or branch on traced values has no gradient of its own")
-    found = map(Array, filled(source_gradients(y, seed, nodes, reads, oldest), nodes))
-    return structure.unflatten(map(handed_out, found, nodes) if is_leaving else found)
+    found = filled(source_gradients(y, seed, nodes, reads, oldest), nodes)
+    if not is_leaving:
+        return structure.unflatten(map(Array, found))
+    handed = [handed_out(Array(x), y) if isinstance(y, Variable) else None for x, y in zip(found, nodes)]
+    values = iter(plain_values([x for x, y in zip(found, handed) if type(y) is not SparseGradient]))
+    return structure.unflatten([x if type(x) is SparseGradient else next(values) for x in handed])
 
 
 def _is_from_control(node: Node) -> bool:
@@ -211,6 +212,10 @@ class GradientTape:
         """Returns `x`, an array or a nest, in a form whose uses are recorded: write `x = tape.watch(x)`."""
         if self._block is None:
             raise error(RuntimeError, "tape.watch() belongs inside the tape's `with` block")
+        if type(x) is np.ndarray and x.dtype.kind == "f":  # a step watches each of its parameters
+            source = current().trace.call(as_source, (x,), {}, np.asarray)
+            self._watched[id(source)] = source, source.node
+            return source
         leaves, structure = flatten(x)
         sources = as_sources(leaves, lambda _: "a watched value")
         for leaf, source in zip(leaves, sources):
@@ -242,7 +247,6 @@ class GradientTape:
             seed = _seed(target, output_gradients)
             advice = "the tape never watched {}: write x = tape.watch(x) in the block, and compute from the result"
             found = _gradients(target.node, seed, sources, self._node_of, advice, self._reads, self._start, outermost)
-            found = settled(found) if outermost else found
         self._spent = not self.persistent
         self._release()
         return found

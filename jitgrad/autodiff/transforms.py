@@ -107,8 +107,12 @@ def nodes_or_variables(sources: Iterable[Any]) -> list[Node | Variable]:
     return [x.node if isinstance(x, Array) else x for x in sources]
 
 
+def as_source(x: Any) -> Array:
+    return Array(build.marker("identity", lift(x)), is_weak(x), shared=True)
+
+
 def _identities(*leaves: Any) -> list[Array]:
-    return [Array(build.marker("identity", lift(x)), is_weak(x), shared=True) for x in leaves]
+    return list(map(as_source, leaves))
 
 
 def as_sources(leaves: list[Any], name: Callable[[int], str]) -> list[Any]:

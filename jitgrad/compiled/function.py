@@ -36,6 +36,7 @@ from jitgrad.lower import lower
 from jitgrad.trace import stream
 from jitgrad.trace.assumptions import EVERYWHERE, Diverged, Site
 from jitgrad.trace.callback_log import running
+from jitgrad.trace.frames import with_room
 from jitgrad.trace.guards import Guard
 from jitgrad.trace.nests import Structure
 from jitgrad.trace.scope import active
@@ -326,10 +327,10 @@ class Compiled(Wrapper):
             if trace is None or (bound and binding is None):
                 self._enter, self._entered = decline, []  # it would keep the traces that are dropped now
                 with progress.shown(printable(function_name(self.function))), _collector_paused():
-                    trace = trace or self._trace(key, call, family, sizes, diverged, variants)
+                    trace = trace or with_room(self._trace, key, call, family, sizes, diverged, variants)
                     sizes = sizes if trace.places else ()
                     progress.stage("planning")
-                    trace.lowered(sizes, backend)
+                    with_room(trace.lowered, sizes, backend)
                     binding = self._bind(trace, sizes, backend) if bound else None
                 if trace not in variants and not trace.reason:  # which has a warning of its own
                     self._retracing.note(

@@ -34,6 +34,7 @@ from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active, current
 from jitgrad.trace.sized import holds_symbolic
 
+OF_ARRAYS = frozenset({"__class__", "flat", "flags", "view"})  # which a traced array does not answer itself
 _OF_MEMORY = frozenset({"flat", "flags", "strides", "base", "view", "fill", "sort", "put", "A", "A1", "T", "__class__"})
 
 _owner = object.__getattribute__
@@ -57,7 +58,7 @@ def _is_stored_plainly(owner: Any, name: str) -> bool:
 def attribute(owner: Any, name: str) -> Any:
     kind = type(owner)
     if kind is Array:
-        if name in ("__class__", "flat", "flags", "view"):
+        if name in OF_ARRAYS:
             return stands_for(owner) if name == "__class__" else getattr(shadows.shadowed(owner), name)
         return ragged.traced(getattr(owner, name))
     if kind is types.ModuleType and not ((scope := active.scope) and scope.trace.outside):
@@ -257,7 +258,7 @@ class _Part:
             if other.__class__ in _NUMBERS or (type(other) is Array and not other.shape and not current().parent):
                 key = "cell_contents" if type(place) is Cell else place.name
                 update = functools.partial(
-                    _update, place.owner, key, type(place) in (Global, Item), getattr(operator, f"__i{name}__")
+                    _update, place.owner, key, isinstance(place, Item), getattr(operator, f"__i{name}__")
                 )
                 found.update(place, update, other)
                 return _LOGGED

@@ -26,6 +26,7 @@ from jitgrad.follow.shadows import present, write_back
 from jitgrad.follow.sources import Source, spelling
 from jitgrad.follow.syntax import bound_names, own_nodes
 from jitgrad.follow.twins import Identity, is_library, is_twin, linked
+from jitgrad.trace.frames import with_room_if_long
 from jitgrad.trace.journal import MISSING, Cell
 from jitgrad.trace.scope import current
 
@@ -150,7 +151,7 @@ class Block:
         trace = current().trace
         trace.depth += 1
         try:
-            twin()
+            with_room_if_long(twin, (), {})
             if current().eager and trace.depth == 1:
                 write_back()
         except BaseException as failure:

@@ -33,7 +33,7 @@ from jitgrad.trace.sized import holds_symbolic, pinned_sizes
 # The types whose operators need no hook.
 DIRECT = frozenset({Array, float, int, bool, str, np.float64, np.float32, np.int64, np.bool_, type(None), slice})
 
-_TABLE: dict[int, tuple[Any, Callable[..., Any]]] = {}  # by identity, so any name for a function will do
+TABLE: dict[int, tuple[Any, Callable[..., Any]]] = {}  # by identity, so any name for a function will do
 _HOOKED: set[Callable[..., Any]] = set()  # the forms that guard what they read
 _BY_KIND: dict[type | str, Callable[..., Any]] = {}
 _SPECIAL: dict[type | str, dict[str, Callable[..., Any]]] = {}
@@ -61,7 +61,7 @@ def follows(*originals: Any, hooked: bool = False) -> Callable[[Function], Funct
     """
 
     def register(form: Function) -> Function:
-        _TABLE.update({id(x): (x, form) for x in originals})
+        TABLE.update({id(x): (x, form) for x in originals})
         _HOOKED.update([form] if hooked else ())
         return form
 
@@ -272,7 +272,7 @@ def _keeps_text(function: Any) -> bool:
 
 def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     kind = type(function)
-    entry = _TABLE.get(id(function)) or (kind is types.FunctionType and _TABLE.get(id(function.__code__)))
+    entry = TABLE.get(id(function)) or (kind is types.FunctionType and TABLE.get(id(function.__code__)))
     form = entry[1] if entry else _BY_KIND.get(kind) or _BY_KIND.get(kind.__module__)
     if (
         (scope := active.scope)
@@ -348,10 +348,6 @@ def _without_source(function: types.FunctionType) -> Callable[..., Any]:
     return functools.partial(_call, function)
 
 
-def has_form(function: Any) -> bool:
-    return id(function) in _TABLE
-
-
 def needs_no_hooks() -> bool:
     """Whether this is eager code in which every plain array holds its own values, so that nothing is to be noted."""
     scope = active.scope
@@ -361,7 +357,7 @@ def needs_no_hooks() -> bool:
 def callee(function: Any) -> Any:
     """What to call in place of a function."""
     kind = type(function)
-    if id(function) in _TABLE:
+    if id(function) in TABLE:
         return functools.partial(_call, function)
     if kind is types.FunctionType and not is_library(function.__globals__):
         if (scope := active.scope) and scope.trace.outside:
@@ -375,7 +371,7 @@ def callee(function: Any) -> Any:
         return types.MethodType(inner, function.__self__)
     if kind is types.MethodType and getattr(inner, "func", None) is _initialized:
         return functools.partial(inner, function.__self__)
-    if kind is types.MethodType and id(function.__func__) in _TABLE:
+    if kind is types.MethodType and id(function.__func__) in TABLE:
         return functools.partial(_call, function.__func__, function.__self__)
     if kind is functools.partial:
         reads.items(function.keywords)

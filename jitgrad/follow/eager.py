@@ -13,6 +13,7 @@ from jitgrad.follow.twins import is_followed_class, is_library
 from jitgrad.trace.array import Array
 from jitgrad.trace.holder import Holder
 from jitgrad.trace.kinds import FOREIGN
+from jitgrad.trace.operand import dispatch
 from jitgrad.trace.scope import active
 
 _MOST_KEPT = 4096
@@ -34,19 +35,10 @@ _IS_LIBRARY_TYPE = _LibraryTypes()
 _own_files: dict[str, bool] = {}
 
 
-def _is_own(function: Any) -> bool:
-    """Whether it is a function of jitgrad's that has no form in the table."""
-    if type(function) is not FunctionType:
-        return False
-    if (is_own := _own_files.get(file := function.__code__.co_filename)) is None:
-        is_own = _own_files[file] = file.startswith(PACKAGE) and is_library(function.__globals__)
-    return is_own and not calls.has_form(function)
-
-
 def _direct(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """An argument may have given a plain array a shadow since the function was looked up."""
     may_write = "out" in kwargs or (len(args) > 1 and id(getattr(function, "__func__", None)) in METHODS_WITH_OUT)
-    if may_write or not calls.needs_no_hooks():
+    if may_write or (scope := active.scope) is None or not scope.eager or scope.trace.shadows:
         return calls.callee(function)(*args, **kwargs)
     return function(*args, **kwargs)
 
@@ -54,27 +46,30 @@ def _direct(function: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _ufunc(function: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
     if kwargs or len(args) != function.nin or not calls.DIRECT.issuperset(map(type, args)):
         return calls.callee(function)(*args, **kwargs)
-    return function(*args)
+    return dispatch(function, args, kwargs) if type(args[0]) is Array else function(*args)
 
 
 def callee(function: Any) -> Any:
-    if (scope := active.scope) is not None and scope.eager:
+    if (scope := active.scope) is not None and scope.eager and id(function) not in calls.TABLE:
         kind = type(function)
-        if kind is np.ufunc and not calls.has_form(function):
+        if kind is np.ufunc:
             return partial(_ufunc, function)
         if kind is MethodType:
             inner = None if FOREIGN[type(function.__self__)] else function.__func__
         else:
             inner = function if kind is FunctionType else isinstance(function, Holder) and kind.__call__
-        if _is_own(inner):
-            return partial(_direct, function)
+        if type(inner) is FunctionType:
+            if (is_own := _own_files.get(file := inner.__code__.co_filename)) is None:
+                is_own = _own_files[file] = file.startswith(PACKAGE) and is_library(inner.__globals__)
+            if is_own and id(inner) not in calls.TABLE:
+                return partial(_direct, function)
     return calls.callee(function)
 
 
 def attribute(owner: Any, name: str) -> Any:
     if (scope := active.scope) is not None and scope.eager:
         kind = type(owner)
-        if kind is ModuleType or _IS_LIBRARY_TYPE[kind]:
+        if kind is ModuleType or _IS_LIBRARY_TYPE[kind] or (kind is Array and name not in access.OF_ARRAYS):
             return getattr(owner, name)
         if (
             kind.__getattribute__ is object.__getattribute__

@@ -10,6 +10,7 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.follow.shadows import changed_shadow
 from jitgrad.follow.twins import is_followed_class, is_library
+from jitgrad.follow.walk import names_in
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import current
 
@@ -19,10 +20,6 @@ _SHOWING = (str, repr, format)
 _CLOSED = (type, types.ModuleType, Operand, Iterator, types.FrameType, str, int, float)  # a twin's iterators have hooks
 
 
-def _names(code: types.CodeType) -> list[str]:
-    return [*code.co_names, *(y for x in code.co_consts if type(x) is types.CodeType for y in _names(x))]
-
-
 def _parts(x: Any) -> Iterable[Any]:
     if isinstance(x, np.ndarray):
         return x.flat if x.dtype == object else getattr(x, "__dict__", {}).values()
@@ -30,7 +27,7 @@ def _parts(x: Any) -> Iterable[Any]:
         return [x.base]
     if type(x) is not types.FunctionType:
         return gc.get_referents(x)
-    named = () if is_library(x.__globals__) else map(x.__globals__.get, _names(x.__code__))
+    named = () if is_library(x.__globals__) else map(x.__globals__.get, names_in(x.__code__)[0])
     return x.__closure__, x.__defaults__, x.__kwdefaults__, *named
 
 

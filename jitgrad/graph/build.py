@@ -50,12 +50,13 @@ def marker(op: str, x: Node, *others: Node, **attributes: Any) -> Node:
 
 
 def elementwise(op: str, *inputs: Node) -> Node:
-    shape = inputs[0].shape
+    shape, is_mixed = inputs[0].shape, False
     for x in inputs:
         if len(x.shape) != len(shape) or x.shape != shape:
-            shape = common_shape(*[x.shape for x in inputs])
-            inputs = tuple([broadcast(x, shape) for x in inputs])
-            break
+            shape = common_shape(shape, x.shape) if shape and x.shape else shape or x.shape
+            is_mixed = True
+    if is_mixed:
+        inputs = tuple([broadcast(x, shape) for x in inputs])
     return Node(op, inputs, *PRIMITIVES[op].output(*inputs))
 
 

@@ -1,6 +1,7 @@
 """Runs nodes in NumPy. Eager code runs on this, and constants are folded with it."""
 
 import itertools
+import math
 import operator
 from collections.abc import Callable, Container, Iterable, Sequence
 from functools import lru_cache, partial
@@ -106,7 +107,7 @@ class Plan:
 
     def _last_uses(self) -> dict[Node, list[Node]]:
         """The large values that each step is the last to use."""
-        large = {x for x in self.steps if (x.shape and x.size > _SMALL) or x.primitive.several}.difference(self.outputs)
+        large = {x for x in self.steps if math.prod(x.shape) > _SMALL or x.primitive.several}.difference(self.outputs)
         found: dict[Node, list[Node]] = {}
         for node, (_, inputs) in reversed(self.steps.items()) if large else ():
             if last := large.intersection(inputs):

@@ -101,6 +101,12 @@ class Array(Operand):
         """A copy of the value of an eager array. No gradient flows through it."""
         return self._concrete(".numpy()", "keep it as an array", exact=False)
 
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> np.ndarray:
+        return np.array(self.value, dtype) if self.scope is ENDED else super().__array__(dtype, copy)
+
+    def __float__(self) -> float:
+        return float(self.value) if self.scope is ENDED else super().__float__()
+
     def is_integer(self) -> Any:
         return np.isfinite(self) & (np.floor(self) == self)
 

@@ -20,6 +20,7 @@ from jitgrad.graph.sizes import Shape
 from jitgrad.trace.array import Array, require, shadowing
 from jitgrad.trace.captures import Capture
 from jitgrad.trace.evaluation import Evaluation
+from jitgrad.trace.frames import with_room_if_long
 from jitgrad.trace.history import BY_VALUE, BYTES_A_NODE, NoKey, Position, Site, history, key_of
 from jitgrad.trace.inputs import DTYPES, flatten
 from jitgrad.trace.mutation import remaker
@@ -138,6 +139,9 @@ class EagerTrace(Trace):
                 given.append(x)
             elif kind in BY_VALUE or kind is int:
                 key += kind, x
+            elif kind is np.ndarray and x.nbytes <= _COPIED_BYTES and x.dtype in _FLOAT_DTYPES and not self.shadows:
+                key += kind, x.shape, x.dtype, False
+                plain.append(x.__copy__() if x.ndim else x[()])
             elif isinstance(x, _SEQUENCES):
                 key += kind, len(x)
                 if _NODES.issuperset(map(type, x)):
@@ -197,7 +201,9 @@ class EagerTrace(Trace):
         if step:
             (remake, leaves, tables, checks), self._position, _ = step
             if leaves:
-                self.values.update(zip(leaves, plain + tables))
+                plain += tables
+                for node in reversed(leaves):
+                    self.values[node] = plain.pop()
             for node in checks:
                 require(node)
             return remake(given)
@@ -212,11 +218,16 @@ class EagerTrace(Trace):
 
     def _unrecorded(self, function: Any, args: Any, kwargs: Any, original: Any) -> Any:
         """Runs a call as `jit` would. The history has nothing on what follows."""
-        self._position, checks = None, current().checks
+        self._position, checks, recorder, line = None, current().checks, building.recorder, building.line
         earlier = len(checks)
         try:
-            result = Trace.call(self, function, args, kwargs, original)
+            if active.nans:
+                result = Trace.call(self, function, args, kwargs, original)
+            else:  # nothing will ask for more of a node's origin than its line
+                building.recorder, building.line = None, line or user_line()
+                result = function(*args, **kwargs)
         finally:
+            building.recorder, building.line = recorder, line
             made, checks[earlier:] = checks[earlier:], ()
         for node in made:
             require(node)
@@ -300,18 +311,24 @@ def eager_trace() -> EagerTrace:
     return trace
 
 
-def settled(nest: Any) -> Any:
-    """The nest with plain values, which belong to the caller, for its traced arrays."""
-    leaves, structure = flatten(nest)
-    trace, places = eager_trace(), [i for i, x in enumerate(leaves) if isinstance(x, Array)]
-    nodes = [leaves[i]._read() for i in places]
+def plain_values(nodes: Sequence[Node]) -> list[Value]:
+    """Values that belong to the caller."""
     if active.nans:
         active.nans.check(active.scope, nodes)
-    taken: set[int] = set()
-    for i, node, value in zip(places, map(computed, nodes), trace.evaluate(nodes, keep=False)):
+    trace, taken, found = eager_trace(), set(), []
+    for node, value in zip(map(computed, nodes), trace.evaluate(nodes, keep=False)):
         is_new = value.base is None and node.inputs and node.op != "item" and node not in trace.values
-        leaves[i] = value[()] if not value.ndim else value if is_new and id(value) not in taken else value.copy()
+        found.append(value[()] if not value.ndim else value if is_new and id(value) not in taken else value.copy())
         taken.add(id(value))
+    return found
+
+
+def settled(nest: Any) -> Any:
+    """The nest with plain values for its traced arrays."""
+    leaves, structure = flatten(nest)
+    places = [i for i, x in enumerate(leaves) if isinstance(x, Array)]
+    for i, value in zip(places, plain_values([leaves[i]._read() for i in places])):
+        leaves[i] = value
     return structure.unflatten(leaves)
 
 
@@ -329,8 +346,9 @@ def scoped(function: Function) -> Function:
             if active.scope:
                 return function(*args, **kwargs)
             with entered(Scope(trace := EagerTrace())), Refusals():
-                result = function(*args, **kwargs)
+                result = with_room_if_long(function, args, kwargs)
                 result = settled_with_kept(result) if trace.touched else settled(result)
+                trace.origins, trace.borrowed = [], None  # their arrays refer back to it, and would keep its values
                 if Loan in map(type, trace.values.values()):  # the garbage collector would return them late
                     trace.values, current().open = {}, False
                 return result

@@ -17,13 +17,14 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import in_library, user_line
+from jitgrad.errors import in_library
 from jitgrad.graph.body import Body
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Risk
 from jitgrad.trace.nests import Structure
 
-Site = tuple[int, CodeType, int]  # how far up the stack the user's frame is, its code, and the instruction in that
+# How far up the stack the user's frame is, its code, the instruction in that, and its file and line.
+Site = tuple[int, CodeType, int, tuple[str, int]]
 
 # The tree is dropped when it has this many nodes beyond several times those of the longest recording in it.
 SPARE_NODES, RECORDINGS = 30_000, 8
@@ -48,18 +49,23 @@ class Position(dict[Hashable, Any]):
         Most keys come from one line only. Looking at that frame alone takes a fraction of the time of a search for it.
         """
         if step := self.get(key):
-            depth, code, instruction = step[2]
+            depth, code, instruction, line = step[2]
             try:
                 frame = sys._getframe(depth)
                 if frame.f_code is code and frame.f_lasti == instruction:
                     return step, key, None
             except ValueError:  # the stack is not so deep
                 pass
-            return self.get(key := (key, user_line())), key, None
         depth, frame = 1, sys._getframe(1)
         while in_library(frame) and frame.f_back:
             depth, frame = depth + 1, frame.f_back
-        return None, key, (depth, frame.f_code, frame.f_lasti)
+        site = depth, frame.f_code, frame.f_lasti, (frame.f_code.co_filename, frame.f_lineno)
+        if not step:
+            return None, key, site
+        if site[-1] != line:
+            return self.get(key := (key, site[-1])), key, None
+        self[key] = *step[:2], site  # Python moves a call to another instruction as it specialises hot code
+        return step, key, None
 
     def is_worth_recording(self, key: Hashable) -> bool:
         """Counts a step that is not here yet."""

@@ -9,7 +9,7 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.trace.columns import is_table, table_array
-from jitgrad.trace.nests import Structure, take_apart
+from jitgrad.trace.nests import CATEGORIES, LEAF, Structure, take_apart
 
 _NUMBERS = (bool, int, float, complex, np.number, np.bool_)
 _ROWS_OR_NUMBERS = (list, *_NUMBERS)
@@ -86,6 +86,8 @@ def flattener(is_data: Callable[[list[Any]], bool], in_order: bool) -> Callable[
         return is_number_list(value) if type(value) is list else not is_data(contents(value))
 
     def flatten(nest: Any) -> tuple[list[Any], Structure]:
+        if CATEGORIES[type(nest)] is None:
+            return [nest], LEAF
         leaves: list[Any] = []
         return leaves, take_apart(nest, leaves, is_leaf, in_order)
 

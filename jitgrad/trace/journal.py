@@ -53,19 +53,6 @@ class Cell(Place):
             self.owner.cell_contents = value
 
 
-class Global(Place):
-    """A variable of a module, whose `__dict__` is the owner."""
-
-    def get(self) -> Any:
-        return self.owner.get(self.name, MISSING)
-
-    def set(self, value: Any) -> None:
-        if value is MISSING:
-            self.owner.pop(self.name, None)
-        else:
-            self.owner[self.name] = value
-
-
 class Item(Place):
     """One item of a dict or a list."""
 
@@ -79,6 +66,10 @@ class Item(Place):
             self.owner.pop(self.name, None)
         else:
             self.owner[self.name] = value
+
+
+class Global(Item):
+    """A variable of a module, whose `__dict__` is the owner."""
 
 
 class Attribute(Place):

@@ -124,6 +124,18 @@ def test_a_call_that_repeats_its_steps_makes_no_nodes(name, patient):
     assert node.next_number() - start < 30
 
 
+def test_steps_are_still_replayed_once_python_has_specialised_their_code(patient):
+    def loss(x):
+        y = x * 3
+        y[1:] += np.sin(y[:-1])
+        return (y.T @ y).sum()
+
+    for call in range(30):
+        start = node.next_number()
+        jg.grad(loss)(np.ones((3, 3)))
+        assert call < 5 or node.next_number() - start < 5
+
+
 def test_python_takes_its_own_way_on_every_call():
     def loss(x):
         for _ in range(5):
@@ -323,3 +335,26 @@ def test_tasks_that_await_inside_their_tapes_get_a_worded_error():
     assert first == 4
     assert isinstance(second, jg.TraceError) and "await" in str(second)
     assert jg.grad(np.square)(3.0) == 6
+
+
+def test_the_values_of_a_gradient_are_freed_with_no_garbage_collection():
+    seen = []
+
+    def loss(x):
+        seen.append(weakref.ref(x.scope.trace))
+        return np.sin(x).sum()
+
+    gc.disable()
+    try:
+        jg.grad(loss)(np.ones(3))
+        assert seen[0]() is None
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("shape", [(2, 3), (5, 1, 2), (7,), (1, 4), (3, 0)])
+def test_a_rule_that_is_traced_for_one_shape_serves_the_others(shape):
+    x = normal(*shape)
+    found = jg.grad(lambda x: (np.maximum(x, 0.5) ** 1.5 + abs(x) + nn.sigmoid(x) + np.where(x[:1] > 0, x, 0)).sum())(x)
+    expected = 1.5 * np.maximum(x, 0.5) ** 0.5 * (x > 0.5) + np.sign(x) + 0.25 / np.cosh(x / 2) ** 2 + (x[:1] > 0)
+    assert_same(found, expected)

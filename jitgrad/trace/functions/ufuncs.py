@@ -21,6 +21,7 @@ from jitgrad.trace.formulas.lengths import is_length
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.integers import Interval, interval
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak, python_type
+from jitgrad.trace.scope import active
 
 # By name, the ufuncs that are written another way for complex operands. `complex.py` has them.
 COMPLEX_FORMS: dict[str, Callable[..., Any]] = {}
@@ -55,12 +56,17 @@ def common_dtype(*operands: Any) -> np.dtype:
 
 def promoted(ufunc: np.ufunc, *operands: Any) -> list[Node]:
     """The operands, cast as `ufunc` casts them."""
-    kept, given = [], []
+    kept, given, scope = [], [], active.scope
     for x in operands:
-        kind = python_type(x)
-        kept.append(x := x if kind else as_array(x))
-        given.append(build.BOOL if kind is bool else kind or x.node.dtype)
-    return list(map(lift, kept, _resolved(ufunc, *given)))
+        if type(x) is Array and x.scope is scope and not x.weak:
+            kept.append(x.node)
+            given.append(x.node.dtype)
+        else:
+            kind = python_type(x)
+            kept.append(x := x if kind else as_array(x))
+            given.append(build.BOOL if kind is bool else kind or x.node.dtype)
+    pairs = zip(kept, _resolved(ufunc, *given))
+    return [(x if x.dtype is to else build.cast(x, to)) if isinstance(x, Node) else lift(x, to) for x, to in pairs]
 
 
 @lru_cache(maxsize=None, typed=True)  # float equals the dtype float64, but is weak
