@@ -24,6 +24,7 @@ from jitgrad.lower.rewrite import count_uses
 T = TypeVar("T")
 
 _SHORT_WINDOW = 7
+_WIDEST_SHUFFLE = 4  # the stride up to which a kernel loads whole vectors
 _WORTH_COPYING = 1 << 14  # reads
 
 
@@ -146,7 +147,7 @@ class _Arranger:
         if 0 not in layout.strides or not any(layout.strides) or source.primitive.generated:
             return leaf
         strides = [abs(stride) for stride in squeezed(layout.strides, leaf.shape)]
-        if not (0 in strides and 1 in strides and strides[-1] > 1) or leaf.size < _WORTH_COPYING:
+        if not (0 in strides and strides[-1] > (1 if 1 in strides else _WIDEST_SHUFFLE)) or leaf.size < _WORTH_COPYING:
             return leaf
         if (read, leaf.shape) not in self._copies:
             window = [Span(0, length if stride else 1) for length, stride in zip(leaf.shape, layout.strides)]

@@ -107,14 +107,30 @@ def _hazards(work: Work, groups: list[Group], number: dict[Node, int]) -> tuple[
     return writers, postponed
 
 
+def _prepares(work: Work, group: Group) -> bool:
+    """Whether it only fills an array, or lays Variables out anew. That waits until it is needed, to spare memory."""
+    first = group.members[0]
+    if group.space == SCALAR or first.primitive.control or first.op in ("host", "check"):
+        return False
+    if any(x in work.writes or _is_heavy(x) for x in group.members):
+        return False
+    sources = {source for node in group.members for source, _ in work.reads[node]}.difference(group.members)
+    return all(x.op in ("variable", "constant") for x in sources)
+
+
 def schedule(work: Work, groups: list[Group]) -> Schedule:
     """Takes the most urgent group that is ready. If all are held by their writes, one has its writes postponed."""
     groups = _by_urgency(work, groups)
     number = {node: i for i, group in enumerate(groups) for node in group.members}
     consumers, (writers, postponed) = _dependencies(work, number), _hazards(work, groups, number)
+    deferred = {i for i, group in enumerate(groups) if consumers[i] and _prepares(work, group)}
+    needed: dict[int, list[int]] = defaultdict(list)
+    for i in sorted(deferred):
+        for later in consumers.pop(i) | writers.pop(i, set()):
+            needed[later].append(i)
     missing = Counter(i for later in consumers.values() for i in later)
     held = Counter(i for later in writers.values() for i in later)
-    ready = [i for i in range(len(groups)) if not missing[i] and not held[i]]
+    ready = [i for i in range(len(groups)) if not missing[i] and not held[i] and i not in deferred]
     blocked = {i for i in range(len(groups)) if not missing[i] and held[i]}
     order = []
     while ready or blocked:
@@ -123,7 +139,8 @@ def schedule(work: Work, groups: list[Group]) -> Schedule:
             blocked.remove(ready[0])
             postponed.update(dict.fromkeys(node for node in groups[ready[0]].members if node in work.writes))
         i = heapq.heappop(ready)
-        order.append(groups[i])
+        order += [groups[j] for j in (*filter(deferred.__contains__, needed[i]), i)]
+        deferred.difference_update(needed[i])
         for later in writers[i]:
             held[later] -= 1
         for later in consumers[i]:

@@ -57,7 +57,10 @@ def _product(x: Any, w: Any, geometry: Geometry) -> Any:
     *sizes, groups, inputs, outputs = w.shape
     if _is_thin(groups, inputs, outputs):
         return (patches[..., None] * w).sum((*range(rank + 1, 2 * rank + 1), -2))
-    weights = np.moveaxis(w, rank, 0).reshape(groups, math.prod(sizes) * inputs, outputs)
+    if math.prod(sizes) == 1:  # as in a dense layer, the transpose gives the gradient the layout of the weights
+        weights = w.mT.reshape(groups, outputs, inputs).mT
+    else:
+        weights = np.moveaxis(w, rank, 0).reshape(groups, math.prod(sizes) * inputs, outputs)
     y = _by_group(patches, -2, rank + 1) @ weights
     return np.moveaxis(y.reshape(groups, *patches.shape[: rank + 1], outputs), 0, -2)
 
@@ -96,7 +99,9 @@ def _phases(axis: Sliding) -> list[tuple[Span, range, Sliding]]:
     return found
 
 
-def _toward_image(dy: Any, w: Any, geometry: Geometry) -> Any:
+@named
+def convolution_image(dy: Any, w: Any, *, geometry: Geometry) -> Any:
+    """The gradient of `convolution` toward the image, which is a transposed convolution."""
     shape = (dy.shape[0], *(axis.length for axis in geometry), *w.shape[-3:-1])
     phases = list(map(_phases, geometry))
     widths = [(max([0, *(x.before for *_, x in each)]), max([0, *(x.after for *_, x in each)])) for each in phases]
@@ -115,12 +120,27 @@ def _toward_image(dy: Any, w: Any, geometry: Geometry) -> Any:
 
 @gradient_of("convolution")
 def _convolution(dy: Any, y: Any, x: Any, w: Any, geometry: Geometry) -> tuple[Any, Any]:
-    return _toward_image(dy, w, geometry), convolution_weights(x, dy, geometry=geometry)
+    return convolution_image(dy, w, geometry=geometry), convolution_weights(x, dy, geometry=geometry)
 
 
 @gradient_of("convolution_weights")
 def _convolution_weights(seed: Any, dw: Any, x: Any, dy: Any, geometry: Geometry) -> tuple[Any, Any]:
-    return _toward_image(dy, seed, geometry), convolution(x, seed, geometry=geometry)
+    return convolution_image(dy, seed, geometry=geometry), convolution(x, seed, geometry=geometry)
+
+
+@gradient_of("convolution_image")
+def _convolution_image(seed: Any, dx: Any, dy: Any, w: Any, geometry: Geometry) -> tuple[Any, Any]:
+    return convolution(seed, w, geometry=geometry), convolution_weights(seed, dy, geometry=geometry)
+
+
+def _live(axis: Sliding) -> tuple[slice, Sliding]:
+    """The taps that meet more than padding, which on a small image are few; and the windows of only those."""
+    if axis.before <= 0 and axis.after <= 0:
+        return slice(None), axis
+    taps = range(axis.size)
+    first = next((j for j in taps if (axis.windows - 1) * axis.stride + j * axis.dilation >= axis.before), 0)
+    last = next((j for j in reversed(taps[first:]) if j * axis.dilation < axis.before + axis.length), first)
+    return slice(first, last + 1), axis._replace(size=last + 1 - first, before=axis.before - first * axis.dilation)
 
 
 def _operands(name: str, x: Array, w: Any, groups: int, rank: int, transposed: bool) -> tuple[Any, Any]:
@@ -164,9 +184,10 @@ def _convolve(rank: int, x: Any, w: Any, b: Any, stride: Sizes, padding: Any, di
     geometry = tuple(map(fitted, image.shape[1:], w.shape, *steps, *zip(*widths)))
     if (y := standard("convolve", x, given, b, w.shape[rank], geometry, widths)) is not None:
         return y
+    taps, geometry = zip(*map(_live, geometry))
     # Windows that do not overlap are no larger than the image, so the product's own gradient is the quickest.
     overlap = any(axis.size > 1 and (axis.size, 1) != (axis.stride, axis.dilation) for axis in geometry)
-    return _finished(name, (convolution if overlap else _product)(image, w, geometry=geometry), b, x)
+    return _finished(name, (convolution if overlap else _product)(image, w[taps], geometry=geometry), b, x)
 
 
 def _transposed(
@@ -186,7 +207,7 @@ def _transposed(
         geometry.append(Sliding(length, size, step, spread, before, count))
     if (y := standard("convolve_transposed", x, given, b, w.shape[rank], geometry, widths[1])) is not None:
         return y
-    return _finished(name, _toward_image(image, w, tuple(geometry)), b, x)
+    return _finished(name, convolution_image(image, w, geometry=tuple(geometry)), b, x)
 
 
 @overridable

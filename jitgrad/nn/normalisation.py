@@ -1,5 +1,6 @@
 """Normalisation, as functions."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -10,7 +11,7 @@ from jitgrad.nn.arguments import floating, option_like
 from jitgrad.nn.parameter import Buffer, Parameter
 from jitgrad.trace.array import as_array
 from jitgrad.trace.scope import active
-from jitgrad.trace.stable import named, overridable, standard
+from jitgrad.trace.stable import constant, named, overridable, standard
 from jitgrad.trace.variable import Variable
 
 
@@ -47,6 +48,37 @@ def _affine(y: Any, scale: Any, bias: Any) -> Any:
     return y if bias is None else y + bias
 
 
+# Written out, these two would have a gradient walk a ReLU's mask to learn which channels have a selected element.
+@named
+def inverse_root(x: Any) -> Any:
+    return 1 / np.sqrt(x)
+
+
+@named
+def spread_statistic(x: Any, *, shape: tuple[int, ...], axes: tuple[int, ...]) -> Any:
+    return np.broadcast_to(x, shape)
+
+
+gradient_of("inverse_root", elementwise=True)(lambda dy, y, x: (-0.5 * dy * y * y * y,))
+gradient_of("spread_statistic", along="axes")(lambda dy, y, x, shape, axes: (dy.sum(axes, keepdims=True),))
+
+
+def _normalised(x: Any, average: Callable[[Any], Any], scale: Any, bias: Any, eps: float) -> tuple[Any, Any, Any]:
+    """The result, the mean and the variance, for arrays that are large beside their statistics.
+
+    All but one subtraction, product and sum is done on the statistics, and about a constant centre, so the gradient
+    needs only two sums over the array.
+    """
+    mean = average(x)
+    centred, rest = x - constant(mean), mean - constant(mean)
+    variance = average(centred * centred) - rest * rest
+    factor = _affine(inverse_root(variance + option_like(eps, x)), _by_channel(scale, x), None)
+    shift = _affine(-rest * factor, None, _by_channel(bias, x))
+    axes = tuple(axis for axis, length in enumerate(mean.shape) if length == 1)
+    factor, shift = (spread_statistic(each, shape=x.shape, axes=axes) for each in (factor, shift))
+    return centred * factor + shift, mean, variance
+
+
 @overridable
 def batch_norm(
     x: Any,
@@ -74,20 +106,24 @@ def batch_norm(
         if (y := standard("batch_norm", x, scale, bias, running_mean, running_var, eps)) is not None:
             return y
         y = (x - _by_channel(running_mean, x)) * (1 / np.sqrt(_by_channel(running_var, x) + option_like(eps, x)))
-    else:
-        count = x.size // max(channels, 1)
-        if count < 2:
-            needs = f"batch_norm needs more than one value a channel in training, not shape {x.shape}"
-            raise error(ValueError, f"{needs}: leave out a last batch of one, as fit's drop_last does")
-        y = standardise(x, axes=axes, eps=eps)
-        if running_mean is not None:
-            if not (isinstance(running_mean, Variable) and isinstance(running_var, Variable)):
-                raise error(TypeError, "in training, running_mean and running_var must be Variables")
-            if active.scope:
-                active.scope.trace.statistics.update(dict.fromkeys([running_mean, running_var]))
-            running_mean += momentum * (x.mean(axes) - running_mean)
-            running_var += momentum * (x.var(axes) * (count / (count - 1)) - running_var)
-    return _affine(y, _by_channel(scale, x), _by_channel(bias, x))
+        return _affine(y, _by_channel(scale, x), _by_channel(bias, x))
+    count = x.size // max(channels, 1)
+    if count < 2:
+        needs = f"batch_norm needs more than one value a channel in training, not shape {x.shape}"
+        raise error(ValueError, f"{needs}: leave out a last batch of one, as fit's drop_last does")
+    if x.ndim > 2:
+        y, mean, variance = _normalised(x, lambda x: x.mean(axes, keepdims=True), scale, bias, eps)
+    else:  # one kernel does it all, in the cache
+        y, mean, variance = standardise(x, axes=axes, eps=eps), x.mean(axes), x.var(axes)
+        y = _affine(y, _by_channel(scale, x), _by_channel(bias, x))
+    if running_mean is not None:
+        if not (isinstance(running_mean, Variable) and isinstance(running_var, Variable)):
+            raise error(TypeError, "in training, running_mean and running_var must be Variables")
+        if active.scope:
+            active.scope.trace.statistics.update(dict.fromkeys([running_mean, running_var]))
+        running_mean += momentum * (mean.reshape(channels) - running_mean)
+        running_var += momentum * (variance.reshape(channels) * (count / (count - 1)) - running_var)
+    return y
 
 
 def _last_axes(x: Any, shape: Any, **arrays: Any) -> tuple[int, ...]:
@@ -119,19 +155,19 @@ def layer_norm(x: Any, scale: Any = None, bias: Any = None, eps: float = 1e-5, n
     return _affine(standardise(x, axes=axes, eps=eps), scale, bias)
 
 
-def _inverse_root(x: Any, axes: tuple[int, ...], eps: float) -> Any:
+def _inverse_root_mean_square(x: Any, axes: tuple[int, ...], eps: float) -> Any:
     return 1 / np.sqrt(np.mean(x * x, axes, keepdims=True) + option_like(eps, x))
 
 
 @named
 def unit_mean_square(x: Any, *, axes: tuple[int, ...], eps: float) -> Any:
     """With a mean square of one along `axes`."""
-    return x * _inverse_root(x, axes, eps)
+    return x * _inverse_root_mean_square(x, axes, eps)
 
 
 @gradient_of("unit_mean_square", along="axes")
 def _unit_mean_square(dy: Any, y: Any, x: Any, axes: tuple[int, ...], eps: float) -> tuple[Any]:
-    return ((dy - y * np.mean(dy * y, axes, keepdims=True)) * _inverse_root(x, axes, eps),)
+    return ((dy - y * np.mean(dy * y, axes, keepdims=True)) * _inverse_root_mean_square(x, axes, eps),)
 
 
 @overridable
@@ -149,9 +185,14 @@ def group_norm(x: Any, num_groups: int, scale: Any = None, bias: Any = None, eps
     _require_channels("group_norm", x, scale=scale, bias=bias)
     if num_groups < 1 or x.shape[1] % num_groups:
         raise error(ValueError, f"the channels of shape {x.shape} do not divide into {num_groups} groups")
-    groups = x.reshape(x.shape[0], num_groups, x.shape[1] // num_groups, *x.shape[2:])
-    y = standardise(groups, axes=tuple(range(2, groups.ndim)), eps=eps).reshape(x.shape)
-    return _affine(y, _by_channel(scale, x), _by_channel(bias, x))
+    shape = x.shape[0], num_groups, x.shape[1] // num_groups
+
+    def average(values: Any) -> Any:
+        """Each channel is summed by itself first, which suits channels in either place in memory."""
+        each = values.mean(tuple(range(2, x.ndim)), keepdims=True)
+        return np.broadcast_to(each.reshape(shape).mean(2, keepdims=True), shape).reshape(each.shape)
+
+    return _normalised(x, average, scale, bias, eps)[0]
 
 
 @overridable

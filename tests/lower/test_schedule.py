@@ -89,3 +89,15 @@ def test_a_failed_check_reports_the_value_wherever_it_lies(backend, source):
     }
     with pytest.raises(IndexError, match="index 77 "):
         float(jg.jit(functions[source], backend=backend)(np.ones(3), np.array(77))[0])
+
+
+def test_zeros_are_not_laid_out_long_before_they_are_needed():
+    norm, x = jg.nn.BatchNorm2d(8), np.ones((4, 8, 4, 4), np.float32)
+
+    def network(x, labels, w):
+        for _ in range(8):
+            x = jg.nn.conv2d(norm(x), w, padding=2)[..., 1:-1, 1:-1]
+        return jg.nn.cross_entropy(x.sum((2, 3)), labels)  # its check holds up the norm's writes
+
+    program = jg.jit(network).program(x, np.zeros(4, int), np.ones((8, 8, 3, 3), np.float32))
+    assert program.arena_bytes < 8 * 4 * x.nbytes  # which the padded images alone would take

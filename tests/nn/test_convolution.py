@@ -25,6 +25,8 @@ CONVOLUTIONS = [
     ("conv2d", [(1, 130, 5, 40), (5, 130, 3, 3)], {"padding": 1}),
     ("conv2d", [(9, 16, 31, 30), (13, 16, 3, 3)], {"padding": (1, 2)}),
     ("conv2d", [(2, 86, 5, 6), (6, 86, 3, 2)], {}),
+    ("conv2d", [(2, 5, 1, 2), (4, 5, 3, 3)], {"padding": 1, "stride": (1, 2)}),
+    ("conv2d", [(2, 4, 3, 5), (4, 1, 5, 3)], {"padding": (6, 5), "dilation": (2, 5), "stride": (4, 1), "groups": 4}),
     ("conv1d", [(3, 4, 21), (6, 2, 5), (6,)], {"stride": 2, "dilation": 2, "groups": 2, "padding": 4}),
     ("conv3d", [(2, 2, 5, 6, 4), (3, 2, 2, 3, 2), (3,)], {"stride": (1, 2, 1), "padding": 1}),
     ("conv_transpose2d", [(2, 4, 5, 3), (4, 6, 4, 4), (6,)], {"stride": 2, "padding": 1}),
@@ -99,6 +101,26 @@ def test_a_residual_network_with_skips_matches_pytorch_in_float64(torch, transfo
 def test_a_convolution_has_second_derivatives(groups):
     x, w = normal([(2, 4, 5, 4), (4, 4 // groups, 3, 2)], np.float64)
     jg.check_grads(lambda x, w: nn.avg_pool2d(np.sin(nn.conv2d(x, w, None, (2, 1), 1, 1, groups)), 2, 1), (x, w), 2)
+
+
+def test_a_transposed_convolution_has_second_derivatives():
+    x, w = normal([(2, 3, 3, 2), (3, 2, 3, 2)], np.float64)
+    jg.check_grads(lambda x, w: np.sin(nn.conv_transpose2d(x, w, None, 2, (1, 0))), (x, w), 2)
+
+
+def products(function, *shapes):
+    program = jg.jit(function).program(*normal(shapes))
+    return [step for step in program.instructions if isinstance(step, Matmul)]
+
+
+def test_taps_that_meet_only_padding_are_skipped():
+    (product,) = products(lambda x, w: nn.conv2d(x, w, padding=1), (8, 16, 1, 4), (16, 16, 3, 3))
+    assert product.depth == 3 * 16
+
+
+def test_each_gradient_of_a_transposed_convolution_is_one_product():
+    gradients = jg.grad(lambda x, w: nn.conv_transpose2d(x, w, None, 2, 1).sum(), (0, 1))
+    assert len(products(gradients, (2, 8, 5, 5), (8, 6, 4, 4))) == 2
 
 
 def test_vmap_gives_each_example_its_own_gradient(transform):

@@ -265,9 +265,9 @@ def _tiled(fused: Fused, form: Form, target: Target, count: int) -> Form | None:
     shared = tuple(i for i, x in enumerate(fused.operands) if x in loads and not any(x.strides[axis] for axis in axes))
     if not shared or len(passes) != 2 or any(step.op in STORES for step in loop):
         return None
-    if math.prod(window) * len(passes[0].reductions) > target.registers // 3 or any(
-        _may_be_batch(fused, i) for i in axes
-    ):
+    # Down columns the totals are widened only between runs, and so take one register each.
+    most = target.registers // 2 + 1 if form.vector_axis < form.kept_rank else target.registers // 3
+    if math.prod(window) * len(passes[0].reductions) > most or any(_may_be_batch(fused, i) for i in axes):
         return None
     window = tuple(map(pin, window))
     is_short = math.prod(window) * sum(map(cycles_of_step, fused.steps)) <= WINDOW_CYCLES

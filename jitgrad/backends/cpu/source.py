@@ -66,6 +66,12 @@ class _Kernel:
         indices, bounds = (", ".join(f"{name}{axis}" for axis in plain) for name in ("i", "axis"))
         return [f"for {indices} in nested({bounds})", *self.loops(axes[len(plain) :])]
 
+    def reduced_loops(self, reductions: Iterable[int]) -> list[str]:
+        """Float32 sums take the innermost in runs, if it is a plain loop."""
+        loops, last = self.loops(range(self.form.kept_rank, self.form.rank)), self.form.rank - 1
+        sums = "".join(f", r{i}" for i in reductions if self.steps[i][:2] == ("sum", "float32"))
+        return [x.replace(f"each(axis{last})", f"runs(axis{last}{sums})") for x in loops] if sums else loops
+
     def blocks(self, name: str, axis: int) -> str:
         return f"for {name} in blocks(axis{axis}, lanes={self.form.lanes})"
 
@@ -171,7 +177,7 @@ class _Kernel:
                     with self.each_row(current):
                         for i in reductions:
                             write(f"r{i} = Total({steps[i].op!r}, {steps[i].dtype!r}, {form.lanes}{options})")
-                        with write.block(*self.loops(range(form.kept_rank, form.rank))):
+                        with write.block(*self.reduced_loops(reductions)):
                             self.statements(loop)
                             for i in reductions:
                                 write(f"r{i}.include({self.inner_name(steps[i].args[0])}, {self.indices[-1]})")
@@ -186,7 +192,7 @@ class _Kernel:
             self.chunk()
             for i in reductions:
                 write(f"r{i} = totals({form.window}, {steps[i].op!r}, {steps[i].dtype!r}, {form.lanes})")
-            with write.block(*self.loops(range(form.kept_rank, form.rank)), *self.loops(window)):
+            with write.block(*self.reduced_loops(reductions), *self.loops(window)):
                 self.statements(before + loop)
                 write(*(f"r{i}[{place}].include(v{steps[i].args[0]}, {self.indices[-1]})" for i in reductions))
             with write.block(*self.loops(window)):

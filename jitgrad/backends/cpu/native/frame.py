@@ -1,5 +1,6 @@
 """What the source of a fused kernel is written in: its operands, loops and running totals."""
 
+import contextlib
 import functools
 import math
 import operator
@@ -31,6 +32,7 @@ from jitgrad.graph.elementwise import neutral
 from jitgrad.lower.layout import positions
 
 Bounds = tuple[Value, Value]
+_RUN = 16  # the terms of a long float32 sum that are added before they are widened
 
 
 class Index(NamedTuple):
@@ -296,11 +298,29 @@ class Total:
         value = self._folded(value.repeated(max(index.lanes, self._lanes)), self._lanes)
         self._cell.set(combine(self._op, cast(value, self._running), self._cell.get()))
 
+    @contextlib.contextmanager
+    def narrowed(self) -> Iterator[None]:
+        """A context for a few terms, which are summed in their own dtype before they join the others."""
+        cell, running = self._cell, self._running
+        self._cell, self._running = Cell(constant(0, self._dtype).repeated(self._lanes)), self._dtype
+        yield
+        cell.set(cell.get() + cast(self._cell.get(), running))
+        self._cell, self._running = cell, running
+
     def by_lane(self) -> Value:
         return cast(self._cell.get(), self._dtype)
 
     def across_lanes(self) -> Value:
         return cast(self._folded(self._cell.get(), 1), self._dtype)
+
+
+def runs(bounds: Bounds, *sums: Any) -> Iterator[Index]:
+    """As `each`, for float32 sums. To widen every term would take longer than to fetch it."""
+    for start in loop(*bounds, _RUN):
+        with contextlib.ExitStack() as stack:
+            for total in np.ravel(sums):
+                stack.enter_context(total.narrowed())
+            yield from each((start, where(start + _RUN < bounds[1], start + _RUN, bounds[1])))
 
 
 def totals(shape: tuple[int, ...], op: str, dtype: str, lanes: int) -> np.ndarray:
