@@ -8,6 +8,7 @@ from jitgrad.lower.expand import expand
 from jitgrad.lower.forward import forward_reads
 from jitgrad.lower.fuse import fuse
 from jitgrad.lower.in_place import destinations, staged
+from jitgrad.lower.lanes import with_short_axes_split
 from jitgrad.lower.loops.bands import store_by_bands
 from jitgrad.lower.loops.control import Lowering
 from jitgrad.lower.loops.flattening import flattened
@@ -35,6 +36,8 @@ def _instructions(graph: Graph, tuning: Tuning, outermost: bool = False) -> Prog
     if outermost and (program := staged(graph, stored, Lowering(_instructions, tuning))):
         return program
     graph = after("forward", forward_reads(graph))
+    if tuning.splits_short_axes:
+        graph = after("lanes", with_short_axes_split(graph))
     graph = after("expand", expand(graph, tuning))
     graph = after("arrange", arrange(graph))
     work = materialise(with_stencils_fused(graph) if tuning.masks_loads else graph, tuning, outermost)

@@ -12,7 +12,7 @@ from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.graph.primitives.leaves import Table
 from jitgrad.graph.sizes import Shape, Size, Strides, Window, c_strides
 from jitgrad.graph.symbolic import derived
-from jitgrad.lower.groups import Group, domain, in_space
+from jitgrad.lower.groups import LARGEST_GROUP, Group, domain, in_space
 from jitgrad.lower.layout import Layout, ceiling, contiguous, squeezed, windowed
 from jitgrad.lower.loops.control import Control, Lowering
 from jitgrad.lower.materialise import Read, Work
@@ -135,14 +135,12 @@ class _Kernel:
     def indexed(self, node: Node, *values: int) -> int:
         """A gather or scatter. Clipping the index here keeps every backend inside the array."""
         ((source, layout), index), axis = self.work.reads[node][:2], node.attributes["axis"]
-        position = self.read(node, index)
-        for op, value in (
-            ("maximum", 0),
-            ("minimum", node.inputs[0].shape[axis] - 1),
-            ("multiply", layout.strides[axis]),
-        ):
-            position = self.compute(op, build.INDEX, (position, self.constant(derived(np.int64, value))))
-        return self.memory_step(node.op, node, source, _along(layout, [axis]), (*values, position))
+        position, last = self.read(node, index), node.inputs[0].shape[axis] - 1
+        if (key := (position, source, last, layout.strides[axis])) not in self.known:  # a row's columns share it
+            for op, value in (("maximum", 0), ("minimum", last), ("multiply", layout.strides[axis])):
+                position = self.compute(op, build.INDEX, (position, self.constant(derived(np.int64, value))))
+            self.known[key] = position
+        return self.memory_step(node.op, node, source, _along(layout, [axis]), (*values, self.known[key]))
 
     def inside(self, node: Node, window: Window) -> int:
         """Whether the position is in a window. Each test is of one edge, and passes on the larger side of that.
@@ -200,6 +198,10 @@ class _Kernel:
                 layout = _along(contiguous(node.shape[-len(domain(node)) :]), node.attributes["axes"])
             value = self.known[node] if node in self.known else self.value(node)
             self.memory_step("store", node, node, layout, (value,))
+            return
+        if node.op == "interleave":
+            for read, window in zip(self.work.reads[node][1:], node.attributes["windows"]):
+                self.memory_step("store", node, node, windowed(node.shape, window), (self.read(node, read),))
             return
         value = self.read(node, self.work.reads[node][-1])
         if primitive.indexed:
@@ -295,6 +297,10 @@ def _instruction(work: Work, group: Group, buffers: _Buffers, stored: set[Node])
         failed, value = map(buffers.access, work.reads[members[0]])
         return Check(failed, value, members[0].attributes["failure"], members[0].line)
     kernel = _Kernel(work, group, buffers)
+    if len(members) > LARGEST_GROUP:  # in program order, since a recursion from the stores could go too deep
+        for node in sorted(members, key=lambda x: x.number):
+            if not (node.primitive.update or node in kernel.known):
+                kernel.value(node)
     for node in filter(stored.__contains__, members):
         kernel.store(node)
     products = [node for node in members if node.primitive.product] if group.space.kind == "product" else []

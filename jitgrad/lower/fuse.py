@@ -21,6 +21,7 @@ from jitgrad.lower.groups import (
     common_space,
     domain,
     edges,
+    has_room,
     space_of,
 )
 from jitgrad.lower.layout import squeezed
@@ -43,13 +44,13 @@ def _links(tree: list[Node], producers: Edges, group_of: dict[Node, Group]) -> L
     return links
 
 
-def _choose(own: Group, links: Links, refused: set[Group]) -> tuple[Space, list[Group]]:
+def _choose(work: Work, own: Group, links: Links, refused: set[Group]) -> tuple[Space, list[Group]]:
     """The feeding groups whose spaces suit the tree and each other, latest first."""
     space, size = own.space, len(own.members)
     chosen: list[Group] = []
     for group in sorted(links, key=_level, reverse=True):
         common = None if group in refused else common_space(space, group.space)
-        if common is None or size + len(group.members) > LARGEST_GROUP:
+        if common is None or not has_room(work, common, size + len(group.members)):
             continue
         if links[group] and (links[group] != {common.reduced} or own.space.shape != common.shape):
             continue
@@ -61,11 +62,11 @@ def _choose(own: Group, links: Links, refused: set[Group]) -> tuple[Space, list[
     return space, chosen
 
 
-def _join(own: Group, links: Links) -> list[Group]:
+def _join(work: Work, own: Group, links: Links) -> list[Group]:
     """Sets the space and level of a tree's group, and returns the feeding groups that merge with it."""
     refused: set[Group] = set()
     while True:
-        space, chosen = _choose(own, links, refused)
+        space, chosen = _choose(work, own, links, refused)
         level = max([group.level + (group not in chosen) for group in links])
         late = [group for group in chosen if group.ceiling <= level]
         if not late:
@@ -125,7 +126,7 @@ def _with_siblings_joined(work: Work, groups: list[Group]) -> list[Group]:
         is_free = peers[group.level, group.space] > 1 and group.space.shape and group.space.kind in ("map", "reduce")
         keys = [(group.level, group.space, x) for x in _arrays(work, group)] if is_free else []
         shared = Counter(hosts[key] for key in keys if key in hosts)
-        fitting = [x for x in shared if len(x.members) + len(group.members) <= LARGEST_GROUP]
+        fitting = [x for x in shared if has_room(work, x.space, len(x.members) + len(group.members))]
         host = max(fitting, key=lambda x: (shared[x], x.members[0].number), default=group)
         if shared[host] >= max(2, len(keys) / 2) or (shared[host] and any(map(_fills_half, group.members))):
             host.members += group.members
@@ -156,7 +157,7 @@ def fuse(work: Work) -> list[Group]:
             waiting[node] = tree
             continue
         own, links = Group(space_of(node), tree), _links(tree, producers, group_of)
-        merged = _join(own, links) if links else []
+        merged = _join(work, own, links) if links else []
         if node in checks:
             if node.op != "check":  # a loop that can fail waits for the earlier checks, and so does all that reads it
                 own.level = max(own.level, checked + 1)

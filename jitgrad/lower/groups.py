@@ -18,6 +18,7 @@ from jitgrad.lower.materialise import Read, Work
 # Bounds on the size of a kernel keep its compile time short.
 LARGEST_TREE = 48
 LARGEST_GROUP = 128
+_MANY_ELEMENTS = 1024  # with fewer, what one kernel stores for the next stays in the nearest cache
 
 Kind = Literal["map", "reduce", "product", "alone"]
 # For each node, the nodes that compute its inputs, or that read its result; and how each read `repeats` its source.
@@ -48,6 +49,11 @@ class Group:
     members: list[Node]
     level: int = 0
     ceiling: float = math.inf  # the lowest level among its consumers
+
+
+def has_room(work: Work, space: Space, members: int) -> bool:
+    """Whether a kernel may hold so many nodes."""
+    return members <= LARGEST_GROUP or (members <= work.long_kernel and math.prod(space.shape) >= _MANY_ELEMENTS)
 
 
 def domain(node: Node) -> Shape:

@@ -6,15 +6,18 @@ reduction is split here too, since how it is best split depends on the order in 
 """
 
 import functools
+from collections import Counter
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from jitgrad.graph.node import Graph, Node, ancestors, new_node
 from jitgrad.graph.symbolic import maximum, minimum
-from jitgrad.lower.layout import Layout, contiguous, is_ordered, through_view
+from jitgrad.lower.layout import Layout, contiguous, is_ordered, squeezed, through_view
 from jitgrad.lower.primitives import empty
 from jitgrad.lower.rewrite import count_uses
 from jitgrad.lower.tuning import Tuning
+
+_STEPS_OF_A_SUM, _FEW_PARTS = 16, 16
 
 
 class Read(NamedTuple):
@@ -30,6 +33,7 @@ class Work:
 
     arguments: list[Node]
     checks: list[Node]  # in program order
+    long_kernel: int  # the most nodes in a kernel over many elements, if that is more than in any other
     reads: dict[Node, list[Read]] = field(default_factory=dict)  # for each computing node, in order, one an input
     results: dict[Node, Node] = field(default_factory=dict)  # the node that fills each result, and the result
     writes: dict[Node, object] = field(default_factory=dict)  # the node that fills each Variable or carry, and that
@@ -39,18 +43,23 @@ def _whole(node: Node) -> Read:
     return Read(node, contiguous(node.shape))
 
 
-def _parts(tuning: Tuning, reduction: Node) -> int:
+def _parts(tuning: Tuning, reduction: Node, steps: int) -> int:
+    """A sum is apt to share its kernel with all the `steps` of its input's shape, and many are worth more threads."""
     (x,), axes = reduction.inputs, reduction.attributes["axes"]
     along_rows = max([i for i, length in enumerate(x.shape) if length > 1]) in axes
-    parts = tuning.reduction_parts(reduction.size, x.size // reduction.size, along_rows)
+    length, weight = x.size // reduction.size, min(steps, tuning.long_kernel) // _STEPS_OF_A_SUM
+    parts = tuning.reduction_parts(reduction.size, length, along_rows)
+    if weight > 2 and along_rows and parts < _FEW_PARTS:
+        parts = minimum(tuning.reduction_parts(reduction.size, length * weight, along_rows), _FEW_PARTS)
     return minimum(parts, functools.reduce(maximum, [x.shape[axis] for axis in axes])) if parts > 1 else 1
 
 
 class _Materialiser:
     def __init__(self, graph: Graph, tuning: Tuning) -> None:
         nodes, self._tuning = ancestors(graph.roots), tuning
-        self.work = Work(graph.arguments, graph.checks)
+        self.work = Work(graph.arguments, graph.checks, tuning.long_kernel)
         self._uses = count_uses(graph.roots, nodes)
+        self._steps = Counter([squeezed(x.shape, x.shape) for x in nodes if x.primitive.elementwise])
         self._found: dict[Node, Read] = {}
         for node in nodes:
             self._found[node] = self._read(node)
@@ -98,6 +107,11 @@ class _Materialiser:
     def _joined(self, node: Node) -> Read:
         """Each piece is placed by itself. The join, which is no instruction, only waits for them all."""
         memory, parts = _whole(empty(node)), []
+        if node.attributes["interleaved"]:
+            update = Node(
+                "interleave", (memory.source, *node.inputs), node.shape, node.dtype, node.attributes, node.line
+            )
+            return self._compute(update, [memory, *map(self._found.__getitem__, node.inputs)])
         for piece, window in zip(node.inputs, node.attributes["windows"]):
             update = Node(
                 "place", (memory.source, piece), node.shape, node.dtype, {"window": window, "add": False}, node.line
@@ -107,7 +121,8 @@ class _Materialiser:
 
     def _reduced(self, node: Node) -> Read:
         """In parts along a new first axis, if the backend asks for that, and then over the parts."""
-        reads, parts = [self._found[node.inputs[0]]], _parts(self._tuning, node)
+        (x,) = node.inputs
+        reads, parts = [self._found[x]], _parts(self._tuning, node, self._steps[squeezed(x.shape, x.shape)])
         if parts < 2:
             return self._compute(node, reads)
         attributes = {**node.attributes, "parts": parts}

@@ -23,8 +23,12 @@ Primitive("masked_load", indexed=True)  # its input in a `window`, and zero else
 class Join(Primitive):
     update = opaque = alone = True
 
-    def output(self, *pieces: Node, windows: Sequence[Window]) -> Output:
+    def output(self, *pieces: Node, windows: Sequence[Window], interleaved: bool = False) -> Output:
         return tuple([1 + max(max(x.start, x.last) for x in spans) for spans in zip(*windows)]), pieces[0].dtype
+
+
+# The work of an interleaved join: its first input, with each of the others written over one of the `windows`.
+Primitive("interleave", update=True)
 
 
 def empty(like: Node | Buffer) -> Node:
@@ -32,6 +36,10 @@ def empty(like: Node | Buffer) -> Node:
     return Node("empty", (), like.shape, like.dtype)
 
 
-def join(like: Node, pieces: Sequence[Node], windows: Sequence[Window]) -> Node:
-    """An array that its pieces fill exactly. They may be written in any order, or by one kernel."""
-    return Node("join", tuple(pieces), like.shape, like.dtype, {"windows": tuple(windows)}, like.line)
+def join(like: Node, pieces: Sequence[Node], windows: Sequence[Window], interleaved: bool = False) -> Node:
+    """An array that its pieces fill exactly. They may be written in any order, or by one kernel.
+
+    Pieces that are `interleaved` have one shape and share lines of the cache, so one kernel writes them all.
+    """
+    attributes = {"windows": tuple(windows), "interleaved": interleaved}
+    return Node("join", tuple(pieces), like.shape, like.dtype, attributes, like.line)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from jitgrad.graph.node import Node
 from jitgrad.graph.sizes import Shape
-from jitgrad.lower.groups import LARGEST_GROUP, Group, domain, repeats
+from jitgrad.lower.groups import Group, domain, has_room, repeats
 from jitgrad.lower.layout import contiguous, is_ordered, reshaped, squeezed, viewed_strides
 from jitgrad.lower.materialise import Read, Work
 
@@ -86,7 +86,7 @@ class _Recomputer:
         shape = domain(reader)
         like = Node(value.op, (), shape, value.dtype)
         return (
-            len(self.group_of[reader].members) + len(recipe.steps) <= LARGEST_GROUP
+            has_room(self.work, self.group_of[reader].space, len(self.group_of[reader].members) + len(recipe.steps))
             and like.size == value.size
             and all(
                 repeats(reader, position, read._replace(source=like)) == () and is_ordered(read.layout, shape)

@@ -25,7 +25,7 @@ def _output(x: Node) -> Output:
 
 _ALLOWED = {
     "tracing": bool,
-    **dict.fromkeys(["simplify", "motion", "forward"], _is_simple),
+    **dict.fromkeys(["simplify", "motion", "forward", "lanes"], _is_simple),
     **dict.fromkeys(["expand", "arrange"], _is_expanded),
 }
 

@@ -35,5 +35,9 @@ class Tuning(NamedTuple):
     streams: int = 4
     # Whether each step of a kernel makes a whole array, so that overlapping windows would be copied out.
     stores_steps: bool = False
+    # Whether arrays are split along their short axes, so that each lane of a vector has one item.
+    splits_short_axes: bool = False
+    # How many nodes a kernel over many elements may hold, if more than any other.
+    long_kernel: int = 0
     # Its own rules, which come first. One for a routine gives another routine or a bundle of the values.
     rewrites: tuple[Row, ...] = ()

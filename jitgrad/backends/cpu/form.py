@@ -13,6 +13,7 @@ import numpy as np
 from jitgrad.backends.cpu.blocks import TAPES_BYTES
 from jitgrad.backends.cpu.scatters import Rows, rows_of
 from jitgrad.backends.cpu.target import Target
+from jitgrad.backends.cpu.weaving import Weave, weaves_of
 from jitgrad.backends.passes import plan_passes
 from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.primitive import PRIMITIVES
@@ -26,6 +27,7 @@ SHORT_ROW_VECTORS = 16
 WINDOW_SIDE, WINDOW_VECTORS, WINDOW_CYCLES = 5, 4, 400  # what is unrolled; the last bounds the size of the code
 SAVED_VECTORS, MOST_SAVED = 256, 4  # so many of a value that passes share stay in the nearest cache; and the values
 MOST_CROSSED = 4
+NARROW_ROW = 7  # of a scatter
 NARROW_SHARE = 0.7  # a row that fills no more of its vectors is narrow
 PACKED_SHARE = 0.85  # a pack of such rows fills at least so much
 PACKED_REACH = 4  # and lies within so many times its width
@@ -74,11 +76,14 @@ class Form(NamedTuple):
     shared: tuple[int, ...] = ()  # if the window is of kept axes, the operands that stay put along it
     edges: tuple[tuple[bool, ...], ...] = ()  # for each `edge` step, whether it moves along each axis
     rows: Rows | None = None  # of a scatter of whole rows
+    in_turn: bool = False  # a scatter adds one row after another, and its window is a row
+    weaves: tuple[Weave, ...] = ()
 
     @property
     def unrolled(self) -> dict[int, int]:
         """The length of each unrolled axis."""
-        axes = [axis for axis in range(self.kept_rank if self.shared else self.rank) if axis != self.vector_axis]
+        rank = self.kept_rank if self.shared or self.in_turn else self.rank
+        axes = [axis for axis in range(rank) if axis != self.vector_axis]
         return dict(zip(reversed(axes), reversed(self.window)))
 
 
@@ -309,6 +314,27 @@ def _scatter_form(fused: Fused, form: Form) -> Form:
     return form._replace(lanes=form.lanes // 2 if 2 * length <= form.lanes else form.lanes)
 
 
+def _scatters_narrow_rows(fused: Fused) -> bool:
+    """Those go element by element, since a masked store holds up every later load that comes near it."""
+    is_row = fused.steps[-1].op == "scatter" and fused.reduced and fused.operands[-1].strides[len(fused.kept) - 1] == 1
+    return bool(is_row and type(fused.kept[-1]) is int and 1 < fused.kept[-1] <= NARROW_ROW)
+
+
+def _woven(fused: Fused, form: Form) -> Form:
+    row = form.window if form.packed else ()
+    if form.lanes % math.prod(row) or "crossed" in form.spacings:
+        return form
+
+    def strides(spacing: Spacing) -> tuple[int, ...] | None:
+        if not isinstance(spacing, str):
+            return spacing
+        return None if form.packed else (STRIDES[spacing],) if spacing in STRIDES else ()
+
+    return form._replace(
+        weaves=weaves_of(fused, list(map(strides, form.spacings)), (form.lanes // math.prod(row), *row))
+    )
+
+
 def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
     """With a tile, the kernel is a matmul's epilogue."""
     dtypes = {step.dtype for step in fused.steps}
@@ -322,11 +348,14 @@ def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
     form = form._replace(edges=tuple([tuple(map(bool, x.strides)) for x in edges]))
     if lanes == 1:
         return form
+    if _scatters_narrow_rows(fused):
+        form = form._replace(vector_axis=form.rank - 1, lanes=1, spacings=("spread",) * len(spacings))
+        return form._replace(window=fused.kept[-1:], in_turn=True)
     if rows := rows_of(fused):
         return _scatter_form(fused, form._replace(rows=rows))
     if tile:
         return _epilogue_form(fused, form, target, tile)
-    return (_reduction_form if fused.reduced else _map_form)(fused, form, target)
+    return _woven(fused, (_reduction_form if fused.reduced else _map_form)(fused, form, target))
 
 
 def grains_of(form: Form) -> tuple[int, ...]:

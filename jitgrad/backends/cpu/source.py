@@ -10,7 +10,6 @@ import numpy as np
 
 from jitgrad.backends.cpu import scatters
 from jitgrad.backends.cpu.form import STRIDES, Form
-from jitgrad.backends.cpu.weaving import Weave
 from jitgrad.backends.passes import Pass, Writer, expression, plan_passes
 from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.symbolic import Symbolic, derived, integer
@@ -38,8 +37,8 @@ class _Kernel:
     """In the source, `i` is an index, `x` an operand, `v` a step's value and `r` a running total. `s` is a step's
     memory on the stack, and `w` is one row's lane of a `v` that spans a block of rows."""
 
-    def __init__(self, form: Form, weaves: tuple[Weave, ...]) -> None:
-        self.weaves = {i: weave for weave in weaves for i, _ in weave}
+    def __init__(self, form: Form) -> None:
+        self.weaves = {i: weave for weave in form.weaves for i in weave.steps}
         self.form, self.steps, self.write = form, form.steps, Writer()
         self.indices = [f"i{axis}" for axis in range(form.vector_axis + 1 if form.packed else form.rank)]
         self.finish = "across_lanes" if form.vector_axis >= form.kept_rank else "by_lane"
@@ -81,9 +80,11 @@ class _Kernel:
     def inner_name(self, i: int) -> str:
         return f"w{i}" if self.by_row(i) else f"v{i}"
 
+    def arguments(self, i: int) -> list[str]:
+        return [self.inner_name(arg) if self.steps[i].inner else f"v{arg}" for arg in self.steps[i].args]
+
     def statement(self, i: int) -> str:
-        step, kept = self.steps[i], self.indices[: self.form.kept_rank]
-        args = [self.inner_name(arg) if step.inner else f"v{arg}" for arg in step.args]
+        step, kept, args = self.steps[i], self.indices[: self.form.kept_rank], self.arguments(i)
         indices = self.indices if step.inner else [*kept[:-1], "rows"] if self.form.blocked else kept
         if step.operand in self.form.shared:  # which lets the compiler see that one load serves
             indices = ["first()" if axis in self.form.unrolled else x for axis, x in enumerate(indices)]
@@ -96,26 +97,28 @@ class _Kernel:
         if i in self.crossed:
             return f"s{i}.set({args[0]}, {kept[-2]})" if args else f"v{i} = s{i}.get({kept[-2]})"
         if weave := self.weaves.get(i):
-            first, shifts = f"x{self.steps[weave[0][0]].operand}", dict(weave)
-            if step.op == "load":
-                return f"v{i} = {first}.load_woven({tuple(shifts.values())}, {shifts[i]}, {at})"
-            values = ", ".join(f"{shift}: v{self.steps[j].args[0]}" for j, shift in weave)
-            return f"{first}.store_woven({{{values}}}, {at})"
-        if step.op == "scatter" and self.form.vector_axis >= self.form.kept_rank:
+            first, kind = f"x{self.steps[weave.steps[0]].operand}", "woven" if weave.fills else "records"
+            if step.op == "store":
+                values = ", ".join(self.arguments(j)[0] for j in weave.steps)
+                return f"{first}.store_{kind}({weave.shifts}, [{values}], {at})"
+            names, picked = ", ".join(f"v{j}" for j in weave.steps), "".join(f", shift={x}" for x in args)
+            return f"{names} = {first}.load_{kind}({weave.shifts}, {at}{picked})"
+        if step.op == "scatter" and self.form.vector_axis >= self.form.kept_rank and self.form.lanes > 1:
             return f"scatter_in_turn(x{step.operand}, {', '.join([*args, at])})"
         call = f"x{step.operand}.{step.op}({', '.join([*args, at])})"
         return call if step.op in STORES else f"v{i} = {call}"
 
-    def waits(self, i: int) -> bool:
-        """Whether a store is left to the last of its weave."""
-        return self.steps[i].op == "store" and any(j > i for j, _ in self.weaves.get(i, ()))
-
     def statements(self, numbers: Iterable[int]) -> None:
+        """A weave is loaded for the first of its steps, and stored for the last."""
+        woven: set[int] = set()
         for i in numbers:
+            others = self.weaves[i].steps if i in self.weaves else ()
             if i in self.form.saved and i in self.computed:
                 self.write(f"v{i} = s{i}.read(i{self.form.vector_axis})")
-            elif self.steps[i].op != "constant" and not self.waits(i):
-                self.write(self.statement(i))
+            elif self.steps[i].op != "constant":
+                if i == max(others, default=i) if self.steps[i].op == "store" else i not in woven:
+                    self.write(self.statement(i))
+                    woven.update(others)
                 if i in self.form.saved:
                     self.write(f"s{i}.write(v{i}, i{self.form.vector_axis})")
             self.computed.add(i)
@@ -264,9 +267,9 @@ def _is_stencil(form: Form) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def source_of(form: Form, weaves: tuple[Weave, ...] = ()) -> str:
+def source_of(form: Form) -> str:
     """Python in the words of `native.frame` and `native.stack`."""
-    kernel, across_rows = _Kernel(form, weaves), form.lanes > 1 and form.vector_axis < form.kept_rank
+    kernel, across_rows = _Kernel(form), form.lanes > 1 and form.vector_axis < form.kept_rank
     with kernel.write.block("def kernel(frame)"):
         kernel.declarations()
         if kernel.crossed:
@@ -277,7 +280,7 @@ def source_of(form: Form, weaves: tuple[Weave, ...] = ()) -> str:
             kernel.stencil()
         elif form.shared:
             kernel.tiles()
-        elif form.steps[-1].op == "scatter" and across_rows and "spread" not in form.spacings:
+        elif form.in_turn or (form.steps[-1].op == "scatter" and across_rows and "spread" not in form.spacings):
             kernel.scatter()
         else:
             kernel.passes()

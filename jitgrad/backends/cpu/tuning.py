@@ -49,6 +49,8 @@ TUNING = Tuning(
     masks_loads=True,
     routines_fill_results=True,
     has_heaps=True,
+    splits_short_axes=True,
+    long_kernel=2048,
     rewrites=(
         (Externals(with_kernels=False), on_host),
         (("sparse_solve",), on_host),

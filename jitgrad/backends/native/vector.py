@@ -266,16 +266,27 @@ def first_lanes(count: Value, lanes: int) -> Value:
     return lane_numbers(lanes, narrow) < cast(count, narrow)
 
 
+def joined(pieces: list[Value]) -> Value:
+    """One vector of the pieces, whose number is a power of two."""
+    if len(pieces) > 1 and pieces[0].lanes == 1:
+        vector = llvm_type(pieces[0].dtype, len(pieces))(ir.Undefined)
+        for lane, piece in enumerate(pieces):
+            vector = builder().insert_element(vector, piece.ir, I32(lane))
+        return Value(vector, pieces[0].dtype)
+    while len(pieces) > 1:
+        pieces = [a.shuffled(list(range(2 * a.lanes)), b) for a, b in zip(pieces[::2], pieces[1::2])]
+    return pieces[0]
+
+
 def transposed(rows: list[Value]) -> list[Value]:
-    """A square of vectors, by swapping ever smaller off-diagonal blocks."""
-    lanes = len(rows)
-    size = lanes // 2
+    """A square of vectors, or several side by side, by swapping ever smaller off-diagonal blocks."""
+    lanes, size = rows[0].lanes, len(rows) // 2
     while size:
         low = [i - size + lanes if i & size else i for i in range(lanes)]
         high = [i + lanes if i & size else i + size for i in range(lanes)]
         rows = [
             rows[i - size].shuffled(high, rows[i]) if i & size else rows[i].shuffled(low, rows[i + size])
-            for i in range(lanes)
+            for i in range(len(rows))
         ]
         size //= 2
     return rows

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import math
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,8 +22,10 @@ from jitgrad.backends.native.vector import (
     constant,
     constants,
     first_lanes,
+    joined,
     lane_numbers,
     loop,
+    transposed,
     when,
     where,
 )
@@ -33,6 +35,8 @@ from jitgrad.lower.layout import positions
 
 Bounds = tuple[Value, Value]
 _RUN = 16  # the terms of a long float32 sum that are added before they are widened
+
+_WIDEST_CHUNK = 8
 
 
 class Index(NamedTuple):
@@ -119,6 +123,25 @@ def part(bounds: Bounds, number: Index, chunk: Value) -> Bounds:
     return where(start < bounds[1], start, bounds[1]), where(stop < bounds[1], stop, bounds[1])
 
 
+def _picked(vectors: list[Value], picks: list[int]) -> Value:
+    """The chosen lanes of several vectors, which are numbered as one."""
+    found, lanes = vectors[0], vectors[0].lanes
+    places = [pick % lanes for pick in picks]
+    for number, vector in enumerate(vectors[1:], 1):
+        found = found.shuffled([x + lanes if y // lanes == number else x for x, y in zip(places, picks)], vector)
+        places = [pick % lanes if pick // lanes > number else i for i, pick in enumerate(picks)]
+    return found
+
+
+def _chunks(length: int, lanes: int) -> Iterator[tuple[int, int]]:
+    """The start and the width of each vector that covers a record. They may overlap, and so need no masks."""
+    done = 0
+    while done < length:
+        width = min(1 << (length - done - 1).bit_length(), 1 << (length.bit_length() - 1), lanes, _WIDEST_CHUNK)
+        yield min(done, length - width), width
+        done += width
+
+
 class Operand:
     """A strided array. A step outside the inner loops gives only the kept indices."""
 
@@ -199,24 +222,52 @@ class Operand:
     def store(self, value: Value, *indices: Index) -> None:
         self._write(value, *self._locate(indices))
 
-    def _weave(self, shifts: Iterable[int], indices: tuple[Index, ...]) -> tuple[Pointer, Index, list[int], Any]:
-        """For accesses at these shifts, which fill a run of memory: its start, the index that has the lanes, which of
-        all their lanes each place has, and the places that may be touched."""
+    def _weave(self, shifts: tuple[int, ...], indices: tuple[Index, ...]) -> tuple[Index, list[Any], list[list[int]]]:
+        """For accesses at these shifts, which fill a run of memory: the index that has the lanes; the address and the
+        mask of each vector in the run; and for each of its places, which of all the accesses' lanes goes there."""
         position, run = self._locate(indices)
-        lanes = np.argsort([place + shift for shift in shifts for place in self._places(run)]).tolist()
-        return self._start + position, run, lanes, run.mask and run.mask.shuffled([x % run.lanes for x in lanes])
+        order = np.argsort([place + shift for shift in shifts for place in self._places(run)]).reshape(len(shifts), -1)
+        masks = [run.mask and run.mask.shuffled(lanes) for lanes in (order % run.lanes).tolist()]
+        return run, [(self._start + (position + i * run.lanes), mask) for i, mask in enumerate(masks)], order.tolist()
 
-    def load_woven(self, shifts: tuple[int, ...], own: int, *indices: Index) -> Value:
-        """One of the loads. Each reads the whole run, and the compiler keeps one of those reads."""
-        start, run, lanes, mask = self._weave(shifts, indices)
-        return start.load(len(lanes), mask).shuffled([place + own for place in self._places(run)])
+    def load_woven(self, shifts: tuple[int, ...], *indices: Index) -> list[Value]:
+        run, vectors, _ = self._weave(shifts, indices)
+        loaded = [start.load(run.lanes, mask) for start, mask in vectors]
+        return [_picked(loaded, [place + shift for place in self._places(run)]) for shift in shifts]
 
-    def store_woven(self, values: dict[int, Value], *indices: Index) -> None:
-        start, run, lanes, mask = self._weave(values, indices)
-        parts = [x.repeated(run.lanes) for x in values.values()]
-        while len(parts) > 1:
-            parts = [a.shuffled(list(range(2 * a.lanes)), b) for a, b in zip(parts[::2], parts[1::2])]
-        start.store(parts[0].shuffled(lanes), mask)
+    def store_woven(self, shifts: tuple[int, ...], values: list[Value], *indices: Index) -> None:
+        run, vectors, order = self._weave(shifts, indices)
+        for (start, mask), picks in zip(vectors, order):
+            start.store(_picked([x.repeated(run.lanes) for x in values], picks), mask)
+
+    def _records(self, indices: tuple[Index, ...], shift: Value | None = None) -> list[Pointer]:
+        """Where each lane's record starts. A lane that is masked has that of the first."""
+        position, _ = self._locate(tuple(Index(index.first) for index in indices))
+        run, stride = next((pair for pair in zip(indices, self._strides) if pair[0].lanes > 1), (first(), position))
+        lanes: list[Any] = list(range(run.lanes))
+        if run.mask is not None:
+            lanes[1:] = [where(run.mask.shuffled([i]), constant(i, INDEX), 0) for i in lanes[1:]]
+        starts = [position + stride * lane if self._spacing == "spread" else position for lane in lanes]
+        if shift is not None:
+            starts = [start + shift.repeated(run.lanes).shuffled([i]) for i, start in enumerate(starts)]
+        return [self._start + start for start in starts]
+
+    def load_records(self, shifts: tuple[int, ...], *indices: Index, shift: Value | None = None) -> list[Value]:
+        """Some columns of each lane's record, which a gather finds at a further `shift`."""
+        starts, found = self._records(indices, shift), {}
+        for column, width in _chunks(shifts[-1] + 1, len(starts)):
+            pieces = [(start + column).load(width) for start in starts]
+            found |= dict(enumerate(transposed([joined(pieces[i::width]) for i in range(width)]), column))
+        return [found[column] for column in shifts]
+
+    def store_records(self, shifts: tuple[int, ...], values: list[Value], *indices: Index) -> None:
+        """The first lane is stored last, over what those that are masked have left."""
+        starts = self._records(indices)
+        for column, width in _chunks(len(values), len(starts)):
+            vectors = transposed([x.repeated(len(starts)) for x in values[column : column + width]])
+            for lane in reversed(range(len(starts))):
+                own = range(lane - lane % width, lane - lane % width + width)
+                (starts[lane] + column).store(vectors[lane % width].shuffled(list(own)))
 
     def gather(self, shift: Value, *indices: Index) -> Value:
         position, run = self._locate(indices, every_lane=shift.lanes > 1)
