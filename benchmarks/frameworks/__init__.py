@@ -44,5 +44,6 @@ FRAMEWORKS = {
     "torch-graph": Framework("torch", "build_captured", ("cuda",)),
     "jax": Framework("jax"),
     "casadi": Framework("casadi", devices=("cpu",)),
+    "drjit": Framework("drjit", devices=("cpu",)),
     "pytensor": Framework("pytensor", devices=("cpu",)),
 }
