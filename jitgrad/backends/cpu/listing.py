@@ -3,8 +3,7 @@
 from jitgrad.backends.cpu import routines, source, target, tuning
 from jitgrad.backends.cpu.form import form_of
 from jitgrad.backends.cpu.kernels import OWN_MODULES, epilogue_of
-from jitgrad.backends.cpu.region_source import RegionSource
-from jitgrad.backends.cpu.regions import is_stack_routine, is_unrolled, regions
+from jitgrad.backends.cpu.regions import regions
 from jitgrad.lower.program import Fused, Matmul, Program, Routine
 
 _NATIVE = "jitgrad.backends.cpu.native"
@@ -13,9 +12,9 @@ _NATIVE = "jitgrad.backends.cpu.native"
 def source_of(program: Program, instruction: Fused | Matmul | Routine) -> str:
     """The generated source, with a note of what part is not generated."""
     number = program.instructions.index(instruction)
-    for span in regions(program) if is_unrolled(instruction) or is_stack_routine(instruction) else ():
-        if number in span:
-            return f"# Instructions {span[0]} to {span[-1]} are one function.\n{RegionSource(program, span)}"
+    for region in regions(program):
+        if region.unrolls(number):
+            return f"# Instructions {region.span[0]} to {region.span[-1]} are one function.\n{region}"
     if isinstance(instruction, Routine):
         module = OWN_MODULES.get(instruction.name, routines).__name__.rpartition(".")[2]
         return f"# Nothing is generated for {instruction.name}: its kernel is in {_NATIVE}.{module}.\n"

@@ -8,7 +8,7 @@ import numpy as np
 from jitgrad.backends.cpu import blocks, loader
 from jitgrad.backends.cpu.heap import Heap
 from jitgrad.backends.cpu.region_source import Called, HeapOf, RegionSource
-from jitgrad.backends.cpu.regions import cycles_in_region
+from jitgrad.backends.cpu.unrolled.costs import cycles_in_region
 from jitgrad.lower.program import Program
 
 
@@ -16,9 +16,14 @@ class Region:
     """`rows` has those of the kernels that it calls. `entries` replace the rows at which it may be entered."""
 
     def __init__(
-        self, program: Program, span: range, rows: list[blocks.Row], heaps: Mapping[Hashable, Heap], kept: blocks.Words
+        self,
+        program: Program,
+        source: RegionSource,
+        rows: list[blocks.Row],
+        heaps: Mapping[Hashable, Heap],
+        kept: blocks.Words,
     ) -> None:
-        self._program, self.span, source = program, span, RegionSource(program, span)
+        self._program, self._called, self.span = program, source.called, (span := source.span)
         self._labels, self._runs = source.labels, np.zeros(len(span), np.int64)
         words = [
             kept.block(rows[x.number]) if isinstance(x, Called) else heaps[x.heap].block if isinstance(x, HeapOf) else x
@@ -32,7 +37,7 @@ class Region:
     @contextlib.contextmanager
     def counting(self, rows: np.ndarray) -> Iterator[None]:
         """A block in which these rows enter a form of the region that counts the runs of its instructions."""
-        code = loader.load("region", str(RegionSource(self._program, self.span, counts=True)))
+        code = loader.load("region", str(RegionSource(self._program, self.span, self._called, counts=True)))
         self._runs[...], rows[list(self.entries), 0] = 0, code
         try:
             yield

@@ -16,8 +16,9 @@ from jitgrad.backends.cpu import blocks, host, kernels, loops, pool, tasks
 from jitgrad.backends.cpu.clock import Clock
 from jitgrad.backends.cpu.heap import Heap
 from jitgrad.backends.cpu.region_rows import Region
-from jitgrad.backends.cpu.regions import cycles_in_region, is_stack_routine, is_unrolled, regions
+from jitgrad.backends.cpu.regions import regions
 from jitgrad.backends.cpu.resizer import Resizer
+from jitgrad.backends.cpu.unrolled.costs import cycles_in_region
 from jitgrad.backends.cpu.workspace import Workspace
 from jitgrad.errors import error
 from jitgrad.graph.symbolic import derived, hint, minimum
@@ -71,28 +72,28 @@ class _Rows:
         self.cycles = 0.0  # of one walk down the rows
         self.looped = 0.0  # that loops may add
         self._polled, self._commit = 0.0, program.commit
-        self._program, self._spans = program, {i: span for span in regions(program) for i in span}
+        self._program, self._sources = program, {i: source for source in regions(program) for i in source.span}
         self.regions: list[Region] = []
         self.heaps: dict[Hashable, Heap] = defaultdict(lambda: Heap(kept))
 
     def add(self, instruction: Instruction) -> None:
         self._reached.append(self.cycles)
-        span = self._spans.get(len(self.all))
-        self.cycles += cycles_in_region(self._kept.at_hand(instruction)) if span else _ROW_CYCLES
+        source = self._sources.get(len(self.all))
+        self.cycles += cycles_in_region(self._kept.at_hand(instruction)) if source else _ROW_CYCLES
         if isinstance(instruction, Check):
             failed, value = instruction.failed, instruction.value
             row = self._test(blocks.Test(failed.memory.number, failed.offset, value_slot=value.memory.number))
         elif isinstance(instruction, Jump):
-            row = self._jump(instruction, counts=not span)
-        elif span and (is_unrolled(instruction) or is_stack_routine(instruction)):
+            row = self._jump(instruction, counts=not source)
+        elif source and source.unrolls(len(self.all)):
             row = self._test(blocks.Test(0, 0))
         elif is_host_call(instruction):
             row = self._test(host.stop_for(instruction))
         else:
             row = self._compute(instruction)
-        self.all.append(row._replace(threads=minimum(row.threads, 1)) if span else row)
-        if span and len(self.all) == span.stop:
-            self.regions.append(Region(self._program, span, self.all, self.heaps, self._kept))
+        self.all.append(row._replace(threads=minimum(row.threads, 1)) if source else row)
+        if source and len(self.all) == source.span.stop:
+            self.regions.append(Region(self._program, source, self.all, self.heaps, self._kept))
             for i, entry in self.regions[-1].entries.items():
                 self.all[i] = entry
 

@@ -4,8 +4,8 @@ A region returns the next row to run, or `~row` of a failure. When its cycles ar
 so that signals can be handled, and is entered there again. Whatever must last till then has a home in memory.
 """
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import itertools
+from collections.abc import Callable, Sequence
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -13,28 +13,23 @@ from typing import Any
 import numpy as np
 
 from jitgrad.backends.cpu import blocks
-from jitgrad.backends.cpu.native.frame import Frame, Total, first
+from jitgrad.backends.cpu.native.frame import Frame
 from jitgrad.backends.cpu.native.intrinsics import indirect_call
-from jitgrad.backends.native.vector import I32, I64, INDEX, Cell, Pointer, Value, builder, call, constant, loop, when
+from jitgrad.backends.native.vector import I64, INDEX, Cell, Pointer, Value, builder, call, constant, loop, when
 
 
-def reduced(op: str, *terms: Value) -> Value:
-    total = Total(op, terms[0].dtype.name, max(x.lanes for x in terms))
-    for term in terms:
-        total.include(term, first())
-    return total.by_lane()
-
-
-def packed(*elements: Value) -> Value:
-    """A vector of them. LLVM sees through elements that have just been taken from another."""
-    vector = elements[0].repeated(len(elements))
-    for lane, x in enumerate(elements[1:], 1):
-        vector = Value(builder().insert_element(vector.ir, x.ir, I32(lane)), x.dtype)
-    return vector
-
-
-def element(x: Value, lane: int) -> Value:
-    return x.shuffled([lane]) if x.lanes > 1 else x
+def gathered(*picks: tuple[Value, int]) -> Value:
+    """A vector with a lane of some value in each of its own, or from one pick a scalar."""
+    count, (first, lane) = len(picks), picks[0]
+    if count == 1:
+        return first.shuffled([lane]) if first.lanes > 1 else first
+    vector = None
+    for source in {id(x): x for x, _ in picks}.values():
+        lanes = [lane if x is source else 0 for x, lane in picks]
+        spread = source.shuffled(lanes) if source.lanes > 1 else source.repeated(count)
+        blend = [i + count * (x is source) for i, (x, _) in enumerate(picks)]
+        vector = vector.shuffled(blend, spread) if vector else spread
+    return vector or first
 
 
 def _field(address: Value, block: Any, name: str) -> Pointer:
@@ -102,8 +97,8 @@ class Heap:
         end = top + ((count * dtype.itemsize + 2 * blocks.WORD - 1) & -blocks.WORD)
         with when(end > self._field("size").load(), likely=False):
             indirect_call(self._field("grow").load(), end)
-            with self._region.failing(row, end > self._field("size").load()):
-                pass
+            with when(end > self._field("size").load()):
+                self._region.fail(row)
         self._used.set(end)
         below, values = self._record(top, dtype)
         below.store(stack)
@@ -147,32 +142,33 @@ class Region(Frame):
         self._homes: list[tuple[Cell, Pointer]] = []
         self._labels: dict[int, Any] = {}
         self._cycles, self._result = self.homed(_field(block, blocks.Region, "cycles")), Cell(first_row)
-        self._exit = builder().append_basic_block("exit")
+        self._exit, self._end = builder().append_basic_block("exit"), builder().append_basic_block("end")
 
-    def homed(self, home: Pointer, changes: bool = True) -> Cell:
-        cell = Cell(home.load())
-        if changes:
-            self._homes.append((cell, home))
+    def homed(self, home: Pointer, lanes: int = 1) -> Cell:
+        cell = Cell(home.load(lanes))
+        self._homes.append((cell, home))
         return cell
 
     def memory(self, dtype: str) -> Pointer:
         return Pointer((self._slots + self.word()).load(), dtype) + self.word()
 
-    def cells(self, dtype: str, size: int) -> list[Cell]:
-        return [Cell(constant(0, dtype)) for _ in range(size)]
+    def cells(self, dtype: str, widths: Sequence[int]) -> list[Cell]:
+        return [Cell(constant(0, dtype).repeated(lanes)) for lanes in widths]
 
-    def loaded(self, dtype: str, size: int, changes: bool) -> list[Cell]:
+    def _all_homed(self, start: Pointer, widths: Sequence[int]) -> list[Cell]:
+        return [self.homed(start + i, lanes) for i, lanes in zip(itertools.accumulate(widths, initial=0), widths)]
+
+    def loaded(self, dtype: str, widths: Sequence[int]) -> list[Cell]:
         """Cells for a temporary that is also used outside."""
-        start = self.memory(dtype)
-        return [self.homed(start + i, changes) for i in range(size)]
+        return self._all_homed(self.memory(dtype), widths)
 
-    def saved(self, dtype: Any, size: int) -> list[Cell]:
+    def saved(self, dtype: Any, widths: Sequence[int]) -> list[Cell]:
         """Cells that last from one step of a loop to the next."""
-        start, self._saved = self._saved, self._saved + size
-        return [self.homed(Pointer((start + i).address, dtype)) for i in range(size)]
+        start, self._saved = self._saved, self._saved + sum(widths)
+        return self._all_homed(Pointer(start.address, dtype), widths)
 
     def cursor(self, dtype: str, shared: bool) -> Cursor:
-        return Cursor(self.saved(INDEX, 1)[0], dtype, self._slots + self.word() if shared else None)
+        return Cursor(self.saved(INDEX, [1])[0], dtype, self._slots + self.word() if shared else None)
 
     def last_write(self, dtype: str) -> LastWrite:
         return LastWrite(dtype)
@@ -225,11 +221,15 @@ class Region(Frame):
                 self._return(self._first + number)
             self._go(self._block(number))
 
-    @contextmanager
-    def failing(self, number: int, failed: Value) -> Iterator[None]:
+    def fail(self, number: int) -> None:
+        """Nothing reads a temporary afterwards, so the cells are not saved."""
+        self._result.set(~(self._first + number))
+        self._go(self._end)
+
+    def check(self, number: int, failed: Value, place: Pointer, value: Value) -> None:
         with when(failed, likely=False):
-            yield
-            self._return(~(self._first + number))
+            place.store(value)
+            self.fail(number)
 
     def leave(self, number: int) -> Value:
         self.label(number)
@@ -237,4 +237,6 @@ class Region(Frame):
         builder().position_at_end(self._exit)
         for cell, home in self._homes:
             home.store(cell.get())
+        self._go(self._end)
+        builder().position_at_end(self._end)
         return self._result.get()
