@@ -42,6 +42,11 @@ def _steps(
     if plain is None:  # the number of steps is traced
         yield from Rolled(site, variables, frame, items, 0)
         return
+    whole: Any = (*site, "whole") if scope and scope.trace.guess and site in scope.trace.independent else None  # type: ignore[misc]
+    if whole and may_roll and items and items.length >= FEWEST_STEPS and not is_plain(whole) and items.can_roll():
+        # It has become array code before, which is better with no first step apart. Failing that, it is as any other.
+        yield from Rolled(whole, variables, frame, items, 0)
+        return
     first = before = scope.trace.operations if scope else 0
     for taken, item in enumerate(plain, 1):
         yield item

@@ -11,6 +11,7 @@ from typing import Any, NoReturn
 from jitgrad.follow.carries import Carry, Growth
 from jitgrad.follow.constructs import Construct
 from jitgrad.follow.exits import CODE, CONTINUE, GOING, ONLY, RESULT, Variables, has_code
+from jitgrad.follow.independent import INDEX_OF_LOOP, at_once, is_counted
 from jitgrad.follow.links import freeze, link, link_array, possible, reopened, spoil
 from jitgrad.follow.lists import Buffer
 from jitgrad.follow.sequences import Sequence
@@ -78,6 +79,8 @@ class Rolled(Construct):
         if items is not None:
             most = items.length if isinstance(items.length, int) else interval(lift(items.length)).high
             bounded(self._position, self._first, max(self._first, min(most, 2**48) - 1))
+            if isinstance(items.length, int) or is_counted(lift(items.length)):
+                self._position.memo[INDEX_OF_LOOP] = True
         first_values = {self._position: build.constant(self._first, build.INDEX)}
         for carry in self._carries.values():
             scope.journal.setdefault(carry.place.key, (carry.place, carry.place.get()))
@@ -193,6 +196,13 @@ class Rolled(Construct):
         carries, items, position = self._carries.values(), self._items, self._position
         parameters = [x for carry in carries for x in carry.parameters.values()]
         first, results = [x for carry in carries for x in carry.first()], self._results()
+        if items and self._codes == ONLY[GOING] and (self._is_counted or not self._growths):
+            length = items.length if self._is_counted else lift(items.length, build.INDEX)
+            step, origin = bodies.Traced(self.scope, results), items.origin
+            origin = None if origin is None else lift(origin, build.INDEX)
+            if (outputs := at_once(step, [*parameters, position], first, self._first, length, origin)) is not None:
+                self.trace.independent.add(self.site)
+                return outputs, length - self._first if self._is_counted else 0
         if items and self._is_counted:
             count = items.length - self._first
         elif items is None and self._codes == ONLY[GOING]:

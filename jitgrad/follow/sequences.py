@@ -11,10 +11,13 @@ import numpy as np
 
 from jitgrad.follow import access, lists, reads
 from jitgrad.follow.calls import callee, needs_no_hooks, used
+from jitgrad.follow.independent import INDEX_OF_LOOP
+from jitgrad.graph import build
 from jitgrad.graph.symbolic import has_symbols, index
 from jitgrad.trace import ragged
-from jitgrad.trace.array import Array
+from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import Site
+from jitgrad.trace.integers import Interval, interval
 from jitgrad.trace.journal import made
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active
@@ -26,6 +29,11 @@ class Sequence:
     """A `length` of None stands for an iterable that can only be run through."""
 
     length: Any = None  # an int, or a traced one
+
+    @property
+    def origin(self) -> Any:
+        """A traced int that the items, or their negatives, count up from."""
+        return None
 
     def __init__(self, source: Any, parts: Iterable["Sequence"] = ()) -> None:
         self.source, self.parts = source, list(parts)
@@ -61,6 +69,7 @@ class _Range(Sequence):
     def __init__(self, *bounds: Any) -> None:
         super().__init__(bounds)
         self._start, stop, step = map(_as_int, (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3])
+        self._stop = stop
         self._step = operator.index(step)
         range(0, 0, self._step)
         distance = stop - self._start if self._step > 0 else self._start - stop
@@ -75,7 +84,18 @@ class _Range(Sequence):
         return (self._start + self._step * i for i in itertools.takewhile(lambda i: i < self.length, itertools.count()))
 
     def at(self, position: Array, site: Site) -> Any:
-        return self._start + self._step * position
+        item = self._start + self._step * position
+        if isinstance(self.length, Operand):  # the range of the sum alone is too wide, as in `range(i, n)`
+            start, stop = (interval(lift(x, build.INDEX)) for x in (self._start, self._stop))
+            low, high = (start.low, stop.high - 1) if self._step > 0 else (stop.low + 1, start.high)
+            item.node.memo[Interval] = Interval(low, max(low, high))
+            if INDEX_OF_LOOP in position.node.memo:
+                item.node.memo[INDEX_OF_LOOP] = True
+        return item
+
+    @property
+    def origin(self) -> Any:
+        return self._start * self._step if abs(self._step) == 1 and isinstance(self._start, Operand) else None
 
 
 class _Rows(Sequence):

@@ -50,6 +50,7 @@ class Trace:
         self.guess: Any = None  # the `Guess` of a trace for `jit`
         self.known: dict[Node, Any] = {}  # the values that have been computed from that
         self.rolled: list[Any] = []  # the sites of the Python loops and branches that are in the graph
+        self.independent: set[Any] = set()  # those of the loops among them that became array code
         self.constructs: list[Any] = []  # those that are being traced, outermost first
         self.is_hopeful = False  # whether it has gone past a check that the call at hand may fail
         self.abandoned: Any = None  # the site that it is to be made again without
