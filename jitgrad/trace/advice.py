@@ -24,16 +24,12 @@ DATA_DEPENDENT = {
     **dict.fromkeys(("intersect1d", "setdiff1d", "setxor1d"), _PREPARE),
 }
 REWRITES = {
-    "histogram": "write np.bincount(np.searchsorted(edges[1:-1], x, side='right'), minlength=len(edges) - 1)",
     "piecewise": "its functions have to work element by element: write np.select(conditions, values)",
-    "partition": "write np.sort(x)",
-    "argpartition": "write np.argsort(x)",
-    "maximum.at": "write np.maximum(x, np.max(np.where(i == np.arange(len(x))[:, None], v, -np.inf), axis=1))",
 }
 _BY_METHOD = {
     "accumulate": "write the recurrence as a loop",
-    "reduceat": "write np.bincount(segments, weights=x, minlength=n) for sums",
-    "at": "np.add.at and np.subtract.at are; for distinct indices write x[i] = f(x[i], v)",
+    "reduceat": "that of np.add, np.maximum and np.minimum is",
+    "at": "that of np.add, np.subtract, np.maximum and np.minimum is; for distinct indices write x[i] = f(x[i], v)",
 }
 _BY_KEYWORD = {
     "out": "assign the result, as in y[...] = f(x)",
@@ -44,9 +40,6 @@ _BY_KEYWORD = {
 # The attributes that traced arrays lack, and that NumPy's, PyTorch's or JAX's have.
 ABSENT = {
     **dict.fromkeys(("base", "byteswap", "ctypes", "flags", "strides", "tobytes", "tofile"), _NO_MEMORY),
-    "choose": "write np.choose(x, choices)",
-    **{name: REWRITES[name] for name in ("partition", "argpartition")},
-    "compress": "write np.compress(condition, x)",
     "flat": "write x.ravel()",
     "resize": "write x = x.reshape(shape), or np.pad",
     **dict.fromkeys(("backward", "grad"), "get gradients from jg.grad(f), or train with optimizer.minimize(loss)"),

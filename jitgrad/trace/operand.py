@@ -220,6 +220,7 @@ class Operand:
     ravel, squeeze, swapaxes = map(_method, (np.ravel, np.squeeze, np.swapaxes))
     cumsum, cumprod, repeat, argsort = map(_method, (np.cumsum, np.cumprod, np.repeat, np.argsort))
     diagonal, trace, nonzero, searchsorted = map(_method, (np.diagonal, np.trace, np.nonzero, np.searchsorted))
+    argpartition, choose = map(_method, (np.argpartition, np.choose))
     real, imag = _part(np.real), _part(np.imag)
     T, mT = property(_method(np.transpose)), property(_method(np.matrix_transpose))
 
@@ -251,6 +252,12 @@ class Operand:
 
     def sort(self, axis: int = -1, **options: Any) -> None:
         self[...] = dispatch(np.sort, (self, axis), options)
+
+    def partition(self, kth: Any, axis: int = -1) -> None:
+        self[...] = dispatch(np.partition, (self, kth, axis), {})
+
+    def compress(self, condition: Any, axis: int | None = None) -> Any:
+        return dispatch(np.compress, (condition, self, axis), {})
 
     def astype(
         self, dtype: Any, order: str = "K", casting: str = "unsafe", subok: bool = True, copy: bool = True

@@ -20,8 +20,10 @@ from jitgrad.trace.mutation import view, viewable
 from jitgrad.trace.operand import FUNCTIONS, Operand, implements
 from jitgrad.trace.sized import holds_symbolic
 
+_STATISTICS: dict[str, Any] = {"maximum": np.max, "minimum": np.min, "mean": np.mean, "median": np.median}  # of `pad`
 
-def _known(value: Any, name: str) -> np.ndarray:
+
+def known(value: Any, name: str) -> np.ndarray:
     """Numbers that decide a shape, and so cannot wait for run time."""
     if isinstance(value, Operand):
         return value._concrete(f"The shape of {name}, which depends on data,", "pass Python ints", exact=False)
@@ -31,7 +33,7 @@ def _known(value: Any, name: str) -> np.ndarray:
 @implements(np.array_split)
 def array_split(ary: Any, indices_or_sections: Any, axis: int = 0) -> list[Array]:
     axis, cuts = axis_of(axis, ary.ndim), indices_or_sections
-    if np.iterable(cuts := cuts if holds_symbolic(cuts) else _known(cuts, "split")):
+    if np.iterable(cuts := cuts if holds_symbolic(cuts) else known(cuts, "split")):
         edges = [0, *integers(cuts), None]
     elif cuts <= 0:
         raise error(ValueError, f"cannot split into {cuts} sections")
@@ -99,7 +101,7 @@ def tile(A: Any, reps: Any) -> Array:
 
 @implements(np.repeat)
 def repeat(a: Any, repeats: Any, axis: int | None = None) -> Array:
-    x, counts = ravel(a) if axis is None else as_array(a), _known(repeats, "repeat")
+    x, counts = ravel(a) if axis is None else as_array(a), known(repeats, "repeat")
     axis = axis_of(axis or 0, x.ndim)
     before, length, after = x.shape[:axis], x.shape[axis], x.shape[axis + 1 :]
     if counts.shape not in ((), (1,), (length,)) or min(integers(counts), default=0) < 0:
@@ -113,7 +115,7 @@ def repeat(a: Any, repeats: Any, axis: int | None = None) -> Array:
 @implements(np.delete)
 def delete(arr: Any, obj: Any, axis: int | None = None) -> Array:
     x = ravel(arr) if axis is None else as_array(arr)
-    axis, dropped = axis_of(axis or 0, x.ndim), _known(obj, "delete") if isinstance(obj, Operand) else obj
+    axis, dropped = axis_of(axis or 0, x.ndim), known(obj, "delete") if isinstance(obj, Operand) else obj
     return x.take(np.delete(np.arange(x.shape[axis]), dropped), axis)
 
 
@@ -121,7 +123,7 @@ def delete(arr: Any, obj: Any, axis: int | None = None) -> Array:
 def insert(arr: Any, obj: Any, values: Any, axis: int | None = None) -> Array:
     x = ravel(arr) if axis is None else as_array(arr)
     axis, new = axis_of(axis or 0, x.ndim), array(values, x.dtype, ndmin=x.ndim)
-    places = _known(obj, "insert") if isinstance(obj, Operand) else obj
+    places = known(obj, "insert") if isinstance(obj, Operand) else obj
     chosen = np.arange(x.shape[axis])[places] if isinstance(places, slice) else np.asarray(places)
     new = new if chosen.ndim else moveaxis(new, 0, axis)
     count = new.shape[axis] if chosen.size == 1 else chosen.size
@@ -164,22 +166,32 @@ def _copied_border(x: Array, axis: int, widths: Any, mode: Any) -> list[Array]:
 
 
 @implements(np.pad)
-def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0) -> Array:
-    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
+def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: Any = 0, end_values: Any = 0) -> Array:
+    if mode not in ("constant", "edge", "reflect", "symmetric", "wrap", "linear_ramp", *_STATISTICS):
         raise error(TraceError, f"pad with mode={mode!r} is not supported: make the border and use np.concatenate")
     x = as_array(array).copy()
     if isinstance(pad_width, dict):
         by_axis = {axis_of(axis, x.ndim): np.broadcast_to(width, 2) for axis, width in pad_width.items()}
         pad_width = [by_axis.get(axis, (0, 0)) for axis in range(x.ndim)]
-    widths = _known(pad_width, "pad")
+    widths = known(pad_width, "pad")
     if broadcast_shape("pad", widths.shape, (x.ndim, 2)) != (x.ndim, 2) or min(integers(widths.ravel()), default=0) < 0:
         raise error(ValueError, f"cannot pad shape {x.shape} by {pad_width}")
-    values = broadcast_to(Array(lift(constant_values, x.dtype)), (x.ndim, 2))
+    values = broadcast_to(Array(lift(end_values if mode == "linear_ramp" else constant_values, x.dtype)), (x.ndim, 2))
     for axis, pair in enumerate(np.broadcast_to(widths, (x.ndim, 2)).tolist()):
         if any(pair) and mode == "constant":
             shapes = [(*x.shape[:axis], width, *x.shape[axis + 1 :]) for width in pair]
             before, after = (full(shape, value) for shape, value in zip(shapes, values[axis]))
             x = concatenate([before, x, after], axis)
+        elif any(pair) and mode == "linear_ramp":
+            before, after = (
+                np.linspace(end, x.take(edge, axis), width, endpoint=False, dtype=x.dtype, axis=axis)
+                for end, edge, width in zip(values[axis], (0, -1), pair)
+            )
+            x = concatenate([before, x, flip(after, axis)], axis)
+        elif any(pair) and mode in _STATISTICS:
+            level = _STATISTICS[mode](x, axis, keepdims=True)
+            level = (np.rint(level) if level.dtype != x.dtype else level).astype(x.dtype)
+            x = concatenate([repeat(level, pair[0], axis), x, repeat(level, pair[1], axis)], axis)
         elif any(pair):
             x = concatenate(_copied_border(x, axis, pair, mode), axis)
     return x

@@ -9,7 +9,7 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.symbolic import derived
-from jitgrad.trace.array import Array, as_array, carries_gradient, check_range
+from jitgrad.trace.array import Array, as_array, carries_gradient, check, check_range
 from jitgrad.trace.functions.arrangement import pad
 from jitgrad.trace.functions.complex import by_parts
 from jitgrad.trace.functions.creation import full
@@ -31,6 +31,7 @@ from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
 
 _MOST_COMPARED = 32  # a table up to this long is searched by comparing with all of it
 _MOST_TAPS = 16  # a filter up to this long is a sum of shifted slices, which fuses into one kernel
+_ENDS = np.s_[..., :1], np.s_[..., -1:]
 
 
 def _neighbours(x: Array, axis: int) -> tuple[Array, Array]:
@@ -53,27 +54,32 @@ def diff(a: Any, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = 
     return x
 
 
-def _slope(f: Array, spacing: Any) -> Array:
-    """The derivative along the last axis: of second order inside, and of first order at the ends."""
-    if f.shape[-1] < 2 or np.shape(spacing) not in ((), f.shape[-1:]):
-        raise error(ValueError, f"gradient needs 2 or more samples, and a step or a place for each of {f.shape[-1]}")
+def _slope(f: Array, spacing: Any, edge_order: int) -> Array:
+    """The derivative along the last axis, which is of second order inside."""
+    if f.shape[-1] <= edge_order or np.shape(spacing) not in ((), f.shape[-1:]):
+        needs = f"{edge_order + 1} or more samples, and a step or a place for each of {f.shape[-1]}"
+        raise error(ValueError, f"gradient needs {needs}")
     if np.ndim(spacing):
         steps = diff(floating(spacing))
         slopes, (before, after) = diff(f) / steps, _neighbours(steps, 0)
         inside = (slopes[..., :-1] * after + slopes[..., 1:] * before) / (before + after)
     else:
         slopes, inside = diff(f) / spacing, (f[..., 2:] - f[..., :-2]) / (2 * spacing)
-    return concatenate([slopes[..., :1], inside, slopes[..., -1:]], -1, dtype=f.dtype)
+    # A parabola's slope is linear, and is that of a chord at its middle.
+    first, last = (slopes[end] if edge_order == 1 else 2 * slopes[end] - inside[end] for end in _ENDS)
+    return concatenate([first, inside, last], -1, dtype=f.dtype)
 
 
 @implements(np.gradient)
-def gradient(f: Any, *spacings: Any, axis: Any = None) -> Any:
+def gradient(f: Any, *spacings: Any, axis: Any = None, edge_order: int = 1) -> Any:
+    if edge_order not in (1, 2):
+        raise error(ValueError, f"edge_order must be 1 or 2, not {edge_order}")
     x = floating(f)
     axes = axes_of(axis, x.ndim)
     spacings = (spacings or (1.0,)) * (len(axes) if len(spacings) <= 1 else 1)
     if len(spacings) != len(axes):
         raise error(TypeError, f"gradient along {len(axes)} axes cannot take {len(spacings)} spacings")
-    slopes = tuple(moveaxis(_slope(moveaxis(x, i, -1), spacing), -1, i) for i, spacing in zip(axes, spacings))
+    slopes = tuple(moveaxis(_slope(moveaxis(x, i, -1), step, edge_order), -1, i) for i, step in zip(axes, spacings))
     return slopes[0] if len(slopes) == 1 else slopes
 
 
@@ -130,7 +136,16 @@ def searchsorted(a: Any, v: Any, side: str = "left") -> Array:
 
 
 @implements(np.interp)
-def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None) -> Array:
+def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period: Any = None) -> Array:
+    if period is not None:
+        period, xp = abs(array(period, np.float64)), _vector(xp, "interp", np.float64)
+        check(period == 0, array(0), ValueError, "the period of interp cannot be {}")
+        if np.shape(fp) != xp.shape:
+            raise error(ValueError, f"interp has {xp.size} places for {np.size(fp)} values")
+        order = (xp % period).argsort()
+        places, values = (xp % period)[order], as_array(fp)[order]
+        places = concatenate([places[-1:] - period, places, places[:1] + period])
+        return interp(array(x, np.float64) % period, places, concatenate([values[-1:], values, values[:1]]))
     if as_array(fp).dtype.kind == "c":
         values = as_array(fp)
         ends = (values[i] if end is None else as_array(end) for i, end in ((0, left), (-1, right)))

@@ -10,7 +10,9 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
+from jitgrad.graph.symbolic import pin
 from jitgrad.trace.array import Array, as_array, check_range, lift
+from jitgrad.trace.functions.arrangement import known
 from jitgrad.trace.functions.creation import positions
 from jitgrad.trace.functions.shapes import array, axis_of, moveaxis
 from jitgrad.trace.inputs import supported
@@ -97,6 +99,15 @@ def sort(a: Any, axis: int | None = -1, kind: Any = None, order: Any = None, *, 
     return _sort(_sorted, a, axis, kind, order)
 
 
+@implements(np.lexsort)
+def lexsort(keys: Any, axis: int = -1) -> Array:
+    first, *others = map(as_array, keys)
+    order = first.argsort(axis)
+    for key in others:  # each sort is stable
+        order = np.take_along_axis(order, np.take_along_axis(key, order, axis).argsort(axis), axis)
+    return order
+
+
 def _partition(
     sorter: Any, a: Any, kth: Any, axis: int | None = -1, kind: str = "introselect", order: Any = None
 ) -> Array:
@@ -120,6 +131,21 @@ def _extreme_at(extreme: np.ufunc, a: Any, indices: Any, b: Any) -> None:
 
 
 FUNCTIONS[np.maximum.at], FUNCTIONS[np.minimum.at] = partial(_extreme_at, np.maximum), partial(_extreme_at, np.minimum)
+
+
+def _reduce_at(ufunc: np.ufunc, array: Any, indices: Any, axis: int = 0, dtype: Any = None) -> Array:
+    """Each result starts as the first element of its segment, and then meets the others."""
+    x = moveaxis(as_array(array), axis, 0)
+    x, starts = x.astype(ufunc.reduce(np.zeros(1, x.dtype), dtype=dtype).dtype), known(indices, "reduceat")
+    if starts.ndim != 1 or ((starts < 0) | (starts >= len(x))).any():
+        raise error(IndexError, f"reduceat takes a vector of indices from 0 to {len(x) - 1}, not {starts}")
+    counts = np.maximum(np.diff(starts, append=pin(len(x))) - 1, 0)
+    segments, result = np.repeat(np.arange(len(starts)), counts), x[starts].copy()
+    ufunc.at(result, segments, x[np.arange(len(segments)) + (starts + 1 + counts - counts.cumsum())[segments]])
+    return Array(moveaxis(result, 0, axis).node)
+
+
+FUNCTIONS.update({ufunc.reduceat: partial(_reduce_at, ufunc) for ufunc in (np.add, np.maximum, np.minimum)})
 
 
 def _running(combine: Callable[[Any, Any], Any], array: Any, axis: int = 0) -> Array:

@@ -179,8 +179,9 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     if len(axes) == 1:
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
     if ord in (2, -2, "nuc"):
-        advice = "the singular values are np.sqrt(np.linalg.eigvalsh(A.T @ A))"
-        raise error(TraceError, f"the matrix norm with ord={ord!r} is not supported: {advice}")
+        values: Any = np.linalg.svdvals(np.moveaxis(floating(x), axes, (-2, -1)))
+        result = values.sum(-1) if ord == "nuc" or not values.shape[-1] else values[..., 0 if ord > 0 else -1]
+        return result.reshape([1 if i in axes else n for i, n in enumerate(x.shape)]) if keepdims else result
     if ord not in (1, -1, np.inf, -np.inf):
         raise error(ValueError, f"matrices have no norm of order {ord!r}")
     sums = abs(floating(x)).sum(axes[abs(ord) != 1], keepdims=True)

@@ -14,7 +14,7 @@ from jitgrad.trace.functions.reductions import floating, mean, std, var
 from jitgrad.trace.functions.shapes import array, axes_of, broadcast_to, concatenate, expand_dims, moveaxis
 from jitgrad.trace.functions.ufuncs import common_dtype, where
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
-from jitgrad.trace.stable import surrogate
+from jitgrad.trace.stable import constant, surrogate
 
 
 @implements(np.ptp)
@@ -83,39 +83,62 @@ def corrcoef(x: Any, y: Any = None, rowvar: bool = True, *, dtype: Any = None) -
     return surrogate(by_parts(lambda x: x.clip(-1, 1), correlation), correlation)  # the clip only undoes rounding
 
 
-@implements(np.quantile)
-def quantile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Array:
-    if method != "linear":
+# Where each method puts a quantile, from its place between two values.
+_QUANTILES: dict[str, Any] = {
+    **{"linear": lambda place: place, "midpoint": lambda place: (np.floor(place) + np.ceil(place)) / 2},
+    **{"lower": np.floor, "higher": np.ceil, "nearest": np.rint},
+}
+
+
+def _quantile(
+    skips_nan: bool, a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
+) -> Array:
+    if method not in _QUANTILES:
         raise error(TraceError, f"quantile with method={method!r} is not supported: index np.sort(x)")
-    x, fraction = floating(a), array(q, np.float64)
+    interpolates = method in ("linear", "midpoint")
+    x, fraction = floating(a) if interpolates else as_array(a), array(q, np.float64)
     axes = axes_of(axis, x.ndim)
     x = moveaxis(x, axes, range(-len(axes), 0))
     kept, length = x.shape[: x.ndim - len(axes)], math.prod(x.shape[x.ndim - len(axes) :])
     if not length:
         raise error(ValueError, f"an empty axis of shape {np.shape(a)} has no quantile")
     check(~((fraction >= 0) & (fraction <= 1)).all(), array(1), ValueError, "quantiles must lie between 0 and {}")
-    ordered = moveaxis(FUNCTIONS[np.sort](x.reshape((*kept, length))), -1, 0)
-    place = fraction * (length - 1)
-    below = array(np.minimum(np.floor(place), max(length - 2, 0)), np.int64)
-    low, high = ordered.take(below, 0, mode="clip"), ordered.take(below + 1, 0, mode="clip")
-    weight = array(place - below, common_dtype(x, q)).reshape(fraction.shape + (1,) * len(kept))
-    gap = high - low  # measured from the nearer end, equal values give just that value
-    result = where(weight < 0.5, low + gap * weight, high - gap * (1 - weight))
-    extreme = where(weight == 1, 0, low * (1 - weight)) + where(weight == 0, 0, high * weight)
-    result = where(np.isfinite(gap), result, extreme)
-    result = where(ordered[-1] != ordered[-1], np.nan, result)  # NaN sorts last
+    ordered = moveaxis(FUNCTIONS[np.sort](x.reshape((*kept, length))), -1, 0)  # NaN sorts last
+    last = np.maximum((ordered == ordered).sum(0) - 1, 0) if skips_nan else length - 1
+
+    def at(place: Any) -> Array:
+        index = array(np.minimum(place, last), np.int64)
+        if skips_nan:
+            return np.take_along_axis(ordered, index.reshape((fraction.size, *kept)), 0).reshape(index.shape)
+        return ordered.take(index.reshape(fraction.shape), 0, mode="clip")
+
+    place = _QUANTILES[method](fraction.reshape(fraction.shape + (1,) * len(kept)) * last)
+    if interpolates:
+        below = np.minimum(np.floor(place), np.maximum(last - 1, 0))
+        low, high, weight = at(below), at(below + 1), array(place - below, common_dtype(x, q))
+        gap = high - low  # measured from the nearer end, equal values give just that value
+        result = where(weight < 0.5, low + gap * weight, high - gap * (1 - weight))
+        extreme = where(weight == 1, 0, low * (1 - weight)) + where(weight == 0, 0, high * weight)
+        result = where(np.isfinite(gap), result, extreme)
+    else:
+        result = at(place)
+    result = result if skips_nan else where(ordered[-1] != ordered[-1], constant(ordered[-1]), result)
     return expand_dims(result, [fraction.ndim + i for i in axes]) if keepdims else result
 
 
-@implements(np.percentile)
-def percentile(a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False) -> Array:
+def _percentile(
+    skips_nan: bool, a: Any, q: Any, axis: Any = None, *, method: str = "linear", keepdims: bool = False
+) -> Array:
     fraction = q / 100 if isinstance(q, int | float) or is_weak(q) else as_array(q) / 100
-    return quantile(a, fraction, axis, method=method, keepdims=keepdims)
+    return _quantile(skips_nan, a, fraction, axis, method=method, keepdims=keepdims)
 
 
-@implements(np.median)
-def median(a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
-    return quantile(a, 0.5, axis, keepdims=keepdims)
+def _median(skips_nan: bool, a: Any, axis: Any = None, *, keepdims: bool = False) -> Array:
+    return _quantile(skips_nan, a, 0.5, axis, keepdims=keepdims)
+
+
+for _name, _form in (("quantile", _quantile), ("percentile", _percentile), ("median", _median)):
+    FUNCTIONS[getattr(np, _name)], FUNCTIONS[getattr(np, f"nan{_name}")] = partial(_form, False), partial(_form, True)
 
 
 def _skipping_nan(function: Any, a: Any, axis: Any = None, dtype: Any = None, *, keepdims: bool = False) -> Array:
