@@ -16,7 +16,9 @@ _FORMS: dict[str, str] = {
     "scipy.signal": "signal",
     "scipy.sparse": "sparse",
     "scipy.sparse.linalg": "sparse",
-    "scipy.spatial": "distance",
+    "scipy.spatial": "spatial",
+    "scipy.spatial.distance": "spatial",
+    "scipy.spatial.transform": "spatial",
     "scipy.special": "special",
     "scipy.stats": "stats",
     "uarray": "fft.scipy",  # which has the type of those functions

@@ -104,7 +104,7 @@ def _full_name(function: Any) -> str:
     owner = getattr(function, "__self__", None)
     source = function if owner is None or isinstance(owner, ModuleType) else type(owner)
     module = str(getattr(source, "__module__", None) or type(source).__module__).partition("._")[0].lstrip("_")
-    name = getattr(function, "__qualname__", type(function).__name__)
+    name = getattr(function, "__qualname__", None) or getattr(function, "__name__", type(function).__name__)
     return name if module == "builtins" else f"{module}.{name}"
 
 

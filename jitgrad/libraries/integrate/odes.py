@@ -9,9 +9,11 @@ import numpy as np
 from scipy import integrate
 
 from jitgrad.errors import error
+from jitgrad.follow.access import item
 from jitgrad.graph import build
 from jitgrad.graph.primitives.complex import complex_of
 from jitgrad.libraries.integrate import runge_kutta
+from jitgrad.libraries.integrate.events import traced_events, with_events
 from jitgrad.libraries.integrate.problem import Problem
 from jitgrad.libraries.integrate.sensitivities import with_gradient
 from jitgrad.libraries.integrate.stepping_on_host import at_times, by_odeint, flat_slope
@@ -167,8 +169,7 @@ def _check_times(times: Any, start: Any, end: Any) -> None:
 @solver(integrate.solve_ivp)
 def _solve_ivp(original: Any, given: Arguments) -> Result:
     name, function, y0 = "solve_ivp", given.pop("fun"), array_of(given.pop("y0"))
-    if given.pop("events", None) is not None:
-        refuse(name, "events", "find the time with brentq, around a solve_ivp that ends at it")
+    events = given.pop("events", None)
     args = () if (args := given.pop("args", None)) is None else tuple(args)
     method, t_eval = given.pop("method", "RK45"), given.pop("t_eval", None)
     method, is_dense, is_vectorized = (
@@ -200,21 +201,29 @@ def _solve_ivp(original: Any, given: Arguments) -> Result:
     closure = traced_function(name, slope, (), (1, first.size))
     tolerances = given.get("rtol", 1e-3), np.tile(atol, 2) if is_complex and atol.ndim else atol
 
-    def solve(times: Any) -> tuple[Any, Result]:
+    def solve(times: Any, end: Any) -> tuple[Any, Result]:
         problem = _problem(
             closure, method, start, np.append(times, end), first, *tolerances, given.get("max_step", np.inf)
         )
         return _solved(problem, given, is_complex)
 
+    if (times := np.zeros(0) if t_eval is None else _floats(t_eval)).size or times.ndim != 1:
+        _check_times(times, start, end)
+    if events is None:
+        (states, result), reached = solve(times, end), len(times)
+    elif is_complex:
+        refuse(name, "events for a complex state")
+    else:
+        run = flat_slope(_problem(closure, method, start, end, first, *tolerances, np.inf)), (start, end), y0, times
+        result, end, states, reached = with_events(
+            traced_events(events, args, y0.size), lambda *xs: solve(*xs)[0], *run, given | {"method": method}
+        )
     if t_eval is None:
-        states, result = solve(np.zeros(0))
         ends = np.stack([floats_of(start), np.where(result.success, end, np.nan)])
         result.t, result.y = _Steps(ends, 0), _Steps(np.stack([y0, states[0]], 1), 1)
     else:
-        _check_times(times := _floats(t_eval), start, end)
-        states, result = solve(times)
-        result.t, result.y = times.copy(), states[:-1].T
-    result.sol = _DenseOutput(solve, start, end) if is_dense else None
+        result.t, result.y = item(times.copy(), slice(reached)), states[:reached].T
+    result.sol = _DenseOutput(lambda times: solve(times, end), start, end) if is_dense else None
     return result
 
 

@@ -181,6 +181,22 @@ def _multiple(original: Any, given: Arguments) -> Any:
     return inner()
 
 
+@solver(integrate.nquad)
+def _nested(original: Any, given: Arguments) -> Any:
+    if given.get("full_output"):
+        refuse("nquad", "full_output")
+    args, ranges, options = tuple(given.get("args") or ()), given["ranges"], given.get("opts") or {}
+
+    def inner(*outer: Array) -> tuple[Any, ...]:
+        if (level := len(ranges) - len(outer) - 1) < 0:
+            return (called(given["func"], *outer, *args),)
+        both = ranges[level], options if isinstance(options, dict) else options[level]
+        (a, b), chosen = (callee(x)(*outer, *args) if callable(x) else x for x in both)
+        return _quad(lambda x: inner(x, *outer)[0], a, b, dict(chosen))
+
+    return inner()
+
+
 @follows(integrate.fixed_quad, hooked=True)
 def _fixed(original: Any, func: Any, a: Any, b: Any, args: Any = (), n: int = 5) -> Any:
     """A weighted sum, which needs no rule."""

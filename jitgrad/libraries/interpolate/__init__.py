@@ -4,4 +4,10 @@ An interpolant of traced data is an object of a class here. One that SciPy has m
 whenever it meets a traced value.
 """
 
-from jitgrad.libraries.interpolate import cubic, grids, lines, piecewise, splines  # noqa: F401
+from scipy import interpolate
+
+from jitgrad.libraries.following import follow_methods, follow_names
+from jitgrad.libraries.interpolate import cubic, grids, lines, piecewise, splines, surfaces  # noqa: F401
+
+follow_names(interpolate, "Rbf")
+follow_methods(interpolate.Rbf, ["__call__"])

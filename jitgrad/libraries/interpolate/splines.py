@@ -12,7 +12,7 @@ from jitgrad.trace.functions.shapes import axis_of
 _EXTENSIONS = {"extrapolate": 0, "zeros": 1, "raise": 2, "const": 3}
 
 
-def _basis(t: Any, k: int, x: Any, nu: int = 0) -> tuple[Any, list[Any]]:
+def basis(t: Any, k: int, x: Any, nu: int = 0) -> tuple[Any, list[Any]]:
     """The number of the first function that is not zero at each point, and a derivative of it and of the next `k`."""
     first = np.searchsorted(t[k + 1 : len(t) - k - 1], x, "right")
     near = [rows(t, first + i) for i in range(2 * k + 1)]
@@ -43,7 +43,7 @@ class Spline:
         extrapolate = self.extrapolate if extrapolate is None else extrapolate
         if extrapolate == "periodic":
             x = start + (x - start) % (end - start)
-        first, values = _basis(self.t, self.k, x, nu)
+        first, values = basis(self.t, self.k, x, nu)
         y: Any = sum(beside(value, extra) * rows(self.c, first + j) for j, value in enumerate(values))
         y = y if extrapolate else np.where(beside((x >= start) & (x <= end), extra), y, np.nan)
         return placed(y, x.ndim, self.axis)
@@ -85,7 +85,7 @@ def interpolating_spline(
         return Spline(np.concatenate([x[:k], x, x[-1:]]), y, k, True, axis)
     inner = (x if k % 2 else (x[1:] + x[:-1]) / 2)[(k + 1) // 2 : -((k + 1) // 2)]
     t = np.concatenate([x[:1]] * (k + 1) + [inner] + [x[-1:]] * (k + 1))
-    first, values = _basis(t, k, x)
+    first, values = basis(t, k, x)
     # The matrix has values[j] in column first + j. Band i holds what lies k - i places right of the diagonal.
     right = first - np.arange(len(x))
     bands = [sum(np.where(right + j == step, y, 0) for j, y in enumerate(values)) for step in range(k, -k - 1, -1)]

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.autodiff.control import scan
 from jitgrad.graph.lapack import INTEGER
 from jitgrad.libraries.linalg.matrices import with_gradient
 from jitgrad.trace.functions.lapack import Made, Updated, lapack
@@ -57,3 +58,27 @@ def solve_positive_banded(half: Any, b: Any, lower: bool) -> Any:
     factor, status = lapack("pbtrf", "L", band.shape[-1], width, Updated(band[..., width:, :]), width + 1)
     refuse(status != 0, "is not positive definite")
     return _solved(band, b, factor, kind="pb", below=width, above=width)
+
+
+def _eliminated(block: Any, row: Any) -> tuple[Any, Any]:
+    """The block holds what is left of the next rows and columns, in its lower triangle, but for this last row."""
+    block = np.concatenate([np.pad(block, [(0, 0), (0, 1)]), row[None]])
+    column = np.concatenate([block[:1, 0].real, block[1:, 0]]) / np.sqrt(block[0, 0].real)
+    return block[1:, 1:] - np.outer(column[1:], np.conj(column[1:])), column
+
+
+def transposed(half: Any, lower: bool) -> Any:
+    """The band of the conjugate transpose of a triangular matrix."""
+    width = len(half) - 1
+    rows = [_shifted(half[i], -i if lower else width - i, -1) for i in range(width, -1, -1)]
+    return np.conj(np.stack(rows))
+
+
+def cholesky(half: Any, lower: bool) -> Any:
+    """A loop over the columns. Rows of the identity go before the matrix and after it."""
+    width, rows = len(half) - 1, np.conj(transposed(half, True) if lower else half).T
+    rows = np.where(np.arange(len(rows))[:, None] + np.arange(width + 1) >= width, rows, 0)
+    rows = np.concatenate([rows, np.eye(width + 1, dtype=half.dtype)[[width] * width]])
+    factor = scan(_eliminated, np.eye(width, dtype=half.dtype), rows)[1][width:].T
+    refuse(~(factor[0].real > 0).all(), "is not positive definite")
+    return factor if lower else transposed(factor, True)

@@ -52,6 +52,20 @@ def solveh_banded(ab: Any, b: Any, lower: bool = False) -> Any:
     return _shaped_like(banded.solve_positive_banded(band, columns, lower) if columns.size else columns, b)
 
 
+@form_of(scipy.cholesky_banded)
+def cholesky_banded(ab: Any, lower: bool = False) -> Any:
+    if (half := inexact(ab)[0]).ndim != 2:
+        raise error(ValueError, f"cholesky_banded takes one band, not shape {half.shape}")
+    return banded.cholesky(half, lower)
+
+
+@form_of(scipy.cho_solve_banded, is_empty_trivial=False)
+def cho_solve_banded(cb_and_lower: Any, b: Any) -> Any:
+    (half, x), lower = _with_columns("cho_solve_banded", cb_and_lower[0], b), cb_and_lower[1]
+    (below, above), width = (half, banded.transposed(half, lower))[:: 1 if lower else -1], len(half) - 1
+    return _shaped_like(banded.solve_banded(above, banded.solve_banded(below, x, width, 0), 0, width), b)
+
+
 @form_of(scipy.solve)
 def solve(a: Any, b: Any, lower: bool = False, assume_a: str | None = None, transposed: bool = False) -> Any:
     (a,) = matrices("solve", np.atleast_2d(as_array(a)), kind=ValueError)

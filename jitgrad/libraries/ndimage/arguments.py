@@ -49,3 +49,10 @@ def each_axis(option: Any, count: int) -> list[Any]:
     if len(options) != count:
         raise error(RuntimeError, f"an option has {len(options)} values for {count} axes")
     return options
+
+
+def reach(taps: int, origin: int) -> tuple[int, int]:
+    """How many places a filter reads before the one that it writes, and after it."""
+    before = taps // 2 + origin
+    expect(0 <= before < taps, f"a filter of length {taps} cannot have its origin at {origin}")
+    return before, taps - 1 - before

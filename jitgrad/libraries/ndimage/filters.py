@@ -9,7 +9,7 @@ from scipy import ndimage
 from jitgrad.errors import error
 from jitgrad.follow.calls import holds_traced
 from jitgrad.libraries.forms import data, expect, form_of, inexact
-from jitgrad.libraries.ndimage.arguments import delivered, each_axis, image, padding
+from jitgrad.libraries.ndimage.arguments import delivered, each_axis, image, padding, reach
 from jitgrad.libraries.windows import correlated
 from jitgrad.trace.functions.shapes import axes_of
 
@@ -23,9 +23,8 @@ def _filtered(x: Any, weights: Any, output: Any, mode: str, cval: Any, origin: A
         raise error(RuntimeError, f"weights of shape {weights.shape} cannot filter {len(axes)} axes")
     widths, shape = [(0, 0)] * x.ndim, [1] * x.ndim
     for axis, taps, shift in zip(sorted(axes), weights.shape, each_axis(origin, len(axes))):
-        before = taps // 2 + shift
-        expect(0 <= before < taps, f"a filter of length {taps} cannot have its origin at {shift}")
-        widths[axis], shape[axis] = (taps - 1 - before, before) if flipped else (before, taps - 1 - before), taps
+        before, after = reach(taps, shift)
+        widths[axis], shape[axis] = (after, before) if flipped else (before, after), taps
     weights = (np.flip(weights) if flipped else weights.conj()).reshape(shape)
     precision = np.finfo(x.dtype).dtype
     weights = weights.astype(np.result_type(precision, 1j) if weights.dtype.kind == "c" else precision)
@@ -112,11 +111,11 @@ def gaussian_filter(
 ) -> Any:
     x = image(input, output)
     axes = axes_of(axes, x.ndim)
-    for axis, width, n, edge, reach in zip(axes, *(each_axis(y, len(axes)) for y in (sigma, order, mode, radius))):
+    for axis, width, n, edge, most in zip(axes, *(each_axis(y, len(axes)) for y in (sigma, order, mode, radius))):
         is_wide = width > _SMALLEST_SIGMA
         if holds_traced(is_wide) or is_wide:
             width = np.where(is_wide, width, _SMALLEST_SIGMA)
-            x = np.where(is_wide, gaussian_filter1d(x, width, axis, n, None, edge, cval, truncate, radius=reach), x)
+            x = np.where(is_wide, gaussian_filter1d(x, width, axis, n, None, edge, cval, truncate, radius=most), x)
     return delivered(x, output)
 
 

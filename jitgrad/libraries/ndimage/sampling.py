@@ -6,10 +6,11 @@ import numpy as np
 from scipy import ndimage
 
 from jitgrad.errors import error
-from jitgrad.libraries.forms import data, form_of
+from jitgrad.libraries.forms import data, expect, form_of
 from jitgrad.libraries.ndimage.arguments import delivered, each_axis, image, padding
 from jitgrad.libraries.windows import padded
 from jitgrad.trace.array import as_array
+from jitgrad.trace.operand import Operand
 
 _MARGIN = 12  # SciPy adds so many pixels for the modes that its prefilter cannot meet exactly
 
@@ -85,3 +86,33 @@ def shift(input: Any, shift: Any, *args: Any, **options: Any) -> Any:
     x = as_array(input)
     places = [grid - step for grid, step in zip(np.indices(x.shape), each_axis(shift, x.ndim))]
     return map_coordinates(x, places, *args, **options)
+
+
+@form_of(ndimage.affine_transform)
+def affine_transform(
+    input: Any, matrix: Any, offset: Any = 0.0, output_shape: Any = None, output: Any = None, *args: Any, **options: Any
+) -> Any:
+    x, matrix = as_array(input), data(matrix, np.float64)
+    shape = output.shape if isinstance(output, np.ndarray | Operand) else x.shape
+    shape = shape if output_shape is None else tuple(map(int, output_shape))
+    if matrix.ndim == 2 and matrix.shape[1] == x.ndim + 1 and len(matrix) in (x.ndim, x.ndim + 1):
+        expect(
+            matrix[x.ndim :] == np.eye(x.ndim + 1)[x.ndim :], "a homogeneous matrix must end in a row [0, ..., 0, 1]"
+        )
+        matrix, offset = matrix[: x.ndim, :-1], matrix[: x.ndim, -1]
+    if (matrix := np.diag(matrix) if matrix.ndim == 1 else matrix).shape != (x.ndim, len(shape)):
+        raise error(RuntimeError, f"a matrix of shape {matrix.shape} cannot map {len(shape)} axes to {x.ndim}")
+    # The terms come in SciPy's order, since rounding decides whether a point at an edge is outside.
+    starts, grids = each_axis(offset, x.ndim), np.indices(shape, float, sparse=True)
+    places = [sum((step * grid for step, grid in zip(row, grids)), start) for row, start in zip(matrix, starts)]
+    return map_coordinates(x, places, output, *args, **options)
+
+
+@form_of(ndimage.zoom)
+def zoom(input: Any, zoom: Any, *args: Any, grid_mode: bool = False, **options: Any) -> Any:
+    x, lines = as_array(input), []
+    for length, factor in zip(x.shape, each_axis(zoom, x.ndim)):
+        steps = np.arange(count := int(round(length * factor)))
+        step = length / count if grid_mode else (length - 1) / max(count - 1, 1)
+        lines.append((steps + 0.5) * step - 0.5 if grid_mode else steps * step)
+    return map_coordinates(x, np.meshgrid(*lines, indexing="ij"), *args, **options)

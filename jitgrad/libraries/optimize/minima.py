@@ -67,13 +67,13 @@ def _stationary_within(body: Body, inputs: Nodes) -> Node:
     return lift(np.where(above * curvature < slope, above, np.where(below * curvature > slope, below, slope)))
 
 
-def _minimum(x: Array, success: Array, objective: Closure, bounds: Any) -> Array:
+def minimum(x: Array, success: Array, objective: Closure, bounds: Any) -> Array:
     limits = [] if bounds is None else [lift(np.broadcast_to(floats_of(side), x.shape)) for side in bounds]
     conditions = functools.partial(_stationary_within if limits else _stationary, objective.body)
     return solution(x, success, _SLACK, conditions, [*objective.operands, *limits])
 
 
-def _sides(bounds: Any) -> Any:
+def sides(bounds: Any) -> Any:
     """The lower and the upper bounds, from a pair for each unknown."""
     if bounds is None or isinstance(bounds, optimize.Bounds):
         return bounds and (bounds.lb, bounds.ub)
@@ -106,7 +106,7 @@ def _minimize(original: Any, given: Arguments) -> Result:
             shapes = [x0.shape] * (1 + (key == "hessp"))
             given[key] = traced_function("minimize", lambda *xs, f=derivative: [called(f, *xs, *args)], *shapes)
     result = solved("minimize", original, given, x0.shape, "x success status message nfev nit")
-    result.x = _minimum(result.x, result.success, given["fun"], _sides(given.get("bounds")))
+    result.x = minimum(result.x, result.success, given["fun"], sides(given.get("bounds")))
     result.fun = Array(given["fun"](result.x.node)[0])
     return result
 
@@ -117,7 +117,7 @@ def _minimize_scalar(original: Any, given: Arguments) -> Result:
     _refuse_options(name, given)
     given["fun"] = traced_function(name, lambda x: [shaped(called(given["fun"], x, *args), (), name)], ())
     result = solved(name, original, given, (), "x success message nfev nit")
-    result.x = _minimum(result.x, result.success, given["fun"], given.get("bounds"))
+    result.x = minimum(result.x, result.success, given["fun"], given.get("bounds"))
     result.fun = Array(given["fun"](result.x.node)[0])
     return result
 
@@ -139,9 +139,7 @@ def _least_squares(original: Any, given: Arguments) -> Result:
     loss, scale, bounds = given.get("loss", "linear"), given.get("f_scale", 1.0), given.get("bounds")
     rho = _LOSSES.get(loss, _LOSSES["linear"])  # SciPy refuses any other name
     cost = closed(lambda x: [lift(scale**2 / 2 * rho(np.square(Array(residuals(x)[0]) / scale)).sum())], x0.shape)
-    result.x = _minimum(
-        result.x, result.success, cost, _sides(bounds) if isinstance(bounds, optimize.Bounds) else bounds
-    )
+    result.x = minimum(result.x, result.success, cost, sides(bounds) if isinstance(bounds, optimize.Bounds) else bounds)
     x = build.marker("identity", result.x.node)
     result.fun, result.cost = Array(residuals(x)[0]), Array(cost(x)[0])
     if loss == "linear":

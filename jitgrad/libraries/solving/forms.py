@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 from jitgrad.errors import TraceError, error
 from jitgrad.errors.refusals import refused
 from jitgrad.follow import followed, reads
-from jitgrad.follow.calls import follows, holds_traced
+from jitgrad.follow.calls import callee, follows, holds_traced
 from jitgrad.trace.operand import Function
 from jitgrad.trace.scope import active, current
 
@@ -35,12 +35,14 @@ def _holds_traced(x: Any) -> bool:
 
 def _watched(x: Any) -> Any:
     """Only running a function tells whether it reads a traced value."""
+    if type(x) in (list, tuple) and x and all(map(_is_function, x)):
+        return list(map(_watched, callee(list)(x)))
     if not _is_function(x):
         reads.walk(x)
         return x
     reads.walk(getattr(x, "__dict__", None) if inspect.isfunction(x) else None)  # an event's options
 
-    @functools.wraps(x)
+    @functools.wraps(x, (*functools.WRAPPER_ASSIGNMENTS, "terminal", "direction"))
     def call(*args: Any, **kwargs: Any) -> Any:
         trace = current().trace
         effects, result = trace.effects, followed(x)(*args, **kwargs)

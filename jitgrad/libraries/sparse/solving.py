@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy.linalg
 from scipy import sparse
 from scipy.sparse import linalg
 
+from jitgrad.autodiff.control import scan, while_loop
 from jitgrad.autodiff.rules import gradient_of
 from jitgrad.errors import TraceError, error
 from jitgrad.follow.calls import applied, callee, follows_special, holds_traced, used
@@ -20,6 +22,9 @@ from jitgrad.libraries.sparse.patterns import Pattern
 from jitgrad.libraries.sparse.products import by_parts, routine, sampled
 from jitgrad.libraries.sparse.storage import dense
 from jitgrad.trace.array import Array, check, lift
+from jitgrad.trace.stable import constant
+
+_LONGEST_STEP, _TERMS = 2, 25  # of `expm_multiply`: 2**25 / 25! is 2e-18
 
 
 class Direct(NamedTuple):
@@ -213,6 +218,32 @@ def _iterated(original: Any, A: Any, b: Any, x0: Any = None, **options: Any) -> 
     failed = np.isnan(x).any()
     check(failed, failed, np.linalg.LinAlgError, f"{original.__name__} has not converged: raise maxiter or rtol")
     return x, 0
+
+
+@on_traced(linalg.inv, linalg.expm)
+def _filled_in(original: Any, A: Any) -> Any:
+    """The result has few zeros, if any, so it is made from the dense matrix."""
+    result = callee(getattr(scipy.linalg, original.__name__))(traced(A).toarray() if sparse.issparse(A) else A)
+    return traced(result)._as(traced(A)._kind) if sparse.issparse(A) else result
+
+
+@on_traced(linalg.expm_multiply)
+def _exponential_times(original: Any, A: Any, B: Any, *times: Any, traceA: Any = None, **options: Any) -> Any:
+    """Taylor's series, in steps that are short enough for it to converge to rounding."""
+    if any(x is not None for x in (*times, *options.values())) or isinstance(A, linalg.LinearOperator):
+        raise error(TraceError, "expm_multiply takes a matrix and no times on traced values: call it for each time")
+    A, B = traced(A) if sparse.issparse(A) else dense(A), dense(B)
+    size = constant(dense(abs(A).sum(0)).max())
+    steps = np.where(np.isfinite(size), np.maximum(np.ceil(size / _LONGEST_STEP), 1), 1)
+
+    def add_term(sums: Any, order: Any) -> Any:
+        term = dense(A @ sums[1]) / (steps * order)
+        return (sums[0] + term, term), None
+
+    def step(state: Any) -> Any:
+        return state[0] + 1, scan(add_term, (state[1],) * 2, np.arange(1, _TERMS, dtype=steps.dtype))[0][0]
+
+    return while_loop(lambda state: state[0] < steps, step, (0, B.astype(np.result_type(A.dtype, B, steps))))[1]
 
 
 @on_traced(linalg.norm)

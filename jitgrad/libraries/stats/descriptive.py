@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 from scipy import special, stats
+from scipy.stats import _morestats
 
 from jitgrad.errors import error
 from jitgrad.follow import hooks
-from jitgrad.libraries.stats.following import attribute, follow, follow_methods, replaces
+from jitgrad.libraries.following import attribute, follow, follow_methods, replaces
 from jitgrad.linalg import solve_triangular
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array, lift
@@ -124,6 +125,13 @@ def _entropy(
         raise_if(_floats(base) <= 0, ValueError, "`base` must be positive")
         total = total / hooks.callee(math.log)(base)
     return sample.reduced(total, keepdims)
+
+
+@replaces(_morestats._yeojohnson_transform)
+def _yeo_johnson(original: Any, x: Any, lmbda: Any, xp: Any = None) -> Any:
+    """SciPy has branches for a `lmbda` of 0 and of 2, which would give it no gradient there."""
+    x = _floats(x)
+    return np.where(x >= 0, special.boxcox1p(x, lmbda), -special.boxcox1p(-x, 2 - lmbda)).astype(x.dtype)
 
 
 @replaces(stats.gaussian_kde.logpdf, stats.gaussian_kde.evaluate)

@@ -7,7 +7,7 @@ from scipy.stats import _covariance, _multivariate
 
 from jitgrad.autodiff.control import cond
 from jitgrad.follow.calls import applied, holds_traced
-from jitgrad.libraries.stats.following import array, follow_methods, replaces
+from jitgrad.libraries.following import array, follow_methods, replaces
 from jitgrad.libraries.stats.univariate import subclasses
 from jitgrad.linalg import solve_triangular
 from jitgrad.trace.functions.numbers import raise_if
@@ -15,7 +15,7 @@ from jitgrad.trace.stable import constant
 
 _FAMILIES = (
     *("multivariate_normal", "multivariate_t", "dirichlet", "multinomial", "dirichlet_multinomial"),
-    *("wishart", "invwishart"),
+    *("wishart", "invwishart", "matrix_normal", "vonmises_fisher"),
 )
 _METHODS = ("__call__", "logpdf", "pdf", "logpmf", "pmf", "entropy", "mean", "var", "cov", "mode")
 _NEGLIGIBLE = 1e6 * np.finfo(np.float64).eps  # SciPy takes an eigenvalue for zero below this share of the largest

@@ -19,8 +19,9 @@ from jitgrad.follow import hooks, reads
 from jitgrad.follow.calls import applied, holds_traced
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph import masks
-from jitgrad.libraries.stats.following import replaces
-from jitgrad.libraries.stats.selections import broadcast, where
+from jitgrad.libraries.following import replaces
+from jitgrad.libraries.stats.masks import broadcast
+from jitgrad.libraries.stats.selections import where
 from jitgrad.libraries.stats.univariate import call, subclasses, traced
 from jitgrad.trace.array import Array
 

@@ -1,6 +1,5 @@
 """The helpers that SciPy's formulas call. Most compute on some elements only, and here on all, and then choose."""
 
-import warnings
 from typing import Any
 
 import numpy as np
@@ -10,7 +9,8 @@ from scipy.stats import _continuous_distns, _distn_infrastructure
 
 from jitgrad.follow import hooks
 from jitgrad.follow.calls import holds_traced
-from jitgrad.libraries.stats.following import array, callee, follow, replaces, store_where
+from jitgrad.libraries.following import array, callee, follow, replaces
+from jitgrad.libraries.stats.masks import broadcast
 
 _APPLY_WHERE = getattr(getattr(_continuous_distns, "xpx", None), "apply_where", None)
 _LAZY_WHERE = getattr(_util, "_lazywhere", None)  # its name before SciPy 1.16
@@ -18,12 +18,6 @@ _LAZY_WHERE = getattr(_util, "_lazywhere", None)  # its name before SciPy 1.16
 
 def where(condition: Any, a: Any, b: Any) -> Any:
     return hooks.callee(np.where)(condition, a, b)
-
-
-def broadcast(*values: Any) -> list[Any]:
-    arrays = list(map(array, values))
-    shape = np.broadcast_shapes(*(x.shape for x in arrays))
-    return [x if x.shape == shape else np.broadcast_to(x, shape) for x in arrays]
 
 
 @replaces(_APPLY_WHERE)
@@ -56,30 +50,10 @@ def _reduced(original: Any, cond: Any, *args: Any) -> list[Any]:
     return [np.atleast_1d(x) for x in broadcast(cond, *args)[1:]]
 
 
-@replaces(np.extract)
-def _extract(original: Any, condition: Any, arr: Any) -> Any:
-    return broadcast(condition, arr)[1]
-
-
-@replaces(np.place, np.putmask)
-def _place(original: Any, arr: Any, mask: Any, vals: Any) -> None:
-    store_where(arr, array(mask).astype(bool).reshape(arr.shape), array(vals).reshape(()) if not arr.shape else vals)
-
-
-@replaces(warnings.warn)
-def _silent(original: Any, /, *args: Any, **kwargs: Any) -> None:
-    """A warning under a traced test would keep its branch from being merged."""
-
-
 @replaces(integrate.quad)
 def _quad(original: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
     """An integrand of SciPy's is followed too."""
     return hooks.callee(original)(callee(func), *args, **kwargs)
-
-
-@replaces(getattr(_continuous_distns, "xp_promote", None))
-def _promoted(original: Any, *args: Any, force_floating: bool, xp: Any) -> list[Any]:
-    return [array(x).astype(np.float64) for x in args]
 
 
 follow([_APPLY_WHERE, _LAZY_WHERE, _continuous_distns._lazyselect])  # users' subclasses import them

@@ -14,8 +14,8 @@ from scipy.stats import _continuous_distns
 
 from jitgrad.follow.calls import holds_traced
 from jitgrad.graph.elementwise import undefined
-from jitgrad.libraries.stats.following import array, as_written, callee, replaces
-from jitgrad.libraries.stats.selections import broadcast
+from jitgrad.libraries.following import array, as_written, callee, replaces
+from jitgrad.libraries.stats.masks import broadcast
 from jitgrad.libraries.stats.univariate import call, traced
 from jitgrad.trace.stable import surrogate
 

@@ -16,8 +16,8 @@ from jitgrad.autodiff.transforms import grad
 from jitgrad.follow import hooks, reads
 from jitgrad.follow.calls import follows, holds_traced, used
 from jitgrad.follow.twins import is_followed_class
-from jitgrad.libraries.stats.following import array, attribute, callee, follow_methods, replaces
-from jitgrad.libraries.stats.selections import broadcast
+from jitgrad.libraries.following import array, attribute, callee, follow_methods, replaces
+from jitgrad.libraries.stats.masks import broadcast
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.stable import constant, surrogate
 

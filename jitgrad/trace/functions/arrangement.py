@@ -198,7 +198,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
 
 
 @implements(np.lib.stride_tricks.sliding_window_view)
-def sliding_window_view(x: Any, window_shape: Any, axis: Any = None) -> Array:
+def sliding_window_view(x: Any, window_shape: Any, axis: Any = None, *, writeable: bool = False) -> Array:
     x, sizes = viewable(x), integers(window_shape)
     axes = range(x.ndim) if axis is None else [axis_of(each, x.ndim) for each in integers(axis)]
     if len(sizes) != len(axes):

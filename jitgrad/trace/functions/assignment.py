@@ -11,7 +11,7 @@ from jitgrad.graph.node import Node, Shape
 from jitgrad.graph.rows import SMALLEST, last_mentions
 from jitgrad.graph.symbolic import is_ragged
 from jitgrad.trace import windows
-from jitgrad.trace.array import Array, as_array, check_range, converted, lift
+from jitgrad.trace.array import Array, as_array, check, check_range, converted, lift
 from jitgrad.trace.functions.creation import full, offsets, positions
 from jitgrad.trace.functions.indexing import Selection, key_along_axis, selection, spread, take
 from jitgrad.trace.functions.shapes import array, integers, moveaxis, ravel
@@ -167,6 +167,8 @@ def putmask(a: Any, mask: Any, values: Any) -> None:
 @implements(np.place)
 def place(arr: Any, mask: Any, vals: Any) -> None:
     chosen = array(mask, bool).reshape(arr.shape)
+    if not np.size(vals):
+        return check(chosen.any(), array(0), ValueError, "place has {} values to insert")
     arr[...] = where(chosen, take(array(vals, arr.dtype), chosen.cumsum().reshape(arr.shape) - 1, mode="wrap"), arr)
 
 

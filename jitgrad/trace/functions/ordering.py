@@ -125,7 +125,7 @@ def _extreme_at(extreme: np.ufunc, a: Any, indices: Any, b: Any) -> None:
     places = positions(a.size).reshape(a.shape)[indices]
     values = np.broadcast_to(array(b, a.dtype if is_weak(b) and a.dtype.kind == "f" else None), places.shape).ravel()
     order = np.argsort(values if extreme is np.maximum else -values if values.dtype.kind == "f" else ~values)
-    offers = a.astype(np.result_type(a, values)).ravel()
+    offers = a.astype(np.result_type(a, values)).flatten()
     offers[places.ravel()[order]] = values[order]
     a[...] = extreme(a, offers.reshape(a.shape))
 

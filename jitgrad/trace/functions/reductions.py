@@ -131,18 +131,32 @@ def squared_size(x: Any) -> Any:
 
 @implements(np.var)
 def var(
-    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: Any = True,
+    correction: Any = None,
 ) -> Array:
-    x = floating(a, dtype)
+    x, ddof = floating(a, dtype), ddof if correction is None else correction
     centred = x - mean(x, axis, keepdims=True, where=where)
     return squared_size(centred).sum(axis, keepdims=keepdims, where=where) / _divisor(x, axis, keepdims, where, ddof)
 
 
 @implements(np.std)
 def std(
-    a: Any, axis: Any = None, dtype: Any = None, *, ddof: float = 0, keepdims: bool = False, where: Any = True
+    a: Any,
+    axis: Any = None,
+    dtype: Any = None,
+    *,
+    ddof: float = 0,
+    keepdims: bool = False,
+    where: Any = True,
+    correction: Any = None,
 ) -> Array:
-    return lengths.root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=where))
+    return lengths.root(var(a, axis, dtype, ddof=ddof, keepdims=keepdims, where=where, correction=correction))
 
 
 @implements(np.linalg.vector_norm)

@@ -117,7 +117,7 @@ def squeeze(a: Any, axis: Any = None) -> Array:
 
 
 @implements(np.broadcast_to)
-def broadcast_to(array: Any, shape: Any) -> Array:
+def broadcast_to(array: Any, shape: Any, subok: bool = False) -> Array:
     x, shape = viewable(array), integers(shape)
     if broadcast_shape("broadcast_to", x.shape, shape) != shape:
         raise error(ValueError, f"cannot broadcast shape {x.shape} to {shape}")
