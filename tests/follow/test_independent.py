@@ -32,7 +32,15 @@ class Writer:
 
     def index(self, names):
         i, j = self.choose(names), self.choose(names)
-        unusual = [f"{i} - 1", f"({i} + 1) % {N}", f"{N - 1} - {i}", "0", f"ORDER[{i}]", f"({i} + {j}) // 2", f"{i} + 1"]
+        unusual = [
+            f"{i} - 1",
+            f"({i} + 1) % {N}",
+            f"{N - 1} - {i}",
+            "0",
+            f"ORDER[{i}]",
+            f"({i} + {j}) // 2",
+            f"{i} + 1",
+        ]
         return self.choose([i, i, names[-1], names[-1], self.choose(unusual)])
 
     def element(self, names, arrays):
@@ -45,7 +53,9 @@ class Writer:
     def value(self, names):
         a, b = self.element(names, "xX"), self.element(names, self.choose(["xX", "xX", "vA"]))
         rows = f"np.sum({self.choose('XXA')}[{self.index(names)}, 1:3])"
-        return self.choose([a, f"{a} * {b}", f"np.sin({a}) - {b}", f"{b} * {self.choose(['t', 't', 's', '0.5'])}", rows])
+        return self.choose(
+            [a, f"{a} * {b}", f"np.sin({a}) - {b}", f"{b} * {self.choose(['t', 't', 's', '0.5'])}", rows]
+        )
 
     def block(self, names, depth):
         for _ in range(self.choose([1, 1, 2, 3])):

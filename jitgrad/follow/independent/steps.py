@@ -105,7 +105,9 @@ def _work(body: Body) -> float:
     inner = [x.attributes.get("length", 1) * _work(y) for x in body.nodes for y in bodies_of(x).values()]
     counted = [x for x in body.nodes if x.inputs and x.dtype.kind in "fc" and not x.primitive.view]
     picked = [x.inputs[-1].size for x in counted if x.primitive.update or x.primitive.indexed]
-    return sum(inner + picked + [x.primitive.cost(x) for x in counted if not (x.primitive.update or x.primitive.indexed)])
+    return sum(
+        inner + picked + [x.primitive.cost(x) for x in counted if not (x.primitive.update or x.primitive.indexed)]
+    )
 
 
 def _require_counted(node: Node) -> None:

@@ -89,7 +89,7 @@ def _fitted(residuals: Any, count: int, given: Arguments) -> Any:
 
 @solver(optimize.curve_fit)
 def _curve_fit(original: Any, given: Arguments) -> Any:
-    """SciPy fits the weighted residuals to zero. It takes their Jacobian by differences, even if `jac` is a function."""
+    """SciPy fits the weighted residuals to zero. It takes their Jacobian by differences, whatever `jac` is."""
     _refuse_options("curve_fit", given)
     function, xdata, sigma = given.pop("f"), used(given.pop("xdata")), given.pop("sigma", None)
     ydata, bounds = floats_of(given.pop("ydata")), given.get("bounds")

@@ -1,4 +1,4 @@
-"""`Rotation`. From version 1.17 on, SciPy has its methods in array code as well as in Cython, and those are followed."""
+"""`Rotation`. From version 1.17 on, SciPy has its methods in array code as well as in Cython, which is followed."""
 
 from typing import Any
 
