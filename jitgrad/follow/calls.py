@@ -348,6 +348,10 @@ def _without_source(function: types.FunctionType) -> Callable[..., Any]:
     return functools.partial(_call, function)
 
 
+def has_form(function: Any) -> bool:
+    return id(function) in TABLE
+
+
 def needs_no_hooks() -> bool:
     """Whether this is eager code in which every plain array holds its own values, so that nothing is to be noted."""
     scope = active.scope

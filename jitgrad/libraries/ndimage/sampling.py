@@ -112,7 +112,7 @@ def affine_transform(
 def zoom(input: Any, zoom: Any, *args: Any, grid_mode: bool = False, **options: Any) -> Any:
     x, lines = as_array(input), []
     for length, factor in zip(x.shape, each_axis(zoom, x.ndim)):
-        steps = np.arange(count := int(round(length * factor)))
+        steps = np.arange(count := int(np.round(length * factor)))
         step = length / count if grid_mode else (length - 1) / max(count - 1, 1)
         lines.append((steps + 0.5) * step - 0.5 if grid_mode else steps * step)
     return map_coordinates(x, np.meshgrid(*lines, indexing="ij"), *args, **options)
