@@ -83,6 +83,7 @@ class Primitive:
     transpose: Any = None
 
     def __init__(self, name: str, **traits: Any) -> None:
+        assert name not in PRIMITIVES, name
         self.name = name
         vars(self).update(traits)
         PRIMITIVES[name] = self

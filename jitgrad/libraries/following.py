@@ -120,10 +120,18 @@ def attribute(owner: Any, name: str) -> Any:
     return hooks.attribute(owner, name)
 
 
+def item(owner: Any, key: Any) -> Any:
+    method = getattr(type(owner), "__getitem__", None)
+    if type(method) is types.FunctionType and _is_of_scipy(method) and not calls.library_form(owner, "__getitem__"):
+        return callee(method)(owner, key)
+    return hooks.item(owner, key)
+
+
 def with_hooks(**own: Any) -> types.ModuleType:
     """The hooks for SciPy's code, with some replaced."""
     module = types.ModuleType(hooks.__name__)
-    vars(module).update(vars(hooks) | {"callee": callee, "attribute": attribute, "named": lambda name: None} | own)
+    vars(module).update(vars(hooks), callee=callee, attribute=attribute, item=item, named=lambda name: None)
+    vars(module).update(own)
     return module
 
 

@@ -199,7 +199,7 @@ class _Kernel:
             value = self.known[node] if node in self.known else self.value(node)
             self.memory_step("store", node, node, layout, (value,))
             return
-        if node.op == "interleave":
+        if node.op == "zip":
             for read, window in zip(self.work.reads[node][1:], node.attributes["windows"]):
                 self.memory_step("store", node, node, windowed(node.shape, window), (self.read(node, read),))
             return

@@ -108,9 +108,7 @@ class _Materialiser:
         """Each piece is placed by itself. The join, which is no instruction, only waits for them all."""
         memory, parts = _whole(empty(node)), []
         if node.attributes["interleaved"]:
-            update = Node(
-                "interleave", (memory.source, *node.inputs), node.shape, node.dtype, node.attributes, node.line
-            )
+            update = Node("zip", (memory.source, *node.inputs), node.shape, node.dtype, node.attributes, node.line)
             return self._compute(update, [memory, *map(self._found.__getitem__, node.inputs)])
         for piece, window in zip(node.inputs, node.attributes["windows"]):
             update = Node(

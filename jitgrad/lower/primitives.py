@@ -28,7 +28,7 @@ class Join(Primitive):
 
 
 # The work of an interleaved join: its first input, with each of the others written over one of the `windows`.
-Primitive("interleave", update=True)
+Primitive("zip", update=True)
 
 
 def empty(like: Node | Buffer) -> Node:

@@ -83,8 +83,13 @@ def _leastsq(original: Any, given: Arguments) -> Any:
     return _least(x, status <= 4, given["func"]), status
 
 
-def _fitted(residuals: Any, count: int, given: Arguments) -> Any:
-    return optimize.curve_fit(lambda _, *p: residuals(np.array(p)), None, np.zeros(count), **given)
+def _fitted(residuals: Any, size: int, count: int, given: Arguments) -> Any:
+    def model(_: None, *p: float) -> Any:
+        return residuals(np.array(p))
+
+    names = [inspect.Parameter(f"p{i}", inspect.Parameter.POSITIONAL_ONLY) for i in range(size + 1)]
+    vars(model)["__signature__"] = inspect.Signature(names)  # without `p0`, SciPy counts the parameters
+    return optimize.curve_fit(model, None, np.zeros(count), **given)
 
 
 @solver(optimize.curve_fit)
@@ -114,7 +119,8 @@ def _curve_fit(original: Any, given: Arguments) -> Any:
 
     residuals = traced_function("curve_fit", weighted, (size,))
     count = residuals.body.results[0].size
-    p, covariance = on_host("curve_fit", _fitted, [((size,), FLOAT), ((size, size), FLOAT)], residuals, count, given)
+    outputs = [((size,), FLOAT), ((size, size), FLOAT)]
+    p, covariance = on_host("curve_fit", _fitted, outputs, residuals, size, count, given)
     p = _least(p, True, residuals, sides(bounds) if isinstance(bounds, optimize.Bounds) else bounds)
     errors = residuals(source := build.marker("identity", p.node))[0]
     inverse = np.linalg.pinv(Array(jacobians(errors, [source])[0]))

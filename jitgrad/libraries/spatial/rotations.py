@@ -29,4 +29,3 @@ if _ARRAY_CODE := getattr(_rotation, "xp_backend", None):
     replaces(_ARRAY_CODE.from_matrix)(_from_matrix)
     follow([Rotation])
     follow_methods(Rotation, _METHODS)
-    follow_methods(_rotation.xpx.at, ["__getitem__"])

@@ -264,13 +264,27 @@ def test_on_plain_values_scipy_itself_runs(interpreted):
     assert_allclose(interpreted(function)(2.0), function(2.0))
 
 
-def test_events_are_refused_and_the_advice_works():
-    def fall(g, end, **options):
-        return solve_ivp(lambda t, y: [y[1], -g], (0, end), [10.0, 0.0], **options).y[0, -1]
+def test_the_end_of_a_span_can_be_searched_for():
+    def fall(g, end):
+        return solve_ivp(lambda t, y: [y[1], -g], (0, end), [10.0, 0.0]).y[0, -1]
 
-    with raises_here(jg.TraceError, "solve_ivp with events is not supported"):
-        jg.grad(fall)(9.8, 3.0, events=lambda t, y: y[0])
     assert_allclose(jg.grad(lambda g: optimize.brentq(lambda t: fall(g, t), 0.1, 3))(5.0), -0.2, rtol=1e-5)
+
+
+@pytest.mark.parametrize("terminal", [False, True])
+def test_events_move_with_the_parameters(interpreted, terminal):
+    def lands(t, y):
+        return y[0]
+
+    def fall(g):
+        run = solve_ivp(lambda t, y: [y[1], -g], (0, 3), [10.0, 0.0], events=[lambda t, y: y[1] + g / 2, lands])
+        return np.array([*run.t_events[0], *run.t_events[1], run.y_events[1][0, 1], run.t[-1], run.y[1, -1]])
+
+    lands.terminal, both = terminal, interpreted(lambda g: (fall(g), jg.jacobian(fall)(g)))
+    for g in 5.0, 9.0, 4.0:
+        time = np.sqrt(20 / g)
+        slopes = [0, -time / 2 / g, -time / 2]
+        assert_allclose(both(g), [fall(g), slopes + (slopes[1:] if terminal else [0, -3])], atol=1e-5)
 
 
 @pytest.mark.parametrize(

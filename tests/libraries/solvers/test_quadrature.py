@@ -5,7 +5,7 @@ import pytest
 from derivatives import assert_two_orders_match
 from numpy.testing import assert_allclose
 from oracles import raises_here
-from scipy.integrate import dblquad, fixed_quad, quad, quad_vec, tplquad
+from scipy.integrate import dblquad, fixed_quad, nquad, quad, quad_vec, tplquad
 
 import jitgrad as jg
 
@@ -20,6 +20,7 @@ INTEGRALS = {
     "points": lambda p: quad(lambda x: p[1] ** 2 if x < 0.5 else x * p[0] ** 3, 0, 1, points=[0.5], epsrel=1e-10)[0],
     "complex": lambda p: abs(quad(lambda x: np.exp(1j * p[2] * x), 0, p[1], complex_func=True)[0]),
     "vector": lambda p: quad_vec(lambda x: np.exp(-p * x), p[0], 2)[0].prod(),
+    "nested": lambda p: nquad(lambda y, x, c: x * y + c, [lambda x, c: (0, x * c), (0, p[0])], (p[1],))[0],
     "double": lambda p: dblquad(lambda y, x: (x + p[2] * y) ** 2, 0, p[0], lambda x: -x * p[1], 1)[0],
     "fixed": lambda p: fixed_quad(lambda x, a: np.exp(a * x), p[0], p[1], (p[2],), n=3)[0],
 }

@@ -34,6 +34,10 @@ def misfit(x, p):
     return x[0] * np.exp(-x[1] * T) - (p[1] - p[0] * T**2)
 
 
+def slopes(x):
+    return np.exp(-x[1] * T)[:, None] * np.stack([np.ones(5), -x[0] * T], 1)
+
+
 EXACT = {"xtol": 1e-15, "ftol": 1e-15, "gtol": 1e-15}
 SOLUTIONS = {
     **{f.__name__: lambda p, f=f: f(kepler, 0, 3, args=(p,)) for f in (so.brentq, so.brenth, so.ridder, so.toms748)},
@@ -57,6 +61,12 @@ SOLUTIONS = {
     ).x.prod(),
     "minimize_scalar": lambda p: so.minimize_scalar(lambda x: np.exp(x) - p[2] * x, bounds=(-1, 2)).fun,
     "least_squares": lambda p: so.least_squares(misfit, [1, 1], jg.jacobian(misfit), args=(p,), **EXACT).cost,
+    "leastsq": lambda p: so.leastsq(misfit, [1, 1], (p,), lambda x, p: slopes(x), **EXACT)[0].prod(),
+    "curve_fit": lambda p: so.curve_fit(lambda t, a, b: a + b * t, T, np.sin(p[0] * T), sigma=1 + p[1] * T, **EXACT)[
+        1
+    ].sum(),
+    "fmin_bfgs": lambda p: so.fmin_bfgs(bowl, [0, 0], jg.grad(bowl), (p,), gtol=1e-12, disp=False).prod(),
+    "fminbound": lambda p: so.fminbound(lambda x: (x - p[0] * p[1]) ** 2, -1, 2, xtol=1e-12),
     "robust": lambda p: (
         so.least_squares(misfit, [1, 0], loss="cauchy", f_scale=0.1, bounds=(-1, p[1]), args=(p,), **EXACT).cost
     ),
