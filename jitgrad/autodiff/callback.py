@@ -60,7 +60,7 @@ def _checked(result: Any, like: Structure, outputs: Sequence[Output], name: str,
 
 def _once(log: CallbackLog, function: Function, lanes: int, shapes: Any, *arrays: np.ndarray) -> list[np.ndarray]:
     """The arrays start with the log's count, and the example's number in each `vmap`."""
-    key = function, *map(int, arrays[: 1 + lanes])
+    key: tuple[Any, ...] = function, *map(int, arrays[: 1 + lanes])
     if (results := log.results.get(key)) is None:
         results = [key[1] + 1, *function(shapes[1:], *arrays[1 + lanes :])]
         if log.is_needed:

@@ -60,7 +60,7 @@ def _checked(kinds: set[str], function: Any, args: tuple[Any, ...], kwargs: dict
         count = function.nin if is_numpys else _REDUCING.get(function, 0)
         if 0 < count <= len(args) and type(y) is Array and _is_users_call():
             for kind, where in _faults(function, list(map(as_array, args[:count])), y):
-                if kind in kinds and np.geterr()[kind] == "raise":
+                if kind in kinds and np.geterr().get(kind) == "raise":
                     raise_if(where.any(), FloatingPointError, f"{_WORDS[kind]} encountered in {function.__name__}")
     return y
 

@@ -85,7 +85,7 @@ def is_in_body() -> bool:
 
 def warning(*args: Any, **kwargs: Any) -> Callable[[], None]:
     """What gives, at any later time, the warning that this line would give now."""
-    chain = [*_relays(_frames(warnings.warn, args, kwargs)[::-1]), warnings.warn]
+    chain: list[Callable[..., Any]] = [*_relays(_frames(warnings.warn, args, kwargs)[::-1]), warnings.warn]
 
     def warn() -> None:
         _called(chain, args, kwargs)

@@ -202,7 +202,7 @@ class Rolled(Construct):
             origin = None if origin is None else lift(origin, build.INDEX)
             if (outputs := at_once(step, [*parameters, position], first, self._first, length, origin)) is not None:
                 self.trace.independent.add(self.site)
-                return outputs, length - self._first if self._is_counted else 0
+                return outputs, items.length - self._first if self._is_counted else 0
         if items and self._is_counted:
             count = items.length - self._first
         elif items is None and self._codes == ONLY[GOING]:

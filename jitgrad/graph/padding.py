@@ -138,7 +138,8 @@ class Padding:
             attributes["outputs"] = tuple([(self._bounds(shape), dtype) for shape, dtype in attributes["outputs"]])
         return Node(node.op, inputs, self._bounds(node.shape), node.dtype, attributes, node.line)
 
-    _of_cumulate = _of_gather = _same
+    _of_cumulate = _same
+    _of_gather: Callable[..., Node] = _same
 
     def _call(self, node: Node, result: Node, *inputs: Node) -> Node:
         """Its own gradient rule would mix in the padding, unless that lies along axes which it keeps apart."""

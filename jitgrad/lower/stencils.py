@@ -91,7 +91,7 @@ def shifts(x: Node) -> bool:
 
 def _epilogues(nodes: list[Node]) -> set[Node]:
     """The nodes that the kernel of a product, a reduction or a gather makes. It can store them in a window, too."""
-    found = set()
+    found: set[Node] = set()
     for x in nodes:
         primitive = x.primitive
         follows = (primitive.elementwise or (primitive.view and x.op != "slice")) and not found.isdisjoint(x.inputs)
@@ -142,8 +142,8 @@ class _Stencils:
             for parts in self._parts[x].values():
                 for y, frame in parts:
                     self._wanted[y][frame] = None
-        for x, frames in reversed(self._parts.items()):
-            for frame, parts in frames.items():
+        for x, by_frame in reversed(self._parts.items()):
+            for frame, parts in by_frame.items():
                 self.made[x, frame] = self._make(x, frame, parts)
 
     def _moves(self, x: Node, count: int) -> bool:

@@ -210,7 +210,10 @@ def _at_every_step(count: Node) -> Node | None:
         if any(y in found for y in x.inputs):
             if x.size != 1 or not (x.primitive.elementwise or x.primitive.view or x.op == "gather"):
                 return None
-            found[x] = x.primitive.batch(x, high - low + 1, [Batched(found.get(y, y), y in found) for y in x.inputs])
+            batched = x.primitive.batch(x, high - low + 1, [Batched(found.get(y, y), y in found) for y in x.inputs])
+            if not isinstance(batched, Node):
+                return None
+            found[x] = batched
     return found[count]
 
 

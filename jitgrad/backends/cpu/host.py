@@ -5,13 +5,14 @@ import itertools
 import sys
 import time
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from jitgrad.backends.cpu import blocks
 from jitgrad.lower.program import Routine
 
-_MEMORY = (ctypes.c_char * sys.maxsize).from_address(1)  # all of it, as a buffer for each size is slow to make
+_MEMORY: Any = (ctypes.c_char * sys.maxsize).from_address(1)  # all of it, as a buffer for each size is slow to make
 
 
 def stop_for(routine: Routine) -> blocks.Test:

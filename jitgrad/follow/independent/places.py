@@ -163,8 +163,8 @@ class Places(NamedTuple):
         tables = [x.node for x in along if x.node]
         if not tables or not all(x.inputs or x.primitive.generated for x in ancestors(tables)):
             return []
-        values = sum(x.factor * (evaluate(x.node).ravel() if x.node else np.arange(x.length)) for x in along)
-        found, rest = [], tuple([x for x in self.form.terms if not self.is_step(x)])
+        values = np.sum([x.factor * (evaluate(x.node).ravel() if x.node else np.arange(x.length)) for x in along], 0)
+        found, rest = list[Places](), tuple([x for x in self.form.terms if not self.is_step(x)])
         while len(found) < _MOST_RUNS and len(values):
             steps = np.diff(values)
             count = 1 + int(np.argmax(np.append(steps != steps[:1], True)))
@@ -174,8 +174,7 @@ class Places(NamedTuple):
             values = values[count:]
         return [] if len(values) else found
 
-    def index(self) -> Node:
-        """The places as a vector."""
+    def vector(self) -> Node:
         size = math.prod(self.shape)
         total = build.constant(self.form.constant, build.INDEX)
         for factor, stride, length, node in sorted(self.form.terms, key=lambda x: x.stride):

@@ -179,7 +179,7 @@ class _Steps:
     def _run(array: Node, places: Places) -> Node:
         if found := as_slice(places, array.shape):
             return found.read(array, places.shape)
-        return build.reshape(build.gather(build.reshape(array, (array.size,)), places.index(), 0), places.shape)
+        return build.reshape(build.gather(build.reshape(array, (array.size,)), places.vector(), 0), places.shape)
 
     def _old(self, node: Node, version: _Version, index: Value | None, places: Places) -> Batched:
         if version.stored and version.stored[0].equals(places):
@@ -408,7 +408,7 @@ def _at_once(shape: bodies.Outline, init: Nodes, first: int, length: Size | Node
     positions, inside = _positions(first, length, origin)
     (body,), others = shape.closed()
     steps = _Steps(positions.size, init, max([MOST_ELEMENTS, *(4 * x.size for x in (*init, *others))]))
-    guard = inside and Batched(inside)
+    guard = Batched(inside) if inside else None
     changing = [x is not y for x, y in zip(body.parameters[: len(init)], body.results)]
     carries = [version if changes else Batched(version.node, False) for version, changes in zip(steps.latest, changing)]
     results = steps.run(body, [*carries, Batched(positions), *(Batched(x, False) for x in others)], guard)

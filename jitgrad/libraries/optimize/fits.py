@@ -114,7 +114,7 @@ def _curve_fit(original: Any, given: Arguments) -> Any:
     def weighted(p: Array) -> list[Array]:
         errors = array_of(callee(function)(xdata, *p)) - ydata
         if sigma is None or (spread := floats_of(sigma)).ndim < 2:
-            return [np.ravel(errors if sigma is None else errors / spread)]
+            return [(errors if sigma is None else errors / spread).ravel()]
         return [solve_triangular(np.linalg.cholesky(spread), errors, lower=True)]
 
     residuals = traced_function("curve_fit", weighted, (size,))

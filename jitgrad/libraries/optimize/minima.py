@@ -67,7 +67,7 @@ def _stationary_within(body: Body, inputs: Nodes) -> Node:
     return lift(np.where(above * curvature < slope, above, np.where(below * curvature > slope, below, slope)))
 
 
-def minimum(x: Array, success: Array, objective: Closure, bounds: Any) -> Array:
+def minimum(x: Array, success: Array | bool, objective: Closure, bounds: Any) -> Array:
     limits = [] if bounds is None else [lift(np.broadcast_to(floats_of(side), x.shape)) for side in bounds]
     conditions = functools.partial(_stationary_within if limits else _stationary, objective.body)
     return solution(x, success, _SLACK, conditions, [*objective.operands, *limits])

@@ -79,7 +79,7 @@ def _lu(transposed: np.ndarray) -> list[Any]:
         for size in sizes[1:]:
             is_larger = elementwise("less", best, size)
             best = elementwise("where", is_larger, size, best)
-            flags = np.append(each("bitwise_and", flags, elementwise("invert", is_larger)), is_larger)
+            flags = np.array([*each("bitwise_and", flags, elementwise("invert", is_larger)), is_larger])
         a[k], a[k + 1 :] = picked(list(flags), a[k:]), each("where", flags[1:, None], a[k], a[k + 1 :])
         sign = elementwise("where", flags[0], sign, elementwise("negative", sign))
         pivot = elementwise("where", elementwise("equal", a[k, k], _number(0, like)), _number(1, like), a[k, k])

@@ -210,7 +210,7 @@ class _Splitter:
         """A gather, a put or a scatter along the last axis of the parts."""
         result = np.empty_like(index) if values is None else base.copy()
         for place in np.ndindex(index.shape):
-            flags, row = matches(index[place], base.shape[-1]), place[:-1]
+            flags, row = matches(index.item(place), base.shape[-1]), place[:-1]
             if values is None:
                 result[place] = picked(flags, base[row])
             else:

@@ -184,7 +184,7 @@ def pad(array: Any, pad_width: Any, mode: str = "constant", *, constant_values: 
             x = concatenate([before, x, after], axis)
         elif any(pair) and mode == "linear_ramp":
             before, after = (
-                np.linspace(end, x.take(edge, axis), width, endpoint=False, dtype=x.dtype, axis=axis)
+                as_array(np.linspace(end, x.take(edge, axis), width, endpoint=False, dtype=x.dtype, axis=axis))
                 for end, edge, width in zip(values[axis], (0, -1), pair)
             )
             x = concatenate([before, x, flip(after, axis)], axis)

@@ -14,6 +14,7 @@ from jitgrad.graph.symbolic import pin
 from jitgrad.trace.array import Array, as_array, check_range, lift
 from jitgrad.trace.functions.arrangement import known
 from jitgrad.trace.functions.creation import positions
+from jitgrad.trace.functions.indexing import take_along_axis
 from jitgrad.trace.functions.shapes import array, axis_of, moveaxis
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
@@ -104,7 +105,7 @@ def lexsort(keys: Any, axis: int = -1) -> Array:
     first, *others = map(as_array, keys)
     order = first.argsort(axis)
     for key in others:  # each sort is stable
-        order = np.take_along_axis(order, np.take_along_axis(key, order, axis).argsort(axis), axis)
+        order = take_along_axis(order, take_along_axis(key, order, axis).argsort(axis), axis)
     return order
 
 

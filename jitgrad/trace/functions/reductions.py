@@ -15,7 +15,7 @@ from jitgrad.graph.symbolic import derived, maximum
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.formulas import lengths
-from jitgrad.trace.functions.shapes import array, axes_of, axis_of, broadcast_to, ravel
+from jitgrad.trace.functions.shapes import array, axes_of, axis_of, broadcast_to, moveaxis, ravel
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.operand import FUNCTIONS, implements
 
@@ -193,7 +193,8 @@ def norm(x: Any, ord: Any = None, axis: Any = None, keepdims: bool = False) -> A
     if len(axes) == 1:
         return vector_norm(x, axis=axes, keepdims=keepdims, ord=ord)
     if ord in (2, -2, "nuc"):
-        values: Any = np.linalg.svdvals(np.moveaxis(floating(x), axes, (-2, -1)))
+        matrices: Any = moveaxis(floating(x), axes, (-2, -1))
+        values: Any = np.linalg.svdvals(matrices)
         result = values.sum(-1) if ord == "nuc" or not values.shape[-1] else values[..., 0 if ord > 0 else -1]
         return result.reshape([1 if i in axes else n for i, n in enumerate(x.shape)]) if keepdims else result
     if ord not in (1, -1, np.inf, -np.inf):

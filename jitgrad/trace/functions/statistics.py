@@ -10,6 +10,7 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph.symbolic import derived
 from jitgrad.trace.array import Array, as_array, check
 from jitgrad.trace.functions.complex import by_parts
+from jitgrad.trace.functions.indexing import take_along_axis
 from jitgrad.trace.functions.reductions import floating, mean, std, var
 from jitgrad.trace.functions.shapes import array, axes_of, broadcast_to, concatenate, expand_dims, moveaxis
 from jitgrad.trace.functions.ufuncs import common_dtype, where
@@ -109,7 +110,7 @@ def _quantile(
     def at(place: Any) -> Array:
         index = array(np.minimum(place, last), np.int64)
         if skips_nan:
-            return np.take_along_axis(ordered, index.reshape((fraction.size, *kept)), 0).reshape(index.shape)
+            return take_along_axis(ordered, index.reshape((fraction.size, *kept)), 0).reshape(index.shape)
         return ordered.take(index.reshape(fraction.shape), 0, mode="clip")
 
     place = _QUANTILES[method](fraction.reshape(fraction.shape + (1,) * len(kept)) * last)

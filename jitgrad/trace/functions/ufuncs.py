@@ -56,7 +56,9 @@ def common_dtype(*operands: Any) -> np.dtype:
 
 def promoted(ufunc: np.ufunc, *operands: Any) -> list[Node]:
     """The operands, cast as `ufunc` casts them."""
-    kept, given, scope = [], [], active.scope
+    kept: list[Any] = []
+    given: list[Any] = []
+    scope = active.scope
     for x in operands:
         if type(x) is Array and x.scope is scope and not x.weak:
             kept.append(x.node)

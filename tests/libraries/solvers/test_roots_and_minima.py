@@ -34,6 +34,10 @@ def misfit(x, p):
     return x[0] * np.exp(-x[1] * T) - (p[1] - p[0] * T**2)
 
 
+def line(t, a, b):
+    return a + b * t
+
+
 def slopes(x):
     return np.exp(-x[1] * T)[:, None] * np.stack([np.ones(5), -x[0] * T], 1)
 
@@ -62,9 +66,7 @@ SOLUTIONS = {
     "minimize_scalar": lambda p: so.minimize_scalar(lambda x: np.exp(x) - p[2] * x, bounds=(-1, 2)).fun,
     "least_squares": lambda p: so.least_squares(misfit, [1, 1], jg.jacobian(misfit), args=(p,), **EXACT).cost,
     "leastsq": lambda p: so.leastsq(misfit, [1, 1], (p,), lambda x, p: slopes(x), **EXACT)[0].prod(),
-    "curve_fit": lambda p: so.curve_fit(lambda t, a, b: a + b * t, T, np.sin(p[0] * T), sigma=1 + p[1] * T, **EXACT)[
-        1
-    ].sum(),
+    "curve_fit": lambda p: sum(map(np.sum, so.curve_fit(line, T, np.sin(p[0] * T), sigma=1 + p[1] * T, **EXACT))),
     "fmin_bfgs": lambda p: so.fmin_bfgs(bowl, [0, 0], jg.grad(bowl), (p,), gtol=1e-12, disp=False).prod(),
     "fminbound": lambda p: so.fminbound(lambda x: (x - p[0] * p[1]) ** 2, -1, 2, xtol=1e-12),
     "robust": lambda p: (

@@ -254,7 +254,7 @@ class Operand:
 
     def load_records(self, shifts: tuple[int, ...], *indices: Index, shift: Value | None = None) -> list[Value]:
         """Some columns of each lane's record, which a gather finds at a further `shift`."""
-        starts, found = self._records(indices, shift), {}
+        starts, found = self._records(indices, shift), dict[int, Value]()
         for column, width in _chunks(shifts[-1] + 1, len(starts)):
             pieces = [(start + column).load(width) for start in starts]
             found |= dict(enumerate(transposed([joined(pieces[i::width]) for i in range(width)]), column))

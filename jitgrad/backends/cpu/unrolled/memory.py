@@ -190,7 +190,7 @@ class Memory:
             terms = list(map(operator.mul, index, strides))
             start = offset * (not is_small) + sum(x for x in terms if type(x) is Symbolic)
             position = offset * is_small + sum(x for x in terms if type(x) is not Symbolic)
-            shift = None if shifts is None else shifts[index]
+            shift = None if shifts is None else shifts.item(index)
             if shift and shift.known is not None:
                 start, position = (
                     (start, position + int(shift.known)) if is_small else (start + int(shift.known), position)
@@ -253,5 +253,5 @@ class Memory:
             held[self._positions(access, values.shape)] = values
             return
         for place, value in zip(self._places(access, values.shape, shifts), values.flat):
-            total = self._code("add", self._load(access.memory, place, {}), value)[()] if adds else value
+            total = self._code("add", self._load(access.memory, place, {}), value).item() if adds else value
             self._store(access.memory, place, total)

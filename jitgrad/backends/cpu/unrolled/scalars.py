@@ -132,7 +132,7 @@ class Code:
         if not PRIMITIVES[op].cheap or any(x.known is None for x in args):
             return _unchanged(op, args)
         with np.errstate(all="ignore"):
-            return self.constant(np.asarray(PRIMITIVES[op].evaluate(*(x.known for x in args))).astype(dtype)[()])
+            return self.constant(np.asarray(PRIMITIVES[op].evaluate(*(x.known for x in args))).astype(dtype).flat[0])
 
     def _add(self, rows: list[list[Scalar]]) -> None:
         """Costly operations that follow each other become one, if they are alike and independent."""
@@ -149,7 +149,8 @@ class Code:
     def __call__(self, op: str, *operands: Any, dtype: str = "") -> np.ndarray:
         """An elementwise operation, which broadcasts. Python numbers take the dtype of the last array."""
         like = next(np.asarray(x).flat[0].dtype for x in reversed(operands) if isinstance(x, np.ndarray | Scalar))
-        both = np.broadcast(*(x if isinstance(x, np.ndarray | Scalar) else self.full((), x, like) for x in operands))
+        arrays: list[Any] = [x if isinstance(x, np.ndarray | Scalar) else self.full((), x, like) for x in operands]
+        both = np.broadcast(*arrays)
         dtype = dtype or ("bool" if op in COMPARISONS else like)
         width = both.shape[-1] if both.shape and both.shape[-1] >= _SHORTEST_ROW else both.size
         results, rows = np.empty(both.size, object), dict[int, list[Scalar]]()
