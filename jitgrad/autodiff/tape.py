@@ -94,7 +94,7 @@ def _stand_in(node: Node) -> Node:
 def _seed(target: Array, given: Any) -> Node | None:
     if given is None:
         scalar_loss(target)
-        return None
+        return build.constant(1, target.dtype, target.shape) if target.shape else None
     require_floating(target, "the target")
     seed = lift(given, target.dtype)
     if seed.shape != target.shape:

@@ -53,10 +53,11 @@ def loss_and_aux(output: Any, has_aux: bool) -> tuple[Array, Any]:
 
 
 def scalar_loss(loss: Array) -> Array:
-    if loss.shape or loss.dtype.kind != "f":
+    """An array of one element counts, such as `r.T @ r` for a column `r`."""
+    if (loss.shape and loss.size != 1) or loss.dtype.kind != "f":
         found = describe(loss.shape, loss.dtype) + ": return its .real" * (loss.dtype.kind == "c")
         raise error(TypeError, f"the loss must be a floating-point scalar, not {found}\n  made at {loss.node.line}")
-    return loss
+    return loss.reshape(()) if loss.shape else loss
 
 
 def require_floating(x: Operand, name: str) -> None:

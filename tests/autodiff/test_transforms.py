@@ -131,3 +131,14 @@ def test_only_needed_paths_are_computed(monkeypatch):
 def test_what_has_no_gradient_is_an_error(transform, gradient, x, message):
     with raises_here(TypeError, message):
         transform(gradient)(x)
+
+
+def test_a_loss_may_be_an_array_of_one_element(transform):
+    def by_tape(r):
+        with jg.GradientTape() as tape:
+            loss = (r := tape.watch(r)).T @ r
+        return tape.gradient(loss, r)
+
+    r = np.array([[1.0], [2.0]])
+    assert_same(transform(jg.value_and_grad(lambda r: r.T @ r))(r), (5.0, 2 * r))
+    assert_same(transform(by_tape)(r), 2 * r)
