@@ -30,15 +30,13 @@ def _lines(mask: Node, axis: int) -> Mask:
     def known(x: Node, axis: int) -> Mask:
         return x if x.shape[axis] == 1 else x.memo[_lines, axis]
 
-    pending = [(mask, axis)]
+    pending: list[tuple[Node, int, list[tuple[Node, int]] | None]] = [(mask, axis, None)]
     while pending:
-        x, along = pending[-1]
+        x, along, parts = pending.pop()
         if x.shape[along] == 1 or (_lines, along) in x.memo:
-            pending.pop()
             continue
-        parts = _parts(x, along)
-        if waiting := [(y, i) for y, i in parts if y.shape[i] != 1 and (_lines, i) not in y.memo]:
-            pending += waiting
+        if parts is None:  # which may be new nodes, and so are asked for once
+            pending += [(x, along, parts := _parts(x, along)), *((y, i, None) for y, i in parts)]
         else:
             found = _rebuilt(x, along, [known(*part) for part in parts])
             x.memo[_lines, along] = None if found and build.is_constant(found, True) else found
