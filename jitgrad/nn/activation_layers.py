@@ -1,37 +1,19 @@
-"""Activations, as Modules."""
+"""Activations, as Modules. PyTorch's `inplace` is accepted and has no effect: the compiler plans the memory."""
 
-import operator
 from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import TraceError, error
-from jitgrad.follow import followed
+from jitgrad.errors import error
 from jitgrad.nn import activations
 from jitgrad.nn.arguments import cast_like, require_size
 from jitgrad.nn.module import Module
 from jitgrad.nn.parameter import filled
-from jitgrad.trace.array import Array
 
 
-class _InPlace(Module):
-    """`inplace` saves no memory, which the compiler plans anyway. But a skip connection may read the input again."""
-
-    inplace = False
-
+class _Plain(Module):
     def __init__(self, inplace: bool = False) -> None:
-        self.inplace = inplace
-
-    def _result(self, x: Any, y: Any) -> Any:
-        is_writable = self.inplace and (type(x) is Array or (isinstance(x, np.ndarray) and x.flags.writeable))
-        if not (is_writable and x.ndim and x.dtype == y.dtype):
-            return y
-        try:
-            followed(operator.setitem)(x, ..., y)
-        except (TraceError, ValueError) as failure:
-            failure.add_note(f"{type(self).__name__}(inplace=True) overwrites its input: leave out inplace=True.")
-            raise
-        return x if type(x) is type(y) else y
+        pass
 
 
 class _OverClasses(Module):
@@ -44,94 +26,94 @@ class _OverClasses(Module):
         return -1 if self.dim is None else self.dim
 
 
-class ReLU(_InPlace):
+class ReLU(_Plain):
     """`nn.relu` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return self._result(x, activations.relu(x))
+        return activations.relu(x)
 
 
-class ReLU6(_InPlace):
+class ReLU6(_Plain):
     """`nn.relu6` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return self._result(x, activations.relu6(x))
+        return activations.relu6(x)
 
 
-class SELU(_InPlace):
+class SELU(_Plain):
     """`nn.selu` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return self._result(x, activations.selu(x))
+        return activations.selu(x)
 
 
-class SiLU(_InPlace):
+class SiLU(_Plain):
     """`nn.silu` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return self._result(x, activations.silu(x))
+        return activations.silu(x)
 
 
-class Mish(_InPlace):
+class Mish(_Plain):
     """`nn.mish` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return self._result(x, activations.mish(x))
+        return activations.mish(x)
 
 
-class Hardsigmoid(_InPlace):
+class Hardsigmoid(_Plain):
     """`nn.hardsigmoid` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return self._result(x, activations.hardsigmoid(x))
+        return activations.hardsigmoid(x)
 
 
-class Hardswish(_InPlace):
+class Hardswish(_Plain):
     """`nn.hardswish` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return self._result(x, activations.hardswish(x))
+        return activations.hardswish(x)
 
 
-class Tanh(_InPlace):
+class Tanh(_Plain):
     """`nn.tanh` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return self._result(x, activations.tanh(x))
+        return activations.tanh(x)
 
 
-class Sigmoid(_InPlace):
+class Sigmoid(_Plain):
     """`nn.sigmoid` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return self._result(x, activations.sigmoid(x))
+        return activations.sigmoid(x)
 
 
-class LogSigmoid(_InPlace):
+class LogSigmoid(_Plain):
     """`nn.log_sigmoid` as a layer."""
 
     def forward(self, x: Any) -> Any:
-        return self._result(x, activations.log_sigmoid(x))
+        return activations.log_sigmoid(x)
 
 
-class LeakyReLU(_InPlace):
+class LeakyReLU(Module):
     """`nn.leaky_relu` as a layer."""
 
     def __init__(self, negative_slope: float = 0.01, inplace: bool = False) -> None:
-        self.negative_slope, self.inplace = negative_slope, inplace
+        self.negative_slope = negative_slope
 
     def forward(self, x: Any) -> Any:
-        return self._result(x, activations.leaky_relu(x, self.negative_slope))
+        return activations.leaky_relu(x, self.negative_slope)
 
 
-class ELU(_InPlace):
+class ELU(Module):
     """`nn.elu` as a layer."""
 
     def __init__(self, alpha: float = 1.0, inplace: bool = False) -> None:
-        self.alpha, self.inplace = alpha, inplace
+        self.alpha = alpha
 
     def forward(self, x: Any) -> Any:
-        return self._result(x, activations.elu(x, self.alpha))
+        return activations.elu(x, self.alpha)
 
 
 class GELU(Module):
@@ -154,14 +136,14 @@ class Softplus(Module):
         return activations.softplus(x, self.beta, self.threshold)
 
 
-class Hardtanh(_InPlace):
+class Hardtanh(Module):
     """`nn.hardtanh` as a layer."""
 
     def __init__(self, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> None:
-        self.min_val, self.max_val, self.inplace = min_val, max_val, inplace
+        self.min_val, self.max_val = min_val, max_val
 
     def forward(self, x: Any) -> Any:
-        return self._result(x, activations.hardtanh(x, self.min_val, self.max_val))
+        return activations.hardtanh(x, self.min_val, self.max_val)
 
 
 class GLU(Module):
