@@ -25,7 +25,7 @@ UFUNCS = sorted(
 OTHERS = [
     "abs(a - b) + np.copysign(a - 0.5, b - 0.5) + np.clip(a, 0.3, b + 0.2) + -a % b",
     "a**3 + b**-2 + a**0.5 + b**1.7 + 2**a + (-a) ** np.arange(3)",
-    "erf(a) * erfc(b) + gammaln(a + b) + digamma(a - 2) + np.ldexp(a, INDEX)",
+    "erf(a) * erfc(b) + mills_ratio(a) + gammaln(a + b) + digamma(a - 2) + np.ldexp(a, INDEX)",
     "np.where(a > b, a * a, np.sin(b))",
     "a[:, :1] * b[0] + b[1, 1]",
     "a.sum(0) * b.mean() + a.var(0) + b.std(1, keepdims=True) + np.linalg.norm(a)",

@@ -257,7 +257,7 @@ def test_what_is_not_supported_is_an_error():
     for use, message in [
         (lambda a: a.max(), r"\.max\(\)"),
         (lambda a: a > 0, "comparison"),
-        (lambda a: linalg.inv(a.tocsc()), "scipy.sparse.linalg.inv is not supported"),
+        (lambda a: linalg.spilu(a.tocsc()), "scipy.sparse.linalg.spilu is not supported"),
         (lambda a: (a - a).nnz, "would drop 8 zeros"),
         (lambda a: linalg.cg(a, X[:, 0], M=OTHER), "M="),
     ]:

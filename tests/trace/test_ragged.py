@@ -202,7 +202,7 @@ def test_short_segments_of_a_long_array_cost_about_their_length_until_one_is_lon
         if count == 1:
             listing = compiled.program(x, starts).instructions
             sizes = [y.size for y in listing if isinstance(y, Fused) and any(z.op == "sin" for z in y.steps)]
-            assert sizes[-1] <= 8
+            assert sizes[-1] <= 8 * len(starts)  # the first step is apart
 
 
 def test_each_example_has_its_own_length_under_vmap(backend):

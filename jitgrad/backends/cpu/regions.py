@@ -34,7 +34,7 @@ def _loop_of(instructions: list[Instruction], end: int) -> range:
 def _called_in(loop: list[Instruction]) -> set[int] | None:
     """None if the loop is no region. If it has too much to write out, the longest instructions are called."""
     jumps = [x for x in loop if isinstance(x, Jump)]
-    if any(x.handovers for x in jumps) or any(map(is_host_call, loop)):
+    if any(x.handovers or x.bands > 1 for x in jumps) or any(map(is_host_call, loop)):
         return None
     lengths = {i: statements(x) for i, x in enumerate(loop) if can_unroll(x)}
     total = sum(lengths.values())

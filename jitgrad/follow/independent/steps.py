@@ -70,6 +70,12 @@ def _unshaped(x: Node, oldest: int = 0) -> Node:
     return x
 
 
+def _operands(node: Node) -> Nodes:
+    """Its inputs, with a single bool for the test of a `where` that chooses a whole array."""
+    is_whole = node.op == "where" and node.inputs[0].op == "broadcast" and not node.inputs[0].inputs[0].shape
+    return (*node.inputs[0].inputs, *node.inputs[1:]) if is_whole else node.inputs
+
+
 def _addends(x: Node, uses: Counter[Node]) -> Iterator[Node]:
     """The nodes that are added to make `x`, and used for nothing else."""
     pending = [x]
@@ -318,7 +324,7 @@ class _Steps:
             return inputs[0][node.attributes["index"]]
         if node.primitive.control:
             return self._branches(node, inputs, guard) if node.op == "cond" else self._inner_loop(node, inputs)
-        if node.op == "where" and isinstance(inputs[0], Batched) and not node.shape:
+        if node.op == "where" and isinstance(inputs[0], Batched) and not _operands(node)[0].shape:
             return self.chosen(inputs[0], inputs[1], inputs[2], node)
         if not all(isinstance(x, Batched) for x in inputs):
             return self._on_carry(node, inputs, guard, is_increment)
@@ -337,7 +343,7 @@ class _Steps:
         for node in body.nodes:
             if node not in found:
                 building.line = node.line or building.line
-                found[node] = self._value(node, [found[x] for x in node.inputs], guard, node in increments)
+                found[node] = self._value(node, [found[x] for x in _operands(node)], guard, node in increments)
         return [found[y] for y in body.results]
 
     def _last(self, carry: int, value: Value, guard: Batched | None) -> Node:

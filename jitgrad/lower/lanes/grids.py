@@ -76,7 +76,9 @@ def _has_lanes(shape: Shape, grid: Grid) -> bool:
 
 def _is_narrow(x: Node, width: int = NARROW) -> bool:
     long = [length for length in x.shape if not is_full(length, 1)]
-    return len(long) > 1 and is_short(long[-1], width) and not is_short(x.size // long[-1], _WIDTHS[0])
+    if len(long) < 2 or not is_short(long[-1], width):
+        return False
+    return long[-1] > 0 and not is_short(math.prod(long[:-1]), _WIDTHS[0])
 
 
 def _replaced(grid: Sequence[int], axis: int, count: int) -> Grid:

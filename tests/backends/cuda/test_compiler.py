@@ -119,7 +119,7 @@ def assembles(kernel):
 
 IN_MEMORY = {"argument", "variable", "captured", "data", "number", "parameter"}
 ON_THE_HOST = {"adjoint"}  # the host keeps its stacks, which a scenario tests
-OF_LOWERING = {"empty", "join", "inside", "masked_load"}
+OF_LOWERING = {"empty", "join", "inside", "masked_load", "zip"}
 
 
 @pytest.mark.parametrize(

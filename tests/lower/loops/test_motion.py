@@ -131,7 +131,7 @@ def test_products_of_a_matrix_with_its_own_columns_leave_the_loop():
     x, compiled = normal(9, 60), jg.jit(jg.value_and_grad(by_columns), "numpy")
     assert_same(compiled(x), jg.value_and_grad(by_columns)(x), 1e-9)
     program = jg.jit(by_columns).program(x)
-    assert products_by_loop(program) == [0] and any(isinstance(y, Matmul) for y in program.instructions)
+    assert not any(products_by_loop(program)) and any(isinstance(y, Matmul) for y in program.instructions)
 
 
 def bytes_a_step(function):

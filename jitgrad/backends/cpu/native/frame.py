@@ -166,26 +166,27 @@ class Operand:
             position = position + across
         return position, run
 
-    def _span(self, start: Pointer, run: Index) -> tuple[Pointer, list[int], list[int], Value | None]:
+    def _span(self, start: Pointer, run: Index, gaps: bool = False) -> tuple[Pointer, list[int], list[int], Any]:
         """For a run that takes a shuffle: the lowest address, each lane's place from there, each place's lane, and
-        the places that may be touched."""
+        the places that may be touched. If its mask has `gaps`, the first lane at a place cannot speak for the rest."""
         places = self._places(run)
         lowest = min(places)
         places = [place - lowest for place in places]
         spanned = range(1 << max(1, *places).bit_length())  # a shuffle needs a vector
-        lanes = [places.index(place) if place in places else 0 for place in spanned]
-        masks = [run.mask.shuffled(lanes)] if run.mask else []
+        sharers = [[lane for lane, own in enumerate(places) if own == place] or [0] for place in spanned]
+        turns = [[x[turn % len(x)] for x in sharers] for turn in range(max(map(len, sharers)) if gaps else 1)]
+        masks = [functools.reduce(operator.or_, map(run.mask.shuffled, turns))] if run.mask else []
         if len(set(places)) < len(spanned):
             masks.append(constants([place in places for place in spanned], bool))
-        return start + lowest, places, lanes, functools.reduce(operator.and_, masks) if masks else None
+        return start + lowest, places, turns[0], functools.reduce(operator.and_, masks) if masks else None
 
     def _is_shuffled(self, position: Value, run: Index) -> bool:
         return self._spacing not in ("repeated", "adjacent") and position.lanes < run.lanes
 
-    def _read(self, position: Value, run: Index) -> Value:
+    def _read(self, position: Value, run: Index, gaps: bool = False) -> Value:
         if not self._is_shuffled(position, run):
             return (self._start + position).load(1 if self._spacing == "repeated" else run.lanes, run.mask)
-        start, places, lanes, mask = self._span(self._start + position, run)
+        start, places, lanes, mask = self._span(self._start + position, run, gaps)
         return start.load(len(lanes), mask).shuffled(places)
 
     def _write(self, value: Value, position: Value, run: Index) -> None:
@@ -217,7 +218,7 @@ class Operand:
         mask = wanted.repeated(run.lanes) & run.mask if run.mask else wanted.repeated(run.lanes)
         if run.lanes == 1 or self._spacing == "repeated":
             return where(wanted, (self._start + where(any_lane(mask), position, 0)).load(), 0)
-        return where(wanted, self._read(position, run._replace(mask=mask)), 0)
+        return where(wanted, self._read(position, run._replace(mask=mask), gaps=True), 0)
 
     def store(self, value: Value, *indices: Index) -> None:
         self._write(value, *self._locate(indices))
