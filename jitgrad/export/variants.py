@@ -28,7 +28,7 @@ from jitgrad.graph.symbolic import Symbolic, Symbols
 from jitgrad.trace.array import Array
 from jitgrad.trace.scope import Scope, Trace, as_written, entered
 
-MOST_TRACES, MOST_VARIANTS = 32, 8
+MOST_CLASSES, MOST_VARIANTS = 32, 8
 _MOST_FAILURES = 3  # on the way from the first trace's sizes to smaller or larger ones
 _SEARCHED = (*range(1, 4097), *(1 << n for n in range(13, 31)))
 
@@ -98,12 +98,11 @@ class Search:
         self._layers = layers.LAYERS
         self.variants: list[Variant] = []
         self._tests: list[Callable[..., object]] = []
-        self._traces = 0
         self.needed_at: Line | None = None  # where the function needed a size as a plain number
 
     def _trace(self, sizes: Sizes) -> Variant:
         symbols = Symbols(sizes, [(2, LARGEST) if n > 1 else (n, n) for n in sizes])
-        shapes, self._traces = list(map(list, self._shapes)), self._traces + 1
+        shapes = list(map(list, self._shapes))
         for places, size in zip(self.axes.values(), self._sizes(symbols)):
             for i, axis in places:
                 shapes[i][axis] = size
@@ -208,7 +207,7 @@ class Search:
             _warn(f"the model will fail for {where}, and perhaps for other sizes: {found[1]}")
 
     def _attempt(self, sizes: Sizes) -> str:
-        if self._traces >= MOST_TRACES:
+        if len(self._tests) >= MOST_CLASSES:
             return "the function tests its sizes in too many ways"
         try:
             new = self._trace(sizes)
