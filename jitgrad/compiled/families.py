@@ -10,16 +10,15 @@ from typing import Any
 from jitgrad.backends.interface import Dynamic, Place, Static
 from jitgrad.compiled.signatures import key_of
 from jitgrad.errors import Line
+from jitgrad.graph.sizes import LARGEST
 from jitgrad.graph.symbolic import Symbols
 from jitgrad.trace.nests import Structure
 
 Parameters = Sequence[Dynamic | Static]  # a call's leaves
 
-_LARGEST = 2**48  # far beyond any array, and small enough that sums of sizes never wrap
-
 
 def _is_size(parameter: Dynamic | Static) -> bool:
-    return isinstance(parameter, Static) and type(parameter.value) is int and abs(parameter.value) <= _LARGEST
+    return isinstance(parameter, Static) and type(parameter.value) is int and abs(parameter.value) <= LARGEST
 
 
 def family_key(structure: Structure, parameters: Parameters) -> Hashable:
@@ -56,7 +55,7 @@ class Family:
     def with_symbols(self, parameters: Parameters, sizes: Sequence[int]) -> tuple[Symbols, Parameters]:
         """Axes of length 0 and 1 mean other things to NumPy, so they stay as they are. Equal lengths share a symbol."""
         bounds = [
-            (-_LARGEST, _LARGEST) if x.axis is None else (min(n, 2), n if n < 2 else _LARGEST)
+            (-LARGEST, LARGEST) if x.axis is None else (min(n, 2), n if n < 2 else LARGEST)
             for x, n in zip(self.places, sizes)
         ]
         symbols, result, shared = Symbols(sizes, bounds), list(parameters), dict[int, Any]()

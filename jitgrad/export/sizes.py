@@ -10,11 +10,10 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.export.operators import size_node
+from jitgrad.graph.sizes import LARGEST
 from jitgrad.graph.symbolic import Range, Symbolic, Symbols, is_natural
 from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.operand import FUNCTIONS
-
-LARGEST = 2**48  # of a free axis
 
 _NAMES = "sqrt exp log log2 log10 log1p expm1 sin cos tan tanh floor ceil trunc isfinite"
 _ON_ARRAYS: dict[Any, Callable[..., Any]] = {

@@ -24,6 +24,7 @@ from jitgrad.graph.body import Body, bodies_of, sections
 from jitgrad.graph.build import BOOL, INDEX
 from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.graph.patterns import constant_value
+from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.graph.sizes import Shape, Size, Span, Window
 from jitgrad.graph.symbolic import Symbolic, has_symbols, hint
 from jitgrad.lower.rewrite import count_uses
@@ -74,9 +75,7 @@ def _is_narrow(x: Node) -> bool:
 
 def _as_real(array: np.ndarray, node: Node) -> np.ndarray:
     """A complex array has its parts on a last axis."""
-    if array.dtype.kind == "c":
-        array = np.stack([array.real, array.imag], -1)
-    return np.asarray(array, node.dtype)
+    return np.asarray(PRIMITIVES["interleave"].evaluate(array) if array.dtype.kind == "c" else array, node.dtype)
 
 
 def _heap_of(dtype: np.dtype) -> str:
@@ -263,7 +262,7 @@ class Translation:
 
     def _of_variable(self, node: Node, variable: Any) -> str:
         name = self._name_of(variable, "variable")
-        return self.block.names.initializer(_as_real(variable._storage.read(), node), name, key=id(variable))
+        return self.block.names.initializer(_as_real(variable._storage.readable(), node), name, key=id(variable))
 
     def _of_captured(self, node: Node, source: Any) -> str:
         return self.block.names.initializer(_as_real(source.array, node), self._name_of(source.array, "table"))

@@ -17,20 +17,20 @@ from jitgrad.export import layers
 from jitgrad.export.equality import are_equal
 from jitgrad.export.operators import NeedsFormula, operator
 from jitgrad.export.preparation import prepared
-from jitgrad.export.sizes import LARGEST, admitted, are_same
+from jitgrad.export.sizes import admitted, are_same
 from jitgrad.graph import build
 from jitgrad.graph.body import bodies_of
 from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Graph, Node, ancestors
-from jitgrad.graph.resizing import Substitution, evaluator
-from jitgrad.graph.sizes import Shape
+from jitgrad.graph.resizing import Substitution, evaluator, solved
+from jitgrad.graph.sizes import LARGEST, Shape
 from jitgrad.graph.symbolic import Symbolic, Symbols
 from jitgrad.trace.array import Array
 from jitgrad.trace.scope import Scope, Trace, as_written, entered
 
 MOST_CLASSES, MOST_VARIANTS = 32, 8
 _MOST_FAILURES = 3  # on the way from the first trace's sizes to smaller or larger ones
-_SEARCHED = (*range(1, 4097), *(1 << n for n in range(13, 31)))
+_DENSE, _LAST = 4096, 1 << 30  # the search tries every length up to the first, and a few up to the second
 
 Sizes = tuple[int, ...]
 Axes = Mapping[str, Sequence[tuple[int, int]]]  # each free axis by its name: the inputs that have it, and where
@@ -85,6 +85,25 @@ def _outline(variant: Variant) -> list[Any]:
     return [(name, len(x.shape), x.dtype) for (name, _), x in zip(traced.outputs, traced.graph.results)]
 
 
+def _sizes(symbols: Symbols) -> list[Any]:
+    """With a plain number for each symbol that the conditions fix."""
+    return solved(symbols, list(symbols.symbols))
+
+
+def _edges(symbols: Symbols) -> Iterator[int]:
+    """Lengths at which a class may end, or have a hole."""
+    yield from (symbols.ranges[i][1] + 1 for i in range(len(symbols.symbols)))
+    yield from (abs(x.terms.get((), 0)) for x, *_ in symbols.conditions.values() if x.terms)
+
+
+def _test(symbols: Symbols) -> Callable[..., object]:
+    """Whether the conditions admit some sizes."""
+    if not symbols.symbols:
+        return lambda: True
+    admits, symbols.is_open = evaluator(symbols), True  # translation still does arithmetic on them
+    return admits
+
+
 def _warn(message: str, line: Line | None = None) -> None:
     warnings.warn_explicit(message, RuntimeWarning, *(line or user_line()))
 
@@ -98,12 +117,12 @@ class Search:
         self._layers = layers.LAYERS
         self.variants: list[Variant] = []
         self._tests: list[Callable[..., object]] = []
-        self.needed_at: Line | None = None  # where the function needed a size as a plain number
+        self.obstacle: tuple[str, Line | None] | None = None  # why and where a size had to be a plain number
 
     def _trace(self, sizes: Sizes) -> Variant:
         symbols = Symbols(sizes, [(2, LARGEST) if n > 1 else (n, n) for n in sizes])
         shapes = list(map(list, self._shapes))
-        for places, size in zip(self.axes.values(), self._sizes(symbols)):
+        for places, size in zip(self.axes.values(), _sizes(symbols)):
             for i, axis in places:
                 shapes[i][axis] = size
         try:
@@ -111,7 +130,8 @@ class Search:
         except NeedsFormula:
             self._layers = layers.DIFFERENTIABLE
             return self._trace(sizes)
-        self.needed_at = self.needed_at or symbols.needed_at
+        if symbols.needed_at:
+            self.obstacle = "the function needs the length as a plain number here", symbols.needed_at
         with scope():
             results = [_trimmed(x, lengths) for x, (_, lengths) in zip(traced.graph.results, traced.outputs)]
             graph = prepared(Graph(traced.graph.arguments, results, {}, traced.graph.checks))
@@ -120,26 +140,15 @@ class Search:
         known = [[*[None] * len(y), *x.shape[len(y) :]] for x, (_, y) in zip(graph.results, traced.outputs)]
         return Variant(traced._replace(graph=graph), known, [symbols])
 
-    @staticmethod
-    def _sizes(symbols: Symbols) -> list[Any]:
-        return [x if x.value > 1 else x.value for x in symbols.symbols]
-
-    @staticmethod
-    def _test(symbols: Symbols) -> Callable[..., object]:
-        if not symbols.symbols:
-            return lambda: True
-        admits, symbols.is_open = evaluator(symbols), True  # translation still does arithmetic on them
-        return admits
-
     def _is_covered(self, sizes: Sizes) -> bool:
         return any(admits(*sizes) for admits in self._tests)
 
     def start(self) -> bool:
-        """Makes the first trace, if there is one in which every axis is free. It raises what the examples raise.
+        """Makes the first trace, if there is one in which every axis is free. With no such axis, it may raise.
 
         A size may be pinned only because it happens to equal another, so a few are tried.
         """
-        given, failures = self._given, []
+        given = self._given
         nearby = [tuple(n + 2 * i + step for i, n in enumerate(given)) for step in (1, 4)]
         for sizes in dict.fromkeys([given, *nearby, tuple(2 * n for n in given)]):
             if min(sizes, default=2) < 2:
@@ -147,15 +156,19 @@ class Search:
             try:
                 variant = self._trace(sizes)
             except Exception as failure:
-                failures.append(failure)
+                if not given:
+                    raise
+                if isinstance(failure, TraceError):
+                    self.obstacle = str(failure).partition("\n")[0], None
                 continue
-            admits = self._test(variant.classes[0])
-            others = ([(*sizes[:i], m, *sizes[i + 1 :]) for m in _SEARCHED if m != n] for i, n in enumerate(sizes))
+            admits = _test(variant.classes[0])
+            others = (
+                [(*sizes[:i], m, *sizes[i + 1 :]) for m in (*range(1, _DENSE), n + 1, 2 * n) if m != n]
+                for i, n in enumerate(sizes)
+            )
             if all(any(admits(*x) for x in line) for line in others):
                 self.variants, self._tests = [variant], [admits]
                 return True
-        if failures and not given:
-            raise failures[0]
         return False
 
     def _add(self, new: Variant) -> str:
@@ -166,19 +179,30 @@ class Search:
         same = next((x for x in self.variants if self._serves(x, new)), None)
         if same is None and len(self.variants) == MOST_VARIANTS:
             return "the function goes too many different ways"
-        (same.classes if same else self.variants).append(symbols if same else new)  # type: ignore[arg-type]
-        expected = Substitution(first.classes[0], self._sizes(symbols))(first.shapes) if not same else new.shapes
-        for shape, *pair in zip(first.shapes, expected, new.shapes):
+        if same:
+            same.classes.append(symbols)
+        else:
+            self.variants.append(new)
+        shapes = (Substitution(x.classes[0], _sizes(symbols))(x.shapes) for x in (first, new))
+        for shape, *pair in zip(first.shapes, *shapes):
             shape[:] = [n if are_same(a, b) else None for n, a, b in zip(shape, *pair)]
-        self._tests.append(self._test(symbols))
+        self._tests.append(_test(symbols))
         return ""
 
     def _serves(self, variant: Variant, new: Variant) -> bool:
         """Its graph may make no sense at the new sizes, and operators differ on empty arrays."""
         with scope(), contextlib.suppress(ArithmeticError, IndexError, ValueError):
-            graph = Substitution(variant.classes[0], self._sizes(new.classes[0]))(variant.traced.graph)
-            return not _has_empty_value(ancestors(graph.roots)) and are_equal(prepared(graph), new.traced.graph)
+            sizes = _sizes(new.classes[0])
+            graphs = [Substitution(x.classes[0], sizes)(x.traced.graph) for x in (variant, new)]
+            return not _has_empty_value(ancestors(graphs[0].roots)) and are_equal(*map(prepared, graphs))
         return False
+
+    def _lengths_from(self, length: int) -> Iterator[int]:
+        while length <= _LAST:
+            yield length
+            if (length := length + 1) > _DENSE:
+                edges = (n for x in self.variants for symbols in x.classes for n in _edges(symbols) if n >= length)
+                length = min([1 << (length - 1).bit_length(), *edges])
 
     def _lines(self) -> Iterator[Iterator[Sizes]]:
         """Sizes to try, outward from those of the first trace: of one axis or several at once, with others at 1."""
@@ -187,7 +211,7 @@ class Search:
         yield from (iter([x]) for x in corners)
         for choice in itertools.product(*((n, None, 1) for n in centre)):
             if middle := min((n for n, x in zip(centre, choice) if x is None), default=0):
-                for way in ([n for n in _SEARCHED if n >= middle], range(middle - 1, 0, -1)):
+                for way in (self._lengths_from(middle), range(middle - 1, 0, -1)):
                     yield (tuple(x or n for x in choice) for n in way)
 
     def complete(self) -> None:
@@ -226,15 +250,15 @@ def _first_axes(shapes: Sequence[Shape]) -> Iterator[Axes]:
 
 def searched(tracer: Tracer, shapes: Sequence[Shape], axes: Axes | None) -> Search:
     """With no `axes`, the batch is the first of the first axes that can be free."""
-    line = None
+    obstacle = None
     for choice in _first_axes(shapes) if axes is None else [axes]:
         search = Search(tracer, shapes, choice)
         if search.start():
             search.complete()
             return search
-        line = line or search.needed_at
+        obstacle = obstacle or search.obstacle
     (search := Search(tracer, shapes, {})).start()
-    reason = "the function needs the length as a plain number here" if line else "the function takes no other length"
+    reason, line = obstacle or ("the function takes no other length", None)
     if axes:
         raise error(ValueError, f"not all of the axes {', '.join(axes)} can be free: {reason}", line)
     if any(shapes):

@@ -70,7 +70,7 @@ def depends_on(symbols: Symbols, work: Any) -> bool:
     return copy.has_replaced
 
 
-def _solved(symbols: Symbols, values: list[Any]) -> list[Any]:
+def solved(symbols: Symbols, values: list[Any]) -> list[Any]:
     """Puts a constant, or an expression of the others, in place of each symbol that the conditions fix."""
     values = [low if low == high else x for x, (low, high) in zip(values, symbols.ranges.values())]
     used: set[int] = set()
@@ -87,13 +87,13 @@ def _solved(symbols: Symbols, values: list[Any]) -> list[Any]:
 def are_pinned(symbols: Symbols) -> bool:
     """Whether the conditions admit no sizes but those at hand."""
     stand_ins = Symbols([x.value for x in symbols.symbols], [ANY] * len(symbols.symbols))
-    return not has_symbols(_solved(symbols, stand_ins.symbols))
+    return not has_symbols(solved(symbols, stand_ins.symbols))
 
 
 def reopened(symbols: Symbols, sizes: Sequence[int]) -> tuple[Symbols, Substitution]:
     """New symbols for sizes that the old admit, under the same conditions, and what carries work over to them."""
     new = Symbols(sizes, [symbols.ranges[i] for i in range(len(sizes))])
-    values = _solved(symbols, list(new.symbols))
+    values = solved(symbols, list(new.symbols))
     copy = Substitution(symbols, values)
     held = [x == y for x, y in zip(new.symbols, values)]
     for number in symbols.narrowed:

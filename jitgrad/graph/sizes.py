@@ -12,6 +12,8 @@ Shape = tuple[Size, ...]
 Axes = tuple[int, ...]
 Strides = tuple[Size, ...]  # in elements
 
+LARGEST = 2**48  # far beyond any array, and small enough that sums of sizes never wrap
+
 
 class HoldsSizes:
     """A dataclass whose fields may hold expressions of sizes, and which is copied when others are put in."""

@@ -14,6 +14,7 @@ FUNCTIONS, UFUNCS = (tables_of(f"trace/functions/test_{name}.py") for name in ("
 LACKING = {np.nextafter, np.spacing}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", FUNCTIONS["CASES"] + FUNCTIONS["COMPOSITES"])
 def test_each_function_matches_numpy(export, source):
     args = FUNCTIONS["block"]("float64"), FUNCTIONS["INDEX"]

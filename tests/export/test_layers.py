@@ -143,6 +143,7 @@ def test_the_gradient_of_a_recurrent_layer_is_a_pair_of_loops(export):
         model.assert_matches(layer, single(batch, 5, 3))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAYER_CASES["LAYERS"])
 def test_each_layer_matches(export, name):
     make, x = LAYER_CASES["LAYERS"][name]
@@ -150,6 +151,7 @@ def test_each_layer_matches(export, name):
     export(randomised(make(nn)), x, dynamic_axes={}).assert_matches(x)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "shapes", "options"), CONVOLUTION_CASES["CONVOLUTIONS"] + CONVOLUTION_CASES["POOLS"])
 def test_each_convolution_and_pool_matches_with_its_gradients(export, name, shapes, options):
     def layer(*arrays):

@@ -72,6 +72,7 @@ def test_a_check_fails_only_in_the_branch_and_the_step_that_reach_it(export):
         model(normal(4), np.array([0, 4]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("source", ASSIGNMENTS["CASES"])
 def test_each_write_matches_numpy(export, source):
     names, args = {"np": np}, (normal(3, 4), ASSIGNMENTS["INDEX"])

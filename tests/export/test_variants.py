@@ -8,19 +8,20 @@ from oracles import normal
 
 import jitgrad as jg
 
-WEIGHTS = normal(3, 3)
+WEIGHTS, TABLE = normal(3, 3), jg.Variable(normal(5001, 1))
 SAME_AT_EVERY_SIZE = {
     "product": lambda x: np.tanh(x @ WEIGHTS + 1),
     "mean": lambda x: x - x.mean(0),
     "transposed": lambda x: x.T.reshape(-1),
     "positions": lambda x: x * np.sin(np.arange(len(x)))[:, None],
     "root": lambda x: x[::-1] / math.sqrt(len(x)),
+    "part of a table": lambda x: x * TABLE[: len(x)],
     "length": lambda x: (len(x), x.size // 2),
 }
 DIFFERENT = {
     "a test for one": lambda x: np.clip(x, -100, 100) * 2 if len(x) == 1 else x * 2,
     "a test for few": lambda x: x + 1 if len(x) < 6 else x - 1,
-    "a test for one size": lambda x: -x if len(x) == 300 else x,
+    "a test for one size": lambda x: -x if len(x) in (300, 5001) else x,
     "parity": lambda x: x[::2] if len(x) % 2 else x[1::2],
     "a slice": lambda x: x[:3].sum(0),
     "differences": lambda x: x[1:] - x[:-1],
@@ -64,6 +65,11 @@ def test_a_result_that_loses_an_axis_at_one_is_refused_there(export):
         model(normal(1, 3))
     with pytest.raises(ValueError, match="numbers of axes for the examples"):
         export(lambda x: x.squeeze(), normal(1, 3))
+
+
+def test_a_function_of_a_length_that_onnx_lacks_is_named(export):
+    with pytest.raises(ValueError, match="ONNX cannot compute `gamma` of the length"):
+        export(lambda x: x * math.gamma(len(x)), normal(3), dynamic_axes={"x": {0: "n"}})
 
 
 def test_inputs_must_agree_on_the_batch(export):
