@@ -13,7 +13,7 @@ import numpy as np
 
 from jitgrad.autodiff.control import while_loop
 from jitgrad.export.operators import SINGLE, operator
-from jitgrad.graph import build, special, threefry
+from jitgrad.graph import build, special
 from jitgrad.graph.node import Node
 from jitgrad.graph.patterns import Row
 from jitgrad.trace.array import Array
@@ -119,15 +119,6 @@ def _gcd(a: Any, b: Any) -> Any:
     return abs(while_loop(lambda pair: (pair[1] != 0).any(), step, (a, b))[0])
 
 
-def _threefry(key: Any, counter: Any) -> Any:
-    def rotated(x: Any, distance: int) -> Any:
-        left, right = (np.uint32(n) for n in (distance, 32 - distance))
-        return operator("BitShift", x, left, direction="LEFT") | operator("BitShift", x, right, direction="RIGHT")
-
-    low, high = threefry.rounds(*threefry.halves(counter), *threefry.halves(key), rotated)
-    return high.astype(np.int64) << 32 | low
-
-
 _FORMULAS: dict[str, Callable[..., Any]] = {
     **{name: functools.partial(definition, _ON_TRACED) for name, definition in special.DEFINITIONS.items()},
     "copysign": lambda a, b: _with_sign(abs(a), b),
@@ -157,7 +148,6 @@ _FORMULAS: dict[str, Callable[..., Any]] = {
     "bitwise_right_shift": functools.partial(_shifted, "RIGHT"),
     "quotient": _quotient,
     "gcd": _gcd,
-    "threefry": _threefry,
 }
 _OF_INTEGERS: dict[str, Callable[..., Any]] = {
     "power": _whole_power,

@@ -36,7 +36,8 @@ def _lines(mask: Node, axis: int) -> Mask:
         if x.shape[along] == 1 or (_lines, along) in x.memo:
             continue
         if parts is None:  # which may be new nodes, and so are asked for once
-            pending += [(x, along, parts := _parts(x, along)), *((y, i, None) for y, i in parts)]
+            asked = _parts(x, along)
+            pending += [(x, along, asked), *((y, i, None) for y, i in asked)]
         else:
             found = _rebuilt(x, along, [known(*part) for part in parts])
             x.memo[_lines, along] = None if found and build.is_constant(found, True) else found

@@ -48,7 +48,7 @@ def _rotated(x: np.ndarray, distance: int) -> np.ndarray:
     return x
 
 
-def halves(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _halves(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return x.astype(np.uint32), (x >> 32).astype(np.uint32)
 
 
@@ -57,6 +57,6 @@ def threefry(key: Any, counter: Any) -> np.ndarray:
     flags: Any = ["external_loop", "buffered", "zerosize_ok"]
     with np.nditer([key, counter, None], flags, op_dtypes=[np.int64] * 3, buffersize=CHUNK, order="C") as chunks:
         for keys, counters, bits in chunks:
-            low, high = rounds(*halves(counters), *halves(keys if keys.strides[0] else keys[:1]), _rotated)
+            low, high = rounds(*_halves(counters), *_halves(keys if keys.strides[0] else keys[:1]), _rotated)
             bits[...] = high.astype(np.int64) << 32 | low
         return chunks.operands[2]
