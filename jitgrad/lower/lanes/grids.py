@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 
 from jitgrad.graph.node import Node
 from jitgrad.graph.sizes import Shape, Size, Span
-from jitgrad.graph.symbolic import divides, hint
+from jitgrad.graph.symbolic import divides, pin
 from jitgrad.lower.lanes.routines import ROUTINES
 
 Grid = tuple[int, ...]
@@ -26,8 +26,7 @@ _MOST_SHARED_TERMS = 64  # for each row, in a product with a matrix that the row
 
 
 def is_short(length: Size, width: int) -> bool:
-    """A length that varies from call to call is no number of coordinates."""
-    return type(length) is int and length <= width
+    return bool(length <= width)
 
 
 def ones(shape: Shape) -> Grid:
@@ -39,7 +38,7 @@ def lanes_of(shape: Shape, grid: Grid) -> Shape:
 
 
 def is_full(length: Size, count: int) -> bool:
-    return type(length) is int and length == count
+    return bool(length == count)
 
 
 def regridded(grid: Grid, old: Shape, new: Shape) -> Grid | None:
@@ -64,6 +63,11 @@ def regridded(grid: Grid, old: Shape, new: Shape) -> Grid | None:
         if take(False, length // count) != length // count:
             return None
     return tuple(found[::-1])
+
+
+def _pinned(grid: Shape) -> Grid:
+    """A short length that varies is split too, so that no result depends on which sizes came earlier."""
+    return tuple(map(pin, grid))
 
 
 def _finest(grids: Iterable[Sequence[int]]) -> Grid:
@@ -96,7 +100,8 @@ class Grids:
         for node in nodes:
             if self._is_turned(node):
                 self._turned.add(node)
-            self.of[node] = ones(node.shape) if node in self._turned or not node.size else self._grid(node)
+            is_whole = node in self._turned or not node.size
+            self.of[node] = ones(node.shape) if is_whole else _pinned(self._grid(node))
 
     def _is_turned(self, node: Node) -> bool:
         """So it is with an image that lies channels-last, and with sliding windows. Coordinates may come from rows."""
@@ -111,7 +116,7 @@ class Grids:
         while start > 1 and is_short(shape[start - 1], self._width):
             start -= 1
         grid = (*ones(shape[:start]), *shape[start:])
-        return grid if _has_lanes(shape, grid) else ones(shape)
+        return _pinned(grid) if _has_lanes(shape, grid) else ones(shape)
 
     def _given(self, x: Node) -> Grid:
         """The grid that a node hands on."""
@@ -119,7 +124,7 @@ class Grids:
 
     def _split(self, node: Node, shape: Shape, walked: Grid) -> None:
         if math.prod(walked) > 1 and _has_lanes(shape, walked):
-            self.walked[node] = walked
+            self.walked[node] = _pinned(walked)
 
     def _grid(self, node: Node) -> Grid:
         primitive, own = node.primitive, self._trailing(node.shape)
@@ -131,7 +136,7 @@ class Grids:
             self._routine(node)
         elif node.op == "item" and (walked := self.walked.get(node.inputs[0])):
             batch = len(walked) - ROUTINES[node.inputs[0].op].rank
-            self.walked[node] = own = (*walked[:batch], *node.shape[batch:])
+            self.walked[node] = own = _pinned((*walked[:batch], *node.shape[batch:]))
         elif primitive.reduction:
             (x,) = node.inputs
             self._split(node, x.shape, walked := _finest([self._given(x), self._trailing(x.shape)]))
@@ -167,7 +172,7 @@ class Grids:
         if node.op == "gather" and not is_full(node.inputs[0].shape[axes[0]], max(2, grids[0][axes[0]])):
             return _finest([own, grids[1]])  # whole rows are looked up in memory
         for axis in axes:
-            is_inner = math.prod(own[axis + 1 :]) == hint(math.prod(shape[axis + 1 :])) and axis > 0
+            is_inner = math.prod(own[axis + 1 :]) == math.prod(shape[axis + 1 :]) and axis > 0
             is_split = any(is_full(x.shape[axis], max(2, grid[axis])) for x, grid in zip(node.inputs, grids))
             pieces = node.inputs[node.primitive.update :]
             is_stack = is_short(shape[axis], NARROW) and all(is_full(x.shape[axis], 1) for x in pieces)
@@ -236,7 +241,7 @@ class Grids:
         if primitive.routine:
             return parts * (node.inputs[-1].shape[-1] + 1)
         if primitive.update and not primitive.indexed:
-            return parts * hint(node.inputs[1].size) // hint(node.size)
+            return parts * node.inputs[1].size // node.size
         return 0 if node.op in ("concatenate", "item") else parts
 
     def connected(self) -> list[list[Node]]:
@@ -260,7 +265,7 @@ class Grids:
 
     def gains(self, nodes: list[Node]) -> bool:
         work = [x for x in nodes if x in self.walked]
-        mixed, largest = sum(map(self._mixed, nodes)), max(work, key=lambda x: hint(x.size))
+        mixed, largest = sum(map(self._mixed, nodes)), max(work, key=lambda x: x.size)
         return mixed != 0 and 2 * mixed >= largest.size and largest.size > _WIDTHS[0] * math.prod(self.of[largest])
 
     def fits(self, nodes: list[Node], most_steps: int) -> bool:
