@@ -145,8 +145,14 @@ def kind_of(function: Any) -> Kind:
     return _kind_by_name(_module(function), _name(function))
 
 
+def is_ours(function: Any) -> bool:
+    """A transform goes by the name and module of the function that it follows."""
+    home = function.__globals__.get("__name__") if type(function) is types.FunctionType else type(function).__module__
+    return str(home).partition(".")[0] == "jitgrad"
+
+
 def can_be_undone(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    if isinstance(function, type) and issubclass(function, BaseException):
+    if is_ours(function) or (isinstance(function, type) and issubclass(function, BaseException)):
         return True
     if isinstance(_owner(function), bytearray | memoryview):
         return False

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import TraceError, error
+from jitgrad.follow.purity import is_ours
 from jitgrad.follow.shadows import changed_shadow
 from jitgrad.follow.twins import is_followed_class, is_library
 from jitgrad.follow.walk import names_in
@@ -58,9 +59,7 @@ def require_current(function: Any, values: list[Any]) -> None:
     source = function if owner is None or isinstance(owner, types.ModuleType) else type(owner)
     package = str(getattr(source, "__module__", None) or type(source).__module__).partition(".")[0]
     name = getattr(function, "__name__", type(function).__name__)
-    home = function.__globals__.get("__name__") if type(function) is types.FunctionType else type(function).__module__
-    # A transform goes by the name and module of the function that it follows.
-    if "jitgrad" in (package, str(home).partition(".")[0]) or name in ("fields", "is_dataclass"):
+    if package == "jitgrad" or is_ours(function) or name in ("fields", "is_dataclass"):
         return
     if package in _SHALLOW and function not in _SHOWING and type(function) is not types.FunctionType:
         roots = [x for x in (owner, *values) if not _is_handed_on(x)]

@@ -142,7 +142,7 @@ def _require_checks_pass(trace: Trace) -> None:
     scope = current()
     while scope.parent:
         scope = scope.parent
-    for check in (x for x in scope.checks if not _calls_back(x, trace)):
+    for check in (x for x in scope.checks if x not in trace.known and not _calls_back(x, trace)):
         try:
             _evaluated(check, trace)
         except Exception as failure:

@@ -6,6 +6,7 @@ import functools
 import numpy as np
 import pytest
 from follow.checks import POINTS, assert_as_in_python, collector, name_of
+from oracles import traces_of
 
 import jitgrad as jg
 
@@ -285,3 +286,20 @@ def test_a_body_that_needs_its_position_in_python_is_unrolled():
         return total
 
     assert_as_in_python(f, points=POINTS[:2])
+
+
+@pytest.mark.parametrize("transformed", [jg.grad, jg.jacobian, lambda f: jg.jit(jg.grad(f)), jg.checkpoint])
+def test_a_transformed_function_may_be_called_in_a_loop_that_data_ends(transformed):
+    def cost(x):
+        return np.sum(x * x)
+
+    def descend(x):
+        while x.max() > 0.01:
+            x = x * 0.9 - 0.01 * slope(x)
+        return x
+
+    slope, compiled = transformed(cost), jg.jit(descend, "numpy")
+    traces = traces_of(compiled)
+    for start in 1.0, 2.0, 0.5:
+        np.testing.assert_allclose(compiled(np.full(2, start)), descend(np.full(2, start)))
+    assert len(traces) == 1
