@@ -9,6 +9,7 @@ import weakref
 import numpy as np
 import pytest
 from isolation import isolated
+from systems import posix_only
 
 import jitgrad as jg
 from jitgrad import nn, optim
@@ -104,5 +105,6 @@ def load_between_distant_holes():
     print(jg.jit(np.exp)(np.zeros(40)).sum())
 
 
+@posix_only
 def test_kernels_load_into_a_fragmented_address_space():
     assert [isolated(load_between_distant_holes) for _ in range(2)] == ["40.0"] * 2

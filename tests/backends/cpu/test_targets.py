@@ -127,6 +127,16 @@ def test_the_entry_and_the_runner_compile_for_arm(kind):
     assert re.search(r"\bret\b" if kind == "entry" else r"\byield\b", assembly(NEON, kind))  # the entry never spins
 
 
+def test_kernels_for_windows_reach_constants_and_functions_at_any_distance():
+    def has_near_addresses(processor, *recipe):
+        return bool(re.search(r"\(%rip\)|call\w*\s+[^*\s]", assembly(processor, *recipe)))
+
+    (softmax,) = kernel_sources(AVX2, lambda x, i: nn.softmax(x))
+    for recipe in ("fused", softmax), ("direct",):
+        assert has_near_addresses(AVX2, *recipe)
+        assert not has_near_addresses(("x86_64-pc-windows-msvc", *AVX2[1:]), *recipe)
+
+
 def test_the_pause_on_arm_is_its_yield():
     module = ir.Module()
     module.triple = NEON[0]

@@ -20,8 +20,9 @@ ROUGH = "betaln", "kl_div", "pseudo_huber"  # SciPy's own overflow, or hide a Na
 def test_edges(name):
     edges = np.array(EDGES)[[0, *range(2, 10)]] if name in ROUGH else EDGES
     args = np.array(list(itertools.product(edges, repeat=1 + (name in BINARY.split())))).T
+    rtol = 1e-11 if name == "cosm1" else 1e-12  # on Windows, SciPy's own cosine of 1e9 is no closer
     with np.errstate(all="ignore"):
-        np.testing.assert_allclose(eagerly(getattr(special, name))(*args), getattr(special, name)(*args), 1e-12, 1e-15)
+        np.testing.assert_allclose(eagerly(getattr(special, name))(*args), getattr(special, name)(*args), rtol, 1e-15)
 
 
 # The bounds leave room for SciPy's own error in float64.
