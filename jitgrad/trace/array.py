@@ -246,7 +246,10 @@ def check_range(values: Array, low: int, high: int, kind: type[Exception], messa
         return assume(lift(np.any((values < low) | (values >= high))), current().trace.ragged.site(high))
     if not values.size or known.within(low, high - 1):
         return
-    least, most = (values.min(), values.max()) if values.shape else (values, values)
+    if is_ragged(values.size):  # which may turn out to be zero
+        least, most = values.min(initial=np.iinfo(values.dtype).max), values.max(initial=np.iinfo(values.dtype).min)
+    else:
+        least, most = (values.min(), values.max()) if values.shape else (values, values)
     if known.low >= low:
         check(most >= high, most, kind, message, *sizes)
     elif known.high < high:

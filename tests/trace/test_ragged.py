@@ -205,6 +205,18 @@ def test_short_segments_of_a_long_array_cost_about_their_length_until_one_is_lon
             assert sizes[-1] <= 8 * len(starts)  # the first step is apart
 
 
+def test_an_empty_selection_of_indices_needs_no_trace_of_its_own():
+    def lookup(x, indices):
+        return x[indices[indices > 0]].sum()
+
+    x, traces = normal(5), traces_of(compiled := jg.jit(lookup, "numpy"))
+    for indices in np.array([[1, 0, 4], [0, 0, 0], [2, 2, 3]]):
+        assert_same(compiled(x, indices), lookup(x, indices))
+    assert len(traces) == 1
+    with pytest.raises(IndexError, match="index 7 "):
+        compiled(x, np.array([0, 7, 1]))
+
+
 def test_each_example_has_its_own_length_under_vmap(backend):
     x = normal(7, 5)
     found = jg.jit(jg.vmap(jg.grad(lambda row: np.log(row[row > 0]).sum())), backend)(x)
