@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 import scipy.linalg
 from lower.checker import checked
-from oracles import assert_same
+from oracles import assert_same, normal
 
 import jitgrad as jg
 from jitgrad.backends import numpy as numpy_backend
+from jitgrad.compiled import traces
 from jitgrad.lower.lanes.grids import regridded
 from jitgrad.lower.program import Check, Fused
 
@@ -214,3 +215,22 @@ def test_channels_that_are_last_in_memory_are_not_split_by_a_small_image(split):
         return image / image.sum((2, 3), keepdims=True)
 
     assert len(split(normalised).program(drawn(8, 2, 2, 32)).instructions[0].steps) < 8
+
+
+def test_a_short_length_that_varies_gives_the_bits_of_a_fixed_one():
+    def function(x):
+        return np.tanh(x * x.sum(1, keepdims=True) - x.sum(0))
+
+    compiled = jg.jit(function, "cpu")
+    for columns in 7, 9, 3:
+        found = compiled(x := normal(70, columns))
+    np.testing.assert_array_equal(found, jg.jit(function, "cpu")(x))
+
+
+def test_lengths_that_are_not_split_share_their_programs(monkeypatch):
+    lowered, lower, points = [], traces.lower, normal(50, 3)
+    monkeypatch.setattr(traces, "lower", lambda *args: lowered.append(None) or lower(*args))
+    compiled = jg.jit(jg.grad(lambda x: np.sin(x[:, 1:]).sum() * np.linalg.norm(points * x[0, 0], axis=1).sum()), "cpu")
+    for length in range(20, 40):
+        compiled.program(normal(8, length))
+    assert len(lowered) <= 4

@@ -7,13 +7,14 @@ The short axes that lie innermost in memory are split, and the work that follows
 split together or not at all: only if they mix elements along a narrow axis, and their code stays small.
 """
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from jitgrad.graph.node import Node
 from jitgrad.graph.sizes import Shape, Size, Span
-from jitgrad.graph.symbolic import divides, pin
+from jitgrad.graph.symbolic import derived, pin
 from jitgrad.lower.lanes.routines import ROUTINES
 
 Grid = tuple[int, ...]
@@ -53,7 +54,7 @@ def regridded(grid: Grid, old: Shape, new: Shape) -> Grid | None:
         if wanted == 1 or not runs or runs[-1][0] != is_split:
             return 1
         left = runs[-1][1]
-        taken = left if divides(left, wanted) else wanted if divides(wanted, left) else 1
+        taken = left if wanted % left == 0 else wanted if left % wanted == 0 else 1
         runs[-1:] = [] if is_full(left // taken, 1) else [(is_split, left // taken)]
         return taken
 
@@ -65,13 +66,12 @@ def regridded(grid: Grid, old: Shape, new: Shape) -> Grid | None:
     return tuple(found[::-1])
 
 
-def _pinned(grid: Shape) -> Grid:
-    """A short length that varies is split too, so that no result depends on which sizes came earlier."""
-    return tuple(map(pin, grid))
+def _lcm(a: Size, b: Size) -> Size:
+    return a if a is b or b == 1 else b if a == 1 else derived(math.lcm, a, b)
 
 
 def _finest(grids: Iterable[Sequence[int]]) -> Grid:
-    return tuple(map(math.lcm, *grids))
+    return tuple([functools.reduce(_lcm, counts) for counts in zip(*grids)])
 
 
 def _has_lanes(shape: Shape, grid: Grid) -> bool:
@@ -101,7 +101,7 @@ class Grids:
             if self._is_turned(node):
                 self._turned.add(node)
             is_whole = node in self._turned or not node.size
-            self.of[node] = ones(node.shape) if is_whole else _pinned(self._grid(node))
+            self.of[node] = ones(node.shape) if is_whole else self._grid(node)
 
     def _is_turned(self, node: Node) -> bool:
         """So it is with an image that lies channels-last, and with sliding windows. Coordinates may come from rows."""
@@ -116,7 +116,7 @@ class Grids:
         while start > 1 and is_short(shape[start - 1], self._width):
             start -= 1
         grid = (*ones(shape[:start]), *shape[start:])
-        return _pinned(grid) if _has_lanes(shape, grid) else ones(shape)
+        return grid if _has_lanes(shape, grid) else ones(shape)
 
     def _given(self, x: Node) -> Grid:
         """The grid that a node hands on."""
@@ -124,7 +124,7 @@ class Grids:
 
     def _split(self, node: Node, shape: Shape, walked: Grid) -> None:
         if math.prod(walked) > 1 and _has_lanes(shape, walked):
-            self.walked[node] = _pinned(walked)
+            self.walked[node] = walked
 
     def _grid(self, node: Node) -> Grid:
         primitive, own = node.primitive, self._trailing(node.shape)
@@ -136,7 +136,7 @@ class Grids:
             self._routine(node)
         elif node.op == "item" and (walked := self.walked.get(node.inputs[0])):
             batch = len(walked) - ROUTINES[node.inputs[0].op].rank
-            self.walked[node] = own = _pinned((*walked[:batch], *node.shape[batch:]))
+            self.walked[node] = own = (*walked[:batch], *node.shape[batch:])
         elif primitive.reduction:
             (x,) = node.inputs
             self._split(node, x.shape, walked := _finest([self._given(x), self._trailing(x.shape)]))
@@ -192,7 +192,7 @@ class Grids:
         """It walks the batch, the rows, the depth and the columns."""
         a, b = node.inputs
         sides, width = (*a.shape[-2:], b.shape[-1]), self._width
-        given = self._given(a)[-2], math.lcm(self._given(a)[-1], self._given(b)[-2]), self._given(b)[-1]
+        given = self._given(a)[-2], _lcm(self._given(a)[-1], self._given(b)[-2]), self._given(b)[-1]
         short = [n for n in sides if is_short(n, width)]
         most = _LARGEST_MATRIX**3 if len(short) == 3 else _MOST_SHARED_TERMS
         if node.attributes or len(short) < 2 or math.prod(short) > most:
@@ -272,6 +272,11 @@ class Grids:
         return all(math.prod(self.of[x]) <= _MOST_PARTS for x in nodes) and sum(map(self._steps, nodes)) <= most_steps
 
 
+def _pinned(grids: dict[Node, Grid]) -> dict[Node, Grid]:
+    """A short length that varies is split too, so that no result depends on which sizes came earlier."""
+    return {node: tuple(map(pin, grid)) for node, grid in grids.items()}
+
+
 def planned(nodes: list[Node], most_steps: int) -> tuple[dict[Node, Grid], dict[Node, Grid]]:
     """The grid of each node that is split and of each view of one; and for the former, that of the axes it walks."""
     grids: dict[Node, Grid] = {}
@@ -285,4 +290,4 @@ def planned(nodes: list[Node], most_steps: int) -> tuple[dict[Node, Grid], dict[
             walked |= {x: found.walked[x] for each in fitting for x in each if x in found.walked}
             if len(fitting) == len(wanted):
                 break
-    return grids, walked
+    return _pinned(grids), _pinned(walked)
