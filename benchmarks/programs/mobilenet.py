@@ -4,7 +4,7 @@ from functools import partial
 
 from benchmarks.programs._training import batches, in_jitgrad, in_torch
 
-TOLERANCE = 2e-3
+TOLERANCE = 1e-2  # by the third step, PyTorch differs from its own float64 by 2e-3
 BATCH, SIDE, CLASSES = 16, 96, 10
 # The expansion, the width, the number of blocks and the first block's stride.
 STAGES = (1, 16, 1, 1), (6, 24, 2, 2), (6, 32, 3, 2), (6, 64, 4, 2), (6, 96, 3, 1), (6, 160, 3, 2), (6, 320, 1, 1)

@@ -232,5 +232,5 @@ def test_lengths_that_are_not_split_share_their_programs(monkeypatch):
     monkeypatch.setattr(traces, "lower", lambda *args: lowered.append(None) or lower(*args))
     compiled = jg.jit(jg.grad(lambda x: np.sin(x[:, 1:]).sum() * np.linalg.norm(points * x[0, 0], axis=1).sum()), "cpu")
     for length in range(20, 40):
-        compiled.program(normal(8, length))
+        compiled(normal(8, length))
     assert len(lowered) <= 4

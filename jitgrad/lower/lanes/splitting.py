@@ -36,7 +36,8 @@ _MOST_STEPS = 3000  # that splitting may add, which bounds the time to compile
 @fact
 def _is_known(x: Node) -> Steps[bool]:
     """Whether a small array follows from constants alone, as a mask or a basis does."""
-    if not is_short(x.size, _LARGEST_KNOWN) or x.primitive.opaque or x.primitive.several or x.primitive.external:
+    is_small = type(x.size) is int and x.size <= _LARGEST_KNOWN
+    if not is_small or x.primitive.opaque or x.primitive.several or x.primitive.external:
         return False
     for source in x.inputs:
         if not (yield source):
