@@ -55,7 +55,7 @@ def median_call_time(workload: AnyWorkload, call, batches: Iterator, seconds: fl
 def seconds_of_other_work() -> float:
     """CPU time that other processes have used, averaged over the cores, where Linux reports it."""
     stat = Path("/proc/stat")
-    if not stat.exists():
+    if not (stat.exists() and hasattr(os, "sysconf")):
         return 0.0
     ticks = sum(map(int, stat.read_text().split()[1:4]))
     return (ticks / os.sysconf("SC_CLK_TCK") - process_time()) / os.cpu_count()
