@@ -7,6 +7,7 @@ import pytest
 from oracles import assert_matches_numpy, assert_same, eagerly, finite_differences, normal
 
 import jitgrad as jg
+from jitgrad.system import WINDOWS
 
 Z, W, X = normal(3, 4, dtype=complex), normal(3, 4, dtype=complex, seed=1), normal(3, 4, seed=2)
 ANALYTIC = "sqrt exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh"
@@ -86,6 +87,9 @@ def test_branch_cuts_and_extremes_are_numpys(backend, name, dtype):
     with np.errstate(all="ignore"):
         expected = function(z)
         found, is_finite = np.asarray(jg.jit(function, backend=backend)(z)), np.isfinite(expected)
+        if WINDOWS and name == "sqrt":  # there NumPy's own is wrong at the largest numbers, and rough at subnormals
+            size = np.maximum(abs(z.real), abs(z.imag))
+            is_finite &= (size < info.max) & ((size >= info.tiny) | (size == 0))
         floor = info.eps if name in ("log1p", "expm1") else info.tiny  # NumPy's own lose digits near zero
         is_close = abs(found / 2 - expected / 2) <= 8 * info.eps * abs(expected / 2) + floor
     assert not list(zip(*(x[is_finite & ~is_close] for x in (z, found, expected))))
