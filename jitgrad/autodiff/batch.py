@@ -82,8 +82,8 @@ def _shared_product(node: Node, size: Size, found: dict[Node, Any]) -> Node | No
     return bodies.cond(finite, lambda: product(matrix), lambda: product(masks.applied(mask, matrix)))[0]
 
 
-def batched(body: Body, inputs: Values, size: Size) -> list[Batched]:
-    """The body's results for a batch. Its checks join the scope."""
+def batched(body: Body, inputs: Values, size: Size, checked: Node | None = None) -> list[Batched]:
+    """The body's results for a batch. Its checks join the scope, for the examples that are `checked` or else all."""
     found: dict[Node, Any] = dict(zip(body.parameters, inputs, strict=True))
     checks = {*body.checks}
     with setting(building, line=building.line):
@@ -92,6 +92,8 @@ def batched(body: Body, inputs: Values, size: Size) -> list[Batched]:
             if node.op == "item":
                 found[node] = operands[0][node.attributes["index"]]
                 continue
+            if checked and node.op == "check":
+                operands[0] = Batched(build.elementwise("bitwise_and", spread(operands[0], size), checked))
             if varies := any(x.varies for x in operands):
                 shared = _shared_product(node, size, found) if node.primitive.product else None
                 result = shared or node.primitive.batch(node, size, operands)

@@ -52,7 +52,11 @@ class _Frame(NamedTuple):
 def _widest(frames: Collection[_Frame]) -> list[_Frame]:
     if len(frames) > _MOST_PIECES:
         return list(frames)
-    return [x for x in frames if not any(y is not x and y.covers(x) for y in frames)]
+    kept: list[_Frame] = []
+    for x in frames:  # two may be equal at these sizes, though their expressions differ
+        if not any(y.covers(x) for y in kept):
+            kept = [*(y for y in kept if not x.covers(y)), x]
+    return kept
 
 
 def _plain(x: Node) -> _Frame:

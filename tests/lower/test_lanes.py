@@ -230,7 +230,9 @@ def test_a_short_length_that_varies_gives_the_bits_of_a_fixed_one():
 def test_lengths_that_are_not_split_share_their_programs(monkeypatch):
     lowered, lower, points = [], traces.lower, normal(50, 3)
     monkeypatch.setattr(traces, "lower", lambda *args: lowered.append(None) or lower(*args))
-    compiled = jg.jit(jg.grad(lambda x: np.sin(x[:, 1:]).sum() * np.linalg.norm(points * x[0, 0], axis=1).sum()), "cpu")
+    compiled = jg.jit(
+        lambda x: (np.concatenate([x[:, 1:], x], 1) ** 2, np.linalg.norm(points * x[0, 0], axis=1)), "cpu"
+    )
     for length in range(20, 40):
         compiled(normal(8, length))
     assert len(lowered) <= 4

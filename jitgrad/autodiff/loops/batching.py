@@ -13,6 +13,8 @@ from jitgrad.graph.primitives.views import aligned
 from jitgrad.graph.sizes import Size
 from jitgrad.trace import bodies
 
+_MOST_UNGUARDED = 2000  # elements that a side computes for each example. To skip it is then not worth a kernel's edge
+
 
 def _values(nodes: Nodes, flags: Sequence[bool]) -> list[Batched]:
     return list(map(Batched, nodes, flags))
@@ -67,6 +69,17 @@ def batched_scan(node: Node, size: Size, inputs: Sequence[Batched]) -> Values:
     return outputs[:carries] + [Batched(build.move_axis(y.node, 0, 1)) if y.varies else y for y in outputs[carries:]]
 
 
+def _may_always_run(body: Body) -> bool:
+    """Whether a side is short, and harmless for the examples that do not take it. Masks keep those out of gradients."""
+    work = [x for x in body.nodes if x.inputs and not x.primitive.view]
+    if any(x.primitive.several or x.primitive.routine or x.primitive.external for x in work):
+        return False
+    return bool(
+        sum([x.size * x.inputs[0].shape[-1] if x.primitive.product else max(x.size, x.inputs[-1].size) for x in work])
+        <= _MOST_UNGUARDED
+    )
+
+
 def batched_cond(node: Node, size: Size, inputs: Sequence[Batched]) -> Values:
     condition, *inputs = inputs
     if_true, if_false = node.attributes["if_true"], node.attributes["if_false"]
@@ -80,6 +93,8 @@ def batched_cond(node: Node, size: Size, inputs: Sequence[Batched]) -> Values:
         return list(map(Batched, unused))
 
     def side(chosen: Node, body: Body) -> Nodes:
+        if _may_always_run(body):
+            return [spread(y, size) for y in batched(body, inputs, size, chosen)]
         return bodies.cond(over_batch("max", chosen), lambda: _only(chosen, body, inputs, size), lambda: unused)
 
     sides = side(condition.node, if_true), side(build.elementwise("invert", condition.node), if_false)

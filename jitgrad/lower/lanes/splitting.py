@@ -171,7 +171,8 @@ class _Splitter:
     def _slice(self, x: Node, window: Window, grid: Grid) -> Parts | None:
         given, among, along = [], [], []
         for length, span, count, own in zip(x.shape, window, grid, self._grids.get(x, ones(x.shape))):
-            is_among_parts = is_full(span.length, count) and is_short(length, own if x in self._grids else 64)
+            longest = own if x in self._grids else 64 * (type(length) is int)  # either way it is only a view
+            is_among_parts = is_full(span.length, count) and is_short(length, longest)
             if not is_among_parts and count > 1 and span != Span(0, length):
                 return None
             given.append(length if is_among_parts else count)
