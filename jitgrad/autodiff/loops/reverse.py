@@ -12,6 +12,7 @@ from jitgrad.autodiff.backward import Gradient
 from jitgrad.autodiff.loops.forward import with_own_rule
 from jitgrad.autodiff.loops.linear import Given, LinearLoop, joined
 from jitgrad.autodiff.loops.replay import Found, Replay, is_transient, moving_inputs
+from jitgrad.autodiff.loops.segments import gradients_by_segments, outgrows_memory
 from jitgrad.graph import build, masks
 from jitgrad.graph.body import Nodes, bodies_of, sections, stride_of
 from jitgrad.graph.buffers import is_buffer
@@ -104,7 +105,12 @@ class _Backward:
         # Lowering knows what a plain scan's gradient computes again by the rows that it reads, so that keeps them all.
         self.counters = self._counters() if self.buffers or self.node.op == "while" else {}
         self.kept |= {x: x for i in self.changing if (x := parameters[i]) in read and x not in self.counters}
-        return self._scan() if self.node.op == "scan" else self._while()
+        if self.node.op == "while":
+            return self._while()
+        used = {self.body.results[j] for j in self.seeds if j >= self.carries}  # those are stored in any case
+        if not (self.is_inner or active.transposing) and outgrows_memory(self.node, set(self.kept.values()) - used):
+            return gradients_by_segments(self.node, self.seeds, self.totals, self.wanted)
+        return self._scan()
 
     def _step(self, number: Node | None, found: dict[Node, Node]) -> list[Node]:
         for x, (first, stride) in self.counters.items():

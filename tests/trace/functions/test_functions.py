@@ -40,7 +40,7 @@ COMPOSITES = [
     "[np.linalg.norm(x, p, (2, 1)) for p in (1, -1, np.inf, -np.inf)], np.linalg.matrix_norm(x, keepdims=True)",
     "[np.linalg.norm(x, p, (2, 0), k) for p in (2, -2, 'nuc') for k in (False, True)], np.linalg.norm(x[0], 2)",
     "[np.quantile(x * 1, [0, 0.3, 0.8], 2, method=m) for m in ('lower', 'higher', 'nearest', 'midpoint')]",
-    "np.nanquantile(np.where(M, x, np.nan), 0.3, 1, keepdims=True)",
+    "np.nanquantile(np.where(M, x, np.nan), 0.3, 2, keepdims=True)",
     "np.nanmedian(np.where(M, x, np.nan), 2), np.nanpercentile(np.where(M, x, np.nan), [10, 100], (0, 2))",
     "np.gradient(x * 1, [0, 1, 3], axis=1, edge_order=2), np.interp(x, [5, 0.5, -1], x[0, :, 0], period=2.25)",
     "[np.pad(x * 1, (1, 2), m) for m in ('mean', 'maximum', 'median')], np.pad(x / 2, 2, 'linear_ramp', end_values=3)",
