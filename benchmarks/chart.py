@@ -11,18 +11,15 @@ from benchmarks.sweep import RATIO, USUAL
 from benchmarks.workloads import WORKLOADS
 
 COLUMNS = {"jitgrad": "jitgrad", "torch": "PyTorch", "torch-compile": "compiled", "jax": "JAX", "pytensor": "PyTensor"}
-TARGETS = dict(zip(USUAL, (3, 5, 2.2, 2.2, 1.2, 2.4, 2.2, 2.2, 2, 5), strict=True))
 
 
 def table(rows: dict[str, dict], peak: float) -> str:
-    lines = [
-        ["Workload", *COLUMNS.values(), "Fastest peer / jitgrad", "Target", "`numpy` backend / jitgrad", "Of peak"]
-    ]
+    lines = [["Workload", *COLUMNS.values(), "Fastest peer / jitgrad", "`numpy` backend / jitgrad", "Of peak"]]
     lines.append(["---", *["--:"] * (len(lines[0]) - 1)])
     for name, row in rows.items():
         times, ratios = row["microseconds"], row["ratios"]
         cells = [f"{times[x]:,.{times[x] < 100:d}f}" if x in times else "-" for x in COLUMNS]
-        cells += [f"**{ratios[RATIO]:.2f}x**", f"{TARGETS[name]}x", f"{ratios['jitgrad-numpy / jitgrad']:.1f}x"]
+        cells += [f"**{ratios[RATIO]:.2f}x**", f"{ratios['jitgrad-numpy / jitgrad']:.1f}x"]
         share = f"{WORKLOADS[name].flops / times['jitgrad'] / 1e3 / peak:.0%}" if name in WORKLOADS else "-"
         lines.append([name, *cells, share])
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)
@@ -33,7 +30,6 @@ def draw(rows: dict[str, dict], path: Path) -> None:
     figure, axes = plt.subplots(figsize=(7, 3.6), layout="constrained")
     labels = [f"{name}  {row['ratios'][RATIO]:.2f}x" for name, row in rows.items()]
     axes.barh(labels, [row["ratios"][RATIO] for row in rows.values()], color="#8fb8de")
-    axes.scatter([TARGETS[name] for name in rows], labels, marker="|", s=260, color="#b03a2e", label="target")
     axes.axvline(1, color="grey", linewidth=0.8, linestyle=":", label="the fastest peer", zorder=0)
     axes.set_xlabel("The fastest of PyTorch, JAX and PyTensor, over jitgrad")
     axes.invert_yaxis()
@@ -48,7 +44,7 @@ def main() -> None:
     parser.add_argument("picture", type=Path)
     arguments = parser.parse_args()
     results = json.loads(arguments.results.read_text())
-    rows = {name: results["rows"][name] for name in TARGETS if name in results["rows"]}
+    rows = {name: results["rows"][name] for name in USUAL if name in results["rows"]}
     print(table(rows, results["machine"][PEAK]))
     draw(rows, arguments.picture)
 
