@@ -17,10 +17,11 @@ from torch.fx.node import map_arg
 from jitgrad.errors import TraceError, error
 from jitgrad.pytorch.operators import RETURNING_SELF, TABLE
 from jitgrad.pytorch.steps import Graph, Result, Step
-from jitgrad.pytorch.tensors import numpy_dtype, to_numpy
+from jitgrad.pytorch.tensors import HALVES, numpy_dtype, rounded, to_numpy
 
 # Keywords that change no value. The dtype of each result is in the graph.
 _IGNORED = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "dtype", "out", "implicit"}
+_CASTS = {"to", "_to_copy", "type_as"}
 
 
 def _place(node: Node) -> str:
@@ -154,6 +155,8 @@ class _Translation:
             if not is_writing:
                 return value
             function, args, options = TABLE["clone"], [value], {}
+        if name in _CASTS and node.meta["val"].dtype in HALVES:
+            function, args, options = rounded, [args[0], node.meta["val"].dtype], {}
         dtype = _signature(function).parameters.get("dtype")
         if dtype and dtype.kind is dtype.KEYWORD_ONLY:
             options["dtype"] = (result[0] if isinstance(result, list) else result).dtype

@@ -149,6 +149,11 @@ FUNCTIONS = {
         F.avg_pool2d(x, 3, 2, 1, True, False),
         F.max_pool1d(x[0], 2),
     ),
+    "unpooling": lambda x: (
+        F.max_unpool1d(*F.max_pool1d(x[0], 3, 1, return_indices=True), 3, 1),
+        F.max_unpool2d(*F.max_pool2d(x, 3, 1, return_indices=True), 3, 1),
+        F.max_unpool3d(*F.max_pool3d(x, 2, 1, return_indices=True), 2, 1),
+    ),
     "adaptive pooling": lambda x: (
         F.adaptive_avg_pool2d(x, (4, 1)),
         *F.adaptive_max_pool2d(x, (2, 4), True),
@@ -245,8 +250,18 @@ def test_a_recurrent_layer_is_a_loop_of_any_length(layer, as_module, assert_alik
     assert short == long
 
 
+@pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
+def test_a_cast_to_16_bits_rounds_and_passes_the_gradient_on(half, as_module):
+    ties = 1 + np.arange(1, 4)[:, None] * 2.0 ** np.array([-8, -11])
+    edges = [0, 3e-8, -2e-8, 5e-6, 1e-39, 65519, -65520, 3.4e38, np.inf, -np.inf, np.nan]
+    x = np.float32([*normal(50), *ties.ravel(), *edges])
+    model = jg.from_torch(as_module(lambda x: x.to(half).float()), x)
+    np.testing.assert_array_equal(model(x), torch.tensor(x).to(half).float())
+    np.testing.assert_array_equal(jg.grad(lambda x: model(x).sum())(x), 1)
+
+
 def test_a_grouped_product_gives_each_run_of_rows_its_matrix(as_module):
-    x, weights = normal(6, 8, dtype=np.float32), normal(3, 8, 8, dtype=np.float32)
+    x, weights = (np.round(8 * normal(*shape, dtype=np.float32)) / 8 for shape in [(6, 8), (3, 8, 8)])
     original = as_module(lambda x, weights, ends: F.grouped_mm(x.bfloat16(), weights.bfloat16(), offs=ends))
     found = jg.from_torch(original)(x, weights, np.array([2, 2, 6], np.int32))
     np.testing.assert_allclose(found, np.concatenate([x[:2] @ weights[0], x[2:] @ weights[2]]), atol=1e-5)

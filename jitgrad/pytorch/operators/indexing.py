@@ -1,5 +1,6 @@
 """Ops that read or replace some of the elements."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,9 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.pytorch.operators.shapes import along
 from jitgrad.pytorch.operators.table import cast, row, rows
+from jitgrad.trace import stable
 from jitgrad.trace.array import as_array, check_range
+from jitgrad.trace.functions import creation
 from jitgrad.trace.functions.creation import positions
 from jitgrad.trace.integers import limits
 
@@ -81,6 +84,16 @@ def _scatter_reduce(x: Any, axis: int, index: Any, values: Any, reduce: str, *, 
     else:
         raise error(TraceError, f"from_torch does not support scatter_reduce with {reduce!r}")
     return np.where(counts > 0, result, x)
+
+
+@row("max_unpool2d max_unpool3d")
+def _max_unpool(x: Any, index: Any, size: Sequence[int], *window: Any) -> Any:
+    """Overlapping windows may share a maximum. It is stored once, but PyTorch gives each of them its gradient."""
+    outer = x.shape[: -len(size)]
+    zeros, values = creation.full((*outer, math.prod(size)), 0, x.dtype), x.reshape(*outer, -1)
+    key = _places(zeros, -1, index.reshape(values.shape))
+    stored, added = (_stored(zeros, key, values, accumulate) for accumulate in (False, True))
+    return stable.surrogate(stored, added).reshape(*outer, *size)
 
 
 @row("masked_scatter")
