@@ -30,7 +30,6 @@ def _is_negative(x: Any) -> Any:
 
 
 def _with_sign(size: Any, x: Any) -> Any:
-    """A product, since ONNX Runtime's `Where` drops the sign of a zero."""
     return size * (1 - 2 * _is_negative(x).astype(x.dtype))
 
 

@@ -90,6 +90,11 @@ def _changed_by(node: Node) -> set[str]:
     return inside & {"checks"} if node.op == "adjoint" else inside
 
 
+def _may_be_minus_zero(x: Node) -> bool:
+    value = constant_value(x)
+    return value is None or bool(value == 0 and np.signbit(value))
+
+
 class Translation:
     """The values of one block. `axes` has those of the symbols, and `state` those of the state so far."""
 
@@ -191,6 +196,16 @@ class Translation:
         held = (any(are_same(n, y[-i]) for y in parts if i <= len(y)) for i, n in enumerate(reversed(shape), 1))
         return x if all(held) else self.block("Expand", x, self._integers(shape))
 
+    def _choice(self, inputs: Sequence[Node]) -> str:
+        """A `where` of floats. ONNX Runtime keeps the sign of a zero only on the second side."""
+        (condition, a, b), op = (self._values[x] for x in inputs), self.block
+        if not _may_be_minus_zero(inputs[1]):
+            return op("Where", condition, a, b)
+        opposite, one = op("Xor", condition, True), inputs[1].dtype.type(1)  # it would optimise a `Not` away
+        if not _may_be_minus_zero(inputs[2]):
+            return op("Where", opposite, b, a)
+        return op("Mul", op("Where", opposite, one, a), op("Where", condition, one, b))
+
     def _elementwise(self, node: Node) -> str:
         """Integers are widened to those that every runtime has each operator for."""
         small = list(map(unbroadcast, node.inputs))
@@ -200,6 +215,8 @@ class Translation:
             y = op.cast(values[0], dtype, node.dtype)
         elif node.op == "not_equal" and dtype.kind == "f" and values[0] == values[1]:
             y = op("IsNaN", values[0])
+        elif node.op == "where" and dtype.kind == "f":
+            y = self._choice(small)
         elif node.op == "add" and (product := self._with_bias(node, small)):
             y = product
         else:

@@ -52,6 +52,19 @@ def test_tiny_and_huge_values_keep_their_digits(export, dtype):
         np.testing.assert_allclose(a, b, rtol=50 * np.finfo(dtype).eps, err_msg=f.__name__)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_choice_keeps_the_sign_of_a_zero(export, dtype):
+    def function(x):
+        sides = [(x, 3), (3, x), (x, -x), (-0.0, x), (x[1], x), (x, x[1]), (x[1], -0.0)]
+        chosen = [np.where(test, *pair) for pair in sides for test in (x < 1, x > 1, x[0] < 1, x[0] > 1)]
+        return [scipy.special.digamma(x), *(1 / y for y in chosen)]
+
+    x = np.array([0, -0.0, 2, -0.3, np.inf, np.nan], dtype)
+    with np.errstate(all="ignore"):
+        for found, expected in zip(export(function, x, dynamic_axes={})(x), function(x), strict=True):
+            np.testing.assert_allclose(found, expected, rtol=1e-5)
+
+
 def test_extremes_and_sorts_treat_nan_as_numpy_does(export):
     x = np.float32([[1, np.nan, np.inf, -2, 1], [3, -np.inf, 0, 0, np.inf], [np.nan, 5, 4, 3, np.nan]])
     export(lambda x: (x.max(1), x.min(0), x.argmax(1), np.sort(x), x.argsort(stable=True)), x).assert_matches(x)
