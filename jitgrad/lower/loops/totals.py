@@ -80,6 +80,13 @@ def sum_afterwards(scan: Scan, by_bands: bool) -> None:
     others = [y for x, y in scan.following.items() if x not in totals]
     needed = set(ancestors([*scan.checks, *scan.stacks.values(), *others]))
     varying = scan.depending_on([*scan.first, *scan.sliced])
+    movable = {x for x in scan.nodes if x.primitive.product and x not in needed and varying.issuperset(x.inputs)}
+    # Terms that cancel lose digits if each is summed over the steps by itself, so that must gain something.
+    gaining = {
+        "add": scan.depending_on([*totals, *movable, *(x for x in scan.nodes if x.op == "sum")]),
+        "subtract": scan.depending_on(movable),
+        "negative": varying,
+    }
 
     def is_linear(x: Node) -> bool:
         if x.op == "sum":
@@ -87,14 +94,13 @@ def sum_afterwards(scan: Scan, by_bands: bool) -> None:
         # A slice is summed as it stands, since that is less work than summing its array.
         primitive = x.primitive
         rearranges = primitive.moves and not (primitive.indexed or primitive.opaque) and x.op != "slice"
-        return rearranges or (x.op in ("add", "subtract", "negative") and x not in needed)
+        return rearranges or (x in gaining.get(x.op, ()) and x not in needed)
 
     ends = [scan.following[x] for x in totals]
     linear = ancestors(ends, is_linear)
     terms = [x for x in dict.fromkeys([*ends, *(y for x in linear for y in x.inputs)]) if not is_linear(x)]
-    products = [x for x in terms if x.primitive.product and x not in needed and varying.issuperset(x.inputs)]
     found, stacked = {x: scan.first[x] for x in totals}, set[Node]()
-    for x in products:
+    for x in filter(movable.__contains__, terms):
         sides = set(map(build.viewed, x.inputs)).difference(scan.sliced)
         if nbytes(stacked | sides) <= scan.room and nbytes(x.inputs) <= max(_SMALL_STEP, 2 * nbytes([x])):
             stacked |= sides

@@ -200,6 +200,17 @@ def test_an_unusual_scan_gives_what_it_does_eagerly(backend, function):
     assert_same(seeded(jg.jit(both, backend)), seeded(both), 1e-9)
 
 
+@pytest.mark.parametrize("residual", [lambda x: x - 1000, lambda x: x + -1000])
+def test_a_total_of_small_differences_keeps_its_digits(residual):
+    def step(carry, x):
+        h, total = carry
+        return (np.tanh(h @ h), total + residual(x).sum()), None
+
+    xs = (1000 + normal(1000, 4) / 100).astype(np.float32)
+    (_, total), _ = jg.jit(lambda h, xs: jg.scan(step, (h, np.float32(0)), xs), "numpy")(normal(3, 3), xs)
+    np.testing.assert_allclose(total, residual(xs.astype(float)).sum(), atol=1e-4)
+
+
 def test_a_scan_whose_results_are_unused_still_fails_its_checks(backend):
     def function(w, h, places):
         jg.scan(lambda h, i: (h @ w, w[i] @ w), h, places)
