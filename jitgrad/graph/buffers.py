@@ -11,7 +11,7 @@ from jitgrad.graph import build
 from jitgrad.graph.body import Body, bodies_of, carry_count, offset_of
 from jitgrad.graph.node import Node
 from jitgrad.graph.patterns import Steps, fact
-from jitgrad.graph.sizes import Shape, Size
+from jitgrad.graph.sizes import Shape, Size, with_length
 
 SMALLEST = 16  # elements: a shorter array is as quick to copy
 _LONGEST_SUM = 32  # bounds the walk down a chain of scatters
@@ -103,7 +103,7 @@ def _onto(total: Node, x: Node) -> Node:
     if x.op == "reshape":
         return build.reshape(_onto(build.reshape(total, x.inputs[0].shape), x.inputs[0]), x.shape)
     (base, *operands), axis = x.inputs, x.attributes["axis"]
-    shape = (*total.shape[:axis], operands[0].shape[axis], *total.shape[axis + 1 :])
+    shape = with_length(total.shape, axis, operands[0].shape[axis])
     index, values = (build.broadcast(y, shape) for y in operands)
     return build.scatter(_onto(total, base), index, values, axis)
 

@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from jitgrad.graph import build, masks
 from jitgrad.graph.masks import Mask
 from jitgrad.graph.node import Node
-from jitgrad.graph.sizes import Shape, Span
+from jitgrad.graph.sizes import Span, with_length
 
 
 def any_along(mask: Mask, axes: Iterable[int], at_any_cost: bool = True) -> Mask:
@@ -61,13 +61,9 @@ def _parts(x: Node, axis: int) -> list[tuple[Node, int]]:
     return []
 
 
-def _shortened(shape: Shape, axis: int) -> Shape:
-    return (*shape[:axis], 1, *shape[axis + 1 :])
-
-
 def _spread(lines: Mask, x: Node, axis: int) -> Node:
     """With the shape of `x` on the other axes."""
-    return build.broadcast(lines or masks.uniform(True, len(x.shape)), _shortened(x.shape, axis))
+    return build.broadcast(lines or masks.uniform(True, len(x.shape)), with_length(x.shape, axis, 1))
 
 
 def _rebuilt(x: Node, axis: int, parts: list[Mask]) -> Mask:
@@ -86,7 +82,7 @@ def _rebuilt(x: Node, axis: int, parts: list[Mask]) -> Mask:
     if x.op == "transpose":
         return parts[0] and build.transpose(parts[0], x.attributes["axes"])
     if x.op == "reshape":
-        return build.reshape(_spread(parts[0], *_parts(x, axis)[0]), _shortened(x.shape, axis))
+        return build.reshape(_spread(parts[0], *_parts(x, axis)[0]), with_length(x.shape, axis, 1))
     base, *values = (_spread(lines, *part) for lines, part in zip(parts, _parts(x, axis)))
     if x.primitive.indexed:
         index = _spread(masks.compact(x.inputs[1]), x.inputs[1], axis)

@@ -15,7 +15,7 @@ from jitgrad.graph.buffers import lineage
 from jitgrad.graph.evaluate import applied, computed
 from jitgrad.graph.node import Node
 from jitgrad.graph.patterns import Steps, constant_value, fact
-from jitgrad.graph.sizes import Shape, Size, Span
+from jitgrad.graph.sizes import Shape, Size, Span, with_length
 from jitgrad.graph.symbolic import is_ragged
 
 SMALLEST = 4096  # elements: a shorter array is as quick to walk whole
@@ -107,7 +107,7 @@ class Rows:
 
     def __init__(self, found: Support) -> None:
         self.support, (shape, axis, updates) = found, found
-        self.shape = (*shape[:axis], found.mentions, *shape[axis + 1 :])
+        self.shape = with_length(shape, axis, found.mentions)
         lengths = [x.inputs[1].shape[axis] for x in updates]
         lines = [masks.compact(x.inputs[1]) for x in updates]
         parts = [build.broadcast(build.reshape(x, (x.size,)), (length,)) for x, length in zip(lines, lengths)]
@@ -195,9 +195,7 @@ def looked_up(node: Node) -> Node | None:
     line = build.broadcast(build.reshape(line, (line.size,)), (count,))
     places = build.put(build.constant(count, build.INDEX, (shape[axis],)), line, build.iota(count), 0)
     last = build.broadcast(build.reshape(build.gather(places, line, 0), (count, *after)), values.shape)
-    held = build.scatter(
-        build.constant(0, node.dtype, (*shape[:axis], count + 1, *shape[axis + 1 :])), last, values, axis
-    )
+    held = build.scatter(build.constant(0, node.dtype, with_length(shape, axis, count + 1)), last, values, axis)
     return build.gather(held, build.broadcast(build.reshape(places, (shape[axis], *after)), shape), axis)
 
 

@@ -61,6 +61,10 @@ def c_strides(shape: Shape) -> Strides:
     return tuple(itertools.accumulate(shape[:0:-1], operator.mul, initial=1))[::-1] if shape else ()
 
 
+def with_length(shape: Shape, axis: int, length: Size) -> Shape:
+    return (*shape[:axis], length, *shape[axis + 1 :])
+
+
 def whole(shape: Shape) -> Window:
     return tuple([Span(0, length) for length in shape])
 

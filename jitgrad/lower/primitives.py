@@ -36,6 +36,11 @@ def empty(like: Node | Buffer) -> Node:
     return Node("empty", (), like.shape, like.dtype)
 
 
+def is_in_place(x: Node) -> bool:
+    """An update of `empty` changes a part of its result's memory. No pass may have it write the rest."""
+    return x.primitive.update and x.inputs[0].op == "empty"
+
+
 def join(like: Node, pieces: Sequence[Node], windows: Sequence[Window], interleaved: bool = False) -> Node:
     """An array that its pieces fill exactly. They may be written in any order, or by one kernel.
 

@@ -17,6 +17,7 @@ from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.graph.primitives.updates import Concatenate
 from jitgrad.graph.sizes import Shape, Size, Span, Window, whole
 from jitgrad.graph.symbolic import maximum, minimum
+from jitgrad.lower.primitives import is_in_place
 from jitgrad.lower.rewrite import count_uses
 
 SMALLEST = 512  # elements: the pieces of a shorter array are as quick to copy
@@ -111,8 +112,7 @@ def _assembled(nodes: list[Node], roots: list[Node], epilogues: set[Node]) -> se
         if (pieces := _pieces(x)) and all(y not in epilogues and _follows_border(at, x.shape) for y, at in pieces):
             goes_on = x.op == "place" and uses[x.inputs[0]] == 1 and len(chains.get(x.inputs[0], ())) < _MOST_PIECES
             chains[x] = [*(chains.pop(x.inputs[0], ()) if goes_on else ()), x]
-    # An update of memory that holds anything is a change in place, which must leave the rest alone.
-    kept = [chain for chain in chains.values() if any(map(shifts, chain)) and chain[0].inputs[0].op != "empty"]
+    kept = [chain for chain in chains.values() if any(map(shifts, chain)) and not is_in_place(chain[0])]
     return {x for chain in kept for x in chain}
 
 

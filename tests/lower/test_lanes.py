@@ -176,6 +176,18 @@ def test_a_reshape_keeps_the_parts_unless_it_cuts_across_them(grid, old, new, ex
     assert regridded(grid, old, new) == expected
 
 
+@pytest.mark.parametrize(("shape", "axis"), [((50, 4), 1), ((4, 50, 3), 0), ((50, 4, 3), 1)])
+def test_a_step_that_writes_one_place_of_a_short_axis_leaves_the_others(shape, axis, split):
+    def step(x, i):
+        before = (slice(None),) * axis
+        x[*before, i] = np.sin(x[*before, i - 1])
+        return x, None
+
+    x, places = drawn(*shape), np.array([1, 2, 1])
+    found = split(lambda x, places: jg.scan(step, x.copy(), places)[0])(x, places)
+    assert_same(found, functools.reduce(lambda x, i: step(x, i)[0], places, x.copy()))
+
+
 def projected(camera, point):
     seen = point + np.cross(camera[:3], point) * np.sin(camera[:3] @ point) - camera[3:6]
     return seen[:2] / (3 + seen[2] ** 2) * camera[6] + camera[7:9]

@@ -9,7 +9,7 @@ from jitgrad.graph import build, masks
 from jitgrad.graph.masks import Mask
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Batched, Output, Primitive, Risk, primitive, spread
-from jitgrad.graph.sizes import Shape, Size, Span, Window, slices
+from jitgrad.graph.sizes import Shape, Size, Span, Window, slices, with_length
 
 _FEW_PICKS = 16  # for which a mask costs next to nothing
 _MANY_REPEATS = 256  # picks of each element, whose gradients would lose digits if added one by one in float32
@@ -38,8 +38,8 @@ def _by_lines(node: Node, mask: Mask) -> tuple[Node, Node, Shape]:
     """For an indexed node: its index and its array's shape as a mask has them, and between those the mask."""
     (x, index), axis = node.inputs[:2], node.attributes["axis"]
     places, mask = masks.compact(index), mask or masks.uniform(True, len(x.shape))
-    lines = build.common_shape(*[(*y.shape[:axis], 1, *y.shape[axis + 1 :]) for y in (places, mask)])
-    taken, shape = ((*lines[:axis], y.shape[axis], *lines[axis + 1 :]) for y in (index, x))
+    lines = build.common_shape(*[with_length(y.shape, axis, 1) for y in (places, mask)])
+    taken, shape = (with_length(lines, axis, y.shape[axis]) for y in (index, x))
     return build.broadcast(places, taken), mask, shape
 
 

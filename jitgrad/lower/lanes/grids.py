@@ -13,9 +13,10 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from jitgrad.graph.node import Node
-from jitgrad.graph.sizes import Shape, Size, Span
+from jitgrad.graph.sizes import Shape, Size, Span, with_length
 from jitgrad.graph.symbolic import derived, pin
 from jitgrad.lower.lanes.routines import ROUTINES
+from jitgrad.lower.primitives import is_in_place
 
 Grid = tuple[int, ...]
 
@@ -85,10 +86,6 @@ def _is_narrow(x: Node, width: int = NARROW) -> bool:
     return long[-1] > 0 and not is_short(math.prod(long[:-1]), _WIDTHS[0])
 
 
-def _replaced(grid: Sequence[int], axis: int, count: int) -> Grid:
-    return (*grid[:axis], count, *grid[axis + 1 :])
-
-
 class Grids:
     """Each node's grid, if no axis longer than `width` is split."""
 
@@ -100,7 +97,7 @@ class Grids:
         for node in nodes:
             if self._is_turned(node):
                 self._turned.add(node)
-            is_whole = node in self._turned or not node.size
+            is_whole = node in self._turned or not node.size or is_in_place(node)
             self.of[node] = ones(node.shape) if is_whole else self._grid(node)
 
     def _is_turned(self, node: Node) -> bool:
@@ -180,7 +177,7 @@ class Grids:
                 return None
             if not is_short(shape[axis], self._width if node.primitive.indexed else _MOST_PARTS):
                 return None
-            own, grids = _replaced(own, axis, shape[axis]), [_replaced(grid, axis, 1) for grid in grids]
+            own, grids = with_length(own, axis, shape[axis]), [with_length(grid, axis, 1) for grid in grids]
         return _finest([own, *grids])
 
     def _batch(self, node: Node, rank: int) -> Grid:

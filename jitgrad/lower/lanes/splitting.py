@@ -7,7 +7,7 @@ memory, and split work reads what is in memory through slices.
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Graph, Node, ancestors, building
 from jitgrad.graph.patterns import Steps, fact
 from jitgrad.graph.primitives.leaves import Table
-from jitgrad.graph.sizes import Axes, Shape, Span, Window, slices, window_of
+from jitgrad.graph.sizes import Axes, Shape, Span, Window, slices, window_of, with_length
 from jitgrad.graph.symbolic import Symbolic
 from jitgrad.lower.lanes.grids import Grid, is_full, is_short, lanes_of, ones, planned, regridded
 from jitgrad.lower.lanes.routines import ROUTINES, each, matches, picked
@@ -98,10 +98,6 @@ def _reduced(op: str, parts: Parts, lanes: Shape, axes: Axes) -> Parts:
         parts = combine.reduce(parts, axis, keepdims=True)
     is_long = any(lanes[axis] != 1 for axis in axes)
     return _on_lanes(lambda x: build.reduce(op, x, axes), parts, lanes) if is_long else parts
-
-
-def _with(grid: Sequence[int], axis: int, count: int) -> Grid:
-    return (*grid[:axis], count, *grid[axis + 1 :])
 
 
 class _Splitter:
@@ -203,7 +199,7 @@ class _Splitter:
         if self._is_lookup(node):
             return self._lookup(node, grid)
         axis = attributes["axis"]
-        inputs = [self.parts(x, _with(grid, axis, x.shape[axis])) for x in node.inputs]
+        inputs = [self.parts(x, with_length(grid, axis, x.shape[axis])) for x in node.inputs]
         if node.op == "concatenate":
             return np.concatenate(inputs, axis)
         return np.moveaxis(self._selected(node, *(np.moveaxis(x, axis, -1) for x in inputs)), -1, axis)
@@ -232,19 +228,21 @@ class _Splitter:
     def _lookup(self, node: Node, grid: Grid) -> Parts:
         (x, index), axis, lanes = node.inputs, node.attributes["axis"], lanes_of(node.shape, grid)
         kept = [i for i, length in enumerate(lanes) if length != 1 or i == axis]
-        shapes = [tuple([each[i] for i in kept]) for each in (_with(lanes, axis, x.shape[axis]), lanes)]
+        shapes = [tuple([each[i] for i in kept]) for each in (with_length(lanes, axis, x.shape[axis]), lanes)]
 
         def gathered(*inputs: Node) -> Node:
             table, places = map(build.reshape, inputs, shapes)
             return _squeezed(build.gather(table, places, kept.index(axis)))
 
-        return _mapped(gathered, _sliced(self.whole(x), _with(grid, axis, 1)), self.parts(index, grid))
+        return _mapped(gathered, _sliced(self.whole(x), with_length(grid, axis, 1)), self.parts(index, grid))
 
     def _product(self, node: Node, grid: Grid) -> Parts:
         (a, b), depth = node.inputs, len(grid) - 2
         lanes = lanes_of((*a.shape, b.shape[-1]), grid)
         left = _spread(self.parts(a, grid[:-1])[..., None], (*lanes[:-1], 1), lanes)
-        right = _spread(self.parts(b, (*grid[:-3], *grid[-2:])), _with(lanes, depth - 1, 1), lanes)[..., None, :, :]
+        right = _spread(self.parts(b, (*grid[:-3], *grid[-2:])), with_length(lanes, depth - 1, 1), lanes)[
+            ..., None, :, :
+        ]
         total = each("multiply", left[..., :1, :], right[..., :1, :])
         for k in range(1, grid[depth]):
             total = each("multiply_add", left[..., k : k + 1, :], right[..., k : k + 1, :], total)
