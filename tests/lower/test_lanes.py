@@ -248,3 +248,13 @@ def test_lengths_that_are_not_split_share_their_programs(monkeypatch):
     for length in range(20, 40):
         compiled(normal(8, length))
     assert len(lowered) <= 4
+
+
+def test_a_long_chain_of_views_needs_no_deep_recursion(split):
+    def function(x):
+        y = x / np.linalg.norm(x, axis=1, keepdims=True)
+        for _ in range(600):
+            y = y[1:]
+        return np.cross(y, x[600:])
+
+    assert_same(jg.jit(function, "numpy")(x := normal(700, 3)), function(x))

@@ -48,7 +48,7 @@ def _in_segments(scan: Node, inputs: Nodes, stacked: Sequence[int]) -> list[Node
     state, early = found[:carries], [build.reshape(y, (count * steps, *y.shape[2:])) for y in found[carries:]]
     if not left:
         return [*state, *early]
-    found = loop(state, part(0 if reverse else count * steps, left), left)
+    found = list(loop(state, part(0 if reverse else count * steps, left), left))
     pairs = zip(found[carries:], early) if reverse else zip(early, found[carries:])
     return [*found[:carries], *(build.concatenate(pair, 0) for pair in pairs)]
 

@@ -15,7 +15,7 @@ from jitgrad.backends.cpu.unrolled.costs import CALL_CYCLES, can_unroll, cycles_
 from jitgrad.lower.program import Fused, Instruction, Jump, Program, is_host_call
 
 _CALLED_CYCLES = 20_000  # a longer kernel may be worth sharing among threads
-_MOST_STATEMENTS = 6000  # of a loop, and of all a program's runs; this bounds the time to compile
+_MOST_STATEMENTS, _MOST_IN_RUNS = 6000, 12_000  # of a loop, and of all a program's runs; they bound the time to compile
 _BAND_ROWS = 8  # with as many independent rows, threads may each take some through the loop
 _SHORTEST_RUN = 12  # instructions. Fewer do not repay code that no other program shares
 _STATEMENTS_IN_RUN = 150  # of one instruction: beside more, its start is not worth saving outside a loop
@@ -95,7 +95,7 @@ def _cycles(instructions: list[Instruction]) -> float:
 
 def _straight(program: Program) -> Iterator[RegionSource]:
     """They round as their kernels do. So a program whose sizes vary can do without them, and compile nothing new."""
-    runs, left = [] if program.symbols else list(_runs(program.instructions)), _MOST_STATEMENTS
+    runs, left = [] if program.symbols else list(_runs(program.instructions)), _MOST_IN_RUNS
     least = _LEAST_GAIN * _cycles(program.instructions) / CALL_CYCLES if runs else 0
     for span in sorted(runs, key=len, reverse=True):
         called = {i for i, number in enumerate(span) if _rounds_by_form(program.instructions[number])}

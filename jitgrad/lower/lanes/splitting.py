@@ -30,6 +30,7 @@ from jitgrad.trace.scope import setting
 Parts = np.ndarray
 
 _LARGEST_KNOWN = 256  # elements
+_DEEPEST_VIEW = 32  # in a chain of views, which are rewritten by recursion
 _MOST_STEPS = 3000  # that splitting may add, which bounds the time to compile
 
 
@@ -106,11 +107,15 @@ class _Splitter:
         self._wholes: dict[Node, Node] = {}
         self._parts: dict[tuple[Node, Grid], Parts] = {}
         self._outputs: dict[Node, list[Parts]] = {}
+        self._depths: dict[Node, int] = {}  # of each view, since the last in its chain that was made whole
         self._only_split: set[Node] = set()  # the work that has to be interleaved to be had whole
 
     def visit(self, node: Node) -> None:
         """Views are rewritten when they are needed. Cheap work on whole arrays is kept whole too."""
         if node.primitive.view:
+            self._depths[node] = (self._depths.get(node.inputs[0], 0) + 1) % _DEEPEST_VIEW
+            if not self._depths[node]:
+                self.whole(node)
             return
         building.line, walked = node.line, self._walked.get(node)
         if not walked or (node.primitive.cheap and self._only_split.isdisjoint(map(build.viewed, node.inputs))):
@@ -138,7 +143,7 @@ class _Splitter:
     def parts(self, x: Node, grid: Grid) -> Parts:
         """A view or a lookup can be had in any grid."""
         if (x, grid) not in self._parts:
-            if x.primitive.view:
+            if x.primitive.view and self._depths.get(x) != 0:
                 found = self._view(x, grid)
                 self._parts[x, grid] = _sliced(self._unsplit(x), grid) if found is None else found
             elif x in self._walked and self._is_lookup(x):
