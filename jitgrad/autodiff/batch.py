@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.autodiff.backward import Gradient, pullback
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build, masks
 from jitgrad.graph.body import Body, Nodes, substituted
@@ -25,34 +26,50 @@ Values = Sequence[Batched]
 _FEWEST_SHARED = 2048  # multiplications, below which a product fuses with its neighbours and a branch costs more
 
 
-def _single(primitive: Any, options: Any, dys: Any, ys: Any, *operands: Array, wanted: Sequence[Risk]) -> Any:
-    given = [ys[0], *operands]
-    return primitive.derivative(dys[0], *(map(np.conj, given) if primitive.holomorphic else given), **options)
+def _rule_of_call(op: str, options: Any, dys: Any, ys: Any, *operands: Array, wanted: Sequence[Risk]) -> Any:
+    sources = [x.node for x in operands]
+    call = Node(op, (ys[0].node, *sources), ys[0].shape, ys[0].dtype, options)
+    moving = {x: risk for x, risk in zip(sources, wanted) if risk}
+    parts = dict(zip(moving, pullback([call], [dys[0].node], list(moving), list(moving.values()))))
+    return [(part := parts.get(x)) and Array(part) for x in sources]
 
 
 def _batched_rule(
     rule: Rule, size: Size, flags: Sequence[bool], dys: Any, ys: Any, *arrays: Array, wanted: Sequence[Risk]
 ) -> list[Array | None]:
-    seeded, count = [j for j, dy in enumerate(dys) if dy is not None], len(ys)
-    reached: list[int] = []
+    """Masks go in and come out as values of their own, so that each example keeps what it has not selected out."""
+    seeds, count = {j: Gradient.of(dy.node) for j, dy in enumerate(dys) if dy is not None}, len(ys)
+    varying = {j: x.mask for j, x in seeds.items() if x.mask and x.mask.shape[0] != 1}
+    # A mask that the examples share is read from outside, and so stays static if it is.
+    shared = {j: x.mask and build.reshape(x.mask, x.mask.shape[1:]) for j, x in seeds.items() if j not in varying}
+    parts: dict[int, Gradient] = {}
 
     def one(nodes: Nodes) -> Nodes:
-        given = [Array(x) for x in nodes]
-        seeds, inputs = dict(zip(seeded, given[count + len(arrays) :])), given[count : count + len(arrays)]
-        parts = rule(list(map(seeds.get, range(count))), given[:count], *inputs, wanted=wanted)
-        reached.extend(i for i, part in enumerate(parts) if wanted[i] and part is not None)
-        return [lift(parts[i], inputs[i].dtype) for i in reached]
+        given, rest = list(map(Array, nodes[: count + len(arrays)])), iter(nodes[count + len(arrays) :])
+        selected = shared | {j: next(rest) for j in varying}
+        own = {j: Array(Gradient(next(rest), selected[j]).with_mask()) for j in seeds}
+        returned = rule(list(map(own.get, range(count))), given[:count], *given[count:], wanted=wanted)
+        for i, part in enumerate(returned):
+            if wanted[i] and part is not None:
+                parts[i] = Gradient.of(lift(part, arrays[i].dtype))
+        return [y for x in parts.values() for y in (x.plain(), x.mask) if y]
 
     values = [Batched(x.node, flag) for x, flag in zip([*ys, *arrays], [*[True] * count, *flags])]
-    parts = [Array(spread(x, size)) for x in mapped(one, values + [Batched(dys[j].node) for j in seeded], size)]
-    found = {i: part if flags[i] else part.sum(0) for i, part in zip(reached, parts)}
+    values += map(Batched, [*varying.values(), *(x.plain() for x in seeds.values())])
+    results, found = iter(mapped(one, values, size)), dict[int, Array]()
+    for i, part in parts.items():
+        value = Array(spread(next(results), size))
+        mask = part.mask and spread(next(results), size)
+        if not flags[i]:
+            value, mask = value.sum(0), mask and lift(Array(mask).any(0))
+        found[i] = Array(Gradient(value.node, mask and masks.compact(mask)).with_mask())
     return list(map(found.get, range(len(arrays))))
 
 
 def _with_batched_rule(node: Node, size: Size, inputs: Values) -> Values:
     """For a call or a bundle: its results, with the batched form of its gradient rule."""
     count = len(node.inputs) - len(node.primitive.operands(node))
-    rule = node.attributes["rule"] if node.primitive.several else partial(_single, node.primitive, node.attributes)
+    rule = node.attributes["rule"] if node.primitive.several else partial(_rule_of_call, node.op, node.attributes)
     rule = partial(_batched_rule, rule, size, [x.varies for x in inputs[count:]])
     results = [spread(x, size) for x in inputs[:count]]
     return list(map(Batched, build.items(build.bundle(results, *(x.node for x in inputs[count:]), rule=rule))))

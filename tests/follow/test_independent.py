@@ -224,6 +224,19 @@ def test_a_side_that_is_not_taken_fails_no_check_and_puts_no_nan_into_a_gradient
     assert_same(jg.jit(jg.grad(total), backend=backend)(x), expected, 1e-12)
 
 
+def test_a_gap_in_a_skipped_row_does_not_get_through_its_windows():
+    def total(w, rows):
+        s = 0.0
+        for row in rows:
+            if np.isfinite(row).all():
+                s += np.sum(np.lib.stride_tricks.sliding_window_view(row * w, 2) ** 2)
+        return s
+
+    w, rows = normal(4), normal(100, 4)
+    rows[50, 1] = np.nan
+    assert_slopes([jg.jit(jg.grad(total), backend="numpy")(w, rows)], lambda w: total(w, rows), w)
+
+
 def test_the_first_step_that_fails_is_the_one_that_raises():
     def total(x, first, second):
         s = 0.0

@@ -8,7 +8,7 @@ from jitgrad.graph import build
 from jitgrad.graph.body import Body, Nodes
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Batched, spread
-from jitgrad.graph.primitives.markers import over_batch
+from jitgrad.graph.primitives.markers import drops_masks, over_batch
 from jitgrad.graph.primitives.views import aligned
 from jitgrad.graph.sizes import Size
 from jitgrad.trace import bodies
@@ -72,7 +72,7 @@ def batched_scan(node: Node, size: Size, inputs: Sequence[Batched]) -> Values:
 def _may_always_run(body: Body) -> bool:
     """Whether a side is short, and harmless for the examples that do not take it. Masks keep those out of gradients."""
     work = [x for x in body.nodes if x.inputs and not x.primitive.view]
-    if any(x.primitive.several or x.primitive.routine or x.primitive.external for x in work):
+    if any(x.primitive.several or x.primitive.routine or x.primitive.external or drops_masks(x) for x in body.nodes):
         return False
     return bool(
         sum([x.size * x.inputs[0].shape[-1] if x.primitive.product else max(x.size, x.inputs[-1].size) for x in work])

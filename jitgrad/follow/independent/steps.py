@@ -17,7 +17,7 @@ from jitgrad.graph.body import Body, Nodes, bodies_of
 from jitgrad.graph.node import Node, building, next_number
 from jitgrad.graph.patterns import same
 from jitgrad.graph.primitive import Batched, spread
-from jitgrad.graph.primitives.markers import over_batch
+from jitgrad.graph.primitives.markers import drops_masks, over_batch
 from jitgrad.graph.primitives.updates import merged
 from jitgrad.graph.primitives.views import aligned
 from jitgrad.graph.sizes import Size, Span, c_strides
@@ -116,15 +116,18 @@ def _work(body: Body) -> float:
     )
 
 
-def _require_counted(node: Node) -> None:
-    """An inner loop runs for all the steps together, so it must end, and must not fail."""
+def _require_harmless(node: Node, is_guarded: bool) -> None:
+    """An inner loop runs for all the steps together, so it must end, and must not fail.
+
+    What a guard discards must stay out of the gradient.
+    """
+    if node.primitive.routine or (is_guarded and drops_masks(node)):
+        raise _Dependent
     for body in bodies_of(node).values():
         if body.checks or node.op not in ("scan", "cond"):
             raise _Dependent
         for x in body.nodes:
-            if x.primitive.routine:
-                raise _Dependent
-            _require_counted(x)
+            _require_harmless(x, is_guarded)
 
 
 class _Steps:
@@ -296,8 +299,6 @@ class _Steps:
         ]
 
     def _batched(self, node: Node, inputs: Sequence[Batched]) -> Any:
-        if node.primitive.routine:
-            raise _Dependent
         if not any(x.varies for x in inputs):
             new = Node(node.op, tuple([x.node for x in inputs]), node.shape, node.dtype, node.attributes)
             return [Batched(x, False) for x in build.items(new)] if node.primitive.several else Batched(new, False)
@@ -307,7 +308,6 @@ class _Steps:
         return Batched(found) if isinstance(found, Node) else found
 
     def _inner_loop(self, node: Node, inputs: Sequence[Value]) -> Any:
-        _require_counted(node)
         body, length = node.attributes["body"], node.attributes["length"]
         used = set(body.nodes if length else body.parameters)
         given = [
@@ -322,8 +322,11 @@ class _Steps:
     def _value(self, node: Node, inputs: list[Any], guard: Batched | None, is_increment: bool) -> Any:
         if node.op == "item":
             return inputs[0][node.attributes["index"]]
+        if node.op == "cond":
+            return self._branches(node, inputs, guard)
+        _require_harmless(node, guard is not None)
         if node.primitive.control:
-            return self._branches(node, inputs, guard) if node.op == "cond" else self._inner_loop(node, inputs)
+            return self._inner_loop(node, inputs)
         if node.op == "where" and isinstance(inputs[0], Batched) and not _operands(node)[0].shape:
             return self.chosen(inputs[0], inputs[1], inputs[2], node)
         if not all(isinstance(x, Batched) for x in inputs):

@@ -72,6 +72,16 @@ class Call(Primitive):
         return super().batch(node, size, inputs) if plain else None
 
 
+def drops_masks(node: Node) -> bool:
+    """Whether NaN in an example or a step that nothing selected may get past it, into the gradient of its operands."""
+    own = node.primitive
+    if isinstance(own, Call):
+        return own.derivative is not None and not (own.pointwise or own.fragile)
+    if node.op == "gather" and node.dtype.kind in "fc" and build.viewed(node.inputs[0]).inputs:
+        return own.mask(node, None, (Risk.NONLINEAR, Risk.NONE))[0] is None
+    return node.op == "slide"
+
+
 @primitive("item")
 class Item(Primitive):
     opaque = True
