@@ -224,6 +224,29 @@ def test_a_side_that_is_not_taken_fails_no_check_and_puts_no_nan_into_a_gradient
     assert_same(jg.jit(jg.grad(total), backend=backend)(x), expected, 1e-12)
 
 
+def read_back(x):
+    a, total = np.cos(x), 0.0
+    for i in range(len(x)):
+        columns = 1 * (x[i] > 0)
+        a[i, columns] = x[i]
+        total += np.sum(a[i, columns] ** 2)
+    return total
+
+
+def written_by_some(x):
+    a = np.cos(x)
+    for i in range(len(x)):
+        if x[i, 1] > 0:
+            a[i, 1 * (x[i] > 0)] = x[i]
+    return np.sum(np.sin(a))
+
+
+@pytest.mark.parametrize("function", [read_back, written_by_some])
+def test_an_index_may_repeat_within_a_step(function):
+    x = normal(100, 3)
+    assert_slopes([jg.jit(jg.grad(function), backend="numpy")(x)], function, x)
+
+
 def test_a_gap_in_a_skipped_row_does_not_get_through_its_windows():
     def total(w, rows):
         s = 0.0

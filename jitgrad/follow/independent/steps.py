@@ -223,20 +223,24 @@ class _Steps:
 
     def _put(self, node: Node, version: _Version, index: Value, value: Value, guard: Batched | None) -> _Version:
         places, array, values = self._places(node, index), version.node, self._all(value)
-        if places.meets(places):
+        axis, shape, found = node.attributes["axis"], node.inputs[0].shape, as_slice(places, array.shape)
+        # Of one step's values for the same place only the last has a gradient, so they are not what a read would give.
+        may_repeat = not found and node.inputs[1].shape[axis] > 1
+        if places.meets(places) or (guard and may_repeat):
             raise _Dependent
         if guard:
             values = self.apply("where", guard, Batched(values), self._old(node, version, index, places)).node
         if version.stored and version.stored[0].equals(places):
             array = version.stored[2]
-        axis, shape = node.attributes["axis"], node.inputs[0].shape
-        if found := as_slice(places, array.shape):
+        if found:
             written = found.written(array, values, add=False)
         elif guard and not form_of(self._all(index)).values.within(0, shape[axis] - 1):
             raise _Dependent  # a step that does not write could put an old value back, at an index that is clipped
         else:
             written = build.put(build.reshape(array, shape), merged(self._all(index), axis), merged(values, axis), axis)
-        return self._updated(version, _Access(places, "write"), written, (places, values, array))
+        return self._updated(
+            version, _Access(places, "write"), written, None if may_repeat else (places, values, array)
+        )
 
     def _on_carry(self, node: Node, inputs: Sequence[Value], guard: Batched | None, is_increment: bool) -> Value:
         version, *others = inputs[::-1] if node.op == "add" and isinstance(inputs[1], _Version) else inputs
