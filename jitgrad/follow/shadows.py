@@ -29,7 +29,8 @@ def _lender(owner: Any, array: np.ndarray) -> Any:
     """What an object that is no array has its memory from."""
     if type(owner) is np.nditer:
         return next((x for x in owner.operands if np.may_share_memory(x, array)), None)
-    return owner.obj if type(owner) is memoryview else getattr(owner, "base", None)
+    lender = owner.obj if type(owner) is memoryview else getattr(owner, "base", None)
+    return None if lender is owner else lender  # Cython's array is its own base
 
 
 def base_of(array: np.ndarray) -> np.ndarray:
