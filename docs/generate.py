@@ -42,9 +42,10 @@ def _has_form(x: Any) -> bool:
 def _library_functions(library: str) -> dict[str, list[str]]:
     """The public names that have forms, in each of a library's packages."""
     found = {}
+    for package in _FORMS:  # one may export another's function, as `scipy.fftpack` does NumPy's `fftshift`
+        load_forms(package)
     for package in sorted(x for x in _FORMS if x.startswith(library)):
         module = importlib.import_module(package)
-        load_forms(package)
         found[package] = [name for name in module.__all__ if _has_form(getattr(module, name))]
     return {package: names for package, names in found.items() if names}
 
