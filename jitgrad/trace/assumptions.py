@@ -84,6 +84,20 @@ def assume(failed: Node, site: Site = None) -> None:
     current().checks.append(build.check(failed, build.constant(0, build.INDEX), failure))
 
 
+def assume_outside(failed: Node) -> None:
+    """As `assume`, for a node that follows from no parameter. It is checked once, outside every loop and branch."""
+    assume(failed)
+    check = current().checks.pop()
+    _outermost().checks.append(check)
+
+
+def _outermost() -> Scope:
+    scope = current()
+    while scope.parent:
+        scope = scope.parent
+    return scope
+
+
 def is_fixed(node: Node) -> bool:
     """Whether a node follows from constants and plain arrays alone."""
     for x in ancestors([node], lambda x: "fixed" not in x.memo):
@@ -139,10 +153,7 @@ def _calls_back(node: Node, trace: Trace) -> bool:
 
 def _require_checks_pass(trace: Trace) -> None:
     """A loop may never end for the values that an earlier check keeps from it."""
-    scope = current()
-    while scope.parent:
-        scope = scope.parent
-    for check in (x for x in scope.checks if x not in trace.known and not _calls_back(x, trace)):
+    for check in (x for x in _outermost().checks if x not in trace.known and not _calls_back(x, trace)):
         try:
             _evaluated(check, trace)
         except Exception as failure:

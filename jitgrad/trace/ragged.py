@@ -24,7 +24,7 @@ from jitgrad.graph.primitive import Batched
 from jitgrad.graph.sizes import Size, Span
 from jitgrad.graph.symbolic import Symbolic, Symbols, hint, is_ragged, minimum
 from jitgrad.trace.array import Array, lift
-from jitgrad.trace.assumptions import Site, assume, give_up, is_fixed, is_plain, value_outside
+from jitgrad.trace.assumptions import Site, assume, assume_outside, give_up, is_fixed, is_plain, value_outside
 from jitgrad.trace.integers import Interval, bounded, difference, interval
 from jitgrad.trace.layouts import Layouts
 from jitgrad.trace.operand import Operand
@@ -218,16 +218,19 @@ def _at_every_step(count: Node) -> Node | None:
 
 
 def _surveyed(count: Array, most: Size) -> Size:
-    """A tighter bound for slices that are short at every step of this call, as the rows of a sparse matrix are."""
+    """A tighter bound for slices that are short at every step of this call, as the rows of a sparse matrix are.
+
+    The bound decides the order of a sum's terms. So the trace holds only for the calls that would get the same bound.
+    """
     node = lift(count)
     is_long = type(most) is int and min(most, interval(node).high) >= _SHORTEST_SURVEYED
-    if not is_long or not (counts := _at_every_step(node)) or (values := value_outside(counts)) is None:
+    is_export = current().trace.layers is not None  # which has one trace for all calls
+    if is_export or not is_long or not (counts := _at_every_step(node)) or (values := value_outside(counts)) is None:
         return most
-    bound = 1 << max(int(values.max()), 1).bit_length()
-    if 4 * bound > min(most, interval(node).high) or is_plain(site := (user_line(), bound)):
-        return most
-    assume(lift(count > bound), site)
-    return bound
+    longest, bound = np.maximum(Array(counts).max(), 1), 1 << max(int(values.max()), 1).bit_length()
+    widest = 1 << (int(min(most, interval(node).high)).bit_length() - 3)  # that saves enough
+    assume_outside(lift(longest < widest if bound > widest else (longest >= bound) | (longest < bound // 2)))
+    return most if bound > widest else bound
 
 
 def span(part: slice, axis_length: Size) -> Span:

@@ -195,7 +195,7 @@ def test_short_segments_of_a_long_array_cost_about_their_length_until_one_is_lon
         return sum(np.sum(np.sin(x[starts[i] : starts[i + 1]])) ** 2 for i in range(len(starts) - 1))
 
     x, traces = normal(4000), traces_of(compiled := jg.jit(jg.value_and_grad(loss), "numpy"))
-    for longest, count in [(5, 1), (7, 1), (90, 2), (3000, 3), (4, 3)]:
+    for longest, count in [(5, 1), (7, 1), (90, 2), (3000, 3), (4, 3), (600, 3), (2, 4)]:
         starts = np.cumsum([0, *np.arange(60) % 4, longest, 2])
         assert_same(compiled(x, starts), jg.value_and_grad(loss)(x, starts), 1e-9)
         assert len(traces) == count
@@ -215,6 +215,16 @@ def test_an_empty_selection_of_indices_needs_no_trace_of_its_own():
     assert len(traces) == 1
     with pytest.raises(IndexError, match="index 7 "):
         compiled(x, np.array([0, 7, 1]))
+
+
+@pytest.mark.parametrize("earlier", [90, 3000])
+def test_the_sums_of_segments_do_not_depend_on_earlier_calls(earlier):
+    def sums(x, starts):
+        return np.array([x[starts[i] : starts[i + 1]].sum() for i in range(len(starts) - 1)])
+
+    x, starts, used = normal(4000), np.arange(61), jg.jit(sums, "numpy")
+    used(x, starts + earlier * (starts > 5))
+    assert (used(x, 14 * starts // 4) == jg.jit(sums, "numpy")(x, 14 * starts // 4)).all()
 
 
 def test_each_example_has_its_own_length_under_vmap(backend):
