@@ -11,30 +11,22 @@ from jitgrad.follow import followed
 from jitgrad.follow.calls import callee, used
 from jitgrad.graph import build
 from jitgrad.libraries.forms import expect
-from jitgrad.libraries.optimize.minima import minimum, sides
+from jitgrad.libraries.optimize.minima import least, minimum, refuse_options, sides
 from jitgrad.libraries.optimize.results import solved
 from jitgrad.libraries.solving.closures import (
     FLOAT,
-    Closure,
     array_of,
     called,
-    closed,
     floats_of,
     jacobians,
     shaped,
     traced_function,
 )
-from jitgrad.libraries.solving.forms import Arguments, extra_arguments, refuse, solver
+from jitgrad.libraries.solving.forms import Arguments, extra_arguments, solver
 from jitgrad.libraries.solving.host import COUNT, on_host
 from jitgrad.linalg import solve_triangular
-from jitgrad.trace.array import Array, lift
+from jitgrad.trace.array import Array
 from jitgrad.trace.stable import surrogate
-
-
-def _refuse_options(name: str, given: Arguments) -> None:
-    for key in ("full_output", "retall", "callback", "nan_policy"):
-        if given.pop(key, None):
-            refuse(name, key)
 
 
 def _run(original: Any, **given: Any) -> Any:
@@ -46,7 +38,7 @@ def _run(original: Any, **given: Any) -> Any:
 @solver(optimize.brent, optimize.golden, optimize.fminbound)
 def _minimised(original: Any, given: Arguments) -> Any:
     name, key, args = original.__name__, "f" if "f" in given else "func", extra_arguments(given)
-    _refuse_options(name, given)
+    refuse_options(name, given)
     function, fprime, shape = given[key], given.get("fprime"), ()
     if "x0" in given:
         given["x0"] = floats_of(given["x0"]).ravel()
@@ -68,19 +60,15 @@ def _minimised(original: Any, given: Arguments) -> Any:
     return (x, Array(given[key](x.node)[0]), result) if has_details else x
 
 
-def _least(x: Array, success: Any, residuals: Closure, bounds: Any = None) -> Array:
-    return minimum(x, success, closed(lambda x: [lift(np.square(Array(residuals(x)[0])).sum())], x.shape), bounds)
-
-
 @solver(optimize.leastsq)
 def _leastsq(original: Any, given: Arguments) -> Any:
-    _refuse_options("leastsq", given)
+    refuse_options("leastsq", given)
     args, x0 = extra_arguments(given), floats_of(given["x0"]).ravel()
-    for key, least in ("func", np.ravel), ("Dfun", np.atleast_2d):
+    for key, shape in ("func", np.ravel), ("Dfun", np.atleast_2d):
         if function := given.get(key):
-            given[key] = traced_function("leastsq", lambda x: [least(called(function, x, *args))], x0.shape)  # noqa: B023
+            given[key] = traced_function("leastsq", lambda x: [shape(called(function, x, *args))], x0.shape)  # noqa: B023
     x, status = on_host("leastsq", lambda given: original(**given), [(x0.shape, FLOAT), COUNT], given | {"x0": x0})
-    return _least(x, status <= 4, given["func"]), status
+    return least(x, status <= 4, given["func"], {})[0], status
 
 
 def _fitted(residuals: Any, size: int, count: int, given: Arguments) -> Any:
@@ -95,9 +83,9 @@ def _fitted(residuals: Any, size: int, count: int, given: Arguments) -> Any:
 @solver(optimize.curve_fit)
 def _curve_fit(original: Any, given: Arguments) -> Any:
     """SciPy fits the weighted residuals to zero. It takes their Jacobian by differences, whatever `jac` is."""
-    _refuse_options("curve_fit", given)
+    refuse_options("curve_fit", given)
     function, xdata, sigma = given.pop("f"), used(given.pop("xdata")), given.pop("sigma", None)
-    ydata, bounds = floats_of(given.pop("ydata")), given.get("bounds")
+    ydata = floats_of(given.pop("ydata"))
     xdata = floats_of(xdata) if isinstance(xdata, list | tuple | np.ndarray | Array) else xdata
     if given.pop("check_finite", None) is not False:
         for values in filter(lambda x: isinstance(x, Array), (xdata, ydata)):
@@ -121,8 +109,13 @@ def _curve_fit(original: Any, given: Arguments) -> Any:
     count = residuals.body.results[0].size
     outputs = [((size,), FLOAT), ((size, size), FLOAT)]
     p, covariance = on_host("curve_fit", _fitted, outputs, residuals, size, count, given)
-    p = _least(p, True, residuals, sides(bounds) if isinstance(bounds, optimize.Bounds) else bounds)
+    p = least(p, True, residuals, given)[0]
     errors = residuals(source := build.marker("identity", p.node))[0]
     inverse = np.linalg.pinv(Array(jacobians(errors, [source])[0]))
     variance = 1 if given.get("absolute_sigma") else np.square(Array(errors)).sum() / (count - size)
-    return p, surrogate(covariance, variance * inverse @ inverse.T)
+    formula, spread = variance * inverse @ inverse.T, np.sqrt(np.diagonal(covariance))
+    # SciPy has another formula for a robust loss, and may find another rank.
+    holds = (abs(formula - covariance) <= 0.1 * np.outer(spread, spread)).all() & (
+        given.get("loss", "linear") == "linear"
+    )
+    return p, surrogate(covariance, formula * np.where(holds, 1.0, np.nan))

@@ -81,8 +81,16 @@ def sides(bounds: Any) -> Any:
     return [[end if pair[i] is None else pair[i] for pair in bounds] for i, end in ends]
 
 
-def _refuse_options(name: str, given: Arguments) -> None:
-    for key in ("callback", "constraints", "workers"):
+def least(x: Array, success: Array | bool, residuals: Closure, given: Arguments) -> tuple[Array, Closure]:
+    """`x` as the minimum of a sum of squares, under the options of `least_squares`; and that cost."""
+    scale, bounds = given.get("f_scale", 1.0), given.get("bounds")
+    rho = _LOSSES.get(given.get("loss", "linear"), _LOSSES["linear"])  # SciPy refuses any other name
+    cost = closed(lambda x: [lift(scale**2 / 2 * rho(np.square(Array(residuals(x)[0]) / scale)).sum())], x.shape)
+    return minimum(x, success, cost, sides(bounds) if isinstance(bounds, optimize.Bounds) else bounds), cost
+
+
+def refuse_options(name: str, given: Arguments) -> None:
+    for key in ("callback", "constraints", "workers", "full_output", "retall", "nan_policy"):
         if given.get(key):
             refuse(name, key)
     for key in ("method", "loss"):
@@ -92,7 +100,7 @@ def _refuse_options(name: str, given: Arguments) -> None:
 
 @solver(optimize.minimize)
 def _minimize(original: Any, given: Arguments) -> Result:
-    _refuse_options("minimize", given)
+    refuse_options("minimize", given)
     args, x0, function = extra_arguments(given), np.atleast_1d(floats_of(given["x0"])), given["fun"]
 
     def objective(x: Array) -> list[Array]:
@@ -114,7 +122,7 @@ def _minimize(original: Any, given: Arguments) -> Result:
 @solver(optimize.minimize_scalar)
 def _minimize_scalar(original: Any, given: Arguments) -> Result:
     name, args = "minimize_scalar", extra_arguments(given)
-    _refuse_options(name, given)
+    refuse_options(name, given)
     given["fun"] = traced_function(name, lambda x: [shaped(called(given["fun"], x, *args), (), name)], ())
     result = solved(name, original, given, (), "x success message nfev nit")
     result.x = minimum(result.x, result.success, given["fun"], given.get("bounds"))
@@ -125,24 +133,21 @@ def _minimize_scalar(original: Any, given: Arguments) -> Result:
 @solver(optimize.least_squares)
 def _least_squares(original: Any, given: Arguments) -> Result:
     name, x0 = "least_squares", np.atleast_1d(floats_of(given["x0"]))
-    _refuse_options(name, given)
+    refuse_options(name, given)
     args, keywords = tuple(given.pop("args", ())), given.pop("kwargs", None) or {}
 
-    def trace(function: Any, least: Any) -> Closure:
-        return traced_function(name, lambda x: [least(array_of(followed(function)(x, *args, **keywords)))], x0.shape)
+    def trace(function: Any, shape: Any) -> Closure:
+        return traced_function(name, lambda x: [shape(array_of(followed(function)(x, *args, **keywords)))], x0.shape)
 
     residuals = trace(given["fun"], np.atleast_1d)
     given |= {"x0": x0, "fun": residuals}
     if callable(given.get("jac")):
         given["jac"] = trace(given["jac"], np.atleast_2d)
     result = solved(name, original, given, x0.shape, "x success status message nfev")
-    loss, scale, bounds = given.get("loss", "linear"), given.get("f_scale", 1.0), given.get("bounds")
-    rho = _LOSSES.get(loss, _LOSSES["linear"])  # SciPy refuses any other name
-    cost = closed(lambda x: [lift(scale**2 / 2 * rho(np.square(Array(residuals(x)[0]) / scale)).sum())], x0.shape)
-    result.x = minimum(result.x, result.success, cost, sides(bounds) if isinstance(bounds, optimize.Bounds) else bounds)
+    result.x, cost = least(result.x, result.success, residuals, given)
     x = build.marker("identity", result.x.node)
     result.fun, result.cost = Array(residuals(x)[0]), Array(cost(x)[0])
-    if loss == "linear":
+    if given.get("loss", "linear") == "linear":
         with contextlib.suppress(TraceError):  # the function may have no gradient
             result.jac = Array(jacobians(result.fun.node, [x])[0])
     return result

@@ -82,6 +82,15 @@ def test_values_and_two_orders(interpreted, name):
     assert_two_orders_match(SOLUTIONS[name], P, interpreted, step=1e-4)
 
 
+def test_a_robust_fit_has_the_gradient_of_its_own_loss_and_none_for_its_covariance():
+    def fit(p):
+        return so.curve_fit(line, T, np.sin(p * T), method="trf", loss="soft_l1", f_scale=0.03, **EXACT)
+
+    slope = (fit(3.001)[0][0] - fit(2.999)[0][0]) / 0.002
+    assert_allclose(jg.grad(lambda p: fit(p)[0][0])(3.0), slope, rtol=1e-2)
+    assert np.isnan(jg.grad(lambda p: fit(p)[1].sum())(3.0))
+
+
 def cube_root(a):
     return so.brentq(lambda x: x**3 - a, 0, 2)
 
