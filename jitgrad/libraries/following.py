@@ -19,7 +19,7 @@ from jitgrad.follow.twins import is_followed_class, twin
 from jitgrad.follow.walk import Depth
 from jitgrad.trace.journal import made
 from jitgrad.trace.libraries import load_forms
-from jitgrad.trace.operand import Function
+from jitgrad.trace.operand import Function, Operand
 
 # The derivative of a solver's steps is not that of its solution.
 _SOLVERS = ("scipy.optimize._optimize", "scipy.optimize._min", "scipy.sparse", "scipy.integrate._ivp")
@@ -109,6 +109,8 @@ def callee(function: Any) -> Any:
 def attribute(owner: Any, name: str) -> Any:
     if type(owner) is types.ModuleType:
         return getattr(owner, name)
+    if name == "setflags" and isinstance(owner, Operand):  # SciPy protects the arrays that its objects keep
+        return lambda write: None
     if _is_of_scipy(type(owner)) and not is_followed_class(type(owner)):
         shared = getattr(type(owner), name, None)
         if type(shared) is property:
@@ -193,6 +195,11 @@ def array(x: Any) -> Any:
 @replaces(_array_api.array_namespace)
 def _namespace(original: Any, *arrays: Any) -> Any:
     return np
+
+
+@replaces(_array_api.np_compat.asarray)
+def _as_array(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return _of_numpy(np.asarray, *args, **kwargs)
 
 
 @replaces(warnings.warn)

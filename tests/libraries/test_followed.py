@@ -106,6 +106,18 @@ CASES = {
     "rotation matrix": lambda x: Rotation.from_matrix(turn(x).as_matrix() + x[:3, :3] - X[:3, :3]).as_rotvec(),
 }
 
+# Each function with a point at which SciPy takes a shortcut.
+SHORTCUTS = {
+    "a first coefficient of one": (lambda x: signal.lfiltic([1, 2], x, [0.5], [0.3]), [1, 0.4]),
+    "a border of zero": (lambda x: signal.resample_poly(T, 2, 3, cval=x[0]), [0]),
+    "a repeated pole": (lambda x: signal.bode((x[:2], x[2:]), T + 1), [0, 1, 1, 2, 1]),
+    "no feedthrough": (lambda x: signal.freqresp(([[-3, x[0]], [1, 0]], [[1], [0]], [[0, 1]], x[1:]), T), [-1, 0]),
+    "tied samples": (lambda x: stats.wasserstein_distance(x[:3], T + 3, x[3:]), [1, 1, 2, 1, 2, 3]),
+    "a unit exponent": (lambda x: [(Rotation.from_quat(-X[0, :4]) ** n).as_matrix() for n in x], [1, 0, -1]),
+    "a plain rotation": (lambda x: Rotation.from_quat(X[:3, :4]).mean(x).apply(x), [1, 1, 1]),
+    "a traced window": (lambda x: (signal.welch(T, x[0], x), signal.firwin(9, 0.3, width=x[3])), [1, 1, 1, 0.5]),
+}
+
 
 def loss_of(function):
     def loss(x):
@@ -120,6 +132,28 @@ def test_values_and_slopes(name):
     assert_values_match(eagerly, CASES[name], X, tolerance=1e-9)
     loss = loss_of(CASES[name])
     assert_slopes([jg.grad(loss)(X)], loss, X)
+
+
+@pytest.mark.filterwarnings("ignore::scipy.signal.BadCoefficients")
+@pytest.mark.parametrize("name", SHORTCUTS)
+def test_a_shortcut_loses_no_gradient(name):
+    if name in ("a unit exponent", "a plain rotation"):
+        pytest.importorskip("scipy.spatial.transform._rotation_xp")
+    function, x = SHORTCUTS[name][0], np.array(SHORTCUTS[name][1], float)
+    assert_values_match(eagerly, function, x, tolerance=1e-9)
+    gradient = jg.grad(loss := loss_of(function))
+    assert_slopes([gradient(x)], loss, x)
+    assert_slopes([jg.jit(gradient, "numpy")(x)], loss, x)
+
+
+def test_an_array_whose_memory_is_cythons_can_be_captured():
+    matrix = Rotation.from_quat(X[0, :4]).as_matrix()
+    np.testing.assert_array_equal(jg.jit(lambda x: x * matrix, "numpy")(2.0), 2 * matrix)
+
+
+def test_a_differentiated_denominator_keeps_its_degree():
+    with pytest.raises(ValueError, match="cannot begin with zero"):
+        jg.grad(lambda a: signal.bode(([1], a), T)[1].sum())(np.array([0.0, 1, 1]))
 
 
 @pytest.mark.parametrize("name", first_or_slow(CASES))

@@ -66,6 +66,10 @@ def test_every_mode_of_sampling(mode, order):
     assert_values_match(eagerly, lambda *args: ndimage.map_coordinates(*args, **options), X, places)
 
 
+def test_a_coordinate_of_nan_is_outside():
+    assert eagerly(lambda t: ndimage.map_coordinates(X, t, order=1, cval=2))(np.array([[np.nan], [1]])) == 2
+
+
 def test_the_slope_at_the_last_pixel_is_that_of_the_last_cell():
     assert jg.grad(lambda t: ndimage.map_coordinates(np.array([0.0, 1, 4]), [[t]], order=1)[0])(2.0) == 3
 

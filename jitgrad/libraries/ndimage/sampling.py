@@ -74,7 +74,7 @@ def map_coordinates(
         index, weights = (y.reshape(shape) for y in _taps(place, length, order, mode))
         if border == "constant":
             tested = place if mode == "constant" else index
-            is_outside = is_outside | (tested < 0) | (tested > length - 1)
+            is_outside = is_outside | ~((tested >= 0) & (tested <= length - 1))  # as NaN is
         flat, weight = flat * length + _inside(index, length, "mirror" if mode == "wrap" else mode), weight * weights
     values = as_array(x).take(flat, mode="clip")
     y = (weight * (np.where(is_outside, cval, values) if mode == "grid-constant" else values)).sum(tuple(range(x.ndim)))

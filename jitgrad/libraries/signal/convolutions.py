@@ -7,7 +7,7 @@ from scipy import fft, signal
 
 from jitgrad.libraries.forms import expect, form_of, inexact, unsupported_option
 from jitgrad.libraries.ndimage.filters import convolve1d
-from jitgrad.libraries.windows import correlated, on_axis
+from jitgrad.libraries.windows import correlated, on_axis, padded
 from jitgrad.trace.array import as_array
 from jitgrad.trace.functions.shapes import axes_of, axis_of
 
@@ -127,10 +127,12 @@ def hilbert(x: Any, N: int | None = None, axis: int = -1) -> Any:
 
 @form_of(signal.upfirdn)
 def upfirdn(h: Any, x: Any, up: int = 1, down: int = 1, axis: int = -1, mode: str = "constant", cval: Any = 0) -> Any:
-    if mode != "constant" or cval != 0:
-        raise unsupported_option("upfirdn", **({"cval": cval} if mode == "constant" else {"mode": mode}))
+    if mode != "constant":
+        raise unsupported_option("upfirdn", mode=mode)
     taps, rows = inexact(h), np.moveaxis(inexact(x), axis, -1)
     expect(taps.ndim == 1 and taps.size and min(up, down) >= 1, "upfirdn takes a vector of taps, and factors from 1 on")
-    spread = np.pad(rows[..., None], [(0, 0)] * rows.ndim + [(0, up - 1)]).reshape(*rows.shape[:-1], -1)
-    spread = spread[..., : spread.shape[-1] - up + 1]
-    return np.moveaxis(convolve(spread, on_axis(taps, rows.ndim - 1, rows.ndim))[..., ::down], -1, axis)
+    length, margin, others = (rows.shape[-1] - 1) * up + taps.size, -(-taps.size // up), [(0, 0)] * (rows.ndim - 1)
+    rows = padded(as_array(rows), [*others, (margin, margin)], "constant", cval)
+    spread = np.pad(rows[..., None], [*others, (0, 0), (0, up - 1)]).reshape(*rows.shape[:-1], -1)
+    whole = convolve(spread, on_axis(taps, rows.ndim - 1, rows.ndim))
+    return np.moveaxis(whole[..., margin * up : margin * up + length : down], -1, axis)

@@ -6,13 +6,24 @@ import numpy as np
 from scipy.spatial.transform import Rotation, _rotation
 
 from jitgrad.follow.calls import holds_traced
-from jitgrad.libraries.following import array, as_written, follow, follow_methods, replaces
+from jitgrad.libraries.following import (
+    OWN_HOOKS,
+    array,
+    as_written,
+    attribute,
+    callee,
+    follow,
+    follow_methods,
+    replaces,
+    with_hooks,
+)
 from jitgrad.libraries.forms import expect
 from jitgrad.libraries.linalg.singular import polar_factor
 
+_ARRAY_CODE: Any = getattr(_rotation, "xp_backend", None)
 _METHODS = (
     *(f"{way}_{form}" for way in ("from", "as") for form in ("quat", "matrix", "rotvec", "euler", "mrp")),
-    *("apply", "inv", "magnitude", "mean", "concatenate", "__mul__", "__getitem__"),
+    *("apply", "inv", "magnitude", "mean", "concatenate", "__mul__", "__pow__", "__getitem__"),
 )
 
 
@@ -24,7 +35,25 @@ def _from_matrix(original: Any, matrix: Any, assume_valid: bool = False) -> Any:
     return as_written(original)(matrix, assume_valid)
 
 
-if _ARRAY_CODE := getattr(_rotation, "xp_backend", None):
+def _power(original: Any, quat: Any, n: Any) -> Any:
+    """SciPy has shortcuts for the exponents 0, 1 and -1, whose results would not depend on the exponent."""
+    if not holds_traced(n):
+        return as_written(original)(quat, n)
+    expect((n := array(n)).size == 1, "the exponent of a rotation must be a scalar")
+    power = callee(_ARRAY_CODE.from_rotvec)(n.reshape(()) * callee(_ARRAY_CODE.as_rotvec)(quat))
+    return np.where((abs(n) == 1) & (quat[..., 3:] < 0), -power, power)  # they keep the quaternion's sign
+
+
+def _attribute(owner: Any, name: str) -> Any:
+    """A rotation that was made from plain values has chosen Cython."""
+    if isinstance(owner, Rotation) and name in ("_backend", "_xp"):
+        return np if name == "_xp" else _ARRAY_CODE
+    return attribute(owner, name)
+
+
+if _ARRAY_CODE:
+    OWN_HOOKS[(f"{_rotation.__name__}.",)] = with_hooks(attribute=_attribute)
+    replaces(_ARRAY_CODE.pow)(_power)
     replaces(_rotation.select_backend)(lambda original, *args, **kwargs: _ARRAY_CODE)
     replaces(_ARRAY_CODE.from_matrix)(_from_matrix)
     follow([Rotation])

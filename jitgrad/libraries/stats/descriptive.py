@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 from scipy import special, stats
-from scipy.stats import _morestats
+from scipy.stats import _morestats, _stats_py
 
 from jitgrad.errors import error
 from jitgrad.follow import hooks
-from jitgrad.libraries.following import attribute, follow, follow_methods, replaces
+from jitgrad.libraries.following import array, attribute, callee, follow, follow_methods, replaces
 from jitgrad.linalg import solve_triangular
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array, lift
@@ -132,6 +132,20 @@ def _yeo_johnson(original: Any, x: Any, lmbda: Any, xp: Any = None) -> Any:
     """SciPy has branches for a `lmbda` of 0 and of 2, which would give it no gradient there."""
     x = _floats(x)
     return np.where(x >= 0, special.boxcox1p(x, lmbda), -special.boxcox1p(-x, 2 - lmbda)).astype(x.dtype)
+
+
+@replaces(_stats_py._cdf_distance)
+def _cdf_distance(original: Any, p: int, u: Any, v: Any, u_weights: Any = None, v_weights: Any = None) -> Any:
+    """SciPy counts tied values together, which would give one of them the gradient of all."""
+    samples = [callee(_stats_py._validate_distribution)(*x) for x in ((u, u_weights), (v, v_weights))]
+    values = Array(lift(np.concatenate([array(x) for x, _ in samples])))
+    order, cdfs = np.argsort(values), []
+    for (x, weights), is_first in zip(samples, (True, False)):
+        masses = np.ones(len(x)) if weights is None else array(weights)
+        others = len(values) - len(x)
+        sums = np.cumsum(Array(lift(np.pad(masses, (0, others) if is_first else (others, 0))))[order])
+        cdfs.append(sums[:-1] / sums[-1])
+    return np.sum(abs(cdfs[0] - cdfs[1]) ** p * np.diff(values[order])) ** (1 / p)
 
 
 @replaces(stats.gaussian_kde.logpdf, stats.gaussian_kde.evaluate)
