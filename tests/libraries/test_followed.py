@@ -56,6 +56,7 @@ CASES = {
     ),
     "bode": lambda x: (signal.bode(system(x), T + 1), signal.freqresp(signal.TransferFunction(*system(x)), T)),
     "state space": lambda x: (signal.ss2tf(*signal.tf2ss(*system(x))), signal.cont2discrete(system(x), 0.1)),
+    "methods": lambda x: (signal.lti(*system(x)).bode(T + 1), signal.lti(*system(x)).output(x[2], T)),
     "dlsim": lambda x: signal.dlsim((*system(x), 0.1), x[3]),
     "circular": lambda x: (stats.circmean(x), stats.circstd(x), stats.circvar(x, axis=0)),
     "spreads": lambda x: (stats.gstd(x), stats.iqr(x), stats.median_abs_deviation(x), stats.sem(x), stats.variation(x)),

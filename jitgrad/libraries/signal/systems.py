@@ -9,7 +9,16 @@ import numpy as np
 from scipy import signal
 
 from jitgrad.follow.calls import holds_traced
-from jitgrad.libraries.following import OWN_HOOKS, array, as_written, callee, follow_names, replaces, with_hooks
+from jitgrad.libraries.following import (
+    OWN_HOOKS,
+    array,
+    as_written,
+    callee,
+    follow_methods,
+    follow_names,
+    replaces,
+    with_hooks,
+)
 from jitgrad.libraries.forms import expect
 from jitgrad.trace.array import carries_gradient, lift
 
@@ -59,3 +68,4 @@ def _has_input(x: Any) -> Any:
 
 OWN_HOOKS[(f"{signal.lsim.__module__}.lsim",)] = with_hooks(callee=lambda f: _has_input if f is np.any else callee(f))
 follow_names(signal, "lti StateSpace TransferFunction bode cont2discrete dlsim freqresp impulse lsim ss2tf step tf2ss")
+follow_methods(signal.lti, ("bode", "freqresp", "impulse", "output", "step"))
