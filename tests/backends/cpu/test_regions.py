@@ -130,6 +130,21 @@ def test_a_loop_with_too_much_to_write_out_calls_its_longest_instructions(monkey
     assert len(regions(compiled.program(*args))[0].called) == 1
 
 
+@pytest.mark.parametrize("called", range(1, 5))
+def test_a_recurrence_sees_what_a_called_kernel_writes(called, monkeypatch):
+    def function(x):
+        x = x.copy()
+        for i in range(1, len(x)):
+            x[i - 1] = np.sin(i)
+            x[i] = x[i - 1] + 1
+        return x
+
+    monkeypatch.setattr("jitgrad.backends.cpu.regions._called_in", lambda loop: {called})
+    x, compiled = normal(200), jg.jit(function, "cpu")
+    assert_same(compiled(x), function(x))
+    assert regions(compiled.program(x))[0].called
+
+
 def test_nested_loops_go_on_after_leaving_for_signals():
     def function(x):
         def outer(total, row):

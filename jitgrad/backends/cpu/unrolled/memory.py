@@ -89,7 +89,7 @@ class Memory:
         indexed = [(step.op, buffer) for x in own for step, buffer in _steps(x) if step.op in _INDEXED]
         self._addressed = {*self._in_calls, *(x for _, x in indexed), *map(self._starts.get, self._cursors)}
         self.piecewise = {self._array(x) for op, x in indexed if x and op != "gather"}
-        self._forwarded = self._recurrent()
+        self._forwarded = self._recurrent(called)
         self._uses: dict[Buffer | None, list[int]] = defaultdict(list)
         for i, instruction in enumerate(own):
             for access in instruction.accesses:
@@ -107,14 +107,14 @@ class Memory:
             buffer = self._starts[buffer]
         return OUTSIDE if buffer.kind in OUTSIDE else buffer
 
-    def _recurrent(self) -> set[Buffer | None]:
+    def _recurrent(self, called: Container[int]) -> set[Buffer | None]:
         """The arrays of which a step is apt to read the element last written, and that nothing writes unseen.
 
         The test for that is a branch, which positions that come from data would often mispredict.
         """
         found: dict[str, set[Buffer | None]] = defaultdict(set)
-        for x in self._instructions if self._loops else ():
-            if isinstance(x, Fused) and x.size == 1:
+        for i, x in enumerate(self._instructions if self._loops else ()):
+            if isinstance(x, Fused) and x.size == 1 and i not in called:
                 for step, buffer in _steps(x):
                     found[step.op].add(buffer)
                     if step.op == "gather" and step.dtype.startswith(("int", "uint")):
