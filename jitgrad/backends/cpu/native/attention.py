@@ -10,22 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.backends.cpu.native.attention_tiles import Head, Matrix, Tile, least, most, zero
+from jitgrad.backends.cpu.native.attention_tiles import Head, Matrix, Tile
 from jitgrad.backends.cpu.native.intrinsics import staged
 from jitgrad.backends.cpu.native.tiles import packer, panel_product
+from jitgrad.backends.cpu.native.words import least, most, word
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.native.floats import integer_type, polynomial
-from jitgrad.backends.native.vector import (
-    Cell,
-    Value,
-    any_lane,
-    constant,
-    first_lanes,
-    fma,
-    loop,
-    when,
-    where,
-)
+from jitgrad.backends.native.vector import Cell, Value, any_lane, constant, first_lanes, fma, loop, when, where
 from jitgrad.graph.special import by_width
 
 
@@ -46,11 +37,11 @@ def _soften(h: Head, tile: Tile, statistics: Matrix, totals_t: Matrix) -> None:
     for column, rows in h.columns(tile):
         before = statistics[0, column].load(lanes)
         top = Cell(before)
-        for row in loop(zero(), (rows + 1) >> 1, unroll=2):  # from both ends, which halves the chain
+        for row in loop(word(0), (rows + 1) >> 1, unroll=2):  # from both ends, which halves the chain
             top.set(most(most(scores[row, column].load(lanes), scores[rows - 1 - row, column].load(lanes)), top.get()))
         shift, drop = where(top.get() == -math.inf, 0, top.get()), h.dropout(tile, column)
         total, fade = Cell(constant(0, h.dtype).repeated(lanes)), _weight(before - shift)
-        for row in loop(zero(), rows, unroll=2):
+        for row in loop(word(0), rows, unroll=2):
             weight = _weight(scores[row, column].load(lanes) - shift)
             total.set(total.get() + weight)
             scores[row, column].store(drop(row, weight))
@@ -76,9 +67,9 @@ def _forward(h: Head) -> None:
             for query, count, q_t, totals_t, statistics in blocks(first):
                 h.load_queries(q_t, query, count)
                 h.fill(totals_t, sizes.values, 0)
-                h.fill(statistics, zero() + 1, -math.inf)
-                h.fill(statistics.at(1), zero() + 1, 0)
-            for key in loop(zero(), where(causal, least(last, sizes.keys), sizes.keys), block):
+                h.fill(statistics, word(1), -math.inf)
+                h.fill(statistics.at(1), word(1), 0)
+            for key in loop(word(0), where(causal, least(last, sizes.keys), sizes.keys), block):
                 keys = least(sizes.keys - key, block)
                 k = h.near(h.by_rows(areas.k, h.narrow), x["k"].at(key), keys, sizes.features)
                 v = h.near(h.by_rows(areas.v, h.wide), x["v"].at(key), keys, sizes.values)
@@ -88,7 +79,7 @@ def _forward(h: Head) -> None:
                         _soften(h, tile, statistics, totals_t)
                         h.gather(tile, totals_t, v, areas.scores, sizes.values)
             for query, count, _, totals_t, statistics in blocks(first):
-                for column in loop(zero(), count, lanes):
+                for column in loop(word(0), count, lanes):
                     top, total = (statistics[row, column].load(lanes) for row in range(2))
                     inverse, live = where(total == 0, 0, 1 / total), first_lanes(count - column, lanes)
                     x["statistics"][0, query + column].store(where(top == -math.inf, 0, top), live)
@@ -104,9 +95,9 @@ def _load_gradient(h: Head, query: Value, count: Value) -> None:
     h.pack(areas.statistics, x["statistics"].at(0, query), 2, count)
     h.pack(areas.dout_t, x["dout"].at(query).T, values, count)
     h.pack(areas.staging, x["out"].at(query).T, values, count)
-    for column in loop(zero(), count, h.lanes):
+    for column in loop(word(0), count, h.lanes):
         mean = Cell(constant(0, h.dtype).repeated(h.lanes))
-        for row in loop(zero(), values):
+        for row in loop(word(0), values):
             dout, out = (area[row, column].load(h.lanes) for area in (areas.dout_t, areas.staging))
             mean.set(fma(dout, out, mean.get()))
         areas.statistics[2, column].store(mean.get())
@@ -121,7 +112,7 @@ def _differentiate(h: Head, tile: Tile, v: Matrix) -> None:
     for column, rows in h.columns(tile):
         top, inverse, mean = (h.areas.statistics[row, column].load(lanes) for row in range(3))
         drop = h.dropout(tile, column)
-        for row in loop(zero(), rows, unroll=2):
+        for row in loop(word(0), rows, unroll=2):
             weight = _weight(scores[row, column].load(lanes) - top) * inverse
             kept, slope = drop(row, weight), drop(row, slopes[row, column].load(lanes))
             scores[row, column].store(kept)
@@ -148,7 +139,7 @@ def _backward(h: Head) -> None:
                 h.load_queries(areas.q_t, query, count)
                 _load_gradient(h, query, count)
                 h.fill(areas.totals_t, sizes.features, 0)
-                for key in loop(zero(), where(causal, least(keys, query - first + 1), keys), block):
+                for key in loop(word(0), where(causal, least(keys, query - first + 1), keys), block):
                     tile = h.tile(query, first + key)
                     with h.scored(tile, k.at(key), areas.q_t):
                         _differentiate(h, tile, v.at(key))

@@ -8,7 +8,6 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +15,7 @@ import numpy as np
 from jitgrad.backends.attention import Sizes
 from jitgrad.backends.cpu.attention_blocks import PADDING, PITCH, Areas, Job, Task
 from jitgrad.backends.cpu.native.intrinsics import indirect_call
+from jitgrad.backends.cpu.native.words import least, read_block, word
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.native.vector import (
     INDEX,
@@ -32,16 +32,6 @@ from jitgrad.backends.native.vector import (
     where,
 )
 from jitgrad.graph.attention import DRAWS, draw
-
-zero = partial(constant, 0, INDEX)
-
-
-def least(a: Value, b: Any) -> Value:
-    return where(a < b, a, b)
-
-
-def most(a: Value, b: Any) -> Value:
-    return where(a > b, a, b)
 
 
 @dataclass
@@ -76,7 +66,7 @@ class Tile(NamedTuple):
 
 def _read(kind: Any, words: Pointer) -> tuple[Any, Pointer]:
     """A named tuple of the next words, and where the others go on."""
-    return kind(*((words + i).load() for i in range(len(kind._fields)))), words + len(kind._fields)
+    return read_block(kind, words.address), words + len(kind._fields)
 
 
 class Head:
@@ -106,7 +96,7 @@ class Head:
             yield self.matrices
 
     def _call(self, function: Value, *args: Any) -> None:
-        indirect_call(function, *(cast(x, INDEX) if isinstance(x, Value) else constant(x, INDEX) for x in args))
+        indirect_call(function, *(cast(x, INDEX) if isinstance(x, Value) else word(x) for x in args))
 
     def pack(self, target: Matrix, source: Matrix, rows: Any, columns: Value) -> Matrix:
         self._call(self.job.pack, target.start, target.down, source.start, source.down, source.across, rows, columns)
@@ -131,13 +121,13 @@ class Head:
         return replace(area, down=padded * self.dtype.itemsize)
 
     def fill(self, area: Matrix, rows: Value, value: float) -> None:
-        for row in loop(zero(), rows):
+        for row in loop(word(0), rows):
             for column in range(0, self.block, self.lanes):
                 area[row, column].store(constant(value, self.dtype).repeated(self.lanes))
 
     def rescale(self, area: Matrix, rows: Value, column: Value, factor: Value) -> None:
         """Multiplies one vector of columns."""
-        for row in loop(zero(), rows, unroll=4):
+        for row in loop(word(0), rows, unroll=4):
             area[row, column].store(area[row, column].load(self.lanes) * factor)
 
     def unpack(self, target: Matrix, source: Matrix, rows: Value, columns: Value, gain: Any, adds: bool) -> None:
@@ -148,15 +138,15 @@ class Head:
             place, value = Pointer(target.at(row).start, self.dtype) + column, source[row, column].load(lanes) * gain
             place.store(value + place.load(lanes, mask) if adds else value, mask)
 
-        for column in loop(zero(), whole, lanes):
-            for row in loop(zero(), rows, unroll=2):
+        for column in loop(word(0), whole, lanes):
+            for row in loop(word(0), rows, unroll=2):
                 move(row, column, None)
-        for row in loop(zero(), where(whole < columns, rows, 0)):
+        for row in loop(word(0), where(whole < columns, rows, 0)):
             move(row, whole, first_lanes(columns - whole, lanes))
 
     def load_queries(self, area: Matrix, first: Value, count: Value) -> None:
         self.pack(area, self.matrices["q"].at(first).T, self.sizes.features, count)
-        for column in loop(zero(), count, self.lanes):
+        for column in loop(word(0), count, self.lanes):
             self.rescale(area, self.sizes.features, column, self.scale)
 
     def tile(self, query: Value, key: Value) -> Tile:
@@ -168,12 +158,12 @@ class Head:
     def strips(self, tile: Tile) -> Iterator[tuple[Value, Value, Value]]:
         """Covers what causality leaves of a tile. A strip has its first row and column, its rows, and its columns."""
         step = where(tile.diagonal, constant(self._strip, INDEX), self.block)
-        for corner in loop(zero(), tile.keys, step):
+        for corner in loop(word(0), tile.keys, step):
             yield corner, least(tile.keys - corner, step), tile.queries - corner
 
     def columns(self, tile: Tile) -> Iterator[tuple[Value, Value]]:
         """Each vector of queries, and the number of rows that strips cover there."""
-        for column in loop(zero(), tile.queries, self.lanes):
+        for column in loop(word(0), tile.queries, self.lanes):
             yield column, where(tile.diagonal, least((column | (self._strip - 1)) + 1, tile.keys), tile.keys)
 
     def _read_mask(self, tile: Tile, bias: Matrix) -> tuple[Value, Value]:
@@ -181,10 +171,10 @@ class Head:
         mask, flags = self.matrices["mask"].at(tile.query, tile.key), []
         rows = where(mask.down == 0, 1, tile.queries)
         whole = where(mask.across == mask.dtype.itemsize, tile.keys & -self.lanes, 0)
-        for start, stop, lanes in ((zero(), whole, self.lanes), (whole, tile.keys, 1)):
+        for start, stop, lanes in ((word(0), whole, self.lanes), (whole, tile.keys, 1)):
             counts = Cell(constant(0, f"i{self.dtype.itemsize}").repeated(lanes))
             for column in loop(start, stop, lanes):
-                for row in loop(zero(), rows):
+                for row in loop(word(0), rows):
                     value = mask[row, column].load(lanes)
                     value = where(value, constant(0, self.dtype), -math.inf) if mask.dtype == bool else value
                     bias[row, column].store(value)
@@ -204,10 +194,10 @@ class Head:
                 self.multiply(into, k.at(corner), q_t.at(0, corner), rows, columns, self.sizes.features, False)
             if masked:
                 with when(changes):
-                    read = replace(self.areas.slopes, down=where(self.matrices["mask"].down == 0, zero(), PITCH))
+                    read = replace(self.areas.slopes, down=where(self.matrices["mask"].down == 0, word(0), PITCH))
                     bias = self.pack(self.areas.bias, read.T, tile.keys, tile.queries)
                     for column, rows in self.columns(tile):
-                        for row in loop(zero(), rows):
+                        for row in loop(word(0), rows):
                             shift, place = bias[row, column].load(lanes), scores[row, column]
                             place.store(where(shift == -math.inf, shift, place.load(lanes) + shift))
             with when(tile.diagonal):

@@ -12,6 +12,7 @@ import numpy as np
 
 from jitgrad.backends.cpu.fourier_blocks import Job, Pass
 from jitgrad.backends.cpu.native.intrinsics import indirect_call, staged
+from jitgrad.backends.cpu.native.words import least, read_block, word
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.native.vector import (
     INDEX,
@@ -25,26 +26,17 @@ from jitgrad.backends.native.vector import (
     loop,
     transposed,
     when,
-    where,
 )
 
 Complex = tuple[Value, Value]
 
 
-def _read(block: Any, address: Value) -> Any:
-    return block._make((Pointer(address, INDEX) + i).load() for i in range(len(block._fields)))
-
-
 def _count(stop: Value, step: int = 1) -> Iterator[Value]:
-    return loop(constant(0, INDEX), stop, step)
+    return loop(word(0), stop, step)
 
 
 def _quotient(a: Value, b: Any) -> Value:
     return Value(builder().sdiv(*(x.ir for x in alike(a, b))), INDEX)
-
-
-def _least(a: Any, b: Any) -> Value:
-    return where(a < b, a, b)
 
 
 def _times(x: Complex, cosine: Any, sine: Any) -> Complex:
@@ -101,8 +93,8 @@ class _Element:
 
 
 def _pass(dtype: np.dtype, lanes: int, radix: int, has_twiddles: bool, block: Value, work: Value, *_: Value) -> None:
-    job = _read(Pass, block)
-    span = job.span if has_twiddles else constant(1, INDEX)
+    job = read_block(Pass, block)
+    span = job.span if has_twiddles else word(1)
     for start in loop(job.start, job.stop, span * radix):
         for j in _count(span):
             places = [_Element(work, dtype, lanes, start + j + span * k) for k in range(radix)]
@@ -116,7 +108,7 @@ def _pass(dtype: np.dtype, lanes: int, radix: int, has_twiddles: bool, block: Va
 
 def _mixing(dtype: np.dtype, lanes: int, from_real: bool, block: Value, work: Value, *_: Value) -> None:
     """Between half of a real sequence's spectrum, and the spectrum of its even elements plus i times its odd ones."""
-    job = _read(Pass, block)
+    job = read_block(Pass, block)
 
     def pair(k: Any) -> list[_Element]:
         return [_Element(work, dtype, lanes, (Pointer(job.places, INDEX) + i).load()) for i in (k, job.span - k)]
@@ -148,12 +140,12 @@ class _Columns:
         self.job, self.lanes = job, lanes
         self._matrix = _quotient(number, job.groups)
         self._first = (number - self._matrix * job.groups) * job.group * lanes
-        self.vectors = _least(_quotient(job.lines - self._first + (lanes - 1), lanes), job.group)
+        self.vectors = least(_quotient(job.lines - self._first + (lanes - 1), lanes), job.group)
 
     def _row(self, array: Pointer, count: Any, element: Value, work: Value) -> Iterator[tuple[Pointer, Pointer]]:
         row = array + (self._matrix * count + element) * self.job.width
         for vector in _count(self.vectors):
-            column = _least(self._first + vector * self.lanes, self.job.lines - self.lanes)
+            column = least(self._first + vector * self.lanes, self.job.lines - self.lanes)
             yield row + column, Pointer(work + vector * self.job.pitch, array.dtype)
 
     def load(self, array: Pointer, work: Value) -> None:
@@ -171,18 +163,18 @@ class _Rows(_Columns):
     """Copies one vector of rows, a square at a time. The last row stands in for any that are missing."""
 
     def __init__(self, job: Any, lanes: int, number: Value) -> None:
-        self.job, self.lanes, self.vectors = job, lanes, constant(1, INDEX)
-        self._rows = [_least(number * lanes + i, job.lines - 1) for i in range(lanes)]
+        self.job, self.lanes, self.vectors = job, lanes, word(1)
+        self._rows = [least(number * lanes + i, job.lines - 1) for i in range(lanes)]
 
     def _squares(self, array: Pointer, count: Any) -> Iterator[tuple[Value, list[Pointer], Value | None]]:
         """The last square overlaps the one before it, since masks are slow on some processors."""
         rows = [array + row * count for row in self._rows]
         with when(count >= self.lanes):
             for position in _count(count, self.lanes):
-                start = _least(position, count - self.lanes)
+                start = least(position, count - self.lanes)
                 yield start, [row + start for row in rows], None
         with when(count < self.lanes):
-            yield constant(0, INDEX), rows, first_lanes(count, self.lanes)
+            yield word(0), rows, first_lanes(count, self.lanes)
 
     def load(self, array: Pointer, work: Value) -> None:
         for start, rows, mask in self._squares(array, self.job.given):
@@ -199,7 +191,7 @@ class _Rows(_Columns):
 def _transform(
     dtype: np.dtype, lanes: int, layout: type[_Columns], block: Value, slots: Value, box: Value, scratch: Value
 ) -> None:
-    job, bounds = _read(Job, block), Pointer(box, INDEX)
+    job, bounds = read_block(Job, block), Pointer(box, INDEX)
 
     def operand(number: Value) -> Pointer:
         words = Pointer(block, INDEX) + len(Job._fields) + number * 2

@@ -12,6 +12,7 @@ import numpy as np
 from jitgrad.backends.cpu.blocks import TAPES_BYTES
 from jitgrad.backends.cpu.form import STRIDES, Spacing
 from jitgrad.backends.cpu.native.functions import FUNCTIONS
+from jitgrad.backends.cpu.native.words import least, stretches, word
 from jitgrad.backends.native.vector import (
     INDEX,
     Cell,
@@ -65,11 +66,11 @@ def nested(first: Bounds, *others: Bounds) -> Iterator[tuple[Index, ...]]:
 
 def unrolled(length: int) -> Iterator[Index]:
     """Yields for each position, so the body is emitted once for each."""
-    return (Index(constant(position, INDEX), place=position) for position in range(length))
+    return (Index(word(position), place=position) for position in range(length))
 
 
 def first() -> Index:
-    return Index(constant(0, INDEX))
+    return Index(word(0))
 
 
 def vectors(bounds: Bounds, lanes: int, extent: str = "any", together: int = 1) -> Iterator[Index]:
@@ -107,20 +108,20 @@ def blocks(bounds: Bounds, lanes: int) -> Iterator[Index]:
     """Runs of positions that are always masked, so the body is emitted once."""
     start, stop = bounds
     for position in loop(start, stop, lanes):
-        count = where(stop - position < lanes, stop - position, lanes)
+        count = least(stop - position, lanes)
         yield Index(position, lanes, first_lanes(count, lanes), count)
 
 
 def members(block: Index) -> Iterator[Index]:
     """A loop over the positions of a block."""
-    for place in loop(constant(0, INDEX), block.count):
+    for place in loop(word(0), block.count):
         yield Index(block.first + place, place=place)
 
 
 def part(bounds: Bounds, number: Index, chunk: Value) -> Bounds:
     """The bounds of one part of a split reduction."""
     start, stop = number.first * chunk, (number.first + 1) * chunk
-    return where(start < bounds[1], start, bounds[1]), where(stop < bounds[1], stop, bounds[1])
+    return least(start, bounds[1]), least(stop, bounds[1])
 
 
 def _picked(vectors: list[Value], picks: list[int]) -> Value:
@@ -247,7 +248,7 @@ class Operand:
         run, stride = next((pair for pair in zip(indices, self._strides) if pair[0].lanes > 1), (first(), position))
         lanes: list[Any] = list(range(run.lanes))
         if run.mask is not None:
-            lanes[1:] = [where(run.mask.shuffled([i]), constant(i, INDEX), 0) for i in lanes[1:]]
+            lanes[1:] = [where(run.mask.shuffled([i]), word(i), 0) for i in lanes[1:]]
         starts = [position + stride * lane if self._spacing == "spread" else position for lane in lanes]
         if shift is not None:
             starts = [start + shift.repeated(run.lanes).shuffled([i]) for i, start in enumerate(starts)]
@@ -317,7 +318,7 @@ class Frame:
         return (self._box + 2 * axis).load(), (self._box + (2 * axis + 1)).load()
 
     def reduced(self) -> Bounds:
-        return constant(0, INDEX), self.word()
+        return word(0), self.word()
 
 
 def combine(op: str, a: Value, b: Value) -> Value:
@@ -368,11 +369,11 @@ class Total:
 
 def runs(bounds: Bounds, *sums: Any) -> Iterator[Index]:
     """As `each`, for float32 sums. To widen every term would take longer than to fetch it."""
-    for start in loop(*bounds, _RUN):
+    for run in stretches(*bounds, _RUN):
         with contextlib.ExitStack() as stack:
             for total in np.ravel(sums):
                 stack.enter_context(total.narrowed())
-            yield from each((start, where(start + _RUN < bounds[1], start + _RUN, bounds[1])))
+            yield from each(run)
 
 
 def totals(shape: tuple[int, ...], op: str, dtype: str, lanes: int) -> np.ndarray:

@@ -11,6 +11,7 @@ from numba.core import cgutils
 
 from jitgrad.backends.cpu.native.pipeline import intrinsic
 from jitgrad.backends.cpu.native.pipeline import native as native
+from jitgrad.backends.cpu.native.words import on_stack, read_block
 from jitgrad.backends.native.vector import I32, I64, INDEX, Pointer, Value, builder, call, emitting, llvm_type
 
 
@@ -39,7 +40,7 @@ def reader(block: Any) -> Any:
 
     def emit(address: Value, number: Value) -> ir.Value:
         start = Pointer(address, INDEX) + number * size
-        return cgutils.pack_array(builder(), [(start + i).load().ir for i in range(size)])
+        return cgutils.pack_array(builder(), [x.ir for x in read_block(block, start.address)])
 
     return staged(emit, types.NamedUniTuple(types.int64, size, block))
 
@@ -77,7 +78,7 @@ invoke = staged(indirect_call, types.int64)
 words = staged(_pointer, types.CPointer(types.int64))
 ints = staged(lambda address: _pointer(address, I32), types.CPointer(types.int32))
 octets = staged(lambda address: _pointer(address, ir.IntType(8)), types.CPointer(types.uint8))
-two_words = staged(lambda: builder().ptrtoint(cgutils.alloca_once(builder(), I64, 2), I64), types.int64)
+two_words = staged(lambda: on_stack(INDEX, 2).address.ir, types.int64)
 atomic_read = staged(lambda address: builder().load_atomic(_pointer(address), "seq_cst", 8, typ=I64), types.int64)
 atomic_add, atomic_swap = _atomic("add"), _atomic("xchg")
 publish = staged(_publish)  # visible after all earlier stores, and the thread does not wait for it

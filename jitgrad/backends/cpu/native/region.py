@@ -15,6 +15,7 @@ import numpy as np
 from jitgrad.backends.cpu import blocks
 from jitgrad.backends.cpu.native.frame import Frame
 from jitgrad.backends.cpu.native.intrinsics import indirect_call
+from jitgrad.backends.cpu.native.words import word
 from jitgrad.backends.native.vector import I64, INDEX, Cell, Pointer, Value, builder, call, constant, loop, when
 
 
@@ -59,7 +60,7 @@ class LastWrite:
     """The element of an array that was last written. From a register it comes some cycles sooner than from memory."""
 
     def __init__(self, dtype: str) -> None:
-        self._address, self._value = Cell(constant(0, INDEX)), Cell(constant(0, dtype))
+        self._address, self._value = Cell(word(0)), Cell(constant(0, dtype))
 
     def at(self, pointer: Pointer) -> SimpleNamespace:
         """Something to load from and store to, as the pointer is."""
@@ -85,7 +86,7 @@ class Heap:
         self._used = region.homed(self._field("used"))
 
     def clear(self) -> None:
-        self._used.set(constant(0, INDEX))
+        self._used.set(word(0))
 
     def _record(self, stack: Value, dtype: Any) -> tuple[Pointer, Pointer]:
         address = self._field("start").load() + stack
@@ -115,13 +116,13 @@ class Heap:
         return below.load(), values
 
     def push_rows(self, stacks: Pointer, tops: Pointer, values: Pointer, count: Value, size: Value, row: int) -> None:
-        for i in loop(constant(0, INDEX), count):
+        for i in loop(word(0), count):
             top, room = self._added((stacks + i).load(), values.dtype, size, row)
             _copy(room, values + i * size, size)
             (tops + i).store(top)
 
     def pop_rows(self, stacks: Pointer, rests: Pointer, values: Pointer, count: Value, size: Value) -> None:
-        for i in loop(constant(0, INDEX), count):
+        for i in loop(word(0), count):
             below, row = self.pop((stacks + i).load(), values.dtype)
             _copy(values + i * size, row, size)
             (rests + i).store(below)
@@ -181,7 +182,7 @@ class Region(Frame):
 
         def run() -> None:
             code, words, boxes, box_bytes, tasks = (_field(row, blocks.Row, x).load() for x in blocks.Row._fields[:5])
-            for task in loop(constant(0, INDEX), tasks):
+            for task in loop(word(0), tasks):
                 indirect_call(code, words, self._slots.address, boxes + task * box_bytes, self._scratch)
 
         return run

@@ -1,19 +1,17 @@
 """Picks out the rows of a scatter that one task adds."""
 
 from collections.abc import Iterator
-from functools import partial
 
 import numpy as np
 
 from jitgrad.backends.cpu.native.frame import Bounds, Frame, Index, Operand
-from jitgrad.backends.cpu.native.stack import _room
 from jitgrad.backends.cpu.native.streams import LINE
 from jitgrad.backends.cpu.native.tiles import prefetch
+from jitgrad.backends.cpu.native.words import on_stack, stretches, word
 from jitgrad.backends.cpu.scatters import STRIPES
-from jitgrad.backends.native.vector import INDEX, Cell, Value, builder, cast, constant, loop, where
+from jitgrad.backends.native.vector import INDEX, Cell, Value, builder, cast, loop, where
 
 _RUN, _AHEAD = 512, 16  # terms
-_ZERO = partial(constant, 0, INDEX)
 
 
 class Stripes:
@@ -23,14 +21,14 @@ class Stripes:
         frame.word()  # the chunk, which a scatter never has
         length, self._shift = frame.word(), frame.word()
         self._low, self._high = (Value(builder().sdiv((x * STRIPES).ir, length.ir), INDEX) for x in share)
-        self.columns, self._count = (_ZERO(), length), Cell(_ZERO())
-        self._terms, *self._positions = (_room(INDEX, 1, _RUN) for _ in range(1 + listed))
+        self.columns, self._count = (word(0), length), Cell(word(0))
+        self._terms, *self._positions = (on_stack(INDEX, _RUN) for _ in range(1 + listed))
 
     def runs(self, bounds: Bounds) -> Iterator[Bounds]:
         """A loop over stretches of the terms."""
-        for start in loop(*bounds, _RUN):
-            self._count.set(_ZERO())
-            yield start, where(bounds[1] - start < _RUN, bounds[1], start + _RUN)
+        for run in stretches(*bounds, _RUN):
+            self._count.set(word(0))
+            yield run
 
     def note(self, term: Index, position: Value) -> None:
         """Lists a term with the position that it is added at. The next overwrites one that is another task's."""
@@ -42,7 +40,7 @@ class Stripes:
 
     def noted(self) -> Iterator[Index]:
         """A loop over the task's terms."""
-        for place in loop(_ZERO(), self._count.get()):
+        for place in loop(word(0), self._count.get()):
             yield Index((self._terms + place).load(), place=place)
 
     def keep(self, term: Index, *positions: Value) -> None:

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from jitgrad.backends.cpu.native.attention_tiles import least, zero
 from jitgrad.backends.cpu.native.intrinsics import staged
 from jitgrad.backends.cpu.native.tiles import prefetch
+from jitgrad.backends.cpu.native.words import least, word
 from jitgrad.backends.native.vector import INDEX, Cell, Pointer, Value, cast, constant, first_lanes, fma, loop, when
 
 _LINE = 64  # bytes of the cache
@@ -49,10 +49,10 @@ class _Task:
 def _sparse_product(task: _Task, lanes: int, vectors: int, is_in_order: int) -> None:
     """A row's last vector is moved back to end with the row, so it needs no mask. A single sum runs in float64."""
     is_single = lanes == vectors == 1
-    width = constant(1, INDEX) if is_single else task.width
+    width = word(1) if is_single else task.width
     wide = np.dtype(np.float64) if is_single and task.dtype.kind == "f" else task.dtype
     for row, values, x, y in task.groups():
-        for start in loop(zero(), width, lanes * vectors):
+        for start in loop(word(0), width, lanes * vectors):
             offsets = [least(start + i * lanes, width - lanes) for i in range(vectors)]
             totals = [Cell(constant(0, wide).repeated(lanes)) for _ in offsets]
             for term, place, column in task.terms(row):
@@ -71,13 +71,13 @@ def _sparse_product(task: _Task, lanes: int, vectors: int, is_in_order: int) -> 
 
 
 def _sampled_product(task: _Task, lanes: int) -> None:
-    width = task.width if lanes > 1 else constant(1, INDEX)
+    width = task.width if lanes > 1 else word(1)
     whole = width & -lanes
     for place, y, x, values in task.groups():
         total = Cell(constant(0, task.dtype).repeated(lanes))
         for _, row, column in task.terms(place):
             a, b = y + row * width, x + column * width
-            for i in loop(zero(), whole, lanes):
+            for i in loop(word(0), whole, lanes):
                 total.set(fma((a + i).load(lanes), (b + i).load(lanes), total.get()))
             if lanes > 1:
                 with when(whole < width):

@@ -1,41 +1,18 @@
 """Vectors that a fused kernel keeps aside: between passes, or on its stack to turn rows into lanes."""
 
-from functools import partial
-
-import numpy as np
-from numba.core import cgutils
-
 from jitgrad.backends.cpu.native.frame import Index, Operand, combine
-from jitgrad.backends.native.vector import (
-    I64,
-    INDEX,
-    Cell,
-    Pointer,
-    Value,
-    builder,
-    constant,
-    llvm_type,
-    loop,
-    transposed,
-    where,
-)
-
-_index = partial(constant, dtype=INDEX)
-
-
-def _room(dtype: np.dtype | str, lanes: int, vectors: int) -> Pointer:
-    vector = llvm_type(np.dtype(f"u{np.dtype(dtype).itemsize}"), lanes)
-    return Pointer(Value(builder().ptrtoint(cgutils.alloca_once(builder(), vector, vectors), I64), INDEX), dtype)
+from jitgrad.backends.cpu.native.words import least, on_stack, word
+from jitgrad.backends.native.vector import Cell, Pointer, Value, constant, loop, transposed, where
 
 
 class Tape:
     """Values that one pass writes, and that later ones read in the same order."""
 
     def __init__(self, start: Pointer) -> None:
-        self._start, self._position = start, Cell(_index(0))
+        self._start, self._position = start, Cell(word(0))
 
     def rewind(self) -> None:
-        self._position.set(_index(0))
+        self._position.set(word(0))
 
     def _next(self, run: Index) -> Pointer:
         position = self._position.get()
@@ -53,7 +30,7 @@ class Lanes:
     """Hands each row of a block its lane of a vector."""
 
     def __init__(self, value: Value) -> None:
-        self._value, self._start = value, _room(value.dtype, value.lanes, 1)
+        self._value, self._start = value, on_stack(value.dtype, 1, value.lanes)
         self._start.store(value)
 
     def get(self, row: Index) -> Value:
@@ -65,7 +42,7 @@ def scatter_in_turn(operand: Operand, value: Value, shift: Value, *indices: Inde
     run, target = indices[-1], operand.addresses(shift, *indices)
     value = value if run.mask is None else where(run.mask, value, -0.0)
     values, addresses = Lanes(value), Lanes(target.address)
-    for place in loop(_index(0), _index(run.lanes), unroll=max(run.lanes // 2, 1)):
+    for place in loop(word(0), word(run.lanes), unroll=max(run.lanes // 2, 1)):
         lane = Index(place, place=place)
         element = Pointer(addresses.get(lane), target.dtype)
         element.store(element.load() + values.get(lane))
@@ -75,8 +52,8 @@ class Square:
     """A vector for each row of a block. Rows past the block's end hold zeros or earlier rows, and are never stored."""
 
     def __init__(self, dtype: str, lanes: int) -> None:
-        self._start, self._lanes = _room(dtype, lanes, lanes), lanes
-        for position in loop(_index(0), _index(lanes * lanes), lanes):
+        self._start, self._lanes = on_stack(dtype, lanes, lanes), lanes
+        for position in loop(word(0), word(lanes * lanes), lanes):
             (self._start + position).store(constant(0, dtype).repeated(lanes))
 
     def get(self, row: Index) -> Value:
@@ -99,7 +76,7 @@ class Square:
         """Where each column starts in a crossed operand. Past the edge, the last column repeats."""
         start, stride = operand.corner(indices)
         last = indices[-1].count - 1
-        return [start + where(last < column, last, column) * stride for column in range(self._lanes)]
+        return [start + least(last, column) * stride for column in range(self._lanes)]
 
     def load_crossed(self, operand: Operand, *indices: Index) -> None:
         columns = [start.load(self._lanes, indices[-2].mask) for start in self._columns(operand, indices)]

@@ -1,11 +1,11 @@
 """The inner loops of the matmul, on explicit vectors. Addresses and strides are in bytes."""
 
 from collections.abc import Callable
-from functools import partial
 
 import numpy as np
 from llvmlite import ir
 
+from jitgrad.backends.cpu.native.words import word
 from jitgrad.backends.native.vector import (
     I32,
     INDEX,
@@ -23,7 +23,6 @@ from jitgrad.backends.native.vector import (
     where,
 )
 
-_ZERO = partial(constant, 0, INDEX)
 TILE_ROWS = 6
 PACE = 32
 GATHERED = ("gathered", "paired")
@@ -72,7 +71,7 @@ def register_tile(dtype: np.dtype, lanes: int, rows: int, vectors: int, variant:
         if variant == "streamed":
             place, pace = ((Pointer(queue, INDEX) + i).load() for i in range(2))
             Pointer(queue, INDEX).store(place + depth * pace)
-        for k in loop(_ZERO(), depth, 1 + paired):
+        for k in loop(word(0), depth, 1 + paired):
             if variant == "streamed":
                 prefetch(Pointer((place + k * pace >> PACE.bit_length() - 1) & -INDEX.itemsize, INDEX).load())
             rights, along = from_b(b + k * b_step, b_step), offset(a_step, k)
@@ -103,7 +102,7 @@ def panel_product(dtype: np.dtype, lanes: int, widest: int, variant: str = "stri
             # A narrow tile needs more rows to hide the latency of its sums.
             heights = (TILE_ROWS, 4, 2) if vectors == widest else (8, 4)
             with when((width > (vectors - 1) * columns) & (width <= vectors * columns)):
-                done = _ZERO()
+                done = word(0)
                 for rows, shorter in zip(heights, (*heights[1:], 0)):
                     plain = variant == "streamed" and (rows, vectors) != (TILE_ROWS, widest)
                     tile, reached = (
@@ -134,26 +133,26 @@ def packer(dtype: np.dtype, lanes: int, vectors: int = 0) -> Callable[..., None]
             (Pointer(target + k * pitch, dtype) + j).store(value)
 
         with when((across == size) & (width == vectors * lanes)):
-            for k in loop(_ZERO(), depth):
+            for k in loop(word(0), depth):
                 for j in range(0, vectors * lanes, lanes):
                     put(k, j, (Pointer(source + k * step, dtype) + j).load(lanes))
         with when((across == size) & (width != vectors * lanes)):
-            for k in loop(_ZERO(), depth):
+            for k in loop(word(0), depth):
                 row = Pointer(source + k * step, dtype)
-                for j in loop(_ZERO(), whole, lanes):
+                for j in loop(word(0), whole, lanes):
                     put(k, j, (row + j).load(lanes))
                 with when(whole < width):
                     put(k, whole, (row + whole).load(lanes, first_lanes(width - whole, lanes)))
         with when((across != size) & (step == size)):
-            for j in loop(_ZERO(), width, lanes):
+            for j in loop(word(0), width, lanes):
                 columns = [Pointer(source + where(j + i < width, j + i, j) * across, dtype) for i in range(lanes)]
-                for k in loop(_ZERO(), depth, lanes):
+                for k in loop(word(0), depth, lanes):
                     mask = first_lanes(depth - k, lanes)
                     for i, value in enumerate(transposed([(column + k).load(lanes, mask) for column in columns])):
                         put(k + i, j, value)
         with when((across != size) & (step != size)):
-            for k in loop(_ZERO(), depth):
-                for j in loop(_ZERO(), (width + (lanes - 1)) & -lanes):
+            for k in loop(word(0), depth):
+                for j in loop(word(0), (width + (lanes - 1)) & -lanes):
                     put(k, j, Pointer(source + k * step + where(j < width, j, 0) * across, dtype).load())
 
     return emit

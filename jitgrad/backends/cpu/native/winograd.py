@@ -8,16 +8,15 @@ from typing import Any
 
 import numpy as np
 from numba import types
-from numba.core import cgutils
 
 from jitgrad.backends.cpu.native.intrinsics import indirect_call, staged
 from jitgrad.backends.cpu.native.tiles import panel_product
+from jitgrad.backends.cpu.native.words import on_stack, read_block, stretches, word
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.cpu.winograd_blocks import Axis, Job, Piece, Side, Task
 from jitgrad.backends.cpu.winograd_matrices import Filtering
 from jitgrad.backends.native.vector import (
     I32,
-    I64,
     INDEX,
     Cell,
     Pointer,
@@ -33,28 +32,18 @@ from jitgrad.backends.native.vector import (
 )
 
 FLOAT = np.dtype(np.float32)
-_index = functools.partial(constant, dtype=INDEX)
-
-
-def _read(kind: Any, address: Value, skipped: int = 0) -> Any:
-    return kind(*((Pointer(address, INDEX) + (skipped + i)).load() for i in range(len(kind._fields))))
 
 
 def _box(*words: Value) -> Value:
-    address = Value(builder().ptrtoint(cgutils.alloca_once(builder(), I64, len(words)), I64), INDEX)
-    for i, word in enumerate(words):
-        (Pointer(address, INDEX) + i).store(word)
-    return address
+    box = on_stack(INDEX, len(words))
+    for i, value in enumerate(words):
+        (box + i).store(value)
+    return box.address
 
 
 def _divmod(a: Value, b: Value) -> tuple[Value, Value]:
     quotient = Value(builder().udiv(a.ir, b.ir), INDEX)
     return quotient, a - quotient * b
-
-
-def _blocks(first: Value, last: Value, block: Value | int) -> Iterator[tuple[Value, Value]]:
-    for start in loop(first, last, block):
-        yield start, where(start + block < last, start + block, last)
 
 
 def _dot(factors: np.ndarray, values: Sequence[Value]) -> Value:
@@ -95,13 +84,13 @@ class _Array:
     """Finds the squares of one side, and its transformed blocks."""
 
     def __init__(self, words: Value, slots: Value, scratch: Value) -> None:
-        self._words, self._slots, self._scratch, self.side = words, slots, scratch, _read(Side, words)
-        self.axes = [_read(Axis, words, len(Side._fields) + i * len(Axis._fields)) for i in range(2)]
+        self._words, self._slots, self._scratch, self.side = words, slots, scratch, read_block(Side, words)
+        self.axes = [read_block(Axis, words, len(Side._fields) + i * len(Axis._fields)) for i in range(2)]
         self._start = (Pointer(slots, INDEX) + self.side.slot).load() + self.side.offset
 
     def square(self, item: Value, is_filter: bool = False) -> Callable[[Any, Any], tuple[Value, Value]]:
         """For each place of an item's square, the address of its first channel and whether it is inside the array."""
-        corner = [_index(0)] * 2
+        corner = [word(0)] * 2
         for i, axis in () if is_filter else reversed([*enumerate(self.axes)]):
             item, number = _divmod(item, axis.squares)
             group, phase = _divmod(number, axis.dilation)
@@ -134,7 +123,7 @@ class _Array:
 def _transform(target: Target, role: str, back: bool, filterings: Sequence[Filtering], *addresses: Value) -> Value:
     """One block, to the points or back from them. On the way back it tells whether any result is not finite."""
     words, slots, box, scratch = addresses
-    array, piece, lanes = _Array(words, slots, scratch), _read(Piece, box), target.lanes(FLOAT.itemsize)
+    array, piece, lanes = _Array(words, slots, scratch), read_block(Piece, box), target.lanes(FLOAT.itemsize)
     side, matrices, panel = array.side, [x.matrix(role) for x in filterings], lanes * target.tile_vectors
     block, places = array.block(piece.first_item, piece.first_channel), [range(x.shape[1]) for x in matrices]
     outside, zeros = side.outside + scratch if back else side.outside, Cell(constant(0, FLOAT).repeated(lanes))
@@ -157,8 +146,8 @@ def _transform(target: Target, role: str, back: bool, filterings: Sequence[Filte
             address, inside = square(*place)
             address += piece.first_channel * side.lane_stride
             starts[place] = address if role == "filter" else where(inside, address, outside)
-        for channel in loop(_index(0), piece.last_channel - piece.first_channel, lanes):
-            panels, rest = _divmod(channel, _index(panel))
+        for channel in loop(word(0), piece.last_channel - piece.first_channel, lanes):
+            panels, rest = _divmod(channel, word(panel))
             first = block + (item - piece.first_item) * side.pitch + panels * side.panel_stride + rest * FLOAT.itemsize
             along = channel * side.lane_stride
 
@@ -178,12 +167,12 @@ def _transform(target: Target, role: str, back: bool, filterings: Sequence[Filte
 
 
 def _product(target: Target, words: Value, slots: Value, box: Value, scratch: Value) -> Value:
-    job, task, lanes = _read(Job, words), _read(Task, box), target.lanes(FLOAT.itemsize)
+    job, task, lanes = read_block(Job, words), read_block(Task, box), target.lanes(FLOAT.itemsize)
     left, right, result = (_Array(x, slots, scratch) for x in (job.left, job.right, job.result))
     a, b, c, is_gradient = left.side, right.side, result.side, job.is_gradient != 0
     multiply, panel = panel_product(FLOAT, lanes, target.tile_vectors), lanes * target.tile_vectors
     a_row, a_step = where(is_gradient, FLOAT.itemsize, a.pitch), where(is_gradient, a.pitch, FLOAT.itemsize)
-    held = {x: (Cell(_index(-1)), Cell(_index(-1))) for x in (left, right)}
+    held = {x: (Cell(word(-1)), Cell(word(-1))) for x in (left, right)}
 
     def ready(array: _Array, *piece: Value) -> Value:
         """The address of a block. The scratch memory may still hold it."""
@@ -194,15 +183,15 @@ def _product(target: Target, words: Value, slots: Value, box: Value, scratch: Va
             channel.set(piece[2])
         return array.block(piece[0], piece[2])
 
-    for rows in _blocks(task.first_row, task.last_row, c.item_block):
-        for columns in _blocks(task.first_column, task.last_column, c.channel_block):
+    for rows in stretches(task.first_row, task.last_row, c.item_block):
+        for columns in stretches(task.first_column, task.last_column, c.channel_block):
             sums = scratch + c.block_offset
-            for steps in _blocks(task.first_step, task.last_step, b.item_block):
+            for steps in stretches(task.first_step, task.last_step, b.item_block):
                 lefts = ready(left, *(where(is_gradient, *x) for x in zip((*steps, *rows), (*rows, *steps))))
                 rights, height, depth = ready(right, *steps, *columns), rows[1] - rows[0], steps[1] - steps[0]
-                for point in loop(_index(0), job.points):
-                    for start, stop in _blocks(_index(0), columns[1] - columns[0], panel):
-                        number = _divmod(start, _index(panel))[0]
+                for point in loop(word(0), job.points):
+                    for start, stop in stretches(word(0), columns[1] - columns[0], panel):
+                        number = _divmod(start, word(panel))[0]
                         strip = lefts + point * a.point_stride, a_row, a_step, height
                         side = rights + point * b.point_stride + number * b.panel_stride, b.pitch, stop - start
                         into = sums + point * c.point_stride + number * c.panel_stride, c.pitch
@@ -210,18 +199,18 @@ def _product(target: Target, words: Value, slots: Value, box: Value, scratch: Va
             with when(result.transform(rows[0] + task.shift, rows[1] + task.shift, *columns) != 0):
                 block = _box(*rows, *columns, task.first_step, task.last_step, task.shift)
                 indirect_call(job.repair, words, slots, block, scratch)
-    return _index(0)
+    return word(0)
 
 
 def _repair(is_gradient: bool, words: Value, slots: Value, box: Value, scratch: Value) -> Value:
     """The transforms spread a NaN over a tile, and turn an infinity into NaN. So what is not finite is summed again,
     term by term."""
-    job, task = _read(Job, words), _read(Task, box)
+    job, task = read_block(Job, words), read_block(Task, box)
     left, right, result = (_Array(x, slots, scratch) for x in (job.left, job.right, job.result))
     patches, others = (right, left) if is_gradient else (left, right)
 
     def places(array: _Array) -> Iterator[tuple[Value, Value]]:
-        return ((i, j) for i in loop(_index(0), array.axes[0].size) for j in loop(_index(0), array.axes[1].size))
+        return ((i, j) for i in loop(word(0), array.axes[0].size) for j in loop(word(0), array.axes[1].size))
 
     def element(array: _Array, address: Value, channel: Value) -> Pointer:
         return Pointer(address + channel * array.side.lane_stride, FLOAT)
@@ -248,7 +237,7 @@ def _repair(is_gradient: bool, words: Value, slots: Value, box: Value, scratch: 
                         with when(total.get() == total.get()):
                             add_terms(total, row, column, step, own)
                     at.store(cast(total.get(), FLOAT))
-    return _index(0)
+    return word(0)
 
 
 def winograd_kernel(target: Target, name: str, *details: str) -> Callable[[int, int, int, int], int]:
