@@ -224,6 +224,21 @@ def test_a_side_that_is_not_taken_fails_no_check_and_puts_no_nan_into_a_gradient
     assert_same(jg.jit(jg.grad(total), backend=backend)(x), expected, 1e-12)
 
 
+def test_a_total_that_gains_and_loses_at_each_step_keeps_its_digits():
+    def balance(income, spending):
+        total, parts = np.float32(0), np.zeros(2, np.float32)
+        for i in range(len(income)):
+            total = total + income[i] - spending[i]
+            parts[1] += income[i]
+            parts[1] -= spending[i]
+        return total, parts
+
+    income, spending = (1000 + normal(2, 20_000)).astype(np.float32)
+    assert loop_count(balance, income, spending) == 0
+    total, parts = jg.jit(balance, backend="numpy")(income, spending)
+    np.testing.assert_allclose([total, parts[1]], np.sum(income - spending, dtype=float), atol=1e-2)
+
+
 def read_back(x):
     a, total = np.cos(x), 0.0
     for i in range(len(x)):

@@ -42,6 +42,7 @@ class _Version(NamedTuple):
     carry: int
     node: Node  # in the carry's own shape
     stored: "tuple[Places, Node, Node] | None" = None  # what the last update wrote where, and the array before it
+    summed: "tuple[Places, Node, Node] | None" = None  # the same, if it added every step's values to one window
 
 
 class _Assigned(NamedTuple):
@@ -195,11 +196,11 @@ class _Steps:
             return Batched(build.reshape(version.stored[1], places.shape))
         return self._gathered(node, version.node, index, places)
 
-    def _updated(self, version: _Version, access: _Access, node: Node, stored: Any = None) -> _Version:
+    def _updated(self, version: _Version, access: _Access, node: Node, **last: Any) -> _Version:
         if version is not self.latest[version.carry]:
             raise _Dependent
         self._accesses[version.carry].append(access)
-        self.latest[version.carry] = _Version(version.carry, build.reshape(node, version.node.shape), stored)
+        self.latest[version.carry] = _Version(version.carry, build.reshape(node, version.node.shape), **last)
         return self.latest[version.carry]
 
     def _total(self, values: Node) -> Node:
@@ -207,9 +208,14 @@ class _Steps:
 
     def _add(self, node: Node, version: _Version, index: Any, values: Node) -> _Version:
         places, array = self._places(node, index), version.node
-        shaped = build.reshape(array, node.inputs[0].shape)
+        values = build.elementwise("negative", values) if node.op == "subtract" else values
+        if index is None and version.summed and version.summed[0].equals(places):
+            # Terms that cancel within a step would lose digits if each were summed over the steps by itself.
+            _, earlier, array = version.summed
+            values = build.elementwise("add", build.reshape(earlier, values.shape), values)
+        shaped, summed = build.reshape(array, node.inputs[0].shape), None if index else (places, values, array)
         if node.primitive.elementwise:
-            total = build.elementwise(node.op, shaped, self._total(values))
+            total = build.elementwise("add", shaped, self._total(values))
         elif index is None:
             total = build.place(shaped, self._total(values), node.attributes["window"], add=True)
         elif not index.varies:
@@ -219,7 +225,7 @@ class _Steps:
         else:
             axis = node.attributes["axis"]
             total = build.scatter(shaped, merged(index.node, axis), merged(values, axis), axis)
-        return self._updated(version, _Access(places, "add"), total)
+        return self._updated(version, _Access(places, "add"), total, summed=summed)
 
     def _put(self, node: Node, version: _Version, index: Value, value: Value, guard: Batched | None) -> _Version:
         places, array, values = self._places(node, index), version.node, self._all(value)
@@ -238,9 +244,8 @@ class _Steps:
             raise _Dependent  # a step that does not write could put an old value back, at an index that is clipped
         else:
             written = build.put(build.reshape(array, shape), merged(self._all(index), axis), merged(values, axis), axis)
-        return self._updated(
-            version, _Access(places, "write"), written, None if may_repeat else (places, values, array)
-        )
+        stored = None if may_repeat else (places, values, array)
+        return self._updated(version, _Access(places, "write"), written, stored=stored)
 
     def _on_carry(self, node: Node, inputs: Sequence[Value], guard: Batched | None, is_increment: bool) -> Value:
         version, *others = inputs[::-1] if node.op == "add" and isinstance(inputs[1], _Version) else inputs
