@@ -21,7 +21,7 @@ from jitgrad.pytorch.tensors import HALVES, numpy_dtype, rounded, to_numpy
 
 # Keywords that change no value. The dtype of each result is in the graph.
 _IGNORED = {"device", "layout", "pin_memory", "memory_format", "non_blocking", "dtype", "out", "implicit"}
-_CASTS = {"to", "_to_copy", "type_as"}
+_CASTS = {"to", "_to_copy", "type_as", "copy"}
 
 
 def _place(node: Node) -> str:
@@ -81,6 +81,10 @@ def _form(op: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
 def _decompositions() -> dict[Any, Any]:
     table = torch._decomp.decomposition_table | torch.export.default_decompositions().materialize()
     return {op: table[op] for op in table if not {_names(op)[0], ".".join(_names(op))} & TABLE.keys()}
+
+
+def _rounding(function: Any, half: torch.dtype, *args: Any, **options: Any) -> Any:
+    return rounded(function(*args, **options), half)
 
 
 def _arguments(node: Node, values: dict[Node, Any]) -> Any:
@@ -155,11 +159,11 @@ class _Translation:
             if not is_writing:
                 return value
             function, args, options = TABLE["clone"], [value], {}
-        if name in _CASTS and node.meta["val"].dtype in HALVES:
-            function, args, options = rounded, [args[0], node.meta["val"].dtype], {}
         dtype = _signature(function).parameters.get("dtype")
         if dtype and dtype.kind is dtype.KEYWORD_ONLY:
             options["dtype"] = (result[0] if isinstance(result, list) else result).dtype
+        if name in _CASTS and node.meta["val"].dtype in HALVES:
+            function = functools.partial(_rounding, function, node.meta["val"].dtype)
         step = Step(name, function, args, options, result, place, has_gradient, base, target)
         if target and _root(target) in self.constants:
             self.unsupported.setdefault("a write to a tensor that is not a registered buffer", place)

@@ -251,13 +251,19 @@ def test_a_recurrent_layer_is_a_loop_of_any_length(layer, as_module, assert_alik
 
 
 @pytest.mark.parametrize("half", [torch.float16, torch.bfloat16])
-def test_a_cast_to_16_bits_rounds_and_passes_the_gradient_on(half, as_module):
+@pytest.mark.parametrize("cast", [torch.Tensor.to, lambda x, half: torch.empty_like(x, dtype=half).copy_(x)])
+def test_a_cast_to_16_bits_rounds_and_passes_the_gradient_on(cast, half, as_module):
     ties = 1 + np.arange(1, 4)[:, None] * 2.0 ** np.array([-8, -11])
     edges = [0, 3e-8, -2e-8, 5e-6, 1e-39, 65519, -65520, 3.4e38, np.inf, -np.inf, np.nan]
     x = np.float32([*normal(50), *ties.ravel(), *edges])
-    model = jg.from_torch(as_module(lambda x: x.to(half).float()), x)
+    model = jg.from_torch(as_module(lambda x: cast(x, half).float()), x)
     np.testing.assert_array_equal(model(x), torch.tensor(x).to(half).float())
     np.testing.assert_array_equal(jg.grad(lambda x: model(x).sum())(x), 1)
+
+
+def test_the_sign_of_nan_is_zero(as_module):
+    x = np.array([np.nan, -2, 0, np.inf])
+    np.testing.assert_array_equal(jg.from_torch(as_module(torch.sign))(x), torch.tensor(x).sign())
 
 
 def test_a_grouped_product_gives_each_run_of_rows_its_matrix(as_module):

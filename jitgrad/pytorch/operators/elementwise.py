@@ -16,7 +16,7 @@ from jitgrad.trace.array import as_array, check
 from jitgrad.trace.functions import creation
 from jitgrad.trace.operand import Operand
 
-_SAME_NAME = """exp exp2 expm1 log log2 log10 log1p sqrt square sin cos tan sinh cosh tanh floor ceil trunc sign
+_SAME_NAME = """exp exp2 expm1 log log2 log10 log1p sqrt square sin cos tan sinh cosh tanh floor ceil trunc
     reciprocal maximum minimum fmax fmin fmod remainder floor_divide hypot copysign logaddexp bitwise_and bitwise_or
     bitwise_xor"""
 _PROMOTING: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _SAME_NAME.split()} | {
@@ -32,6 +32,7 @@ _PROMOTING: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in
     "bitwise_not": np.invert,
     "__lshift__ bitwise_left_shift": np.left_shift,
     "__rshift__ bitwise_right_shift": np.right_shift,
+    "sign": lambda x: np.where(np.isnan(x), 0, np.sign(x)),
     "rsqrt": lambda x: 1 / np.sqrt(x),
     "sigmoid special_expit": nn.sigmoid,
     "erf special_erf": special.erf,
