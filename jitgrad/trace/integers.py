@@ -159,22 +159,29 @@ _ZERO = _Affine(0)
 _SIGNS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,), "copy": (1,)}
 
 
+def combined(x: Node, zero: Any) -> Steps[Any]:
+    """For a fact whose values are affine forms: that of a sum, or of a product with a constant, from its inputs'."""
+    if x.op in _SIGNS:
+        total = zero
+        for y, sign in zip(x.inputs, _SIGNS[x.op]):
+            total = total.plus((yield y), sign)
+        return total
+    if x.op == "multiply":
+        a, b = (yield x.inputs[0]), (yield x.inputs[1])
+        if not (a.terms and b.terms):
+            return zero.plus(a, b.constant) if a.terms else zero.plus(b, a.constant)
+    return None
+
+
 @fact
 def _affine(x: Node) -> Steps[_Affine]:
     if x.op == "constant":
         return _Affine(integer(x.attributes["value"]))
     # Signed integers of 32 bits wrap only far from any position in an array.
     exact = (x.dtype.kind == "i" and x.dtype.itemsize >= 4) or interval(x) != limits(x.dtype)
-    if exact and bounded not in x.memo and all(y.dtype.kind in "iu" for y in x.inputs):
-        if x.op in _SIGNS:
-            total = _ZERO
-            for y, sign in zip(x.inputs, _SIGNS[x.op]):
-                total = total.plus((yield y), sign)
-            return total
-        if x.op == "multiply":
-            a, b = (yield x.inputs[0]), (yield x.inputs[1])
-            if not (a.terms and b.terms):
-                return _ZERO.plus(a, b.constant) if a.terms else _ZERO.plus(b, a.constant)
+    is_open = exact and bounded not in x.memo and all(y.dtype.kind in "iu" for y in x.inputs)
+    if is_open and (form := (yield from combined(x, _ZERO))) is not None:
+        return form
     return _Affine(0, ((x, 1),))
 
 

@@ -12,9 +12,8 @@ from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.patterns import Steps, fact, same
 from jitgrad.graph.sizes import Shape, Size, Span, Window, c_strides
 from jitgrad.graph.symbolic import integer
-from jitgrad.trace.integers import Interval, interval
+from jitgrad.trace.integers import Interval, combined, interval
 
-_SIGNS = {"add": (1, 1), "subtract": (1, -1), "negative": (-1,)}
 _MOST_TRIED = 8  # values of one unknown, before two indices are taken to meet
 _MOST_RUNS = 4
 
@@ -93,15 +92,8 @@ def form_of(x: Node) -> Steps[Form]:
             inner = yield x.inputs[0]
             if all(terms := [_moved(term, x) for term in inner.terms]):
                 return Form(inner.constant, tuple(filter(None, terms)))
-        if x.op in _SIGNS:
-            total = Form(0)
-            for y, sign in zip(x.inputs, _SIGNS[x.op]):
-                total = total.plus((yield y), sign)
-            return total
-        if x.op == "multiply":
-            a, b = (yield x.inputs[0]), (yield x.inputs[1])
-            if not (a.terms and b.terms):
-                return Form(0).plus(a, b.constant) if a.terms else Form(0).plus(b, a.constant)
+        if x.op != "copy" and (form := (yield from combined(x, Form(0)))) is not None:  # a cast is a term by itself
+            return form
     return Form(0, (Term(1, int(x.size > 1), x.size, x),))
 
 
