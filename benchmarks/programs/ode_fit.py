@@ -3,9 +3,9 @@
 Both sides take adaptive Dormand-Prince steps, to a relative tolerance of 1e-6.
 """
 
-import os
-
 import numpy as np
+
+from benchmarks.programs._peers import jax_with_whole_loops
 
 TOLERANCE = 1e-3
 TIMES, RTOL, ATOL = np.linspace(0, 15, 50), 1e-6, 1e-8
@@ -35,12 +35,8 @@ def jitgrad():
 
 
 def jax():
-    """Forward mode is diffrax's quickest way to six derivatives, and with this flag XLA compiles its loops whole."""
-    flag = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=100000000"
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}"
-    import jax
-
-    jax.config.update("jax_enable_x64", True)
+    """Forward mode is diffrax's quickest way to six derivatives."""
+    jax = jax_with_whole_loops()
     import diffrax
     import jax.numpy as jnp
 

@@ -3,9 +3,9 @@
 The Laplacian is padded with zeros. `wave_roll`, `wave_slices` and `wave_loops` spell a step in other ways.
 """
 
-import os
-
 import numpy as np
+
+from benchmarks.programs._peers import jax_with_whole_loops
 
 TOLERANCE = 1e-9
 SIDE, STEPS = 128, 200
@@ -38,12 +38,7 @@ def jitgrad(advanced=padded):
 
 
 def jax(advanced=padded):
-    """With this flag XLA compiles its loops whole."""
-    flag = "--xla_backend_extra_options=xla_cpu_small_while_loop_byte_threshold=100000000"
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} {flag}"
-    import jax
-
-    jax.config.update("jax_enable_x64", True)
+    jax = jax_with_whole_loops()
 
     def misfit(speeds, start, observed):
         def step(state, _):
