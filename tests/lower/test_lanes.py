@@ -258,3 +258,13 @@ def test_a_long_chain_of_views_needs_no_deep_recursion(split):
         return np.cross(y, x[600:])
 
     assert_same(jg.jit(function, "numpy")(x := normal(700, 3)), function(x))
+
+
+@pytest.mark.parametrize(("count", "side"), [(1, 2), (200, 2), (2, 9)], ids=["unrolled", "lanes", "loops"])
+def test_two_infinities_in_a_column_give_an_infinite_determinant(count, side):
+    a = np.tile(np.eye(side), (count, 1, 1))
+    a[:, :2, :2] = [[np.inf, -1], [np.inf, 3]]
+    a[1:2, 1, 0] = np.nan
+    expected = np.where(np.arange(count) == 1, np.nan, np.inf)
+    determinant, (sign, logarithm) = jg.jit(lambda a: (np.linalg.det(a), np.linalg.slogdet(a)))(a)
+    np.testing.assert_array_equal([determinant, sign * logarithm], [expected, expected])

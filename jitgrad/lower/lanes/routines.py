@@ -70,7 +70,10 @@ def _cholesky(a: np.ndarray) -> list[Any]:
 
 
 def _lu(transposed: np.ndarray) -> list[Any]:
-    """Each pivot is the first of the largest in its column, as LAPACK's is. The order is one more column."""
+    """Each pivot is the first of the largest in its column, as LAPACK's is. The order is one more column.
+
+    An infinity below an infinite pivot gets a multiplier of zero, as in OpenBLAS, and not the NaN of `inf / inf`.
+    """
     side, like = len(transposed), transposed[0, 0]
     a, sign = np.column_stack([transposed.T, _numbers(like, side)]), _number(1, like)
     for k in range(side - 1):
@@ -83,7 +86,8 @@ def _lu(transposed: np.ndarray) -> list[Any]:
         a[k], a[k + 1 :] = picked(list(flags), a[k:]), each("where", flags[1:, None], a[k], a[k + 1 :])
         sign = elementwise("where", flags[0], sign, elementwise("negative", sign))
         pivot = elementwise("where", elementwise("equal", a[k, k], _number(0, like)), _number(1, like), a[k, k])
-        a[k + 1 :, k] = each("divide", a[k + 1 :, k], pivot)
+        is_infinite = each("equal", each("absolute", a[k + 1 :, k]), _number(np.inf, like))
+        a[k + 1 :, k] = each("where", is_infinite, _number(0, like), each("divide", a[k + 1 :, k], pivot))
         rest = np.s_[k + 1 :, k + 1 : side]
         a[rest] = each("subtract", a[rest], each("multiply", a[k + 1 :, k, None], a[k, k + 1 : side]))
     return [a[:, :side].T, a[:, side], sign]

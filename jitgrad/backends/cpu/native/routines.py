@@ -127,7 +127,9 @@ def _lu(dtype: np.dtype) -> Item:
             for j in range(n):
                 a[j * n + k], a[j * n + pivot] = a[j * n + pivot], a[j * n + k]
             for i in range(k + 1, n):
-                if a[k * n + k] != 0:
+                if abs(a[k * n + i]) == np.inf:  # OpenBLAS takes `inf / inf` as zero
+                    a[k * n + i] = 0
+                elif a[k * n + k] != 0:
                     a[k * n + i] /= a[k * n + k]
                 for j in range(k + 1, n):
                     a[j * n + i] -= a[k * n + i] * a[j * n + k]

@@ -72,7 +72,8 @@ def _lu(code: Code, transposed: np.ndarray) -> list[np.ndarray]:
                 _exchange(code, is_pivot, x[..., k, :], x[..., i, :])
         sign, pivot = code("where", is_found, code("negative", sign), sign), a[..., k, k, None]
         divisor = code("where", code("equal", pivot, 0), 1, pivot)
-        a[..., k + 1 :, k] = column = code("divide", a[..., k + 1 :, k], divisor)
+        is_infinite = code("equal", code("absolute", a[..., k + 1 :, k]), np.inf)  # OpenBLAS takes `inf / inf` as zero
+        a[..., k + 1 :, k] = column = code("where", is_infinite, 0, code("divide", a[..., k + 1 :, k], divisor))
         rest = a[..., k + 1 :, k + 1 :]
         rest[...] = _less_product(code, rest, column[..., None], a[..., k, None, k + 1 :])
     return [a.mT, order, sign]
