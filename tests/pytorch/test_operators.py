@@ -136,6 +136,17 @@ FUNCTIONS = {
         for reduce in ("sum", "mean", "amax", "amin")
         for include_self in (False, True)
     ],
+    "repeated indices": lambda x: (
+        x[0, 0].scatter(1, INDEX, x[1, 1, :2, :3]),
+        x[0, 0].index_put((INDEX[0],), x[1, 1, :3]),
+        x[0, 0].index_copy(1, INDEX[0], x[1, 1, :, :3]),
+    ),
+    "tied extremes": lambda x: [
+        y[0].scatter_reduce(1, INDEX.repeat(3, 2), y[1], reduce, include_self=include_self)
+        for y in [x[0] - x[0].detach() + x[0].detach().round()]
+        for reduce in ("amax", "amin")
+        for include_self in (False, True)
+    ],
     "masked_scatter": lambda x: (x.masked_scatter(x[0] > 0, x.mT.contiguous()), torch.isin(INDEX, INDEX[0])),
     "bags": lambda x: [F.embedding_bag(INDEX, x[0, 0], mode=mode, padding_idx=1) for mode in ("sum", "mean", "max")],
     "pairs": lambda x: (torch.cdist(x, x.mT), F.bilinear(x, x.mT, x[0], x[1, :, 0, 0]), x.logcumsumexp(1)),

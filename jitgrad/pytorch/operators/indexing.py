@@ -48,6 +48,14 @@ def _stored(x: Any, key: Any, values: Any, accumulate: bool = False) -> Any:
     return x
 
 
+def _overwritten(x: Any, key: Any, values: Any) -> Any:
+    """Of the values that go to one place only the last stays, but PyTorch gives each of them that place's gradient."""
+    stored = _stored(x, key, values)
+    if x.dtype.kind not in "fc":
+        return stored
+    return stable.surrogate(stored, _stored(_stored(x, key, 0), key, values, accumulate=True))
+
+
 def _corner(x: Any, shape: Sequence[int]) -> Any:
     return x[tuple(map(slice, shape))] if np.ndim(x) else x
 
@@ -69,6 +77,14 @@ def _index_add(x: Any, axis: int, index: Any, values: Any, *, alpha: Any = 1) ->
     return _stored(x, along(x, axis, _checked(index, x.shape[axis])), values * alpha, accumulate=True)
 
 
+def _mean_of_ties(x: Any, key: Any, values: Any, extremes: Any, include_self: bool) -> Any:
+    """It has PyTorch's gradient, which counts an element of `x` among the ties even if that is not included."""
+    is_own, is_given = x == extremes, values == extremes[key]
+    ties = _stored(is_own.astype(x.dtype), key, is_given, accumulate=True)
+    total = _stored(np.where(is_own & include_self, x, 0), key, np.where(is_given, values, 0), accumulate=True)
+    return total / np.maximum(ties, 1)
+
+
 @row("scatter_reduce.two")
 def _scatter_reduce(x: Any, axis: int, index: Any, values: Any, reduce: str, *, include_self: bool = True) -> Any:
     key, values = _places(x, axis, index), _corner(values, index.shape)
@@ -81,6 +97,8 @@ def _scatter_reduce(x: Any, axis: int, index: Any, values: Any, reduce: str, *, 
         lowest, highest = (-np.inf, np.inf) if x.dtype.kind == "f" else limits(x.dtype)
         result = as_array(x).copy() if include_self else np.full_like(x, lowest if reduce == "amax" else highest)
         (np.maximum if reduce == "amax" else np.minimum).at(result, key, values)
+        if x.dtype.kind == "f":
+            result = stable.surrogate(result, _mean_of_ties(x, key, values, result, include_self))
     else:
         raise error(TraceError, f"from_torch does not support scatter_reduce with {reduce!r}")
     return np.where(counts > 0, result, x)
@@ -88,12 +106,19 @@ def _scatter_reduce(x: Any, axis: int, index: Any, values: Any, reduce: str, *, 
 
 @row("max_unpool2d max_unpool3d")
 def _max_unpool(x: Any, index: Any, size: Sequence[int], *window: Any) -> Any:
-    """Overlapping windows may share a maximum. It is stored once, but PyTorch gives each of them its gradient."""
     outer = x.shape[: -len(size)]
     zeros, values = creation.full((*outer, math.prod(size)), 0, x.dtype), x.reshape(*outer, -1)
-    key = _places(zeros, -1, index.reshape(values.shape))
-    stored, added = (_stored(zeros, key, values, accumulate) for accumulate in (False, True))
-    return stable.surrogate(stored, added).reshape(*outer, *size)
+    return _overwritten(zeros, _places(zeros, -1, index.reshape(values.shape)), values).reshape(*outer, *size)
+
+
+@row("scatter")
+def _scatter(x: Any, axis: int, index: Any, values: Any) -> Any:
+    return _overwritten(x, _places(x, axis, index), _corner(values, index.shape))
+
+
+@row("index_put _unsafe_index_put")
+def _index_put(x: Any, indices: Sequence[Any], values: Any, accumulate: bool = False) -> Any:
+    return _stored(x, _key(indices), values, True) if accumulate else _overwritten(x, _key(indices), values)
 
 
 @row("masked_scatter")
@@ -110,8 +135,6 @@ rows(
         "slice_scatter": lambda x, values, *span: _stored(x, _span(x, *span), values),
         "select_scatter": lambda x, values, axis, index: _stored(x, along(x, axis, index), values),
         "index _unsafe_index": lambda x, indices: x[_key(indices)],
-        "index_put _unsafe_index_put": lambda x, indices, *rest: _stored(x, _key(indices), *rest),
-        "scatter": lambda x, axis, index, values: _stored(x, _places(x, axis, index), _corner(values, index.shape)),
         "scatter_add": lambda x, axis, index, values: _stored(
             x, _places(x, axis, index), _corner(values, index.shape), accumulate=True
         ),
