@@ -1,5 +1,6 @@
-"""SciPy, and the outlying parts of NumPy, on traced arrays. Each module here is imported on first use."""
+"""SciPy, and the outlying parts of NumPy, on traced arrays. Each package here is imported on first use."""
 
+from jitgrad.libraries import poly  # noqa: F401
 from jitgrad.trace.libraries import DEFERRED
 
 _FORMS: dict[str, str] = {

@@ -116,6 +116,12 @@ SHORTCUTS = {
     "tied samples": (lambda x: stats.wasserstein_distance(x[:3], T + 3, x[3:]), [1, 1, 2, 1, 2, 3]),
     "a unit exponent": (lambda x: [(Rotation.from_quat(-X[0, :4]) ** n).as_matrix() for n in x], [1, 0, -1]),
     "a plain rotation": (lambda x: Rotation.from_quat(X[:3, :4]).mean(x).apply(x), [1, 1, 1]),
+    "a complex root that is real": (
+        lambda x: signal.zpk2tf([x[0] + 1j * x[1]], [x[2] + 1j * x[3], 1 - 1j], 2),
+        [0.5, 0, 1, 1],
+    ),
+    "rows of zeros": (lambda x: signal.zpk2tf([[x[0] + 1j * x[1]], [x[0]]], [1, 2], 3), [0.5, 0]),
+    "np.poly": (lambda x: (np.poly([x[0] + 1j * x[1], 2]), np.poly(np.diag([x[0] + 1j * x[1], 2]))), [0.5, 0]),
     "a traced window": (lambda x: (signal.welch(T, x[0], x), signal.firwin(9, 0.3, width=x[3])), [1, 1, 1, 0.5]),
 }
 
@@ -145,6 +151,23 @@ def test_a_shortcut_loses_no_gradient(name):
     gradient = jg.grad(loss := loss_of(function))
     assert_slopes([gradient(x)], loss, x)
     assert_slopes([jg.jit(gradient, "numpy")(x)], loss, x)
+
+
+def test_roots_that_stay_conjugate_give_real_coefficients():
+    def loss(x):
+        b, a = signal.zpk2tf([0j], x[0] * np.exp(1j * x[1] * np.array([1, -1])), 1)
+        return signal.lfilter(b, a, T).sum() + signal.lfilter(*signal.butter(3, x[0]), T).sum()
+
+    assert_slopes([jg.jit(jg.grad(loss), "numpy")(X[0, :2] / 3)], loss, X[0, :2] / 3)
+
+
+@pytest.mark.parametrize("start", [0.0, 0.3])
+def test_a_simulation_has_a_gradient_for_its_first_time(start):
+    def loss(start):
+        return signal.lsim(([[-1, 2.0], [0, -3]], [[1], [2]], [[1, 1]], 0), X[0], start + T, [1, 2])[1].sum()
+
+    expected = (4 * loss(start + 1e-5) - loss(start + 2e-5) - 3 * loss(start)) / 2e-5  # no time is negative
+    np.testing.assert_allclose([jg.grad(loss)(start), jg.jit(jg.grad(loss), "numpy")(start)], expected, 1e-6)
 
 
 def test_an_array_whose_memory_is_cythons_can_be_captured():

@@ -6,7 +6,7 @@ A coefficient that is being differentiated has a gradient there as it has anywhe
 from typing import Any
 
 import numpy as np
-from scipy import signal
+from scipy import linalg, signal
 
 from jitgrad.follow.calls import holds_traced
 from jitgrad.libraries.following import (
@@ -20,6 +20,7 @@ from jitgrad.libraries.following import (
     with_hooks,
 )
 from jitgrad.libraries.forms import expect
+from jitgrad.libraries.poly import with_imaginary_parts
 from jitgrad.trace.array import carries_gradient, lift
 
 
@@ -64,6 +65,27 @@ def _response(original: Any, system: Any, w: Any = None, n: int = 10000) -> Any:
 
 def _has_input(x: Any) -> Any:
     return _is_differentiated(x) or callee(np.any)(x)
+
+
+@replaces(signal.zpk2tf)
+def _transfer_function(original: Any, z: Any, p: Any, k: Any) -> tuple[Any, Any]:
+    """SciPy drops the imaginary parts for roots in conjugate pairs."""
+    b, a, z, p = (np.atleast_1d(array(x)) for x in (*as_written(original)(z, p, k), z, p))
+    if z.ndim == 1:
+        b = with_imaginary_parts(b, z, array(k))
+    else:
+        b = np.stack([with_imaginary_parts(*row) for row in zip(b, z, np.broadcast_to(array(k), len(z)))])
+    return b, with_imaginary_parts(a, p)
+
+
+@replaces(signal.lsim)
+def _simulated(original: Any, system: Any, U: Any, T: Any, X0: Any = None, interp: bool = True) -> Any:
+    """SciPy lets `X0` decay from time zero until the first time, but skips that step if the first time is zero."""
+    if X0 is not None and _is_differentiated(T):
+        model = system if isinstance(system, signal.lti | signal.dlti) else callee(signal.lti)(*system)
+        start, A = np.ravel(array(T))[0], array(callee(model.to_ss)().A)
+        X0 = np.dot(np.broadcast_to(array(X0), len(A)), callee(linalg.expm)(A.T * np.where(start == 0, start, 0)))
+    return as_written(original)(system, U, T, X0, interp)
 
 
 OWN_HOOKS[(f"{signal.lsim.__module__}.lsim",)] = with_hooks(callee=lambda f: _has_input if f is np.any else callee(f))
