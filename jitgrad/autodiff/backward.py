@@ -18,6 +18,7 @@ from jitgrad.graph.buffers import summed
 from jitgrad.graph.masks import Mask
 from jitgrad.graph.node import Node, Shape, ancestors, building, new_node
 from jitgrad.graph.origin import BACKWARD, in_phase
+from jitgrad.graph.pieces import direct_read
 from jitgrad.graph.primitive import PRIMITIVES, Output, Primitive, Risk
 from jitgrad.graph.primitives.complex import ON_CUTS
 from jitgrad.graph.symbolic import has_symbols
@@ -236,12 +237,23 @@ def _step_of_several(
     return [taken.get(i) if part is None else Gradient.of(lift(part, x.dtype)) for i, (part, x) in pairs]
 
 
+def _past_assembly(read: Node, dy: Gradient, risks: dict[Node, Risk]) -> tuple[Node, Gradient | None]:
+    """The piece that a `direct_read` takes, and its gradient."""
+    if read.size == 1:
+        dy = Gradient(build.reshape(dy.value, read.shape), dy.mask and build.reshape(dy.mask, read.shape), dy.zeroed)
+    if read in risks or read.op != "slice" or read.inputs[0] not in risks:
+        return read, dy
+    return read.inputs[0], _step(read, dy, read.inputs, [risks[read.inputs[0]]])[0]
+
+
 def _backward(results: Nodes, seeds: Nodes, sources: Nodes, given: Sequence[Risk], oldest: int) -> Parts:
     risks = dict(zip(sources, given))
     steps = _paths(results, risks, oldest)
     totals, wanted, reached, none = _Totals(), {*sources}, dict[Node, Gradient](), Risk.NONE
     for result, seed in zip(results, seeds):
         totals.add(result, Gradient.of(seed))
+    # A gradient may go around the arrays that an element has passed through, unless one of those is a source.
+    may_skip, has_skipped = not any(x.primitive.moves or x.number < oldest for x in sources), False
     has_phases = active.nans or not current().trace.eager  # which only listings and the search for NaN show
     # An override belongs to the forward ops that ran under it.
     with (
@@ -261,12 +273,18 @@ def _backward(results: Nodes, seeds: Nodes, sources: Nodes, given: Sequence[Risk
                     reached[node] = dy
                 if node.op == "item":
                     totals.add((operands[0], node.attributes["index"]), dy)
+                elif node.op == "slice" and may_skip and (read := direct_read(node)):
+                    piece, part = _past_assembly(read, dy, risks)
+                    operands, parts, behind, has_skipped = (piece,), [part], (risks.get(piece, none),), True
                 else:
                     parts = _step(node, dy, operands, behind)
             for x, part, risk in zip(operands, parts, behind):
                 if part and risk:
                     totals.add(x, part)
         reached |= {x: dy for x in wanted.difference(reached) if (dy := totals.pop(x))}
+        if has_skipped:  # a source whose elements were never read is still joined to the results
+            joined = wanted.difference(reached).intersection(x for operands in steps.values() for x in operands)
+            reached |= {x: Gradient(build.zeros(x), masks.uniform(False, len(x.shape))) for x in joined}
         return [
             (dy := reached.get(x)) and (dy.with_mask() if risk > Risk.LINEAR else dy.plain())
             for x, risk in zip(sources, given)

@@ -245,7 +245,7 @@ def test_a_rolled_loop_gives_what_python_does(f, backend):
 @pytest.mark.parametrize("f", ROLLED, ids=name_of)
 def test_a_program_does_not_grow_with_the_number_of_steps(f):
     compiled = jg.jit(jg.value_and_grad(f), backend="numpy")
-    short, long = (len(str(compiled.program(POINTS[0], n)).splitlines()) for n in (200, 400))
+    short, long = (len(str(compiled.program(POINTS[0], n)).splitlines()) for n in (300, 600))
     assert long <= short + 5
 
 

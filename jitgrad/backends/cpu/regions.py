@@ -11,14 +11,21 @@ import math
 from collections.abc import Iterator
 
 from jitgrad.backends.cpu.region_source import RegionSource, TooLongError
-from jitgrad.backends.cpu.unrolled.costs import CALL_CYCLES, can_unroll, cycles_in_region, is_stack_routine, statements
+from jitgrad.backends.cpu.unrolled.costs import (
+    CALL_CYCLES,
+    LANES,
+    can_unroll,
+    cycles_in_region,
+    is_stack_routine,
+    statements,
+)
 from jitgrad.lower.program import Fused, Instruction, Jump, Program, is_host_call
 
 _CALLED_CYCLES = 20_000  # a longer kernel may be worth sharing among threads
 _MOST_STATEMENTS, _MOST_IN_RUNS = 6000, 12_000  # of a loop, and of all a program's runs; they bound the time to compile
 _BAND_ROWS = 8  # with as many independent rows, threads may each take some through the loop
 _SHORTEST_RUN = 12  # instructions. Fewer do not repay code that no other program shares
-_STATEMENTS_IN_RUN = 150  # of one instruction: beside more, its start is not worth saving outside a loop
+_STATEMENTS_IN_RUN = 150  # of an instruction that loops: beside more, its start is not worth saving outside a loop
 _LEAST_GAIN = 0.05  # of the program's time
 _WHILE_STEPS = 10  # a guess
 
@@ -68,7 +75,9 @@ def _rounds_by_form(x: Instruction) -> bool:
 def _fits_run(x: Instruction) -> bool:
     if isinstance(x, Jump):
         return x.distance > 0 and not x.counted
-    return not is_stack_routine(x) and can_unroll(x) and statements(x) <= _STATEMENTS_IN_RUN
+    if is_stack_routine(x) or not can_unroll(x):
+        return False
+    return (isinstance(x, Fused) and x.size <= LANES) or statements(x) <= _STATEMENTS_IN_RUN
 
 
 def _runs(instructions: list[Instruction]) -> Iterator[range]:

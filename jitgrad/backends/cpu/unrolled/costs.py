@@ -15,7 +15,7 @@ _MOST_KEPT, _MOST_TERMS = 64, 512  # the results of a kernel, and the multiplica
 _MOST_PUSHED = 16  # elements
 _LONGEST_SIDE = 8  # of a matrix that is factorised, or a row that is sorted
 _MOST_STATEMENTS = 400  # with more, the start of a kernel is a small part of its time
-_LANES = 4  # the estimates are the same for every processor, so that results are too
+LANES = 4  # the estimates are the same for every processor, so that results are too
 _ACCESSES = ("load", "gather", "iota", *STORES)
 
 
@@ -30,7 +30,7 @@ def _elements(kernel: Fused, step: Step) -> int:
 def _statements(step: Step, elements: int) -> float:
     if step.op in ("gather", "put", "scatter"):
         return elements
-    return math.ceil(elements / _LANES) * (0.5 if step.is_access else weight(step.op) * (step.op != "constant"))
+    return math.ceil(elements / LANES) * (0.5 if step.is_access else weight(step.op) * (step.op != "constant"))
 
 
 def statements(x: Instruction) -> float:
@@ -38,7 +38,7 @@ def statements(x: Instruction) -> float:
     if isinstance(x, Fused):
         return sum(_statements(step, pin(_elements(x, step))) for step in x.steps)
     if isinstance(x, Matmul):
-        return statements(x.epilogue) + 2 * pin(x.depth * x.epilogue.size) / _LANES
+        return statements(x.epilogue) + 2 * pin(x.depth * x.epilogue.size) / LANES
     if not isinstance(x, Routine) or is_stack_routine(x):
         return 1
     return pin(math.prod(x.shapes[-1])) * (1 if x.name == "cumulate" else hint(x.shapes[0][-1]) / 2)
