@@ -17,6 +17,7 @@ from jitgrad.lower.loops.pruning import pruned
 from jitgrad.lower.materialise import materialise
 from jitgrad.lower.memory import plan_arena
 from jitgrad.lower.program import Program
+from jitgrad.lower.reassociate import reassociate
 from jitgrad.lower.recompute import recompute
 from jitgrad.lower.schedule import schedule
 from jitgrad.lower.simplify import simplify
@@ -32,6 +33,7 @@ def _instructions(graph: Graph, tuning: Tuning, outermost: bool = False) -> Prog
     graph = after("simplify", simplify(after("tracing", graph)))
     if outermost:
         graph = after("simplify", pruned(flattened(graph)))
+    graph = after("simplify", reassociate(graph))
     graph = after("motion", move_out_of_loops(graph, batches_all=not tuning.counts_steps))
     if outermost and (program := staged(graph, stored, Lowering(_instructions, tuning))):
         return program

@@ -5,6 +5,7 @@ can. Each group has a level above those of its sources and below those of its co
 so; no cycle can then form, and the pass is linear in the graph.
 """
 
+import math
 import operator
 from collections import Counter
 
@@ -29,6 +30,7 @@ from jitgrad.lower.materialise import Read, Work
 
 Links = dict[Group, set[Axes | None]]  # for each group that feeds a tree, the tree's reads that are not one to one
 
+_WAITS_ON_MEMORY = 1 << 16  # elements of a reduction
 _level = operator.attrgetter("level")
 
 
@@ -108,7 +110,7 @@ def _arrays(work: Work, group: Group) -> set[Read]:
     for node in group.members:
         for source, layout in work.reads[node]:
             if source not in own and not source.primitive.generated and all(squeezed(layout.strides, domain(node))):
-                found.add(Read(source, layout))
+                found.add(Read(source, layout._replace(strides=squeezed(layout.strides, domain(node)))))
     return found
 
 
@@ -128,7 +130,8 @@ def _with_siblings_joined(work: Work, groups: list[Group]) -> list[Group]:
         shared = Counter(hosts[key] for key in keys if key in hosts)
         fitting = [x for x in shared if has_room(work, x.space, len(x.members) + len(group.members))]
         host = max(fitting, key=lambda x: (shared[x], x.members[0].number), default=group)
-        if shared[host] >= max(2, len(keys) / 2) or (shared[host] and any(map(_fills_half, group.members))):
+        fewest = 1 if shared and host.space.kind == "reduce" and math.prod(host.space.shape) >= _WAITS_ON_MEMORY else 2
+        if shared[host] >= max(fewest, len(keys) / 2) or (shared[host] and any(map(_fills_half, group.members))):
             host.members += group.members
         else:
             joined.append(host := group)

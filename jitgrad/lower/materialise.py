@@ -79,8 +79,9 @@ class _Materialiser:
 
     def _owned(self, x: Node) -> Read:
         """`x` in memory that nothing else needs."""
-        computed = x.op == "join" or (x in self.work.reads and x.op not in ("item", "barrier"))
-        return self._found[x] if x.op == "empty" or (computed and self._uses[x] == 1) else self.copied(x)
+        y = x.inputs[0] if x.op == "reshape" and self._uses[x] == 1 and x.inputs[0].primitive.update else x
+        computed = y.op == "join" or (y in self.work.reads and y.op not in ("item", "barrier"))
+        return self._found[x] if x.op == "empty" or (computed and self._uses[y] == 1) else self.copied(x)
 
     def _compact(self, x: Node) -> Read:
         """`x` in memory, in C order."""

@@ -1,6 +1,7 @@
 """Rewrites that give the same values with less work, on any backend."""
 
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,8 +15,12 @@ from jitgrad.graph.patterns import Rules, constant_value, rule, table
 from jitgrad.graph.pieces import direct_read
 from jitgrad.graph.primitive import PRIMITIVES, named
 from jitgrad.graph.rows import sparse_reduction, sparse_sum
+from jitgrad.graph.sizes import Span
 from jitgrad.graph.symbolic import derived
+from jitgrad.lower.layout import viewed_strides
 from jitgrad.lower.rewrite import rewrite
+
+FEWEST_PRODUCTS = 1 << 15  # of numbers, in a matmul that is worth replacing by several instructions
 
 
 def unbroadcast(x: Node) -> Node:
@@ -100,30 +105,70 @@ def _absorbed(node: Node) -> Node | None:
     return None
 
 
-def _accumulate(node: Node) -> Node | None:
-    """Adds a sparse gradient into a running total, so that n pieces cost n and not n times the whole.
+def _added_into(total: Node, sparse: Node) -> Node | None:
+    """If the gradient is under a mask, only its piece meets that."""
+    mask = None
+    if sparse.op == "reshape":
+        found = _added_into(build.reshape(total, sparse.inputs[0].shape), sparse.inputs[0])
+        return found and build.reshape(found, total.shape)
+    if sparse.op == "where" and constant_value(sparse.inputs[2]) == 0:
+        mask, sparse, _ = sparse.inputs
+    if sparse.op not in ("place", "scatter") or constant_value(sparse.inputs[0]) != 0:
+        return None
+    piece = sparse.inputs[-1]
+    if sparse.op == "place":
+        window = sparse.attributes["window"]
+        return build.place(total, masks.applied(mask and build.slice_of(mask, window), piece), window, add=True)
+    if piece.size > total.size:  # little to gain, and it may be needed by itself too
+        return None
+    index, axis = sparse.inputs[1], sparse.attributes["axis"]
+    return build.scatter(total, index, masks.applied(mask and build.gather(mask, index, axis), piece), axis)
 
-    If the gradient is under a mask, only its piece meets that.
-    """
-    for total, sparse in (node.inputs, node.inputs[::-1]):
-        mask = None
-        if sparse.op == "where" and constant_value(sparse.inputs[2]) == 0:
-            mask, sparse, _ = sparse.inputs
-        if sparse.op in ("place", "scatter") and constant_value(sparse.inputs[0]) == 0:
-            piece, attributes = sparse.inputs[-1], sparse.attributes
-            if sparse.op == "scatter" and piece.size > node.size:  # little to gain, and it may be needed by itself too
-                continue
-            if sparse.op == "scatter":
-                index, axis = sparse.inputs[1], attributes["axis"]
-                return build.scatter(total, index, masks.applied(mask and build.gather(mask, index, axis), piece), axis)
-            window = attributes["window"]
-            return build.place(total, masks.applied(mask and build.slice_of(mask, window), piece), window, add=True)
-    return None
+
+def _accumulate(node: Node) -> Node | None:
+    """Adds a sparse gradient into a running total, so that n pieces cost n and not n times the whole."""
+    return _added_into(*node.inputs) or _added_into(*node.inputs[::-1])
 
 
 def _gather_of_scalar(node: Node) -> Node | None:
     base = unbroadcast(node.inputs[0])
     return None if base.shape else build.broadcast(base, node.shape)
+
+
+def _first(x: Node, *axes: int) -> Node:
+    return build.slice_of(x, [Span(0, 1 if axis in axes else length) for axis, length in enumerate(x.shape)])
+
+
+def _repeating_product(node: Node) -> Node | None:
+    """A product is made only once along an axis on which its sides repeat, as the gradient of a sum does.
+
+    A side that repeats along the depth multiplies the sums of the other.
+    """
+    (a, b), rows, columns = node.inputs, len(node.shape) - 2, len(node.shape) - 1
+    left, right = ({i for i, n in enumerate(viewed_strides(x) or ()) if not n and x.shape[i] != 1} for x in (a, b))
+    batch = (left & right) - {rows, columns}
+    if node.attributes or not (batch or {rows, columns} & (left | right)) or node.size * a.shape[-1] < FEWEST_PRODUCTS:
+        return None
+    if batch:
+        return build.broadcast(build.matmul(_first(a, *batch), _first(b, *batch)), node.shape)
+    if rows in left or columns in right:
+        sides = (_first(a, rows), b) if rows in left else (a, _first(b, columns))
+        return build.broadcast(build.matmul(*sides), node.shape)
+    if 1 in node.shape[-2:]:
+        return None
+    if columns in left:
+        return build.matmul(_first(a, columns), build.matmul(build.constant(1, a.dtype, _first(a, rows).shape), b))
+    return build.matmul(build.matmul(a, build.constant(1, b.dtype, _first(b, columns).shape)), _first(b, rows))
+
+
+def _sum_of_broadcast(node: Node) -> Node | None:
+    (x,), axes = node.inputs, node.attributes["axes"]
+    if x.op != "broadcast" or x.dtype.kind != "f":
+        return None
+    small = build.reshape(x.inputs[0], (1,) * (len(x.shape) - len(x.inputs[0].shape)) + x.inputs[0].shape)
+    count = math.prod([x.shape[axis] for axis in axes if small.shape[axis] == 1])
+    total = build.elementwise("multiply", build.reduce("sum", small, axes), build.constant(count, x.dtype))
+    return build.broadcast(total, node.shape)
 
 
 def _sorted(node: Node) -> Node | None:
@@ -169,6 +214,8 @@ _BY_NAME = (
     (("gather",), _gather_of_scalar),
     (("gather",), _sorted),
     (("add",), _accumulate),
+    (("matmul",), _repeating_product),
+    (("sum",), _sum_of_broadcast),
     (("concatenate",), lambda node: node.inputs[0] if len(node.inputs) == 1 else None),
 )
 

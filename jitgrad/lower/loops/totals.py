@@ -20,7 +20,7 @@ def _additions(scan: Scan, carry: Node) -> list[Node] | None:
     while x is not carry:
         inputs = [y for y in x.inputs if y in changed]
         updates = x.op == "scatter" or (x.op == "place" and x.attributes["add"])
-        if not (x.op == "add" or (updates and x.inputs[0] in changed)) or len(inputs) != 1:
+        if not (x.op in ("add", "reshape") or (updates and x.inputs[0] in changed)) or len(inputs) != 1:
             return None
         found.append(x)
         (x,) = inputs
