@@ -4,12 +4,14 @@ import importlib
 import inspect
 import re
 import textwrap
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
+from scipy import stats
 
 import jitgrad as jg
 from jitgrad.compiled import Compiled
@@ -51,7 +53,11 @@ def _library_functions(library: str) -> dict[str, list[str]]:
 
 
 def _scipy_functions() -> str:
-    return "".join(_paragraph(*group) for group in _library_functions("scipy").items())
+    """The page says in words that every distribution of one variable is supported."""
+    found = _library_functions("scipy")
+    kinds = stats.rv_continuous | stats.rv_discrete
+    found["scipy.stats"] = [name for name in found["scipy.stats"] if not isinstance(getattr(stats, name), kinds)]
+    return "".join(_paragraph(*group) for group in found.items())
 
 
 def _numpy_functions() -> str:
@@ -59,7 +65,6 @@ def _numpy_functions() -> str:
     names = {name_of(f): f for f in FUNCTIONS if getattr(f, "__module__", "scipy.special") not in _FORMS}
     names = {name: f for name, f in names.items() if hasattr(np, name.partition(".")[0])}
     groups = {
-        "Ufuncs": [name for name, f in names.items() if isinstance(f, np.ufunc)],
         "Methods of ufuncs": [name for name in names if "." in name and not name.startswith(("linalg.", "lib."))],
         "Functions": [name for name, f in names.items() if "." not in name and not isinstance(f, np.ufunc)],
         "np.lib": [name.removeprefix("lib.") for name in names if name.startswith("lib.")],
@@ -119,14 +124,21 @@ def _signature(x: Any) -> str:
     return re.sub(r"<class '([\w.]+)'>|<function (\w+) at \w+>", r"\1\2", text).replace("numpy.", "np.")
 
 
+def _summary(x: Any) -> str:
+    return " ".join(docstring(x).partition("\n\n")[0].split())
+
+
 def _api() -> str:
+    """Names that have one summary share a line, and so does a layer with the function that it only wraps."""
     lines = []
     for title, entries in sections().items():
-        lines += ["", f"## {title}", "", "| Name | Summary |", "|---|---|"]
+        objects, calls = dict(entries), defaultdict(list)
         for name, x in entries:
-            summary = " ".join(docstring(x).partition("\n\n")[0].split()).replace("|", "\\|")
-            call = "" if x in RETURNED else _signature(x)
-            lines.append(f"| `{name}{call}` | {summary} |")
+            wrapped = re.fullmatch(r"`(?:nn\.)?(\w+)` as a (?:layer|Module)\.", _summary(x))
+            summary = _summary(objects[wrapped[1]] if wrapped else x)
+            if not name.endswith(".reset_parameters"):  # the page's introduction has it
+                calls[summary].append(f"`{name}{'' if x in RETURNED else _signature(x)}`")
+        lines += ["", f"## {title}", "", *(f"- {', '.join(names)}: {summary}" for summary, names in calls.items())]
     return "\n".join(lines) + "\n"
 
 
