@@ -1,5 +1,7 @@
 """One token through 8 transformer layers of width 576, attending over 512 cached entries of a cache of 4,096."""
 
+from functools import partial
+
 import numpy as np
 
 LAYERS, WIDTH, HEADS, HIDDEN, FILLED, CAPACITY = 8, 576, 9, 1536, 512, 4096
@@ -42,15 +44,19 @@ def jitgrad(capacity=CAPACITY):
     return lambda x: (decode(x, FILLED - 1),)
 
 
-def torch(capacity=CAPACITY):
+def torch(capacity=CAPACITY, compiled=False):
     import torch
     import torch.nn.functional as functions
 
     layers = [list(map(torch.from_numpy, layer)) for layer in _layers(capacity)]
+    forward = torch.compile(_decode) if compiled else _decode
 
     @torch.inference_mode()
     def decode(x):
-        y = _decode(layers, torch.from_numpy(x), FILLED - 1, functions, functions.scaled_dot_product_attention)
+        y = forward(layers, torch.from_numpy(x), FILLED - 1, functions, functions.scaled_dot_product_attention)
         return (y.numpy(),)
 
     return decode
+
+
+torch_compiled = partial(torch, compiled=True)

@@ -1,5 +1,7 @@
 """Training steps of an encoder the size of MiniLM, at batch 8, with another length from 9 to 48 at each step."""
 
+from functools import partial
+
 import numpy as np
 
 TOLERANCE = 2e-3
@@ -51,19 +53,23 @@ def jitgrad():
     return lambda *batch: (step(*batch),)
 
 
-def torch():
+def torch(compiled=False):
     import torch
 
     model = _model(torch.nn)
     model.load_state_dict({name: torch.from_numpy(x) for name, x in start_weights(model).items()})
     optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
+    forward = torch.compile(model, dynamic=True) if compiled else model
 
     def step(*batch):
         tokens, padding, labels = map(torch.from_numpy, batch)
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(model(tokens, padding), labels)
+        loss = torch.nn.functional.cross_entropy(forward(tokens, padding), labels)
         loss.backward()
         optimizer.step()
         return (loss.detach().numpy(),)
 
     return step
+
+
+torch_compiled = partial(torch, compiled=True)

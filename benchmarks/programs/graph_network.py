@@ -1,5 +1,7 @@
 """A step of Adam on a graph convolutional network: 20,000 nodes, 220,000 entries in CSR, and widths of 128-64-16."""
 
+from functools import partial
+
 import numpy as np
 from scipy import sparse
 
@@ -42,7 +44,7 @@ def jitgrad(spreader=lambda matrix: lambda x: matrix @ x):
     return lambda *batch: (step(*batch),)
 
 
-def torch():
+def torch(compiled=False):
     import torch
 
     entries = adjacency()
@@ -55,12 +57,16 @@ def torch():
 
     weights = [torch.nn.Parameter(torch.from_numpy(x)) for x in _weights()]
     optimizer = torch.optim.Adam(weights, RATE, fused=True)
+    forward = torch.compile(_loss) if compiled else _loss
 
     def step(*batch):
         optimizer.zero_grad()
-        loss = _loss(torch.nn.functional, Spread.apply, weights, *map(torch.from_numpy, batch))
+        loss = forward(torch.nn.functional, Spread.apply, weights, *map(torch.from_numpy, batch))
         loss.backward()
         optimizer.step()
         return (loss.detach().numpy(),)
 
     return step
+
+
+torch_compiled = partial(torch, compiled=True)

@@ -5,9 +5,9 @@ from functools import partial
 import numpy as np
 
 from benchmarks.programs import graph_network
-from benchmarks.programs.graph_network import TOLERANCE, inputs, torch
+from benchmarks.programs.graph_network import TOLERANCE, inputs, torch, torch_compiled
 
-__all__ = ["TOLERANCE", "inputs", "jitgrad", "torch"]
+__all__ = ["TOLERANCE", "inputs", "jitgrad", "torch", "torch_compiled"]
 
 
 def _spreader(matrix):

@@ -1,5 +1,7 @@
 """A step of AdamW on two Llama blocks of width 512 under a vocabulary of 32,000: 39 million weights, 2 x 128 tokens."""
 
+from functools import partial
+
 import numpy as np
 
 TOLERANCE = 2e-3
@@ -58,21 +60,25 @@ def jitgrad():
     return lambda *batch: (step(*batch),)
 
 
-def torch():
+def torch(compiled=False):
     import torch
     import torch.nn.functional as functions
 
     weights = [torch.nn.Parameter(torch.from_numpy(x)) for x in _weights()]
     rotations, optimizer = list(map(torch.from_numpy, _rotations())), torch.optim.AdamW(weights, RATE, fused=True)
+    forward = torch.compile(_loss) if compiled else _loss
 
     def attention(q, k, v):
         return functions.scaled_dot_product_attention(q, k, v, is_causal=True)
 
     def step(*batch):
         optimizer.zero_grad()
-        loss = _loss(torch, functions, attention, rotations, weights, *map(torch.from_numpy, batch))
+        loss = forward(torch, functions, attention, rotations, weights, *map(torch.from_numpy, batch))
         loss.backward()
         optimizer.step()
         return (loss.detach().numpy(),)
 
     return step
+
+
+torch_compiled = partial(torch, compiled=True)

@@ -1,5 +1,7 @@
 """A step of AdamW on a vision transformer: six blocks of width 192 over 4 x 4 patches of 32 x 32 images, batch 16."""
 
+from functools import partial
+
 import numpy as np
 
 from benchmarks.programs.encoder import start_weights
@@ -46,19 +48,23 @@ def jitgrad():
     return lambda *batch: (step(*batch),)
 
 
-def torch():
+def torch(compiled=False):
     import torch
 
     model = _model(torch, torch.nn)
     model.load_state_dict({name: torch.from_numpy(x) for name, x in start_weights(model).items()})
     optimizer = torch.optim.AdamW(model.parameters(), lr=RATE, fused=True)
+    forward = torch.compile(model) if compiled else model
 
     def step(*batch):
         images, labels = map(torch.from_numpy, batch)
         optimizer.zero_grad()
-        loss = torch.nn.functional.cross_entropy(model(images), labels)
+        loss = torch.nn.functional.cross_entropy(forward(images), labels)
         loss.backward()
         optimizer.step()
         return (loss.detach().numpy(),)
 
     return step
+
+
+torch_compiled = partial(torch, compiled=True)
