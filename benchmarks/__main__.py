@@ -8,13 +8,12 @@ The exit status is 1 if the results of a row disagree, or if anything but a peer
 
 import argparse
 import json
-import os
 import sys
 from dataclasses import asdict
 from importlib.util import find_spec
 from pathlib import Path
 
-from benchmarks import report
+from benchmarks import avx2, report
 from benchmarks.derivatives import DERIVATIVES
 from benchmarks.frameworks import FRAMEWORKS
 from benchmarks.measure import AnyWorkload, measure_all
@@ -30,15 +29,6 @@ NAMED_SIZES = {
 SET_HELP = "replace sizes by name, as in width=96 channels=8,24: " + "; ".join(
     f"{name} has {', '.join(keys)}" for name, keys in NAMED_SIZES.items()
 )
-
-AVX2 = {
-    "NUMBA_CPU_NAME": "haswell",
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-    "OPENBLAS_CORETYPE": "Haswell",
-    "XLA_FLAGS": "--xla_cpu_max_isa=AVX2",
-}
 
 
 def positive_integer(text: str) -> int:
@@ -71,7 +61,7 @@ def make_parser() -> argparse.ArgumentParser:
     add("--batch", type=positive_integer, help="replace a network's batch size")
     add("--sizes", type=sizes, help=SIZES_HELP)
     add("--set", type=named_size, nargs="+", default=[], metavar="NAME=SIZE", help=SET_HELP)
-    add("--avx2", action="store_true", help="hold every framework to AVX2; for one thread, run under `taskset -c 0`")
+    avx2.add_option(parser)
     add("--dtype", choices=["float32", "float64"], help="replace the dtype")
     return parser
 
@@ -108,7 +98,6 @@ def main() -> int:
     parser = make_parser()
     arguments = parser.parse_args()
     device = arguments.device
-    os.environ.update(AVX2 if arguments.avx2 else {})
     changes = {key: value for key in ("batch", "sizes", "dtype") if (value := getattr(arguments, key))}
     changes |= dict(arguments.set)
     available = [
@@ -131,6 +120,8 @@ def main() -> int:
     print(report.facts("\nMachine", machine))
     print(report.facts("Median microseconds a call", method))
     print("\n" + report.tables(rows))
+    for note in report.above_peak(rows, machine[report.PEAK]) if device == "cpu" else ():
+        print(note)
     if arguments.json:
         details = {"machine": machine, "method": method, "rows": {name: asdict(row) for name, row in rows.items()}}
         arguments.json.write_text(json.dumps(details, indent=2, default=report.serialized) + "\n")

@@ -15,6 +15,7 @@ import numpy as np
 from benchmarks import peak
 from benchmarks.frameworks import FRAMEWORKS
 from benchmarks.measure import AnyWorkload, Measurement
+from benchmarks.workloads import Workload
 
 # A spinning thread pool that shares its cores with other work can run a hundred times slower.
 BUSY_LOAD = 0.2
@@ -102,6 +103,18 @@ def tables(rows: dict[str, Row]) -> str:
     for name, row in rows.items():
         groups.setdefault(row.workload.title, {})[name] = row
     return "\n\n".join(table(heading, group) for heading, group in groups.items())
+
+
+def above_peak(rows: dict[str, Row], gigaflops: float) -> list[str]:
+    """A note for each peer whose products are quicker than the peak allows, which is given for float32."""
+    notes = []
+    for label, row in rows.items():
+        for name, time in row.microseconds.items() if isinstance(row.workload, Workload) else ():
+            rate, most = row.workload.flops / time / 1e3, gigaflops * 4 / np.dtype(row.workload.dtype).itemsize
+            if FRAMEWORKS[name].is_peer and rate > most:
+                cause = "it uses wider vectors or less arithmetic"
+                notes.append(f"{label}, {name}: {rate:.0f} GFLOP/s is above the peak of {most:.0f}, so {cause}")
+    return notes
 
 
 def serialized(value) -> float | str:

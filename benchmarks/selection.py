@@ -3,7 +3,7 @@
 import argparse
 from importlib.util import find_spec
 
-from benchmarks import report
+from benchmarks import avx2, report
 from benchmarks.frameworks import FRAMEWORKS
 from benchmarks.measure import measure_all
 
@@ -20,6 +20,7 @@ class Selection:
         add("--only", nargs="+", choices=self._names, metavar="FRAMEWORK", help=f"any of {', '.join(self._names)}")
         add("--seconds", type=float, default=seconds, help=f"for each row, framework and round (default: {seconds})")
         add("--rounds", type=int, default=1, help="repeat, and take the median of medians (default: 1)")
+        avx2.add_option(self.parser)
 
     def parse(self) -> "Selection":
         self.arguments = self.parser.parse_args()

@@ -57,3 +57,15 @@ def test_each_way_to_pass_arguments_gives_the_gradient(workloads):
         gradient, x = (y["weight"] if isinstance(y, dict) else y for y in (call(x), x))
         expected = np.tanh(x) + x / np.cosh(x) ** 2
         np.testing.assert_allclose(gradient, expected / 2 if workload.options else expected)
+
+
+def test_a_peer_above_the_peak_is_named(workloads):
+    report, measure = map(import_module, ("benchmarks.report", "benchmarks.measure"))
+    rates = {"jitgrad": 130, "jax": 120, "torch": 70}
+
+    def notes(workload):
+        rounds = {name: [measure.Measurement(workload.flops / rate / 1e3, [1.0])] for name, rate in rates.items()}
+        return [x.partition(" GFLOP")[0] for x in report.above_peak({"mlp": report.summarize(workload, rounds)}, 100)]
+
+    assert notes(workloads["mlp"]) == ["mlp, jax: 120"]
+    assert notes(workloads["mlp"].changed(dtype="float64")) == ["mlp, jax: 120", "mlp, torch: 70"]
