@@ -91,6 +91,6 @@ def test_the_source_that_is_shown_is_what_the_cpu_compiles(monkeypatch):
     function, load, compiled = jg.jit(lambda x: np.tanh(x @ x).sum(1)), loader.load, []
     monkeypatch.setattr(loader, "load", lambda *recipe: compiled.append(recipe) or load(*recipe))
     function.compile(normal(5, 5))
-    program, sources = function.program(normal(5, 5)), [x[1] for x in compiled if x[0] == "fused"]
+    program, sources = function.program(normal(5, 5)), [x[1] for x in dict.fromkeys(compiled) if x[0] == "fused"]
     assert len(sources) == len(program.instructions)
     assert all(program.source(i).endswith(source) for i, source in enumerate(sources))

@@ -7,10 +7,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgrad.backends import interface, preparing
+from jitgrad.backends import interface
 from jitgrad.backends.cpu import blocks, loader, patterns, pool
 from jitgrad.backends.cpu.form import is_external
 from jitgrad.backends.cpu.guards import guard_rows
+from jitgrad.backends.cpu.regions import regions
 from jitgrad.backends.cpu.resizer import Resizer
 from jitgrad.backends.cpu.table import Table
 from jitgrad.backends.cpu.workspace import Workspace
@@ -56,11 +57,15 @@ class Executable(interface.Executable):
     def __init__(self, program: Program, workspace: Workspace | None = None) -> None:
         super().__init__(program)
         workspace = workspace or Workspace()
-        kept, reused = Resizer(program, workspace) if program.symbols else blocks.Words(), workspace.filled
-        self._arena_bytes, at_hand = hint(program.arena_bytes), kept.at_hand(program)
-        with interface.memory_for(at_hand, 0, reused), preparing:
-            self._table = Table(program, workspace, kept)
-        self.nbytes = kept.nbytes
+        self._arena_bytes, reused, sources = hint(program.arena_bytes), workspace.filled, regions(program)
+
+        def table() -> Table:
+            kept = Resizer(program, workspace) if program.symbols else blocks.Words()
+            with interface.memory_for(kept.at_hand(program), 0, reused):
+                return Table(program, sources, workspace, kept)
+
+        self._table = loader.planned(table)
+        self.nbytes, at_hand = self._table.kept.nbytes, self._table.kept.at_hand(program)
         with interface.memory_for(at_hand, self.nbytes, reused):  # only now is the kernels' own memory known
             workspace.reserve(self._arena_bytes)
         self._storages = [buffer.origin._storage for buffer in program.of_kind("variable")]

@@ -7,24 +7,34 @@ import gc
 import importlib.machinery
 import importlib.metadata
 import itertools
+import json
 import os
 import re
 import subprocess
 import sys
-from typing import Any
+import tempfile
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
 
 import llvmlite.binding as llvm
 
 from jitgrad import system
-from jitgrad.backends import cache, preparing
+from jitgrad.backends import cache, preparing, progress
 from jitgrad.backends.cpu import target
 from jitgrad.graph.primitive import PRIMITIVES
+from jitgrad.limits import core_quota
+
+Recipe = tuple[str, ...]
+Plan = TypeVar("Plan")
 
 SYMBOL = "jitgrad_kernel"
 _RUNNER = ("run_rows",), ("worker",), ("entry",)  # the recipes that every program needs
+_CALLED_AT_ONCE = "run_rows", "worker", "entry", "direct", "sparsity"  # even by a handler that interrupts a plan
+_KERNELS_PER_HELPER, _MOST_HELPERS = 24, 3  # a process takes as long to start as a dozen kernels to compile
 
 # Code stays loaded, since LLVM keeps most of the memory of what it unloads, and takes more to load it again.
-_loaded: "dict[tuple[str, ...], Code]" = {}
+_loaded: "dict[Recipe, Code]" = {}
+_missing: list[dict[Recipe, int]] = []  # for each plan in progress
 _numbers = itertools.count()
 
 
@@ -52,49 +62,88 @@ def _toolchain() -> str:
     return repr((versions, helpers, importlib.machinery.EXTENSION_SUFFIXES, target.current()))
 
 
-def _key(recipe: tuple[str, ...]) -> str:
+def _key(recipe: Recipe) -> str:
     return _toolchain() + repr(recipe)
 
 
-@functools.cache
-def _helper_process() -> "subprocess.Popen[bytes] | None":
-    """The runner takes as long to compile as a small model's kernels, so a second process caches it meanwhile."""
-    is_python = os.path.basename(sys.executable or "").lower().startswith("python")  # not a frozen or embedding program
-    if not (is_python and (os.cpu_count() or 1) > 1 and cache.awaits(_key(_RUNNER[0]))):
-        return None
-    code = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as loader; loader.cache_runner()"
-    silent: dict[str, Any] = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
-    with contextlib.suppress(OSError):
-        return subprocess.Popen([sys.executable, "-c", code, *map(str, sys.path)], **silent)
-    return None
-
-
-def cache_runner() -> None:
-    """All that the second process does. The first may be waiting for it, so it neither collects nor tidies up."""
-    gc.disable()
-    for recipe in _RUNNER:
-        cache.cached(_key(recipe), functools.partial(_compile, recipe))
-    os._exit(0)
-
-
-def _externals(recipe: tuple[str, ...]) -> dict[str, int]:
+def _externals(recipe: Recipe) -> dict[str, int]:
     """The C functions that a kernel calls. Cached code has only their names, as each process has other addresses."""
     special = {name: vars(PRIMITIVES[name])["address"] for name in re.findall(r"external\('(\w+)'", recipe[-1])}
     return {**special, "yield_core": ctypes.cast(system.yield_core, ctypes.c_void_p).value or 0}
 
 
-def _compile(recipe: tuple[str, ...]) -> bytes:
+def _compile(recipe: Recipe) -> bytes:
     from jitgrad.backends.cpu.native import compiler
 
     module = compiler.module(target.current(), SYMBOL, *recipe)
     return target.machine(*target.current()[:3]).emit_object(module)
 
 
+def _image(recipe: Recipe) -> bytes:
+    return cache.cached(_key(recipe), lambda: _compile(recipe))
+
+
 def load(*recipe: str) -> int:
     """The address of what a recipe names, such as `entry`, `matmul` and a dtype, or `fused` and a source."""
     with preparing:
         if recipe not in _loaded:
-            if (helper := _helper_process()) and recipe in _RUNNER:
-                helper.wait()  # if it failed, this process compiles what is missing
-            _loaded[recipe] = Code(cache.cached(_key(recipe), lambda: _compile(recipe)), _externals(recipe))
+            if _missing and recipe[0] not in _CALLED_AT_ONCE and (recipe in _missing[-1] or cache.awaits(_key(recipe))):
+                return _missing[-1].setdefault(recipe, 0)
+            _loaded[recipe] = Code(_image(recipe), _externals(recipe))
         return _loaded[recipe].address
+
+
+def planned(plan: Callable[[], Plan]) -> Plan:
+    """Calls `plan`, which loads kernels and runs none. If the cache lacks some, that call only lists them, and it is
+    made again once they have been compiled side by side."""
+    with preparing:
+        _missing.append(missing := dict[Recipe, int]())
+        try:
+            found = plan()
+        finally:
+            _missing.pop()
+        with _helped(list(missing)):
+            for recipe in progress.compiling(list(missing)):
+                _loaded[recipe] = _loaded.get(recipe) or Code(_image(recipe), _externals(recipe))
+        return plan() if missing else found
+
+
+@contextlib.contextmanager
+def _helped(recipes: list[Recipe]) -> Iterator[None]:
+    """A block that compiles these in order, while other processes put them in the cache from the last one back.
+
+    The runner takes as long as a small model's kernels, so on an empty cache there is always one, for that first.
+    """
+    runner = list(_RUNNER) if _RUNNER[0] not in _loaded and cache.awaits(_key(_RUNNER[0])) else []
+    count = max(bool(runner), min(len(recipes) // _KERNELS_PER_HELPER, _MOST_HELPERS))
+    count = count and min(count, int(min(len(system.usable_cores()), core_quota())) - 1)
+    shares = [runner * (i == 0) + recipes[::-1][i::count] for i in range(count)]
+    helpers = list(filter(None, map(_helper, shares)))
+    try:
+        yield
+        if helpers and runner and cache.awaits(_key(runner[-1])):
+            helpers[0].wait()  # if it failed, this process compiles what is missing
+    finally:
+        for helper in helpers:
+            helper.kill()
+            helper.wait()
+
+
+def _helper(recipes: list[Recipe]) -> "subprocess.Popen[bytes] | None":
+    if not os.path.basename(sys.executable or "").lower().startswith("python"):  # a frozen or embedding program
+        return None
+    code = f"import sys; sys.path[:] = sys.argv[1:]; import {__name__} as loader; loader.fill_cache()"
+    with contextlib.suppress(OSError), tempfile.TemporaryFile("w+") as listed:
+        json.dump(recipes, listed)
+        listed.seek(0)
+        command = [sys.executable, "-c", code, *map(str, sys.path)]
+        return subprocess.Popen(command, stdin=listed, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    return None
+
+
+def fill_cache() -> None:
+    """All that a helper does. The first process may be waiting for it, so it seldom collects and never tidies up."""
+    gc.set_threshold(200_000)
+    for recipe in json.load(sys.stdin):
+        _image(tuple(recipe))
+    os._exit(0)

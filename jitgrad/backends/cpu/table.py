@@ -16,7 +16,7 @@ from jitgrad.backends.cpu import blocks, host, kernels, loops, pool, tasks
 from jitgrad.backends.cpu.clock import Clock
 from jitgrad.backends.cpu.heap import Heap
 from jitgrad.backends.cpu.region_rows import Region
-from jitgrad.backends.cpu.regions import regions
+from jitgrad.backends.cpu.region_source import RegionSource
 from jitgrad.backends.cpu.resizer import Resizer
 from jitgrad.backends.cpu.unrolled.costs import cycles_in_region
 from jitgrad.backends.cpu.workspace import Workspace
@@ -63,7 +63,7 @@ def _word(planned: tuple[blocks.Row, ...], position: int) -> int:
 class _Rows:
     """Writes the rows in order, and estimates how long they take."""
 
-    def __init__(self, program: Program, kept: blocks.Words, clock: Clock) -> None:
+    def __init__(self, program: Program, regions: list[RegionSource], kept: blocks.Words, clock: Clock) -> None:
         self._kept, self._planner = kept, kernels.Planner(program, kept)
         self.loops = loops.Loops(program, kept, pool.shared.limit, self._planner.plan, clock.address)
         self.all: list[blocks.Row] = []
@@ -72,7 +72,7 @@ class _Rows:
         self.cycles = 0.0  # of one walk down the rows
         self.looped = 0.0  # that loops may add
         self._polled, self._commit = 0.0, program.commit
-        self._program, self._sources = program, {i: source for source in regions(program) for i in source.span}
+        self._program, self._sources = program, {i: source for source in regions for i in source.span}
         self.regions: list[Region] = []
         self.heaps: dict[Hashable, Heap] = defaultdict(lambda: Heap(kept))
 
@@ -132,14 +132,14 @@ class _Rows:
 class Table:
     """The rows of a program, and the memory that they work in."""
 
-    def __init__(self, program: Program, workspace: Workspace, kept: blocks.Words) -> None:
+    def __init__(self, program: Program, regions: list[RegionSource], workspace: Workspace, kept: blocks.Words) -> None:
         self._program, self.workspace, self.kept = program, workspace, kept
         self._borrowed = blocks.Words()  # memory that belongs to others
         self.staged: list[tuple[np.ndarray, np.ndarray]] = []  # clean copies of awkward captured arrays
         self.clock = Clock(program, self.kept)
         needs_scratch = any(isinstance(x, Matmul | Routine) or getattr(x, "reduced", ()) for x in program.instructions)
 
-        rows = _Rows(program, self.kept, self.clock)
+        rows = _Rows(program, regions, self.kept, self.clock)
         for instruction in progress.compiling(program.instructions):
             rows.add(instruction)
         self.threads = max((x.threads if type(x.threads) is int else pool.shared.limit for x in rows.all), default=1)

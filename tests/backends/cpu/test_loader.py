@@ -19,19 +19,39 @@ from jitgrad.backends.cpu.native import compiler
 @pytest.fixture(autouse=True)
 def empty_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("JITGRAD_CACHE_DIR", str(tmp_path))
-    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr("jitgrad.system.usable_cores", lambda: [0, 1])
+    monkeypatch.setattr(loader, "core_quota", lambda: 2)
 
 
-def test_a_second_process_caches_the_runner_and_is_not_started_again():
-    assert loader._helper_process.__wrapped__().wait() == 0
+def test_a_second_process_caches_the_runner_and_is_not_started_again(monkeypatch):
+    monkeypatch.setattr(loader, "_loaded", {})
+    assert loader.planned(lambda: "a plan") == "a plan"
     assert len(cache.entries()) == len(loader._RUNNER)
-    assert loader._helper_process.__wrapped__() is None
+    monkeypatch.setattr(loader, "_helper", pytest.fail)
+    loader.planned(list)
+
+
+def test_many_missing_kernels_are_compiled_by_another_process_too(monkeypatch):
+    def finished(recipes, original=loader._helper):
+        helper = original(recipes)
+        assert helper.wait() == 0
+        return helper
+
+    def function(x):
+        return np.cumsum(np.cumsum(x * 3 + x // 5) ^ x)
+
+    jg.jit(np.negative)(1.0)
+    monkeypatch.setattr(loader, "_loaded", {x: y for x, y in loader._loaded.items() if x in loader._RUNNER})
+    monkeypatch.setattr(loader, "_KERNELS_PER_HELPER", 2)
+    monkeypatch.setattr(loader, "_helper", finished)
+    monkeypatch.setattr(loader, "_compile", pytest.fail)
+    np.testing.assert_array_equal(jg.jit(function)(np.arange(300)), function(np.arange(300)))
 
 
 @pytest.mark.parametrize("executable", ["/usr/bin/an-application", "/missing/python3", "", None])
 def test_nothing_but_python_is_started(monkeypatch, executable):
     monkeypatch.setattr(sys, "executable", executable)
-    assert loader._helper_process.__wrapped__() is None
+    assert loader._helper([]) is None
 
 
 def run_as_on_a_mac():
