@@ -22,10 +22,12 @@ HOME = "USERPROFILE" if WINDOWS else "HOME"  # the setting that `~` stands for
 def interrupted_after(seconds):
     """Ctrl-C comes so long after the block starts, and must end it."""
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
-    timer = threading.Timer(seconds, _thread.interrupt_main)
+    started = threading.Event()  # on a busy machine, the time can pass while the thread starts
+    timer = threading.Timer(seconds, lambda: started.wait() and _thread.interrupt_main())
     try:
         with pytest.raises(KeyboardInterrupt):
             timer.start()
+            started.set()
             yield
     finally:
         timer.cancel()
