@@ -150,11 +150,16 @@ def varying(nodes: Iterable[Node], leaves: Iterable[Node]) -> set[Node]:
 
 
 def staying(nodes: Nodes, leaves: Iterable[Node]) -> set[Node]:
-    """The nodes that are `varying`, and the views that they read, which cost nothing to repeat."""
-    found = varying(nodes, leaves)
+    """The nodes that are `varying`, and what costs nothing to repeat: the views that they read, and the borders of an
+    array whose greater part they fill."""
+    found, borders = varying(nodes, leaves), set[Node]()
     for x in reversed(nodes):
         if x in found:
             found.update(y for y in x.inputs if y.primitive.view)
+            if x.op == "place" == (base := x.inputs[0]).op and base not in found:
+                if (x in borders or 2 * x.inputs[1].size > x.size) and 8 * base.inputs[1].size <= x.size:
+                    found.add(base)
+                    borders.add(base)
     return found
 
 

@@ -22,7 +22,8 @@ from jitgrad.lower.recompute import recompute
 from jitgrad.lower.schedule import schedule
 from jitgrad.lower.simplify import simplify
 from jitgrad.lower.stages import after
-from jitgrad.lower.stencils import with_stencils_fused
+from jitgrad.lower.stencils.inlining import with_stencils_fused
+from jitgrad.lower.stencils.sweeps import with_sweeps_joined
 from jitgrad.lower.streams import with_bands_joined
 from jitgrad.lower.tuning import Tuning
 
@@ -43,7 +44,7 @@ def _instructions(graph: Graph, tuning: Tuning, outermost: bool = False) -> Prog
     graph = after("expand", expand(graph, tuning))
     graph = after("arrange", arrange(graph))
     work = materialise(with_stencils_fused(graph) if tuning.masks_loads else graph, tuning, outermost)
-    groups = with_bands_joined(work, recompute(work, fuse(work)))
+    groups = with_bands_joined(work, recompute(work, with_sweeps_joined(work, fuse(work))))
     return emit(work, schedule(work, groups), Lowering(_instructions, tuning))
 
 

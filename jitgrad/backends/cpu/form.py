@@ -75,6 +75,7 @@ class Form(NamedTuple):
     packed: bool = False  # the window's axes lie within a vector, at several positions of the vector axis
     shared: tuple[int, ...] = ()  # if the window is of kept axes, the operands that stay put along it
     edges: tuple[tuple[bool, ...], ...] = ()  # for each `edge` step, whether it moves along each axis
+    alike: tuple[tuple[int, int], ...] = ()  # of a stencil, each array, and the first that has the same strides
     rows: Rows | None = None  # of a scatter of whole rows
     in_turn: bool = False  # a scatter adds one row after another, and its window is a row
     weaves: tuple[Weave, ...] = ()
@@ -335,6 +336,11 @@ def _woven(fused: Fused, form: Form) -> Form:
     )
 
 
+def _alike(fused: Fused) -> tuple[tuple[int, int], ...]:
+    arrays = {i: x.strides for i, x in enumerate(fused.operands) if x.buffer}
+    return tuple([(i, next(j for j in arrays if arrays[j] == strides)) for i, strides in arrays.items()])
+
+
 def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
     """With a tile, the kernel is a matmul's epilogue."""
     dtypes = {step.dtype for step in fused.steps}
@@ -346,6 +352,7 @@ def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
     form = Form(fused.steps, len(fused.kept), len(shape), chunked_axis, axis, lanes, spacings)
     edges = [fused.operands[step.operand] for step in fused.steps if step.op == "edge"]
     form = form._replace(edges=tuple([tuple(map(bool, x.strides)) for x in edges]))
+    form = form._replace(alike=_alike(fused)) if edges else form
     if lanes == 1:
         return form
     if _scatters_narrow_rows(fused):

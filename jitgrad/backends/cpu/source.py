@@ -208,12 +208,18 @@ class _Kernel:
         spacings = {i: STRIDES[str(form.spacings[self.steps[i].operand])] for i in self.edges}
         tests = (f"({self.edge(i, 'iota', [*outer, 'first()'])}, {stride})" for i, stride in spacings.items())
         walk = f"bordered(axis{form.vector_axis}, {form.lanes}, [{', '.join(tests)}])"
-        with write.block(*self.loops(range(form.rank - 1)), f"for {column}, interior in {walk}"):
+        stores = [i for i, x in enumerate(self.steps) if x.op == "store" and i not in self.weaves]
+        write(*(f"x{i} = x{i}.alongside(x{first})" for i, first in form.alike))
+        with write.block(*self.loops(range(form.rank - 1)), f"for {column}, inner_row, interior in {walk}"):
             for i in plan_passes(self.steps)[0].before:
                 if i in self.edges:
-                    write(f"v{i} = interior or {self.edge(i, 'edge', self.indices)}")
-                else:
+                    write(
+                        f"v{i} = {'interior' if spacings[i] else 'inner_row'} or {self.edge(i, 'edge', self.indices)}"
+                    )
+                elif i not in stores:
                     self.statements([i])
+            pairs = (f"(x{self.steps[i].operand}, v{self.steps[i].args[0]})" for i in stores)
+            write(f"store_all([{', '.join(pairs)}], {', '.join(self.indices)})")
 
     def edge(self, i: int, method: str, indices: list[str]) -> str:
         """Leaving out the axes that it does not move along lets the compiler take it out of their loops."""

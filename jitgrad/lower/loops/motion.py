@@ -12,6 +12,7 @@ from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.graph.patterns import constant_value
 from jitgrad.graph.sizes import Span
 from jitgrad.lower.loops.counters import slice_by_counters
+from jitgrad.lower.loops.grids import widen_to_grids
 from jitgrad.lower.loops.masks import settle_masks
 from jitgrad.lower.loops.scans import Scan, copied_with, is_batchable, nbytes
 from jitgrad.lower.loops.totals import sum_afterwards
@@ -156,6 +157,7 @@ def _improve(scan: Scan, scans: dict[Node, Scan], batches_all: bool) -> None:
         _count_ahead(scan)
         _batch_products(scan, batches_all)
     _hoist(scan)
+    widen_to_grids(scan)
     _join_masks_once(scan)
     scan.resolve({key: scan.sliced[x] for key, x in scan.stacks.items() if x in scan.sliced})
 

@@ -8,13 +8,12 @@ array, if it keeps the steps, and otherwise a few that take turns.
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from jitgrad.graph import build
 from jitgrad.graph.body import Body
 from jitgrad.graph.buffers import is_buffer
 from jitgrad.graph.node import Node, ancestors
 from jitgrad.graph.sizes import Size
 from jitgrad.lower.program import Access, Buffer, Cursor, Fused, Step
-from jitgrad.lower.stencils import SMALLEST, shifts
+from jitgrad.lower.stencils.frames import SMALLEST, shifts
 
 
 class DelayLine(NamedTuple):
@@ -31,7 +30,8 @@ def delay_lines(
     """Those worth rotating, of the `free` carries. Only a loop of stencils has any, as others may run in bands."""
     if any(x.primitive.product for x in body.nodes) or not any(map(shifts, body.nodes)):
         return
-    shifted = {build.viewed(x.inputs[0]) for x in body.nodes if x.op == "slice"}
+    moved = [x.inputs[-1:] if x.op == "place" else x.inputs for x in body.nodes if x.op == "slice" or shifts(x)]
+    shifted = set(ancestors([x for inputs in moved for x in inputs]))
     later, stacked = {body.results[i]: i for i in free}, {body.results[i]: i for i in stacks}
     for i in free:
         x, y = body.parameters[i], body.results[i]
@@ -44,7 +44,9 @@ def delay_lines(
         stack = stacked.pop(x if is_incoming else y, None)
         # What is only added to, element by element, is better off in place.
         is_read = x in shifted or x in ancestors([z for j, z in enumerate(body.results) if j != i])
-        if (is_read or stack is not None or y.primitive.moves) and length > len(carries):
+        if (is_read or stack is not None or (y.primitive.moves and not y.attributes.get("add"))) and length > len(
+            carries
+        ):
             yield DelayLine(carries, stack, is_incoming)
 
 

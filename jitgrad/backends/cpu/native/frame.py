@@ -150,6 +150,10 @@ class Operand:
         self._start, self._offset, self._strides, self._spacing = start, offset, strides, spacing
         self._known = (STRIDES[spacing],) if spacing in STRIDES else () if isinstance(spacing, str) else spacing
 
+    def alongside(self, other: "Operand") -> "Operand":
+        """With the strides of another, which are the same. The compiler then finds one position for both."""
+        return Operand(self._start + self._offset, word(0), other._strides, self._spacing)
+
     def _places(self, run: Index) -> list[int]:
         """How far each lane's element is from the first's. The spare lanes of a pack repeat its last."""
         places = positions(run.shape or (run.lanes,), self._known).ravel().tolist()
