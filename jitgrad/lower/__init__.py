@@ -35,7 +35,7 @@ def _instructions(graph: Graph, tuning: Tuning, outermost: bool = False) -> Prog
     if outermost:
         graph = after("simplify", pruned(flattened(graph)))
     graph = after("simplify", reassociate(graph))
-    graph = after("motion", move_out_of_loops(graph, batches_all=not tuning.counts_steps))
+    graph = after("motion", move_out_of_loops(graph, tuning))
     if outermost and (program := staged(graph, stored, Lowering(_instructions, tuning))):
         return program
     graph = after("forward", forward_reads(graph))

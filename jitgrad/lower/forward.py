@@ -12,6 +12,7 @@ from jitgrad.graph import build
 from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.graph.sizes import Span, Window, slices, whole, window_of
 from jitgrad.lower.simplify import simplify
+from jitgrad.lower.stencils.frames import shifts
 
 _MOST_PIECES = 8  # a read that spans more writes than this takes the array as it stands
 _SHORTEST_CHAIN = 4  # fewer updates than this do not repay the bookkeeping
@@ -58,11 +59,14 @@ class _History:
 
 
 def _chains(nodes: list[Node]) -> list[list[Node]]:
-    """Runs of updates, each of the one before. Where a run forks, the later branch starts a new one."""
+    """Runs of updates, each of the one before. Where a run forks, the later branch starts a new one.
+
+    So does a sweep over a whole grid, beside which a copy costs little.
+    """
     ending_at: dict[Node, list[Node]] = {}
     for node in nodes:
         if node.op == "place" and node.shape:
-            ending_at[node] = ending_at.pop(node.inputs[0], [])
+            ending_at[node] = [] if shifts(node) else ending_at.pop(node.inputs[0], [])
             ending_at[node].append(node)
     return list(ending_at.values())
 

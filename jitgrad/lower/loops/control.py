@@ -90,7 +90,7 @@ class Control(Blocks):
         writes = {buffer: build.reshape(x, buffer.shape) for buffer, x in writes.items()}
         graph = simplify(Graph(self._arguments, list(results.values()), writes, list(checks)))
         if has_buffers(graph):
-            graph = move_out_of_loops(graph, batches_all=not self._lower.tuning.counts_steps)
+            graph = move_out_of_loops(graph, self._lower.tuning)
         return self.staged(stages(graph, list(results), graph.writes))
 
     def _once(self, body: Body, first: int) -> list[Instruction]:

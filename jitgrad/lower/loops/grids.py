@@ -1,11 +1,16 @@
 """Widens the arrays of a loop that hold the interior of a stencil's grid, such as `speeds[1:-1, 1:-1] ** 2`.
 
-With the grid's own shape they are walked with its strides, and their gradients are summed in its kernels.
+With the grid's own shape they are walked with its strides, and their gradients are summed in its kernels. A mask of
+the interior needs no array at all.
 """
 
-from jitgrad.graph import build
+import numpy as np
+
+from jitgrad.graph import build, masks
+from jitgrad.graph.evaluate import evaluate
 from jitgrad.graph.node import Node
-from jitgrad.graph.sizes import Shape, Window
+from jitgrad.graph.sizes import Shape, Span, Window, slices
+from jitgrad.graph.symbolic import has_symbols
 from jitgrad.lower.loops.scans import Scan, placeholder
 from jitgrad.lower.rewrite import count_uses
 from jitgrad.lower.stencils.frames import shifts
@@ -38,10 +43,24 @@ def _padded(x: Node, place: Place) -> Node:
     return zeros if build.is_constant(x, 0) else build.place(zeros, x, place[1])
 
 
-def widen_to_grids(scan: Scan) -> None:
+def _interior_mask(outer: Node) -> Node | None:
+    """A static mask that is true just in an interior, in the form that becomes a test of the position."""
+    parts = outer.inputs if masks.is_sparse(outer) else [outer]
+    if outer.dtype != build.BOOL or not all(map(masks.is_static, parts)) or has_symbols(outer.shape):
+        return None
+    if not (found := np.argwhere(selected := evaluate(outer))).size:
+        return None
+    window = tuple([Span(int(low), int(high + 1 - low)) for low, high in zip(found.min(0), found.max(0))])
+    inner = build.constant(True, build.BOOL, tuple([span.length for span in window]))
+    mask = build.place(build.constant(False, build.BOOL, outer.shape), inner, window)
+    return mask if shifts(mask) and selected[slices(window)].all() else None
+
+
+def fit_to_grids(scan: Scan) -> None:
     """For fixed values, and for carries that are only added to."""
     if scan.length < _FEWEST_STEPS or not any(x.op != "slice" and shifts(x) for x in scan.nodes):
         return
+    scan.replace({x: mask for x, outer in scan.fixed.items() if (mask := _interior_mask(outer))})
     uses = count_uses(scan.roots, scan.nodes)
     totals = {x: y for x, y in scan.following.items() if y.op == "add" and x in y.inputs and uses[x] == uses[y] == 1}
     grids = {x.shape for x in scan.following if x not in totals}

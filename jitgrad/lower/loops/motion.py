@@ -12,13 +12,14 @@ from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.graph.patterns import constant_value
 from jitgrad.graph.sizes import Span
 from jitgrad.lower.loops.counters import slice_by_counters
-from jitgrad.lower.loops.grids import widen_to_grids
+from jitgrad.lower.loops.grids import fit_to_grids
 from jitgrad.lower.loops.masks import settle_masks
 from jitgrad.lower.loops.scans import Scan, copied_with, is_batchable, nbytes
 from jitgrad.lower.loops.totals import sum_afterwards
 from jitgrad.lower.products import product
 from jitgrad.lower.rewrite import count_uses, signature
 from jitgrad.lower.simplify import simplify
+from jitgrad.lower.tuning import Tuning
 
 
 def _twins(scan: Scan, earlier: Scan) -> dict[Node, Node]:
@@ -142,7 +143,7 @@ def _join_masks_once(scan: Scan) -> None:
     scan.resolve(last)
 
 
-def _improve(scan: Scan, scans: dict[Node, Scan], batches_all: bool) -> None:
+def _improve(scan: Scan, scans: dict[Node, Scan], tuning: Tuning) -> None:
     scan.prune()
     settle_masks(scan)
     for source in dict.fromkeys(x.inputs[0] for x in scan.sliced.values() if x.op == "item"):
@@ -152,18 +153,19 @@ def _improve(scan: Scan, scans: dict[Node, Scan], batches_all: bool) -> None:
     slice_by_counters(scan)
     if any(x.primitive.product for x in scan.nodes):
         scan.prune()
-        sum_afterwards(scan, by_bands=not batches_all)
+        sum_afterwards(scan, by_bands=tuning.counts_steps)
         _narrow(scan)
         _count_ahead(scan)
-        _batch_products(scan, batches_all)
+        _batch_products(scan, every=not tuning.counts_steps)
     _hoist(scan)
-    widen_to_grids(scan)
+    if tuning.masks_loads:
+        fit_to_grids(scan)
     _join_masks_once(scan)
     scan.resolve({key: scan.sliced[x] for key, x in scan.stacks.items() if x in scan.sliced})
 
 
-def move_out_of_loops(graph: Graph, batches_all: bool) -> Graph:
-    """The graph must be simplified. With `batches_all`, products leave their loops however many rows a step has."""
+def move_out_of_loops(graph: Graph, tuning: Tuning) -> Graph:
+    """The graph must be simplified. Unless the backend counts steps, products leave loops however many rows they have."""
     nodes = ancestors(graph.roots)
     scans = {x: Scan(x) for x in nodes if x.op == "scan" and x.attributes["length"] > 1}
     if not scans:
@@ -178,7 +180,7 @@ def move_out_of_loops(graph: Graph, batches_all: bool) -> Graph:
         reached = [node]
         if scan := scans.get(node):
             scan.outputs = {i: x for i, x in scan.outputs.items() if i in items[node]}
-            _improve(scan, scans, batches_all)
+            _improve(scan, scans, tuning)
             if not scan.checks:
                 checks.pop(node, None)
             new, outputs = scan.closed()

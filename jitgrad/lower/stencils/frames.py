@@ -31,6 +31,15 @@ class Frame(NamedTuple):
             box.append(Span(start, minimum(own.start + own.length, span.length - n) - start))
         return Frame(self.shape, shift, tuple(box)) if all(span.length > 0 for span in box) else None
 
+    def around(self, part: Window) -> "Frame":
+        """With the least box that holds all of this one outside a part of it."""
+        (axis, *others) = [i for i, (a, b) in enumerate(zip(self.box, part)) if a != b]
+        own, hidden = self.box[axis], part[axis]
+        if others or (own.start < hidden.start and hidden.last < own.last):
+            return self
+        rest = Span(own.start if own.start < hidden.start else hidden.last + 1, own.length - hidden.length)
+        return self._replace(box=(*self.box[:axis], rest, *self.box[axis + 1 :]))
+
     def covers(self, other: "Frame") -> bool:
         pairs = zip(self.box, other.box)
         return self[:2] == other[:2] and all(a.start <= b.start and b.last <= a.last for a, b in pairs)
@@ -89,5 +98,5 @@ def shown(x: Node, frame: Frame) -> Iterator[tuple[Node, Frame]]:
     """
     found = [(y, own) for y, window in pieces(x) if (own := frame.on(window))]
     if x.op == "place" and (x.attributes["add"] or not found or found[0][1].box != frame.box):
-        yield x.inputs[0], frame
+        yield x.inputs[0], frame if x.attributes["add"] or not found else frame.around(found[0][1].box)
     yield from sorted(found, key=lambda piece: is_interior(piece[1].box, frame.shape))

@@ -11,14 +11,9 @@ import functools
 from collections import defaultdict
 from collections.abc import Iterator
 
-import numpy as np
-
-from jitgrad.graph import build, masks
-from jitgrad.graph.evaluate import evaluate
+from jitgrad.graph import build
 from jitgrad.graph.node import Graph, Node, ancestors
-from jitgrad.graph.sizes import Span, slices
-from jitgrad.graph.symbolic import has_symbols
-from jitgrad.lower.loops.scans import copied_with
+from jitgrad.graph.sizes import Span
 from jitgrad.lower.primitives import is_in_place
 from jitgrad.lower.rewrite import count_uses
 from jitgrad.lower.stencils.frames import (
@@ -37,7 +32,7 @@ _MOST_PIECES = 32  # in one chain of updates, and frames of one node; this bound
 
 # Rough costs for each element, in loads. A stored value also parts two kernels, which may each fetch the same arrays.
 _CHEAP, _COSTLY, _STORE, _PARTING = 0.4, 8.0, 6.0, 5.0
-_THIN = 0.25  # the weight of a piece that shows only in a border
+_THIN, _APART = 0.25, 0.06  # the weight of a piece that shows only in a border, and of a border in a kernel of its own
 
 Parts = dict[Frame, list[tuple[Node, Frame]]]  # what a node is made from, in each of its frames
 
@@ -81,29 +76,10 @@ def _anew(x: Node) -> Node:
     return Node(x.op, x.inputs, x.shape, x.dtype, x.attributes, x.line)
 
 
-def _boxed(x: Node) -> Node | None:
-    """A static mask that is true just in an interior, as a test of the position."""
-    if x.dtype != build.BOOL or not masks.is_static(x) or has_symbols(x.shape) or not SMALLEST <= x.size:
-        return None
-    if build.viewed(x).op == "constant" or not (selected := evaluate(x)).any():
-        return None
-    ends = [
-        np.flatnonzero(selected.any(tuple(set(range(selected.ndim)) - {i})))[[0, -1]].tolist()
-        for i in range(selected.ndim)
-    ]
-    window = tuple([Span(first, last + 1 - first) for first, last in ends])
-    if not (is_interior(window, x.shape) and selected[slices(window)].all()):
-        return None
-    inner = build.constant(True, build.BOOL, tuple([span.length for span in window]))
-    return build.place(build.constant(False, build.BOOL, x.shape), inner, window)
-
-
 def _weight(x: Node, frame: Frame) -> float:
-    return (
-        1
-        if all(2 * span.length > n and 2 * span.length > m for span, n, m in zip(frame.box, x.shape, frame.shape))
-        else _THIN
-    )
+    if any(2 * n <= length for n, length in zip(frame.shape, x.shape)):
+        return _APART
+    return 1 if is_interior(frame.box, frame.shape) else _THIN
 
 
 class _Stencils:
@@ -166,24 +142,27 @@ class _Stencils:
             if y is not x and (not self._is_movable(y) or y in self._shared):
                 total += weight * bool(build.viewed(y).shape)
                 continue
-            total += (
-                weight * _CHEAP * (y.op != "slice")
-                if y.primitive.cheap or y.primitive.moves or y.primitive.update
-                else weight * _COSTLY
-            )
-            for z, own in self._inputs(y, frame):
+            is_cheap = y.primitive.cheap or y in self._assembled
+            total += weight * (0 if y.op == "slice" else _CHEAP if is_cheap else _COSTLY)
+            parts = list(self._inputs(y, frame))
+            hides = y.op == "place" and not y.attributes["add"] and is_interior(parts[-1][1].box, frame.shape)
+            for i, (z, own) in enumerate(parts, 1):
                 if (z, own[:2]) not in seen and not any(own[:2] == other[:2] for other in wanted.get(z, ())):
                     seen.add((z, own[:2]))
-                    pending.append((z, own, weight if is_interior(own.box, own.shape) else _THIN))
+                    is_thin = (hides and i < len(parts)) or not is_interior(own.box, own.shape)
+                    pending.append((z, own, min(weight, _THIN) if is_thin else weight))
         return total
 
     def _passes(self, x: Node, frame: Frame) -> bool:
         """Whether a slice hands its frame on to its array. One that is only a view of memory stays so."""
         if not _is_unit_slice(x):
             return False
-        if frame != plain(x) or (x not in self._in_memory and shifts(x)):
+        if frame != plain(x) or (build.viewed(x) in self._assembled and x.size >= SMALLEST):
             return True
-        return build.viewed(x) in self._assembled and (x.size >= SMALLEST or x not in self._in_memory)
+        (array,) = x.inputs
+        if array.size < SMALLEST or not follows_border(x.attributes["window"], array.shape):
+            return False
+        return x not in self._in_memory or (not shifts(x) and self._is_movable(array))
 
     def _inputs(self, x: Node, frame: Frame) -> Iterator[tuple[Node, Frame]]:
         if x in self._assembled:
@@ -229,8 +208,5 @@ def with_stencils_fused(graph: Graph) -> Graph:
     nodes = ancestors(graph.roots)
     if not any(x.op != "slice" and shifts(x) for x in nodes):
         return graph
-    tests = dict.fromkeys(y for x in nodes if x.primitive.elementwise or x.op == "slice" for y in x.inputs)
-    if boxes := {x: box for x in tests if (box := _boxed(x))}:
-        graph = graph.map(copied_with(nodes, boxes).__getitem__)
-    made = _Stencils(ancestors(graph.roots), graph.roots).made
+    made = _Stencils(nodes, graph.roots).made
     return graph.map(lambda x: made[x, plain(x)])
