@@ -174,9 +174,10 @@ class Executable(interface.Executable):
             elif op == "edge":
                 value = positions(spanned, access.strides, access.offset) >= 0
             elif op == "masked_load":  # only a program that was lowered for the CPU has these two
-                value = owned[i] = self._room(shape, dtype)
+                value = owned[i] = self._room(np.broadcast_shapes(spanned, args[0].shape), dtype)
                 flat = self._view(Access(access.buffer, 0, (1,)), (math.prod(access.memory.shape),))
-                self._call(_into, value, _masked_load, flat, positions(shape, access.strides, access.offset), args[0])
+                at = positions(value.shape, access.strides, access.offset)
+                self._call(_into, value, _masked_load, flat, at, args[0])
             elif op == "load":
                 value = self._view(access, spanned)
                 if any(step.op == "store" and step.args[0] == i for step in steps):  # another store may change it

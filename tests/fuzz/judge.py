@@ -34,7 +34,8 @@ TUNINGS = {
 _LOWERED_LIMITS = {
     "lower.arrange": {"_WORTH_COPYING": 1},
     "lower.loops.updates": {"_SMALLEST_PLACED": 1, "SMALLEST": 1},
-    "lower.stencils": {"SMALLEST": 80, "_BORDER_SHARE": 3},
+    "lower.stencils.frames": {"SMALLEST": 80, "_BORDER_SHARE": 3},
+    "lower.stencils.inlining": {"SMALLEST": 80},
     "lower.loops.rotation": {"SMALLEST": 80},
     "graph.buffers": {"SMALLEST": 1},
     "autodiff.loops.replay": {"SMALLEST": 1},

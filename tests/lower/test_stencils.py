@@ -79,7 +79,7 @@ def check(seed, backend):
     assert_slopes(gradients, lambda *args: program(*args, in_python), *args)
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", [*range(24), 56])
 def test_random_stencils_as_the_cpu_lowers_them(seed):
     with tuned("numpy", "cpu"):
         check(seed, "numpy")
@@ -115,7 +115,7 @@ def loops_of(program):
 
 
 @pytest.mark.parametrize("laplacian", [padded, padded_first, rolled, assigned])
-def test_a_step_of_a_wave_is_one_kernel_and_only_the_field_is_kept(laplacian):
+def test_a_step_of_a_wave_is_one_kernel_each_way_and_only_the_field_is_kept(laplacian):
     def misfit(speeds, u):
         before = u
         for _ in range(60):
@@ -128,8 +128,56 @@ def test_a_step_of_a_wave_is_one_kernel_and_only_the_field_is_kept(laplacian):
         assert_slopes([gradient(*args)], misfit, *args)
         program = gradient.program(*args)
     forward, backward = loops_of(program)
-    assert len(forward) == 1 and len(forward[0].written) == 1 and len(backward) <= 4
+    assert len(forward) == 1 and len(forward[0].written) == 1 and len(backward) == 1
     assert program.arena_bytes < 80 * args[0].nbytes
+
+
+def interior(u, k):
+    new = u.copy()
+    new[1:-1] += 0.1 * k[1:-1] ** 2 * (u[2:] - 2 * u[1:-1] + u[:-2])
+    return new
+
+
+def runge_kutta(u, k):
+    def slope(y):
+        change = np.empty_like(y)
+        change[0] = k[0]
+        change[1:] = k[1:] * y[:-1]
+        return change
+
+    return u + 0.1 * slope(u + 0.05 * slope(u + 0.05 * slope(u)))
+
+
+def insulated(u, k):
+    def laplacian(p):
+        return p[2:] - 2 * p[1:-1] + p[:-2]
+
+    return u + 0.1 * laplacian(np.pad(u, 1, "edge")) - 0.1 * k * u**2
+
+
+@pytest.mark.parametrize("step", [interior, runge_kutta, insulated])
+def test_a_step_sweeps_its_grid_once_each_way(step):
+    def total(u, k):
+        for _ in range(60):
+            u = step(u, k)
+        return np.sum(u**2)
+
+    args = 0.1 * normal(600), 0.1 * normal(600, seed=1)
+    with tuned("numpy", "cpu"):
+        gradient = jg.jit(jg.grad(total, (0, 1)), backend="numpy")
+        assert_slopes(gradient(*args), total, *args)
+        loops = loops_of(gradient.program(*args))
+    assert [sum(x.size > 1 for x in loop) for loop in loops] == [1, 1]
+
+
+def test_a_costly_value_is_stored_and_not_computed_at_each_shift():
+    def smoothed(u):
+        return rolled(np.exp(u))
+
+    with tuned("numpy", "cpu"):
+        compiled, u = jg.jit(smoothed, backend="numpy"), normal(32, 32)
+        assert_same(compiled(u), smoothed(u))
+        assert [step.op for x in compiled.program(u).instructions for step in x.steps].count("exp") == 1
 
 
 def test_masks_that_settle_leave_the_loop_and_still_keep_nan_out():

@@ -165,7 +165,7 @@ def _improve(scan: Scan, scans: dict[Node, Scan], tuning: Tuning) -> None:
 
 
 def move_out_of_loops(graph: Graph, tuning: Tuning) -> Graph:
-    """The graph must be simplified. Unless the backend counts steps, products leave loops however many rows they have."""
+    """The graph must be simplified. Unless the backend counts steps, even products of many rows leave loops."""
     nodes = ancestors(graph.roots)
     scans = {x: Scan(x) for x in nodes if x.op == "scan" and x.attributes["length"] > 1}
     if not scans:

@@ -88,7 +88,7 @@ class _Stencils:
         self._assembled = _assembled(nodes, roots, self._epilogues)
         fused = {x for x in nodes if self._is_movable(x) or x.primitive.reduction or x.primitive.elementwise}
         self._in_memory = {*roots, *(y for x in nodes if x not in fused for y in x.inputs)}
-        # Each choice looks back only as far as the next values that are read at several shifts, which a first walk finds.
+        # A choice looks back as far as the next values that are read at several shifts, which a first walk finds.
         self._shared: set[Node] = set()
         self._parts = self._walk(repeats=False)
         if self._shared:
