@@ -87,3 +87,9 @@ def direct_read(read: Node) -> Node | None:
     for node, window in passed:
         node.memo[direct_read, window] = part
     return build.slice_of(*part) if passed else None
+
+
+def from_piece(read: Node) -> Node | None:
+    """`direct_read`, as a rewrite rule."""
+    found = direct_read(read)
+    return found and build.reshape(found, read.shape)

@@ -20,8 +20,8 @@ class Externals:
         return (name for name in named("external") if self._with_kernels or not PRIMITIVES[name].expression)
 
 
-def on_host(node: Node) -> Node:
-    """A rewrite rule, for `Tuning.rewrites`."""
+def meaning_on_host(node: Node) -> HostFunction:
+    """What a node means in NumPy, as a function that fills its outputs."""
     count, evaluate, attributes = len(node.inputs), node.primitive.evaluate, node.attributes
     several = node.primitive.several
 
@@ -31,6 +31,11 @@ def on_host(node: Node) -> Node:
         for output, value in zip(arrays[count:], values if several else [values], strict=True):
             output[...] = value
 
-    function = HostFunction(node.op, run, attributes["outputs"] if several else build.outputs_like([node]))
+    return HostFunction(node.op, run, attributes["outputs"] if several else build.outputs_like([node]))
+
+
+def on_host(node: Node) -> Node:
+    """A rewrite rule, for `Tuning.rewrites`."""
+    function = meaning_on_host(node)
     call = build.routine("host", [build.constant(True, build.BOOL), *node.inputs], function.outputs, function=function)
-    return call if several else build.items(call)[0]
+    return call if node.primitive.several else build.items(call)[0]

@@ -12,7 +12,7 @@ from jitgrad.graph import build, masks
 from jitgrad.graph.elementwise import neutral
 from jitgrad.graph.node import Graph, Node
 from jitgrad.graph.patterns import Rules, constant_value, rule, table
-from jitgrad.graph.pieces import direct_read
+from jitgrad.graph.pieces import from_piece
 from jitgrad.graph.primitive import PRIMITIVES, named
 from jitgrad.graph.rows import sparse_reduction, sparse_sum
 from jitgrad.graph.sizes import Span
@@ -210,7 +210,7 @@ _BY_NAME = (
     (("where",), _nested_choice),
     rule("absorbing_multiply(0, x)", lambda x: build.zeros(x)),
     rule("absorbing_multiply(x, 0)", lambda x: build.zeros(x)),
-    (("slice",), lambda node: (x := direct_read(node)) and build.reshape(x, node.shape)),
+    (("slice",), from_piece),
     (("gather",), _gather_of_scalar),
     (("gather",), _sorted),
     (("add",), _accumulate),

@@ -6,8 +6,8 @@ memory. So a chain of operators on different axes, as in a quantum circuit, move
 """
 
 import itertools
-from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from jitgrad.graph import build
 from jitgrad.graph.build import matrix_transpose
@@ -139,27 +139,3 @@ def written_out(node: Node) -> Node | None:
     if 1 < columns == depth <= SMALL_SIDE < rows:
         return matrix_transpose(_applied(matrix_transpose(b), matrix_transpose(a)))
     return _inner_products(a, matrix_transpose(b)) if max(rows, columns) <= SMALL_SIDE < depth else None
-
-
-def forwarded_entry(node: Node) -> Node | None:
-    """The rule for a slice of one element. If its array was put together from pieces, it is that of its piece."""
-    if node.size != 1:
-        return None
-    x, found = node.inputs[0], None
-    index: Sequence[Size] = [span.start for span in node.attributes["window"]]
-    while x.size > 1 and (x.op in ("concatenate", "reshape", "transpose", "slice")):
-        source = x.inputs[0]
-        if x.op == "concatenate":
-            axis, index = x.attributes["axis"], list(index)
-            for source in x.inputs:
-                if index[axis] < source.shape[axis]:
-                    break
-                index[axis] -= source.shape[axis]
-            found = source, index
-        else:
-            view: Any = x.primitive.restride(contiguous(source.shape).strides, source.shape, **x.attributes)
-            offset, strides = view
-            place = offset + sum(i * stride for i, stride in zip(index, strides))
-            index = [place // stride % n for stride, n in zip(contiguous(source.shape).strides, source.shape)]
-        x = source
-    return found and build.reshape(build.slice_of(found[0], [Span(i, 1) for i in found[1]]), node.shape)

@@ -4,7 +4,6 @@ The parts are arrays of their own, so kernels work on whole vectors of each. Mem
 layout: it is a real array with a last axis of length two, and its parts are views of that.
 """
 
-import functools
 import itertools
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -17,16 +16,18 @@ from jitgrad.graph.buffers import lineage
 from jitgrad.graph.evaluate import needed
 from jitgrad.graph.node import Graph, Node, ancestors, building
 from jitgrad.graph.patterns import table
+from jitgrad.graph.pieces import from_piece
 from jitgrad.graph.primitive import Output, named
 from jitgrad.graph.primitives.leaves import Table
 from jitgrad.graph.primitives.routines import HostFunction
 from jitgrad.graph.sizes import Span
 from jitgrad.lower.complex.arithmetic import Parts, function_of, matrix_product, multiplied, multiplied_and_added
+from jitgrad.lower.hosting import meaning_on_host
 from jitgrad.lower.in_place import SMALLEST
 from jitgrad.lower.products import suited_product
 from jitgrad.lower.program import Program
 from jitgrad.lower.rewrite import rewrite
-from jitgrad.lower.small_products import forwarded_entry, written_out
+from jitgrad.lower.small_products import written_out
 from jitgrad.lower.tuning import Tuning
 from jitgrad.trace.scope import setting
 
@@ -50,7 +51,7 @@ def _conjugated_later(view: Node) -> Node | None:
 _PRODUCTS = table(
     (("matmul",), _fused_product),
     (named("view"), _conjugated_later),
-    (("slice",), forwarded_entry),
+    (("slice",), from_piece),
 )
 
 
@@ -81,18 +82,6 @@ def _on_host(function: HostFunction, types: Sequence[Output]) -> HostFunction:
         function.run(*[x.view(dtype)[..., 0] if dtype.kind == "c" else x for x, (_, dtype) in zip(arrays, types)])
 
     return function._replace(run=run, outputs=tuple(itertools.starmap(_paired, function.outputs)))
-
-
-def _meaning(node: Node) -> HostFunction:
-    """A routine's meaning in NumPy, for the host."""
-    evaluate, count = functools.partial(node.primitive.evaluate, **node.attributes), len(node.inputs)
-
-    @np.errstate(all="ignore")
-    def run(*arrays: np.ndarray) -> None:
-        for output, value in zip(arrays[count:], evaluate(*arrays[:count]), strict=True):
-            output[...] = value
-
-    return HostFunction(node.op, run, node.attributes["outputs"])
 
 
 class _Splitter:
@@ -208,7 +197,7 @@ class _Splitter:
                 attributes["function"] = _on_host(attributes["function"], types[1:])
         elif op not in ("push", "pop") and any(dtype.kind == "c" for _, dtype in types):
             op, inputs = "host", [build.constant(True, build.BOOL), *inputs]
-            attributes = {"outputs": attributes["outputs"], "function": _on_host(_meaning(node), types)}
+            attributes = {"outputs": attributes["outputs"], "function": _on_host(meaning_on_host(node), types)}
         made = Node(op, tuple(inputs), node.shape, node.dtype, attributes, node.line)
         pairs = zip(build.items(made), outputs)
         self._items[node] = [self._views(x) if dtype.kind == "c" else [x] for x, (_, dtype) in pairs]
