@@ -15,8 +15,8 @@ from collections.abc import Iterable, Sequence
 from jitgrad.graph.node import Node
 from jitgrad.graph.sizes import Shape, Size, Span, with_length
 from jitgrad.graph.symbolic import derived, pin
-from jitgrad.lower.lanes.routines import ROUTINES
 from jitgrad.lower.primitives import is_in_place
+from jitgrad.lower.small_routines import SMALL_ROUTINES
 
 Grid = tuple[int, ...]
 
@@ -129,10 +129,10 @@ class Grids:
             return self._viewed(node, own)
         if primitive.product:
             return self._product(node) or own
-        if node.op in ROUTINES:
+        if node.op in SMALL_ROUTINES:
             self._routine(node)
         elif node.op == "item" and (walked := self.walked.get(node.inputs[0])):
-            batch = len(walked) - ROUTINES[node.inputs[0].op].rank
+            batch = len(walked) - SMALL_ROUTINES[node.inputs[0].op].rank
             self.walked[node] = own = (*walked[:batch], *node.shape[batch:])
         elif primitive.reduction:
             (x,) = node.inputs
@@ -200,7 +200,7 @@ class Grids:
         return (*walked[:-2], walked[-1]) if node in self.walked else None
 
     def _routine(self, node: Node) -> None:
-        rank, shape = ROUTINES[node.op].rank, node.inputs[0].shape
+        rank, shape = SMALL_ROUTINES[node.op].rank, node.inputs[0].shape
         if all(is_short(n, min(self._width, _LARGEST_MATRIX)) for x in node.inputs for n in x.shape[-rank:]):
             self._split(node, shape, (*self._batch(node, rank), *shape[-rank:]))
 

@@ -20,11 +20,12 @@ from jitgrad.graph.patterns import Steps, fact
 from jitgrad.graph.primitives.leaves import Table
 from jitgrad.graph.sizes import Axes, Shape, Span, Window, slices, window_of, with_length
 from jitgrad.graph.symbolic import Symbolic
+from jitgrad.lower.lanes.arithmetic import InLanes, each, matches, picked
 from jitgrad.lower.lanes.grids import Grid, is_full, is_short, lanes_of, ones, planned, regridded
-from jitgrad.lower.lanes.routines import ROUTINES, each, matches, picked
 from jitgrad.lower.layout import squeezed
 from jitgrad.lower.primitives import join
 from jitgrad.lower.simplify import simplify
+from jitgrad.lower.small_routines import SMALL_ROUTINES
 from jitgrad.trace.scope import setting
 
 Parts = np.ndarray
@@ -254,11 +255,11 @@ class _Splitter:
         return _reduced("sum", total, lanes, (depth,))[..., 0, :]
 
     def _routine(self, node: Node, grid: Grid) -> list[Parts]:
-        rank, function = ROUTINES[node.op]
+        rank, function = SMALL_ROUTINES[node.op]
         batch, options = grid[:-rank], {name: x for name, x in node.attributes.items() if name != "outputs"}
-        inputs = [self.parts(x, (*batch, *x.shape[-rank:])) for x in node.inputs]
-        found = [function(*(x[place] for x in inputs), **options) for place in np.ndindex(batch)]
-        return [x.reshape(*batch, *x.shape[1:]) for x in map(np.array, zip(*found))]
+        inputs = [self.parts(x, (*batch, *x.shape[-rank:])).copy() for x in node.inputs]
+        found = zip(function(InLanes(inputs[0].flat[0]), *inputs, **options), node.attributes["outputs"])
+        return [x.reshape((*batch, *shape[len(batch) :])) for x, (shape, _) in found]
 
 
 def _split(graph: Graph, nodes: list[Node], most_steps: int) -> Graph:

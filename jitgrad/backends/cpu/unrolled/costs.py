@@ -4,11 +4,11 @@ import math
 
 from jitgrad.backends.cpu.form import cycles_of_step, is_external
 from jitgrad.backends.cpu.unrolled.memory import MOST_HELD
-from jitgrad.backends.cpu.unrolled.routines import ROUTINES
 from jitgrad.backends.cpu.unrolled.scalars import weight
 from jitgrad.graph.symbolic import hint, pin
 from jitgrad.lower.loops.heaps import STACK_ROUTINES
 from jitgrad.lower.program import STORES, Check, Fused, Instruction, Jump, Matmul, Routine, Step
+from jitgrad.lower.small_routines import SMALL_ROUTINES
 
 CALL_CYCLES = 50
 _MOST_KEPT, _MOST_TERMS = 64, 512  # the results of a kernel, and the multiplications of a product
@@ -52,7 +52,7 @@ def _is_small(x: Fused | Matmul | Routine) -> bool:
         return is_plain and x.size <= MOST_HELD and math.prod(x.kept) <= _MOST_KEPT
     if isinstance(x, Matmul):
         return not x.gathered and x.epilogue.size * x.depth <= _MOST_TERMS and _is_small(x.epilogue)
-    is_short = x.name in ROUTINES and (x.name == "cumulate" or x.shapes[0][-1] <= _LONGEST_SIDE)
+    is_short = x.name in SMALL_ROUTINES and (x.name == "cumulate" or x.shapes[0][-1] <= _LONGEST_SIDE)
     return is_short and all(math.prod(shape) <= _MOST_KEPT for shape in x.shapes)
 
 

@@ -6,12 +6,12 @@ from typing import Any
 import numpy as np
 
 from jitgrad.backends.cpu.unrolled.memory import Memory
-from jitgrad.backends.cpu.unrolled.routines import ROUTINES
 from jitgrad.backends.cpu.unrolled.scalars import COSTLY, Code, weight
 from jitgrad.graph.elementwise import REDUCTIONS
 from jitgrad.graph.sizes import Shape, c_strides
 from jitgrad.graph.symbolic import derived, pin
 from jitgrad.lower.program import STORES, Access, Fused, Matmul, Routine, Step
+from jitgrad.lower.small_routines import SMALL_ROUTINES
 
 _ON_BOOLS = {"max": "bitwise_or", "min": "bitwise_and"}
 
@@ -83,7 +83,7 @@ def _matmul(code: Code, memory: Memory, matmul: Matmul) -> None:
 def _routine(code: Code, memory: Memory, routine: Routine) -> None:
     shapes = map(_pinned, routine.shapes)
     inputs = [memory.load(x._replace(strides=c_strides(shape)), shape) for x, shape in zip(routine.inputs, shapes)]
-    for buffer, output in zip(routine.written, ROUTINES[routine.name](code, *inputs, **routine.options)):
+    for buffer, output in zip(routine.written, SMALL_ROUTINES[routine.name].function(code, *inputs, **routine.options)):
         memory.store(Access(buffer, 0, (1,)), output.ravel())
 
 

@@ -120,6 +120,10 @@ class Code:
     def full(self, shape: tuple[int, ...], number: Any, dtype: Any) -> np.ndarray:
         return np.full(shape, self.constant(np.dtype(dtype).type(number)))
 
+    def less_product(self, x: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """It rounds twice, as the kernels of `native.routines` do."""
+        return self("subtract", x, self("multiply", a, b))
+
     def statement(self, template: str, *args: Scalar | Lanes, dtype: str = "", lanes: int = 1) -> Lanes:
         """With a dtype it is an expression, whose lanes are returned."""
         results = tuple(Scalar("given", dtype) for _ in range(lanes if dtype else 0))

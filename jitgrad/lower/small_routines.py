@@ -1,29 +1,37 @@
-"""The routines of `graph.primitives.routines` on small arrays of scalars, with choices in place of branches.
+"""The routines of `graph.primitives.routines` on small matrices, element by element, with choices in place of branches.
 
-Each rounds as its kernel in `native.routines` does.
+They work on NumPy arrays of objects, through an `Arithmetic`. In `lanes` an element is a node that holds it for a whole
+batch, and in a CPU region it is a scalar in a register. The steps are in the order of the CPU's own kernels.
 """
 
 from collections.abc import Callable
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from jitgrad.backends.cpu.unrolled.scalars import Code
+
+class Arithmetic(Protocol):
+    """Elementwise work on arrays of elements, each of which has a `dtype`."""
+
+    def __call__(self, op: str, *operands: Any, dtype: str = "") -> np.ndarray:
+        """The operands broadcast, and Python numbers take the dtype of the last array."""
+
+    def full(self, shape: tuple[int, ...], number: Any, dtype: Any) -> np.ndarray: ...
+
+    def less_product(self, x: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
+        """`x - a * b`."""
 
 
-def _numbers(code: Code, shape: tuple[int, ...]) -> np.ndarray:
+def _numbers(code: Arithmetic, shape: tuple[int, ...]) -> np.ndarray:
     """The place of each element on the last axis."""
     return np.stack([code.full(shape[:-1], i, np.int64) for i in range(shape[-1])], -1)
 
 
-def _less_product(code: Code, x: np.ndarray, a: np.ndarray, b: np.ndarray) -> np.ndarray:
-    return code("subtract", x, code("multiply", a, b))
-
-
-def _exchange(code: Code, due: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
+def _exchange(code: Arithmetic, due: np.ndarray, a: np.ndarray, b: np.ndarray) -> None:
     a[...], b[...] = code("where", due, b, a), code("where", due, a, b)
 
 
-def _cumulate(code: Code, x: np.ndarray, op: str) -> list[np.ndarray]:
+def _cumulate(code: Arithmetic, x: np.ndarray, op: str) -> list[np.ndarray]:
     dtype = x.flat[0].dtype
     totals = code("copy", x, dtype="float64" if dtype == "float32" else dtype)
     for i in range(1, x.shape[-2]):
@@ -31,7 +39,7 @@ def _cumulate(code: Code, x: np.ndarray, op: str) -> list[np.ndarray]:
     return [code("copy", totals, dtype=dtype)]
 
 
-def _sorted(code: Code, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def _sorted(code: Arithmetic, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The keys and their places. Only neighbours are exchanged, so ties keep their order."""
     order, side = _numbers(code, keys.shape), keys.shape[-1]
     for first in (turn % 2 for turn in range(side) if turn % 2 < side - 1):
@@ -43,12 +51,12 @@ def _sorted(code: Code, keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return keys, order
 
 
-def _cholesky(code: Code, a: np.ndarray) -> list[np.ndarray]:
+def _cholesky(code: Arithmetic, a: np.ndarray) -> list[np.ndarray]:
     factor, is_definite = code.full(a.shape, 0, a.flat[0].dtype), code.full((*a.shape[:-2], 1), True, bool)
     for j in range(a.shape[-1]):
         rest = a[..., j:, j]
         for k in range(j):
-            rest = _less_product(code, rest, factor[..., j:, k], factor[..., j, k, None])
+            rest = code.less_product(rest, factor[..., j:, k], factor[..., j, k, None])
         factor[..., j : j + 1, j] = root = code("sqrt", rest[..., :1])
         is_definite = code("bitwise_and", is_definite, code("greater", rest[..., :1], 0))
         if rest.shape[-1] > 1:
@@ -56,7 +64,7 @@ def _cholesky(code: Code, a: np.ndarray) -> list[np.ndarray]:
     return [factor, code("copy", code("invert", is_definite), dtype="int32")]
 
 
-def _lu(code: Code, transposed: np.ndarray) -> list[np.ndarray]:
+def _lu(code: Arithmetic, transposed: np.ndarray) -> list[np.ndarray]:
     a, side = transposed.mT, transposed.shape[-1]
     order, sign = _numbers(code, a.shape[:-1])[..., None], code.full((*a.shape[:-2], 1), 1, a.flat[0].dtype)
     for k in range(side - 1):
@@ -75,30 +83,36 @@ def _lu(code: Code, transposed: np.ndarray) -> list[np.ndarray]:
         is_infinite = code("equal", code("absolute", a[..., k + 1 :, k]), np.inf)  # OpenBLAS takes `inf / inf` as zero
         a[..., k + 1 :, k] = column = code("where", is_infinite, 0, code("divide", a[..., k + 1 :, k], divisor))
         rest = a[..., k + 1 :, k + 1 :]
-        rest[...] = _less_product(code, rest, column[..., None], a[..., k, None, k + 1 :])
+        rest[...] = code.less_product(rest, column[..., None], a[..., k, None, k + 1 :])
     return [a.mT, order, sign]
 
 
 def _triangular_solve(
-    code: Code, a: np.ndarray, b: np.ndarray, lower: bool, transposed: bool, unit: bool, right: bool
+    code: Arithmetic, a: np.ndarray, b: np.ndarray, lower: bool, transposed: bool, unit: bool, right: bool
 ) -> list[np.ndarray]:
     a, x = a.mT if transposed != right else a, b.mT if right else b
     if lower == (transposed != right):
         a, x = a[..., ::-1, ::-1], x[..., ::-1, :]
     for i in range(a.shape[-1]):
         for k in range(i):
-            x[..., i, :] = _less_product(code, x[..., i, :], a[..., i, k, None], x[..., k, :])
+            x[..., i, :] = code.less_product(x[..., i, :], a[..., i, k, None], x[..., k, :])
         if not unit:
             x[..., i, :] = code("divide", x[..., i, :], a[..., i, i, None])
     return [b]
 
 
-# Each may change its inputs, and gives outputs of the right sizes.
-ROUTINES: dict[str, Callable[..., list[np.ndarray]]] = {
-    "cumulate": _cumulate,
-    "sort": lambda code, x: [_sorted(code, x)[0]],
-    "argsort": lambda code, x: [_sorted(code, x)[1]],
-    "cholesky": _cholesky,
-    "lu": _lu,
-    "triangular_solve": _triangular_solve,
+class SmallRoutine(NamedTuple):
+    """Its function may change the inputs, and gives outputs of the right sizes, though not always shapes."""
+
+    rank: int  # of one item of each input
+    function: Callable[..., list[np.ndarray]]
+
+
+SMALL_ROUTINES = {
+    "cumulate": SmallRoutine(2, _cumulate),
+    "sort": SmallRoutine(1, lambda code, x: [_sorted(code, x)[0]]),
+    "argsort": SmallRoutine(1, lambda code, x: [_sorted(code, x)[1]]),
+    "cholesky": SmallRoutine(2, _cholesky),
+    "lu": SmallRoutine(2, _lu),
+    "triangular_solve": SmallRoutine(2, _triangular_solve),
 }
