@@ -18,6 +18,11 @@ def _stored(found: Outside | None, owner: Any, name: str) -> Any:
     return found.read(place) if found and found.has(owner) else place.get()
 
 
+def _dispatched(method: functools.singledispatchmethod, instance: Any, first: Any, /, *args: Any, **kwargs: Any) -> Any:
+    chosen = reads.reached(type(instance), method.dispatcher.dispatch(callee(type)(first)))
+    return callee(chosen.__get__(instance, type(instance)))(first, *args, **kwargs)
+
+
 def _bound(found: Outside | None, value: Any, instance: Any, kind: type, name: str) -> Any:
     """What a class's attribute gives for an instance, or for None."""
     sort = type(value)
@@ -27,6 +32,8 @@ def _bound(found: Outside | None, value: Any, instance: Any, kind: type, name: s
         result = callee(found.reach(value.func) if found else value.func)(instance)
         Attribute(instance, name).write(result)
         return result
+    if sort is functools.singledispatchmethod and instance is not None:
+        return functools.partial(_dispatched, value, instance)
     if method := special(value, "__get__"):
         return method(instance, kind)
     if not hasattr(sort, "__get__"):

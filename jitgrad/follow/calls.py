@@ -42,11 +42,6 @@ _MOST_RESULTS = 64  # of one call, in a tuple or list
 _UNTRACED = DIRECT - {Array, slice}
 # These look at the frame that calls them.
 _IN_FRAME = frozenset(map(id, (super, locals, globals, vars, dir, eval, exec, sys._getframe, breakpoint)))
-_CHANGING = {
-    *("append", "appendleft", "extend", "extendleft", "insert", "remove", "pop", "popleft", "popitem", "clear", "sort"),
-    *("reverse", "rotate", "add", "discard", "update", "setdefault", "move_to_end", "__setitem__", "__delitem__"),
-    *("difference_update", "intersection_update", "symmetric_difference_update"),
-}
 _KEEPING = frozenset({"append", "appendleft", "insert", "setdefault"})  # which keep the object itself
 _ADDING = frozenset({"append", "appendleft", "add", "extend"})
 _COMPARING = frozenset({"index", "count", "remove", "sort"})
@@ -146,6 +141,8 @@ def used(x: Any, deeply: bool = True, is_read: bool = True) -> Any:
         reads.items(x)
     if growth := scope.trace.growing.get(id(x)):
         give_up(growth.site, "a list that a loop on traced values appends to can only be indexed from its end")
+    if overrun := scope.trace.overrun.get(id(x)):
+        give_up(overrun[1], "where `any` or `all` leaves this iterator depends on traced values: make a list of it")
     if scope.site is not None and isinstance(x, Iterator) and id(x) not in scope.made:
         require_plain("An iterator from outside")
     if (
@@ -259,7 +256,7 @@ def _container_method(function: Any, owner: Any, name: str, args: Any, kwargs: d
         reads.walk([x for x in args if not isinstance(x, (*CONTAINERS, tuple, Iterator))])
     if name in _COMPARING:
         reads.walk([owner, *args, *kwargs.values()])
-    if name in _CHANGING and not (part and part.get() is not MISSING):
+    if name in purity.CHANGING_METHODS and not (part and part.get() is not MISSING):
         note(Contents(owner), part, len(owner) if name in _ADDING else 0)
     if name in _KEEPING or part:
         return function(*args, **kwargs)
@@ -306,8 +303,8 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return function(*args, **kwargs)
     if owner is not None and (present := used(owner)) is not owner:
         function = getattr(present, name)
-    if scope and scope.site is not None and not purity.can_be_undone(function, args, kwargs):
-        require_plain(f"A call of {name or type(function).__name__}")
+    if scope and scope.site is not None:
+        return purity.undoable(function, args, kwargs, functools.partial(applied, function, args, kwargs))
     return applied(function, args, kwargs)
 
 

@@ -330,10 +330,12 @@ class ControlRewriter(Rewriter):
         return [self.generic_visit(node), check]
 
     def visit_Match(self, node: ast.Match) -> ast.stmt:
-        has_classes = any(isinstance(x, ast.MatchClass) for case in node.cases for x in ast.walk(case.pattern))
-        node.subject = hook(
-            node.subject, "matched", self.visit(node.subject), has_classes, mentions(*(x.pattern for x in node.cases))
-        )
+        patterns = [case.pattern for case in node.cases]
+        parts = [x for pattern in patterns for x in ast.walk(pattern)]
+        has_classes = any(isinstance(x, ast.MatchClass) for x in parts)
+        has_bools = any(isinstance(x, ast.MatchSingleton) and x.value is not None for x in parts)
+        subject = self.visit(node.subject)
+        node.subject = hook(node.subject, "matched", subject, has_classes, has_bools, mentions(*patterns))
         for case in node.cases:
             case.guard, case.body = case.guard and self._test(case.guard), self.block(case.body)
         return node

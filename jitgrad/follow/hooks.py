@@ -20,7 +20,10 @@ from jitgrad.follow.reads import enclosed, imported, named, walk
 from jitgrad.follow.sequences import sequence_callee
 from jitgrad.follow.text import formatted, joined, made_now
 from jitgrad.follow.twins import is_followed_class
+from jitgrad.trace.array import Array
 from jitgrad.trace.journal import made
+from jitgrad.trace.nests import LEAF, flatten_containers
+from jitgrad.trace.operand import python_type
 
 globals().update(BINARY | UNARY | {f"i{name}": function for name, function in IN_PLACE.items()})
 
@@ -55,9 +58,12 @@ def used(x: Any) -> Any:
     return calls.used(x)
 
 
-def matched(subject: Any, has_classes: bool, patterns: Any) -> Any:
+def matched(subject: Any, has_classes: bool, has_bools: bool, patterns: Any) -> Any:
     """The subject of a `match`. Its patterns have no hooks, and name what the closure `patterns` does."""
     if has_classes and holds_traced(subject):
         raise error(TraceError, "a class pattern cannot match a traced value: test it with isinstance")
     reads.walk([subject, patterns])
+    leaves, structure = flatten_containers(subject) if has_bools else ([], LEAF)
+    if any(type(x) is Array and python_type(x) is bool for x in leaves):  # `case True` tests with `is`
+        subject = structure.unflatten([bool(x) if python_type(x) is bool else x for x in leaves])
     return calls.used(subject)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from jitgrad.follow.links import freeze
-from jitgrad.follow.snapshots import Leaf, Snapshot, Type
+from jitgrad.follow.snapshots import Leaf, Snapshot, Type, note_widened
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.trace.array import Array, lift
@@ -66,6 +66,7 @@ class Columns:
         for i, kind in self._types.items():
             column = [row.leaves[i] for row in self._rows]
             leaves[i] = Array(lift(Array(_stacked(column, kind))[position]), kind.weak, shared=True)
+            note_widened(leaves[i].node, column, site)
             for owner in {id(x.owner): x.owner for x in column if x.owner is not None}.values():
                 freeze(owner, site)
         value, containers = self._rows[0].rebuilt(leaves)
@@ -101,7 +102,7 @@ class Buffer:
 
     def __init__(self, items: list[Any], kind: Type, loop: Scope) -> None:
         self.items, self.site, self._kind = items, loop.site, kind
-        leaves = [Snapshot(x, loop).leaves[0] for x in items]
+        self._leaves = leaves = [Snapshot(x, loop).leaves[0] for x in items]
         self._whole = Array(_stacked(leaves, kind))
         self._whole.scope, memory_of(self._whole).born = loop.parent or loop, (loop.parent or loop).start
         for leaf in leaves:
@@ -121,7 +122,8 @@ class Buffer:
     def item(self, key: Any) -> Any:
         if type(key) is slice:
             return made([self.item(i) for i in range(len(self.items))[key]])
-        return Array(lift(self._whole[key]), self._kind.weak, shared=True)
+        note_widened(node := lift(self._whole[key]), self._leaves, self.site)
+        return Array(node, self._kind.weak, shared=True)
 
     def store(self, key: Any, value: Any) -> None:
         snapshot = Snapshot(value, current())

@@ -23,11 +23,11 @@ from jitgrad.follow.outside import outside
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph import build
 from jitgrad.interop.matrices import Matrix
-from jitgrad.trace.array import Array, lift
+from jitgrad.trace.array import Array, lift, stands_for
 from jitgrad.trace.assumptions import EVERYWHERE, give_up
 from jitgrad.trace.journal import Contents, note
 from jitgrad.trace.kinds import FOREIGN, is_subclassed
-from jitgrad.trace.operand import Operand, python_type
+from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active
 
 Operator = Callable[..., Any]
@@ -156,10 +156,11 @@ def unary(name: str) -> Operator:
 
 
 def is_(a: Any, b: Any) -> Any:
-    if a is not b and (scope := active.scope) and scope.trace.rolled:
-        if python_type(a) is bool and python_type(b) is bool:
-            return a == b
-        if isinstance(a, Array | np.ndarray | list | dict) and isinstance(b, Array | np.ndarray | list | dict):
+    if a is not b and (scope := active.scope):
+        first, second = (stands_for(x) if type(x) is Array else type(x) for x in (a, b))
+        if first is second and first in (bool, np.bool_):  # each has just two objects
+            return truth(a == b)
+        if scope.trace.rolled and all(isinstance(x, Array | np.ndarray | list | dict) for x in (a, b)):
             give_up(EVERYWHERE, "`is` cannot tell what a loop or branch on traced values has chosen: keep a flag")
     return a is b or shadows.present(a) is shadows.present(b)
 
@@ -175,6 +176,8 @@ def is_in(x: Any, container: Any) -> Any:
         members = list(used(container))
         if members and all(type(y) in DIRECT and not np.ndim(y) for y in members):
             return truth(np.any(np.stack([x == y for y in members])))
+    if type(traced := shadows.present(container)) is Array and traced.shape:
+        return truth(np.any(traced == used(x)))
     if isinstance(container, dict) and reads.read_item(container, x := text.made_now(x)):
         return x in container
     return applied(operator.contains, (container, x), {})

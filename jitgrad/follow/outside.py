@@ -94,6 +94,8 @@ class Outside:
     def reach(self, value: Any) -> Any:
         """Notes that a value is outside, as is whatever it holds for good."""
         kind = type(value)
+        if issubclass(kind, np.void | np.flatiter):  # which look at an array's memory
+            self.reach(value.base)
         if kind in ATOMS or id(value) in self.objects or value is MISSING or issubclass(kind, VALUES):
             return value
         self.objects[id(value)] = value

@@ -17,12 +17,14 @@ from typing import Any
 import numpy as np
 
 from jitgrad.errors import Line, TraceError, error, user_line
+from jitgrad.follow.constructs import require_plain
 from jitgrad.follow.outside import Outside, is_users
 from jitgrad.follow.twins import is_library
 from jitgrad.follow.walk import Walk, is_generator
 from jitgrad.trace.guards import VALUES
 from jitgrad.trace.journal import Place, note
 from jitgrad.trace.nests import flatten_containers
+from jitgrad.trace.operand import holds_operand
 from jitgrad.trace.scope import current, setting
 
 
@@ -48,17 +50,10 @@ _KINDS = {
     **dict.fromkeys(("concurrent", "multiprocessing", "asyncio", "ctypes", "matplotlib", "logging"), Kind.UNKNOWN),
     **dict.fromkeys(("glob", "genericpath", "_contextvars", "resource", "pprint", "traceback"), Kind.UNKNOWN),
 }
-_OF_PATHS = {
-    "fspath",
-    "joinpath",
-    "with_name",
-    "with_suffix",
-    "as_posix",
-    "Path",
-    "PurePath",
-    "__truediv__",
-    "cpu_count",
-}
+_IMPURE = {("threading", "start"), ("warnings", "warn"), ("_warnings", "warn")}  # in packages that are otherwise pure
+_IMPURE |= {(package, name) for package in ("posixpath", "ntpath") for name in ("expandvars", "expanduser", "abspath")}
+_OF_PATHS = {"fspath", "joinpath", "with_name", "with_suffix", "as_posix", "Path", "PurePath", "__truediv__"}
+_OF_PATHS |= {"cpu_count"}
 _ASKING = {"getenv", "getpid", "getcwd", "listdir", "exists", "is_file", "read_text", "read_bytes", "get", "getLogger"}
 _LOADING = ("load", "read_", "genfromtxt", "fromfile", "memmap", "mmread")
 _SAVING = ("save", "tofile", "to_csv", "to_pickle", "to_parquet", "to_excel", "to_hdf", "mmwrite")
@@ -66,22 +61,17 @@ _TORCH_DRAWS = ("rand", "normal", "bernoulli", "multinomial", "poisson", "dropou
 _DRAWING = {"rvs", "sample", "rsample", "random", "random_array", "rand", "resample"}
 _SEEDS = ("seed", "rng", "random_state", "generator")
 _BUILTINS = {id(print): Kind.UNKNOWN, id(open): Kind.SYSTEM, id(input): Kind.SYSTEM}
-# These change nothing that the hooks do not see, so a branch or a loop that calls them can be traced into the graph.
+# A branch or a loop that calls into these can be traced into the graph, unless `undoable` finds a change in place.
 _UNDOABLE = {
     *("builtins", "math", "cmath", "operator", "_operator", "itertools", "functools", "_functools", "collections"),
-    *(
-        "copy",
-        "numpy",
-        "scipy",
-        "jitgrad",
-        "types",
-        "typing",
-        "numbers",
-        "statistics",
-        "dataclasses",
-        "mpmath",
-        "_bisect",
-    ),
+    *("copy", "numpy", "scipy", "jitgrad", "types", "typing", "numbers", "statistics", "dataclasses", "mpmath"),
+    "_bisect",
+}
+CHANGING_METHODS = {
+    *("append", "appendleft", "extend", "extendleft", "insert", "remove", "pop", "popleft", "popitem", "clear", "sort"),
+    *("reverse", "rotate", "add", "discard", "update", "setdefault", "move_to_end", "__setitem__", "__delitem__"),
+    *("difference_update", "intersection_update", "symmetric_difference_update"),
+    *("__iadd__", "__isub__", "__imul__", "__iand__", "__ior__", "__ixor__"),
 }
 
 
@@ -92,13 +82,8 @@ def _owner(function: Any) -> Any:
 
 def _module(function: Any) -> str:
     owner = _owner(function)
-    source = (
-        function
-        if owner is None or hasattr(function, "__func__")
-        else owner
-        if isinstance(owner, type)
-        else type(owner)
-    )
+    kind = owner if isinstance(owner, type) else type(owner)
+    source = function if owner is None or hasattr(function, "__func__") else kind
     return str(getattr(source, "__module__", None) or getattr(source, "__objclass__", type(source)).__module__)
 
 
@@ -109,7 +94,7 @@ def _name(function: Any) -> str:
 @functools.lru_cache(maxsize=1024)
 def _kind_by_name(module: str, name: str) -> Kind:
     package, space = module.partition(".")[0], getattr(sys.modules.get(module), "__dict__", {})
-    if package == "time" or (package in ("datetime", "_datetime") and name in ("now", "today", "utcnow")):
+    if package == "time" or (package in ("datetime", "_datetime", "pandas") and name in ("now", "today", "utcnow")):
         return Kind.SYSTEM if name == "sleep" else Kind.CLOCK
     if not is_library(space | {"__name__": module}):
         return Kind.PURE if str(space.get("__file__") or ".py").endswith((".py", ".pyc")) else Kind.UNKNOWN
@@ -127,11 +112,7 @@ def _kind_by_name(module: str, name: str) -> Kind:
             or (package == "torch" and name.startswith(_TORCH_DRAWS))
         ):
             return Kind.DRAW
-    return (
-        Kind.UNKNOWN
-        if (package, name) in (("threading", "start"), ("warnings", "warn"), ("_warnings", "warn"))
-        else Kind.PURE
-    )
+    return Kind.UNKNOWN if (package, name) in _IMPURE else Kind.PURE
 
 
 def kind_of(function: Any) -> Kind:
@@ -151,13 +132,38 @@ def is_ours(function: Any) -> bool:
     return str(home).partition(".")[0] == "jitgrad"
 
 
-def can_be_undone(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
-    if is_ours(function) or (isinstance(function, type) and issubclass(function, BaseException)):
+def _may_change_operands(function: Any, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Whether a library's call is apt to write to what it is given, or to run the user's code with no hooks."""
+    owner, name, package = _owner(function), _name(function), _module(function).partition(".")[0]
+    if isinstance(owner, bytearray | memoryview) or (owner is not None and name in CHANGING_METHODS):
         return True
-    if isinstance(_owner(function), bytearray | memoryview):
-        return False
+    if name.startswith("insort") or type(function).__name__ == "fortran":
+        return True
+    is_written = any(x is True and key.startswith("overwrite") for key, x in kwargs.items())
+    if isinstance(kwargs.get("output"), np.ndarray) or (is_written and not holds_operand(args)):
+        return True
+    calls_back = any(type(x) is types.FunctionType and is_users(x) for x in (*args, *kwargs.values()))
+    return calls_back and package in ("_bisect", "_operator", "scipy")
+
+
+def undoable(function: Any, args: Any, kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
+    """Makes the `call` of an opaque function in a side or a rolled body, which has to leave no mark.
+
+    A method is taken to have changed its object if it returns nothing, or if it has replaced a public attribute.
+    """
+    if is_ours(function) or (isinstance(function, type) and issubclass(function, BaseException)):
+        return call()
+    owner, name = _owner(function), _name(function)
     is_known = _module(function).partition(".")[0] in _UNDOABLE and function is not builtins.__import__
-    return is_known and _kind_of_call(function, args, kwargs) is Kind.PURE
+    is_pure = is_known and _kind_of_call(function, args, kwargs) is Kind.PURE
+    if not is_pure or _may_change_operands(function, args, kwargs):
+        require_plain(f"A call of {name}")
+    attributes = getattr(owner, "__dict__", {})
+    before, result = {key: x for key, x in attributes.items() if not key.startswith("_")}, call()
+    is_procedure = result is None and owner is not None and name != "get" and not name.startswith("_")
+    if is_procedure or any(attributes.get(key) is not x for key, x in before.items()):
+        require_plain(f"A call of {name}")
+    return result
 
 
 def refuse(kind: Kind, name: str, line: Line | None = None) -> None:

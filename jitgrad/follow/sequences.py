@@ -169,12 +169,18 @@ class _Reversed(Sequence):
         return self.parts[0].at(self.length - 1 - position, site)
 
 
+def _read_whole(items: Sequence) -> Sequence:
+    """The items as they are now. Those of a vector are numbers, which a later write to it does not change."""
+    if isinstance(items, _Rows):
+        return _Rows(callee(np.copy)(items.source)) if items.source.ndim == 1 else items
+    return items if isinstance(items, _Range) else _Items(tuple(items))
+
+
 class _Product(Sequence):
     """Of loops over plain values, which Python reads whole before it starts."""
 
     def __init__(self, *iterables: Any, repeat: int = 1) -> None:
-        parts = [x if isinstance(x := sequence(each), _Range | _Rows) else _Items(tuple(x)) for each in iterables]
-        super().__init__(None, parts * repeat)
+        super().__init__(None, [_read_whole(sequence(x)) for x in iterables] * repeat)
         self._lengths = [max(operator.index(x.length), 0) for x in self.parts]
         self.length = math.prod(self._lengths) if math.prod(self._lengths) < 2**48 else None
 

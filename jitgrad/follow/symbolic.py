@@ -14,8 +14,7 @@ import numpy as np
 from jitgrad.follow import shadows
 from jitgrad.graph.symbolic import derived
 from jitgrad.trace.functions.shapes import integers
-from jitgrad.trace.nests import flatten_containers
-from jitgrad.trace.operand import CHANGING, FUNCTIONS, Operand, dispatch
+from jitgrad.trace.operand import CHANGING, FUNCTIONS, Operand, dispatch, holds_operand
 from jitgrad.trace.ragged import size_of
 from jitgrad.trace.sized import marked
 
@@ -30,13 +29,9 @@ def with_sizes(args: Sequence[Any]) -> list[Any]:
     return [tuple(map(size_of, x)) if type(x) is tuple else size_of(x) for x in args[:1]] + list(args[1:])
 
 
-def _holds_operand(args: Sequence[Any]) -> bool:
-    return any(isinstance(x, Operand) for x in flatten_containers(list(args))[0])
-
-
 def takes_sizes(function: Any, args: Sequence[Any]) -> bool:
     package = str(getattr(function, "__module__", None) or type(function).__module__).partition(".")[0]
-    return package in _TAKING_SIZES or isinstance(function, np.ufunc) or (package == "numpy" and _holds_operand(args))
+    return package in _TAKING_SIZES or isinstance(function, np.ufunc) or (package == "numpy" and holds_operand(args))
 
 
 def _is_data(x: Any) -> bool:
@@ -59,6 +54,6 @@ def called(function: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         return NotImplemented
     if function in _ON_NUMBERS and not kwargs and len(args) == 1 and all(x.__class__ is int for x in args[0]):
         return derived(np.int64, _ON_NUMBERS[function](integers(args[0])))
-    if function in FUNCTIONS and function not in CHANGING and not _holds_operand(args):
+    if function in FUNCTIONS and function not in CHANGING and not holds_operand(args):
         return dispatch(function, tuple(args), {name: x for name, x in kwargs.items() if name != "like"})
     return NotImplemented

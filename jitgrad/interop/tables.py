@@ -20,8 +20,7 @@ from jitgrad.interop.standin import StandIn, is_elementwise, of_ufunc, plain
 from jitgrad.trace.advice import name_of
 from jitgrad.trace.array import Array, as_array, check
 from jitgrad.trace.functions.indexing import MASK_ADVICE
-from jitgrad.trace.inputs import flatten
-from jitgrad.trace.operand import Operand, dispatch
+from jitgrad.trace.operand import Operand, dispatch, holds_operand
 
 _AXES = {0: 0, "index": 0, "rows": 0, 1: 1, "columns": 1}
 _COMPARISONS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
@@ -292,7 +291,7 @@ class Table(StandIn):
             if isinstance(key, Table | _pandas().Series):
                 self._require_aligned(axis, key._axes[0] if isinstance(key, Table) else Live.constant(key.index))
             return key._concrete("The shape of a masked selection", MASK_ADVICE) if isinstance(key, Operand) else key
-        if callable(key) or np.ndim(key) > 1 or any(isinstance(x, Operand) for x in flatten(key)[0]):
+        if callable(key) or np.ndim(key) > 1 or holds_operand(key):
             self._refuse("selection by a function, a frame or a traced label")
         labels = axis.fixed()
         if isinstance(key, tuple) or labels.nlevels > 1:

@@ -14,9 +14,9 @@ from jitgrad.graph.node import Failure, Node, ancestors, building, describe
 from jitgrad.graph.sizes import Shape, Size
 from jitgrad.graph.symbolic import hint, is_ragged
 from jitgrad.trace.assumptions import assume, checked_by_python, give_up, pinned
-from jitgrad.trace.inputs import flatten, host_array, supported
+from jitgrad.trace.inputs import host_array, supported
 from jitgrad.trace.integers import interval, limits
-from jitgrad.trace.operand import FUNCTIONS, Operand, python_type
+from jitgrad.trace.operand import FUNCTIONS, Operand, holds_operand, python_type
 from jitgrad.trace.scope import ENDED, Scope, active, current
 
 _FLOATS = {dtype: dtype for dtype in map(np.dtype, "fdFD")}
@@ -163,10 +163,6 @@ def stands_for(x: Array) -> type:
     return python_type(x) or (np.ndarray if x.shape or x.aliases else x.dtype.type)
 
 
-def _holds_operand(items: Any) -> bool:
-    return bool(items) and (isinstance(items[-1], Operand) or any(isinstance(x, Operand) for x in flatten(items)[0]))
-
-
 def shadowing(x: np.ndarray) -> Any:
     """What stands for a plain array that holds traced values, or else the array. `jitgrad.follow` implements it."""
     return FUNCTIONS[shadowing](x)
@@ -192,7 +188,7 @@ def lift(x: Any, dtype: np.dtype | None = None) -> Node:
             raise error(OverflowError, str(overflow)) from None
     elif isinstance(x, int | float | complex | np.generic):
         node = build.constant(x, host_array(hint(x)).dtype)
-    elif isinstance(x, list | tuple) and _holds_operand(x):
+    elif isinstance(x, list | tuple) and x and (isinstance(x[-1], Operand) or holds_operand(x)):
         node = FUNCTIONS[np.stack](x).node
     else:
         array = host_array(x)

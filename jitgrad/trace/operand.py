@@ -383,6 +383,11 @@ def python_type(x: Any) -> type | None:
     return x.__class__ if is_weak(x) else None
 
 
+def holds_operand(nest: Any) -> bool:
+    """Whether a traced array or a Variable is among the leaves."""
+    return any(isinstance(x, Operand) for x in flatten(nest)[0])
+
+
 def replacing(nest: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     leaves, structure = flatten(nest)
     return structure.unflatten([replace(leaf) if isinstance(leaf, kind) else leaf for leaf in leaves])

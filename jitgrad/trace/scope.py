@@ -57,6 +57,7 @@ class Trace:
         self.unbound: dict[str, Any] = {}  # the variables that one of them could give no value, and its site
         self.widened: dict[Node, Any] = {}  # the floats of theirs that may be Python ints, each with its site
         self.growing: dict[int, Any] = {}  # the lists that those loops append to
+        self.overrun: dict[int, Any] = {}  # the iterators that `any` or `all` may have run too far, with the site
         self.shadows: dict[int, Any] = {}  # the plain arrays that hold traced values, by the id of their memory
         self.births: dict[int, Any] = {}  # and those that it has made, each with its scope
         self.tables: dict[int, Callable[[], None]] = {}  # for each plain table of traced numbers, what settles it

@@ -1,6 +1,9 @@
 """Python's branches on traced values."""
 
+import bisect
+import collections
 import contextlib
+import operator
 import threading
 import types
 
@@ -9,6 +12,8 @@ import pytest
 from follow import raising
 from follow.checks import POINTS, assert_as_in_python, collector, name_of
 from isolation import simulated
+from scipy import integrate, ndimage, sparse
+from scipy.linalg import blas
 
 import jitgrad as jg
 
@@ -210,6 +215,33 @@ def a_bool_or_a_number(x):
     return x[0] * (y is True)
 
 
+@merged
+def a_test_for_the_object_true(x):
+    flags = (float(x[0]) > 0) is True, (x[1] > 0) is not np.False_, (x[0] > 0) is True, np.allclose(x, abs(x)) is True
+    return np.array([1, 2, 4, 8]) @ np.array(flags) * x[2]
+
+
+@merged
+def a_number_in_a_matrix(x):
+    return x[0] * (1.0 in np.sign(np.outer(x[:2], [-1, -2])))
+
+
+@specialised
+def a_match_of_bools(x):
+    match float(x[0]) > 0, bool(x[1] > 0):
+        case True, False:
+            return 2 * x[0]
+        case False, True:
+            return 3 * x[1]
+    return x[2]
+
+
+@specialised
+def an_iterator_that_any_leaves_half_way(x):
+    weights = iter([1.0, -1.0, 2.0, 3.0])
+    return x[1] * any(x[0] * weight > 0 for weight in weights) * sum(weights)
+
+
 @specialised
 def a_caught_exception(x):
     try:
@@ -261,6 +293,43 @@ def test_one_program_holds_both_sides(f, backend):
 @pytest.mark.parametrize("f", SPECIALISED, ids=name_of)
 def test_sides_that_cannot_be_merged_get_a_program_each(f):
     assert_as_in_python(f, points=POINTS * 2, is_one_program=False)
+
+
+def _stepper():
+    return integrate.ode(lambda t, y: -y).set_initial_value([1.0], 0)
+
+
+def _counted_key(calls):
+    return lambda number: calls.append(number) or number
+
+
+CHANGES = {  # how to make an object, change it, and sum it up
+    "insort": (lambda: [1.0, 3.0], lambda items: bisect.insort(items, 2.0), len),
+    "Counter": (collections.Counter, lambda counts: counts.update("ab"), len),
+    "subtract": (collections.Counter, lambda counts: counts.subtract("ab"), len),
+    "UserDict": (lambda: collections.UserDict(a=1), lambda table: table.pop("a"), len),
+    "methodcaller": (lambda: [1, 2], operator.methodcaller("pop", 0), len),
+    "iconcat": (list, lambda items: operator.iconcat(items, [1]), len),
+    "iadd": (list, lambda items: items.__iadd__([1]), len),
+    "key": (list, lambda calls: bisect.bisect([1, 2, 3], 2, key=_counted_key(calls)), len),
+    "setdiag": (lambda: sparse.csr_array(np.eye(2)), lambda matrix: matrix.setdiag(3.0), lambda matrix: matrix.sum()),
+    "output": (lambda: np.zeros(3), lambda out: ndimage.uniform_filter(np.ones(3), 3, output=out), np.sum),
+    "blas": (lambda: np.zeros(3), lambda total: blas.daxpy(np.ones(3), total), np.sum),
+    "solver": (_stepper, lambda solver: solver.integrate(1.0), lambda solver: solver.t),
+}
+
+
+@pytest.mark.parametrize("name", CHANGES)
+def test_a_library_changes_an_object_only_on_the_side_that_is_taken(name):
+    make, change, summary = CHANGES[name]
+
+    def f(x):
+        target = make()
+        if x[0] > 0:
+            change(target)
+        return x[1] * summary(target)
+
+    assert_as_in_python(f, points=POINTS[:2], is_one_program=False)
 
 
 def test_eager_vmap_merges_sides():

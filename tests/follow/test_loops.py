@@ -2,6 +2,7 @@
 
 import collections
 import functools
+import itertools
 
 import numpy as np
 import pytest
@@ -251,6 +252,36 @@ def test_a_program_does_not_grow_with_the_number_of_steps(f):
 
 @pytest.mark.parametrize("f", SHARING, ids=name_of)
 def test_arrays_and_lists_stay_shared(f):
+    assert_as_in_python(f, points=POINTS[:1], is_one_program=False)
+
+
+def _counting_in_a_library(x):
+    counts = collections.Counter()
+    for _ in range(200):
+        x = np.sin(x) + 0.1
+        counts.update("a")
+    return x.sum() * counts["a"]
+
+
+def _writing_to_the_factors_of_a_product(x):
+    y, total = np.tile(x, 5), 0.0
+    for a, b in itertools.product(y, y):
+        total += a * b
+        y[3] += 0.01
+    return total
+
+
+def _telling_the_ints_of_a_list(x):
+    total = x[0]
+    for number in [1, 2.5] * 100:
+        total = 0.99 * total + (x[1] if isinstance(number, int) else x[2])
+    return total
+
+
+@pytest.mark.parametrize(
+    "f", [_counting_in_a_library, _writing_to_the_factors_of_a_product, _telling_the_ints_of_a_list]
+)
+def test_a_long_loop_keeps_pythons_meaning(f):
     assert_as_in_python(f, points=POINTS[:1], is_one_program=False)
 
 

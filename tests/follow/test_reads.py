@@ -312,11 +312,19 @@ def test_the_environment_and_files_are_read_on_every_call(backend, monkeypatch, 
     assert_follows(lambda x: x * float(os.environ.get("SCALE", "1")), lambda: monkeypatch.setenv("SCALE", "2"), backend)
     assert_follows(lambda x: x * float(os.getenv("SCALE")), lambda: monkeypatch.setenv("SCALE", "3"), backend)
     assert_follows(lambda x: x * float(os.environ["SCALE"]), lambda: monkeypatch.setenv("SCALE", "4"), backend)
+    assert_follows(lambda x: x * float(os.path.expandvars("$SCALE")), lambda: monkeypatch.setenv("SCALE", "5"), backend)
     (file := tmp_path / "scale").write_text("2")
     assert_follows(lambda x: x * np.loadtxt(file), lambda: file.write_text("3"), backend)
     assert_follows(lambda x: x * float(file.read_text()), lambda: file.write_text("4"), backend)
     assert_follows(lambda x: x * os.path.exists(os.path.normpath(file)), file.unlink, backend)
     assert_follows(lambda x: x * os.path.isdir(file), file.mkdir, backend)
+
+
+def test_an_array_is_seen_through_a_record_or_a_flat_iterator(backend):
+    records, numbers = np.ones(2, [("mass", float)]), np.ones(2)
+    record, flat = records[0], numbers.flat
+    assert_follows(lambda x: x * record["mass"], lambda: records["mass"].fill(2), backend)
+    assert_follows(lambda x: x * flat[1], lambda: numbers.fill(2), backend)
 
 
 def test_a_cache_that_is_cleared_is_seen(backend):
@@ -330,6 +338,7 @@ def test_a_cache_that_is_cleared_is_seen(backend):
     [
         (lambda: time.time(), "clock"),
         (lambda: time.perf_counter(), "clock"),
+        (lambda: sys.modules["pandas"].Timestamp.now().second, "clock"),
         (lambda: len(open(__file__).name), "open"),  # noqa: SIM115
         (lambda: os.urandom(1)[0], "jg.random"),
         (lambda: sys.modules["torch"].randn(3), "jg.random"),
@@ -338,7 +347,7 @@ def test_a_cache_that_is_cleared_is_seen(backend):
 )
 @pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
 def test_what_a_program_would_freeze_is_an_error_that_names_the_line(call, message):
-    for name in {"torch", "scipy.stats"}.intersection(call.__code__.co_consts):
+    for name in {"torch", "scipy.stats", "pandas"}.intersection(call.__code__.co_consts):
         pytest.importorskip(name)
     with raises_here(jg.TraceError, message) as caught:
         jg.jit(lambda x: x + call(), "numpy")(X)

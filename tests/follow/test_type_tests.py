@@ -1,5 +1,6 @@
 """A question about a traced value's type gets the answer that the plain value gives."""
 
+import functools
 import math
 import numbers
 from collections.abc import Iterable, Sized
@@ -76,3 +77,20 @@ def test_a_class_that_the_function_makes_is_followed(transform):
         return type("Made", (), {"__call__": lambda self, y: np.array([y, y])})()(x).sum()
 
     assert transform(jg.grad(function))(1.0) == 2
+
+
+def test_a_method_is_dispatched_on_the_type_that_numpy_would_have():
+    class Scaler:
+        @functools.singledispatchmethod
+        def scaled(self, x):
+            return x
+
+        @scaled.register
+        def _(self, x: np.ndarray):
+            return 2 * x
+
+    def f(x):
+        return Scaler().scaled(x).sum() + Scaler().scaled(x[0])
+
+    for gradient in (jg.grad(f), jg.jit(jg.grad(f), "numpy")):
+        np.testing.assert_array_equal(gradient(np.ones(2)), [3, 2])

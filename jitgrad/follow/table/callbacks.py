@@ -1,6 +1,5 @@
 """NumPy's functions that call a function of the user's, which is followed."""
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -76,12 +75,6 @@ def _from_function(original: Any, function: Any, shape: Any, *, dtype: Any = flo
 @follows(np.apply_over_axes)
 def _over_axes(original: Any, func: Any, a: Any, axes: Any) -> Any:
     return _rolled(original.__wrapped__, func, a, axes)
-
-
-@follows_kind(type(functools.cache(id)))
-def _cached(function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """A traced value is no key, and a result that is computed again is the same."""
-    return callee(function.__wrapped__)(*args, **kwargs) if holds_traced((*args, *kwargs.values())) else NotImplemented
 
 
 def _is_elementwise(result: Any, x: Any) -> bool:

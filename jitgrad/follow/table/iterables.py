@@ -2,10 +2,12 @@
 
 import collections
 import functools
+import gc
 import itertools
 import math
 import operator
 from collections.abc import Callable, Iterator
+from types import CellType
 from typing import Any
 
 import numpy as np
@@ -162,6 +164,16 @@ def _effects() -> tuple[int, ...]:
     return scope.trace.effects, len(scope.checks), len(scope.journal or ())
 
 
+def _iterators_under(x: Any) -> list[Any]:
+    """An iterator, and those that it may take its items from."""
+    found, pending = {}, [x]
+    for y in pending:
+        if id(y) not in found and isinstance(y, Iterator | CellType | tuple):
+            found[id(y)] = y
+            pending += gc.get_referents(y)
+    return [y for y in found.values() if isinstance(y, Iterator)]
+
+
 @follows(any, all)
 def _quantified(original: Any, iterable: Any, /) -> Any:
     x, scope = used(iterable, deeply=False), active.scope
@@ -170,7 +182,7 @@ def _quantified(original: Any, iterable: Any, /) -> Any:
     is_lazy, site = isinstance(x, Iterator), user_line()
     if scope is None or scope.eager or (is_lazy and is_plain(site)):
         return original(map(truth, iterated(x)))
-    flags: list[Any] = []
+    flags, sources = list[Any](), _iterators_under(x) if is_lazy else []
     for flag in map(truth, iterated(x)):
         if type(flag) is bool and flag is not (original is any):
             continue
@@ -184,6 +196,7 @@ def _quantified(original: Any, iterable: Any, /) -> Any:
         return original(flags)
     if is_lazy and can_retrace() and before != _effects():
         give_up(site, "the items have effects, which Python would stop short of: make a list of them")
+    scope.trace.overrun.update({id(source): (source, site) for source in sources})
     return weak(np.any(_stacked(flags)) if original is any else np.all(_stacked(flags)))
 
 

@@ -24,6 +24,7 @@ _SYNTAX: dict[str, Callable[..., Any]] = {
     **{"getitem": access.item, "setitem": access.store_item, "delitem": access.store_item},
     **{name: getattr(operators, name) for name in ("not_", "truth", "is_", "is_not")},
     "contains": lambda container, x: operators.is_in(x, container),
+    "iconcat": operators.IN_PLACE["add"],
     "abs": lambda x: callee(abs)(x),
 }
 for _name, _hook in _SYNTAX.items():
@@ -63,6 +64,13 @@ def _parts(getter: Any, owner: Any, /) -> Any:
     else:
         found = [functools.reduce(access.attribute, key.split("."), owner) for key in keys]
     return tuple(found) if len(found) > 1 else found[0]
+
+
+@follows_kind(operator.methodcaller)
+def _method_call(caller: Any, owner: Any, /) -> Any:
+    make, args = caller.__reduce__()  # with keywords, `make` is a partial that holds the name
+    name, *args = (*getattr(make, "args", ()), *args)
+    return callee(access.attribute(owner, name))(*args, **getattr(make, "keywords", {}))
 
 
 @follows(copy.copy)

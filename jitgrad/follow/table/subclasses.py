@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.follow import access, shadows
+from jitgrad.follow import access, reads, shadows
 from jitgrad.follow.calls import callee, follows, follows_special, holds_traced, on_subclasses, used
 from jitgrad.follow.table.type_tests import example
 from jitgrad.trace.array import Array
@@ -49,6 +49,7 @@ def _over_buffer(original: Any, *args: Any, **kwargs: Any) -> Any:
 @follows_special(np.flatiter, "__getitem__")
 def _flat_item(flat: np.flatiter, key: Any) -> Any:
     if not holds_traced((flat.base, key)):
+        reads.walk([flat.base, key])
         return flat[key]
     return dispatch(np.copy, (shadows.promoted(flat.base).ravel()[used(key)],), {})
 

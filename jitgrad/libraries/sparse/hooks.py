@@ -59,6 +59,8 @@ def _operate(name: str, matrix: Any, *other: Any) -> Any:
 
 
 def _call(name: str, matrix: Any, *args: Any, **kwargs: Any) -> Any:
+    if name == "setdiag":
+        require_plain("A change to a sparse matrix")
     if not is_traced([matrix, *args, *kwargs.values()]):
         return applied(getattr(matrix, name), args, kwargs)
     return applied(getattr(_writable(matrix) if name == "setdiag" else traced(matrix), name), args, kwargs)

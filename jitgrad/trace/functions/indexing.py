@@ -16,10 +16,10 @@ from jitgrad.trace.array import Array, as_array, check_range, lift
 from jitgrad.trace.assumptions import is_fixed
 from jitgrad.trace.functions.shapes import array, axis_of, broadcast_to, moveaxis, ravel
 from jitgrad.trace.functions.ufuncs import broadcast_shape, where
-from jitgrad.trace.inputs import flatten, host_array
+from jitgrad.trace.inputs import host_array
 from jitgrad.trace.integers import Interval, difference, fills_range, interval
 from jitgrad.trace.mutation import view, viewable
-from jitgrad.trace.operand import Operand, implements
+from jitgrad.trace.operand import Operand, holds_operand, implements
 from jitgrad.trace.scope import current
 
 MASK_ADVICE = "keep the shape, as in np.where(mask, x, 0) for x[mask] and x = np.where(mask, x + 1, x) for x[mask] += 1"
@@ -45,7 +45,7 @@ def _item(item: Any) -> Any:
         return item
     if isinstance(item, int | np.integer) and not isinstance(item, bool):
         return integer(item)
-    if any(isinstance(leaf, Operand) for leaf in flatten(item)[0]):
+    if holds_operand(item):
         index = as_array(item)
         if index.dtype.kind != "b":
             return index

@@ -9,7 +9,7 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.symbolic import derived
-from jitgrad.trace.array import Array, as_array, carries_gradient, check, check_range
+from jitgrad.trace.array import Array, as_array, carries_gradient, check, check_range, lift
 from jitgrad.trace.functions.arrangement import pad
 from jitgrad.trace.functions.complex import by_parts
 from jitgrad.trace.functions.creation import full
@@ -227,13 +227,13 @@ def isclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool 
 
 @implements(np.allclose)
 def allclose(a: Any, b: Any, rtol: Any = 1e-5, atol: Any = 1e-8, equal_nan: bool = False) -> Array:
-    return isclose(a, b, rtol, atol, equal_nan).all()
+    return Array(isclose(a, b, rtol, atol, equal_nan).all().node, weak=True)
 
 
 @implements(np.array_equal)
 def array_equal(a1: Any, a2: Any) -> Array:
     a, b = as_array(a1), as_array(a2)
-    return (a == b).all() if a.shape == b.shape else array(False)
+    return Array(lift((a == b).all() if a.shape == b.shape else False), weak=True)
 
 
 @implements(np.isin)
