@@ -112,6 +112,27 @@ def test_a_row_of_missing_data_that_is_dropped_does_not_reach_the_weights(transf
     assert_same(transform(gradient)(W, data), gradient(W, np.nan_to_num(data, posinf=1)))
 
 
+@pytest.mark.parametrize("count", [3, 40])
+def test_missing_data_that_an_index_leaves_out_contributes_nothing(transform, count):
+    data = np.append(normal(count), np.nan)
+    gradient = jg.grad(lambda shift, data: np.tanh(data + shift)[np.arange(count)].sum())
+    assert_same(transform(gradient)(0.5, data), np.sum(1 - np.tanh(data[:-1] + 0.5) ** 2))
+
+
+@pytest.mark.parametrize("reduce", [np.mean, np.max, lambda windows, axis: windows @ np.arange(3.0)])
+@pytest.mark.parametrize("select", [lambda y, whole: np.where(whole, y, 0), lambda y, whole: y[:, :2]])
+def test_missing_data_in_windows_that_are_dropped_contributes_nothing(transform, reduce, select):
+    def loss(scale, data, whole):
+        windows = np.lib.stride_tricks.sliding_window_view(np.tanh(scale * data), 3, axis=1)
+        return select(reduce(windows, axis=-1), whole).sum()
+
+    data = normal(2, 9)
+    data[0, 4] = data[1, 8] = np.nan
+    whole = np.isfinite(np.lib.stride_tricks.sliding_window_view(data, 3, axis=1)).all(-1)
+    (expected,) = finite_differences(lambda scale: loss(scale, data, whole), np.array(0.7))
+    assert_same(transform(jg.grad(loss))(0.7, data, whole), expected, 1e-6)
+
+
 KEPT, OUTPUT = np.array([True, False, True, False]), np.array([[1.0, -1], [2, 1]])
 
 

@@ -77,8 +77,6 @@ def drops_masks(node: Node) -> bool:
     own = node.primitive
     if isinstance(own, Call):
         return own.derivative is not None and not (own.pointwise or own.fragile)
-    if node.op == "gather" and node.dtype.kind in "fc" and build.viewed(node.inputs[0]).inputs:
-        return own.mask(node, None, (Risk.NONLINEAR, Risk.NONE))[0] is None
     return node.op == "slide"
 
 

@@ -11,7 +11,6 @@ from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Batched, Output, Primitive, Risk, primitive, spread
 from jitgrad.graph.sizes import Shape, Size, Span, Window, slices, with_length
 
-_FEW_PICKS = 16  # for which a mask costs next to nothing
 _MANY_REPEATS = 256  # picks of each element, whose gradients would lose digits if added one by one in float32
 
 
@@ -115,16 +114,11 @@ class Gather(Primitive):
         return [build.cast(total, x.dtype), None]
 
     def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
-        axis = node.attributes["axis"]
-        if risks[0] < (Risk.NONLINEAR if node.shape[axis] <= _FEW_PICKS else Risk.PRODUCT):
+        if risks[0] < Risk.NONLINEAR:
             return [None, None]
         places, picked, shape = _by_lines(node, mask)
-        return [
-            build.scatter(
-                build.constant(False, build.BOOL, shape), places, build.broadcast(picked, places.shape), axis
-            ),
-            None,
-        ]
+        nothing = build.constant(False, build.BOOL, shape)
+        return [build.scatter(nothing, places, build.broadcast(picked, places.shape), node.attributes["axis"]), None]
 
     def batch(self, node: Node, size: Size, inputs: Sequence[Batched]) -> Node:
         x, index = inputs
@@ -176,11 +170,8 @@ class Put(Primitive):
             return [mask, None, _picked(node, mask)]
         places, kept, shape = _by_lines(node, mask)
         cleared = build.constant(False, build.BOOL, places.shape)
-        return [
-            build.put(build.broadcast(kept, shape), places, cleared, node.attributes["axis"]),
-            None,
-            _picked(node, mask),
-        ]
+        remaining = build.put(build.broadcast(kept, shape), places, cleared, node.attributes["axis"])
+        return [remaining, None, _picked(node, mask)]
 
 
 def _picked(node: Node, mask: Mask) -> Mask:

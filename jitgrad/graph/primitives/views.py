@@ -201,8 +201,12 @@ class Slide(View):
         return [total]
 
     def mask(self, node: Node, mask: Mask, risks: Sequence[Risk]) -> Sequence[Mask]:
+        """As a product goes by whole rows, this goes by whole windows, unless the rules behind it are singular."""
+        axis = node.attributes["axis"]
         if risks[0] < Risk.SINGULAR:
-            return [None]
-        axis, mask = node.attributes["axis"], mask or masks.uniform(True, len(node.shape))
+            mask = any_along(mask, [axis + 1], at_any_cost=False)
+            if mask is None or mask.shape[axis] == 1:
+                return [mask and build.reshape(mask, mask.shape[:axis] + mask.shape[axis + 1 :])]
+        mask = mask or masks.uniform(True, len(node.shape))
         mask = build.broadcast(mask, (*mask.shape[:axis], *node.shape[axis : axis + 2], *mask.shape[axis + 2 :]))
         return [build.cast(self.transpose(node, build.cast(mask, node.dtype))[0], build.BOOL)]
