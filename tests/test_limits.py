@@ -1,6 +1,7 @@
 """Each limit of docs/limits.md, just under and just over, and memory that stays flat."""
 
 import gc
+import runpy
 import threading
 import tracemalloc
 
@@ -14,6 +15,7 @@ import jitgrad as jg
 from jitgrad import limits, nn, optim
 from jitgrad.backends.cpu import pool
 from jitgrad.compiled import function as compiled
+from jitgrad.compiled import recording
 
 GIB = 1 << 30
 MEMINFO = {"proc/meminfo": f"MemAvailable: {8 << 20} kB\nSwapFree: 0 kB\nHugePages_Total: 0"}
@@ -172,6 +174,17 @@ def test_a_trace_past_the_limit_points_to_scan_and_neither_gradients_nor_eager_c
     assert slope(0.0, 95) == 1 == jg.grad(repeat)(0.0, 200)
     with raises_here(jg.TraceError, "more than 100 operations.*jg.scan"):
         slope(0.0, 101)
+
+
+def test_abandoned_attempts_stop_at_the_limit_of_a_trace(monkeypatch, tmp_path):
+    """No branch can be merged, and each attempt would find only the next of them."""
+    branch = "    x = x + 0.1 * (x[:1] if x[0] > 0 else x).sum()\n"
+    (path := tmp_path / "branches.py").write_text("def f(x):\n" + branch * 40 + "    return x\n")
+    f, attempts, attempt = runpy.run_path(str(path))["f"], [], recording._Tracing._attempt
+    monkeypatch.setattr(recording._Tracing, "_attempt", lambda *args: attempts.append(None) or attempt(*args))
+    monkeypatch.setattr(limits, "MOST_OPERATIONS", 400)
+    np.testing.assert_allclose(jg.jit(f, "numpy")(np.ones(2)), f(np.ones(2)))
+    assert len(attempts) < 15
 
 
 def test_an_array_may_have_32_axes_and_a_kernel_more_loops_than_python_nests(backend):

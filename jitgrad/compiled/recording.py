@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from jitgrad import interop
+from jitgrad import interop, limits
 from jitgrad.backends.interface import Dynamic, Made, Output, Static
 from jitgrad.compiled import inputs
 from jitgrad.compiled.arguments import Arguments
@@ -90,13 +90,17 @@ class Call(NamedTuple):
 
 
 class _Tracing:
-    """The attempts at one trace. Each that fails finds a site to run as plain Python, or a place to carry."""
+    """The attempts at one trace. Each that fails finds a site to run as plain Python, or a place to carry.
+
+    Each starts from the beginning. So once those that failed add up to a whole trace's limit, every site runs so.
+    """
 
     def __init__(
         self, function: Callable[..., Any], call: Call, plain: set[Site], spoiled: Collection[Hashable]
     ) -> None:
         self._function, self._call, self._spoiled = function, call, spoiled
         self._sites, self._fallbacks = plain, Fallbacks(set(plain))
+        self._abandoned = 0  # operations
         self._carried: set[Hashable] = set()  # the places that are both read and changed
         self._inputs: dict[Hashable, Place] | None = {}  # those that the program takes. None if it can take none
         self._changing: dict[int, tuple[np.ndarray, np.dtype]] = {}  # the outside arrays that are read and written
@@ -127,7 +131,8 @@ class _Tracing:
         if isinstance(site, Carried):
             self._carried.add(key_of(site.place))
         elif site is not None and EVERYWHERE not in self._fallbacks.plain:
-            self._fallbacks.add(site, trace)
+            self._abandoned += trace.operations
+            self._fallbacks.add(EVERYWHERE if self._abandoned > limits.MOST_OPERATIONS else site, trace)
         elif self._inputs:  # the function may need their values
             self._inputs, self._fallbacks = None, Fallbacks(set(self._sites))
         else:

@@ -7,6 +7,7 @@ branch there is no one value, so the function is traced again, with that loop or
 
 import dis
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Hashable
 from types import CodeType, FrameType
@@ -153,7 +154,9 @@ def _calls_back(node: Node, trace: Trace) -> bool:
 
 def _require_checks_pass(trace: Trace) -> None:
     """A loop may never end for the values that an earlier check keeps from it."""
-    for check in (x for x in _outermost().checks if x not in trace.known and not _calls_back(x, trace)):
+    new = list(itertools.takewhile(lambda x: x not in trace.passed, reversed(_outermost().checks)))
+    trace.passed.update(new)
+    for check in (x for x in reversed(new) if x not in trace.known and not _calls_back(x, trace)):
         try:
             _evaluated(check, trace)
         except Exception as failure:
@@ -163,10 +166,10 @@ def _require_checks_pass(trace: Trace) -> None:
 
 
 def _evaluated(node: Node, trace: Trace) -> Any:
-    for x in needed([node], trace.known)[0]:
+    for x in (nodes := needed([node], trace.known)[0]):
         if x.op in ("argument", "variable"):
             trace.known[x] = trace.guess.argument(x) if x.op == "argument" else x.attributes["variable"]._storage.read()
-    plan = Plan([node, *needed([node], trace.known)[0]], trace.known)
+    plan = Plan([node, *nodes], trace.known)
     trace.known.update(zip(plan.outputs, plan.run(*map(trace.known.__getitem__, plan.inputs))))
     return trace.known[node]
 

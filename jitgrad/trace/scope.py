@@ -49,6 +49,7 @@ class Trace:
         self.escaped: list[Node] = []  # the floats whose values Python has taken, with no gradient
         self.guess: Any = None  # the `Guess` of a trace for `jit`
         self.known: dict[Node, Any] = {}  # the values that have been computed from that
+        self.passed: set[Node] = set()  # the checks that have been tried on those values
         self.rolled: list[Any] = []  # the sites of the Python loops and branches that are in the graph
         self.independent: set[Any] = set()  # those of the loops among them that became array code
         self.constructs: list[Any] = []  # those that are being traced, outermost first
