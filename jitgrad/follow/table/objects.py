@@ -69,8 +69,8 @@ def _parts(getter: Any, owner: Any, /) -> Any:
 @follows_kind(operator.methodcaller)
 def _method_call(caller: Any, owner: Any, /) -> Any:
     make, args = caller.__reduce__()  # with keywords, `make` is a partial that holds the name
-    name, *args = (*getattr(make, "args", ()), *args)
-    return callee(access.attribute(owner, name))(*args, **getattr(make, "keywords", {}))
+    given = [*getattr(make, "args", []), *args]
+    return callee(access.attribute(owner, given[0]))(*given[1:], **getattr(make, "keywords", {}))
 
 
 @follows(copy.copy)
