@@ -295,3 +295,19 @@ def test_steps_that_together_would_take_too_much_memory_stay_a_loop(monkeypatch)
     x = normal(100, 3)
     assert loop_count(all_but_itself, x) == 1
     assert_same(jg.jit(all_but_itself, backend="numpy")(x), all_but_itself(x), 1e-10)
+
+
+@pytest.mark.parametrize("spelling", ["elements", "rows", "mixed"])
+def test_what_is_added_and_taken_away_never_piles_up(spelling):
+    def flows(amounts, sources, targets):
+        stock = np.zeros((3, 2), np.float32)
+        for i in range(len(amounts)):
+            stock[targets[i], 0 if spelling == "elements" else ...] += amounts[i]
+            stock[2, 1] += 1
+            stock[sources[i], ... if spelling == "rows" else 0] -= amounts[i] - np.float32(0.25)
+        return stock
+
+    places = np.arange(20_000) % 2
+    args = np.full(20_000, 4097, np.float32), places, places[::-1].copy()
+    np.testing.assert_array_equal(jg.jit(flows, "numpy")(*args), flows(*args))
+    assert loop_count(flows, *args) == 0

@@ -97,6 +97,12 @@ def form_of(x: Node) -> Steps[Form]:
     return Form(0, (Term(1, int(x.size > 1), x.size, x),))
 
 
+def moving_axes(index: Node) -> set[int]:
+    """Those along which it may vary."""
+    axes, terms = enumerate(zip(c_strides(index.shape), index.shape)), form_of(index).terms
+    return {i for i, (stride, n) in axes if any(x.stride < stride * n and stride < x.stride * x.length for x in terms)}
+
+
 def _can_sum_to(total: Size, unknowns: Sequence[Unknown]) -> bool:
     """It may say yes in vain. The factors are positive, and fall."""
     if not unknowns:

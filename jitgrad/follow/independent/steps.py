@@ -7,11 +7,12 @@ add to it. Both sides of a branch run, each with a guard on what it writes and c
 
 import functools
 import itertools
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-from jitgrad.follow.independent.places import Form, Places, Term, as_slice, form_of
+from jitgrad.follow.independent.places import Form, Places, Term, as_slice, form_of, moving_axes
 from jitgrad.graph import build
 from jitgrad.graph.body import Body, Nodes, bodies_of
 from jitgrad.graph.node import Node, building, next_number
@@ -20,7 +21,7 @@ from jitgrad.graph.primitive import Batched, spread
 from jitgrad.graph.primitives.markers import drops_masks, over_batch
 from jitgrad.graph.primitives.updates import merged
 from jitgrad.graph.primitives.views import aligned
-from jitgrad.graph.sizes import Size, Span, c_strides
+from jitgrad.graph.sizes import Shape, Size, Span, c_strides
 from jitgrad.trace import bodies
 from jitgrad.trace.array import require
 from jitgrad.trace.scope import replayed, setting
@@ -36,6 +37,39 @@ class _Dependent(Exception):
     """The steps may depend on each other, or are better taken in turn."""
 
 
+class _Scattered(NamedTuple):
+    """What a statement adds at places that may repeat. The picks and the values have the steps as their first axis."""
+
+    shape: Shape  # that it gives the array
+    axis: int
+    picks: Node
+    values: Node
+    places: Places
+
+    def flat(self) -> "_Scattered":
+        shape = self.values.shape[0], math.prod(self.values.shape[1:])
+        index, values = (build.reshape(x, shape) for x in (self.places.vector(), self.values))
+        return _Scattered((math.prod(self.shape),), 0, index, values, self.places)
+
+
+def _scatter(array: Node, statements: list[_Scattered]) -> Node:
+    """In the loop's own order. If one statement went first, what a later one takes away would pile up in between."""
+    if any(x[:2] != statements[0][:2] for x in statements):
+        statements = [x.flat() for x in statements]
+    shape, axis = statements[0][:2]
+    index, values = statements[0].picks, statements[0].values
+    if statements[1:]:
+        moving = {0, axis + 1}.union(*(moving_axes(x.picks) for x in statements))  # so whole rows stay rows
+        indices = [
+            build.slice_of(x.picks, [Span(0, n if i in moving else 1) for i, n in enumerate(x.picks.shape)])
+            for x in statements
+        ]
+        index, values = (build.concatenate(x, axis + 1) for x in (indices, [x.values for x in statements]))
+    index, values = merged(index, axis), merged(values, axis)
+    total = build.scatter(build.reshape(array, shape), build.broadcast(index, values.shape), values, axis)
+    return build.reshape(total, array.shape)
+
+
 class _Version(NamedTuple):
     """A carry, after some of the body's updates."""
 
@@ -43,6 +77,7 @@ class _Version(NamedTuple):
     node: Node  # in the carry's own shape
     stored: "tuple[Places, Node, Node] | None" = None  # what the last update wrote where, and the array before it
     summed: "tuple[Places, Node, Node] | None" = None  # the same, if it added every step's values to one window
+    scattered: "tuple[Node, list[_Scattered]] | None" = None  # an array, and the scatters that make this one of it
 
 
 class _Assigned(NamedTuple):
@@ -207,25 +242,31 @@ class _Steps:
         return build.reshape(build.reduce("sum", values, (0,)), values.shape[1:])
 
     def _add(self, node: Node, version: _Version, index: Any, values: Node) -> _Version:
-        places, array = self._places(node, index), version.node
+        places, shape = self._places(node, index), node.inputs[0].shape
         values = build.elementwise("negative", values) if node.op == "subtract" else values
+        access, (array, statements) = _Access(places, "add"), version.scattered or (version.node, [])
+        found = as_slice(places, array.shape) if index and index.varies else None
+        if index and index.varies and not found:
+            statements = [*statements, _Scattered(shape, node.attributes["axis"], index.node, values, places)]
+            scattered = (array, statements) if node.dtype.kind in "fc" else None
+            return self._updated(version, access, _scatter(array, statements), scattered=scattered)
         if index is None and version.summed and version.summed[0].equals(places):
             # Terms that cancel within a step would lose digits if each were summed over the steps by itself.
             _, earlier, array = version.summed
             values = build.elementwise("add", build.reshape(earlier, values.shape), values)
-        shaped, summed = build.reshape(array, node.inputs[0].shape), None if index else (places, values, array)
+        shaped, summed = build.reshape(array, shape), None if index else (places, values, array)
         if node.primitive.elementwise:
             total = build.elementwise("add", shaped, self._total(values))
         elif index is None:
             total = build.place(shaped, self._total(values), node.attributes["window"], add=True)
-        elif not index.varies:
-            total = build.scatter(shaped, index.node, self._total(values), node.attributes["axis"])
-        elif found := as_slice(places, array.shape):
+        elif found:
             total = found.written(array, values, add=True)
         else:
-            axis = node.attributes["axis"]
-            total = build.scatter(shaped, merged(index.node, axis), merged(values, axis), axis)
-        return self._updated(version, _Access(places, "add"), total, summed=summed)
+            total = build.scatter(shaped, index.node, self._total(values), node.attributes["axis"])
+        if not statements:
+            return self._updated(version, access, total, summed=summed)
+        total = build.reshape(total, array.shape)
+        return self._updated(version, access, _scatter(total, statements), summed=summed, scattered=(total, statements))
 
     def _put(self, node: Node, version: _Version, index: Value, value: Value, guard: Batched | None) -> _Version:
         places, array, values = self._places(node, index), version.node, self._all(value)
