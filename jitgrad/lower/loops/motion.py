@@ -150,6 +150,11 @@ def _improve(scan: Scan, scans: dict[Node, Scan], tuning: Tuning) -> None:
         if source in scans and scans[source].length == scan.length:
             scans[source].checkpointed |= scan.checkpointed
             _reuse(scan, scans[source])
+    # The gradient of a sum over the steps reads nothing that the first loop made, but goes over the same slices.
+    for earlier in scans.values() if any(x.primitive.routine for x in scan.nodes) else ():
+        is_free = earlier.node.number < scan.node.number and not earlier.checkpointed
+        if is_free and not set(scan.sliced.values()).isdisjoint(earlier.sliced.values()):
+            _reuse(scan, earlier)
     slice_by_counters(scan)
     if any(x.primitive.product for x in scan.nodes):
         scan.prune()

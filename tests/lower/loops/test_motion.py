@@ -225,3 +225,35 @@ def test_a_count_of_very_many_steps_is_not_stored():
         lambda w: jg.scan(lambda c, _: ((c[0] + 1, c[1] @ w * c[0]), None), (0, w), length=10**12)[0], "numpy"
     )
     assert compiled.program(normal(3, 3)).arena_bytes < 10_000
+
+
+@pytest.mark.parametrize("corner", [1, np.inf])
+def test_the_gradient_of_a_product_with_some_columns_leaves_its_loop(corner):
+    def loss(left, right):
+        table = np.zeros((64, 64))
+        for i in range(64):
+            table[i:, i] = table[i, i:] = left[:, i] @ right[:, i:]
+        return np.sum(table * weights)
+
+    left, right, weights = normal(70, 64), normal(70, 64), normal(64, 64)
+    right[3, 1] = corner
+    slopes = weights + weights.T - np.diag(np.diag(weights))
+    f = jg.jit(jg.grad(loss), "numpy")
+    with np.errstate(invalid="ignore"):
+        expected = np.stack([right[:, i:] @ slopes[i, i:] for i in range(64)], 1)
+        np.testing.assert_allclose(f(left, right), expected, atol=1e-11)
+    assert sum(isinstance(x, Matmul) for x in f.program(left, right).instructions) == 1
+
+
+def test_the_gradient_of_a_sum_of_solves_does_not_solve_again():
+    def total(a, b, shifts):
+        found = np.zeros_like(b)
+        for shift in shifts:
+            found += np.linalg.solve(a + shift * np.eye(9), b)
+        return found.sum()
+
+    args = normal(9, 9), normal(9, 2), np.linspace(8, 9, 400)
+    f = jg.jit(jg.value_and_grad(total, 1), "numpy")
+    value, gradient = f(*args)
+    np.testing.assert_allclose([value, np.vdot(gradient, args[1])], total(*args))
+    assert sum(getattr(x, "name", "") == "lu" for x in f.program(*args).instructions) == 2  # one is the first step's
