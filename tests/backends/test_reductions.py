@@ -68,3 +68,12 @@ def test_passes_over_a_long_row_hand_on_their_exponentials(backend, length):
     x = np.random.default_rng(0).normal(size=(33, length)).astype(np.float32)
     for found, expected in zip(jg.jit(shares, backend=backend)(x), shares(x)):
         np.testing.assert_allclose(np.asarray(found), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("places", [(5, 900), (33_000, 2047), (39_999,), (39_936, 39_999)], ids=str)
+@pytest.mark.parametrize("value", [9, np.nan])
+def test_the_first_extreme_of_a_long_vector(backend, places, value):
+    x = np.sin(np.arange(40_000.0)).reshape(200, 200)
+    x.flat[list(places)] = value
+    found = jg.jit(lambda x: (x.argmax(), np.argmin(-x, keepdims=True)), backend=backend)(x)
+    assert found[0] == min(places) and found[1].tolist() == [[min(places)]]

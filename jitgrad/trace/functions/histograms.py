@@ -10,6 +10,7 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.trace.array import Array, as_array, check
+from jitgrad.trace.functions.numerics import picked
 from jitgrad.trace.functions.reductions import floating
 from jitgrad.trace.operand import implements
 
@@ -36,12 +37,26 @@ def bin_edges(a: Any, bins: Any = 10, range: Any = None, weights: Any = None) ->
     return np.linspace(low - margin, high + margin, count + 1).astype(x.dtype)
 
 
-def _histogram(columns: Sequence[Array], edges: Sequence[Any], density: Any, weights: Any) -> Any:
+def _searched(edges: Any, x: Array) -> Any:
+    return np.searchsorted(edges[1:-1], x, "right")
+
+
+def _scaled(edges: Any, x: Array) -> Any:
+    """The bin of each value among equal ones. Rounding may miss by one, which the edges themselves put right."""
+    count, low, high = len(edges) - 1, edges[0].astype(np.float64), edges[-1].astype(np.float64)
+    _refuse(edges[:-1] >= edges[1:], f"the range of a histogram is too narrow for {count} bins")
+    guess = np.clip(((x - low) / (high - low) * count).astype(np.int64), 0, count - 1)
+    return np.clip(guess - (x < picked(edges, guess)) + (x >= picked(edges, guess + 1)), 0, count - 1)
+
+
+def _histogram(
+    columns: Sequence[Array], edges: Sequence[Any], density: Any, weights: Any, find: Any = _searched
+) -> Any:
     """What lies outside the edges goes to one more bin, which is dropped."""
     flat: Any = 0
     shape, is_inside = [len(each) - 1 for each in edges], True
     for x, each, length in zip(columns, edges, shape):
-        flat = flat * length + np.searchsorted(each[1:-1], x, "right")
+        flat = flat * length + find(each, x)
         is_inside = is_inside & (x >= each[0]) & (x <= each[-1])
     size, amounts = math.prod(shape), as_array(1 if weights is None else weights)
     if weights is not None and amounts.shape != columns[0].shape:
@@ -57,7 +72,7 @@ def _histogram(columns: Sequence[Array], edges: Sequence[Any], density: Any, wei
 @implements(np.histogram)
 def histogram(a: Any, bins: Any = 10, range: Any = None, density: Any = None, weights: Any = None) -> tuple[Any, Any]:
     edges = bin_edges(a, bins, range)
-    return _histogram([as_array(a)], [edges], density, weights), edges
+    return _histogram([as_array(a)], [edges], density, weights, _searched if np.ndim(bins) else _scaled), edges
 
 
 @implements(np.histogramdd)

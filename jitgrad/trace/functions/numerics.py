@@ -110,7 +110,7 @@ def _vector(x: Any, name: str, dtype: Any = None) -> Array:
     return vector
 
 
-def _picked(table: Array, index: Array) -> Array:
+def picked(table: Array, index: Array) -> Array:
     """`table[index]`, clipped and so with no check."""
     return Array(build.reshape(build.gather(table.node, build.reshape(index.node, (index.size,)), 0), index.shape))
 
@@ -131,7 +131,7 @@ def searchsorted(a: Any, v: Any, side: str = "left") -> Array:
     count = full(x.shape, 0)
     for bit in reversed(range(derived(int.bit_length, table.size))):
         more = count + (1 << bit)
-        count = where((more <= table.size) & precedes(_picked(table, more - 1), x), more, count)
+        count = where((more <= table.size) & precedes(picked(table, more - 1), x), more, count)
     return count
 
 
@@ -154,7 +154,7 @@ def interp(x: Any, xp: Any, fp: Any, left: Any = None, right: Any = None, period
     if xp.shape != fp.shape:
         raise error(ValueError, f"interp has {xp.size} places for {fp.size} values")
     index = searchsorted(xp[1:-1], x, "right")
-    x0, x1, f0, f1 = (_picked(table, index + step) for table in (xp, fp) for step in (0, 1))
+    x0, x1, f0, f1 = (picked(table, index + step) for table in (xp, fp) for step in (0, 1))
     start, height = where(x >= x1, x1, x0), where(x >= x1, f1, f0)  # so that the last value is met exactly
     slope = (f1 - f0) / (x1 - x0)
     line, backward = height + slope * (x - start), f1 + slope * (x - x1)

@@ -19,6 +19,7 @@ from jitgrad.trace.functions.shapes import array, axes_of, axis_of, broadcast_to
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.operand import FUNCTIONS, implements
 
+_BLOCK, _FEWEST_BLOCKS = 1024, 32  # of a long vector, in the search for its extreme
 _COMBINING: dict[str, Any] = {"sum": np.add, "prod": np.multiply, "max": np.maximum, "min": np.minimum}
 
 
@@ -93,10 +94,22 @@ def _position(op: str, a: Any, axis: int | None = None, *, keepdims: bool = Fals
     axis = _lenient(axis, a.shape)
     x, along = (ravel(a), 0) if axis is None else (as_array(a), axis_of(axis, a.ndim))
     length = x.shape[along]
-    places = Array(build.reshape(build.iota(length), (length,) + (1,) * (x.ndim - along - 1)))
-    found = (x == _extreme(op, x, along, keepdims=True)) | (x != x)
-    first = _extreme("min", np.where(found, places, length), along, keepdims=keepdims)
-    return first.reshape((1,) * a.ndim) if axis is None and keepdims else first
+    if x.ndim == 1 and type(length) is int and length >= _FEWEST_BLOCKS * _BLOCK:
+        first = _position_by_blocks(op, x)
+    else:
+        places = Array(build.reshape(build.iota(length), (length,) + (1,) * (x.ndim - along - 1)))
+        found = (x == _extreme(op, x, along, keepdims=True)) | (x != x)
+        first = _extreme("min", np.where(found, places, length), along, keepdims=keepdims)
+    return first.reshape((1,) * a.ndim) if x.ndim == 1 and keepdims else first
+
+
+def _position_by_blocks(op: str, x: Array) -> Array:
+    """Reads a long vector once, and then only the block that holds the answer. The gather clips the last block."""
+    whole = x.size - x.size % _BLOCK
+    blocks = [x[:whole].reshape(-1, _BLOCK), x[whole:].reshape(1, x.size - whole)]
+    start = _BLOCK * _position(op, np.concatenate([_extreme(op, part, 1) for part in blocks if part.size]))
+    places = start + Array(build.iota(_BLOCK))
+    return start + _position(op, Array(build.gather(x.node, places.node, 0)))
 
 
 FUNCTIONS[np.argmax], FUNCTIONS[np.argmin] = partial(_position, "max"), partial(_position, "min")

@@ -75,3 +75,16 @@ def test_extremes_of_nan_and_of_integers(extreme, values):
 def test_bins_by_name_are_refused():
     with raises_here(jg.TraceError, "bins='auto'"):
         jg.jit(lambda x: np.histogram(x, "auto"), "numpy")(X)
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_values_on_and_beside_the_edges_of_equal_bins(dtype):
+    edges = np.linspace(0.1, 7.3, 98, dtype=dtype)
+    x = np.concatenate([edges, np.nextafter(edges[1:], dtype(0)), np.nextafter(edges[:-1], dtype(9))])
+    counts, found = jg.jit(lambda x: np.histogram(x, 97), "numpy")(x)
+    np.testing.assert_array_equal(counts, np.histogram(x, found)[0])
+
+
+def test_a_range_too_narrow_for_its_bins_is_refused():
+    with pytest.raises(ValueError, match="too narrow for 10 bins"):
+        jg.jit(np.histogram, "numpy")(np.array([1, 1 + 2.0**-51]))
