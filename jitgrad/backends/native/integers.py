@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from jitgrad.backends.native.floats import absolute, rarely
-from jitgrad.backends.native.vector import Cell, Value, alike, any_lane, builder, cast, where
+from jitgrad.backends.native.vector import Cell, Value, alike, any_lane, builder, cast, llvm_type, where
 from jitgrad.graph.threefry import rounds
 
 
@@ -23,10 +23,12 @@ def _divided(a: Value, b: Value) -> Value:
     if max(a.lanes, b.lanes) == 1:
         return _instruction("sdiv", "udiv", a, b)
     top, bottom = (cast(x, np.float64) for x in (a, b))
-    result = cast(top / bottom, a.dtype)
-    if a.dtype.itemsize < 8:
-        return result
-    return rarely(absolute(top) >= 2.0**53, lambda: _instruction("sdiv", "udiv", a, b), result)
+    if a.dtype.itemsize == 8:
+        return rarely(absolute(top) >= 2.0**53, lambda: _instruction("sdiv", "udiv", a, b), cast(top / bottom, a.dtype))
+    # A reciprocal that is a little too large lifts an exact quotient above its rounding, and no other to the next.
+    ratio = top * ((1 + 2.0**-50) / bottom) if b.lanes == 1 else top / bottom
+    convert = builder().fptosi if a.dtype.kind == "i" else builder().fptoui
+    return Value(convert(ratio.ir, llvm_type(a.dtype, ratio.lanes)), a.dtype)
 
 
 def _safe(divisor: Value) -> Value:

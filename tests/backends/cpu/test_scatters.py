@@ -68,3 +68,15 @@ def test_a_large_table_of_few_read_rows_needs_no_stored_gradient(backend):
     compiled = jg.jit(moved, backend=backend)
     np.testing.assert_array_equal(np.asarray(compiled(table, rows)), np.maximum(table, gradient))
     assert compiled.program(table, rows).arena_bytes < table.nbytes / 4
+
+
+def test_elements_are_added_in_order_whatever_the_pattern_of_their_places():
+    def added(x, places, values):
+        x = x.copy()
+        np.add.at(x, places, values)
+        return x
+
+    random, ramp = np.random.default_rng(0), np.arange(70)
+    places = np.concatenate([ramp, ramp[::-1], np.full(70, 69), random.integers(0, 70, 70), ramp[29:]])
+    x, values = (random.normal(size=size).astype(np.float32) for size in (70, len(places)))
+    np.testing.assert_array_equal(jg.jit(added, "cpu")(x, places, values), added(x, places, values))

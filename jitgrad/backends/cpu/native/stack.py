@@ -2,7 +2,19 @@
 
 from jitgrad.backends.cpu.native.frame import Index, Operand, combine
 from jitgrad.backends.cpu.native.words import least, on_stack, word
-from jitgrad.backends.native.vector import Cell, Pointer, Value, constant, loop, transposed, where
+from jitgrad.backends.native.vector import (
+    Cell,
+    Pointer,
+    Value,
+    any_lane,
+    builder,
+    constant,
+    lane_numbers,
+    loop,
+    transposed,
+    when,
+    where,
+)
 
 
 class Tape:
@@ -38,14 +50,30 @@ class Lanes:
 
 
 def scatter_in_turn(operand: Operand, value: Value, shift: Value, *indices: Index) -> None:
-    """Adds lanes that may meet in one element, in order. Those past the edge add a zero that changes nothing."""
+    """Adds lanes that may meet in one element, in order. Those past the edge add a zero that changes nothing.
+
+    The gradient of a window that moves, or of its flip, goes to neighbouring elements; its padding, or a run of sorted
+    indices, to just one. Those need no trip through memory for each lane.
+    """
     run, target = indices[-1], operand.addresses(shift, *indices)
-    value = value if run.mask is None else where(run.mask, value, -0.0)
-    values, addresses = Lanes(value), Lanes(target.address)
-    for place in loop(word(0), word(run.lanes), unroll=max(run.lanes // 2, 1)):
-        lane = Index(place, place=place)
-        element = Pointer(addresses.get(lane), target.dtype)
-        element.store(element.load() + values.get(lane))
+    value = (value if run.mask is None else where(run.mask, value, -0.0)).repeated(run.lanes)
+    addresses, order = target.address.repeated(run.lanes), list(range(run.lanes))
+    start = Pointer(addresses.shuffled([0]), target.dtype)
+    apart, steps = addresses - start.address, lane_numbers(run.lanes) * target.dtype.itemsize
+    same, rising, falling = (~any_lane(apart != pattern) for pattern in (0, steps, -steps))
+    with builder().if_else((same | rising | falling).ir, likely=False) as (regular, irregular):
+        with regular:
+            with when(same):
+                start.store(sum([value.shuffled([lane]) for lane in order], start.load()))
+            for holds, first, lanes in ((rising, start, order), (falling, start + (1 - run.lanes), order[::-1])):
+                with when(holds):
+                    first.store(first.load(run.lanes) + value.shuffled(lanes))
+        with irregular:
+            values, places = Lanes(value), Lanes(target.address)
+            for place in loop(word(0), word(run.lanes), unroll=max(run.lanes // 2, 1)):
+                lane = Index(place, place=place)
+                element = Pointer(places.get(lane), target.dtype)
+                element.store(element.load() + values.get(lane))
 
 
 class Square:
