@@ -62,6 +62,32 @@ def test_a_jump_that_moves_is_an_error_and_a_kink_is_not(interpreted):
             interpreted(function)(0.3)
 
 
+JUMPING = {
+    "scan": lambda x, a: jg.scan(lambda total, k: (total + np.where(x > k * a, 1.0, 0), None), 0.0, P)[0],
+    "while": lambda x, a: jg.while_loop(lambda n: n * a < x, lambda n: n + 1, 0.0),
+    "argmin": lambda x, a: P[np.argmin(abs(x - a * P))],
+    "argsort": lambda x, a: P[np.argsort(np.array([x, a]))[0]],
+    "sign": lambda x, a: abs(x - a) / (x - a),
+    "arctan": lambda x, a: np.arctan(1 / (x - a)),
+    "branch cut": lambda x, a: np.log(1j * (x - a) - 1).imag,
+}
+
+
+@pytest.mark.parametrize("name", JUMPING)
+def test_a_jump_is_found_however_it_is_written(name):
+    with pytest.raises(jg.TraceError, match="jumps at a place that moves"):
+        jg.grad(lambda a: quad(JUMPING[name], 0, 1, (a,))[0])(0.3)
+
+
+def test_a_kink_in_a_loop_is_no_jump(interpreted):
+    def ramps(x, a):
+        return jg.scan(lambda total, k: (total + np.where(x > k * a, x - k * a, 0), None), 0.0, P)[0]
+
+    assert_allclose(
+        interpreted(jg.grad(lambda a: quad(ramps, 0, 1, (a,), limit=200)[0]))(0.3), -P @ (1 - 0.3 * P), rtol=1e-6
+    )
+
+
 def test_a_derivative_whose_integral_diverges_is_nan():
     assert np.isnan(jg.grad(lambda a: quad(lambda x: (x + a) ** -0.5, 0, 1)[0])(0.0))
 
