@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitgrad.errors import TraceError, error
+from jitgrad.graph.primitives.complex import complex_of
 from jitgrad.graph.symbolic import hint
 from jitgrad.pytorch.operators import RESHAPING, TABLE
 from jitgrad.pytorch.operators.table import cast
@@ -59,6 +60,17 @@ def _keeping_gradient(new: Any, old: Any) -> Any:
     return stable.surrogate(as_array(new), as_array(old)) if new.dtype.kind in "fc" else new
 
 
+# For views that do more than move elements: the new value of the base, from that of the view and its own old one.
+_WRITTEN_BACK: dict[str, Callable[[Any, Any], Any]] = {
+    "detach": _keeping_gradient,
+    "real": lambda new, old: complex_of(new, old.imag) if old.dtype.kind == "c" else new,
+    "imag": lambda new, old: complex_of(old.real, new),
+    **dict.fromkeys(("conj", "_conj"), lambda new, old: np.conj(new)),
+    "view_as_real": lambda new, old: TABLE["view_as_complex"](new),
+    "view_as_complex": lambda new, old: TABLE["view_as_real"](new),
+}
+
+
 class _Run:
     def __init__(self, inputs: Mapping[Step, Any]) -> None:
         self._inputs, self._values, self._views = inputs, dict(inputs), dict[Step, Any]()
@@ -89,8 +101,8 @@ class _Run:
         old = as_array(self.read(step.base))
         if step.name in RESHAPING:
             new = value.reshape(old.shape)
-        elif step.name == "detach":
-            new = _keeping_gradient(value, old)
+        elif step.name in _WRITTEN_BACK:
+            new = _WRITTEN_BACK[step.name](value, old)
         elif step.name in ("slice", "select"):
             new = TABLE[f"{step.name}_scatter"](old, value, *self.read(step.args[1:]))
         else:  # the same view of the elements' numbers says where each one goes

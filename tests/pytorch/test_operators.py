@@ -34,6 +34,20 @@ def unseen_write(y, x):
         y.clamp_(-0.5, 0.5)
 
 
+def whole(x):
+    """Rounded, so that there are ties and zeros, but with a gradient."""
+    return x.detach().round() - (x.detach() - x)
+
+
+def complex_writes(x):
+    y = x * 1
+    z = torch.view_as_complex(y.view(-1, 2))
+    z.real.mul_(2)
+    z.imag.add_(1)
+    z.conj().mul_(1j)
+    return y
+
+
 def without_gradient(x):
     with torch.no_grad():
         scale, same = x.abs().amax(), x.double()
@@ -139,14 +153,30 @@ FUNCTIONS = {
     "repeated indices": lambda x: (
         x[0, 0].scatter(1, INDEX, x[1, 1, :2, :3]),
         x[0, 0].index_put((INDEX[0],), x[1, 1, :3]),
+        x[0, 0].index_fill(0, INDEX[0], x[1, 1, 0, 0]),
         x[0, 0].index_copy(1, INDEX[0], x[1, 1, :, :3]),
     ),
     "tied extremes": lambda x: [
         y[0].scatter_reduce(1, INDEX.repeat(3, 2), y[1], reduce, include_self=include_self)
-        for y in [x[0] - x[0].detach() + x[0].detach().round()]
+        for y in [whole(x[0])]
         for reduce in ("amax", "amin")
         for include_self in (False, True)
     ],
+    "ties and zeros": lambda x: (
+        *(f(*whole(x)) for f in (torch.fmax, torch.fmin, torch.atan2)),
+        torch.xlogy(whole(x), x.abs()),
+        whole(x).angle(),
+    ),
+    "mixed comparisons": lambda x: (
+        torch.full_like(x, 0.1).float() == torch.tensor(0.1, dtype=torch.float64),
+        torch.full_like(x, 2**24 + 1).long() > 2.0**24,
+    ),
+    "negative options": lambda x: (
+        torch._weight_norm(x[0], x[1, :1, :, :1], -2),
+        torch.ops.aten.elu(x, 1.0, 1.0, -2.0),
+        F.interpolate(x.detach(), scale_factor=1.1, mode="bilinear", antialias=True),
+    ),
+    "writes to complex views": complex_writes,
     "masked_scatter": lambda x: (x.masked_scatter(x[0] > 0, x.mT.contiguous()), torch.isin(INDEX, INDEX[0])),
     "bags": lambda x: [F.embedding_bag(INDEX, x[0, 0], mode=mode, padding_idx=1) for mode in ("sum", "mean", "max")],
     "pairs": lambda x: (torch.cdist(x, x.mT), F.bilinear(x, x.mT, x[0], x[1, :, 0, 0]), x.logcumsumexp(1)),

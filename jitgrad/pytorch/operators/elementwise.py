@@ -10,18 +10,23 @@ from scipy import special
 
 from jitgrad import nn, random
 from jitgrad.graph import symbolic
+from jitgrad.graph.primitives.complex import complex_of
 from jitgrad.pytorch.operators.table import cast, row, rows
 from jitgrad.trace import stable
 from jitgrad.trace.array import as_array, check
 from jitgrad.trace.functions import creation
-from jitgrad.trace.operand import Operand
+from jitgrad.trace.operand import Operand, is_weak
 
 _SAME_NAME = """exp exp2 expm1 log log2 log10 log1p sqrt square sin cos tan sinh cosh tanh floor ceil trunc
-    reciprocal maximum minimum fmax fmin fmod remainder floor_divide hypot copysign logaddexp bitwise_and bitwise_or
+    reciprocal maximum minimum fmod remainder floor_divide hypot copysign logaddexp bitwise_and bitwise_or
     bitwise_xor"""
 _PROMOTING: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in _SAME_NAME.split()} | {
     **{f"a{name} arc{name}": getattr(np, f"arc{name}") for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")},
-    "atan2 arctan2": np.arctan2,
+    # These have PyTorch's gradients at ties and at the origin.
+    "fmax": lambda a, b: np.where((a >= b) | np.isnan(b), a, b),
+    "fmin": lambda a, b: np.where((a <= b) | np.isnan(b), a, b),
+    "atan2 arctan2": lambda a, b: np.where((a == 0) & (b == 0), stable.constant(y := np.arctan2(a, b)), y),
+    "xlogy": lambda a, b: np.where((a == 0) & (b <= 0), stable.constant(y := special.xlogy(a, b)), y),
     "neg negative": np.negative,
     "mul multiply": np.multiply,
     "max.other": np.maximum,
@@ -40,7 +45,7 @@ _PROMOTING: dict[str, Callable[..., Any]] = {name: getattr(np, name) for name in
     "lgamma special_gammaln": special.gammaln,
     "digamma": special.digamma,
 }
-_PLAIN = "abs isnan isinf isfinite signbit logical_and logical_or logical_xor logical_not real imag angle"
+_PLAIN = "abs isnan isinf isfinite signbit logical_and logical_or logical_xor logical_not real imag"
 
 
 def _promoting(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -52,8 +57,22 @@ def _plain(function: Callable[..., Any]) -> Callable[..., Any]:
     return lambda *operands: function(*operands)
 
 
+def _comparing(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Floats are compared in the dtype of those with axes, or else of the 0-d ones, or else in float32."""
+
+    def compare(*operands: Any) -> Any:
+        kinds = [as_array(x).dtype.kind for x in operands]
+        if "f" not in kinds or "c" in kinds:
+            return function(*operands)
+        tensors = [x for x, kind in zip(operands, kinds) if kind == "f" and isinstance(x, Operand) and not is_weak(x)]
+        dtype = np.result_type(np.float32, *(x.dtype for x in [y for y in tensors if y.ndim] or tensors))
+        return function(*(cast(x, dtype) for x in operands))
+
+    return compare
+
+
 rows({names: _promoting(function) for names, function in _PROMOTING.items()})
-rows({name: _plain(getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")})
+rows({name: _comparing(getattr(operator, name)) for name in ("eq", "ne", "lt", "le", "gt", "ge")})
 rows({name: _plain(getattr(np, name)) for name in _PLAIN.split()})
 
 
@@ -109,10 +128,11 @@ rows(
             lambda test, a, b, *, dtype: np.where(test, cast(a, dtype), cast(b, dtype))
         ),
         "masked_fill": lambda x, mask, value: np.where(mask, cast(value, x.dtype), x),
-        "complex": lambda real, imaginary: real + 1j * imaginary,
+        "angle": lambda x: np.angle(x if x.dtype.kind == "c" else np.where(x == 0, 0, x)),  # -0 is not negative
+        "complex": lambda real, imaginary: complex_of(real, imaginary),
         "polar": lambda length, angle: length * np.cos(angle) + 1j * (length * np.sin(angle)),
         "_conj conj conj_physical": lambda x: np.conj(x),
-        "view_as_complex": lambda x: x[..., 0] + 1j * x[..., 1],
+        "view_as_complex": lambda x: complex_of(x[..., 0], x[..., 1]),
         "view_as_real": lambda x: np.stack([x.real, x.imag], -1),
         "detach": lambda x: stable.constant(as_array(x)),
         "copy": lambda x, source, non_blocking=False: _filled(x, source, x.dtype),

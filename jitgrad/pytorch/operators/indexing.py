@@ -138,6 +138,7 @@ rows(
         "scatter_add": lambda x, axis, index, values: _stored(
             x, _places(x, axis, index), _corner(values, index.shape), accumulate=True
         ),
+        "index_fill": lambda x, axis, index, value: _stored(x, along(x, axis, index), value),
         "masked_select": lambda x, mask: np.extract(*np.broadcast_arrays(mask, x)),
         "isin": lambda x, others, *, assume_unique=False, invert=False: np.isin(x, others, invert=invert),
         "nonzero": lambda x: np.argwhere(x),

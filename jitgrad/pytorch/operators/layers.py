@@ -99,7 +99,15 @@ def _dropout_and_mask(x: Any, p: float, training: bool | None) -> tuple[Any, Any
 
 @row("elu")
 def _elu(x: Any, alpha: float = 1.0, scale: float = 1.0, input_scale: float = 1.0) -> Any:
-    return scale / input_scale * nn.elu(x * input_scale, alpha * input_scale)
+    y = nn.elu(x, alpha) if input_scale == 1 else np.where(x > 0, x, alpha * np.expm1(x * input_scale))
+    return scale * y
+
+
+@row("_weight_norm")
+def _weight_norm(v: Any, g: Any, axis: int = 0) -> Any:
+    """An axis of -1 stands for none."""
+    others = tuple(i for i in range(v.ndim) if axis == -1 or i != axis % v.ndim)
+    return v * (g / np.linalg.vector_norm(v, axis=others, keepdims=True))
 
 
 @row("im2col")
@@ -143,13 +151,13 @@ def _cubic(distance: Any) -> Any:
 
 
 def _antialiased(kernel: Any, x: Any, size: Any, align_corners: bool, factors: Any) -> Any:
-    """Each axis in turn is multiplied by a matrix of weights, and swapped with the other."""
+    """Each axis that changes its length is multiplied by a matrix of weights, and swapped with the other."""
     for axis in (-1, -2):
         old = pin(x.shape[-1])
         new = pin(size[axis]) if size else int(old * factors[axis])
         step = (old - 1) / max(new - 1, 1) * (new > 1) if align_corners else old / new if size else 1 / factors[axis]
         weights = kernel(abs(np.arange(old)[:, None] + 0.5 - step * (np.arange(new) + 0.5)) / max(step, 1))
-        x = (x @ (weights / weights.sum(0)).astype(x.dtype)).mT
+        x = (x if new == old else x @ (weights / weights.sum(0)).astype(x.dtype)).mT
     return x
 
 
@@ -186,9 +194,6 @@ rows(
         "rms_norm": lambda x, shape, scale=None, eps=None: nn.rms_norm(x, scale, eps, shape),
         "group_norm": lambda x, groups, scale=None, bias=None, eps=1e-5, cudnn=True: nn.group_norm(
             x, groups, scale, bias, eps
-        ),
-        "_weight_norm": lambda v, g, axis=0: (
-            v * (g / np.linalg.vector_norm(v, axis=tuple(i for i in range(v.ndim) if i != axis), keepdims=True))
         ),
         "cross_entropy_loss": functools.partial(_classifying, nn.cross_entropy),
         "nll_loss nll_loss_nd": functools.partial(_classifying, nn.nll_loss),
