@@ -92,7 +92,7 @@ def _lu(transposed: Any) -> list[Any]:
         a = _gathered(a, swapped, -2)
         column, row = _gathered(a, j, -1), _gathered(a, j, -2)
         diagonal = _gathered(column, j, -2)
-        ratios = column / np.where(diagonal == 0, 1, diagonal)
+        ratios = np.where(abs(column) == np.inf, 0, column / np.where(diagonal == 0, 1, diagonal))
         a = np.where((rows > j) & (places >= j), np.where(places == j, ratios, a - ratios * row), a)
         return a, _gathered(order, swapped[..., 0], -1), np.where(pivot[..., 0, 0] == j, sign, -sign)
 

@@ -69,3 +69,13 @@ def test_a_kernel_of_squared_distances_is_smooth_on_its_diagonal():
 def test_bad_arguments(function, kind, message):
     with raises_here(kind, message):
         jg.jit(function, "numpy")(X)
+
+
+def test_distances_between_complex_vectors_are_real():
+    def distances(z):
+        return distance.euclidean(*z), distance.minkowski(*z, 3), spatial.distance_matrix(z, z[::-1])
+
+    z = normal(2, 3) + 1j * normal(2, 3, seed=1)
+    assert_values_match(eagerly, distances, z)
+    with raises_here(TypeError, "take real vectors"):
+        eagerly(lambda z: distance.cosine(*z))(z)

@@ -101,3 +101,7 @@ def test_numpys_transform_does_not_import_scipy():
     code = "import sys, numpy as np, jitgrad as jg; jg.grad(lambda x: np.fft.fft(x).real.sum())(np.ones(4))"
     later = "import scipy.fft as f, jitgrad.follow.calls as c; jg.grad(lambda x: c.callee(f.dct)(x).sum())(np.ones(4))"
     subprocess.run([sys.executable, "-c", f"{code}; assert 'scipy' not in sys.modules; {later}"], check=True)
+
+
+def test_an_axis_may_repeat():
+    assert_values_match(eagerly, lambda x: np.fft.irfftn(x, (3, 5, 6), (0, 0, 1)), normal(4, 4))

@@ -185,3 +185,20 @@ def test_a_trace_serves_other_values(name):
     compiled = jg.jit(CASES[name], "numpy")
     for x in X, X + 0.01 * normal(5, 8, seed=1):
         assert_values_match(lambda _: compiled, CASES[name], x, tolerance=1e-9)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [(lambda x: stats.zscore(x + 1j), "complex numbers"), (lambda x: linalg.companion(x), "first coefficient")],
+)
+def test_what_would_be_wrong_is_refused(function, message):
+    with pytest.raises((jg.TraceError, ValueError), match=message):
+        eagerly(function)(T)
+
+
+@pytest.mark.filterwarnings("ignore:Method BFGS cannot handle bounds")
+def test_bounds_that_the_method_ignores_hold_nothing():
+    def lowest(a):
+        return optimize.minimize(lambda x: (x[0] - a) ** 2, [0.0], method="BFGS", bounds=[(-1, 0.999)]).x[0]
+
+    np.testing.assert_allclose(jg.grad(lowest)(1.0), 1)

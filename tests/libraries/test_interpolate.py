@@ -129,3 +129,20 @@ def test_a_change_to_an_outside_spline_is_seen():
 def test_bad_arguments(function, kind, message):
     with raises_here(kind, message):
         jg.jit(function, "numpy")(X)
+
+
+def test_a_constant_extension_extrapolates_derivatives():
+    tck = interpolate.splrep(KNOTS, X[0])
+    assert_values_match(eagerly, lambda x: interpolate.splev(x, tck, 1, ext=3), KNOTS[[0, -1]] + [-1, 1])
+
+
+def test_coefficients_are_kept_and_shared_as_in_scipy():
+    def changed(x):
+        c, cubic, line = x[0].copy(), CubicSpline(KNOTS, x[1]), interp1d(KNOTS, x[2])
+        spline = interpolate.BSpline(np.arange(9.0), c, 2)
+        c *= 2
+        cubic.derivative(0).c[...] = 0
+        line.y = x[3]
+        return spline(3.3), spline.c, spline.derivative().c, cubic(KNOTS[1:3]), line(KNOTS[1:3])
+
+    assert_values_match(eagerly, changed, X)

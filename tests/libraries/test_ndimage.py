@@ -86,3 +86,7 @@ def test_the_radius_follows_a_traced_sigma():
 def test_a_result_that_would_be_rounded_is_refused():
     with raises_here(jg.TraceError, "round its result to int64"):
         jg.grad(lambda sigma: ndimage.gaussian_filter(np.arange(9), sigma).sum() * 1.0)(1.0)
+
+
+def test_origins_follow_axes_that_are_out_of_order():
+    assert_values_match(eagerly, lambda x: ndimage.correlate(x, X[:3, :3], origin=(1, 0), axes=(2, 0)), normal(3, 2, 4))

@@ -25,3 +25,9 @@ def test_float32():
 @pytest.mark.slow
 def test_derivatives():
     assert_derivatives_match(eagerly, integrals, normal(6, 2))
+
+
+def test_an_array_of_steps_broadcasts():
+    assert_values_match(eagerly, lambda y: cumulative_trapezoid(y, dx=np.arange(3.0), axis=0), normal(4, 3))
+    with pytest.raises(TypeError, match="simpson with dx="):
+        eagerly(lambda y: simpson(y, dx=np.arange(3.0), axis=0))(normal(4, 3))

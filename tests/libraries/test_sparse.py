@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse as sp
 from derivatives import assert_two_orders_match
 from numpy.testing import assert_allclose, assert_array_equal
-from oracles import finite_differences, normal, raises_here, traces_of
+from oracles import assert_same, finite_differences, normal, raises_here, traces_of
 from scipy.sparse import linalg
 
 import jitgrad as jg
@@ -314,3 +314,20 @@ def test_the_kernels_give_the_same_on_any_number_of_threads(dtype, width):
     for one, several, expected in zip(*results, [a @ x, (dy @ x.T) * (a.toarray() != 0), a.T @ dy]):
         assert_array_equal(one, several)
         assert_allclose(one, expected, atol=1e-5 * abs(expected).max())
+
+
+def test_a_zero_that_scipy_drops_is_not_divided(transform):
+    x = np.array([[1.0, 0], [2, 4]])
+    assert_array_equal(transform(lambda x: (sp.csr_array(x) / x).toarray())(x), x != 0)
+    with pytest.raises(jg.TraceError, match="would drop 1 zeros"):
+        np.asarray(transform(lambda x: sp.csr_array(x).power(-1).toarray())(x))
+
+
+def test_a_result_shares_values_where_scipys_does():
+    def scaled(values):
+        a = sp.csr_array((values.copy(), [1, 0, 2], [0, 1, 3]))
+        for other, factor in (a.conj(copy=False), 2), (a.tocoo(copy=False), 3), (a.reshape(2, 3), 5), (a.tocsc(), 7):
+            other *= factor
+        return a.toarray(), a.mean(0, dtype=np.float32)
+
+    assert_same(jg.jit(scaled, "numpy")(V[:3]), scaled(V[:3]))

@@ -93,7 +93,7 @@ def transform(kind: Kind, a: Any, sizes: Any, axes: Any, norm: str | None) -> An
     (last, length), factor = steps[-1], scale(math.prod(n for _, n in steps), norm, kind.inverse)
     if not kind.to_real:
         parts = unscaled(parts, last, length, kind.inverse, length // 2 + 1 if kind.from_real else length)
-    for axis, n in steps[-2::-1]:
+    for axis, n in steps[:-1] if kind.to_real else steps[-2::-1]:  # NumPy's order, which matters if an axis repeats
         parts = unscaled(parts, axis, n, kind.inverse, n)
     if not kind.to_real:
         return complex_of(*(parts if factor == 1 else [y * factor for y in parts]))

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 from scipy import integrate
 
-from jitgrad.libraries.forms import data, expect, form_of, inexact, ratio
+from jitgrad.libraries.forms import data, expect, form_of, inexact, ratio, unsupported_option
+from jitgrad.libraries.windows import on_axis
 from jitgrad.trace.array import as_array
 
 
@@ -15,7 +16,8 @@ def _along_rows(y: Any, x: Any, dx: Any, axis: int) -> tuple[Any, Any]:
     y = np.moveaxis(traced, axis, -1)
     expect(y.shape[-1] > 0, "an integral needs at least one sample")
     if x is None:
-        return y, dx * np.ones(y.shape[-1] - 1, y.real.dtype)
+        ones = np.ones(y.shape[-1] - 1, y.real.dtype)
+        return y, np.moveaxis(dx * on_axis(ones, axis % y.ndim, y.ndim), axis, -1)
     x = data(x)
     expect(x.ndim in (1, y.ndim), f"places of shape {x.shape} must be a vector, or have the rank of the samples")
     x = np.moveaxis(x, axis, -1) if x.ndim > 1 else x
@@ -39,6 +41,8 @@ def cumulative_trapezoid(y: Any, x: Any = None, dx: Any = 1.0, axis: int = -1, i
 @form_of(integrate.simpson)
 def simpson(y: Any, x: Any = None, *, dx: Any = 1.0, axis: int = -1) -> Any:
     """A parabola covers each pair of steps. A step that is left over takes the one through the last three samples."""
+    if x is None and np.ndim(dx):
+        raise unsupported_option("simpson", dx=dx)
     y, steps = _along_rows(y, x, dx, axis)
     if (count := steps.shape[-1]) < 2:
         return (steps * (y[..., 1:] + y[..., :-1]) / 2).sum(-1)

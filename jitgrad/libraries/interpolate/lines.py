@@ -37,7 +37,7 @@ class Interpolant:
         if kind == "next":
             return np.where(beside(x > knots[-1], extra), np.nan, rows(y, np.searchsorted(knots[:-1], x)))
         if y.dtype == np.float64 and not (extra or self._extrapolates):
-            return np.interp(x, knots, y)
+            return np.interp(x, knots, self.y)
         low = np.searchsorted(knots[1:-1], x)
         share = (x - rows(knots, low)) / (rows(knots, low + 1) - rows(knots, low))
         return rows(y, low) + beside(share, extra) * (rows(y, low + 1) - rows(y, low))

@@ -11,7 +11,7 @@ from jitgrad.errors import error
 from jitgrad.follow import reads
 from jitgrad.follow.calls import callee, follows_special
 from jitgrad.libraries.forms import form_of, inexact
-from jitgrad.trace.array import as_array
+from jitgrad.trace.array import Array, as_array
 from jitgrad.trace.functions.shapes import axis_of
 
 
@@ -39,6 +39,12 @@ def samples(x: Any, y: Any, axis: int, fewest: int) -> tuple[Any, Any, int]:
         shapes = f"not shapes {x.shape} and {y.shape}"
         raise error(ValueError, f"this interpolant needs {fewest} or more knots, and a value for each, {shapes}")
     return x, np.moveaxis(y, axis, 0), axis
+
+
+def kept(coefficients: Any) -> Any:
+    """As `inexact`. SciPy does not copy an array in double precision, so a later write changes the interpolant."""
+    is_kept = isinstance(coefficients, Array) and coefficients.dtype in (np.float64, np.complex128)
+    return coefficients if is_kept else inexact(coefficients)
 
 
 def rows(table: Any, index: Any) -> Any:

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from scipy import interpolate
 
-from jitgrad.libraries.forms import data, expect, form_of, inexact
-from jitgrad.libraries.interpolate.objects import beside, placed, rows, stands_for
+from jitgrad.libraries.forms import data, expect, form_of
+from jitgrad.libraries.interpolate.objects import beside, kept, placed, rows, stands_for
 from jitgrad.trace.functions.shapes import axis_of
 
 
@@ -41,7 +41,7 @@ class Piecewise:
 
     def antiderivative(self, nu: int = 1) -> "Piecewise":
         if nu <= 0:
-            return self.derivative(-nu) if nu else self
+            return self.derivative(-nu) if nu else Piecewise(self.c.copy(), self.x, self.extrapolate, self.axis)
         c = self.c / beside(np.arange(len(self.c), 0.0, -1), self.c.ndim - 1)
         widths, areas = beside(np.diff(self.x), c.ndim - 2), np.zeros(1)
         for coefficients in c:
@@ -66,9 +66,9 @@ def _copied(plain: Any) -> Piecewise:
 
 @form_of(interpolate.PPoly)
 def piecewise(c: Any, x: Any, extrapolate: bool | str | None = None, axis: int = 0) -> Piecewise:
-    c, x = inexact(c), data(x, np.float64)
+    c, x = kept(c), data(x, np.float64)
     axis = axis_of(axis, c.ndim - 1)
     c, steps = np.moveaxis(c, (axis, axis + 1), (0, 1)), np.diff(x)
     expect(x.shape == (c.shape[1] + 1,), f"coefficients of shape {c.shape} do not go with knots of shape {x.shape}")
     expect((steps >= 0).all() | (steps <= 0).all(), "the knots must rise or fall")
-    return Piecewise(c.astype(np.result_type(c, x)), x, extrapolate, axis)
+    return Piecewise(c.astype(np.result_type(c, x), copy=False), x, extrapolate, axis)

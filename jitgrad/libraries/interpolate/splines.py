@@ -5,8 +5,8 @@ from typing import Any
 import numpy as np
 from scipy import interpolate
 
-from jitgrad.libraries.forms import data, expect, form_of, inexact, ratio, unsupported_option
-from jitgrad.libraries.interpolate.objects import banded_solution, beside, placed, rows, samples, stands_for
+from jitgrad.libraries.forms import data, expect, form_of, ratio, unsupported_option
+from jitgrad.libraries.interpolate.objects import banded_solution, beside, kept, placed, rows, samples, stands_for
 from jitgrad.trace.functions.shapes import axis_of
 
 _EXTENSIONS = {"extrapolate": 0, "zeros": 1, "raise": 2, "const": 3}
@@ -28,10 +28,10 @@ def basis(t: Any, k: int, x: Any, nu: int = 0) -> tuple[Any, list[Any]]:
 
 
 class Spline:
-    """As `BSpline`."""
+    """As `BSpline`. Coefficients beyond the number of basis functions are not used."""
 
     def __init__(self, t: Any, c: Any, k: int, extrapolate: bool | str, axis: int) -> None:
-        self.t, self.c, self.k, self.extrapolate, self.axis = t, c[: len(t) - k - 1], k, extrapolate, axis
+        self.t, self.c, self.k, self.extrapolate, self.axis = t, c, k, extrapolate, axis
 
     @property
     def tck(self) -> tuple[Any, Any, int]:
@@ -39,7 +39,7 @@ class Spline:
 
     def __call__(self, x: Any, nu: int = 0, extrapolate: bool | str | None = None) -> Any:
         expect(nu >= 0, "the order of a derivative cannot be negative")
-        x, start, end, extra = data(x, np.float64), self.t[self.k], self.t[len(self.c)], self.c.ndim - 1
+        x, start, end, extra = data(x, np.float64), self.t[self.k], self.t[-self.k - 1], self.c.ndim - 1
         extrapolate = self.extrapolate if extrapolate is None else extrapolate
         if extrapolate == "periodic":
             x = start + (x - start) % (end - start)
@@ -50,10 +50,11 @@ class Spline:
 
     def derivative(self, nu: int = 1) -> "Spline":
         expect(0 <= nu <= self.k, f"a spline of degree {self.k} has no derivative of order {nu}")
-        t, c, k = self.tck
+        t, c, k = self.t, self.c[: len(self.t) - self.k - 1], self.k
         for _ in range(nu):
             t, c, k = t[1:-1], k * ratio(np.diff(c, axis=0), beside(t[k + 1 : -1] - t[1 : -k - 1], c.ndim - 1)), k - 1
-        return Spline(t, c, k, self.extrapolate, self.axis)
+        padding = [(0, k + 1), *[(0, 0)] * (c.ndim - 1)]  # SciPy's has a coefficient for each knot
+        return Spline(t, np.pad(c, padding), k, self.extrapolate, self.axis)
 
 
 @stands_for(interpolate.BSpline)
@@ -63,7 +64,7 @@ def copied_spline(plain: Any) -> Spline:
 
 @form_of(interpolate.BSpline)
 def spline(t: Any, c: Any, k: int, extrapolate: bool | str = True, axis: int = 0) -> Spline:
-    t, c = data(t, np.float64), inexact(c)
+    t, c = data(t, np.float64), kept(c)
     axis = axis_of(axis, c.ndim)
     is_enough = t.ndim == 1 and 0 <= k < len(t) - k - 1 <= c.shape[axis]
     expect(is_enough, f"knots of shape {t.shape} and coefficients of shape {c.shape} make no spline of degree {k}")
@@ -114,7 +115,7 @@ def splev(x: Any, tck: Any, der: int = 0, ext: Any = 0) -> Any:
     if ext == 2:
         expect(~is_outside, "a point is outside the range of the spline")
     y = curve(np.where(is_outside, np.clip(x, start, end), x) if ext == 3 and not der else x, der)
-    return np.where(is_outside, 0, y) if ext == 1 or (ext == 3 and der) else y
+    return np.where(is_outside, 0, y) if ext == 1 else y
 
 
 class Univariate:

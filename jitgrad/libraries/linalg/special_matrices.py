@@ -6,6 +6,7 @@ import numpy as np
 import scipy.linalg as scipy
 
 from jitgrad.errors import error
+from jitgrad.libraries.forms import expect
 from jitgrad.libraries.linalg.scipy_calls import form_of
 from jitgrad.trace.array import as_array
 
@@ -47,6 +48,7 @@ def companion(a: Any) -> Any:
     a = _vector(a)
     if (n := a.shape[-1] - 1) < 1:
         raise error(ValueError, "companion needs two coefficients or more")
+    expect(a[..., 0] != 0, "companion needs a first coefficient that is not zero")
     first = -a[..., None, 1:] / a[..., None, :1]
     return np.concatenate([first, np.broadcast_to(np.eye(n - 1, n, dtype=first.dtype), (*a.shape[:-1], n - 1, n))], -2)
 

@@ -22,8 +22,10 @@ def _filtered(x: Any, weights: Any, output: Any, mode: str, cval: Any, origin: A
     if weights.ndim != len(axes) or not weights.size:
         raise error(RuntimeError, f"weights of shape {weights.shape} cannot filter {len(axes)} axes")
     widths, shape = [(0, 0)] * x.ndim, [1] * x.ndim
-    for axis, taps, shift in zip(sorted(axes), weights.shape, each_axis(origin, len(axes))):
-        before, after = reach(taps, shift)
+    # In SciPy the weights' axes are always in order, and the origins follow `axes` unless that has them all.
+    origins = dict(zip(axes if len(axes) < x.ndim else sorted(axes), each_axis(origin, len(axes))))
+    for axis, taps in zip(sorted(axes), weights.shape):
+        before, after = reach(taps, origins[axis])
         widths[axis], shape[axis] = (after, before) if flipped else (before, after), taps
     weights = (np.flip(weights) if flipped else weights.conj()).reshape(shape)
     precision = np.finfo(x.dtype).dtype
@@ -60,19 +62,18 @@ def _forms(flipped: bool) -> tuple[Callable[..., Any], Callable[..., Any]]:
 
 correlate, correlate1d = _forms(flipped=False)
 convolve, convolve1d = _forms(flipped=True)
-for _original, _form in {
-    **{ndimage.correlate: correlate, ndimage.correlate1d: correlate1d},
-    **{ndimage.convolve: convolve, ndimage.convolve1d: convolve1d},
-}.items():
-    form_of(_original)(_form)
+form_of(ndimage.correlate)(correlate)
+form_of(ndimage.correlate1d)(correlate1d)
+form_of(ndimage.convolve)(convolve)
+form_of(ndimage.convolve1d)(convolve1d)
 
 
 def _gaussian(sigma: Any, order: int, radius: int) -> Any:
     """The normalised samples of a Gaussian, times the Hermite polynomial of a derivative."""
     expect(order >= 0 and radius >= 0, "the order and the radius of a Gaussian filter cannot be negative")
     places, precision = np.arange(-radius, radius + 1.0), 1 / (sigma * sigma)
-    bell = np.exp(-0.5 * precision * places**2)
-    lower, weights = 0, bell / bell.sum()
+    density = np.exp(-0.5 * precision * places**2)
+    lower, weights = 0, density / density.sum()
     for n in range(order):
         lower, weights = weights, -precision * (places * weights + n * lower)
     return weights

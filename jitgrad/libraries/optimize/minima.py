@@ -33,6 +33,7 @@ from jitgrad.libraries.solving.forms import Arguments, Result, extra_arguments, 
 from jitgrad.trace.array import Array, lift
 
 _SLACK = 1e-2  # minimisers stop much further from their solutions than root finders do
+_IGNORING_BOUNDS = ("bfgs", "cg", "newton-cg", "dogleg", "trust-ncg", "trust-krylov", "trust-exact")
 # The robust losses of `least_squares`, as functions of a squared residual.
 _LOSSES: dict[str, Callable[[Any], Any]] = {
     "linear": lambda z: z,
@@ -114,7 +115,8 @@ def _minimize(original: Any, given: Arguments) -> Result:
             shapes = [x0.shape] * (1 + (key == "hessp"))
             given[key] = traced_function("minimize", lambda *xs, f=derivative: [called(f, *xs, *args)], *shapes)
     result = solved("minimize", original, given, x0.shape, "x success status message nfev nit")
-    result.x = minimum(result.x, result.success, given["fun"], sides(given.get("bounds")))
+    bounds = None if str(given.get("method")).lower() in _IGNORING_BOUNDS else given.get("bounds")
+    result.x = minimum(result.x, result.success, given["fun"], sides(bounds))
     result.fun = Array(given["fun"](result.x.node)[0])
     return result
 

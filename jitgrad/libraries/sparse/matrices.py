@@ -119,7 +119,8 @@ class Traced(Stored):
         return self._dense(sums.reshape(((-1, 1) if axis else (1, -1)) if self._is_matrix else -1))
 
     def mean(self, axis: int | None = None, dtype: Any = None, out: None = None) -> Any:
-        return self.sum(axis, dtype, out) / (math.prod(self.shape) if axis is None else self.shape[axis])
+        mean = self.sum(axis, None, out) / (math.prod(self.shape) if axis is None else self.shape[axis])
+        return mean if dtype is None else mean.astype(dtype)
 
     def __neg__(self) -> "Traced":
         return self._with(-self._values)
@@ -128,13 +129,15 @@ class Traced(Stored):
         return self._mapped(np.abs)
 
     def conjugate(self, copy: bool = True) -> "Traced":
-        return self._with(np.conjugate(self._values))
+        return self._with(np.conjugate(self._values)) if copy or self.dtype.kind == "c" else self
 
     conj = conjugate
 
     def power(self, n: Any, dtype: Any = None) -> "Traced":
         if np.ndim(n) or n == 0:
             self._refuse("a power that is zero, or is an array,")
+        if n.real < 0:
+            self._require_tight("power()")
         return self._mapped(lambda values: values.astype(dtype or values.dtype) ** n)
 
     def _factor(self, scalar: Any) -> Any:
@@ -191,7 +194,10 @@ class Traced(Stored):
         name = self._pattern.numbered().multiply(np.ones(other.shape)).format if self.format == "dia" else "coo"
         terms, other = entries._pattern.terms, other.reshape((1, *other.shape)[-2:])
         places = np.ravel_multi_index((terms.rows, terms.columns), other.shape, mode="clip")
-        return entries._with(entries._values * taken(other, places))._converted(name)
+        factors = taken(other, places)
+        if entries._loose:  # SciPy has no entry for a zero, so an infinite factor makes no NaN of it
+            factors = np.where((entries._values == 0) & ~np.isfinite(factors), 0, factors)
+        return entries._with(entries._values * factors)._converted(name)
 
     def __mul__(self, other: Any) -> Any:
         return self.dot(other) if self._is_matrix else self.multiply(other)

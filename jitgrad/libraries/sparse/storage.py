@@ -134,9 +134,19 @@ class Stored:
         return self._as(self._kind) if self._pattern.has_duplicates else self
 
     def _moved(self, move: Callable[[Any], Any]) -> Any:
-        """Applies a function of SciPy's that only moves values."""
-        merged = self._merged()
-        return self.rearranged(move(merged._pattern.numbered()), merged._values, self._loose or self.format == "dia")
+        """Applies a function of SciPy's that only moves values. The result shares them where SciPy's does."""
+        merged, is_loose = self._merged(), self._loose or self.format == "dia"
+        result = move(numbered := merged._pattern.numbered())
+        if result is numbered:
+            return self
+        has_arrays = sparse.issparse(result) and result.format not in LISTED and self.format not in LISTED
+        if (
+            has_arrays
+            and np.may_share_memory(result.data, numbered.data)
+            and np.array_equal(result.data, numbered.data)
+        ):
+            return type(self)(split(result)[0], merged._values, is_loose)
+        return self.rearranged(result, merged._values, is_loose)
 
     # What is stored
 
@@ -243,10 +253,11 @@ class Stored:
         cast = self._with(self._values.astype(dtype, casting=casting))
         return cast._merged()
 
-    def _converted(self, name: str, copy: bool = False, **options: Any) -> Any:
+    def _converted(self, name: str, copy: bool | None = None, **options: Any) -> Any:
         if name == self.format and not options:
             return self.copy() if copy else self
         if options or self.format in ("csr", "csc") or name == "coo":  # SciPy then keeps an order of its own
+            options |= {} if copy is None else {"copy": copy}
             return self._moved(lambda x: getattr(x, f"to{name}")(**options))
         return self._as(kind_like(self._kind, name))
 

@@ -30,7 +30,8 @@ def _sqeuclidean(u: Any, v: Any, w: Any = None) -> Any:
 
 
 def _euclidean(u: Any, v: Any, w: Any = None) -> Any:
-    return np.sqrt(_sqeuclidean(u, v, w))
+    difference = u - v
+    return np.sqrt(_total((difference * difference.conj()).real, w))
 
 
 def _cityblock(u: Any, v: Any, w: Any = None) -> Any:
@@ -49,6 +50,8 @@ def _minkowski(u: Any, v: Any, p: Any = 2, w: Any = None) -> Any:
 
 
 def _cosine(u: Any, v: Any, w: Any = None) -> Any:
+    if "c" in (u.dtype.kind, v.dtype.kind):
+        raise error(TypeError, "the cosine and correlation distances take real vectors")
     return np.clip(1 - _total(u * v, w) / np.sqrt(_total(u * u, w)) / np.sqrt(_total(v * v, w)), 0, 2)
 
 
@@ -105,7 +108,7 @@ for _name, _metric in _METRICS.items():
 
 
 def _points(*sets: Any) -> list[Any]:
-    arrays = [as_array(data(x, np.float64)) for x in sets]
+    arrays = [as_array(x.astype(np.result_type(x, np.float64))) for x in map(data, sets)]
     if any(x.ndim != 2 or x.shape[1:] != arrays[0].shape[1:] for x in arrays):
         raise error(ValueError, f"points are the rows of matrices of one width, not of {[x.shape for x in arrays]}")
     return arrays

@@ -7,7 +7,7 @@ import numpy as np
 from scipy import special, stats
 from scipy.stats import _morestats, _stats_py
 
-from jitgrad.errors import error
+from jitgrad.errors import TraceError, error
 from jitgrad.follow import hooks
 from jitgrad.libraries.following import array, attribute, callee, follow, follow_methods, replaces
 from jitgrad.linalg import solve_triangular
@@ -47,6 +47,8 @@ class _Sample:
 
 def _floats(a: Any) -> Any:
     x = Array(lift(hooks.used(hooks.callee(np.asarray)(a))))
+    if x.dtype.kind == "c":
+        raise error(TraceError, "this function of scipy.stats is not supported on traced complex numbers")
     return x if x.dtype.kind == "f" else x.astype(np.float64)
 
 
