@@ -184,7 +184,18 @@ def listed(a):
     return np.sum(np.array([np.sum(np.sin(row) * row[::-1] + row[0] * row[1] - row[2] / 3) for row in a]) ** 2)
 
 
-@pytest.mark.parametrize("function", [stencil, periodic, pairs, all_but_itself, product, flat, histogram, listed])
+def upwind(a):
+    u, flux = a.ravel().copy(), np.zeros(a.size)
+    for i in range(len(u) - 1, 0, -1):
+        flux[i - 1] = u[i - 1] ** 2
+        u[i] -= 0.1 * (flux[i] - flux[i - 1]) * u[i]
+    return np.sum(np.sin(u))
+
+
+INDEPENDENT = [stencil, periodic, pairs, all_but_itself, product, flat, histogram, listed, upwind]
+
+
+@pytest.mark.parametrize("function", INDEPENDENT)
 def test_independent_steps_leave_no_loop(function):
     a = normal(90, 90)[: 48 if function in (product, pairs) else None, : 48 if function is product else None].copy()
     gradient = jg.value_and_grad(function)

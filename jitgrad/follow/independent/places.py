@@ -136,8 +136,8 @@ class Places(NamedTuple):
     def equals(self, other: "Places") -> bool:
         return math.prod(self.shape) == math.prod(other.shape) and self.form.equals(other.form)
 
-    def meets(self, other: "Places") -> bool:
-        """Whether one step may touch here an element that another touches there."""
+    def follows(self, other: "Places") -> bool:
+        """Whether a step may touch here an element that an earlier step has touched there."""
         shared, unknowns, slopes = Form(0), list[Unknown](), [0, 0]
         for side, (places, sign) in enumerate(((self, 1), (other, -1))):
             shared = shared.plus(
@@ -153,7 +153,7 @@ class Places(NamedTuple):
         if slopes[0] != slopes[1]:
             steps = [(slopes[0], Interval(0, last)), (-slopes[1], Interval(0, last))]
             return _can_vanish(shared.constant, [*unknowns, *steps])
-        return any(_can_vanish(shared.constant, [*unknowns, (sign * slopes[0], Interval(1, last))]) for sign in (1, -1))
+        return _can_vanish(shared.constant, [*unknowns, (slopes[0], Interval(1, last))])
 
     def runs(self) -> list["Places"]:
         """The steps in a few runs that are each affine, if they index by a fixed table such as `(i + 1) % n`."""

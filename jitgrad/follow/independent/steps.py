@@ -1,8 +1,9 @@
 """Runs a loop's body once, for all of its steps.
 
 A value that differs between steps gains a first axis. A carry does not: all the steps read and write the one array, an
-operation at a time. That gives what the loop would if no step touches an element that another writes, unless both only
-add to it. Both sides of a branch run, each with a guard on what it writes and checks.
+operation at a time. That gives what the loop would if each element is still read and written in the same order, apart
+from additions. So `v[j] = v[j + 1]` qualifies, and `v[j] = v[j - 1]` does not. Both sides of a branch run, each with a
+guard on what it writes and checks.
 """
 
 import functools
@@ -91,6 +92,13 @@ class _Assigned(NamedTuple):
 class _Access(NamedTuple):
     places: Places
     kind: str  # read, write or add
+    is_stale: bool = False  # whether it reads a version that has been updated since
+
+    def would_overtake(self, later: "_Access") -> bool:
+        """Whether the result may change if all the steps make this access before any makes the `later` one."""
+        if self.kind == later.kind != "write":
+            return False
+        return self.places.follows(later.places) or (later.is_stale and later.places.follows(self.places))
 
 
 Value = Batched | _Version | _Assigned
@@ -273,7 +281,7 @@ class _Steps:
         axis, shape, found = node.attributes["axis"], node.inputs[0].shape, as_slice(places, array.shape)
         # Of one step's values for the same place only the last has a gradient, so they are not what a read would give.
         may_repeat = not found and node.inputs[1].shape[axis] > 1
-        if places.meets(places) or (guard and may_repeat):
+        if places.follows(places) or (guard and may_repeat):
             raise _Dependent
         if guard:
             values = self.apply("where", guard, Batched(values), self._old(node, version, index, places)).node
@@ -298,7 +306,8 @@ class _Steps:
         if node.op in ("gather", "slice"):
             if is_increment:
                 return Batched(build.zeros(node), False)
-            self._accesses[version.carry].append(_Access(places := self._places(node, index), "read"))
+            places, is_stale = self._places(node, index), version is not self.latest[version.carry]
+            self._accesses[version.carry].append(_Access(places, "read", is_stale))
             return self._old(node, version, index, places)
         adds = is_increment or node.op in ("add", "subtract", "scatter") or node.attributes.get("add")
         if adds and node.dtype != build.BOOL:
@@ -403,8 +412,8 @@ class _Steps:
         """A carry's value after the loop."""
         accesses, first = self._accesses[carry], self._first[carry]
         if isinstance(value, _Version):
-            pairs = [(a, b) for a, b in itertools.combinations(accesses, 2) if a.kind != b.kind or a.kind == "write"]
-            if value is not self.latest[carry] or any(a.places.meets(b.places) for a, b in pairs):
+            pairs = itertools.combinations(accesses, 2)
+            if value is not self.latest[carry] or any(a.would_overtake(b) for a, b in pairs):
                 raise _Dependent
             return value.node
         if accesses or (isinstance(value, _Assigned) and value.carry != carry):
