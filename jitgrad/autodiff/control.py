@@ -48,7 +48,7 @@ class _Carry:
 
     def nest(self, nodes: Nodes) -> Any:
         weak = [is_weak(x) and node.dtype.kind in "fc" for x, node in zip(self.leaves, nodes)]
-        return self.structure.unflatten([like(x, _copy(node, w)) for x, node, w in zip(self.leaves, nodes, weak)])
+        return self.structure.unflatten([like(x, fresh(node, w)) for x, node, w in zip(self.leaves, nodes, weak)])
 
     def following(self, nest: Any) -> list[Node]:
         leaves, structure = flatten(nest)
@@ -78,13 +78,6 @@ class _Carry:
                     TypeError, f"the body of {self.name} changes carry{subscripts(structure.paths()[i])} {change}"
                 )
         return nodes
-
-
-def _copy(node: Node, weak: bool) -> Array:
-    """An array that a body may change in place."""
-    array = fresh(node)
-    array.weak = weak
-    return array
 
 
 def _adapted(leaf: Any, node: Node, dtype: np.dtype) -> Node:
@@ -152,7 +145,7 @@ def cond(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., An
 
     def branch(function: Callable[..., Any]) -> bodies.Traced:
         def run() -> Nodes:
-            own = [like(x, _copy(lift(x), is_weak(x))) if isinstance(x, Array | np.ndarray) else x for x in leaves]
+            own = [like(x, fresh(lift(x), is_weak(x))) if isinstance(x, Array | np.ndarray) else x for x in leaves]
             outputs.append(flatten(followed(function)(*structure.unflatten(own))))
             return [lift(x) for x in outputs[-1][0]]
 
@@ -170,7 +163,7 @@ def cond(condition: Any, if_true: Callable[..., Any], if_false: Callable[..., An
             both = f"{describe(x.shape, x.dtype)} and {describe(y.shape, y.dtype)}"
             raise error(TypeError, f"the branches of cond return {both} as result{subscripts(path)}")
     results = zip(bodies.branched(chosen, first, second), these, those)
-    return shape.unflatten([_copy(x, is_weak(a) and is_weak(b) and x.dtype.kind in "fc") for x, a, b in results])
+    return shape.unflatten([fresh(x, is_weak(a) and is_weak(b) and x.dtype.kind in "fc") for x, a, b in results])
 
 
 @scoped

@@ -13,7 +13,7 @@ from jitgrad.autodiff.rules import gradient_of
 from jitgrad.graph import build
 from jitgrad.trace.array import Array
 from jitgrad.trace.functions import linalg
-from jitgrad.trace.functions.linalg import diagonal, identity_like, offsets
+from jitgrad.trace.functions.linalg import below_diagonal, diagonal, identity_like
 from jitgrad.trace.stable import constant, named
 
 
@@ -27,7 +27,7 @@ def _small_cofactors(a: Any) -> Any:
     """Written out, so that derivatives of every order are exact."""
     if a.shape[-1] == 3:
         return np.cross(np.roll(a, -1, -2), np.roll(a, 1, -2))
-    return np.where(offsets(2) == 0, a, -a)[..., ::-1, ::-1] if a.shape[-1] == 2 else np.ones_like(a)
+    return np.where(below_diagonal(2) == 0, a, -a)[..., ::-1, ::-1] if a.shape[-1] == 2 else np.ones_like(a)
 
 
 @named
@@ -36,7 +36,7 @@ def cofactors(a: Any, factors: Any, order: Any, sign: Any) -> Any:
     pivots = abs(diagonal(factors))[..., None]
     least = np.where(pivots == 0, np.inf, pivots).min(-2, keepdims=True)
     tiny = np.finfo(a.dtype).eps * np.minimum(least, 1)
-    factors = np.where((offsets(a.shape[-1]) == 0) & (factors == 0), tiny, factors)
+    factors = np.where((below_diagonal(a.shape[-1]) == 0) & (factors == 0), tiny, factors)
     inverse = linalg.lu_inverse(a, factors, order)
     largest = abs(inverse).max((-2, -1))  # the determinant alone may be out of range
     scale = linalg.sign_of(factors, sign) * np.exp(linalg.log_size(factors) + np.log(largest.astype(np.float64)))
@@ -87,10 +87,10 @@ def cofactor_change(direction: Any, a: Any, left: Any, right: Any, pivots: Any, 
     logs = np.log(np.where(pivots == 0, 1, abs(pivots)).astype(np.float64))
     zeros, signs = (pivots == 0).astype(np.int64), np.where(pivots == 0, 1, np.sign(pivots))
     sizes = np.exp(_without_pairs(np.subtract, logs.sum(-1), logs)).astype(a.dtype)
-    vanishing = (_without_pairs(np.subtract, zeros.sum(-1), zeros) > 0) | (offsets(a.shape[-1]) == 0)
+    vanishing = (_without_pairs(np.subtract, zeros.sum(-1), zeros) > 0) | (below_diagonal(a.shape[-1]) == 0)
     products = np.where(vanishing, 0, _without_pairs(np.multiply, sign * signs.prod(-1), np.conj(signs)) * sizes)
     turned = left @ direction @ right
-    change = np.where(offsets(a.shape[-1]) == 0, products @ diagonal(turned)[..., None], -products * turned.mT)
+    change = np.where(below_diagonal(a.shape[-1]) == 0, products @ diagonal(turned)[..., None], -products * turned.mT)
     return left.mT @ change @ right.mT
 
 

@@ -17,7 +17,7 @@ from jitgrad.graph.primitives.updates import merged, with_batch_merged
 from jitgrad.graph.sizes import Size
 from jitgrad.trace.array import Array
 from jitgrad.trace.functions import linalg
-from jitgrad.trace.functions.linalg import offsets, substitute
+from jitgrad.trace.functions.linalg import below_diagonal, substitute
 
 _LARGEST_WHOLE_FACTOR = 256  # the gradient of a larger Cholesky factor is worked out by halves
 
@@ -42,7 +42,7 @@ def _triangular_solve(
     db = substitute(a, dys[0], lower=lower, transposed=not transposed, unit=unit, right=right)
     first, second = (ys[0].mT, db.mT) if right else (db, ys[0])
     product = second @ first.mT if transposed else first @ second.mT
-    inside = offsets(a.shape[-1]) * (1 if lower else -1) >= int(unit)
+    inside = below_diagonal(a.shape[-1]) * (1 if lower else -1) >= int(unit)
     return np.where(inside, -product, 0), db
 
 
@@ -53,7 +53,7 @@ def _complex_substitution(dy: Any, y: Any, a: Any, b: Any, **options: bool) -> S
 
 def _halved_diagonal(x: Any) -> Any:
     """The lower triangle, with half of the diagonal."""
-    below = offsets(x.shape[-1])
+    below = below_diagonal(x.shape[-1])
     return np.where(below > 0, x, np.where(below == 0, x / 2, 0))
 
 
@@ -65,7 +65,7 @@ def _symmetric_gradient(factor: Any, gradient: Any) -> Any:
     """
     side = factor.shape[-1]
     if side <= _LARGEST_WHOLE_FACTOR:
-        inner = _halved_diagonal(np.conj(factor).mT @ np.where(offsets(side) >= 0, gradient, 0))
+        inner = _halved_diagonal(np.conj(factor).mT @ np.where(below_diagonal(side) >= 0, gradient, 0))
         half = substitute(np.conj(factor), inner, lower=True, transposed=True)
         half = substitute(factor, half, lower=True, right=True)
         return half + np.conj(half).mT

@@ -31,7 +31,7 @@ from jitgrad.trace.inputs import flatten
 from jitgrad.trace.journal import MISSING, Contents, Place, is_unchanged
 from jitgrad.trace.nests import CATEGORIES, SPARSE
 from jitgrad.trace.operand import is_weak
-from jitgrad.trace.rows import origin_of
+from jitgrad.trace.rows import source_of_row
 from jitgrad.trace.scope import ENDED
 
 # Makes a value from a program's results. The dict has the objects that this call has made so far, by the ids of theirs.
@@ -86,7 +86,7 @@ class _Makers:
         return lambda results, made: value
 
     def _array(self, x: Array) -> Maker:
-        node, index = origin_of(x._read())
+        node, index = source_of_row(x._read())
         if is_ragged_node(node):
             pin(node.size)
         is_taken, number = node in self.nodes, self.nodes.setdefault(node, len(self.nodes))
@@ -122,10 +122,8 @@ class _Makers:
             items, options = self.of(tuple(value)), (value.maxlen,) if kind is collections.deque else ()
             return _once(value, lambda results, made: kind(items(results, made), *options))
         if kind in (dict, collections.OrderedDict, collections.defaultdict):
-            items, options = (
-                self.of(tuple(value.items())),
-                (value.default_factory,) if hasattr(value, "default_factory") else (),
-            )
+            items = self.of(tuple(value.items()))
+            options = (value.default_factory,) if hasattr(value, "default_factory") else ()
             return _once(value, lambda results, made: kind(*options, items(results, made)))
         if kind is types.SimpleNamespace or (is_followed_class(kind) and kind.__new__ is object.__new__):
             return self._record(value)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from jitgrad.backends.interface import Dynamic, Place, Static
-from jitgrad.compiled.signatures import key_of
+from jitgrad.compiled.signatures import parameter_key
 from jitgrad.errors import Line
 from jitgrad.graph.sizes import LARGEST
 from jitgrad.graph.symbolic import Symbols
@@ -23,7 +23,11 @@ def _is_size(parameter: Dynamic | Static) -> bool:
 
 def family_key(structure: Structure, parameters: Parameters) -> Hashable:
     def outline(x: Dynamic | Static) -> Hashable:
-        return int if _is_size(x) else key_of(x._replace(shape=(0,) * len(x.shape)) if isinstance(x, Dynamic) else x)
+        return (
+            int
+            if _is_size(x)
+            else parameter_key(x._replace(shape=(0,) * len(x.shape)) if isinstance(x, Dynamic) else x)
+        )
 
     return structure, *map(outline, parameters)
 

@@ -22,7 +22,7 @@ from jitgrad.compiled.entries import entries
 from jitgrad.compiled.families import Family, Parameters, family_key
 from jitgrad.compiled.recording import Call, record
 from jitgrad.compiled.rollback import Rollback
-from jitgrad.compiled.signatures import flatten_call, flatten_to_objects, is_dynamic, key_of
+from jitgrad.compiled.signatures import flatten_call, flatten_to_objects, is_dynamic, parameter_key
 from jitgrad.compiled.traces import Binding, Class, Sizes, Trace
 from jitgrad.errors import TraceError, error, user_line
 from jitgrad.errors.tracebacks import trim
@@ -164,12 +164,8 @@ class Compiled(Wrapper):
         return found.binding.finished(results, call, found.leaves, found.arguments)
 
     def _signature(self, found: _Found, binding: Binding) -> Signature:
-        recording, parameters, leaves, structure = (
-            found.trace.recording,
-            found.parameters,
-            found.leaves,
-            found.structure,
-        )
+        recording, parameters = found.trace.recording, found.parameters
+        leaves, structure = found.leaves, found.structure
         if MARK in structure.children[1].keys:  # a path tests the type of every leaf anyway
             args, kwargs = structure.unflatten(leaves)
             del kwargs[MARK]
@@ -317,7 +313,7 @@ class Compiled(Wrapper):
                 parameters.append(Dynamic(type(leaf), arguments[-1].shape, arguments[-1].dtype))
             else:
                 parameters.append(Static(leaf))
-        key, call = (structure, *map(key_of, parameters)), Call(structure, parameters, arguments, leaves)
+        key, call = (structure, *map(parameter_key, parameters)), Call(structure, parameters, arguments, leaves)
         with self._locks[os.getpid()]:
             variants = self._variants(key, ())
             family, sizes = (None, ()) if fixed or variants else self._family(call)

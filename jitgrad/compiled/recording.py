@@ -20,7 +20,7 @@ from jitgrad.errors import Refusals, TraceError, error
 from jitgrad.follow import followed, output, reads, text
 from jitgrad.follow.constructs import Fallbacks, blamed
 from jitgrad.follow.made import reachable
-from jitgrad.follow.outside import Carried, Outside, guard_of, key_of
+from jitgrad.follow.outside import Carried, Outside, guard_of, place_key
 from jitgrad.follow.shadows import Shadow
 from jitgrad.follow.walk import Depth
 from jitgrad.graph.build import INDEX
@@ -129,7 +129,7 @@ class _Tracing:
     def _recovers(self, failure: BaseException, trace: Trace) -> bool:
         site = failure.site if isinstance(failure, Retrace) else blamed(trace, failure)
         if isinstance(site, Carried):
-            self._carried.add(key_of(site.place))
+            self._carried.add(place_key(site.place))
         elif site is not None and EVERYWHERE not in self._fallbacks.plain:
             self._abandoned += trace.operations
             self._fallbacks.add(EVERYWHERE if self._abandoned > limits.MOST_OPERATIONS else site, trace)
@@ -150,7 +150,7 @@ class _Tracing:
             return True
         count = len(self._inputs)
         for place, old, new in run.changes:
-            key = key_of(place)
+            key = place_key(place)
             is_moving = key in self._spoiled or key in run.outside.counters or inputs.holds_traced(new)
             if is_moving and type(new) is not bool and inputs.is_state(old, new):
                 self._inputs.setdefault(key, place)
@@ -193,7 +193,7 @@ class _Tracing:
             effects = Effects(outside, Writes(outside, leaves), given)
             results = [x for _, nodes in returned for x in nodes] + effects.nodes
             graph = Graph(list(values), results, scope.writes, scope.checks, trace.losses)
-            changes = [x for x in changed(outside) if outside.was_read(key_of(x[0])) and not is_same(*x[1:])]
+            changes = [x for x in changed(outside) if outside.was_read(place_key(x[0])) and not is_same(*x[1:])]
             trace.close()
             nest = Output(structure, [leaf for leaf, _ in returned])
             graph = with_updates_marked(graph)
@@ -257,8 +257,8 @@ def record(function: Callable[..., Any], call: Call, plain: set[Site], spoiled: 
         call.symbols.require_all()
     outside, effects = run.outside, run.effects
     guards = [Guard("field", active, "overrides", active.overrides), *outside.guards()]
-    carried = {key_of(x.place) for x in run.inputs}
-    spoiling = {key_of(x): guard_of(x, old) for x, old, _ in run.changes if key_of(x) not in carried}
+    carried = {place_key(x.place) for x in run.inputs}
+    spoiling = {place_key(x): guard_of(x, old) for x, old, _ in run.changes if place_key(x) not in carried}
     for message, line, is_error in outside.unrepeatable:
         if is_error and not spoiling:  # otherwise it may be filling a cache
             raise error(TraceError, message, line)

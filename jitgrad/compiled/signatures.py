@@ -26,7 +26,7 @@ def is_dynamic(leaf: Any) -> bool:
     return isinstance(leaf, float | complex) or is_array(leaf) or is_number_list(leaf)
 
 
-def key_of(parameter: Dynamic | Static) -> tuple[Any, ...]:
+def parameter_key(parameter: Dynamic | Static) -> tuple[Any, ...]:
     if isinstance(parameter, Dynamic):
         return parameter.kind in (float, complex), parameter.shape, parameter.dtype
     value = parameter.value

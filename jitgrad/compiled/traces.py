@@ -20,11 +20,11 @@ from jitgrad.compiled.rollback import Rollback
 from jitgrad.graph.resizing import Substitution, evaluator, reopened
 from jitgrad.graph.symbolic import Symbols
 from jitgrad.inspection.names import Names
-from jitgrad.interop.arguments import Assumption
+from jitgrad.interop.arguments import LabelTest
 from jitgrad.lower import lower
 from jitgrad.lower.program import Check, Program
 from jitgrad.trace import stream
-from jitgrad.trace.assumptions import Assumption as Assumed
+from jitgrad.trace.assumptions import Assumption
 
 MOST_CLASSES = 32  # of one trace's programs, and of its bindings
 
@@ -120,7 +120,7 @@ class Binding:
     def must_wait(self) -> bool:
         """Whether a call has to see its program's checks pass before it returns."""
         checks = [x for x in self.executable.program.instructions if isinstance(x, Check)]
-        return any(self.trace.recording.effects is not None or isinstance(x.failure, Assumed) for x in checks)
+        return any(self.trace.recording.effects is not None or isinstance(x.failure, Assumption) for x in checks)
 
     @functools.cached_property
     def is_enterable(self) -> bool:
@@ -132,7 +132,7 @@ class Binding:
             return False
         if found.effects and found.effects.writes and (self.executable.program.undo or self.executable.IS_ASYNCHRONOUS):
             return False
-        return not declines and not any(isinstance(guard.owner, Assumption) for guard in found.guards)
+        return not declines and not any(isinstance(guard.owner, LabelTest) for guard in found.guards)
 
     def finished(self, results: Sequence[Any], call: Any, leaves: Sequence[Any], arguments: Sequence[Any]) -> Any:
         """The function's output, after its effects."""

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from jitgrad.errors.refusals import Refusals as Refusals
 from jitgrad.errors.refusals import refused
+from jitgrad.memo import Memo
 
 Failure = TypeVar("Failure", bound=BaseException)
 
@@ -40,15 +41,15 @@ class Line(NamedTuple):
         return f"{self.file}:{self.number}" + (f": {text}" if text else "")
 
 
-class _InLibrary(dict[str | None, bool]):
-    def __missing__(self, module: str | None) -> bool:
-        return self.setdefault(module, str(module).partition(".")[0] in _LIBRARIES)
+IN_LIBRARY = Memo[str | None, bool](lambda module: str(module).partition(".")[0] in _LIBRARIES)  # by a module's name
 
 
-IN_LIBRARY = _InLibrary()  # by the name of a module
+def package_of(x: object) -> str:
+    """The top-level package of a class or a function."""
+    return str(getattr(x, "__module__", "")).partition(".")[0]
 
 
-def package_of(frame: FrameType) -> str:
+def frame_package(frame: FrameType) -> str:
     """The top-level package of the code that a frame runs."""
     return str(frame.f_globals.get("__name__")).partition(".")[0]
 

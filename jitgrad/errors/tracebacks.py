@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import TracebackType
 from typing import ParamSpec, TypeVar
 
-from jitgrad.errors import NUMPY_LACKS, in_library, package_of
+from jitgrad.errors import NUMPY_LACKS, frame_package, in_library
 
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
@@ -41,7 +41,7 @@ _HINTS = (
 
 
 def _is_hidden(entry: TracebackType) -> bool:
-    return package_of(entry.tb_frame) in _HIDDEN
+    return frame_package(entry.tb_frame) in _HIDDEN
 
 
 def _entries(failure: BaseException) -> list[TracebackType]:

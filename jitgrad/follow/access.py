@@ -23,7 +23,7 @@ from jitgrad.follow.calls import (
 )
 from jitgrad.follow.constructs import require_plain
 from jitgrad.follow.operators import IN_PLACE
-from jitgrad.follow.outside import Carried, is_in_construct, key_of, outside
+from jitgrad.follow.outside import Carried, is_in_construct, outside, place_key
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.follow.walk import Depth
 from jitgrad.trace import ragged
@@ -264,7 +264,7 @@ class _Part:
                 return _LOGGED
             self.value = self.read()
         if found and place:
-            found.counters.add(key_of(place))
+            found.counters.add(place_key(place))
         return IN_PLACE[name](self.value, other)
 
 

@@ -107,10 +107,8 @@ def _twin(key: Identity, offset: int, line: int) -> _Twin | None:
         kind(sorted(names)) for kind, names in ((ast.Nonlocal, assigned & own), (ast.Global, assigned - own)) if names
     ]
     definition: Any = ast.parse("def _(): ...").body[0]
-    definition.name, definition.body = (
-        code.co_name,
-        [*(ast.copy_location(x, block.body[0]) for x in declarations), *block.body],
-    )
+    definition.name = code.co_name
+    definition.body = [*(ast.copy_location(x, block.body[0]) for x in declarations), *block.body]
     source = Source(ast.copy_location(definition, block), around, ())
     like: Any = SimpleNamespace(
         co_freevars=sorted(own), co_filename=file, co_flags=code.co_flags, co_qualname=code.co_qualname

@@ -14,8 +14,9 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.errors import package_of
 from jitgrad.follow import output, purity, reads, shadows, symbolic, text
-from jitgrad.follow.constructs import require_plain
+from jitgrad.follow.constructs import GROWING, require_plain
 from jitgrad.follow.outside import outside
 from jitgrad.follow.staleness import require_current
 from jitgrad.follow.twins import is_followed_class, is_library, twin
@@ -90,7 +91,7 @@ def follows_special(kind: type | str, name: str) -> Callable[[Function], Functio
 def _special_forms(kind: Any) -> dict[str, Callable[..., Any]]:
     for x in kind.__mro__:
         load_forms(x.__module__)
-    keys = [key for x in kind.__mro__[::-1] for key in (x, f"{str(x.__module__).partition('.')[0]}.{x.__name__}")]
+    keys = [key for x in kind.__mro__[::-1] for key in (x, f"{package_of(x)}.{x.__name__}")]
     return {name: form for key in keys for name, form in _SPECIAL.get(key, {}).items()}
 
 
@@ -140,7 +141,7 @@ def used(x: Any, deeply: bool = True, is_read: bool = True) -> Any:
     if is_read and scope.trace.outside:
         reads.items(x)
     if growth := scope.trace.growing.get(id(x)):
-        give_up(growth.site, "a list that a loop on traced values appends to can only be indexed from its end")
+        give_up(growth.site, GROWING)
     if overrun := scope.trace.overrun.get(id(x)):
         give_up(overrun[1], "where `any` or `all` leaves this iterator depends on traced values: make a list of it")
     if scope.site is not None and isinstance(x, Iterator) and id(x) not in scope.made:
@@ -292,13 +293,11 @@ def _call(function: Any, /, *args: Any, **kwargs: Any) -> Any:
         return _call(function.__get__(args[0]), *args[1:], **kwargs)
     if isinstance(owner, CONTAINERS) and kind is not types.MethodType:
         return _container_method(function, owner, name, args, kwargs)
-    if name == "__getattribute__" and kind in (types.MethodWrapperType, types.WrapperDescriptorType):
+    is_slot = kind in (types.MethodWrapperType, types.WrapperDescriptorType)
+    if is_slot and name == "__getattribute__":
         reads.stored(*(args if owner is None else (owner, *args)))
         return function(*args)
-    if name in ("__setattr__", "__delattr__") and type(function) in (
-        types.MethodWrapperType,
-        types.WrapperDescriptorType,
-    ):
+    if is_slot and name in ("__setattr__", "__delattr__"):
         note(Attribute(*(args if owner is None else (owner, *args))[:2]))
         return function(*args, **kwargs)
     if owner is not None and (present := used(owner)) is not owner:

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from types import CellType
 from typing import Any, NoReturn
 
+from jitgrad.follow.constructs import GROWING
 from jitgrad.follow.links import freeze
 from jitgrad.follow.lists import Earlier, Maybe
 from jitgrad.follow.outside import is_log
@@ -114,7 +115,7 @@ class Growth:
         self.items[:] = self._kept
 
     def _refuse(self) -> NoReturn:
-        give_up(self.site, "a list that a loop on traced values appends to can only be indexed from its end")
+        give_up(self.site, GROWING)
 
     def length(self) -> Any:
         assert self.added

@@ -10,6 +10,8 @@ from jitgrad.trace.assumptions import EVERYWHERE, Retrace, Site, give_up
 from jitgrad.trace.journal import undo
 from jitgrad.trace.scope import Scope, Trace, active, current
 
+GROWING = "a list that a loop on traced values appends to can only be indexed from its end"
+
 
 class Construct:
     """A branch or a loop that is being traced into the graph."""

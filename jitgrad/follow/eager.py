@@ -10,6 +10,7 @@ from jitgrad.errors import PACKAGE
 from jitgrad.follow import access, calls
 from jitgrad.follow.table.functions import METHODS_WITH_OUT
 from jitgrad.follow.twins import is_followed_class, is_library
+from jitgrad.memo import Memo
 from jitgrad.trace.array import Array
 from jitgrad.trace.holder import Holder
 from jitgrad.trace.kinds import FOREIGN
@@ -21,24 +22,19 @@ _WITH_HOOKS = (np.ndarray, np.record, Array, type, super)  # whose attributes ne
 _PASSIVE = calls.DIRECT | {FunctionType, staticmethod, classmethod}  # class attributes that run no code when read
 
 
-class _LibraryTypes(dict[type, bool]):
-    """Whether a type's attributes run none of the user's code."""
-
-    def __missing__(self, kind: type) -> bool:
-        if len(self) > _MOST_KEPT:
-            self.clear()
-        has_hooks = issubclass(kind, _WITH_HOOKS) or calls.hooks_attributes(kind)
-        return self.setdefault(kind, not (is_followed_class(kind) or has_hooks))
+def _is_library_type(kind: type) -> bool:
+    """Whether its attributes run none of the user's code."""
+    return not (issubclass(kind, _WITH_HOOKS) or calls.hooks_attributes(kind) or is_followed_class(kind))
 
 
-_IS_LIBRARY_TYPE = _LibraryTypes()
+_IS_LIBRARY_TYPE = Memo(_is_library_type, _MOST_KEPT)
 _own_files: dict[str, bool] = {}
 
 
 def _direct(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     """An argument may have given a plain array a shadow since the function was looked up."""
     may_write = "out" in kwargs or (len(args) > 1 and id(getattr(function, "__func__", None)) in METHODS_WITH_OUT)
-    if may_write or (scope := active.scope) is None or not scope.eager or scope.trace.shadows:
+    if may_write or not calls.needs_no_hooks():
         return calls.callee(function)(*args, **kwargs)
     return function(*args, **kwargs)
 
@@ -50,7 +46,7 @@ def _ufunc(function: np.ufunc, /, *args: Any, **kwargs: Any) -> Any:
 
 
 def callee(function: Any) -> Any:
-    if (scope := active.scope) is not None and scope.eager and id(function) not in calls.TABLE:
+    if (scope := active.scope) is not None and scope.eager and not calls.has_form(function):
         kind = type(function)
         if kind is np.ufunc:
             return partial(_ufunc, function)
@@ -61,7 +57,7 @@ def callee(function: Any) -> Any:
         if type(inner) is FunctionType:
             if (is_own := _own_files.get(file := inner.__code__.co_filename)) is None:
                 is_own = _own_files[file] = file.startswith(PACKAGE) and is_library(inner.__globals__)
-            if is_own and id(inner) not in calls.TABLE:
+            if is_own and not calls.has_form(inner):
                 return partial(_direct, function)
     return calls.callee(function)
 

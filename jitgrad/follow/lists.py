@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from jitgrad.follow.constructs import GROWING
 from jitgrad.follow.links import freeze
 from jitgrad.follow.snapshots import Leaf, Snapshot, Type, note_widened
 from jitgrad.graph import build
@@ -82,7 +83,7 @@ class Earlier:
         self.site = site
 
     def _refuse(self, *args: Any, **kwargs: Any) -> NoReturn:
-        give_up(self.site, "a list that a loop on traced values appends to can only be indexed from its end")
+        give_up(self.site, GROWING)
 
     __getattr__ = __array__ = __bool__ = __eq__ = __float__ = __iter__ = __len__ = __repr__ = __hash__ = _refuse
 

@@ -16,11 +16,11 @@ from numpy.lib.array_utils import byte_bounds
 
 from jitgrad.errors import Line
 from jitgrad.follow.shadows import base_of, present
-from jitgrad.follow.twins import is_followed_class, is_library
+from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph.symbolic import Symbolic
 from jitgrad.trace.array import Array
 from jitgrad.trace.assumptions import Retrace
-from jitgrad.trace.guards import VALUES, Guard, layout, merged
+from jitgrad.trace.guards import VALUES, Guard, coalesced, layout
 from jitgrad.trace.journal import MISSING, Attribute, Cell, Contents, Item, Place, is_unchanged, note
 from jitgrad.trace.nests import CATEGORIES, SPARSE
 from jitgrad.trace.scope import Scope, active, current
@@ -34,7 +34,7 @@ _FEWEST_GAPS = 4096  # bytes. A view with fewer between its elements is compared
 _NAMESPACES = (type, types.ModuleType)  # which are outside wherever they come from
 
 
-def key_of(place: Place) -> Hashable:
+def place_key(place: Place) -> Hashable:
     """The same for an attribute and for the item of `__dict__` that holds it."""
     if isinstance(place, Contents):
         return id(place.owner), _WHOLE
@@ -136,7 +136,7 @@ class Outside:
 
     def read(self, place: Place, is_exposed: bool = False) -> Any:
         """The value of a place of an outside object. Code with no hooks may change one that `is_exposed`."""
-        value, key = place.get(), key_of(place)
+        value, key = place.get(), place_key(place)
         if self._updated and key in self._updated.get(key[0], ()):  # type: ignore[index]
             raise Carried(place)
         if key not in self.stores and (id(place.owner), _WHOLE) not in self.stores:
@@ -147,7 +147,7 @@ class Outside:
         return value
 
     def forget(self, place: Place) -> None:
-        self._guards.pop(key_of(place), None)
+        self._guards.pop(place_key(place), None)
 
     def function(self, function: types.FunctionType) -> None:
         """Precedes a call of a function of the user's."""
@@ -230,7 +230,7 @@ class Outside:
 
     def is_unread(self, place: Place) -> bool:
         """Whether the trace can change a place through the log alone, with no regard to what it holds."""
-        key, owner = key_of(place), id(place.owner)
+        key, owner = place_key(place), id(place.owner)
         if not self.has(place.owner) or key in self._carried or key in self.stores or key in self._guards:
             return False
         if isinstance(place, Contents):
@@ -239,7 +239,7 @@ class Outside:
 
     def update(self, place: Place, *call: Any) -> None:
         """Logs a call that changes an unread place."""
-        key: Any = key_of(place)
+        key: Any = place_key(place)
         self._updated.setdefault(key[0], {})[key] = place
         self.repeat(*call)
 
@@ -254,7 +254,7 @@ class Outside:
 
     def changing(self, place: Place) -> None:
         """Precedes a write. After a branch or a loop, the place may still have the value that it had."""
-        key = key_of(place)
+        key = place_key(place)
         if not self.has(place.owner) or key in self.stores or (id(place.owner), _WHOLE) in self.stores:
             return
         if isinstance(place, Contents):
@@ -272,9 +272,9 @@ class Outside:
         """Starts a place with a value that stands for whatever it holds at each call."""
         self.root.journal.setdefault(place.key, (place, place.get()))
         place.set(value)
-        self.stores[key_of(place)] = place, place.get()
-        self._inputs.add(key_of(place))
-        self._written.add(key_of(place)[0])  # type: ignore[index]
+        self.stores[place_key(place)] = place, place.get()
+        self._inputs.add(place_key(place))
+        self._written.add(place_key(place)[0])  # type: ignore[index]
         self.reach(place.owner)
 
     def was_read(self, key: Hashable) -> bool:
@@ -291,7 +291,7 @@ class Outside:
 
     def guards(self) -> list[Guard]:
         found = self._guards.values()
-        return [x for x in found if x.kind != "bytes"] + merged(x for x in found if x.kind == "bytes")
+        return [x for x in found if x.kind != "bytes"] + coalesced(x for x in found if x.kind == "bytes")
 
 
 def outside() -> Outside | None:
@@ -302,7 +302,3 @@ def outside() -> Outside | None:
 
 def is_log(items: list[Any]) -> bool:
     return bool((found := outside()) and items is found.logs[-1])
-
-
-def is_users(function: types.FunctionType) -> bool:
-    return not is_library(function.__globals__)

@@ -18,8 +18,8 @@ import numpy as np
 
 from jitgrad.errors import Line, TraceError, error, user_line
 from jitgrad.follow.constructs import require_plain
-from jitgrad.follow.outside import Outside, is_users
-from jitgrad.follow.twins import is_library
+from jitgrad.follow.outside import Outside
+from jitgrad.follow.twins import is_library, is_users
 from jitgrad.follow.walk import Walk, is_generator
 from jitgrad.trace.guards import VALUES
 from jitgrad.trace.journal import Place, note
@@ -119,7 +119,7 @@ def kind_of(function: Any) -> Kind:
     """As far as the function itself tells."""
     if id(function) in _BUILTINS:
         return _BUILTINS[id(function)]
-    if type(inner := getattr(function, "__func__", function)) is types.FunctionType and is_users(inner):
+    if is_users(getattr(function, "__func__", function)):
         return Kind.PURE  # it is watched as it runs
     if is_generator(function if isinstance(function, type) else type(_owner(function))):
         return Kind.DRAW
@@ -142,7 +142,7 @@ def _may_change_operands(function: Any, args: Any, kwargs: dict[str, Any]) -> bo
     is_written = any(x is True and key.startswith("overwrite") for key, x in kwargs.items())
     if isinstance(kwargs.get("output"), np.ndarray) or (is_written and not holds_operand(args)):
         return True
-    calls_back = any(type(x) is types.FunctionType and is_users(x) for x in (*args, *kwargs.values()))
+    calls_back = any(map(is_users, (*args, *kwargs.values())))
     return calls_back and package in ("_bisect", "_operator", "scipy")
 
 

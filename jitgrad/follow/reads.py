@@ -13,11 +13,11 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import TraceError, error
+from jitgrad.errors import TraceError, error, package_of
 from jitgrad.follow import purity, shadows
-from jitgrad.follow.outside import ATOMS, Outside, is_users, outside
-from jitgrad.follow.twins import is_followed_class
-from jitgrad.follow.walk import CONTAINERS, Depth, Walk, names_in, package_of
+from jitgrad.follow.outside import ATOMS, Outside, outside
+from jitgrad.follow.twins import is_followed_class, is_users
+from jitgrad.follow.walk import CONTAINERS, Depth, Walk, names_in
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.journal import MISSING, Attribute, Cell, Global, Item
 from jitgrad.trace.operand import Operand
@@ -262,7 +262,7 @@ def opaque(function: Any, args: Any, kwargs: dict[str, Any], deeply: bool) -> An
     trace, values, call = current().trace, [*args, *kwargs.values()], functools.partial(function, *args, **kwargs)
     if type(function) is np.ufunc and ATOMS.issuperset(map(type, values)):
         return call()
-    is_sourceless = type(inner := getattr(function, "__func__", function)) is types.FunctionType and is_users(inner)
+    is_sourceless = is_users(getattr(function, "__func__", function))
     found = trace.outside or (Outside(Scope(trace)) if is_sourceless else None)
     if id(function) in _UNREADING or (isinstance(function, type) and hasattr(function, "_make")):
         return call()

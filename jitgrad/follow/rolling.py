@@ -18,7 +18,7 @@ from jitgrad.follow.sequences import Sequence
 from jitgrad.follow.snapshots import Leaf, Snapshot, note_widened
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, ancestors
-from jitgrad.graph.sizes import Span
+from jitgrad.graph.sizes import LARGEST, Span
 from jitgrad.trace import bodies
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import Site, assume, give_up, value_of
@@ -78,7 +78,7 @@ class Rolled(Construct):
         self._position = build.parameter(build.constant(0, build.INDEX))
         if items is not None:
             most = items.length if isinstance(items.length, int) else interval(lift(items.length)).high
-            bounded(self._position, self._first, max(self._first, min(most, 2**48) - 1))
+            bounded(self._position, self._first, max(self._first, min(most, LARGEST) - 1))
             if isinstance(items.length, int) or is_counted(lift(items.length)):
                 self._position.memo[INDEX_OF_LOOP] = True
         first_values = {self._position: build.constant(self._first, build.INDEX)}

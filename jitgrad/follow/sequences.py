@@ -13,6 +13,7 @@ from jitgrad.follow import access, lists, reads
 from jitgrad.follow.calls import callee, needs_no_hooks, used
 from jitgrad.follow.independent import INDEX_OF_LOOP
 from jitgrad.graph import build
+from jitgrad.graph.sizes import LARGEST
 from jitgrad.graph.symbolic import has_symbols, index
 from jitgrad.trace import ragged
 from jitgrad.trace.array import Array, lift
@@ -182,7 +183,7 @@ class _Product(Sequence):
     def __init__(self, *iterables: Any, repeat: int = 1) -> None:
         super().__init__(None, [_read_whole(sequence(x)) for x in iterables] * repeat)
         self._lengths = [max(operator.index(x.length), 0) for x in self.parts]
-        self.length = math.prod(self._lengths) if math.prod(self._lengths) < 2**48 else None
+        self.length = math.prod(self._lengths) if math.prod(self._lengths) < LARGEST else None
 
     def plain(self) -> Any:
         return made(itertools.product(*self.parts))

@@ -49,11 +49,6 @@ class Type(NamedTuple):
         """A value that nothing reads."""
         return build.constant(np.nan if self.dtype.kind == "f" else 0, self.dtype, self.shape)
 
-    def array(self, node: Node) -> Array:
-        result = fresh(node)
-        result.weak = self.weak
-        return result
-
 
 def note_widened(node: Node, leaves: Iterable["Leaf"], site: Site) -> None:
     """Notes a float that stands for these values, if Python has an int for one of them."""
@@ -96,7 +91,7 @@ class Leaf(NamedTuple):
         return lift(self.value, kind.dtype) if self.node is None else build.cast(self.node, kind.dtype)
 
     def like(self, node: Node, kind: Type) -> Any:
-        return node if type(self.value) is Node else kind.array(node)
+        return node if type(self.value) is Node else fresh(node, kind.weak)
 
 
 def _leaf(value: Any, scope: Scope) -> Leaf:

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from jitgrad.errors import package_of
 from jitgrad.follow import shadows
 from jitgrad.graph.symbolic import derived
 from jitgrad.trace.functions.shapes import integers
@@ -30,7 +31,7 @@ def with_sizes(args: Sequence[Any]) -> list[Any]:
 
 
 def takes_sizes(function: Any, args: Sequence[Any]) -> bool:
-    package = str(getattr(function, "__module__", None) or type(function).__module__).partition(".")[0]
+    package = package_of(function if getattr(function, "__module__", None) else type(function))
     return package in _TAKING_SIZES or isinstance(function, np.ufunc) or (package == "numpy" and holds_operand(args))
 
 

@@ -12,6 +12,7 @@ from typing import Any
 from jitgrad.follow.control_syntax import ControlRewriter
 from jitgrad.follow.sources import source_of
 from jitgrad.follow.syntax import HOOKS
+from jitgrad.memo import Memo
 
 # Their functions work on traced arrays through NumPy's protocols, or not at all, and read none of the user's settings.
 LIBRARIES = {
@@ -46,17 +47,20 @@ def _is_library(name: str, file: str) -> bool:
     return package in LIBRARIES and not name.startswith("jitgrad.mnist")
 
 
-class _Followed(dict[type, bool]):
-    def __missing__(self, kind: type) -> bool:
-        if len(self) > _MOST_KEPT:  # which would keep classes that are made again and again alive
-            self.clear()
-        spaces = (getattr(sys.modules.get(x.__module__), "__dict__", {"__name__": x.__module__}) for x in kind.__mro__)
-        # Under `exec`, a class may have no module of its own.
-        methods = (y for x in kind.__mro__ if x.__module__ == "builtins" for y in vars(x).values())
-        return self.setdefault(kind, not all(map(is_library, spaces)) or FunctionType in map(type, methods))
+def _is_followed_class(kind: type) -> bool:
+    """Whether it, or a class that it derives from, is not a library's."""
+    spaces = (getattr(sys.modules.get(x.__module__), "__dict__", {"__name__": x.__module__}) for x in kind.__mro__)
+    # Under `exec`, a class may have no module of its own.
+    methods = (y for x in kind.__mro__ if x.__module__ == "builtins" for y in vars(x).values())
+    return not all(map(is_library, spaces)) or FunctionType in map(type, methods)
 
 
-is_followed_class = _Followed().__getitem__  # whether it, or a class that it derives from, is not a library's
+is_followed_class = Memo(_is_followed_class, _MOST_KEPT).__getitem__
+
+
+def is_users(function: Any) -> bool:
+    """Whether it is a Python function that is not a library's."""
+    return type(function) is FunctionType and not is_library(function.__globals__)
 
 
 def linked(code: CodeType, hooks: ModuleType | None = None) -> CodeType:

@@ -18,8 +18,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from jitgrad.follow.outside import ATOMS, Outside, is_users
-from jitgrad.follow.twins import is_followed_class, is_library
+from jitgrad.errors import package_of
+from jitgrad.follow.outside import ATOMS, Outside
+from jitgrad.follow.twins import is_followed_class, is_library, is_users
 from jitgrad.graph.node import Node
 from jitgrad.trace.guards import VALUES
 from jitgrad.trace.holder import Holder
@@ -72,10 +73,6 @@ def names_in(code: types.CodeType) -> tuple[frozenset[str], ...]:
     imported = frozenset(x.argval for x in steps if x.opname.startswith("IMPORT"))
     stored = frozenset(x.argval for x in steps if x.opname == "STORE_ATTR")
     return tuple(own.union(*more) for own, *more in zip((variables, others.union(matched), imported, stored), *inner))
-
-
-def package_of(kind: Any) -> str:
-    return str(getattr(kind, "__module__", "")).partition(".")[0]
 
 
 @by_class
@@ -197,9 +194,8 @@ class Walk:
         outside, cells = self._outside, function.__closure__ or ()
         if not is_users(function):
             self.callables.append(function)
-            is_ours = package_of(function) == "jitgrad" or str(function.__globals__.get("__name__")).startswith(
-                "jitgrad"
-            )
+            home = str(function.__globals__.get("__name__"))
+            is_ours = package_of(function) == "jitgrad" or home.startswith("jitgrad")
             values = [Cell(x).get() for x in cells]
             self._add(
                 map(outside.reach, values) if outside.has(function) else values,

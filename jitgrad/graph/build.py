@@ -160,6 +160,17 @@ def gather(x: Node, index: Node, axis: int) -> Node:
     return apply("gather", x, index, axis=axis)
 
 
+def index_along(places: Node, shape: Shape, axis: int) -> Node:
+    """Places on one axis of an array of this shape, repeated over its other axes as `gather` and `scatter` need."""
+    after = shape[axis + 1 :]
+    return broadcast(reshape(places, (places.size, *[1] * len(after))), (*shape[:axis], places.size, *after))
+
+
+def take(x: Node, places: Node, axis: int) -> Node:
+    """`np.take`, with the places clipped."""
+    return gather(x, index_along(places, x.shape, axis), axis)
+
+
 def scatter(base: Node, index: Node, values: Node, axis: int) -> Node:
     return apply("scatter", base, index, values, axis=axis)
 

@@ -52,9 +52,8 @@ def extended_branch(node: Node, if_true: Nodes, if_false: Nodes) -> tuple[list[N
         for (name, body), more in zip(bodies_of(node).items(), results)
     }
     outputs = build.outputs_like(branches["if_true"].results)
-    values = build.items(build.apply("cond", *node.inputs, outputs=outputs, **branches))[
-        len(node.attributes["outputs"]) :
-    ]
+    extended = build.apply("cond", *node.inputs, outputs=outputs, **branches)
+    values = build.items(extended)[len(node.attributes["outputs"]) :]
     return values[: len(if_true)], values[len(if_true) :]
 
 

@@ -4,6 +4,7 @@ One line such as `model(x)` may stand for a whole network, so the frames between
 function and the layer that made the node. Nodes hand their lines on through every rewrite, and these with them.
 """
 
+import functools
 import sys
 from dataclasses import replace
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 from jitgrad.errors import IN_LIBRARY, PACKAGE, Line
 from jitgrad.graph.body import substituted
 from jitgrad.graph.node import Graph, Node, ancestors
+from jitgrad.memo import Memo
 
 FORWARD, BACKWARD, UPDATE = PHASES = "forward", "backward", "update"
 
@@ -38,26 +40,17 @@ def in_phase(phase: str, line: Line | None, op: str = "") -> Origin | None:
     return known[phase, op]
 
 
-class _Roles(dict[str, str]):
-    """What each function of one file is to a node that is made under it, by its qualified name."""
-
-    def __init__(self, file: str) -> None:
-        self._for_users = file.startswith(_FUNCTION_FILES)
-
-    def __missing__(self, name: str) -> str:
-        if self._for_users:
-            role = "layer" if name.endswith(".forward") else "function" * (name.isidentifier() and name[0] != "_")
-        else:
-            role = "optimizer" * (name == "Optimizer.apply_gradients")
-        return self.setdefault(name, role)
+def _role(file: str, name: str) -> str:
+    """What a function is to a node that is made under it, by its qualified name."""
+    if not file.startswith(_FUNCTION_FILES):
+        return "optimizer" if name == "Optimizer.apply_gradients" else ""
+    if name.endswith(".forward"):
+        return "layer"
+    return "function" if name.isidentifier() and not name.startswith("_") else ""
 
 
-class _Files(dict[str, _Roles]):
-    def __missing__(self, file: str) -> _Roles:
-        return self.setdefault(file, _Roles(file))
-
-
-_roles = _Files()  # every traced op walks a dozen frames, so each costs only two look-ups
+# Every traced op walks a dozen frames, so each costs only two look-ups.
+_roles = Memo[str, Memo[str, str]](lambda file: Memo(functools.partial(_role, file)))
 
 
 def origin(known: dict[Any, Origin], op: str = "") -> Origin:

@@ -50,9 +50,8 @@ def along(line: Node, axis: int, shape: Shape) -> Node:
     return build.broadcast(build.reshape(line, (*line.shape, *[1] * (len(shape) - axis - 1))), shape)
 
 
-def picked(x: Node, axis: int, places: Node) -> Node:
-    """`np.take`."""
-    return build.gather(x, along(places, axis, (*x.shape[:axis], places.size, *x.shape[axis + 1 :])), axis)
+def _all_of(masks: Iterable[Node]) -> Node:
+    return functools.reduce(functools.partial(build.elementwise, "bitwise_and"), masks)
 
 
 class Padding:
@@ -104,7 +103,7 @@ class Padding:
         bounds = self._bounds(shape)
         lines = ((i, self._compute("less", build.iota(bounds[i]), shape[i])) for i in axes if is_ragged(shape[i]))
         masks = [along(line, i, bounds) for i, line in lines]
-        return functools.reduce(functools.partial(build.elementwise, "bitwise_and"), masks) if masks else None
+        return _all_of(masks) if masks else None
 
     def _rule(self, node: Node) -> Callable[..., Node] | None:
         primitive = node.primitive
@@ -198,7 +197,7 @@ class Padding:
         for axis, span in enumerate(spans):
             if not fixed[axis]:
                 steps = self._compute("multiply", build.iota(self._lengths.bound(span.length)), span.step)
-                x = picked(x, axis, self._compute("add", steps, span.start))
+                x = build.take(x, self._compute("add", steps, span.start), axis)
         return x
 
     def _placed(self, base: Node, piece: Node, spans: Sequence[Span], add: bool) -> Node:
@@ -211,18 +210,15 @@ class Padding:
             if not fixed[axis]:
                 offsets = self._compute("subtract", places, span.start)
                 places = self._compute("quotient", offsets, span.step) if span.step != 1 else offsets
-                piece = picked(piece, axis, places)
+                piece = build.take(piece, places, axis)
                 tests += [self._compute("greater_equal", places, 0)]
-                tests += [self._compute("equal", self._compute("multiply", places, span.step), offsets)] * (
-                    span.step != 1
-                )
+                if span.step != 1:
+                    tests += [self._compute("equal", self._compute("multiply", places, span.step), offsets)]
             tests += [self._compute("less", places, span.length)] * (not fixed[axis] or is_ragged(span.length))
             masks += [along(test, axis, old.shape) for test in tests]
         new = build.elementwise("add", old, piece) if add else piece
         if masks:
-            new = build.elementwise(
-                "where", functools.reduce(functools.partial(build.elementwise, "bitwise_and"), masks), new, old
-            )
+            new = build.elementwise("where", _all_of(masks), new, old)
         return build.place(base, new, window)
 
     def _of_place(self, node: Node, base: Node, piece: Node) -> Node:
@@ -235,10 +231,8 @@ class Padding:
         result = build.constant(0, node.dtype, bounds)
         for x, piece in zip(node.inputs, pieces):
             spans = [Span(start, x.shape[axis]) if i == axis else Span(0, n) for i, n in enumerate(bounds)]
-            result, start = (
-                self._placed(result, piece, spans, add=False) if piece.size else result,
-                start + x.shape[axis],
-            )
+            result = self._placed(result, piece, spans, add=False) if piece.size else result
+            start += x.shape[axis]
         return result
 
     def _of_scatter(self, node: Node, base: Node, index: Node, values: Node) -> Node:

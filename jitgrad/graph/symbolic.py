@@ -469,9 +469,8 @@ class Symbolic:
         return np.asarray(pin(self), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        inputs = tuple(
-            [x[()] if type(x) is np.ndarray and not x.ndim else x for x in inputs]
-        )  # as a scalar's `==` passes
+        # A NumPy scalar's `==` passes itself as a 0-d array.
+        inputs = tuple([x[()] if type(x) is np.ndarray and not x.ndim else x for x in inputs])
         is_plain_call = method == "__call__" and not kwargs and ufunc.nout == 1
         if is_plain_call and all(isinstance(x, _NUMBERS) for x in inputs):
             return derived(ufunc, *inputs)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import TraceError, error
+from jitgrad.errors import TraceError, error, package_of
 from jitgrad.interop.arguments import MARK, Live, call
 from jitgrad.interop.matrices import Matrix
 from jitgrad.interop.standin import OPERATORS, StandIn, called_by_jitgrad, plain
@@ -18,7 +18,7 @@ from jitgrad.interop.tables import Table
 from jitgrad.interop.tensors import Tensor
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.kinds import FOREIGN
-from jitgrad.trace.operand import BY_OPERATOR, IN_PLACE, Operand, dispatch, implements, mixed, replacing, settled
+from jitgrad.trace.operand import BY_OPERATOR, IN_PLACE, Operand, dispatch, implements, mixed, plain_value, replacing
 from jitgrad.trace.scope import active
 
 _STAND_INS: dict[tuple[str, str], type[StandIn]] = {
@@ -31,7 +31,7 @@ _STAND_INS: dict[tuple[str, str], type[StandIn]] = {
 
 def stand_in(source: Live, array: Array) -> StandIn:
     """The traced `array`, with the meaning of the foreign value that `source` reads."""
-    names = ((base.__module__.partition(".")[0], base.__name__) for base in type(source.read()).__mro__)
+    names = ((package_of(base), base.__name__) for base in type(source.read()).__mro__)
     return next((_STAND_INS[name] for name in names if name in _STAND_INS), StandIn)._of(source, array)
 
 
@@ -65,7 +65,7 @@ def require_alike(first: Any, second: Any, name: str) -> None:
 
 
 def _untraced(x: Operand) -> Any:
-    return x._restored(settled(x)) if isinstance(x, StandIn) else settled(x)
+    return x._restored(plain_value(x)) if isinstance(x, StandIn) else plain_value(x)
 
 
 @implements(mixed)

@@ -17,13 +17,13 @@ MARK = "<foreign types>"  # a keyword that is added to the call, and that the fu
 class _Call(threading.local):
     def __init__(self) -> None:
         self.leaves: dict[int, weakref.ref[Any]] = {}  # the foreign ones, by position
-        self.assumptions: list[Assumption] = []  # of the trace in progress
+        self.assumptions: list[LabelTest] = []  # of the trace in progress
 
 
 call = _Call()
 
 
-class Assumption:
+class LabelTest:
     """Something about the arguments' labels that a trace needs to be true."""
 
     __slots__ = ("_test",)
@@ -66,7 +66,7 @@ class Live(NamedTuple):
             return True
         answer = self.read().equals(other.read())
         if self.varies or other.varies:
-            call.assumptions.append(Assumption(lambda: self.read().equals(other.read()) == answer))
+            call.assumptions.append(LabelTest(lambda: self.read().equals(other.read()) == answer))
         return answer
 
 

@@ -9,7 +9,7 @@ from typing import Any, NoReturn, Self
 
 import numpy as np
 
-from jitgrad.errors import TraceError, error, in_library
+from jitgrad.errors import TraceError, error, in_library, package_of
 from jitgrad.interop.arguments import Live
 from jitgrad.trace.advice import name_of
 from jitgrad.trace.array import Array
@@ -100,7 +100,7 @@ class StandIn(Array):
         return Array(self._read(), shared=True) if active.scope else self._concrete("A result", "", exact=False)
 
     def _refuse(self, use: str, reason: str = "is not supported") -> NoReturn:
-        name = f"{self._kind.__module__.partition('.')[0]}.{self._kind.__name__}"
+        name = f"{package_of(self._kind)}.{self._kind.__name__}"
         advice = f"convert it first with {self._CONVERSION}, and write it as for a NumPy array"
         raise error(TraceError, f"{use} {reason} on a traced {name}: {advice}")
 

@@ -14,7 +14,6 @@ from jitgrad.nn.module import Module
 from jitgrad.nn.parameter import Parameter, draw_initial, filled
 from jitgrad.trace.array import Array, as_array, check_range
 from jitgrad.trace.eager import recorded
-from jitgrad.trace.functions.indexing import spread
 from jitgrad.trace.inputs import supported
 from jitgrad.trace.stable import overridable
 
@@ -71,7 +70,7 @@ def embedding(indices: Any, weight: Any, padding_idx: int | None = None) -> Any:
     if weight.ndim != 2 or not len(weight):
         raise error(ValueError, f"an embedding's weight must be a matrix with some rows, not of shape {weight.shape}")
     indices, padding = _within(indices, len(weight), "index", "embeddings"), _padding_row(padding_idx, len(weight))
-    rows: Any = Array(build.gather(weight.node, spread(indices.ravel(), weight, 0), 0))
+    rows: Any = Array(build.take(weight.node, indices.ravel().node, 0))
     if padding is not None:
         rows = np.where(indices.reshape(indices.size, 1) == padding, stop_gradient(rows), rows)
     return rows.reshape(*indices.shape, weight.shape[1])

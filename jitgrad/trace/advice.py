@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import TraceError, error, in_library, package_of
+from jitgrad.errors import TraceError, error, frame_package, in_library
 
 _UNFOLLOWED = "this code is not followed, as it has no source or a library calls it: call it yourself, from a file"
 PLAIN_TARGET = f"a plain NumPy array cannot take a traced value here: {_UNFOLLOWED}"
@@ -17,12 +17,8 @@ _CALL_BACK = (
     "call it on plain arrays with jg.callback(function, like, *args), and give that a gradient with jg.custom_gradient"
 )
 _NO_MEMORY = "a traced array has no memory of its own, so do this before the call or after it"
-_PREPARE = "select from np.unique(x) with np.isin"
-
 # Functions whose result has a shape that depends on the values.
-DATA_DEPENDENT = {
-    **dict.fromkeys(("intersect1d", "setdiff1d", "setxor1d"), _PREPARE),
-}
+DATA_DEPENDENT = dict.fromkeys(("intersect1d", "setdiff1d", "setxor1d"), "select from np.unique(x) with np.isin")
 REWRITES = {
     "piecewise": "its functions have to work element by element: write np.select(conditions, values)",
 }
@@ -83,7 +79,7 @@ def conversion(use: str) -> tuple[str, str]:
     """What is turning a traced array into a plain value, and what to write instead."""
     frame: FrameType | None = sys._getframe(1)
     name, is_followed = None, False
-    while frame and (in_library(frame) or package_of(frame) in sys.stdlib_module_names):  # out to the user's call
+    while frame and (in_library(frame) or frame_package(frame) in sys.stdlib_module_names):  # out to the user's call
         module = frame.f_globals["__name__"]
         is_followed = module.startswith("jitgrad")
         if not module.startswith("jitgrad"):

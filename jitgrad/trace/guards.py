@@ -60,7 +60,7 @@ class Guard(NamedTuple):
         return _TESTS[self.kind](self.owner, self.key, self.expected)
 
 
-def merged(guards: Iterable[Guard]) -> list[Guard]:
+def coalesced(guards: Iterable[Guard]) -> list[Guard]:
     """Joins the guards of bytes that touch in one array. Where two overlap, they were read at different times."""
     runs: list[tuple[Any, int, bytearray]] = []
     for _, owner, start, expected in sorted(guards, key=lambda x: (id(x.owner), x.key)):

@@ -11,7 +11,7 @@ from typing import Any
 
 from jitgrad.graph import build
 from jitgrad.graph.node import Node, ancestors
-from jitgrad.graph.padding import Lengths, Padding, along, is_ragged_node, picked
+from jitgrad.graph.padding import Lengths, Padding, along, is_ragged_node
 from jitgrad.graph.patterns import same
 from jitgrad.graph.primitives.markers import Call
 from jitgrad.graph.sizes import Shape, Size, Span
@@ -165,7 +165,7 @@ class Layouts(Padding):
 
     def _moved(self, layout: Layout, node: Node) -> Node:
         axis, result = _axis(node), layout.padded(node)
-        return result if axis is None else picked(result, axis, layout.places)
+        return result if axis is None else build.take(result, layout.places, axis)
 
     def widened(self, view: Node, value: Node) -> tuple[Node, Node]:
         """For a write to a ragged view, a view and a value with the same effect: on the whole axis, if they can be."""

@@ -95,9 +95,9 @@ def memory_of(x: Array) -> Memory:
     return _alias(x).memory
 
 
-def fresh(node: Node) -> Array:
+def fresh(node: Node, weak: bool = False) -> Array:
     """A result that NumPy would give as a copy, although the node may be an old one."""
-    result = Array(node)
+    result = Array(node, weak)
     start = result.scope.start
     return _joined(result, _Alias(Memory(node, start))) if node.shape and node.number < start else result
 

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 from jitgrad.errors import TraceError, error
+from jitgrad.memo import Memo
 from jitgrad.trace.libraries import load_forms
 
 SEQUENCE, MAPPING, RECORD, SPARSE = "sequence", "mapping", "record", "sparse"
@@ -27,27 +28,22 @@ class Sparse(NamedTuple):
 SPARSE_KINDS: dict[type, Sparse] = {}  # which the forms of `scipy.sparse` fill
 
 
-class _Categories(dict[Any, str | None]):
-    """The sort of container that each type is, if it is one. None is an empty sequence."""
-
-    def __missing__(self, kind: Any) -> str | None:
-        if len(self) > 512:  # so that short-lived classes are freed
-            self.clear()
-        has_fields = issubclass(kind, tuple) and (hasattr(kind, "_fields") or hasattr(kind, "n_sequence_fields"))
-        if has_fields or kind in (tuple, list, collections.deque, types.NoneType):
-            return self.setdefault(kind, SEQUENCE)
-        if kind in (dict, collections.OrderedDict, collections.defaultdict):
-            return self.setdefault(kind, MAPPING)
-        if str(kind.__module__).startswith("scipy.sparse."):
-            load_forms(kind.__module__)
-        if kind in SPARSE_KINDS:
-            return self.setdefault(kind, SPARSE)
-        is_record = hasattr(kind, "__dataclass_fields__") or kind is types.SimpleNamespace
-        is_record = is_record or issubclass(kind, collections.UserDict)
-        return self.setdefault(kind, RECORD if is_record else None)
+def _category(kind: Any) -> str | None:
+    """The sort of container that a type is, if it is one. None is an empty sequence."""
+    has_fields = issubclass(kind, tuple) and (hasattr(kind, "_fields") or hasattr(kind, "n_sequence_fields"))
+    if has_fields or kind in (tuple, list, collections.deque, types.NoneType):
+        return SEQUENCE
+    if kind in (dict, collections.OrderedDict, collections.defaultdict):
+        return MAPPING
+    if str(kind.__module__).startswith("scipy.sparse."):
+        load_forms(kind.__module__)
+    if kind in SPARSE_KINDS:
+        return SPARSE
+    is_record = hasattr(kind, "__dataclass_fields__") or kind is types.SimpleNamespace
+    return RECORD if is_record or issubclass(kind, collections.UserDict) else None
 
 
-CATEGORIES = _Categories()
+CATEGORIES = Memo(_category, most=512)
 
 
 def is_record(value: Any) -> bool:

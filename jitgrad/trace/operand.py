@@ -393,14 +393,14 @@ def replacing(nest: Any, kind: type, replace: Callable[[Any], Any]) -> Any:
     return structure.unflatten([replace(leaf) if isinstance(leaf, kind) else leaf for leaf in leaves])
 
 
-def settled(x: Operand) -> Any:
+def plain_value(x: Operand) -> Any:
     value = x._concrete("A result", "", exact=False)
     return value if value.ndim else value[()]
 
 
 def _read_only(x: Operand) -> Any:
     """NumPy is given a copy of a Variable, so a write to it, or to a view of it, would be lost without a word."""
-    value = settled(x)
+    value = plain_value(x)
     if value.ndim:
         value.flags.writeable = False
     return value

@@ -7,7 +7,7 @@ import numpy as np
 
 from jitgrad.graph.evaluate import computed
 from jitgrad.graph.node import Node
-from jitgrad.graph.primitives.updates import positions
+from jitgrad.graph.primitives.updates import positions, shared_line
 from jitgrad.graph.sizes import slices
 from jitgrad.trace.storage import Loan, Storage
 
@@ -28,11 +28,9 @@ def _add(array: np.ndarray, key: Any, amount: np.ndarray) -> None:
 
 
 def _key(node: Node, index: np.ndarray) -> Any:
-    """Whole rows are quicker to index than their elements are."""
     axis = node.attributes["axis"]
-    if not index.size or any(step for i, step in enumerate(index.strides) if i != axis and index.shape[i] > 1):
+    if (line := shared_line(index, axis)) is None:
         return positions(node.shape, index, axis)
-    line = index[tuple([slice(None) if i == axis else 0 for i in range(index.ndim)])]
     return (*[slice(None)] * axis, np.minimum(np.maximum(line, 0), node.shape[axis] - 1))
 
 

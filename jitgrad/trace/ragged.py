@@ -21,7 +21,7 @@ from jitgrad.graph import build
 from jitgrad.graph.node import Node, ancestors, building
 from jitgrad.graph.padding import is_ragged_node
 from jitgrad.graph.primitive import Batched
-from jitgrad.graph.sizes import Size, Span
+from jitgrad.graph.sizes import LARGEST, Size, Span
 from jitgrad.graph.symbolic import Symbolic, Symbols, hint, is_ragged, minimum
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import Site, assume, assume_outside, give_up, is_fixed, is_plain, value_outside
@@ -31,7 +31,6 @@ from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import current
 
 _LONG = 1_000_003  # what a length is taken to be
-_LARGEST = 2**48
 _SHORTEST_SURVEYED, _MOST_SURVEYED = 128, 1 << 24  # the length of an axis, and the steps of a loop
 
 # These treat lengths 0 and 1 apart only to save work, or to broadcast, which then fails and is traced again.
@@ -74,7 +73,7 @@ class Ragged:
                 if known.bound is not bound and not (bound <= known.bound or interval(node).high <= known.bound):
                     assume(lift(Array(node) > known.bound), known.site)
                 return self._symbols.atoms[number]
-        within = (-_LARGEST, _LARGEST) if bound is None else (0, bound if type(bound) is int else _LARGEST)
+        within = (-LARGEST, LARGEST) if bound is None else (0, bound if type(bound) is int else LARGEST)
         atom = self._symbols.datum(_LONG + 2 * len(self._data), within)
         self._data[atom.number] = _Datum(node, bound, user_line())
         self.sites.append(user_line())
@@ -187,7 +186,7 @@ def _range(x: Any) -> Interval:
 def _clipped(bound: Any, room: Any, first: int, is_end: bool) -> Any:
     """A slice's bound, counted from the front. It is at least `first`, and the far end is at most `room` more."""
     known, whole = _range(bound), _range(room)
-    if known.magnitude > _LARGEST:  # nothing is known of it, and the usual case keeps slices of two arrays alike
+    if known.magnitude > LARGEST:  # nothing is known of it, and the usual case keeps slices of two arrays alike
         assume(lift((bound < 0) | (bound > room + first)), user_line())
         return bound
     if known.low < 0:
@@ -239,10 +238,8 @@ def span(part: slice, axis_length: Size) -> Span:
     if part.start is part.stop is None and step == 1:
         return Span(0, axis_length)
     room: Any = Array(current().trace.ragged.node(axis_length)) if is_ragged(axis_length) else axis_length
-    first, given = (
-        -(step < 0),
-        [Array(lift(x, build.INDEX)) if isinstance(x, Operand) else x for x in (part.start, part.stop)],
-    )
+    first = -(step < 0)
+    given = [Array(lift(x, build.INDEX)) if isinstance(x, Operand) else x for x in (part.start, part.stop)]
     for x in (part.start, part.stop):
         if isinstance(x, Operand) and (x.shape or x.dtype.kind not in "iu"):
             raise TypeError("slice indices must be integers or None")

@@ -11,7 +11,6 @@ from jitgrad.graph.sizes import Span
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.scope import ENDED
-from jitgrad.trace.windows import spread
 
 
 class _Row(Node):
@@ -51,7 +50,7 @@ def rows(node: Node, weak: bool = False) -> list[Array]:
     return [Array(row, weak) for row in node.memo[_Row]]
 
 
-def origin_of(node: Node) -> tuple[Node, int | None]:
+def source_of_row(node: Node) -> tuple[Node, int | None]:
     """The node that a row is of, and its position there. Any other node stands for itself."""
     return (node.source, node.index) if type(node) is _Row else (node, None)
 
@@ -74,12 +73,7 @@ def _picked(source: Node, indices: list[int]) -> Node:
     step = indices[1] - indices[0]
     if step and indices == list(evenly := range(indices[0], indices[-1] + step, step)):
         return build.slice_of(source, build.along(source.shape, 0, evenly))
-    return _taken(source, np.array(indices), 0)
-
-
-def _taken(x: Node, places: np.ndarray, axis: int) -> Node:
-    """`np.take`, for places that are known to be in range."""
-    return build.gather(x, spread(lift(places), x.shape, axis), axis)
+    return build.take(source, lift(np.array(indices)), 0)
 
 
 def grouped(items: Iterable[Any]) -> tuple[list[Group], list[int]]:
@@ -119,4 +113,4 @@ def joined(pieces: list[Node], groups: list[Group], numbers: list[int], axis: in
     owners = np.repeat(numbers, np.array([x.shape[axis] for x in pieces])[numbers])
     if (np.diff(owners) >= 0).all():
         return result
-    return _taken(result, np.argsort(np.argsort(owners, kind="stable")), axis)
+    return build.take(result, lift(np.argsort(np.argsort(owners, kind="stable"))), axis)

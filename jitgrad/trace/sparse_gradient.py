@@ -13,7 +13,6 @@ from jitgrad.trace.functions.indexing import along
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active, replayed
 from jitgrad.trace.variable import Variable
-from jitgrad.trace.windows import spread
 
 SMALLEST = 1 << 20  # elements of a table that has not asked for it
 
@@ -25,7 +24,8 @@ def _parts(node: Node) -> list[Node]:
 
 
 def _scattered(shape: Shape, axis: int, index: Array, values: Array) -> Node:
-    return build.scatter(build.constant(0, values.dtype, shape), spread(lift(index), shape, axis), lift(values), axis)
+    places = build.index_along(lift(index), shape, axis)
+    return build.scatter(build.constant(0, values.dtype, shape), places, lift(values), axis)
 
 
 class SparseGradient(Operand):

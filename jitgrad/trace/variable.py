@@ -16,7 +16,7 @@ from jitgrad.graph.rows import sparse_sum
 from jitgrad.trace import patches
 from jitgrad.trace.array import as_array, lift
 from jitgrad.trace.inputs import clean_array, host_array
-from jitgrad.trace.operand import Operand, replacing, settled
+from jitgrad.trace.operand import Operand, plain_value, replacing
 from jitgrad.trace.scope import Scope, active, current, replayed
 from jitgrad.trace.storage import SMALLEST_LENT, Storage
 from jitgrad.trace.storage import aligned_empty as aligned_empty
@@ -33,7 +33,7 @@ def _is_augmented(frame: FrameType) -> bool:
 
 
 def _plain(nest: Any) -> Any:
-    return replacing(nest, Operand, settled)
+    return replacing(nest, Operand, plain_value)
 
 
 class Variable(Operand):

@@ -17,16 +17,11 @@ from jitgrad.graph.sizes import Shape, Strides, c_strides
 _FIRST = "first position"  # in the memo of a window's index
 
 
-def spread(places: Node, shape: Shape, axis: int) -> Node:
-    """Places on one axis of an array of this shape, repeated over its other axes as `gather` and `scatter` need."""
-    after = shape[axis + 1 :]
-    column = build.reshape(places, (places.size, *[1] * len(after)))
-    return build.broadcast(column, (*shape[:axis], places.size, *after))
-
-
 def window(x: Node, axis: int, first: Node, length: int) -> Node:
     """The positions from `first` on, which must all be in range."""
-    index = spread(build.elementwise("add", first, build.iota(length)) if length != 1 else first, x.shape, axis)
+    index = build.index_along(
+        build.elementwise("add", first, build.iota(length)) if length != 1 else first, x.shape, axis
+    )
     index.memo[_FIRST] = first
     return build.gather(x, index, axis)
 
@@ -88,7 +83,7 @@ class _Location(NamedTuple):
             grid = _sum([build.reshape(x, (x.size, *[1] * (len(axes) - i - 1))) for i, x in enumerate(steps)])
             terms.append(build.reshape(grid, (grid.size,)))
         merged = (*shape[:start], math.prod(shape[start:end]), *shape[end:])
-        return build.reshape(self.base, merged), spread(_sum(terms), merged, start), start
+        return build.reshape(self.base, merged), build.index_along(_sum(terms), merged, start), start
 
 
 def _located(steps: list[Node]) -> tuple[_Location | None, int]:

@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from jitgrad.errors import TraceError
+from jitgrad.errors import TraceError, package_of
 from jitgrad.follow import shadows
 from jitgrad.follow.access import iterated, store_item
 from jitgrad.follow.calls import (
@@ -165,10 +165,6 @@ def _traced(function: Any, args: list[Any], kwargs: dict[str, Any]) -> Any:
     return applied(function, args, kwargs)
 
 
-def _package(function: Any) -> str:
-    return str(getattr(function, "__module__", "")).partition(".")[0]
-
-
 @follows(np.nan_to_num)
 def _without_nan(original: Any, x: Any, copy: bool = True, *args: Any, **kwargs: Any) -> Any:
     result = numpy_function(original, x, True, *args, **kwargs)
@@ -187,13 +183,13 @@ def _wraps_users(function: types.FunctionType) -> bool:
 def _python_function(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     if assertions.is_assertion(function):
         return assertions.checked(function, *args, **kwargs)
-    if _package(function) == "pandas":
+    if package_of(function) == "pandas":
         return tables.called(function, *args, **kwargs)
     if _wraps_users(function):
         if isinstance(state := inspect.getclosurevars(function).nonlocals.get("self"), np.errstate):
             return errstate(state)(callee(reached(function, function.__wrapped__)))(*args, **kwargs)
         return (twin(function) or function)(*args, **kwargs)
-    if _package(function) != "numpy" or _are_sizes((used(args), used(list(kwargs.values())))):
+    if package_of(function) != "numpy" or _are_sizes((used(args), used(list(kwargs.values())))):
         return numpy_function(function, *args, **kwargs) if function is np.full else NotImplemented
     if function in FUNCTIONS:
         return numpy_function(function, *args, **kwargs)
@@ -237,9 +233,9 @@ def _python_method(method: Any, /, *args: Any, **kwargs: Any) -> Any:
     if type(owner) is Array:
         if ("out" in kwargs or len(args) > 1) and (name := METHODS_WITH_OUT.get(id(function))):
             return _as_function(name, owner, args, kwargs)
-    elif _package(function) == "pandas":
+    elif package_of(function) == "pandas":
         return tables.called(method, *args, **kwargs)
-    elif _package(function) == "numpy" and holds_traced(
+    elif package_of(function) == "numpy" and holds_traced(
         (*args, *kwargs.values(), *getattr(owner, "__dict__", {}).values())
     ):
         return _followed(type(owner), function, owner, *args, **kwargs)

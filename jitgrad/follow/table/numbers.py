@@ -166,6 +166,7 @@ _OUTSIDE: dict[str, Callable[..., Any]] = {
     "gamma": _is_pole,
     "lgamma": lambda x: _is_pole(x) & np.isfinite(x),
 }
+_NOT_FLOATS = (math.modf, math.frexp, math.isnan, math.isinf, math.isfinite, math.isclose)  # as their results
 _OVERFLOWING = frozenset({"exp", "exp2", "expm1", "sinh", "cosh", "pow", "gamma", "lgamma", "ldexp"})
 
 
@@ -186,15 +187,7 @@ def _math(original: Any, *args: Any, **kwargs: Any) -> Any:
     if not DIRECT.issuperset(map(type, args)):
         args = tuple(method() if (method := special(x, "__float__")) else used(x) for x in args)
     if all(map(has_value, (*args, *kwargs.values()))):
-        is_single = not kwargs and original not in (
-            math.modf,
-            math.frexp,
-            math.isnan,
-            math.isinf,
-            math.isfinite,
-            math.isclose,
-        )
-        return derived(original, *args) if is_single else original(*args, **kwargs)
+        return original(*args, **kwargs) if kwargs or original in _NOT_FLOATS else derived(original, *args)
     if original is math.log and len(args) == 2:
         logarithm, unit = (_math(original, x) for x in args)
         if isinstance(unit, Operand):

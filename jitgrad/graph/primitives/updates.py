@@ -33,6 +33,13 @@ def positions(shape: Shape, index: np.ndarray, axis: int) -> tuple[np.ndarray, .
     return tuple(places)
 
 
+def shared_line(index: np.ndarray, axis: int) -> np.ndarray | None:
+    """The places along an axis, if the index only repeats them over its others. Whole rows are quicker to pick."""
+    if not index.size or any(step for i, step in enumerate(index.strides) if i != axis and index.shape[i] > 1):
+        return None
+    return index[tuple([slice(None) if i == axis else 0 for i in range(index.ndim)])]
+
+
 def _by_lines(node: Node, mask: Mask) -> tuple[Node, Node, Shape]:
     """For an indexed node: its index and its array's shape as a mask has them, and between those the mask."""
     (x, index), axis = node.inputs[:2], node.attributes["axis"]
@@ -102,10 +109,8 @@ class Gather(Primitive):
         return index.shape, x.dtype
 
     def evaluate(self, x: np.ndarray, index: np.ndarray, axis: int) -> np.ndarray:
-        line = index[tuple([slice(None) if i == axis else 0 for i in range(x.ndim)])] if index.size else index
-        if index.size and not any(step for i, step in enumerate(index.strides) if i != axis and index.shape[i] > 1):
-            return x.take(line, axis, mode="clip")
-        return x[positions(x.shape, index, axis)]
+        line = shared_line(index, axis)
+        return x[positions(x.shape, index, axis)] if line is None else x.take(line, axis, mode="clip")
 
     def transpose(self, node: Node, dy: Node) -> Sequence[Node | None]:
         (x, index), axis = node.inputs, node.attributes["axis"]

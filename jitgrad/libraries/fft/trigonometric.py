@@ -12,9 +12,9 @@ import numpy as np
 
 from jitgrad.errors import error
 from jitgrad.libraries.fft.transforms import column, extents, scale, unscaled
+from jitgrad.trace.functions.complex import by_parts
 from jitgrad.trace.functions.indexing import along
 from jitgrad.trace.functions.reductions import floating
-from jitgrad.trace.functions.signals import by_parts
 
 
 class _Type(NamedTuple):

@@ -23,7 +23,7 @@ from jitgrad.libraries.linalg.matrices import (
     widened,
     with_gradient,
 )
-from jitgrad.trace.functions.linalg import diagonal, offsets, refuse
+from jitgrad.trace.functions.linalg import below_diagonal, diagonal, refuse
 from jitgrad.trace.stable import constant, surrogate
 
 # By the bytes of a real number: the degree of Taylor's polynomial, the norm up to which it is exact to rounding, and
@@ -67,7 +67,7 @@ def _complex_schur(a: Any) -> tuple[Any, Any]:
     if is_complex(a):
         return triangle, basis
     # Each block [[a, b], [c, a]] has the eigenvector (sqrt|b| sign(b), 1j sqrt|c|).
-    below, batch = offsets(a.shape[-1]), [(0, 0)] * (a.ndim - 2)
+    below, batch = below_diagonal(a.shape[-1]), [(0, 0)] * (a.ndim - 2)
     b, c = (np.diagonal(triangle, k, -2, -1) for k in (1, -1))
     sines = np.where(c == 0, 0, np.sqrt(abs(c) / (abs(b) + abs(c))))
     cosines = np.where(c == 0, 1, np.sign(b) * np.sqrt(abs(b) / (abs(b) + abs(c))))

@@ -13,7 +13,7 @@ from jitgrad.graph import build
 from jitgrad.trace.array import lift
 from jitgrad.trace.assumptions import pinned
 from jitgrad.trace.functions import linalg
-from jitgrad.trace.functions.linalg import inexact, offsets, refuse
+from jitgrad.trace.functions.linalg import below_diagonal, inexact, refuse
 from jitgrad.trace.functions.ufuncs import broadcast_shape
 from jitgrad.trace.scope import current
 
@@ -36,12 +36,12 @@ def adjoint(a: Any) -> Any:
 
 def identity(a: Any) -> Any:
     """With the side of the rows of `a`, and no batch axes."""
-    return (offsets(a.shape[-1]) == 0).astype(real_dtype(a))
+    return (below_diagonal(a.shape[-1]) == 0).astype(real_dtype(a))
 
 
 def hermitian(a: Any, lower: bool) -> Any:
     """The matrix that one triangle stands for."""
-    inside = offsets(a.shape[-1]) * (1 if lower else -1)
+    inside = below_diagonal(a.shape[-1]) * (1 if lower else -1)
     return np.where(inside > 0, a, np.where(inside == 0, a.real, adjoint(a)))
 
 

@@ -18,7 +18,7 @@ from jitgrad.libraries.linalg.scipy_calls import form_of, unsupported
 from jitgrad.libraries.linalg.special_matrices import toeplitz
 from jitgrad.trace.array import Array, as_array, check_range, lift
 from jitgrad.trace.functions.lapack import row_order
-from jitgrad.trace.functions.linalg import inexact, offsets, substitute
+from jitgrad.trace.functions.linalg import below_diagonal, inexact, substitute
 
 form_of(scipy.solve_triangular)(linalg.solve_triangular)
 form_of(scipy.cho_factor)(linalg.cho_factor)
@@ -69,7 +69,7 @@ def cho_solve_banded(cb_and_lower: Any, b: Any) -> Any:
 @form_of(scipy.solve)
 def solve(a: Any, b: Any, lower: bool = False, assume_a: str | None = None, transposed: bool = False) -> Any:
     (a,) = matrices("solve", np.atleast_2d(as_array(a)), kind=ValueError)
-    b, below = np.atleast_1d(as_array(b)), offsets(a.shape[-1])
+    b, below = np.atleast_1d(as_array(b)), below_diagonal(a.shape[-1])
     if transposed and a.dtype.kind == "c":
         raise unsupported("solve", "transposed")
     match assume_a:

@@ -13,7 +13,7 @@ from jitgrad.graph.symbolic import is_ragged
 from jitgrad.trace import windows
 from jitgrad.trace.array import Array, as_array, check, check_range, converted, lift
 from jitgrad.trace.functions.creation import full, offsets, positions
-from jitgrad.trace.functions.indexing import Selection, key_along_axis, selection, spread, take
+from jitgrad.trace.functions.indexing import Selection, key_along_axis, selection, take
 from jitgrad.trace.functions.shapes import array, integers, moveaxis, ravel
 from jitgrad.trace.functions.ufuncs import common_dtype, where
 from jitgrad.trace.inputs import is_array
@@ -34,7 +34,8 @@ def _fitted(value: Any, shape: Shape, dtype: np.dtype) -> Array:
 def _store(chosen: Selection, op: str, values: Node) -> None:
     """Puts or adds values, which have the shape that `Selection.flattened` picks."""
     old, index, _ = chosen.flattened()
-    changed = build.apply(op, old.node, spread(index, old, chosen.start), values, axis=chosen.start)
+    at = build.index_along(index.node, old.shape, chosen.start)
+    changed = build.apply(op, old.node, at, values, axis=chosen.start)
     together = range(chosen.start, chosen.start + len(chosen.indices))
     new, picked = moveaxis(Array(changed).reshape(chosen.moved.shape), together, list(chosen.indices)).node, index.size
     del old, index  # a write is hindered by other views
@@ -64,14 +65,14 @@ def _operands(chosen: Selection, value: Any, dtype: np.dtype) -> tuple[Node, Nod
 def _last_values(index: Node, values: Node, axis: int) -> Node:
     """Every mention of a place gets the value of the last, so their order is free. Only that one has a gradient."""
     last = last_mentions(index)
-    is_last = windows.spread(build.elementwise("equal", last, build.iota(index.size)), values.shape, axis)
-    others = build.marker("stop_gradient", build.gather(values, windows.spread(last, values.shape, axis), axis))
+    is_last = build.index_along(build.elementwise("equal", last, build.iota(index.size)), values.shape, axis)
+    others = build.marker("stop_gradient", build.take(values, last, axis))
     return build.elementwise("where", is_last, values, others)
 
 
 def _totals(old: Node, index: Node, values: Node, axis: int) -> Node:
     """What each mentioned place holds once all the values are added, for a dtype that kernels cannot add into."""
-    places, last = (windows.spread(x, values.shape, axis) for x in (index, last_mentions(index)))
+    places, last = (build.index_along(x, values.shape, axis) for x in (index, last_mentions(index)))
     sums = build.scatter(
         build.cast(build.gather(old, places, axis), build.INDEX), last, build.cast(values, build.INDEX), axis
     )

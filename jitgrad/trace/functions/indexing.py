@@ -121,10 +121,6 @@ class Selection(NamedTuple):
         return x.reshape(*before, math.prod(lengths), *after), flat.reshape(flat.size), (*before, *picked, *after)
 
 
-def spread(index: Array, x: Array, axis: int) -> Node:
-    return windows.spread(index.node, x.shape, axis)
-
-
 class _Moving(NamedTuple):
     """A slice whose position is traced: every `step` of the `span` positions from `first` on."""
 
@@ -216,7 +212,7 @@ def getitem(a: Any, key: Any) -> Array:
     chosen = selection(viewable(a), key)
     if chosen.indices:
         x, index, shape = chosen.flattened()
-        return Array(build.reshape(build.gather(x.node, spread(index, x, chosen.start), chosen.start), shape))
+        return Array(build.reshape(build.take(x.node, index.node, chosen.start), shape))
     x, parts = chosen.view, key if isinstance(key, tuple) else (key,)
     is_element = not x.shape and not any(part is Ellipsis for part in parts)
     return array(x) if is_element or any(map(_is_ndarray, parts)) else x

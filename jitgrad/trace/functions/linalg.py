@@ -50,14 +50,14 @@ def _operands(name: str, *operands: Any) -> list[Array]:
     return arrays
 
 
-def offsets(side: int) -> Array:
+def below_diagonal(side: int) -> Array:
     """For each place in a square matrix, how far below the diagonal it is."""
     places = Array(build.iota(side))
     return places[:, None] - places
 
 
 def identity_like(a: Array) -> Array:
-    return broadcast_to((offsets(a.shape[-1]) == 0).astype(a.dtype), a.shape)
+    return broadcast_to((below_diagonal(a.shape[-1]) == 0).astype(a.dtype), a.shape)
 
 
 def diagonal(a: Array) -> Array:
@@ -244,7 +244,7 @@ def _first_unreliable_order(values: Any) -> Any:
     Each order divides the error once more by the gap to the nearest other eigenvalue.
     """
     size, distances = abs(values), abs(values[..., None] - values[..., None, :])
-    gap = where(offsets(values.shape[-1]) == 0, np.inf, distances).min(-1)
+    gap = where(below_diagonal(values.shape[-1]) == 0, np.inf, distances).min(-1)
     share = np.minimum(gap / (size + size.max(-1, keepdims=True) / 4), 0.5)
     return where(gap == 0, 1, np.ceil(0.75 * math.log(np.finfo(values.dtype).eps) / np.log(share)).clip(1))
 
@@ -279,7 +279,7 @@ def _spectrum(name: str, a: Any, triangle: str, vectors: bool) -> list[Array]:
     if a.dtype.kind == "c":
         load_forms("numpy.linalg")
         return FUNCTIONS[eigen](a, triangle in "Ll", "evd", vectors)
-    read: Any = np.where(offsets(a.shape[-1]) <= 0, a.mT if triangle in "Ll" else a, 0)
+    read: Any = np.where(below_diagonal(a.shape[-1]) <= 0, a.mT if triangle in "Ll" else a, 0)
     finite = np.isfinite(read)
     refuse(~finite.all((-2, -1)), "has NaN or infinite entries, so it has no eigenvalues")
     # A GPU runs on after a failed check, and an iteration on NaN might never end.

@@ -81,10 +81,8 @@ def _float_power(base: Array, exponent: Array, result: Any, a: Interval, b: Inte
 
 def _on_floats(ufunc: np.ufunc, operands: tuple[Any, ...], ranges: list[Any]) -> Array:
     floats = [Array(lift(x, _FLOAT)) for x in operands]
-    result, last = (
-        ufunc(*floats[:-1], floats[-1] if type(operands[-1]) is Array else derived(float, operands[-1])),
-        ranges[-1],
-    )
+    result = ufunc(*floats[:-1], floats[-1] if type(operands[-1]) is Array else derived(float, operands[-1]))
+    last = ranges[-1]
     if ufunc is np.power:
         whole = python_type(operands[1]) is not float or (last.low == last.high and last.low % 1 == 0)
         known = _float_power(floats[0], floats[1], result, ranges[0], last, whole)

@@ -112,7 +112,7 @@ def _vector(x: Any, name: str, dtype: Any = None) -> Array:
 
 def picked(table: Array, index: Array) -> Array:
     """`table[index]`, clipped and so with no check."""
-    return Array(build.reshape(build.gather(table.node, build.reshape(index.node, (index.size,)), 0), index.shape))
+    return Array(build.reshape(build.take(table.node, index.node, 0), index.shape))
 
 
 @implements(np.searchsorted)

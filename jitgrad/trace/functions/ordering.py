@@ -11,12 +11,12 @@ from jitgrad.errors import TraceError, error
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
 from jitgrad.graph.symbolic import pin
-from jitgrad.trace.array import Array, as_array, check_range, lift
+from jitgrad.trace.array import Array, as_array, check_range
 from jitgrad.trace.functions.arrangement import known
 from jitgrad.trace.functions.creation import positions
 from jitgrad.trace.functions.indexing import take_along_axis
+from jitgrad.trace.functions.reductions import as_terms
 from jitgrad.trace.functions.shapes import array, axis_of, moveaxis
-from jitgrad.trace.inputs import supported
 from jitgrad.trace.operand import FUNCTIONS, implements, is_weak
 
 
@@ -36,9 +36,7 @@ def _cumulated(op: str, x: Node, axis: int) -> Node:
 
 
 def _cumulate(op: str, a: Any, axis: int | None = None, dtype: Any = None) -> Array:
-    x = lift(a)
-    usual = {"b": np.int64, "i": np.int64, "u": np.uint64}.get(x.dtype.kind, x.dtype)
-    terms, along = _with_axis(Array(build.cast(x, supported(usual if dtype is None else dtype))), axis)
+    terms, along = _with_axis(Array(as_terms(a, dtype)), axis)
     return Array(_cumulated(op, terms.node, along))
 
 

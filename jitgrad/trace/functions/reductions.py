@@ -41,6 +41,13 @@ def _reduce(op: str, x: Node, axis: Any, keepdims: bool, initial: Any = None, wh
     return total if initial is None else _COMBINING[op](total, array(initial, x.dtype))
 
 
+def as_terms(a: Any, dtype: Any) -> Node:
+    """In the dtype of their sum or product. Unless one is given, integers widen."""
+    x = lift(a)
+    wide = {"b": np.int64, "i": np.int64, "u": np.uint64}.get(x.dtype.kind, x.dtype)
+    return build.cast(x, supported(wide if dtype is None else dtype))
+
+
 def _accumulate(
     op: str,
     a: Any,
@@ -51,9 +58,7 @@ def _accumulate(
     initial: Any = None,
     where: Any = True,
 ) -> Array:
-    x = lift(a)
-    wide = {"b": np.int64, "i": np.int64, "u": np.uint64}.get(x.dtype.kind, x.dtype)
-    x = build.cast(x, supported(wide if dtype is None else dtype))
+    x = as_terms(a, dtype)
     op = {"sum": "max", "prod": "min"}[op] if x.dtype.kind == "b" else op
     return _reduce(op, x, axis, keepdims, initial, where)
 

@@ -1,19 +1,13 @@
 """The routines of signal processing, on traced arrays."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from jitgrad.graph import build
-from jitgrad.graph.primitives.complex import complex_of
 from jitgrad.trace.array import Array, as_array, lift
+from jitgrad.trace.functions.complex import by_parts
 from jitgrad.trace.scope import current
-
-
-def by_parts(linear: Callable[[Any], Any], z: Any) -> Any:
-    """Applies a real linear function to an array that may be complex."""
-    return complex_of(linear(z.real), linear(z.imag)) if z.dtype.kind == "c" else linear(z)
 
 
 def _correlation(x: Any, weights: Any, rank: int) -> Array:
