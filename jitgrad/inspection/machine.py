@@ -12,7 +12,7 @@ from jitgrad.errors import BackendError
 from jitgrad.inspection.units import plural
 from jitgrad.limits import readable
 
-_PACKAGES = ("jitgrad", "numpy", "numba", "llvmlite", "numba-cuda", "graphviz")
+_PACKAGES = ("jitgrad", "numpy", "scipy", "numba", "llvmlite", "numba-cuda", "graphviz")
 
 
 def _version(package: str) -> str:

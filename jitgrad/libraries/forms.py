@@ -8,7 +8,7 @@ import numpy as np
 from jitgrad.errors import TraceError, error
 from jitgrad.follow.calls import follows, holds_traced, used
 from jitgrad.trace.advice import mismatched
-from jitgrad.trace.array import as_array, check
+from jitgrad.trace.array import as_array, carries_gradient, check, lift
 from jitgrad.trace.operand import Function, Operand
 
 
@@ -39,6 +39,11 @@ def inexact(x: Any) -> Any:
     """As `data`, with integers and bools as float64."""
     x = data(x)
     return x if x.dtype.kind in "fc" else x.astype(np.float64)
+
+
+def is_differentiated(x: Any) -> bool:
+    """Whether a gradient may be asked for through an array-like."""
+    return holds_traced(x) and carries_gradient(lift(used(x)))
 
 
 def ratio(a: Any, b: Any) -> Any:

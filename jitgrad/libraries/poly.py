@@ -14,7 +14,8 @@ from jitgrad.follow.calls import follows, holds_traced, used
 from jitgrad.follow.twins import twin
 from jitgrad.graph import build
 from jitgrad.graph.node import ancestors
-from jitgrad.trace.array import Array, as_array, carries_gradient, lift
+from jitgrad.libraries.forms import is_differentiated
+from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.stable import constant
 
 
@@ -35,9 +36,7 @@ def _leaves_conjugate_pairs(roots: Any) -> bool:
 
 def with_imaginary_parts(coefficients: Any, roots: Any, gain: Any = 1) -> Any:
     """The library's coefficients for a vector of roots; or complex ones, if a gradient needs their imaginary parts."""
-    if not (holds_traced(roots) and np.iscomplexobj(roots) and len(roots)):
-        return coefficients
-    if not (carries_gradient(lift(roots)) and _leaves_conjugate_pairs(roots)):
+    if not (np.iscomplexobj(roots) and len(roots) and is_differentiated(roots) and _leaves_conjugate_pairs(roots)):
         return coefficients
     product = np.ones(1, roots.dtype)
     for root in roots:
@@ -50,7 +49,7 @@ def _poly(original: Any, seq_of_zeros: Any) -> Any:
     if not holds_traced(seq_of_zeros):
         return NotImplemented
     x = np.atleast_1d(as_array(used(seq_of_zeros)))
-    coefficients = twin(original.__wrapped__)(x)
+    coefficients = (twin(original.__wrapped__) or original.__wrapped__)(x)
     if x.ndim == 2 and x.dtype.kind == "c":  # a real matrix always has a real characteristic polynomial
         x = np.linalg.eigvals(x)
     return with_imaginary_parts(coefficients, x) if x.ndim == 1 else coefficients

@@ -14,7 +14,8 @@ from numpy.polynomial import polyutils
 from jitgrad.follow import reads
 from jitgrad.follow.calls import applied, follows, follows_special, holds_traced, used
 from jitgrad.follow.twins import twin
-from jitgrad.trace.array import as_array, carries_gradient, lift
+from jitgrad.libraries.forms import is_differentiated
+from jitgrad.trace.array import as_array
 
 _SERIES: Any = polynomial.Polynomial.__base__
 _FAMILIES = {"poly": "polynomial", "cheb": "chebyshev", "leg": "legendre", "lag": "laguerre"}
@@ -25,22 +26,18 @@ def _followed(function: Any, *args: Any, **kwargs: Any) -> Any:
     return (twin(function) or function)(*args, **kwargs)
 
 
-def _is_differentiated(c: Any) -> bool:
-    return holds_traced(c) and carries_gradient(lift(used(c)))
-
-
 @follows(polyutils.trimseq)
 def _trimmed(original: Any, seq: Any) -> Any:
     if not holds_traced(seq):
         return NotImplemented
-    return seq if _is_differentiated(seq) else _followed(original, seq)
+    return seq if is_differentiated(seq) else _followed(original, seq)
 
 
 def _raising_degree(original: Any, c: Any, *args: Any, **kwargs: Any) -> Any:
     """These return a constant that is zero as it is, so a constant goes in as a level line."""
     if not holds_traced((c, *args, *kwargs.values())):
         return NotImplemented
-    if not _is_differentiated(c) or (constant := as_array(used(c))).shape not in ((), (1,)):
+    if not is_differentiated(c) or (constant := as_array(used(c))).shape not in ((), (1,)):
         return _followed(original, c, *args, **kwargs)
     return _followed(original, np.append(constant, np.int8(0)), *args, **kwargs)[:-1]
 

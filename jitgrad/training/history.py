@@ -20,11 +20,6 @@ class History(dict[str, list[float]]):
         """How many epochs have run."""
         return len(self.get("loss", ()))
 
-    def _last(self, monitor: str) -> float:
-        if monitor not in self:
-            raise error(ValueError, f"monitor is {monitor!r}, but the figures are {', '.join(self)}")
-        return self[monitor][-1]
-
     def record(self, figures: dict[str, float]) -> None:
         """Adds an epoch. A figure that some epochs lack, as when a resumed run adds validation, is NaN for those."""
         done, nan = self.epochs, float("nan")
@@ -57,3 +52,10 @@ class History(dict[str, list[float]]):
             if self.epochs:
                 panel.legend()
         return figure
+
+
+def latest(history: History, monitor: str) -> float:
+    """A figure's value in the last epoch."""
+    if monitor not in history:
+        raise error(ValueError, f"monitor is {monitor!r}, but the figures are {', '.join(history)}")
+    return history[monitor][-1]

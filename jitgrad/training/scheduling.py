@@ -5,7 +5,7 @@ from typing import Any
 from jitgrad.errors import error
 from jitgrad.optim.optimizer import Optimizer
 from jitgrad.optim.schedulers import ReduceLROnPlateau, Scheduler
-from jitgrad.training.history import History
+from jitgrad.training.history import History, latest
 from jitgrad.training.stopping import EarlyStopping
 
 
@@ -34,4 +34,4 @@ def require_goal(schedulers: list[Any], stopping: EarlyStopping, is_given: bool)
 def step_schedulers(schedulers: list[Any], history: History, monitor: str) -> None:
     """Sets the rates for the next epoch."""
     for scheduler in schedulers:
-        scheduler.step(*[history._last(monitor)] if isinstance(scheduler, ReduceLROnPlateau) else [])
+        scheduler.step(*[latest(history, monitor)] if isinstance(scheduler, ReduceLROnPlateau) else [])

@@ -6,7 +6,7 @@ from typing import Any
 from jitgrad import saving
 from jitgrad.errors import error
 from jitgrad.optim.ranges import require_count
-from jitgrad.training.history import VALIDATION, History
+from jitgrad.training.history import VALIDATION, History, latest
 
 
 class EarlyStopping:
@@ -30,7 +30,7 @@ class EarlyStopping:
         """Takes note of the last epoch. One whose figure is NaN is never the best."""
         if not self.patience:
             return
-        epoch, score = history.epochs - 1, history._last(self.monitor) * (1 if self.mode == "min" else -1)
+        epoch, score = history.epochs - 1, latest(history, self.monitor) * (1 if self.mode == "min" else -1)
         if not self.best:
             self.best = {"goal": (self.monitor, self.mode), "score": math.inf, "epoch": epoch - 1, "model": None}
         if score < self.best["score"]:

@@ -104,9 +104,16 @@ class DeviceArray(NDArrayOperatorsMixin):
         return np.asarray(self._value(), dtype)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
-        if any(isinstance(x, DeviceArray) for x in kwargs.get("out", ())):
-            del kwargs["out"]  # `total += loss` rebinds the name, as it does for NumPy's scalars
+        if any(isinstance(x, DeviceArray) for x in (inputs[:1] if method == "at" else kwargs.get("out", ()))):
+            raise TypeError(f"np.{ufunc.__name__} cannot write to an array on the GPU: write to its .numpy() copy")
         return getattr(ufunc, method)(*(x._value() if isinstance(x, DeviceArray) else x for x in inputs), **kwargs)
+
+    def _declined(self, other: Any) -> Any:
+        """So `total += loss` rebinds the name, as it does for NumPy's scalars."""
+        return NotImplemented
+
+    __iadd__ = __isub__ = __imul__ = __imatmul__ = __itruediv__ = __ifloordiv__ = __imod__ = __ipow__ = _declined
+    __ilshift__ = __irshift__ = __iand__ = __ixor__ = __ior__ = _declined
 
     def __getattr__(self, name: str) -> Any:
         """NumPy's methods, such as `argmax`, work on a copy."""

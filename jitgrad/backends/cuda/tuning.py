@@ -40,14 +40,8 @@ def _matmul_parts(batch: int, rows: int, columns: int, depth: int, transposed: b
     return min(ceiling(2 * FULL_GRID, blocks), depth >> 9) if blocks < FULL_GRID and depth > 2048 else 1
 
 
-_ON_THE_HOST = (
-    "fourier",
-    "lapack",
-    "recurrence",
-    "sparse_product",
-    "sampled_product",
-    "sparse_solve",
-)  # routines with no kernel here
+# The routines that have no kernel here.
+_ON_THE_HOST = ("fourier", "lapack", "recurrence", "sparse_product", "sampled_product", "sparse_solve")
 
 TUNING = Tuning(
     _reduction_parts,

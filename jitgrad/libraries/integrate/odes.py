@@ -8,34 +8,25 @@ from typing import Any, NoReturn
 import numpy as np
 from scipy import integrate
 
-from jitgrad.errors import error
 from jitgrad.follow.access import item
 from jitgrad.graph import build
 from jitgrad.graph.primitives.complex import complex_of
+from jitgrad.libraries.forms import expect
 from jitgrad.libraries.integrate import runge_kutta
 from jitgrad.libraries.integrate.events import traced_events, with_events
-from jitgrad.libraries.integrate.problem import Problem
+from jitgrad.libraries.integrate.problem import LEAST_RTOL, Problem
 from jitgrad.libraries.integrate.sensitivities import with_gradient
 from jitgrad.libraries.integrate.stepping_on_host import at_times, by_odeint, flat_slope
 from jitgrad.libraries.solving.closures import FLOAT, Closure, array_of, called, floats_of, shaped, traced_function
 from jitgrad.libraries.solving.forms import Arguments, Message, Result, extra_arguments, number_of, refuse, solver
 from jitgrad.libraries.solving.host import COUNT, on_host
-from jitgrad.trace.array import Array, as_array, check
-from jitgrad.trace.operand import Operand
+from jitgrad.trace.array import Array
 
 _METHODS = {name: getattr(integrate, name) for name in ("RK23", "RK45", "DOP853", "Radau", "BDF", "LSODA")}
 _NATIVE_OPTIONS = {"rtol", "atol", "max_step", "first_step"}
-_LEAST_RTOL = 100 * np.finfo(float).eps
 _ODEINT_TOLERANCE = 1.49012e-8
 _REACHED = number_of("The solver successfully reached the end of the integration interval.")
 _STALLED = number_of(integrate.OdeSolver.TOO_SMALL_STEP)
-
-
-def _require(holds: Any, message: str) -> None:
-    if isinstance(holds, Operand):
-        check(~holds.all(), as_array(0), ValueError, message)
-    elif not np.all(holds):
-        raise error(ValueError, message)
 
 
 def _floats(x: Any) -> Any:
@@ -52,7 +43,7 @@ def _whole(parts: Any) -> Any:
 
 
 def _problem(slope: Closure, method: Any, start: Any, times: Any, y0: Any, rtol: Any, atol: Any, max_step: Any) -> Any:
-    state, rtol = floats_of(y0)[None], np.maximum(_floats(rtol), _LEAST_RTOL).min()
+    state, rtol = floats_of(y0)[None], np.maximum(_floats(rtol), LEAST_RTOL).min()
     arrays: Any = map(floats_of, (start, times, state, rtol, np.broadcast_to(_floats(atol), state.shape), max_step))
     return Problem._make([slope.body, method, *arrays, tuple(map(Array, slope.operands))])
 
@@ -136,7 +127,7 @@ class _DenseOutput:
     def __call__(self, t: Any) -> Any:
         times = floats_of(t)
         message = "on traced arrays, the dense output of solve_ivp cannot be read outside t_span"
-        _require((times >= self.t_min) & (times <= self.t_max), message)
+        expect((times >= self.t_min) & (times <= self.t_max), message)
         if not times.shape:
             return self._solve(times[None])[0][0]
         order = np.argsort(np.where(self._end < self._start, -times, times))
@@ -148,22 +139,20 @@ def _check_options(method: Any, options: Arguments, span: Any, size: int) -> Non
     if extraneous := ", ".join(f"`{name}`" for name in options if name not in _NATIVE_OPTIONS):
         warnings.warn(f"The following arguments have no effect for a chosen solver: {extraneous}.", stacklevel=1)
     atol = _floats(options.get("atol", 0))
-    _require(atol.shape in ((), (size,)), "`atol` has wrong shape.")
-    _require(atol >= 0, "`atol` must be positive.")
-    _require(_floats(options.get("max_step", 1)) > 0, "`max_step` must be positive.")
+    expect(atol.shape in ((), (size,)), "`atol` has wrong shape.")
+    expect(atol >= 0, "`atol` must be positive.")
+    expect(_floats(options.get("max_step", 1)) > 0, "`max_step` must be positive.")
     if options.get("first_step") is not None:
         step = _floats(options["first_step"])
-        _require((step > 0) & (step <= span), "`first_step` must be positive, and within the bounds.")
+        expect((step > 0) & (step <= span), "`first_step` must be positive, and within the bounds.")
         options["first_step"] = floats_of(step)
 
 
 def _check_times(times: Any, start: Any, end: Any) -> None:
-    _require(times.ndim == 1, "`t_eval` must be 1-dimensional.")
+    expect(times.ndim == 1, "`t_eval` must be 1-dimensional.")
     is_within = (times >= np.minimum(start, end)) & (times <= np.maximum(start, end))
-    _require(is_within, "Values in `t_eval` are not within `t_span`.")
-    _require(
-        (np.sign(end - start) * np.diff(times) > 0) | (end == start), "Values in `t_eval` are not properly sorted."
-    )
+    expect(is_within, "Values in `t_eval` are not within `t_span`.")
+    expect((np.sign(end - start) * np.diff(times) > 0) | (end == start), "Values in `t_eval` are not properly sorted.")
 
 
 @solver(integrate.solve_ivp)
@@ -179,13 +168,13 @@ def _solve_ivp(original: Any, given: Arguments) -> Result:
     )
     (start, end), is_complex = map(_floats, given.pop("t_span")), y0.dtype.kind == "c"
     is_known = isinstance(method, type) and issubclass(method, integrate.OdeSolver)
-    _require(is_known, f"`method` must be one of {', '.join(_METHODS)}, or an OdeSolver class.")
-    _require(y0.ndim == 1, "`y0` must be 1-dimensional.")
+    expect(is_known, f"`method` must be one of {', '.join(_METHODS)}, or an OdeSolver class.")
+    expect(y0.ndim == 1, "`y0` must be 1-dimensional.")
     if np.ndim(given.get("rtol", 0)) and method in runge_kutta.METHODS:
         refuse(name, "an array for rtol")
     if method in runge_kutta.METHODS:
         _check_options(method, given, abs(end - start), y0.size)
-        _require(np.isfinite(y0), "All components of the initial state `y0` must be finite.")
+        expect(np.isfinite(y0), "All components of the initial state `y0` must be finite.")
     elif callable(jac := given.get("jac")):
         if is_complex:
             refuse(name, "jac for a complex state")
@@ -237,7 +226,7 @@ def _odeint_form(original: Any, given: Arguments) -> Any:
     name, function, args = "odeint", given.pop("func"), extra_arguments(given)
     y0, times = np.atleast_1d(floats_of(given.pop("y0"))), _floats(given.pop("t")).ravel()
     is_full, order = given.pop("full_output", False), 1 if given.get("tfirst") else -1
-    _require(y0.ndim == 1, "Initial condition y0 must be one-dimensional.")
+    expect(y0.ndim == 1, "Initial condition y0 must be one-dimensional.")
 
     def slope(t: Array, state: Array) -> list[Array]:
         return [shaped(called(function, *(t, state[0])[::order], *args), state.shape, name)]

@@ -1,10 +1,13 @@
 """An initial value problem, as the integrators and their gradients take it."""
 
+import sys
 from typing import Any, NamedTuple
 
 from jitgrad.graph.body import Body
 from jitgrad.libraries.solving.closures import applied
 from jitgrad.trace.array import Array
+
+LEAST_RTOL = 100 * sys.float_info.epsilon  # SciPy raises a smaller one to this
 
 
 class Problem(NamedTuple):

@@ -22,7 +22,6 @@ from jitgrad.autodiff.bundles import with_rule
 from jitgrad.autodiff.linear import WrongMode, filled, pushforward
 from jitgrad.autodiff.loops.replay import placed
 from jitgrad.errors import TraceError
-from jitgrad.graph import build
 from jitgrad.graph.body import Nodes
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Batched, Risk, spread
@@ -32,6 +31,7 @@ from jitgrad.libraries.solving.closures import applied, closed, with_sources
 from jitgrad.libraries.solving.jumps import Switches
 from jitgrad.trace.array import Array, as_array, check, lift
 from jitgrad.trace.scope import active
+from jitgrad.trace.stable import constant
 
 Parts = Mapping[int, Any]  # an array for some places among those of a problem
 
@@ -45,10 +45,6 @@ _JUMP = (
 
 def _stepping(problem: Problem) -> Any:
     return runge_kutta if problem.method in runge_kutta.METHODS else stepping_on_host
-
-
-def _stopped(x: Any) -> Array:
-    return Array(build.marker("stop_gradient", lift(x)))
 
 
 def _atol(problem: Problem) -> Any:
@@ -88,7 +84,7 @@ def _tangents(problem: Problem, directions: Parts) -> Array:
     joint = problem._replace(
         slope=body,
         state=np.concatenate([problem.state, first.reshape(-1, width)]),
-        atol=_stopped(np.concatenate([problem.atol, atol.reshape(-1, width)])),
+        atol=constant(np.concatenate([problem.atol, atol.reshape(-1, width)])),
         operands=tuple(map(Array, operands)),
     )
     return with_gradient(joint, _stepping(joint).integrated(joint)[0])[:, rows:].reshape(-1, count, rows, width)

@@ -16,7 +16,7 @@ from scipy import integrate, sparse
 from jitgrad.graph import build
 from jitgrad.graph.body import Nodes
 from jitgrad.graph.node import Node
-from jitgrad.libraries.integrate.problem import Problem
+from jitgrad.libraries.integrate.problem import LEAST_RTOL, Problem
 from jitgrad.libraries.solving.closures import FLOAT, Closure, closed, jacobians
 from jitgrad.libraries.solving.host import on_host
 from jitgrad.trace.array import Array, lift
@@ -24,7 +24,6 @@ from jitgrad.trace.array import Array, lift
 _IMPLICIT = integrate.BDF, integrate.Radau, integrate.LSODA
 _LARGEST_DENSE = 100  # states
 _MOST_STEPS = 10**6  # of LSODA between two results
-_LEAST_RTOL = 100 * np.finfo(float).eps
 
 
 def at_times(run: Callable[[np.ndarray], Any], start: float, times: np.ndarray, first: np.ndarray) -> Any:
@@ -69,7 +68,7 @@ class _Solver(NamedTuple):
         """SciPy's norm is a mean over all the rows, so one of them could use up the tolerance of all."""
         options |= {"jac": self._matrix} if issubclass(self.method, _IMPLICIT) else {}
         share = self.rows**-0.5
-        options |= {"rtol": max(share * self.rtol, _LEAST_RTOL), "atol": share * self.atol, "max_step": self.max_step}
+        options |= {"rtol": max(share * self.rtol, LEAST_RTOL), "atol": share * self.atol, "max_step": self.max_step}
         return integrate.solve_ivp(self.slope, span, state, self.method, **options)
 
     def states(self, start: float, times: np.ndarray, state: np.ndarray, side: int) -> np.ndarray:

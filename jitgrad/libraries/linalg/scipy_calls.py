@@ -8,8 +8,9 @@ import numpy as np
 
 from jitgrad.errors import TraceError, error
 from jitgrad.follow.calls import follows, holds_traced, used
+from jitgrad.libraries.forms import expect
 from jitgrad.libraries.linalg.numpy_forms import on_zeros
-from jitgrad.trace.array import as_array, check
+from jitgrad.trace.array import as_array
 from jitgrad.trace.eager import recorded
 from jitgrad.trace.inputs import flatten
 from jitgrad.trace.operand import Function, Operand
@@ -20,8 +21,7 @@ _HINTS = ("overwrite_", "lwork", "blocksize")  # of memory and speed, which chan
 def _require_finite(arguments: Any) -> None:
     for x in flatten(arguments)[0]:
         if isinstance(x, Operand | np.ndarray) and x.dtype.kind in "fc":
-            failed: Any = ~np.isfinite(as_array(x)).all()
-            check(failed, failed, ValueError, "array must not contain infs or NaNs")
+            expect(np.isfinite(as_array(x)), "array must not contain infs or NaNs")
 
 
 def form_of(original: Callable[..., Any], is_empty_trivial: bool = True) -> Callable[[Function], Function]:

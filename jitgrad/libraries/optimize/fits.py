@@ -7,11 +7,10 @@ from typing import Any
 import numpy as np
 from scipy import optimize
 
-from jitgrad.follow import followed
 from jitgrad.follow.calls import callee, used
 from jitgrad.graph import build
 from jitgrad.libraries.forms import expect
-from jitgrad.libraries.optimize.minima import least, minimum, refuse_options, sides
+from jitgrad.libraries.optimize.minima import least, minimum, refuse_options, sides, traced_objective
 from jitgrad.libraries.optimize.results import solved
 from jitgrad.libraries.solving.closures import (
     FLOAT,
@@ -19,7 +18,6 @@ from jitgrad.libraries.solving.closures import (
     called,
     floats_of,
     jacobians,
-    shaped,
     traced_function,
 )
 from jitgrad.libraries.solving.forms import Arguments, extra_arguments, solver
@@ -44,14 +42,8 @@ def _minimised(original: Any, given: Arguments) -> Any:
         given["x0"] = floats_of(given["x0"]).ravel()
         shape = given["x0"].shape
     has_details = original is optimize.fmin_l_bfgs_b
-    is_joint = has_details and not (fprime or given.get("approx_grad"))
-
-    def objective(x: Array) -> list[Array]:
-        found = followed(function)(x, *args)
-        value, *rest = map(array_of, found if is_joint else [found])
-        return [shaped(value, (), name), *rest]
-
-    given[key] = traced_function(name, objective, shape)
+    gives_gradient = has_details and not (fprime or given.get("approx_grad"))
+    given[key] = traced_objective(name, function, args, shape, gives_gradient)
     if fprime:
         given["fprime"] = traced_function(name, lambda x: [called(fprime, x, *args)], shape)
     result = solved(name, functools.partial(_run, original), given, shape, "x" + " warnflag nit funcalls" * has_details)

@@ -15,6 +15,7 @@ from jitgrad.follow import followed
 from jitgrad.graph import build
 from jitgrad.graph.body import Body, Nodes
 from jitgrad.graph.node import Node
+from jitgrad.graph.sizes import Shape
 from jitgrad.libraries.optimize.implicit import solution
 from jitgrad.libraries.optimize.results import solved
 from jitgrad.libraries.solving.closures import (
@@ -99,17 +100,24 @@ def refuse_options(name: str, given: Arguments) -> None:
             refuse(name, f"a function as its {key}")
 
 
-@solver(optimize.minimize)
-def _minimize(original: Any, given: Arguments) -> Result:
-    refuse_options("minimize", given)
-    args, x0, function = extra_arguments(given), np.atleast_1d(floats_of(given["x0"])), given["fun"]
+def traced_objective(
+    name: str, function: Callable[..., Any], args: tuple[Any, ...], shape: Shape, gives_gradient: bool = False
+) -> Closure:
+    """The user's function, which returns a scalar, or that and its gradient."""
 
     def objective(x: Array) -> list[Array]:
         found = followed(function)(x, *args)
-        value, *rest = map(array_of, found if given.get("jac") is True else [found])
-        return [shaped(value, (), "minimize"), *rest]
+        value, *rest = map(array_of, found if gives_gradient else [found])
+        return [shaped(value, (), name), *rest]
 
-    given |= {"x0": x0, "fun": traced_function("minimize", objective, x0.shape)}
+    return traced_function(name, objective, shape)
+
+
+@solver(optimize.minimize)
+def _minimize(original: Any, given: Arguments) -> Result:
+    refuse_options("minimize", given)
+    args, x0 = extra_arguments(given), np.atleast_1d(floats_of(given["x0"]))
+    given |= {"x0": x0, "fun": traced_objective("minimize", given["fun"], args, x0.shape, given.get("jac") is True)}
     for key in ("jac", "hess", "hessp"):
         if callable(derivative := given.get(key)):
             shapes = [x0.shape] * (1 + (key == "hessp"))
@@ -125,7 +133,7 @@ def _minimize(original: Any, given: Arguments) -> Result:
 def _minimize_scalar(original: Any, given: Arguments) -> Result:
     name, args = "minimize_scalar", extra_arguments(given)
     refuse_options(name, given)
-    given["fun"] = traced_function(name, lambda x: [shaped(called(given["fun"], x, *args), (), name)], ())
+    given["fun"] = traced_objective(name, given["fun"], args, ())
     result = solved(name, original, given, (), "x success message nfev nit")
     result.x = minimum(result.x, result.success, given["fun"], given.get("bounds"))
     result.fun = Array(given["fun"](result.x.node)[0])

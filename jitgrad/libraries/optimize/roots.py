@@ -13,8 +13,18 @@ from jitgrad.graph.sizes import Shape
 from jitgrad.libraries.optimize.implicit import solution
 from jitgrad.libraries.optimize.minima import stationary_squares
 from jitgrad.libraries.optimize.results import solved
-from jitgrad.libraries.solving.closures import Closure, applied, array_of, called, floats_of, shaped, traced_function
+from jitgrad.libraries.solving.closures import (
+    FLOAT,
+    Closure,
+    applied,
+    array_of,
+    called,
+    floats_of,
+    shaped,
+    traced_function,
+)
 from jitgrad.libraries.solving.forms import Arguments, Result, extra_arguments, refuse, solver
+from jitgrad.libraries.solving.host import on_host
 from jitgrad.trace.array import Array, lift
 
 _SLACK = 1e-4  # at the least: the solvers' own tolerances are far smaller
@@ -66,8 +76,9 @@ def _bracketed(original: Any, given: Arguments) -> Any:
     return _scalar(original, given, "f")
 
 
-def _bare(original: Any, **given: Any) -> Any:
-    return {"x": original(**given)}
+def _solution_of(original: Any, given: Arguments) -> Array:
+    """For a solver that returns only the solution, in the shape of `x0`."""
+    return on_host(original.__name__, lambda given: [original(**given)], [(given["x0"].shape, FLOAT)], given)[0]
 
 
 @solver(optimize.newton)
@@ -78,9 +89,7 @@ def _newton(original: Any, given: Arguments) -> Any:
     if given.get("full_output"):
         refuse("newton", "full_output for an array")
     _trace_functions("newton", given, x0.shape)
-    return _root(
-        solved("newton", functools.partial(_bare, original), given, x0.shape, "x").x, True, given["func"], given
-    )
+    return _root(_solution_of(original, given), True, given["func"], given)
 
 
 @solver(optimize.root_scalar)
@@ -100,10 +109,7 @@ def _moved(body: Body, inputs: Nodes) -> Node:
 def _fixed_point(original: Any, given: Arguments) -> Array:
     x0 = given["x0"] = floats_of(given["x0"])
     _trace_functions("fixed_point", given, x0.shape)
-    x, (body, operands) = (
-        solved("fixed_point", functools.partial(_bare, original), given, x0.shape, "x").x,
-        given["func"],
-    )
+    x, (body, operands) = _solution_of(original, given), given["func"]
     return solution(x, True, _slack(given), functools.partial(_moved, body), operands)
 
 

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from scipy import linalg, signal
 
-from jitgrad.follow.calls import holds_traced
 from jitgrad.libraries.following import (
     OWN_HOOKS,
     array,
@@ -19,13 +18,8 @@ from jitgrad.libraries.following import (
     replaces,
     with_hooks,
 )
-from jitgrad.libraries.forms import expect
+from jitgrad.libraries.forms import expect, is_differentiated
 from jitgrad.libraries.poly import with_imaginary_parts
-from jitgrad.trace.array import carries_gradient, lift
-
-
-def _is_differentiated(x: Any) -> bool:
-    return holds_traced(x) and carries_gradient(lift(array(x)))
 
 
 def _first(denominator: Any) -> Any:
@@ -37,9 +31,9 @@ def _first(denominator: Any) -> Any:
 @replaces(signal.normalize)
 def _normalised(original: Any, b: Any, a: Any) -> Any:
     """SciPy drops leading zeros."""
-    if _is_differentiated(a):
+    if is_differentiated(a):
         _first(a)
-    if not _is_differentiated(b):
+    if not is_differentiated(b):
         return as_written(original)(b, a)
     scale, a = as_written(original)(1.0, a)
     return (b := np.atleast_2d(array(b)) * scale)[0 if len(b) == 1 else ...], a
@@ -48,7 +42,7 @@ def _normalised(original: Any, b: Any, a: Any) -> Any:
 @replaces(signal.lfiltic)
 def _initial_state(original: Any, b: Any, a: Any, y: Any, x: Any = None) -> Any:
     """SciPy does not divide by a first coefficient of one."""
-    if _is_differentiated(a):
+    if is_differentiated(a):
         b, a = array(b) / (first := _first(a)), array(a) / first
     return as_written(original)(b, a, y, x)
 
@@ -64,7 +58,7 @@ def _response(original: Any, system: Any, w: Any = None, n: int = 10000) -> Any:
 
 
 def _has_input(x: Any) -> Any:
-    return _is_differentiated(x) or callee(np.any)(x)
+    return is_differentiated(x) or callee(np.any)(x)
 
 
 @replaces(signal.zpk2tf)
@@ -81,7 +75,7 @@ def _transfer_function(original: Any, z: Any, p: Any, k: Any) -> tuple[Any, Any]
 @replaces(signal.lsim)
 def _simulated(original: Any, system: Any, U: Any, T: Any, X0: Any = None, interp: bool = True) -> Any:
     """SciPy lets `X0` decay from time zero until the first time, but skips that step if the first time is zero."""
-    if X0 is not None and _is_differentiated(T):
+    if X0 is not None and is_differentiated(T):
         model = system if isinstance(system, signal.lti | signal.dlti) else callee(signal.lti)(*system)
         start, A = np.ravel(array(T))[0], array(callee(model.to_ss)().A)
         X0 = np.dot(np.broadcast_to(array(X0), len(A)), callee(linalg.expm)(A.T * np.where(start == 0, start, 0)))

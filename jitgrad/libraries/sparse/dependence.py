@@ -108,13 +108,9 @@ class _Labelling:
 
     def _union(self, shape: Shape, *parts: Node | None) -> Node | None:
         distinct = list(dict.fromkeys(filter(None, parts)))
-        return (
-            self.new(shape, *distinct)
-            if len(distinct) > 1
-            else build.broadcast(distinct[0], shape)
-            if distinct
-            else None
-        )
+        if len(distinct) > 1:
+            return self.new(shape, *distinct)
+        return build.broadcast(distinct[0], shape) if distinct else None
 
     def _along(self, labels: Node | None, axes: Axes) -> Node | None:
         """One label for each line."""

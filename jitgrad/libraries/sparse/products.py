@@ -1,7 +1,6 @@
 """The arithmetic on stored values: products by terms, with their gradients, and moves."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -11,6 +10,7 @@ from jitgrad.graph import build
 from jitgrad.graph.primitives.sparse import Terms
 from jitgrad.graph.sizes import Shape
 from jitgrad.trace.array import Array, as_array, lift
+from jitgrad.trace.functions.complex import by_parts
 
 
 def routine(name: str, first: Any, x: Any, shape: Shape, **options: Any) -> Any:
@@ -20,15 +20,10 @@ def routine(name: str, first: Any, x: Any, shape: Shape, **options: Any) -> Any:
     return Array(build.items(build.routine(name, [lift(first), lift(x)], [(shape, x.dtype)], **options))[0])
 
 
-def by_parts(linear: Callable[[Any], Any], x: Any) -> Any:
-    """Applies a real linear function to an array that may be complex."""
-    return linear(x.real) + 1j * linear(x.imag) if x.dtype.kind == "c" else linear(x)
-
-
 def product(values: Any, x: Any, terms: Terms) -> Any:
     """The sum of the terms, for each column of `x`."""
     if values.dtype.kind == "c":
-        return by_parts(lambda part: product(part, x, terms), values)
+        return product(values.real, x, terms) + 1j * product(values.imag, x, terms)
     if x.dtype.kind == "c":
         return by_parts(lambda part: product(values, part, terms), x)
     dtype = np.result_type(values.dtype, x.dtype)

@@ -19,9 +19,10 @@ from jitgrad.graph.primitives.sparse import ByColumns
 from jitgrad.libraries.sparse.construction import on_traced
 from jitgrad.libraries.sparse.matrices import Traced, matrix_power, traced
 from jitgrad.libraries.sparse.patterns import Pattern
-from jitgrad.libraries.sparse.products import by_parts, routine, sampled
+from jitgrad.libraries.sparse.products import routine, sampled
 from jitgrad.libraries.sparse.storage import dense
 from jitgrad.trace.array import Array, check, lift
+from jitgrad.trace.functions.complex import by_parts
 from jitgrad.trace.stable import constant
 
 _LONGEST_STEP, _TERMS = 2, 25  # of `expm_multiply`: 2**25 / 25! is 2e-18

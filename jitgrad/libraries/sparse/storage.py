@@ -17,10 +17,11 @@ from jitgrad.interop import like
 from jitgrad.interop.standin import StandIn
 from jitgrad.libraries.sparse import assignment, patterns
 from jitgrad.libraries.sparse.patterns import FORMATS, LISTED, Pattern, kind_like, remembered, split
-from jitgrad.libraries.sparse.products import by_parts, taken, totals
+from jitgrad.libraries.sparse.products import taken, totals
 from jitgrad.trace.advice import conversion
 from jitgrad.trace.array import Array, as_array, check, lift
 from jitgrad.trace.assumptions import pinned
+from jitgrad.trace.functions.complex import by_parts
 from jitgrad.trace.scope import active, current
 
 _INDEX_NAMES = ("indices", "indptr", "coords", "row", "col", "offsets", "blocksize")

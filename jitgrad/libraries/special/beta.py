@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.libraries.special.gamma import digamma
-from jitgrad.libraries.special.inverses import inverted, negated
+from jitgrad.libraries.special.inverses import inverted, negated, of_quantile
 from jitgrad.libraries.special.shapes import beta_density, betainc_by_shapes, log_beta, log_rising
 from jitgrad.libraries.special.table import external, with_slopes
 
@@ -39,17 +39,10 @@ _LOWER = [
 ]
 
 
-def _quantile_slopes(slopes: list[Any], top: float = 1) -> list[Any]:
-    """At the ends of the support a quantile stays where it is, whatever the shapes."""
-    *by_shapes, by_probability = inverted(slopes)
-    ends = [lambda x, *given, f=f: np.where((x == 0) | (x == top), 0, f(x, *given)) for f in by_shapes]
-    return [*ends, by_probability]
-
-
 betainc = external("betainc", *_LOWER)
 betaincc = external("betaincc", *negated(_LOWER))
-betaincinv = external("betaincinv", *_quantile_slopes(_LOWER))
-betainccinv = external("betainccinv", *_quantile_slopes(negated(_LOWER)))
+betaincinv = external("betaincinv", *of_quantile(_LOWER, 1))
+betainccinv = external("betainccinv", *of_quantile(negated(_LOWER), 1))
 external("btdtria", *inverted(_LOWER, "p12"))
 external("btdtrib", *inverted(_LOWER, "0p2"))
 
@@ -100,7 +93,7 @@ _FISHER = [
 ]
 external("fdtr", *_FISHER)
 external("fdtrc", *negated(_FISHER))
-external("fdtri", *_quantile_slopes(_FISHER, np.inf))
+external("fdtri", *of_quantile(_FISHER, np.inf))
 external("fdtridfd", *inverted(_FISHER, "0p2"))
 
 

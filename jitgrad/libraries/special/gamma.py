@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from jitgrad.graph.special import ON_ARRAYS
-from jitgrad.libraries.special.inverses import inverted, negated
+from jitgrad.libraries.special.inverses import inverted, negated, of_quantile
 from jitgrad.libraries.special.shapes import gamma_density, gammainc_by_shape
 from jitgrad.libraries.special.table import external, formula
 
@@ -30,21 +30,15 @@ formula("loggamma", lambda x: np.where(x < 0, np.nan, gammaln(x)), single=True)
 _LOWER = [lambda p, a, x: gammainc_by_shape()(a, x), lambda p, a, x: gamma_density(a, x)]
 
 
-def _quantile_slopes(slopes: list[Any]) -> list[Any]:
-    """At the ends of the support a quantile stays where it is, whatever the shape."""
-    by_shape, by_probability = inverted(slopes)
-    return [lambda x, a, p: np.where((x == 0) | (x == np.inf), 0, by_shape(x, a, p)), by_probability]
-
-
 gammainc = external("gammainc", *_LOWER)
 gammaincc = external("gammaincc", *negated(_LOWER))
-gammaincinv = external("gammaincinv", *_quantile_slopes(_LOWER))
-gammainccinv = external("gammainccinv", *_quantile_slopes(negated(_LOWER)))
+gammaincinv = external("gammaincinv", *of_quantile(_LOWER, np.inf))
+gammainccinv = external("gammainccinv", *of_quantile(negated(_LOWER), np.inf))
 
 _CHI_SQUARE = [lambda p, v, x, slope=slope: 0.5 * slope(p, 0.5 * v, 0.5 * x) for slope in _LOWER]
 external("chdtr", *_CHI_SQUARE)
 external("chdtrc", *negated(_CHI_SQUARE))
-external("chdtri", *_quantile_slopes(negated(_CHI_SQUARE)))
+external("chdtri", *of_quantile(negated(_CHI_SQUARE), np.inf))
 external("chdtriv", *inverted(_CHI_SQUARE, "p1"))
 
 _WITH_RATE = [

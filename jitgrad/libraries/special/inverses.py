@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from jitgrad.libraries.special.table import Form
 
 
@@ -26,3 +28,10 @@ def inverted(slopes: Sequence[Form], order: str = "") -> list[Form]:
         return (1 if wanted == "p" else -slopes[int(wanted)](*values)) / slopes[unknown](*values)
 
     return [lambda *values, wanted=wanted: slope(wanted, *values) for wanted in order]
+
+
+def of_quantile(slopes: Sequence[Form], top: float) -> list[Form]:
+    """As `inverted`, for a support from zero to `top`. At its ends a quantile stays there, whatever the shapes."""
+    *by_shapes, by_probability = inverted(slopes)
+    ends = [lambda x, *given, f=f: np.where((x == 0) | (x == top), 0, f(x, *given)) for f in by_shapes]
+    return [*ends, by_probability]

@@ -132,6 +132,11 @@ def results_read_like_arrays_and_go_back_in():
     second, _ = double(first, 3.0)
     assert (first.shape, first.dtype, len(first), f"{total:.1f}", total + 1) == ((3,), np.float64, 3, "3.0", 4)
     assert first.tolist() == [0, 2, 4]
+    total += total
+    assert total == 6
+    for write in (lambda: np.add.at(first, 0, 1), lambda: np.negative(first, out=first)):
+        with pytest.raises(TypeError, match="cannot write to an array on the GPU"):
+            write()
     assert_same(second, np.array([0.0, 6, 12]))
     assert_same(jg.jit(lambda x: x + 1)(second), np.array([1.0, 7, 13]))
 
