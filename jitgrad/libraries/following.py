@@ -17,6 +17,7 @@ from jitgrad.follow import calls, hooks, reads
 from jitgrad.follow.calls import follows, follows_special, holds_traced, used
 from jitgrad.follow.twins import is_followed_class, twin
 from jitgrad.follow.walk import Depth
+from jitgrad.libraries.forms import Original
 from jitgrad.trace.journal import made
 from jitgrad.trace.libraries import load_forms
 from jitgrad.trace.operand import Function, Operand
@@ -153,7 +154,7 @@ def _is_traced(x: Any, depth: int = 3) -> bool:
     return holds_traced(x)
 
 
-def _entered(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _entered(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     if not _is_traced((args, kwargs)):
         return NotImplemented
     with np.errstate(all="ignore"):  # plain arrays have elements here that SciPy would have left out
@@ -193,15 +194,15 @@ def array(x: Any) -> Any:
 
 
 @replaces(_array_api.array_namespace)
-def _namespace(original: Any, *arrays: Any) -> Any:
+def _namespace(original: Original, *arrays: Any) -> Any:
     return np
 
 
 @replaces(_array_api.np_compat.asarray)
-def _as_array(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _as_array(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     return _of_numpy(np.asarray, *args, **kwargs)
 
 
 @replaces(warnings.warn)
-def _silent(original: Any, /, *args: Any, **kwargs: Any) -> None:
+def _silent(original: Original, /, *args: Any, **kwargs: Any) -> None:
     """A warning under a traced test would keep its branch from being merged."""

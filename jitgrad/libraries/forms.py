@@ -11,13 +11,15 @@ from jitgrad.trace.advice import mismatched
 from jitgrad.trace.array import as_array, carries_gradient, check, lift
 from jitgrad.trace.operand import Function, Operand
 
+Original = Callable[..., Any]  # the library's own function, which a form stands for
+
 
 def form_of(*originals: Any) -> Callable[[Function], Function]:
     """Registers array code that stands for some functions whenever an argument is traced."""
 
     def register(function: Function) -> Function:
         @follows(*originals)
-        def form(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def form(original: Original, /, *args: Any, **kwargs: Any) -> Any:
             if not holds_traced((*args, *kwargs.values())):
                 return NotImplemented
             if refusal := mismatched(original, function, args, kwargs):

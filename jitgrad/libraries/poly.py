@@ -4,6 +4,7 @@ Both drop the imaginary parts if the roots come in conjugate pairs. That loses n
 together. If what is being differentiated would part them, the coefficients stay complex, as they are at points nearby.
 """
 
+import inspect
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,7 @@ from jitgrad.follow.calls import follows, holds_traced, used
 from jitgrad.follow.twins import twin
 from jitgrad.graph import build
 from jitgrad.graph.node import ancestors
-from jitgrad.libraries.forms import is_differentiated
+from jitgrad.libraries.forms import Original, is_differentiated
 from jitgrad.trace.array import Array, as_array, lift
 from jitgrad.trace.stable import constant
 
@@ -45,11 +46,12 @@ def with_imaginary_parts(coefficients: Any, roots: Any, gain: Any = 1) -> Any:
 
 
 @follows(np.poly)
-def _poly(original: Any, seq_of_zeros: Any) -> Any:
+def _poly(original: Original, seq_of_zeros: Any) -> Any:
     if not holds_traced(seq_of_zeros):
         return NotImplemented
     x = np.atleast_1d(as_array(used(seq_of_zeros)))
-    coefficients = (twin(original.__wrapped__) or original.__wrapped__)(x)
+    written = inspect.unwrap(original)
+    coefficients = (twin(written) or written)(x)
     if x.ndim == 2 and x.dtype.kind == "c":  # a real matrix always has a real characteristic polynomial
         x = np.linalg.eigvals(x)
     return with_imaginary_parts(coefficients, x) if x.ndim == 1 else coefficients

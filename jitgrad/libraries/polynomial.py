@@ -14,7 +14,7 @@ from numpy.polynomial import polyutils
 from jitgrad.follow import reads
 from jitgrad.follow.calls import applied, follows, follows_special, holds_traced, used
 from jitgrad.follow.twins import twin
-from jitgrad.libraries.forms import is_differentiated
+from jitgrad.libraries.forms import Original, is_differentiated
 from jitgrad.trace.array import as_array
 
 _SERIES: Any = polynomial.Polynomial.__base__
@@ -27,13 +27,13 @@ def _followed(function: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @follows(polyutils.trimseq)
-def _trimmed(original: Any, seq: Any) -> Any:
+def _trimmed(original: Original, seq: Any) -> Any:
     if not holds_traced(seq):
         return NotImplemented
     return seq if is_differentiated(seq) else _followed(original, seq)
 
 
-def _raising_degree(original: Any, c: Any, *args: Any, **kwargs: Any) -> Any:
+def _raising_degree(original: Original, c: Any, *args: Any, **kwargs: Any) -> Any:
     """These return a constant that is zero as it is, so a constant goes in as a level line."""
     if not holds_traced((c, *args, *kwargs.values())):
         return NotImplemented

@@ -23,7 +23,7 @@ def _any(kind: Kind, x: Any, shape: Any = None, axes: Any = None, overwrite_x: b
 
 
 def _real(
-    name: str, x: Any, type: int = 2, n: Any = None, axis: int = -1, norm: Any = None, overwrite_x: bool = False
+    name: str, x: Any, type: int = 2, n: Any = None, axis: int = -1, norm: str | None = None, overwrite_x: bool = False
 ) -> Any:
     inverse = name[0] == "i"
     norm = {None: "forward", "backward": "forward", "forward": "backward"}.get(norm, norm) if inverse else norm

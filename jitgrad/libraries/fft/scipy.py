@@ -11,7 +11,13 @@ from jitgrad.libraries.forms import form_of
 
 
 def _one(
-    kind: Kind, x: Any, n: Any = None, axis: int = -1, norm: Any = None, overwrite_x: bool = False, workers: Any = None
+    kind: Kind,
+    x: Any,
+    n: Any = None,
+    axis: int = -1,
+    norm: str | None = None,
+    overwrite_x: bool = False,
+    workers: Any = None,
 ) -> Any:
     return transform(kind, x, one_length(n), axis, norm)
 
@@ -21,7 +27,7 @@ def _two(
     x: Any,
     s: Any = None,
     axes: Any = (-2, -1),
-    norm: Any = None,
+    norm: str | None = None,
     overwrite_x: bool = False,
     workers: Any = None,
 ) -> Any:
@@ -33,7 +39,7 @@ def _any(
     x: Any,
     s: Any = None,
     axes: Any = None,
-    norm: Any = None,
+    norm: str | None = None,
     overwrite_x: bool = False,
     workers: Any = None,
 ) -> Any:
@@ -47,7 +53,7 @@ def _one_real(
     type: int = 2,
     n: Any = None,
     axis: int = -1,
-    norm: Any = None,
+    norm: str | None = None,
     overwrite_x: bool = False,
     workers: Any = None,
     orthogonalize: bool | None = None,
@@ -62,7 +68,7 @@ def _any_real(
     type: int = 2,
     s: Any = None,
     axes: Any = None,
-    norm: Any = None,
+    norm: str | None = None,
     overwrite_x: bool = False,
     workers: Any = None,
     orthogonalize: bool | None = None,

@@ -11,7 +11,7 @@ from scipy import integrate
 from jitgrad.follow.access import item
 from jitgrad.graph import build
 from jitgrad.graph.primitives.complex import complex_of
-from jitgrad.libraries.forms import expect
+from jitgrad.libraries.forms import Original, expect
 from jitgrad.libraries.integrate import runge_kutta
 from jitgrad.libraries.integrate.events import traced_events, with_events
 from jitgrad.libraries.integrate.problem import LEAST_RTOL, Problem
@@ -156,7 +156,7 @@ def _check_times(times: Any, start: Any, end: Any) -> None:
 
 
 @solver(integrate.solve_ivp)
-def _solve_ivp(original: Any, given: Arguments) -> Result:
+def _solve_ivp(original: Original, given: Arguments) -> Result:
     name, function, y0 = "solve_ivp", given.pop("fun"), array_of(given.pop("y0"))
     events = given.pop("events", None)
     args = () if (args := given.pop("args", None)) is None else tuple(args)
@@ -222,7 +222,7 @@ def _odeint(slope: Any, y0: np.ndarray, times: np.ndarray, options: Arguments) -
 
 
 @solver(integrate.odeint)
-def _odeint_form(original: Any, given: Arguments) -> Any:
+def _odeint_form(original: Original, given: Arguments) -> Any:
     name, function, args = "odeint", given.pop("func"), extra_arguments(given)
     y0, times = np.atleast_1d(floats_of(given.pop("y0"))), _floats(given.pop("t")).ravel()
     is_full, order = given.pop("full_output", False), 1 if given.get("tfirst") else -1

@@ -17,6 +17,7 @@ from jitgrad.graph.body import Body, Nodes
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import Risk
 from jitgrad.graph.primitives.complex import complex_of
+from jitgrad.libraries.forms import Original
 from jitgrad.libraries.solving.closures import (
     FLOAT,
     Closure,
@@ -119,11 +120,13 @@ def _leibniz(body: Body, plain: Options, dys: Any, ys: Any, *arrays: Array, want
     return placed(parts, len(arrays))
 
 
-def _run(original: Any, function: Any, a: float, b: float, options: Arguments) -> Any:
+def _run(original: Original, function: Any, a: float, b: float, options: Arguments) -> Any:
     return original(function, a, b, **options)
 
 
-def _integrated(original: Any, function: Callable[[Array], Array], a: Any, b: Any, given: Arguments) -> tuple[Any, ...]:
+def _integrated(
+    original: Original, function: Callable[[Array], Array], a: Any, b: Any, given: Arguments
+) -> tuple[Any, ...]:
     """The integral and the estimate of its error."""
     name, limits = original.__name__, [lift(shaped(floats_of(x), (), original.__name__)) for x in (a, b)]
     integrand = traced_function(name, lambda x: [function(x)], ())
@@ -140,7 +143,7 @@ def _quad(function: Callable[[Array], Array], a: Any, b: Any, given: Arguments) 
 
 
 @solver(integrate.quad)
-def _single(original: Any, given: Arguments) -> Any:
+def _single(original: Original, given: Arguments) -> Any:
     if given.pop("full_output", False):
         refuse("quad", "full_output")
     args, function, a, b = extra_arguments(given), given.pop("func"), given.pop("a"), given.pop("b")
@@ -151,7 +154,7 @@ def _single(original: Any, given: Arguments) -> Any:
 
 
 @solver(integrate.quad_vec)
-def _vector(original: Any, given: Arguments) -> Any:
+def _vector(original: Original, given: Arguments) -> Any:
     for key, usual in ("full_output", False), ("workers", 1):
         if given.pop(key, usual) != usual:
             refuse("quad_vec", key)
@@ -166,7 +169,7 @@ def _vector(original: Any, given: Arguments) -> Any:
 
 
 @solver(integrate.dblquad, integrate.tplquad)
-def _multiple(original: Any, given: Arguments) -> Any:
+def _multiple(original: Original, given: Arguments) -> Any:
     """The estimate of the error is that of the outermost integral."""
     args, function = extra_arguments(given), given.pop("func")
     pairs = [("a", "b"), ("gfun", "hfun"), ("qfun", "rfun")]
@@ -182,7 +185,7 @@ def _multiple(original: Any, given: Arguments) -> Any:
 
 
 @solver(integrate.nquad)
-def _nested(original: Any, given: Arguments) -> Any:
+def _nested(original: Original, given: Arguments) -> Any:
     if given.get("full_output"):
         refuse("nquad", "full_output")
     args, ranges, options = tuple(given.get("args") or ()), given["ranges"], given.get("opts") or {}
@@ -198,7 +201,7 @@ def _nested(original: Any, given: Arguments) -> Any:
 
 
 @follows(integrate.fixed_quad, hooked=True)
-def _fixed(original: Any, func: Any, a: Any, b: Any, args: Any = (), n: int = 5) -> Any:
+def _fixed(original: Original, func: Any, a: Any, b: Any, args: Any = (), n: int = 5) -> Any:
     """A weighted sum, which needs no rule."""
     if active.scope is None or any(not isinstance(x, Operand) and np.isinf(x) for x in (a, b)):
         return NotImplemented

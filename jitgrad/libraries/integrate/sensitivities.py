@@ -99,7 +99,9 @@ def _by_jacobian(problem: Problem, seeds: Array, places: Sequence[int]) -> Parts
     return {i: piece.reshape(x.shape) for i, piece, x in zip(places, np.split(gradient, cuts), inputs)}
 
 
-def _adjoint_rule(problem: Problem, places: Sequence[int], vs: Any, _: Any, *arrays: Array, wanted: Any) -> Any:
+def _adjoint_rule(
+    problem: Problem, places: Sequence[int], vs: Any, _: Any, *arrays: Array, wanted: Sequence[Risk]
+) -> Any:
     moved = [i for i, risk in enumerate(wanted[:-1]) if risk]
     inputs, sources = with_sources([x.node for x in arrays[:-1]], moved)
     directions = {i: v[None] for i, v in zip(places, vs) if v is not None}

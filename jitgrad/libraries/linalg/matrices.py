@@ -10,6 +10,7 @@ from numpy.linalg import LinAlgError
 from jitgrad.autodiff.bundles import with_rule
 from jitgrad.errors import error
 from jitgrad.graph import build
+from jitgrad.graph.primitive import Risk
 from jitgrad.trace.array import lift
 from jitgrad.trace.assumptions import pinned
 from jitgrad.trace.functions import linalg
@@ -98,7 +99,7 @@ def known(condition: Any) -> bool | None:
     return None if value is None else bool(value)
 
 
-def _padded(rule: Callable[..., Sequence[Any]], dys: Any, ys: Any, *operands: Any, wanted: Any) -> list[Any]:
+def _padded(rule: Callable[..., Sequence[Any]], dys: Any, ys: Any, *operands: Any, wanted: Sequence[Risk]) -> list[Any]:
     found = [dx if is_complex(x) else dx.real for dx, x in zip(rule(dys, ys, *operands), operands)]
     return found + [None] * (len(operands) - len(found))
 

@@ -10,6 +10,7 @@ from jitgrad import linalg
 from jitgrad.autodiff.host_calls import host_call
 from jitgrad.errors import error
 from jitgrad.graph import build
+from jitgrad.libraries.forms import Original
 from jitgrad.libraries.linalg import banded, equations
 from jitgrad.libraries.linalg.least_squares import PseudoInverse
 from jitgrad.libraries.linalg.matrices import adjoint, epsilon, hermitian, identity, matrices
@@ -174,7 +175,9 @@ def solve_discrete_lyapunov(a: Any, q: Any, method: str | None = None) -> Any:
     return equations.discrete_lyapunov(a, q, a.shape[-1] < 10 if method is None else method.lower() == "direct")
 
 
-def _riccati(original: Any, a: Any, b: Any, q: Any, r: Any, e: Any = None, s: Any = None, balanced: bool = True) -> Any:
+def _riccati(
+    original: Original, a: Any, b: Any, q: Any, r: Any, e: Any = None, s: Any = None, balanced: bool = True
+) -> Any:
     """Only the Hermitian parts of `q` and `r` can change, as SciPy refuses any other."""
     if e is not None:
         back = np.linalg.inv(np.atleast_2d(as_array(e)))

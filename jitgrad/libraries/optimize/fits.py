@@ -9,7 +9,7 @@ from scipy import optimize
 
 from jitgrad.follow.calls import callee, used
 from jitgrad.graph import build
-from jitgrad.libraries.forms import expect
+from jitgrad.libraries.forms import Original, expect
 from jitgrad.libraries.optimize.minima import least, minimum, refuse_options, sides, traced_objective
 from jitgrad.libraries.optimize.results import solved
 from jitgrad.libraries.solving.closures import (
@@ -27,14 +27,14 @@ from jitgrad.trace.array import Array
 from jitgrad.trace.stable import surrogate
 
 
-def _run(original: Any, **given: Any) -> Any:
+def _run(original: Original, **given: Any) -> Any:
     found = original(**given)
     return found[2] | {"x": found[0]} if type(found) is tuple else {"x": found}
 
 
 @solver(optimize.fmin, optimize.fmin_powell, optimize.fmin_bfgs, optimize.fmin_cg, optimize.fmin_l_bfgs_b)
 @solver(optimize.brent, optimize.golden, optimize.fminbound)
-def _minimised(original: Any, given: Arguments) -> Any:
+def _minimised(original: Original, given: Arguments) -> Any:
     name, key, args = original.__name__, "f" if "f" in given else "func", extra_arguments(given)
     refuse_options(name, given)
     function, fprime, shape = given[key], given.get("fprime"), ()
@@ -53,7 +53,7 @@ def _minimised(original: Any, given: Arguments) -> Any:
 
 
 @solver(optimize.leastsq)
-def _leastsq(original: Any, given: Arguments) -> Any:
+def _leastsq(original: Original, given: Arguments) -> Any:
     refuse_options("leastsq", given)
     args, x0 = extra_arguments(given), floats_of(given["x0"]).ravel()
     for key, shape in ("func", np.ravel), ("Dfun", np.atleast_2d):
@@ -73,7 +73,7 @@ def _fitted(residuals: Any, size: int, count: int, given: Arguments) -> Any:
 
 
 @solver(optimize.curve_fit)
-def _curve_fit(original: Any, given: Arguments) -> Any:
+def _curve_fit(original: Original, given: Arguments) -> Any:
     """SciPy fits the weighted residuals to zero. It takes their Jacobian by differences, whatever `jac` is."""
     refuse_options("curve_fit", given)
     function, xdata, sigma = given.pop("f"), used(given.pop("xdata")), given.pop("sigma", None)

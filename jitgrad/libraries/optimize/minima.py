@@ -16,6 +16,7 @@ from jitgrad.graph import build
 from jitgrad.graph.body import Body, Nodes
 from jitgrad.graph.node import Node
 from jitgrad.graph.sizes import Shape
+from jitgrad.libraries.forms import Original
 from jitgrad.libraries.optimize.implicit import solution
 from jitgrad.libraries.optimize.results import solved
 from jitgrad.libraries.solving.closures import (
@@ -114,7 +115,7 @@ def traced_objective(
 
 
 @solver(optimize.minimize)
-def _minimize(original: Any, given: Arguments) -> Result:
+def _minimize(original: Original, given: Arguments) -> Result:
     refuse_options("minimize", given)
     args, x0 = extra_arguments(given), np.atleast_1d(floats_of(given["x0"]))
     given |= {"x0": x0, "fun": traced_objective("minimize", given["fun"], args, x0.shape, given.get("jac") is True)}
@@ -130,7 +131,7 @@ def _minimize(original: Any, given: Arguments) -> Result:
 
 
 @solver(optimize.minimize_scalar)
-def _minimize_scalar(original: Any, given: Arguments) -> Result:
+def _minimize_scalar(original: Original, given: Arguments) -> Result:
     name, args = "minimize_scalar", extra_arguments(given)
     refuse_options(name, given)
     given["fun"] = traced_objective(name, given["fun"], args, ())
@@ -141,7 +142,7 @@ def _minimize_scalar(original: Any, given: Arguments) -> Result:
 
 
 @solver(optimize.least_squares)
-def _least_squares(original: Any, given: Arguments) -> Result:
+def _least_squares(original: Original, given: Arguments) -> Result:
     name, x0 = "least_squares", np.atleast_1d(floats_of(given["x0"]))
     refuse_options(name, given)
     args, keywords = tuple(given.pop("args", ())), given.pop("kwargs", None) or {}

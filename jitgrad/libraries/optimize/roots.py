@@ -10,6 +10,7 @@ from jitgrad.follow import followed
 from jitgrad.graph.body import Body, Nodes
 from jitgrad.graph.node import Node
 from jitgrad.graph.sizes import Shape
+from jitgrad.libraries.forms import Original
 from jitgrad.libraries.optimize.implicit import solution
 from jitgrad.libraries.optimize.minima import stationary_squares
 from jitgrad.libraries.optimize.results import solved
@@ -58,11 +59,11 @@ def _trace_functions(name: str, given: Arguments, shape: Shape, several: bool = 
             given[key] = traced_function(name, functools.partial(results, given[key]), shape)
 
 
-def _with_full_output(original: Any, **given: Any) -> Any:
+def _with_full_output(original: Original, **given: Any) -> Any:
     return original(**given, full_output=True)[1]
 
 
-def _scalar(original: Any, given: Arguments, key: str) -> Any:
+def _scalar(original: Original, given: Arguments, key: str) -> Any:
     is_full = given.pop("full_output", False)
     _trace_functions(original.__name__, given, ())
     result = solved(original.__name__, functools.partial(_with_full_output, original), given, (), _OF_SCALAR)
@@ -72,17 +73,17 @@ def _scalar(original: Any, given: Arguments, key: str) -> Any:
 
 
 @solver(optimize.brentq, optimize.brenth, optimize.bisect, optimize.ridder, optimize.toms748)
-def _bracketed(original: Any, given: Arguments) -> Any:
+def _bracketed(original: Original, given: Arguments) -> Any:
     return _scalar(original, given, "f")
 
 
-def _solution_of(original: Any, given: Arguments) -> Array:
+def _solution_of(original: Original, given: Arguments) -> Array:
     """For a solver that returns only the solution, in the shape of `x0`."""
     return on_host(original.__name__, lambda given: [original(**given)], [(given["x0"].shape, FLOAT)], given)[0]
 
 
 @solver(optimize.newton)
-def _newton(original: Any, given: Arguments) -> Any:
+def _newton(original: Original, given: Arguments) -> Any:
     x0 = given["x0"] = floats_of(given["x0"])
     if not x0.shape:
         return _scalar(original, given, "func")
@@ -93,7 +94,7 @@ def _newton(original: Any, given: Arguments) -> Any:
 
 
 @solver(optimize.root_scalar)
-def _root_scalar(original: Any, given: Arguments) -> Result:
+def _root_scalar(original: Original, given: Arguments) -> Result:
     several = any(given.get(key) and not callable(given[key]) for key in ("fprime", "fprime2"))
     _trace_functions("root_scalar", given, (), several)
     result = solved("root_scalar", original, given, (), _OF_SCALAR)
@@ -106,7 +107,7 @@ def _moved(body: Body, inputs: Nodes) -> Node:
 
 
 @solver(optimize.fixed_point)
-def _fixed_point(original: Any, given: Arguments) -> Array:
+def _fixed_point(original: Original, given: Arguments) -> Array:
     x0 = given["x0"] = floats_of(given["x0"])
     _trace_functions("fixed_point", given, x0.shape)
     x, (body, operands) = _solution_of(original, given), given["func"]
@@ -138,7 +139,7 @@ def _fsolve(warns: bool, **given: Any) -> Any:
 
 
 @solver(optimize.fsolve)
-def _system(original: Any, given: Arguments) -> Any:
+def _system(original: Original, given: Arguments) -> Any:
     is_full, shape = given.pop("full_output", False), _trace_system("fsolve", given, "func", "fprime")
     result = solved("fsolve", functools.partial(_fsolve, not is_full), given, shape, "x status message nfev")
     x = _root(result.x, result.status == 1, given["func"], given)
@@ -148,7 +149,7 @@ def _system(original: Any, given: Arguments) -> Any:
 
 
 @solver(optimize.root)
-def _general(original: Any, given: Arguments) -> Result:
+def _general(original: Original, given: Arguments) -> Result:
     if given.get("callback") is not None:
         refuse("root", "callback")
     given["method"] = given.get("method", "hybr").lower()

@@ -18,7 +18,7 @@ from jitgrad.libraries.following import (
     replaces,
     with_hooks,
 )
-from jitgrad.libraries.forms import expect, is_differentiated
+from jitgrad.libraries.forms import Original, expect, is_differentiated
 from jitgrad.libraries.poly import with_imaginary_parts
 
 
@@ -29,7 +29,7 @@ def _first(denominator: Any) -> Any:
 
 
 @replaces(signal.normalize)
-def _normalised(original: Any, b: Any, a: Any) -> Any:
+def _normalised(original: Original, b: Any, a: Any) -> Any:
     """SciPy drops leading zeros."""
     if is_differentiated(a):
         _first(a)
@@ -40,7 +40,7 @@ def _normalised(original: Any, b: Any, a: Any) -> Any:
 
 
 @replaces(signal.lfiltic)
-def _initial_state(original: Any, b: Any, a: Any, y: Any, x: Any = None) -> Any:
+def _initial_state(original: Original, b: Any, a: Any, y: Any, x: Any = None) -> Any:
     """SciPy does not divide by a first coefficient of one."""
     if is_differentiated(a):
         b, a = array(b) / (first := _first(a)), array(a) / first
@@ -48,7 +48,7 @@ def _initial_state(original: Any, b: Any, a: Any, y: Any, x: Any = None) -> Any:
 
 
 @replaces(signal.freqresp)
-def _response(original: Any, system: Any, w: Any = None, n: int = 10000) -> Any:
+def _response(original: Original, system: Any, w: Any = None, n: int = 10000) -> Any:
     """SciPy goes by way of the roots, which have no derivative if one is repeated or a numerator begins with zero."""
     if isinstance(system, list | tuple):
         system = callee(signal.lti)(*system)
@@ -62,7 +62,7 @@ def _has_input(x: Any) -> Any:
 
 
 @replaces(signal.zpk2tf)
-def _transfer_function(original: Any, z: Any, p: Any, k: Any) -> tuple[Any, Any]:
+def _transfer_function(original: Original, z: Any, p: Any, k: Any) -> tuple[Any, Any]:
     """SciPy drops the imaginary parts for roots in conjugate pairs."""
     b, a, z, p = (np.atleast_1d(array(x)) for x in (*as_written(original)(z, p, k), z, p))
     if z.ndim == 1:
@@ -73,7 +73,7 @@ def _transfer_function(original: Any, z: Any, p: Any, k: Any) -> tuple[Any, Any]
 
 
 @replaces(signal.lsim)
-def _simulated(original: Any, system: Any, U: Any, T: Any, X0: Any = None, interp: bool = True) -> Any:
+def _simulated(original: Original, system: Any, U: Any, T: Any, X0: Any = None, interp: bool = True) -> Any:
     """SciPy lets `X0` decay from time zero until the first time, but skips that step if the first time is zero."""
     if X0 is not None and is_differentiated(T):
         model = system if isinstance(system, signal.lti | signal.dlti) else callee(signal.lti)(*system)

@@ -11,6 +11,7 @@ from jitgrad.errors import TraceError, error
 from jitgrad.errors.refusals import refused
 from jitgrad.follow import followed, reads
 from jitgrad.follow.calls import callee, follows, holds_traced
+from jitgrad.libraries.forms import Original
 from jitgrad.trace.operand import Function
 from jitgrad.trace.scope import active, current
 
@@ -57,7 +58,7 @@ def solver(*originals: Any) -> Callable[[Function], Function]:
     """Registers `form(original, arguments)` for the calls of some solvers that involve traced values."""
 
     def register(form: Function) -> Function:
-        def call(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def call(original: Original, /, *args: Any, **kwargs: Any) -> Any:
             if active.scope is None:
                 return NotImplemented
             signature = inspect.signature(original)

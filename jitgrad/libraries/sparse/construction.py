@@ -10,6 +10,7 @@ from scipy import sparse
 
 from jitgrad.errors import error
 from jitgrad.follow.calls import follows, holds_traced, used
+from jitgrad.libraries.forms import Original
 from jitgrad.libraries.sparse import patterns
 from jitgrad.libraries.sparse.matrices import Traced, is_traced, paired, traced
 from jitgrad.libraries.sparse.patterns import KINDS, kind_like, split
@@ -22,7 +23,7 @@ def on_traced(*originals: Any) -> Callable[[Function], Function]:
     """Registers `form(original, *args, **kwargs)` for the calls that have a traced value among their arguments."""
 
     def register(form: Function) -> Function:
-        def chosen(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        def chosen(original: Original, /, *args: Any, **kwargs: Any) -> Any:
             args, kwargs = used(args), used(kwargs)
             return form(original, *args, **kwargs) if is_traced([*args, *kwargs.values()]) else NotImplemented
 
@@ -59,7 +60,7 @@ class _Numbering:
         return Traced.rearranged(numbered, values if dtype is None else values.astype(dtype), self.is_loose)
 
 
-def _arguments(original: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
+def _arguments(original: Original, args: Any, kwargs: dict[str, Any]) -> tuple[Any, Any, dict[str, Any]]:
     """The first argument, the dtype, and the others by name with plain values."""
     given = dict(inspect.signature(original).bind(*args, **kwargs).arguments)
     first, dtype = given.pop(next(iter(given))), given.pop("dtype", None)
@@ -67,7 +68,7 @@ def _arguments(original: Any, args: Any, kwargs: dict[str, Any]) -> tuple[Any, A
 
 
 @on_traced(sparse.bmat, sparse.block_array)
-def _blocks(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _blocks(original: Original, *args: Any, **kwargs: Any) -> Any:
     (rows, dtype, options), numbering = _arguments(original, args, kwargs), _Numbering()
     blocks = np.empty((len(rows), len(rows[0])), object)
     for i, row in enumerate(rows):
@@ -77,20 +78,20 @@ def _blocks(original: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 @on_traced(sparse.hstack, sparse.vstack, sparse.block_diag)
-def _joined(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _joined(original: Original, *args: Any, **kwargs: Any) -> Any:
     (blocks, dtype, options), numbering = _arguments(original, args, kwargs), _Numbering()
     blocks = [x if sparse.issparse(x) else np.atleast_2d(dense(x) if holds_traced(x) else x) for x in blocks]
     return numbering.result(original(list(map(numbering.of_matrix, blocks)), **options), dtype)
 
 
 @on_traced(sparse.tril, sparse.triu)
-def _triangle(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _triangle(original: Original, *args: Any, **kwargs: Any) -> Any:
     (matrix, _, options), numbering = _arguments(original, args, kwargs), _Numbering()
     return numbering.result(original(numbering.of_matrix(matrix), **options), None)
 
 
 @on_traced(sparse.diags, sparse.diags_array, sparse.spdiags)
-def _diagonals(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _diagonals(original: Original, *args: Any, **kwargs: Any) -> Any:
     (given, dtype, options), numbering = _arguments(original, args, kwargs), _Numbering()
     is_ragged = isinstance(given, list | tuple) and any(isinstance(x, list | tuple) or np.ndim(x) for x in given)
     numbers = list(map(numbering.of_array, given)) if is_ragged else numbering.of_array(given)
@@ -129,7 +130,7 @@ def _constructed(kind: Any, arg1: Any, shape: Any = None, dtype: Any = None, cop
 
 
 @on_traced(sparse.kron)
-def _kron(original: Any, A: Any, B: Any, format: str | None = None) -> Any:
+def _kron(original: Original, A: Any, B: Any, format: str | None = None) -> Any:
     a, b = traced(A), traced(B)
     if a.ndim != 2 or b.ndim != 2:
         a._refuse("kron of a vector")
@@ -141,14 +142,14 @@ def _kron(original: Any, A: Any, B: Any, format: str | None = None) -> Any:
 
 
 @on_traced(sparse.kronsum)
-def _kronsum(original: Any, A: Any, B: Any, format: str | None = None) -> Any:
+def _kronsum(original: Original, A: Any, B: Any, format: str | None = None) -> Any:
     identity = sparse.eye_array if any(isinstance(x, sparse.sparray) for x in (A, B)) else sparse.eye
     left, right = (identity(np.shape(x)[0], dtype=bool) for x in (B, A))
-    return (_kron(None, left, A, "coo") + _kron(None, B, right, "coo")).asformat(format)
+    return (_kron(sparse.kron, left, A, "coo") + _kron(sparse.kron, B, right, "coo")).asformat(format)
 
 
 @on_traced(sparse.find)
-def _find(original: Any, A: Any) -> tuple[np.ndarray, np.ndarray, Array]:
+def _find(original: Original, A: Any) -> tuple[np.ndarray, np.ndarray, Array]:
     entries = traced(A)._as(sparse.coo_array)
     entries.eliminate_zeros()
     return entries.row.copy(), entries.col.copy(), entries.data

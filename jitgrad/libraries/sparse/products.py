@@ -1,12 +1,14 @@
 """The arithmetic on stored values: products by terms, with their gradients, and moves."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from jitgrad.autodiff.rules import gradient_of
 from jitgrad.graph import build
+from jitgrad.graph.primitive import Risk
 from jitgrad.graph.primitives.sparse import Terms
 from jitgrad.graph.sizes import Shape
 from jitgrad.trace.array import Array, as_array, lift
@@ -38,12 +40,12 @@ def sampled(y: Any, x: Any, terms: Terms) -> Any:
 
 
 @gradient_of("sparse_product")
-def _sparse_product(dys: Any, ys: Any, values: Any, x: Any, wanted: Any, terms: Terms) -> tuple[Any, Any]:
+def _sparse_product(dys: Any, ys: Any, values: Any, x: Any, wanted: Sequence[Risk], terms: Terms) -> tuple[Any, Any]:
     return sampled(dys[0], x, terms) if wanted[0] else None, product(values, dys[0], terms.T) if wanted[1] else None
 
 
 @gradient_of("sampled_product")
-def _sampled_product(dys: Any, ys: Any, y: Any, x: Any, wanted: Any, terms: Terms) -> tuple[Any, Any]:
+def _sampled_product(dys: Any, ys: Any, y: Any, x: Any, wanted: Sequence[Risk], terms: Terms) -> tuple[Any, Any]:
     return product(dys[0], x, terms) if wanted[0] else None, product(dys[0], y, terms.T) if wanted[1] else None
 
 

@@ -1,7 +1,7 @@
 """Sparse linear systems. SciPy solves them on the host, and the gradient solves the transposed system."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,7 +15,9 @@ from jitgrad.errors import TraceError, error
 from jitgrad.follow.calls import applied, callee, follows_special, holds_traced, used
 from jitgrad.graph import build
 from jitgrad.graph.node import Node
+from jitgrad.graph.primitive import Risk
 from jitgrad.graph.primitives.sparse import ByColumns
+from jitgrad.libraries.forms import Original
 from jitgrad.libraries.sparse.construction import on_traced
 from jitgrad.libraries.sparse.matrices import Traced, matrix_power, traced
 from jitgrad.libraries.sparse.patterns import Pattern
@@ -102,7 +104,9 @@ ByColumns("sparse_solve", function=_solve, cost=_cost)
 
 
 @gradient_of("sparse_solve")
-def _gradient(dys: Any, ys: Any, values: Any, b: Any, wanted: Any, solver: Solver, transposed: bool) -> tuple[Any, Any]:
+def _gradient(
+    dys: Any, ys: Any, values: Any, b: Any, wanted: Sequence[Risk], solver: Solver, transposed: bool
+) -> tuple[Any, Any]:
     db = routine("sparse_solve", values, dys[0], b.shape, solver=solver, transposed=not transposed)
     if not (wanted[0] and solver.pattern):
         return None, db
@@ -137,7 +141,7 @@ def _system(A: Traced, b: Any, solver: Callable[[Pattern], Solver], transposed: 
 
 
 @on_traced(linalg.spsolve)
-def _spsolve(original: Any, A: Any, b: Any, permc_spec: str | None = None, use_umfpack: bool = True) -> Any:
+def _spsolve(original: Original, A: Any, b: Any, permc_spec: str | None = None, use_umfpack: bool = True) -> Any:
     sides = traced(b).toarray() if sparse.issparse(b) else dense(b)
     x = _system(traced(A), sides, functools.partial(Direct, options=(("permc_spec", permc_spec),)))
     return x.ravel() if x.shape[1:] in ((), (1,)) else traced(x)._as(traced(A)._kind) if sparse.issparse(b) else x
@@ -145,7 +149,7 @@ def _spsolve(original: Any, A: Any, b: Any, permc_spec: str | None = None, use_u
 
 @on_traced(linalg.spsolve_triangular)
 def _spsolve_triangular(
-    original: Any,
+    original: Original,
     A: Any,
     b: Any,
     lower: bool = True,
@@ -183,14 +187,14 @@ class Factorisation:
 
 
 @on_traced(linalg.splu)
-def _splu(original: Any, A: Any, permc_spec: str | None = None, **options: Any) -> Factorisation:
+def _splu(original: Original, A: Any, permc_spec: str | None = None, **options: Any) -> Factorisation:
     if options.pop("options", None):
         raise error(TraceError, "splu does not support options= on a traced matrix: leave it out")
     return Factorisation(traced(A), {"permc_spec": permc_spec, **options})
 
 
 @on_traced(linalg.factorized)
-def _factorized(original: Any, A: Any) -> Callable[..., Any]:
+def _factorized(original: Original, A: Any) -> Callable[..., Any]:
     return Factorisation(traced(A), {}).solve
 
 
@@ -208,7 +212,7 @@ def _solve_by_factors(factors: Any, rhs: Any, trans: str = "N") -> Any:
 
 
 @on_traced(linalg.cg, linalg.bicgstab, linalg.gmres)
-def _iterated(original: Any, A: Any, b: Any, x0: Any = None, **options: Any) -> tuple[Any, int]:
+def _iterated(original: Original, A: Any, b: Any, x0: Any = None, **options: Any) -> tuple[Any, int]:
     """The gradient is that of the exact solution, so a solve that has not converged is an error."""
     given = {name: x for name, x in {"x0": x0, **options}.items() if x is not None and not (name == "atol" and x == 0)}
     if others := given.keys() - {"rtol", "maxiter", "restart"}:
@@ -222,14 +226,14 @@ def _iterated(original: Any, A: Any, b: Any, x0: Any = None, **options: Any) -> 
 
 
 @on_traced(linalg.inv, linalg.expm)
-def _filled_in(original: Any, A: Any) -> Any:
+def _filled_in(original: Original, A: Any) -> Any:
     """The result has few zeros, if any, so it is made from the dense matrix."""
     result = callee(getattr(scipy.linalg, original.__name__))(traced(A).toarray() if sparse.issparse(A) else A)
     return traced(result)._as(traced(A)._kind) if sparse.issparse(A) else result
 
 
 @on_traced(linalg.expm_multiply)
-def _exponential_times(original: Any, A: Any, B: Any, *times: Any, traceA: Any = None, **options: Any) -> Any:
+def _exponential_times(original: Original, A: Any, B: Any, *times: Any, traceA: Any = None, **options: Any) -> Any:
     """Taylor's series, in steps that are short enough for it to converge to rounding."""
     if any(x is not None for x in (*times, *options.values())) or isinstance(A, linalg.LinearOperator):
         raise error(TraceError, "expm_multiply takes a matrix and no times on traced values: call it for each time")
@@ -248,7 +252,7 @@ def _exponential_times(original: Any, A: Any, B: Any, *times: Any, traceA: Any =
 
 
 @on_traced(linalg.norm)
-def _norm(original: Any, x: Any, ord: Any = None, axis: int | None = None) -> Any:
+def _norm(original: Original, x: Any, ord: Any = None, axis: int | None = None) -> Any:
     matrix = abs(traced(x))
     if axis is None and ord in (1, np.inf):
         return dense(matrix.sum(int(ord != 1))).max()

@@ -17,7 +17,7 @@ from jitgrad.libraries.following import (
     replaces,
     with_hooks,
 )
-from jitgrad.libraries.forms import expect
+from jitgrad.libraries.forms import Original, expect
 from jitgrad.libraries.linalg.singular import polar_factor
 
 _ARRAY_CODE: Any = getattr(_rotation, "xp_backend", None)
@@ -27,7 +27,7 @@ _METHODS = (
 )
 
 
-def _from_matrix(original: Any, matrix: Any, assume_valid: bool = False) -> Any:
+def _from_matrix(original: Original, matrix: Any, assume_valid: bool = False) -> Any:
     """SciPy leaves out the projection if a matrix is orthogonal already, which would change the gradient."""
     if not assume_valid and holds_traced(matrix := array(matrix)):
         expect(~(np.linalg.det(matrix) <= 0), "a rotation matrix must have a positive determinant")
@@ -35,7 +35,7 @@ def _from_matrix(original: Any, matrix: Any, assume_valid: bool = False) -> Any:
     return as_written(original)(matrix, assume_valid)
 
 
-def _power(original: Any, quat: Any, n: Any) -> Any:
+def _power(original: Original, quat: Any, n: Any) -> Any:
     """SciPy has shortcuts for the exponents 0, 1 and -1, whose results would not depend on the exponent."""
     if not holds_traced(n):
         return as_written(original)(quat, n)

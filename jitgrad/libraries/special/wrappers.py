@@ -8,7 +8,7 @@ import numpy as np
 from scipy import special
 
 from jitgrad.follow.calls import holds_traced
-from jitgrad.libraries.forms import data, expect, form_of, unsupported_option
+from jitgrad.libraries.forms import Original, data, expect, form_of, unsupported_option
 from jitgrad.libraries.special import bessel
 from jitgrad.libraries.special.analytic import lambertw
 from jitgrad.libraries.special.factorials import binom, hurwitz, poch, riemann, whole_zeta
@@ -49,7 +49,7 @@ def _multigammaln(a: Any, d: Any) -> Any:
     return 0.25 * d * (d - 1) * math.log(math.pi) + gammaln(_double(a)[..., None] - 0.5 * np.arange(d)).sum(-1)
 
 
-def _exactly(original: Any, *counts: Any, **options: Any) -> Any:
+def _exactly(original: Original, *counts: Any, **options: Any) -> Any:
     """The result may be any of Python's ints, so the trace holds for these counts only."""
     if any(np.ndim(x) or as_array(x).dtype.kind == "f" for x in counts if holds_traced(x)):
         raise unsupported_option(original.__name__, exact=True)
@@ -100,7 +100,7 @@ def _spherical(name: str) -> None:
         return bessel.spherical(name, _double(n), z, bool(derivative))
 
 
-def _differentiated(original: Any, function: Any, below: int, above: int) -> None:
+def _differentiated(original: Original, function: Any, below: int, above: int) -> None:
     """Each derivative is half of the functions of the orders below and above, with these signs."""
 
     @form_of(original)

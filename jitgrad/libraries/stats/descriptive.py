@@ -10,6 +10,7 @@ from scipy.stats import _morestats, _stats_py
 from jitgrad.errors import TraceError, error
 from jitgrad.follow import hooks
 from jitgrad.libraries.following import array, attribute, callee, follow, follow_methods, replaces
+from jitgrad.libraries.forms import Original
 from jitgrad.linalg import solve_triangular
 from jitgrad.trace import stable
 from jitgrad.trace.array import Array, lift
@@ -53,7 +54,7 @@ def _floats(a: Any) -> Any:
 
 
 @replaces(stats.zscore)
-def _zscore(original: Any, a: Any, axis: Any = 0, ddof: int = 0, nan_policy: str = "propagate") -> Any:
+def _zscore(original: Original, a: Any, axis: Any = 0, ddof: int = 0, nan_policy: str = "propagate") -> Any:
     sample = _Sample(a, axis, nan_policy)
     deviations = sample.values - (centre := sample.mean(sample.values))
     spread = np.sqrt(sample.mean(deviations**2) * sample.count / (sample.count - ddof))
@@ -66,7 +67,13 @@ def _zscore(original: Any, a: Any, axis: Any = 0, ddof: int = 0, nan_policy: str
 
 @replaces(stats.skew)
 def _skew(
-    original: Any, a: Any, axis: Any = 0, bias: bool = True, nan_policy: str = "propagate", *, keepdims: bool = False
+    original: Original,
+    a: Any,
+    axis: Any = 0,
+    bias: bool = True,
+    nan_policy: str = "propagate",
+    *,
+    keepdims: bool = False,
 ) -> Any:
     sample = _Sample(a, axis, nan_policy)
     skew, n = sample.standardised_moment(3), sample.count
@@ -75,7 +82,7 @@ def _skew(
 
 @replaces(stats.kurtosis)
 def _kurtosis(
-    original: Any,
+    original: Original,
     a: Any,
     axis: Any = 0,
     fisher: bool = True,
@@ -93,7 +100,7 @@ def _kurtosis(
 
 @replaces(stats.gmean)
 def _geometric_mean(
-    original: Any,
+    original: Original,
     a: Any,
     axis: Any = 0,
     dtype: Any = None,
@@ -110,7 +117,7 @@ def _geometric_mean(
 
 @replaces(stats.entropy)
 def _entropy(
-    original: Any,
+    original: Original,
     pk: Any,
     qk: Any = None,
     base: float | None = None,
@@ -130,14 +137,14 @@ def _entropy(
 
 
 @replaces(_morestats._yeojohnson_transform)
-def _yeo_johnson(original: Any, x: Any, lmbda: Any, xp: Any = None) -> Any:
+def _yeo_johnson(original: Original, x: Any, lmbda: Any, xp: Any = None) -> Any:
     """SciPy has branches for a `lmbda` of 0 and of 2, which would give it no gradient there."""
     x = _floats(x)
     return np.where(x >= 0, special.boxcox1p(x, lmbda), -special.boxcox1p(-x, 2 - lmbda)).astype(x.dtype)
 
 
 @replaces(_stats_py._cdf_distance)
-def _cdf_distance(original: Any, p: int, u: Any, v: Any, u_weights: Any = None, v_weights: Any = None) -> Any:
+def _cdf_distance(original: Original, p: int, u: Any, v: Any, u_weights: Any = None, v_weights: Any = None) -> Any:
     """SciPy counts tied values together, which would give one of them the gradient of all."""
     samples = [callee(_stats_py._validate_distribution)(*x) for x in ((u, u_weights), (v, v_weights))]
     values = Array(lift(np.concatenate([array(x) for x, _ in samples])))
@@ -151,7 +158,7 @@ def _cdf_distance(original: Any, p: int, u: Any, v: Any, u_weights: Any = None, 
 
 
 @replaces(stats.gaussian_kde.logpdf, stats.gaussian_kde.evaluate)
-def _kernel_density(original: Any, self: Any, points: Any = None, x: Any = None) -> Any:
+def _kernel_density(original: Original, self: Any, points: Any = None, x: Any = None) -> Any:
     """SciPy sums the kernels in compiled code."""
     data, factor, weights = (_floats(attribute(self, name)) for name in ("dataset", "cho_cov", "weights"))
     points = np.atleast_2d(_floats(x if points is None else points))

@@ -8,6 +8,7 @@ from scipy.stats import _covariance, _multivariate
 from jitgrad.autodiff.control import cond
 from jitgrad.follow.calls import applied, holds_traced
 from jitgrad.libraries.following import array, follow_methods, replaces
+from jitgrad.libraries.forms import Original
 from jitgrad.libraries.stats.univariate import subclasses
 from jitgrad.linalg import solve_triangular
 from jitgrad.trace.functions.numbers import raise_if
@@ -57,7 +58,7 @@ def _semidefinite(psd: Any, matrix: Any) -> None:
 
 
 @replaces(_multivariate._PSD)
-def _factorised(original: Any, matrix: Any, allow_singular: bool = True) -> Any:
+def _factorised(original: type[Any], matrix: Any, allow_singular: bool = True) -> Any:
     """SciPy takes eigenvectors, which have no derivative where variances are equal. Cholesky's factor always has."""
     if not holds_traced(matrix := array(matrix)):
         return applied(original, [matrix], {"allow_singular": allow_singular})
@@ -69,7 +70,7 @@ def _factorised(original: Any, matrix: Any, allow_singular: bool = True) -> Any:
 
 
 @replaces(_multivariate.get_blas_funcs)
-def _triangular_solver(original: Any, name: Any, arrays: Any) -> Any:
+def _triangular_solver(original: Original, name: Any, arrays: Any) -> Any:
     """The inverse Wishart density asks BLAS for one."""
     if name != "trsm":
         return applied(original, [name, arrays], {})
@@ -77,7 +78,7 @@ def _triangular_solver(original: Any, name: Any, arrays: Any) -> Any:
 
 
 @replaces(*subclasses(_multivariate.multi_rv_generic))
-def _family(original: Any, *seed: Any) -> Any:
+def _family(original: Original, *seed: Any) -> Any:
     """Its constructor only formats documentation, and keeps a generator."""
     return original(*seed)
 

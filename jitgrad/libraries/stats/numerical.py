@@ -19,7 +19,9 @@ from jitgrad.follow import hooks, reads
 from jitgrad.follow.calls import applied, holds_traced
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph import masks
+from jitgrad.graph.primitive import Risk
 from jitgrad.libraries.following import replaces
+from jitgrad.libraries.forms import Original
 from jitgrad.libraries.stats.masks import broadcast
 from jitgrad.libraries.stats.selections import where
 from jitgrad.libraries.stats.univariate import call, subclasses, traced
@@ -49,19 +51,19 @@ def _on_plain(method: Any, distribution: Any, *arrays: np.ndarray) -> list[np.nd
     return [result.reshape(arrays[0].shape)]
 
 
-def _rule(slopes: Callable[..., Any], dys: Any, ys: Any, *arguments: Any, wanted: Any) -> list[Any]:
+def _rule(slopes: Callable[..., Any], dys: Any, ys: Any, *arguments: Any, wanted: Sequence[Risk]) -> list[Any]:
     positions, (dy, mask) = [i for i, risk in enumerate(wanted) if risk], masks.selection(dys[0].node)
     parts = [Array(dy) * slope for slope in slopes(ys[0], arguments, positions)]
     found = {i: np.where(Array(mask), x, 0) if mask else x for i, x in zip(positions, parts)}
     return list(map(found.get, range(len(arguments))))
 
 
-def _refuse(name: str, line: Line, *arrays: Any, wanted: Any) -> NoReturn:
+def _refuse(name: str, line: Line, *arrays: Any, wanted: Sequence[Risk]) -> NoReturn:
     argument = "a shape parameter" if any(wanted[1:]) else "its point, `loc` or `scale`"
     raise error(TraceError, f"the derivative of {name} is not available in {argument}: hold that constant", line)
 
 
-def _on_host(original: Any, self: Any, *arguments: Any) -> Any:
+def _on_host(original: Original, self: Any, *arguments: Any) -> Any:
     arrays, function = broadcast(*arguments), functools.partial(_on_plain, original, self)
     if not holds_traced(arrays) and not is_followed_class(type(self)):
         reads.walk(self)
@@ -130,7 +132,7 @@ replaces(
 
 
 @replaces(rv_discrete._cdf)
-def _summed(original: Any, self: Any, k: Any, *shapes: Any) -> Any:
+def _summed(original: Original, self: Any, k: Any, *shapes: Any) -> Any:
     """A trace holds for all calls with the same largest count."""
     start, end = call(self, "_get_support", *shapes)
     k, *spread = broadcast(k, *shapes)
@@ -142,7 +144,7 @@ def _summed(original: Any, self: Any, k: Any, *shapes: Any) -> Any:
 
 
 @replaces(rv_continuous._entropy)
-def _entropy(original: Any, self: Any, *shapes: Any) -> Any:
+def _entropy(original: Original, self: Any, *shapes: Any) -> Any:
     """Where the density has underflowed, the slope of `entr` is infinite and adds nothing."""
 
     def integrand(x: Any) -> Any:

@@ -10,6 +10,7 @@ from scipy.stats import _continuous_distns, _distn_infrastructure
 from jitgrad.follow import hooks
 from jitgrad.follow.calls import holds_traced
 from jitgrad.libraries.following import array, callee, follow, replaces
+from jitgrad.libraries.forms import Original
 from jitgrad.libraries.stats.masks import broadcast
 
 _APPLY_WHERE = getattr(getattr(_continuous_distns, "xpx", None), "apply_where", None)
@@ -21,7 +22,7 @@ def where(condition: Any, a: Any, b: Any) -> Any:
 
 
 @replaces(_APPLY_WHERE)
-def _apply_where(original: Any, cond: Any, args: Any, f1: Any, f2: Any = None, *, fill_value: Any = None) -> Any:
+def _apply_where(original: Original, cond: Any, args: Any, f1: Any, f2: Any = None, *, fill_value: Any = None) -> Any:
     args = list(map(array, args if isinstance(args, tuple) else [args]))
     cond = array(cond)
     # A side that a plain condition never takes is not traced.
@@ -33,12 +34,12 @@ def _apply_where(original: Any, cond: Any, args: Any, f1: Any, f2: Any = None, *
 
 
 @replaces(_LAZY_WHERE)
-def _lazy_where(original: Any, cond: Any, arrays: Any, f: Any, fillvalue: Any = None, f2: Any = None) -> Any:
+def _lazy_where(original: Original, cond: Any, arrays: Any, f: Any, fillvalue: Any = None, f2: Any = None) -> Any:
     return _apply_where(original, cond, tuple(arrays), f, f2, fill_value=fillvalue)
 
 
 @replaces(_continuous_distns._lazyselect)
-def _lazy_select(original: Any, condlist: Any, choicelist: Any, arrays: Any, default: Any = 0) -> Any:
+def _lazy_select(original: Original, condlist: Any, choicelist: Any, arrays: Any, default: Any = 0) -> Any:
     vectors, shape = tuple(np.atleast_1d(array(x)) for x in arrays), broadcast(*arrays)[0].shape
     for condition, function in zip(condlist, choicelist):
         default = _apply_where(original, condition, vectors, function, fill_value=default)
@@ -46,12 +47,12 @@ def _lazy_select(original: Any, condlist: Any, choicelist: Any, arrays: Any, def
 
 
 @replaces(_distn_infrastructure.argsreduce)
-def _reduced(original: Any, cond: Any, *args: Any) -> list[Any]:
+def _reduced(original: Original, cond: Any, *args: Any) -> list[Any]:
     return [np.atleast_1d(x) for x in broadcast(cond, *args)[1:]]
 
 
 @replaces(integrate.quad)
-def _quad(original: Any, func: Any, *args: Any, **kwargs: Any) -> Any:
+def _quad(original: Original, func: Any, *args: Any, **kwargs: Any) -> Any:
     """An integrand of SciPy's is followed too."""
     return hooks.callee(original)(callee(func), *args, **kwargs)
 

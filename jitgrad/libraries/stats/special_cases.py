@@ -15,6 +15,7 @@ from scipy.stats import _continuous_distns
 from jitgrad.follow.calls import holds_traced
 from jitgrad.graph.elementwise import undefined
 from jitgrad.libraries.following import array, as_written, callee, replaces
+from jitgrad.libraries.forms import Original
 from jitgrad.libraries.stats.masks import broadcast
 from jitgrad.libraries.stats.univariate import call, traced
 from jitgrad.trace.stable import surrogate
@@ -25,7 +26,7 @@ _NEAR_ZERO, _TERMS = 0.02, 12  # of a series
 def _with_slopes_of(distribution: Any, only: Callable[..., Any] | None = None, **forms: Callable[..., Any]) -> None:
     """Each form stands for the private method of its name, `only` where that test holds, and up to a constant."""
 
-    def both(original: Any, self: Any, *arguments: Any) -> Any:
+    def both(original: Original, self: Any, *arguments: Any) -> Any:
         value = array(as_written(original)(self, *arguments))
         if not holds_traced(arguments):
             return value
@@ -71,7 +72,7 @@ def _from_centre(distribution: Any, sign: int) -> Callable[..., Any]:
     return lambda x, shape: sign * x * call(distribution, "_pdf", x / np.sqrt(3), shape)
 
 
-def _near_normal(original: Any, self: Any, x: Any, skew: Any) -> Any:
+def _near_normal(original: Original, self: Any, x: Any, skew: Any) -> Any:
     """SciPy takes `pearson3` to be normal where its skew is tiny, so there the slope in the skew is not known."""
     value = array(as_written(original)(self, x, skew))
     if not holds_traced(skew):
@@ -133,13 +134,13 @@ replaces(*(vars(type(stats.pearson3)).get(x) for x in ("_logpdf", "_cdf", "_sf",
 
 
 @replaces(_continuous_distns._log_sum)
-def _log_sum(original: Any, log_p: Any, log_q: Any) -> Any:
+def _log_sum(original: Original, log_p: Any, log_q: Any) -> Any:
     """SciPy stacks the two for `logsumexp`, which would not fuse."""
     return np.logaddexp(*broadcast(log_p, log_q))
 
 
 @replaces(_continuous_distns._log_gauss_mass)
-def _log_normal_mass(original: Any, a: Any, b: Any) -> Any:
+def _log_normal_mass(original: Original, a: Any, b: Any) -> Any:
     """SciPy subtracts by way of complex logarithms. An interval in the right tail is reflected to the left."""
     a, b = broadcast(a, b)
     low, high = np.where(a > 0, -b, a), np.where(a > 0, -a, b)
@@ -149,7 +150,7 @@ def _log_normal_mass(original: Any, a: Any, b: Any) -> Any:
 
 
 @replaces(type(stats.truncnorm)._logcdf, type(stats.truncnorm)._logsf)
-def _truncated_tail(original: Any, self: Any, x: Any, a: Any, b: Any) -> Any:
+def _truncated_tail(original: Original, self: Any, x: Any, a: Any, b: Any) -> Any:
     """SciPy's two methods call each other until no element is left."""
     lower, upper, whole = (callee(_continuous_distns._log_gauss_mass)(*ends) for ends in ((a, x), (x, b), (a, b)))
     own, other = (lower - whole, upper - whole)[:: 1 if original.__name__ == "_logcdf" else -1]
@@ -157,6 +158,6 @@ def _truncated_tail(original: Any, self: Any, x: Any, a: Any, b: Any) -> Any:
 
 
 @replaces(type(stats.truncnorm)._isf)
-def _truncated_upper_quantile(original: Any, self: Any, q: Any, a: Any, b: Any) -> Any:
+def _truncated_upper_quantile(original: Original, self: Any, q: Any, a: Any, b: Any) -> Any:
     """By reflection, as SciPy's formula subtracts in the same way, and loses the far tail."""
     return -array(callee(self._ppf)(q, -b, -a))

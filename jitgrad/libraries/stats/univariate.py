@@ -17,6 +17,7 @@ from jitgrad.follow import hooks, reads
 from jitgrad.follow.calls import follows, holds_traced, used
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.libraries.following import array, attribute, callee, follow_methods, replaces
+from jitgrad.libraries.forms import Original
 from jitgrad.libraries.stats.masks import broadcast
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.stable import constant, surrogate
@@ -107,7 +108,7 @@ def _is_whole_line(distribution: Any) -> bool:
 
 
 @replaces(rv_continuous.pdf, rv_continuous.logpdf)
-def _density(original: Any, self: Any, x: Any, *args: Any, **kwds: Any) -> Any:
+def _density(original: Original, self: Any, x: Any, *args: Any, **kwds: Any) -> Any:
     name, (shapes, loc, scale, valid) = original.__name__, _parameters(self, args, kwds)
     x = _standardised(x, loc, scale)
     is_whole = _is_whole_line(self)
@@ -119,7 +120,7 @@ def _density(original: Any, self: Any, x: Any, *args: Any, **kwds: Any) -> Any:
 
 
 @replaces(rv_continuous.cdf, rv_continuous.logcdf, rv_continuous.sf, rv_continuous.logsf)
-def _probability(original: Any, self: Any, x: Any, *args: Any, **kwds: Any) -> Any:
+def _probability(original: Original, self: Any, x: Any, *args: Any, **kwds: Any) -> Any:
     name, (shapes, loc, scale, valid) = original.__name__, _parameters(self, args, kwds)
     x, (below, above) = _standardised(x, loc, scale), _OUTSIDE[name]
     is_whole, (_, end) = _is_whole_line(self), call(self, "_get_support", *shapes)
@@ -129,7 +130,7 @@ def _probability(original: Any, self: Any, x: Any, *args: Any, **kwds: Any) -> A
 
 
 @replaces(*(getattr(rv_discrete, name, None) for name in _OUTSIDE))
-def _of_counts(original: Any, self: Any, k: Any, *args: Any, **kwds: Any) -> Any:
+def _of_counts(original: Original, self: Any, k: Any, *args: Any, **kwds: Any) -> Any:
     """Plain counts stay plain, so their factorials are worked out once."""
     name, (shapes, loc, _, valid) = original.__name__, _parameters(self, args, kwds)
     k, (below, above), (start, end) = array(k) - array(loc), _OUTSIDE[name], call(self, "_get_support", *shapes)
@@ -147,7 +148,7 @@ def _of_counts(original: Any, self: Any, k: Any, *args: Any, **kwds: Any) -> Any
 
 
 @replaces(rv_continuous.ppf, rv_continuous.isf, rv_discrete.ppf, rv_discrete.isf)
-def _quantile(original: Any, self: Any, q: Any, *args: Any, **kwds: Any) -> Any:
+def _quantile(original: Original, self: Any, q: Any, *args: Any, **kwds: Any) -> Any:
     name, (shapes, loc, scale, valid) = original.__name__, _parameters(self, args, kwds)
     q, (start, end) = array(q).astype(_FLOAT), call(self, "_get_support", *shapes)
     if holds_traced((q, *shapes)) or is_followed_class(type(self)):
@@ -163,7 +164,7 @@ def _quantile(original: Any, self: Any, q: Any, *args: Any, **kwds: Any) -> Any:
 
 
 @replaces(*(vars(rv_continuous).get(name) for name in ("_logcdf", "_logsf")))
-def _log_probability(original: Any, self: Any, x: Any, *shapes: Any) -> Any:
+def _log_probability(original: Original, self: Any, x: Any, *shapes: Any) -> Any:
     """SciPy tells which tail is the smaller from the median, which may take a search."""
     names = ("_cdf", "_sf") if original.__name__ == "_logcdf" else ("_sf", "_cdf")
     own, other = (call(self, name, x, *shapes) for name in names)
@@ -171,13 +172,13 @@ def _log_probability(original: Any, self: Any, x: Any, *shapes: Any) -> Any:
 
 
 @replaces(rv_continuous._pdf)
-def _slope_of_cdf(original: Any, self: Any, x: Any, *shapes: Any) -> Any:
+def _slope_of_cdf(original: Original, self: Any, x: Any, *shapes: Any) -> Any:
     """SciPy takes finite differences."""
     return grad(lambda x: call(self, "_cdf", x, *shapes).sum())(traced(broadcast(x, *shapes)[0]))
 
 
 @replaces(rv_frozen.__init__)
-def _freeze(original: Any, self: Any, dist: Any, /, *args: Any, **kwds: Any) -> None:
+def _freeze(original: Original, self: Any, dist: Any, /, *args: Any, **kwds: Any) -> None:
     """SciPy makes the distribution anew, which takes longer than all the rest, and matters only to a user's class."""
     if is_followed_class(type(dist)):
         dist = hooks.callee(type(dist))(**callee(attribute(dist, "_updated_ctor_param"))())
@@ -186,7 +187,7 @@ def _freeze(original: Any, self: Any, dist: Any, /, *args: Any, **kwds: Any) -> 
 
 
 @follows(rv_continuous.__init__)
-def _initialise(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _initialise(original: Original, /, *args: Any, **kwargs: Any) -> Any:
     """It takes a seed, but draws nothing."""
     original(*args, **kwargs)
 
