@@ -41,6 +41,8 @@ _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "
 _SIMPLE = DIRECT - {Array}
 _ARRAYS = frozenset({Array, np.ndarray})
 _SEQUENCES = (list, tuple, str, bytes, bytearray)  # whose `+` and `*` Python tries last
+# These move the items of containers, and look at none. So no array among them is compared at each call.
+_JOINS = {(dict, "or", dict), (list, "add", list), (tuple, "add", tuple), (list, "mul", int), (tuple, "mul", int)}
 
 
 def truth(x: Any, negated: bool = False) -> Any:
@@ -111,7 +113,7 @@ def binary(name: str) -> Operator:
             return used(b).__rmul__(used(a))  # NumPy would hand it over as np.multiply
         if isinstance(a, np.ndarray | np.floating) or isinstance(b, np.ndarray | np.floating):
             a, b = (callee(np.array)(x) if type(x) in (list, tuple) and holds_traced(x) else x for x in (a, b))
-        return applied(function, (a, b), {})
+        return applied(function, (a, b), {}, deeply=(type(a), name, type(b)) not in _JOINS)
 
     return operate
 
@@ -139,7 +141,7 @@ def in_place(name: str) -> Operator:
                 return function(a, used(b, deeply=False))
         elif not isinstance(a, Operand):
             require_plain(f"A change in place to a {type(a).__name__}")
-        return applied(function, (a, b), {})
+        return applied(function, (a, b), {}, deeply=(type(a), name, type(b)) not in _JOINS)
 
     return operate
 

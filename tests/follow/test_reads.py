@@ -423,3 +423,20 @@ def test_a_class_with_no_source_and_no_module_has_its_effects_with_values():
     compiled.compile(1.0)
     assert vars(function) == {}
     assert [(compiled(x), function.last)[1] for x in (1.0, 2.0, 3.0, 4.0)] == [2, 4, 7, 11]
+
+
+def test_joining_containers_reads_none_of_their_arrays():
+    weights = np.ones(1000)
+    defaults, layers = {"w": weights, "scale": 2.0}, [weights]
+
+    def function(x):
+        settings = defaults | {"x": x}
+        settings |= defaults
+        return sum([y * settings["x"] for y in layers * 2 + [settings["w"]]]) * settings["scale"]
+
+    compiled, x = jg.jit(function, "numpy"), np.arange(1000.0)
+    compiled(x)
+    assert not [guard for guard in guards_of(compiled) if guard.kind == "bytes"]
+    for change in (lambda: weights.fill(3), lambda: layers.append(x), lambda: defaults.update(scale=5.0, w=x)):
+        change()
+        np.testing.assert_array_equal(compiled(x), function(x))
