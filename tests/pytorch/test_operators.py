@@ -287,7 +287,7 @@ def test_a_recurrent_layer_is_a_loop_of_any_length(layer, as_module, assert_alik
     original = as_module(forward, layer=layer()).double()
     imported = jg.from_torch(original, X[0])
     assert_alike(imported, original, normal(3, 7, 6))
-    short, long = (len(jg.jit(imported, "numpy").program(normal(n, n, 6)).instructions) for n in (9, 30))
+    short, long = (len(jg.jit(imported, "numpy").program(normal(9, n, 6)).instructions) for n in (9, 30))
     assert short == long
 
 
