@@ -41,8 +41,8 @@ _LOWER = [
 
 betainc = external("betainc", *_LOWER)
 betaincc = external("betaincc", *negated(_LOWER))
-betaincinv = external("betaincinv", *of_quantile(_LOWER, 1))
-betainccinv = external("betainccinv", *of_quantile(negated(_LOWER), 1))
+external("betaincinv", *of_quantile(_LOWER, 1))
+external("betainccinv", *of_quantile(negated(_LOWER), 1))
 external("btdtria", *inverted(_LOWER, "p12"))
 external("btdtrib", *inverted(_LOWER, "0p2"))
 

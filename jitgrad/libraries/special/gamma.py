@@ -21,8 +21,8 @@ def _rgamma_slope(y: Any, x: Any) -> Any:
 
 
 gamma = external("gamma", lambda y, x: y * digamma(x))
-rgamma = external("rgamma", _rgamma_slope)
-gammasgn = external("gammasgn", lambda y, x: 0)
+external("rgamma", _rgamma_slope)
+external("gammasgn", lambda y, x: 0)
 formula("gammaln", gammaln, single=True)
 formula("psi", digamma, single=True)
 formula("loggamma", lambda x: np.where(x < 0, np.nan, gammaln(x)), single=True)
@@ -30,10 +30,10 @@ formula("loggamma", lambda x: np.where(x < 0, np.nan, gammaln(x)), single=True)
 _LOWER = [lambda p, a, x: gammainc_by_shape()(a, x), lambda p, a, x: gamma_density(a, x)]
 
 
-gammainc = external("gammainc", *_LOWER)
-gammaincc = external("gammaincc", *negated(_LOWER))
-gammaincinv = external("gammaincinv", *of_quantile(_LOWER, np.inf))
-gammainccinv = external("gammainccinv", *of_quantile(negated(_LOWER), np.inf))
+external("gammainc", *_LOWER)
+external("gammaincc", *negated(_LOWER))
+external("gammaincinv", *of_quantile(_LOWER, np.inf))
+external("gammainccinv", *of_quantile(negated(_LOWER), np.inf))
 
 _CHI_SQUARE = [lambda p, v, x, slope=slope: 0.5 * slope(p, 0.5 * v, 0.5 * x) for slope in _LOWER]
 external("chdtr", *_CHI_SQUARE)
