@@ -20,6 +20,7 @@ from jitgrad.lower.program import Program
 from jitgrad.lower.reassociate import reassociate
 from jitgrad.lower.recompute import recompute
 from jitgrad.lower.schedule import schedule
+from jitgrad.lower.screens import with_screens_deferred
 from jitgrad.lower.simplify import simplify
 from jitgrad.lower.stages import after
 from jitgrad.lower.stencils.inlining import with_stencils_fused
@@ -50,7 +51,8 @@ def _instructions(graph: Graph, tuning: Tuning, outermost: bool = False) -> Prog
 
 def lower(graph: Graph, tuning: Tuning) -> Program:
     """The graph as instructions, with every buffer numbered and every temporary placed."""
-    program = _instructions(in_real_numbers(graph), tuning, outermost=True)
+    real = in_real_numbers(graph)
+    program = _instructions(with_screens_deferred(real) if tuning.branches_cheaply else real, tuning, outermost=True)
     mark_complex(program, graph)
     store_by_bands(program)
     plan_arena(program, tuning.smallest_reused, tuning.held_back)

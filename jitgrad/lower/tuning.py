@@ -39,5 +39,7 @@ class Tuning(NamedTuple):
     splits_short_axes: bool = False
     # How many nodes a kernel over many elements may hold, if more than any other.
     long_kernel: int = 0
+    # Whether a branch costs next to nothing, so that work which is seldom needed is best put in one.
+    branches_cheaply: bool = False
     # Its own rules, which come first. One for a routine gives another routine or a bundle of the values.
     rewrites: tuple[Row, ...] = ()

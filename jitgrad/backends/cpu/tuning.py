@@ -51,6 +51,7 @@ TUNING = Tuning(
     has_heaps=True,
     splits_short_axes=True,
     long_kernel=2048,
+    branches_cheaply=True,
     rewrites=(
         (Externals(with_kernels=False), on_host),
         (("sparse_solve",), on_host),
