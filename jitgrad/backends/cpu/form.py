@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from jitgrad.backends.cpu.blocks import TAPES_BYTES
-from jitgrad.backends.cpu.scatters import Rows, rows_of
+from jitgrad.backends.cpu.scatters import Rows, needed, rows_of
 from jitgrad.backends.cpu.target import Target
 from jitgrad.backends.cpu.weaving import Weave, weaves_of
 from jitgrad.backends.passes import plan_passes
@@ -306,8 +306,11 @@ def _reduction_form(fused: Fused, form: Form, target: Target) -> Form:
     return form
 
 
-def _scatter_form(fused: Fused, form: Form) -> Form:
+def _scatter_form(fused: Fused, form: Form, rows: Rows) -> Form:
     """A row of a few whole vectors needs no loop, which would cost more than the row."""
+    steps = [form.steps[i] for i in needed(form.steps, [form.steps[i].args[-1] for i in rows.listed])]
+    spacings = tuple((x.operand, _spacing(fused.operands[x.operand], form.rank - 1)) for x in steps if x.is_access)
+    form = form._replace(rows=rows._replace(spacings=spacings))
     length, work = fused.kept[-1], sum(map(cycles_of_step, form.steps))
     widths = [form.lanes * n // 2 for n in (1, 2, 4, 8, 16) if n <= 2 or n * work <= 4 * WINDOW_CYCLES]
     if type(length) is int and length in widths:
@@ -359,7 +362,7 @@ def form_of(fused: Fused, target: Target, tile: Access | None = None) -> Form:
         form = form._replace(vector_axis=form.rank - 1, lanes=1, spacings=("spread",) * len(spacings))
         return form._replace(window=fused.kept[-1:], in_turn=True)
     if rows := rows_of(fused):
-        return _scatter_form(fused, form._replace(rows=rows))
+        return _scatter_form(fused, form, rows)
     if tile:
         return _epilogue_form(fused, form, target, tile)
     return _woven(fused, (_reduction_form if fused.reduced else _map_form)(fused, form, target))

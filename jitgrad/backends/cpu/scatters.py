@@ -24,6 +24,7 @@ class Rows(NamedTuple):
     rank: int  # the last kept axes, which make up a row
     listed: tuple[int, ...]  # some gathers of whole rows, and last the scatter
     steady: tuple[int, ...]  # the steps that are the same all along the last axis
+    spacings: tuple[tuple[int, object], ...] = ()  # along the terms, of each operand that the positions come from
 
 
 def needed(steps: tuple[Step, ...], wanted: Iterable[int]) -> list[int]:

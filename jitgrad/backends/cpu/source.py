@@ -246,13 +246,10 @@ class _Kernel:
         write(f"stripes = Stripes(frame, axis{last}, {len(listed)})", f"axis{last} = stripes.columns")
         with write.block(*self.loops(range(row.start)), f"for run in stripes.runs(axis{last + 1})"):
             write(*(f"i{axis} = first()" for axis in row))
-            with write.block(f"for {term} in each(run)"):
-                self.statements(scatters.needed(steps, listed[-1:]))
-                write(f"stripes.note({term}, v{listed[-1]})")
-            if gathered := listed[:-1]:
-                with write.block(f"for {term} in stripes.noted()"):
-                    self.statements(scatters.needed(steps, gathered))
-                    write(f"stripes.keep({term}, {', '.join(f'v{i}' for i in gathered)})")
+            spacings = "".join(f", (x{operand}, {spacing!r})" for operand, spacing in rows.spacings)
+            with write.block(f"for {term} in stripes.scanned(run{spacings})"):
+                self.statements(scatters.needed(steps, listed))
+                write(f"stripes.note({term}, {positions})")
             with write.block(f"for {term}, [{positions}], later in stripes.own()", *self.loops(row[:-1])):
                 self.statements(i for i in rows.steady if i not in listed)
                 with write.block(*self.loops([last])):

@@ -148,7 +148,18 @@ class Operand:
 
     def __init__(self, start: Pointer, offset: Value, strides: list[Value], spacing: Spacing) -> None:
         self._start, self._offset, self._strides, self._spacing = start, offset, strides, spacing
-        self._known = (STRIDES[spacing],) if spacing in STRIDES else () if isinstance(spacing, str) else spacing
+
+    @property
+    def _known(self) -> tuple[int, ...]:
+        spacing = self._spacing
+        return (STRIDES[spacing],) if spacing in STRIDES else () if isinstance(spacing, str) else spacing
+
+    @contextlib.contextmanager
+    def spaced(self, spacing: Spacing) -> Iterator[None]:
+        """A context in which vectors run along another axis, on which it has this spacing."""
+        usual, self._spacing = self._spacing, spacing
+        yield
+        self._spacing = usual
 
     def alongside(self, other: "Operand") -> "Operand":
         """With the strides of another, which are the same. The compiler then finds one position for both."""

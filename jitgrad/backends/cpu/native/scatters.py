@@ -1,17 +1,19 @@
 """Picks out the rows of a scatter that one task adds."""
 
+import contextlib
 from collections.abc import Iterator
 
-import numpy as np
+from llvmlite import ir
 
-from jitgrad.backends.cpu.native.frame import Bounds, Frame, Index, Operand
+from jitgrad.backends.cpu.native.frame import Bounds, Frame, Index, Operand, vectors
 from jitgrad.backends.cpu.native.streams import LINE
 from jitgrad.backends.cpu.native.tiles import prefetch
 from jitgrad.backends.cpu.native.words import on_stack, stretches, word
 from jitgrad.backends.cpu.scatters import STRIPES
-from jitgrad.backends.native.vector import INDEX, Cell, Value, builder, cast, loop, where
+from jitgrad.backends.native.vector import I64, INDEX, Cell, Value, builder, call, constant, llvm_intrinsic, loop, where
 
 _RUN, _AHEAD = 512, 16  # terms
+_LANES, _BITS = 8, 64  # the terms that are looked at together, and that are marked in one word
 
 
 class Stripes:
@@ -21,40 +23,48 @@ class Stripes:
         frame.word()  # the chunk, which a scatter never has
         length, self._shift = frame.word(), frame.word()
         self._low, self._high = (Value(builder().sdiv((x * STRIPES).ir, length.ir), INDEX) for x in share)
-        self.columns, self._count = (word(0), length), Cell(word(0))
+        self.columns, self._count, self._own = (word(0), length), Cell(word(0)), Cell(word(0))
         self._terms, *self._positions = (on_stack(INDEX, _RUN) for _ in range(1 + listed))
 
     def runs(self, bounds: Bounds) -> Iterator[Bounds]:
         """A loop over stretches of the terms."""
         for run in stretches(*bounds, _RUN):
             self._count.set(word(0))
+            self._first = run[0]
             yield run
 
-    def note(self, term: Index, position: Value) -> None:
-        """Lists a term with the position that it is added at. The next overwrites one that is another task's."""
-        stripe, count = position >> self._shift & STRIPES - 1, self._count.get()
-        (self._terms + count).store(term.first)
-        (self._positions[-1] + count).store(position)
-        is_own = (stripe - self._low).view(np.uint64) < (self._high - self._low).view(np.uint64)
-        self._count.set(count + cast(is_own, INDEX))
+    def scanned(self, run: Bounds, *spacings: tuple[Operand, str]) -> Iterator[Index]:
+        """A loop over vectors of terms, for `note`, in which these operands have their spacing along the terms."""
+        for start, stop in stretches(*run, _BITS):
+            self._own.set(word(0))
+            with contextlib.ExitStack() as stack:
+                for operand, spacing in spacings:
+                    stack.enter_context(operand.spaced(spacing))
+                yield from vectors((start, stop), _LANES)
+            count = self._count.get()
+            self._count.set(count + llvm_intrinsic("ctpop", self._own.get()))
+            for place in loop(count, self._count.get()):
+                own = self._own.get()
+                lowest = Value(call("llvm.cttz.i64", I64, own.ir, constant(True, bool).ir), INDEX)
+                (self._terms + place).store(start - self._first + lowest)
+                self._own.set(own & own - 1)
 
-    def noted(self) -> Iterator[Index]:
-        """A loop over the task's terms."""
-        for place in loop(word(0), self._count.get()):
-            yield Index((self._terms + place).load(), place=place)
-
-    def keep(self, term: Index, *positions: Value) -> None:
-        """The positions that a term's rows are gathered from."""
+    def note(self, terms: Index, *positions: Value) -> None:
+        """Takes the positions that these terms' rows are gathered from, and last those that they are added at."""
         for room, position in zip(self._positions, positions):
-            (room + term.place).store(position)
+            (room + (terms.first - self._first)).store(position.repeated(_LANES))
+        stripes = positions[-1].repeated(_LANES) >> self._shift & STRIPES - 1
+        is_own = (stripes >= self._low) & (stripes < self._high)
+        bits = builder().bitcast((is_own & terms.mask if terms.mask else is_own).ir, ir.IntType(_LANES))
+        self._own.set(self._own.get() | Value(builder().zext(bits, I64), INDEX) << (terms.first & _BITS - 1))
 
     def own(self) -> Iterator[tuple[Index, list[Value], list[Value]]]:
-        """As `noted`, with the positions of each term and those of a later one."""
+        """A loop over the task's terms, with the positions of each and those of a later one."""
         count = self._count.get()
-        for term in self.noted():
-            places = term.place, where(term.place + _AHEAD < count, term.place + _AHEAD, term.place)
-            present, later = ([(room + place).load() for room in self._positions] for place in places)
-            yield Index(term.first), present, later
+        for place in loop(word(0), count):
+            terms = [(self._terms + x).load() for x in (place, where(place + _AHEAD < count, place + _AHEAD, place))]
+            present, later = ([(room + term).load() for room in self._positions] for term in terms)
+            yield Index(self._first + terms[0]), present, later
 
 
 def fetch(operand: Operand, shift: Value, *indices: Index) -> None:
