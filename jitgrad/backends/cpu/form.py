@@ -298,7 +298,11 @@ def _reduction_form(fused: Fused, form: Form, target: Target) -> Form:
         outer = {step.operand for step in fused.steps if not step.inner and step.op != "constant"}
         axes = [form.kept_rank - 1 if i in outer else form.vector_axis for i in range(len(fused.operands))]
         spacings = tuple(map(_spacing, fused.operands, axes))
-        return form._replace(blocked=True, extent=_extent(length, form.lanes), spacings=spacings)
+        form = form._replace(blocked=True, spacings=spacings)
+        work = sum(cycles_of_step(step) for step in fused.steps if step.inner)
+        if type(length) is int and (count := ceiling(length, form.lanes)) <= min(WINDOW_VECTORS, TRIP_CYCLES / work):
+            form, length = form._replace(together=count), length - (count - 1) * form.lanes
+        return form._replace(extent=_extent(length, form.lanes))
     if bounded and (windowed := _windowed(fused, form, fused.reduced)):
         return windowed
     if "spread" not in form.spacings and hint(length) >= 4 * COLUMN_VECTORS * form.lanes:

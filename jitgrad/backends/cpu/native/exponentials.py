@@ -56,7 +56,11 @@ def _exp_parts(x: Value) -> tuple[Value, Value]:
 
 
 def _small_expm1(x: Value) -> Value:
-    return fma(x * x, polynomial(x, _EXP[x.dtype.itemsize]), x)
+    """The even and the odd terms of the longer series are two chains, which overlap."""
+    square, terms = x * x, _EXP[x.dtype.itemsize]
+    if x.dtype == np.float32:
+        return fma(square, polynomial(x, terms), x)
+    return fma(square, fma(polynomial(square, terms[1::2]), x, polynomial(square, terms[::2])), x)
 
 
 def _scaled(n: Value, p: Value) -> Value:

@@ -76,11 +76,17 @@ def first() -> Index:
 def vectors(bounds: Bounds, lanes: int, extent: str = "any", together: int = 1) -> Iterator[Index]:
     """Yields for a loop over whole vectors, several together, and again for a masked loop over what is left.
 
-    So the body is emitted twice, unless the extent is known: `one` vector, `part` of one, or `whole` vectors.
+    So the body is emitted twice, unless the extent is known: `one` vector, `part` of one, or `whole` vectors. With
+    either of the first two, that is the last of those that go together, and there is no loop.
     """
     start, stop = bounds
     if extent in ("one", "part"):
-        yield Index(start, lanes, first_lanes(stop - start, lanes) if extent == "part" else None)
+        if together == 3:  # a total folds its terms by halves
+            yield Index(start, 2 * lanes)
+            start, together = start + 2 * lanes, 1
+        last = start + (together - 1) * lanes
+        masks = [*[constants([True] * lanes, bool)] * (together - 1), first_lanes(stop - last, lanes)]
+        yield Index(start, together * lanes, joined(masks) if extent == "part" else None)
         return
     end = stop - ((stop - start) & (together * lanes - 1))
     for position in loop(start, end, together * lanes):
