@@ -231,9 +231,17 @@ def loop(start: Value, stop: Value, step: Value | int = 1, unroll: int = 1) -> I
 class Pointer:
     """Typed memory. A mask leaves lanes untouched, so nothing is accessed past an array's edge."""
 
-    def __init__(self, address: Value, dtype: Any) -> None:
-        self.address, self.dtype = address, np.dtype(dtype)
+    def __init__(self, address: Value, dtype: Any, index: Value | None = None) -> None:
+        self._base, self.dtype, self._index = address, np.dtype(dtype), index
         self._stored = np.dtype(np.uint8) if self.dtype.kind == "b" else self.dtype
+
+    @property
+    def address(self) -> Value:
+        return self._base if self._index is None else self._base + self._index * self.dtype.itemsize
+
+    def at(self, index: Value) -> "Pointer":
+        """As `+`, for the counter of an inner loop. All arrays can then share it, where each would get its own."""
+        return Pointer(self.address, self.dtype, index)
 
     def __add__(self, elements: Any) -> "Pointer":
         """With a vector of offsets, the result gathers and scatters."""
@@ -241,9 +249,12 @@ class Pointer:
 
     def _access(self, action: str, lanes: int, mask: Value | None, value: ir.Value | None = None) -> ir.Value:
         emit, kind, size = builder(), llvm_type(self._stored, lanes), self._stored.itemsize
-        spread = self.address.lanes > 1
+        spread = self._base.lanes > 1
         pointer_type = ir.VectorType(kind.element.as_pointer(), lanes) if spread else kind.as_pointer()
-        pointer = emit.inttoptr(self.address.ir, pointer_type)
+        pointer = emit.inttoptr(self._base.ir, pointer_type)
+        if self._index is not None:
+            first = emit.bitcast(pointer, llvm_type(self._stored).as_pointer())
+            pointer = emit.bitcast(emit.gep(first, [self._index.ir]), pointer_type)
         if not spread and (mask is None or lanes == 1):
             return emit.store(value, pointer, size) if value else emit.load(pointer, align=size, typ=kind)
         active = (constant(True, bool).repeated(lanes) if mask is None else mask).ir
@@ -254,7 +265,7 @@ class Pointer:
         return call(name, kind, pointer, I32(size), active, kind(None))
 
     def load(self, lanes: int = 1, mask: Value | None = None) -> Value:
-        return cast(Value(self._access("load", max(lanes, self.address.lanes), mask), self._stored), self.dtype)
+        return cast(Value(self._access("load", max(lanes, self._base.lanes), mask), self._stored), self.dtype)
 
     def store(self, value: Value, mask: Value | None = None) -> None:
         self._access("store", value.lanes, mask, cast(value, self._stored).ir)

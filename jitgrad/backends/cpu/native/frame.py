@@ -229,7 +229,15 @@ class Operand:
     def iota(self, *indices: Index) -> Value:
         return self._locate(indices, every_lane=True)[0]
 
+    def _along_row(self, indices: tuple[Index, ...]) -> Pointer | None:
+        """For the usual run, which is adjacent along the last axis."""
+        if self._spacing != "adjacent" or indices[-1].lanes == 1:
+            return None
+        return (self._start + self._locate(indices[:-1])[0]).at(indices[-1].first)
+
     def load(self, *indices: Index) -> Value:
+        if start := self._along_row(indices):
+            return start.load(indices[-1].lanes, indices[-1].mask)
         return self._read(*self._locate(indices))
 
     def edge(self, *indices: Index) -> Value:
@@ -243,6 +251,8 @@ class Operand:
         return where(wanted, self._read(position, run._replace(mask=mask), gaps=True), 0)
 
     def store(self, value: Value, *indices: Index) -> None:
+        if start := self._along_row(indices):
+            return start.store(value.repeated(indices[-1].lanes), indices[-1].mask)
         self._write(value, *self._locate(indices))
 
     def _weave(self, shifts: tuple[int, ...], indices: tuple[Index, ...]) -> tuple[Index, list[Any], list[list[int]]]:
