@@ -1,5 +1,6 @@
 """Loops and branches that do all that another does, and more: they keep values for its gradient, or carry tangents."""
 
+import functools
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
 
@@ -25,8 +26,12 @@ def extended_loop(
     fixed: Leaves = _NONE,
     stacked: Nodes = (),
     checks: Nodes = (),
+    tests: Nodes = (),
 ) -> tuple[list[Node], list[Node]]:
-    """The last values of some further carries, and some further stacks. Their nodes may use those of the body."""
+    """The last values of some further carries, and some further stacks. Their nodes may use those of the body.
+
+    A `while` loop also ends when one of the further `tests` fails.
+    """
     body, carries, rest = sections(node)
     leaves = list(zip(body.parameters, node.inputs))
     leaves = [*leaves[:carries], *first.items(), *leaves[carries:rest], *sliced.items(), *leaves[rest:], *fixed.items()]
@@ -38,7 +43,8 @@ def extended_loop(
     if node.op == "scan":
         loop = step.scanned(inputs, count, rest - carries + len(sliced), options["length"], options["reverse"])
     else:
-        test = Body(parameters, options["test"].results, options["test"].checks)
+        goes_on = functools.reduce(functools.partial(build.elementwise, "bitwise_and"), tests, *options["test"].results)
+        test = Body(parameters, [goes_on], options["test"].checks)
         loop = build.apply("while", *inputs, outputs=build.outputs_like(step.results), test=test, body=step)
     outputs = build.items(loop)
     return outputs[carries:count], outputs[len(outputs) - len(stacked) :]

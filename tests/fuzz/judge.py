@@ -39,6 +39,7 @@ _LOWERED_LIMITS = {
     "lower.loops.rotation": {"SMALLEST": 80},
     "graph.buffers": {"SMALLEST": 1},
     "autodiff.loops.replay": {"SMALLEST": 1},
+    "autodiff.loops.segments": {"_MOST_STEPS": 2},
     "backends.cpu.tasks": {"CYCLES_PER_THREAD": 0.01, "CYCLES_PER_MOVED_BYTE": 0},
     "backends.cpu.loops": {"CYCLES_PER_THREAD": 0.01, "_FEWEST_CYCLES": 1, "_FEWEST_ROWS": 1},
 }

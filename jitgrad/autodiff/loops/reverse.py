@@ -12,7 +12,7 @@ from jitgrad.autodiff.backward import Gradient
 from jitgrad.autodiff.loops.forward import with_own_rule
 from jitgrad.autodiff.loops.linear import Given, LinearLoop, joined
 from jitgrad.autodiff.loops.replay import Found, Replay, is_transient, moving_inputs
-from jitgrad.autodiff.loops.segments import gradients_by_segments, outgrows_memory
+from jitgrad.autodiff.loops.segments import gradients_by_segments, outgrows_memory, while_by_segments
 from jitgrad.graph import build, masks
 from jitgrad.graph.body import Nodes, bodies_of, sections, stride_of
 from jitgrad.graph.buffers import is_buffer
@@ -36,6 +36,10 @@ def _within(nodes: Nodes, stop: str = "") -> Iterator[str]:
 
 def _plus(x: Node, number: int) -> Node:
     return build.elementwise("add", x, build.constant(number, x.dtype))
+
+
+def _less(a: Node, b: Node) -> Node:
+    return build.elementwise("less", a, b)
 
 
 class _Backward:
@@ -138,20 +142,41 @@ class _Backward:
         found = bodies.scan(step, first, list(rows.values()), length, not reverse, kept)
         return loop.outputs(found[:count], found[len(first) :])
 
-    def _while(self) -> Given:
-        loop, kept = self.loop, {x: y for x, y in self.kept.items() if x.size}
-        first = {build.parameter(x): x for x in (empty_stack() for _ in range(1 + len(kept)))}
+    def _segment(self, inputs: Nodes, start: Node, length: Node | None, state: Nodes, is_last: Node) -> list[Node]:
+        """Takes the steps from number `start` on, and then takes them back if the loop has ended or `is_last`.
+
+        It gives the number reached, the carries there, and the new state.
+        """
+        kept = {x: y for x, y in self.kept.items() if x.size}
+        first = {build.parameter(x): x for x in (start, *(empty_stack() for _ in kept))}
         taken, *stacks = first
-        ends, _ = extended_loop(self.node, first, [_plus(taken, 1), *map(push, stacks, kept.values())])
+        fixed = {build.parameter(start): build.elementwise("add", start, length)} if length else {}
+        following, tests = [_plus(taken, 1), *map(push, stacks, kept.values())], [_less(taken, x) for x in fixed]
+        ends, _ = extended_loop(self.node.with_inputs(tuple(inputs)), first, following, fixed=fixed, tests=tests)
+        for stop in fixed.values():
+            start = build.elementwise(
+                "where", build.elementwise("bitwise_or", is_last, _less(ends[0], stop)), start, stop
+            )
 
         def step(state: Nodes) -> Nodes:
             number, popped = _plus(state[0], -1), list(map(pop, state[1:], kept))
             found = {x: build.zeros(x) for x in self.kept} | {x: value for x, (_, value) in zip(kept, popped)}
-            results = self._step(number, found | dict(zip(loop.first, state[len(ends) :])))
+            results = self._step(number, found | dict(zip(self.loop.first, state[len(ends) :])))
             return [number, *(below for below, _ in popped), *results]
 
-        found = bodies.while_loop(lambda state: build.cast(state[0], build.BOOL), step, [*ends, *loop.first.values()])
-        return loop.state(found[len(ends) :])
+        found = bodies.while_loop(lambda state: _less(start, state[0]), step, [*ends, *state])
+        return [ends[0], *build.items(ends[0].inputs[0])[: self.carries], *found[len(ends) :]]
+
+    def _while(self) -> Given:
+        state, inputs = list(self.loop.first.values()), self.node.inputs
+        if self.is_inner:  # its stacks are kept by the loop around it
+            found = self._segment(inputs, build.constant(0, build.INDEX), None, state, build.constant(True, build.BOOL))
+            return self.loop.state(found[1 + self.carries :])
+
+        def segment(inputs: Nodes, start: Node, length: Node, state: Nodes, is_last: Node) -> Nodes:
+            return adjoint(bodies.traced(lambda: self._segment(inputs, start, length, state, is_last)))
+
+        return self.loop.state(while_by_segments(self.node, list(self.kept.values()), state, segment))
 
 
 def adjoint(trace: bodies.Traced) -> list[Node]:

@@ -1,11 +1,14 @@
 """A loop whose history would not fit in memory computes it again."""
 
+from functools import partial
+
 import numpy as np
 import pytest
-from oracles import assert_same, normal
+from oracles import assert_same, assert_slopes, normal
 
 import jitgrad as jg
 from jitgrad import limits
+from jitgrad.autodiff.loops import segments
 
 STEPS = 150
 
@@ -81,5 +84,43 @@ def test_a_long_native_loop_runs_where_its_history_would_be_refused(monkeypatch)
         return y.sum()
 
     monkeypatch.setenv("JITGRAD_FREE_MEMORY", "50e6")
+    rates = np.linspace(0, 1, 10_000)
+    assert_same(jg.jit(jg.grad(decay), "cpu")(rates), -2 * (1 - 1e-3 * rates) ** 1999, 1e-10)
+
+
+def until(w, x, end):
+    t, i, total, log = 0.0, 0, 0.0, np.zeros(40)
+    while t < end:
+        log[i] = x[0] * w[1]
+        x = np.sin(x * w) + 0.1 * log[i // 2]
+        t, i, total = t + 1, i + 1, total + x @ w
+    return total + x.sum() + log @ log
+
+
+@pytest.mark.parametrize("backend", ["numpy", "cpu"])
+def test_a_while_loop_may_end_anywhere_in_a_segment(monkeypatch, backend):
+    monkeypatch.setattr(segments, "_MOST_STEPS", 4)
+    w, x, gradient = normal(3), normal(3, seed=1), jg.jit(jg.grad(until, (0, 1)), backend)
+    for end in map(np.float64, (13, 0, 1, 3, 4, 5, 8, 9)):
+        assert_slopes(gradient(w, x, end), partial(until, end=end), w, x)
+    assert "pop" in str(gradient.program(w, x, end))
+
+
+def test_examples_may_take_different_numbers_of_segments(monkeypatch):
+    monkeypatch.setattr(segments, "_MOST_STEPS", 4)
+    w, x, ends = normal(3), normal(3, seed=1), np.array([9.0, 0, 4, 2, 14])
+    found = jg.jit(jg.vmap(jg.grad(until), (None, None, 0)), "numpy")(w, x, ends)
+    for row, end in zip(found, ends):
+        assert_slopes([row], partial(until, x=x, end=end), w)
+
+
+def test_a_long_while_loop_runs_where_its_history_would_be_refused(monkeypatch):
+    def decay(rates):
+        y = np.ones(len(rates))
+        while y[-1] > 0.999**1999.5:
+            y = y - 1e-3 * rates * y
+        return y.sum()
+
+    monkeypatch.setenv("JITGRAD_FREE_MEMORY", "20e6")
     rates = np.linspace(0, 1, 10_000)
     assert_same(jg.jit(jg.grad(decay), "cpu")(rates), -2 * (1 - 1e-3 * rates) ** 1999, 1e-10)
