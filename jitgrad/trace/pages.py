@@ -14,6 +14,7 @@ import numpy as np
 
 SMALLEST, LARGEST = 128 << 10, 4 << 20  # bytes. From the second on, NumPy asks for huge pages itself
 _SLAB_BYTES = 64 << 20
+_MOST_KEPT = 31 << 20  # glibc takes no notice of a larger block
 _STAGGER = 5 * 64  # so that arrays which are walked together do not meet in the same sets of the caches
 
 _open: list[tuple[mmap.mmap, int, int]] = []  # a slab, the bytes used and the arrays made; a thread takes one out
@@ -29,6 +30,14 @@ def _new_slab() -> mmap.mmap:
     with contextlib.suppress(OSError):  # the kernel may lack them
         slab.madvise(mmap.MADV_HUGEPAGE)
     return slab
+
+
+def keep_freed_pages(size: int) -> None:
+    """Has the allocator reuse the memory of results of so many bytes in all, which would fault in anew at each call.
+
+    glibc gives freed memory back to the system beyond twice the largest block that the process has ever freed.
+    """
+    np.empty(min(size, _MOST_KEPT), np.uint8)
 
 
 def in_huge_pages(size: int) -> np.ndarray | None:

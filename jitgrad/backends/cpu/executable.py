@@ -21,6 +21,7 @@ from jitgrad.graph.symbolic import hint
 from jitgrad.lower.program import Fused, Matmul, Program
 from jitgrad.trace.guards import Guard
 from jitgrad.trace.inputs import clean_array
+from jitgrad.trace.pages import keep_freed_pages
 
 _GIL_CYCLES = 200_000  # a shorter call keeps the GIL, since winning it back can take milliseconds
 _METH_FASTCALL = 0x80
@@ -68,6 +69,7 @@ class Executable(interface.Executable):
         self.nbytes, at_hand = self._table.kept.nbytes, self._table.kept.at_hand(program)
         with interface.memory_for(at_hand, self.nbytes, reused):  # only now is the kernels' own memory known
             workspace.reserve(self._arena_bytes)
+        keep_freed_pages(sum(x.nbytes for x in at_hand.of_kind("result")))
         self._storages = [buffer.origin._storage for buffer in program.of_kind("variable")]
         self._results = patterns.of_results(program.of_kind("result"), self._table.result_shapes)
         self._symbol_count = len(program.symbols.symbols) if program.symbols else 0
