@@ -83,12 +83,17 @@ class Resizer(blocks.Words):
     def finish(self) -> int:
         program = self._program
         needed = program.arena_bytes, program.arena_bytes + sum(x.nbytes for x in program.of_kind("result"))
-        self._evaluate = evaluator(self._symbols, [*needed, *(x for _, x in self._expressions.values())])
+        self._computed = [*needed, *(x for _, x in self._expressions.values())]
         values = np.zeros(len(self._expressions), np.int64)
         self._store = functools.partial(struct.Struct(f"{len(values)}q").pack_into, values.data, 0)
         wanted, current, computed = map(self.data, (self._wanted, self._current, values))
         patches = self.block(self._patches)
         return self.block(blocks.Sizes(len(self._wanted), wanted, current, computed, patches, len(self._patches)))
+
+    @functools.cached_property
+    def _evaluate(self) -> Callable[..., tuple[Any, ...] | None]:
+        """It closes the symbols, and so waits for the first call: until then the table may be planned again."""
+        return evaluator(self._symbols, self._computed)
 
     def resize(self) -> None:
         """Leaves the current sizes as they are, unless the table admits those that are wanted."""

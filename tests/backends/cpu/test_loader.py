@@ -54,6 +54,15 @@ def test_nothing_but_python_is_started(monkeypatch, executable):
     assert loader._helper([]) is None
 
 
+def test_sizes_stay_free_in_a_program_whose_kernels_were_missing(monkeypatch):
+    jg.jit(np.negative)(1.0)
+    scaled = jg.jit(lambda x: x.sum() * len(x))
+    monkeypatch.setattr(cache, "awaits", lambda key: "fused" in key)
+    for length in range(20, 24):
+        monkeypatch.setattr(loader, "_loaded", {x: y for x, y in loader._loaded.items() if x in loader._RUNNER})
+        assert scaled(np.ones(length)) == length**2
+
+
 def run_as_on_a_mac():
     """Calls pass their arguments as on Linux, so only the format and the underscore before each name differ."""
     triple = {"x86_64": "x86_64", "aarch64": "arm64"}[platform.machine()] + "-apple-darwin23.0.0"
