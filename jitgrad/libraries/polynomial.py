@@ -4,17 +4,15 @@ NumPy drops a polynomial's highest coefficients if they are zero. Those that are
 they have gradients like any others.
 """
 
-from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy import polynomial
 from numpy.polynomial import polyutils
 
-from jitgrad.follow import reads
-from jitgrad.follow.calls import applied, follows, follows_special, holds_traced, used
-from jitgrad.follow.twins import twin
+from jitgrad.follow.calls import follows, holds_traced, used
 from jitgrad.libraries.forms import Original, is_differentiated
+from jitgrad.libraries.poly import as_written, follow_operators
 from jitgrad.trace.array import as_array
 
 _SERIES: Any = polynomial.Polynomial.__base__
@@ -22,15 +20,11 @@ _FAMILIES = {"poly": "polynomial", "cheb": "chebyshev", "leg": "legendre", "lag"
 _FAMILIES |= {"herm": "hermite", "herme": "hermite_e"}
 
 
-def _followed(function: Any, *args: Any, **kwargs: Any) -> Any:
-    return (twin(function) or function)(*args, **kwargs)
-
-
 @follows(polyutils.trimseq)
 def _trimmed(original: Original, seq: Any) -> Any:
     if not holds_traced(seq):
         return NotImplemented
-    return seq if is_differentiated(seq) else _followed(original, seq)
+    return seq if is_differentiated(seq) else as_written(original, seq)
 
 
 def _raising_degree(original: Original, c: Any, *args: Any, **kwargs: Any) -> Any:
@@ -38,21 +32,12 @@ def _raising_degree(original: Original, c: Any, *args: Any, **kwargs: Any) -> An
     if not holds_traced((c, *args, *kwargs.values())):
         return NotImplemented
     if not is_differentiated(c) or (constant := as_array(used(c))).shape not in ((), (1,)):
-        return _followed(original, c, *args, **kwargs)
-    return _followed(original, np.append(constant, np.int8(0)), *args, **kwargs)[:-1]
+        return as_written(original, c, *args, **kwargs)
+    return as_written(original, np.append(constant, np.int8(0)), *args, **kwargs)[:-1]
 
 
 for _prefix, _module in _FAMILIES.items():
     follows(*(getattr(getattr(polynomial, _module), _prefix + name) for name in ("int", "mulx")))(_raising_degree)
 
 
-def _operator(name: str, *operands: Any) -> Any:
-    method = getattr(type(operands[0]), name)
-    if not holds_traced([[x.coef, x.domain, x.window] if isinstance(x, _SERIES) else x for x in operands]):
-        return applied(method, operands, {})
-    reads.walk([x for x in operands if isinstance(x, _SERIES)])
-    return _followed(method, *operands)
-
-
-for _name in ("add", "radd", "sub", "rsub", "mul", "rmul", "truediv", "pow", "neg"):
-    follows_special(_SERIES, f"__{_name}__")(partial(_operator, f"__{_name}__"))
+follow_operators(_SERIES, lambda x: [x.coef, x.domain, x.window])

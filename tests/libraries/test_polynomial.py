@@ -62,6 +62,8 @@ def at_two(kind):
         at_two(polynomial.Legendre),
         lambda c: polynomial.chebyshev.chebval(2.0, polynomial.chebyshev.chebmulx(c[:1])),
         lambda c: np.poly1d(c)(2.0) + np.poly1d(c).deriv()(3.0),
+        lambda c: (np.poly1d(c) * np.poly1d([1, 1]))(2.0) + (-np.poly1d(c) / 2)(3.0) + (np.poly1d([1, 1]) * c[0])(1.0),
+        lambda c: np.polyval(np.polydiv(np.append(c, 0), [1, 1, 2])[1], 2.0),
         lambda c: np.polyval(np.polymul(c, [1, 1]), 2.0),
     ],
 )
