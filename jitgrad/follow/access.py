@@ -22,6 +22,7 @@ from jitgrad.follow.calls import (
     used,
 )
 from jitgrad.follow.constructs import require_plain
+from jitgrad.follow.identity import require_originals
 from jitgrad.follow.operators import IN_PLACE
 from jitgrad.follow.outside import Carried, is_in_construct, outside, place_key
 from jitgrad.follow.twins import is_followed_class
@@ -97,6 +98,7 @@ def item(owner: Any, key: Any) -> Any:
     elif method := special(owner, "__getitem__"):
         return method(key)
     elif isinstance(owner, dict):
+        require_originals(key)
         place = reads.read_item(owner, key := text.made_now(key))
         if hasattr(owner, "__missing__") and key not in owner:
             if method := special(owner, "__missing__"):
@@ -157,6 +159,7 @@ def store_item(owner: Any, key: Any, *value: Any) -> None:
     elif type(owner) is list and value and lists.store(owner, key, *value):
         return
     elif isinstance(owner, CONTAINERS):
+        require_originals(key)
         place = reads.item(owner, key := text.made_now(key)) if value else None
         note(Contents(used(owner, deeply=False, is_read=False)), place)
         function(owner, key, *(map(iterated, value) if type(key) is slice else value))

@@ -229,7 +229,7 @@ class Fork(Construct):
             note_widened(node, [x.leaves[i] for x in given], self.site)
             for snapshot in given:
                 link_array(leaves[i], snapshot.leaves[i], self.site)
-        value, containers = given[0].rebuilt(leaves)
+        value, containers = given[0].rebuilt(leaves, self.site)
         for snapshot in given:
             for new, old in zip(map(made, containers), snapshot.containers):
                 link(new, old, self.site, any(id(old) in side.scope.made for side in self._sides))

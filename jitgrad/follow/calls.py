@@ -17,6 +17,7 @@ import numpy as np
 from jitgrad.errors import package_of
 from jitgrad.follow import output, purity, reads, shadows, symbolic, text
 from jitgrad.follow.constructs import GROWING, require_plain
+from jitgrad.follow.identity import require_originals
 from jitgrad.follow.outside import outside
 from jitgrad.follow.staleness import require_current
 from jitgrad.follow.twins import is_followed_class, is_library, twin
@@ -208,6 +209,7 @@ def applied(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dee
             is_operator = type(function) is types.BuiltinFunctionType and function.__module__ == "_operator"
             if is_operator and any(map(is_subclassed, args)) and holds_traced(args):
                 return on_subclasses(function, args, kwargs)
+            require_originals(*args if deeply else ())
             args = [used(x, deeply) for x in args]
             break
     if kwargs:
@@ -231,6 +233,8 @@ def applied(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dee
 def _container_method(function: Any, owner: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
     """Reads and changes as little of an outside container as the method does."""
     found, part = outside(), None
+    if name in _COMPARING or isinstance(owner, dict | set):
+        require_originals(*args[:1], owner if name in _COMPARING else None)
     is_adding = name in _ADDING and len(args) == 1 and not isinstance(args[0], Iterator)
     if found and is_adding and found.is_unread(place := Contents(owner)):
         method = found.notes.setdefault((id(owner), name), owner.append if name == "extend" else function)

@@ -7,6 +7,7 @@ from types import CellType
 from typing import Any, NoReturn
 
 from jitgrad.follow.constructs import GROWING
+from jitgrad.follow.identity import note_copies
 from jitgrad.follow.links import freeze
 from jitgrad.follow.lists import Earlier, Maybe
 from jitgrad.follow.outside import is_log
@@ -45,7 +46,7 @@ class Carry:
             for i, parameter in self.parameters.items():
                 note_widened(parameter, [self.start.leaves[i], self.end.leaves[i]], site)
             self.given = {i: self.start.leaves[i].like(x, self.types[i]) for i, x in self.parameters.items()}
-            value, containers = self.start.rebuilt(self.given.get(i, x) for i, x in enumerate(leaves))
+            value, containers = self.start.rebuilt([self.given.get(i, x) for i, x in enumerate(leaves)], site)
             for container in containers + self.start.containers:
                 freeze(container, site)
             self.place.set(value)
@@ -76,13 +77,13 @@ class Carry:
     def following(self) -> list[Node]:
         return [self.end.leaves[i].node_as(kind) for i, kind in self.types.items()]
 
-    def finish(self, results: Iterator[Node]) -> tuple[dict[int, Any], list[Any]]:
+    def finish(self, results: Iterator[Node], site: Site) -> tuple[dict[int, Any], list[Any]]:
         """Gives the place its last value. Returns the new leaves and containers of that."""
         new = {i: self.end.leaves[i].like(next(results), kind) for i, kind in self.types.items()}
         if not new:
             self.place.set(self.end.value if self.is_hidden else self.start.value)
             return {}, []
-        value, containers = self.end.rebuilt(new.get(i, x.value) for i, x in enumerate(self.end.leaves))
+        value, containers = self.end.rebuilt([new.get(i, x.value) for i, x in enumerate(self.end.leaves)], site)
         self.place.set(value)
         return new, list(map(made, containers))
 
@@ -203,4 +204,5 @@ class Growth:
             added, containers = zip(*map(self.added.rebuilt, added))
             for container in itertools.chain(*containers[steps - shared :]):
                 freeze(container, self.site)
+            note_copies(itertools.chain(*containers) if shared > 1 else (), self.site)
         self.items[:] = self.before + [y for step in added for x in step for y in (_present(x) if flags else [x])]

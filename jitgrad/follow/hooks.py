@@ -16,6 +16,7 @@ from jitgrad.follow.eager import attribute, callee, iterated, target
 from jitgrad.follow.errstate import errstate
 from jitgrad.follow.loops import Collector, collected, steps
 from jitgrad.follow.operators import BINARY, IN_PLACE, UNARY, is_, is_in, is_not, is_not_in, not_, truth
+from jitgrad.follow.outside import defined
 from jitgrad.follow.reads import enclosed, imported, named, walk
 from jitgrad.follow.sequences import sequence_callee
 from jitgrad.follow.text import formatted, joined, made_now

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from jitgrad.follow.constructs import GROWING
+from jitgrad.follow.identity import note_item
 from jitgrad.follow.links import freeze
 from jitgrad.follow.snapshots import Leaf, Snapshot, Type, note_widened
 from jitgrad.graph import build
@@ -70,7 +71,8 @@ class Columns:
             note_widened(leaves[i].node, column, site)
             for owner in {id(x.owner): x.owner for x in column if x.owner is not None}.values():
                 freeze(owner, site)
-        value, containers = self._rows[0].rebuilt(leaves)
+        value, containers = self._rows[0].rebuilt(leaves, site)
+        note_item(value, [row.value for row in self._rows], position)
         for container in containers + [x for row in self._rows for x in row.containers]:
             freeze(container, site)
         return value

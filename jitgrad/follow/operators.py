@@ -13,12 +13,14 @@ from jitgrad.follow.calls import (
     applied,
     callee,
     holds_traced,
+    inherited,
     library_form,
     needs_no_hooks,
     special,
     used,
 )
 from jitgrad.follow.constructs import require_plain
+from jitgrad.follow.identity import are_same, require_originals
 from jitgrad.follow.outside import outside
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph import build
@@ -38,6 +40,7 @@ _SYMBOLS = {
     **{"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="},
 }
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+_EQUALITY = ("__eq__", "__ne__")
 _SIMPLE = DIRECT - {Array}
 _ARRAYS = frozenset({Array, np.ndarray})
 _SEQUENCES = (list, tuple, str, bytes, bytearray)  # whose `+` and `*` Python tries last
@@ -77,11 +80,13 @@ def _overloaded(name: str, a: Any, b: Any) -> Any:
         attempts = attempts[:: -1 if is_overridden or name in _MIRRORED else 1]
     elif isinstance(a, Operand) and (not hasattr(b, "__array__") or getattr(b, "__array_ufunc__", True) is None):
         attempts = attempts[1:] if not a.shape or hasattr(b, "__array_ufunc__") else attempts
+    if name in ("eq", "ne") and all(inherited(type(x), y) is vars(object)[y] for x in (a, b) for y in _EQUALITY):
+        attempts = []
     for x, method, y in attempts:
         if (bound := special(x, method, followed_only=False)) and (result := bound(y)) is not NotImplemented:
             return result
     if name in ("eq", "ne"):
-        return (a is b) == (name == "eq")
+        return truth(are_same(a, b), negated=name == "ne")
     kinds = f"{type(a).__name__!r} and {type(b).__name__!r}"
     if name in _MIRRORED:
         raise TypeError(f"{_SYMBOLS[name]!r} not supported between instances of {kinds}")
@@ -162,9 +167,10 @@ def is_(a: Any, b: Any) -> Any:
         first, second = (stands_for(x) if type(x) is Array else type(x) for x in (a, b))
         if first is second and first in (bool, np.bool_):  # each has just two objects
             return truth(a == b)
-        if scope.trace.rolled and all(isinstance(x, Array | np.ndarray | list | dict) for x in (a, b)):
+        is_traced = Array in (type(a), type(b))
+        if scope.trace.rolled and is_traced and (first is second or {type(a), type(b)} <= _ARRAYS):
             give_up(EVERYWHERE, "`is` cannot tell what a loop or branch on traced values has chosen: keep a flag")
-    return a is b or shadows.present(a) is shadows.present(b)
+    return are_same(a, b) if a is b or type(a) not in _ARRAYS else shadows.present(a) is shadows.present(b)
 
 
 def is_not(a: Any, b: Any) -> Any:
@@ -180,6 +186,7 @@ def is_in(x: Any, container: Any) -> Any:
             return truth(np.any(np.stack([x == y for y in members])))
     if type(traced := shadows.present(container)) is Array and traced.shape:
         return truth(np.any(traced == used(x)))
+    require_originals(x, container)
     if isinstance(container, dict) and reads.read_item(container, x := text.made_now(x)):
         return x in container
     return applied(operator.contains, (container, x), {})

@@ -21,7 +21,7 @@ from jitgrad.graph.symbolic import Symbolic
 from jitgrad.trace.array import Array
 from jitgrad.trace.assumptions import Retrace
 from jitgrad.trace.guards import VALUES, Guard, coalesced, layout
-from jitgrad.trace.journal import MISSING, Attribute, Cell, Contents, Item, Place, is_unchanged, note
+from jitgrad.trace.journal import MISSING, Attribute, Cell, Contents, Item, Place, is_unchanged, made, note
 from jitgrad.trace.nests import CATEGORIES, SPARSE
 from jitgrad.trace.scope import Scope, active, current
 
@@ -31,7 +31,7 @@ ATOMS = frozenset(
 
 _WHOLE = object()  # in a key, all of a container
 _FEWEST_GAPS = 4096  # bytes. A view with fewer between its elements is compared with them
-_NAMESPACES = (type, types.ModuleType)  # which are outside wherever they come from
+_NAMESPACES = (type, types.ModuleType)  # which are outside unless they were seen to be made
 
 
 def place_key(place: Place) -> Hashable:
@@ -71,6 +71,7 @@ class Outside:
     def __init__(self, root: Scope, carried: Collection[Hashable] = ()) -> None:
         self.root, self._carried = root, carried
         self.objects: dict[int, Any] = {}
+        self.classes: dict[int, type] = {}  # those that the traced code has defined, which are not outside
         self.cell_names: dict[int, str] = {}  # by the id of each closure cell
         self.stores: dict[Hashable, tuple[Place, Any]] = {}  # each with its earlier value
         self.counters: set[Hashable] = set()  # the stores that an augmented assignment has made
@@ -89,7 +90,7 @@ class Outside:
     def has(self, value: Any) -> bool:
         if isinstance(value, np.ndarray):
             return id(base_of(value)) in self.objects
-        return id(value) in self.objects or isinstance(value, _NAMESPACES)
+        return id(value) in self.objects or (isinstance(value, _NAMESPACES) and id(value) not in self.classes)
 
     def reach(self, value: Any) -> Any:
         """Notes that a value is outside, as is whatever it holds for good."""
@@ -137,6 +138,8 @@ class Outside:
     def read(self, place: Place, is_exposed: bool = False) -> Any:
         """The value of a place of an outside object. Code with no hooks may change one that `is_exposed`."""
         value, key = place.get(), place_key(place)
+        if id(place.owner) in self.classes:
+            return value
         if self._updated and key in self._updated.get(key[0], ()):  # type: ignore[index]
             raise Carried(place)
         if key not in self.stores and (id(place.owner), _WHOLE) not in self.stores:
@@ -298,6 +301,13 @@ def outside() -> Outside | None:
     """That of the trace in progress, if it is for `jit`."""
     scope = active.scope
     return scope.trace.outside if scope else None
+
+
+def defined(kind: type) -> type:
+    """Notes a class that the traced code has just defined. Each attempt at a trace has its own."""
+    if found := outside():
+        found.classes[id(kind)] = made(kind)
+    return kind
 
 
 def is_log(items: list[Any]) -> bool:

@@ -252,7 +252,7 @@ class Rolled(Construct):
         starts = [y.leaves[i] for x, i in given if (x, i) not in self._written for y in (x.start, x.end)]
         is_shared = self._shares_items(parameters)
         for key, carry in self._carries.items():
-            leaves, containers = carry.finish(results)
+            leaves, containers = carry.finish(results, self.site)
             if carry.is_hidden and not self._is_counted and self._names[key] != RESULT:
                 carry.place.set(MISSING)  # the loop may have taken no step
                 continue

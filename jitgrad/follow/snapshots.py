@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jitgrad.follow import reads
+from jitgrad.follow.identity import note_copies
 from jitgrad.follow.shadows import base_of, present
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph import build
@@ -161,10 +162,12 @@ class Snapshot:
             self.containers.append(value)
         return kind, keys, children
 
-    def rebuilt(self, leaves: Iterable[Any]) -> tuple[Any, list[Any]]:
-        """A value of the same structure, and its containers."""
-        containers: list[Any] = []
-        value = _rebuilt(self.structure, iter(leaves), containers)
+    def rebuilt(self, leaves: Iterable[Any], site: Site = None) -> tuple[Any, list[Any]]:
+        """A value of the same structure, and its containers. With a `site`, they are copies of what that has chosen."""
+        parts: list[Any] = []
+        value = _rebuilt(self.structure, iter(leaves), parts)
+        note_copies(parts if site else (), site)
+        containers = [x for x in parts if not isinstance(x, tuple)]
         return value, containers[:-1] if self._is_copy else containers
 
 
@@ -174,8 +177,8 @@ def _rebuilt(structure: Any, leaves: Iterator[Any], containers: list[Any]) -> An
     kind, keys, children = structure
     parts = [_rebuilt(child, leaves, containers) for child in children]
     if issubclass(kind, tuple):
-        return tuple.__new__(kind, parts)
-    if kind in (list, dict):
+        containers.append(tuple.__new__(kind, parts))
+    elif kind in (list, dict):
         containers.append(parts if kind is list else dict(zip(keys, parts)))
     else:
         containers.append(kind.__new__(kind))

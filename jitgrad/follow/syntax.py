@@ -143,7 +143,9 @@ class Rewriter(ast.NodeTransformer):
 
     def visit_ClassDef(self, node: ast.ClassDef) -> list[ast.AST]:
         seen = hook(node, "walk", mentions(*node.bases, *node.keywords, *node.body))
-        return [at(node, ast.Expr(seen)), self.visit_FunctionDef(node)]
+        self.visit_FunctionDef(node)
+        node.decorator_list.append(hook(node, "defined").func)
+        return [at(node, ast.Expr(seen)), node]
 
     def visit_ImportFrom(self, node: ast.ImportFrom) -> list[ast.stmt]:
         seen = hook(node, "imported", node.module or "", node.level, *(x.name for x in node.names))

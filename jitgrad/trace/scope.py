@@ -34,6 +34,7 @@ class Trace:
     callbacks: Any = None  # the `CallbackLog`, once there is a callback
     checked: Any = None  # under an `np.errstate` that raises, what makes a call of NumPy's with its checks
     repeats_callbacks = False  # whether the node of one may be computed again
+    copies_objects = False  # whether some of its `copies` are compared and hashed by identity
     in_gradient_rule = False  # whether a backward function of the user's is being traced
     repeats = ""  # in a body that is traced once and run often, when a random draw would repeat
 
@@ -59,6 +60,7 @@ class Trace:
         self.widened: dict[Node, Any] = {}  # the floats of theirs that may be Python ints, each with its site
         self.growing: dict[int, Any] = {}  # the lists that those loops append to
         self.overrun: dict[int, Any] = {}  # the iterators that `any` or `all` may have run too far, with the site
+        self.copies: dict[int, Any] = {}  # the objects that those loops and branches have built anew, by id
         self.shadows: dict[int, Any] = {}  # the plain arrays that hold traced values, by the id of their memory
         self.births: dict[int, Any] = {}  # and those that it has made, each with its scope
         self.tables: dict[int, Callable[[], None]] = {}  # for each plain table of traced numbers, what settles it

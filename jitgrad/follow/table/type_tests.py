@@ -10,6 +10,8 @@ import numpy as np
 
 from jitgrad.errors import in_library
 from jitgrad.follow.calls import callee, follows, holds_traced, used
+from jitgrad.follow.identity import require_original
+from jitgrad.follow.outside import defined
 from jitgrad.follow.snapshots import require_one_type
 from jitgrad.graph.symbolic import Symbolic, hint
 from jitgrad.interop.standin import StandIn
@@ -62,7 +64,7 @@ def _type(original: Any, *args: Any, **kwargs: Any) -> Any:
     frame = sys._getframe(1)  # a new class belongs to the module that makes it
     while in_library(frame) and frame.f_back:
         frame = frame.f_back
-    return type(args[0], args[1], {"__module__": frame.f_globals.get("__name__"), **args[2]}, **kwargs)
+    return defined(type(args[0], args[1], {"__module__": frame.f_globals.get("__name__"), **args[2]}, **kwargs))
 
 
 def has_attribute(x: Array, name: str) -> bool:
@@ -90,4 +92,10 @@ def _dispatched(function: Any, /, *args: Any, **kwargs: Any) -> Any:
     return callee(function.dispatch(type_of(args[0])))(*args, **kwargs) if args else NotImplemented
 
 
-follows(id, callable)(lambda original, x, /: original(x))
+follows(callable)(lambda original, x, /: callable(x))
+
+
+@follows(id)
+def _identity(original: Any, x: Any, /) -> int:
+    require_original(x)
+    return id(x)
