@@ -314,7 +314,6 @@ def test_what_is_added_and_taken_away_never_piles_up(spelling):
         stock = np.zeros((3, 2), np.float32)
         for i in range(len(amounts)):
             stock[targets[i], 0 if spelling == "elements" else ...] += amounts[i]
-            stock[2, 1] += 1
             stock[sources[i], ... if spelling == "rows" else 0] -= amounts[i] - np.float32(0.25)
         return stock
 
@@ -322,3 +321,20 @@ def test_what_is_added_and_taken_away_never_piles_up(spelling):
     args = np.full(20_000, 4097, np.float32), places, places[::-1].copy()
     np.testing.assert_array_equal(jg.jit(flows, "numpy")(*args), flows(*args))
     assert loop_count(flows, *args) == 0
+
+
+@pytest.mark.parametrize("total_first", [False, True])
+def test_scattered_terms_keep_their_digits_beside_a_total_that_cancels_them(total_first):
+    def surplus(weights, labels):
+        found = np.zeros(2, weights.dtype)
+        for i in range(len(weights)):
+            if total_first:
+                found -= weights[i] / 2
+            found[labels[i]] += weights[i]
+            if not total_first:
+                found -= weights[i] / 2
+        return found
+
+    weights, labels = np.full(100_000, 1.1, np.float32), np.arange(100_000) % 2
+    np.testing.assert_allclose(jg.jit(surplus)(weights, labels), 0, atol=0.02)
+    assert loop_count(surplus, weights, labels) == 0

@@ -13,6 +13,8 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from jitgrad.follow.independent.places import Form, Places, Term, as_slice, form_of, moving_axes
 from jitgrad.graph import build
 from jitgrad.graph.body import Body, Nodes, bodies_of
@@ -53,8 +55,11 @@ class _Scattered(NamedTuple):
         return _Scattered((math.prod(self.shape),), 0, index, values, self.places)
 
 
-def _scatter(array: Node, statements: list[_Scattered]) -> Node:
-    """In the loop's own order. If one statement went first, what a later one takes away would pile up in between."""
+def _scatter(array: Node, statements: list[_Scattered], has_totals: bool) -> Node:
+    """In the loop's own order. If one statement went first, what a later one takes away would pile up in between.
+
+    Totals over the steps do go first. So beside them, many float32 terms are summed in float64.
+    """
     if any(x[:2] != statements[0][:2] for x in statements):
         statements = [x.flat() for x in statements]
     shape, axis = statements[0][:2]
@@ -67,8 +72,12 @@ def _scatter(array: Node, statements: list[_Scattered]) -> Node:
         ]
         index, values = (build.concatenate(x, axis + 1) for x in (indices, [x.values for x in statements]))
     index, values = merged(index, axis), merged(values, axis)
-    total = build.scatter(build.reshape(array, shape), build.broadcast(index, values.shape), values, axis)
-    return build.reshape(total, array.shape)
+    index, shaped = build.broadcast(index, values.shape), build.reshape(array, shape)
+    wide = np.promote_types(array.dtype, np.float64)
+    if has_totals and array.dtype.kind in "fc" and array.dtype != wide and array.size <= values.size:
+        sums = build.scatter(build.constant(0, wide, shape), index, build.cast(values, wide), axis)
+        return build.reshape(build.elementwise("add", shaped, build.cast(sums, array.dtype)), array.shape)
+    return build.reshape(build.scatter(shaped, index, values, axis), array.shape)
 
 
 class _Version(NamedTuple):
@@ -179,6 +188,7 @@ class _Steps:
         self._count, self._first, self._most, self._start = count, first, most, next_number()
         self.latest = [_Version(i, x) for i, x in enumerate(first)]
         self._accesses: list[list[_Access]] = [[] for _ in first]
+        self._totalled: set[int] = set()  # the carries to which all the steps add at one place
         self._checks: list[tuple[Node, Node, Node]] = []  # each with the steps that fail it, and what they report
 
     def _all(self, x: Value) -> Node:
@@ -254,10 +264,13 @@ class _Steps:
         values = build.elementwise("negative", values) if node.op == "subtract" else values
         access, (array, statements) = _Access(places, "add"), version.scattered or (version.node, [])
         found = as_slice(places, array.shape) if index and index.varies else None
+        if not (index and index.varies):
+            self._totalled.add(version.carry)
+        scatter = functools.partial(_scatter, has_totals=version.carry in self._totalled)
         if index and index.varies and not found:
             statements = [*statements, _Scattered(shape, node.attributes["axis"], index.node, values, places)]
             scattered = (array, statements) if node.dtype.kind in "fc" else None
-            return self._updated(version, access, _scatter(array, statements), scattered=scattered)
+            return self._updated(version, access, scatter(array, statements), scattered=scattered)
         if index is None and version.summed and version.summed[0].equals(places):
             # Terms that cancel within a step would lose digits if each were summed over the steps by itself.
             _, earlier, array = version.summed
@@ -274,7 +287,7 @@ class _Steps:
         if not statements:
             return self._updated(version, access, total, summed=summed)
         total = build.reshape(total, array.shape)
-        return self._updated(version, access, _scatter(total, statements), summed=summed, scattered=(total, statements))
+        return self._updated(version, access, scatter(total, statements), summed=summed, scattered=(total, statements))
 
     def _put(self, node: Node, version: _Version, index: Value, value: Value, guard: Batched | None) -> _Version:
         places, array, values = self._places(node, index), version.node, self._all(value)
