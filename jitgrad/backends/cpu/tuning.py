@@ -107,11 +107,12 @@ def blocking(matmul: Matmul, target: Target) -> Blocking:
     itemsize = matmul.dtype.itemsize
     lanes = target.lanes(itemsize)
     panel = lanes * target.tile_vectors
-    depth_block = matmul.depth
-    if depth_block > DEPTH_BLOCK and depth_block > (most := DEPTH_BLOCK * (1 + (rows <= 128))):
+    (a_row, a_step), (b_step, b_column) = matmul.a.strides[-2:], matmul.b.strides[-2:]
+    # A deeper block is narrower, which costs little if `a` is short, or is read along its rows by wide tiles.
+    depth_block, is_read_whole = matmul.depth, target.vector_bytes >= 64 and a_step == 1
+    if depth_block > DEPTH_BLOCK and depth_block > (most := DEPTH_BLOCK * (1 + (is_read_whole or rows <= 128))):
         depth_block = ceiling(ceiling(matmul.depth, ceiling(matmul.depth, most)), 2) * 2  # pairs stay whole
     is_whole = depth_block is matmul.depth
-    (a_row, a_step), (b_step, b_column) = matmul.a.strides[-2:], matmul.b.strides[-2:]
     # Processors with few registers have small caches too. Yet a narrower block would copy a transposed `a` more often.
     room = blocks.B_BYTES // (2 if target.registers < 32 and a_row != 1 else 1)
     panels = minimum(

@@ -73,7 +73,7 @@ def test_sorts_are_right_on_a_narrower_target(cpu, needs, vector_bytes):
 
 def test_whole_strips_of_a_row_block_fit_the_scratch_memory():
     for columns in range(2, 300, 7):
-        a, b = np.empty((9000, 600), np.float32), np.empty((600, columns), np.float32)
+        a, b = np.empty((9000, 1100), np.float32), np.empty((1100, columns), np.float32)
         (matmul,) = jg.jit(np.matmul, backend="numpy").program(a, b).instructions
         plan = tuning.blocking(matmul, target.current())
         rows = tuning.ceiling(plan.row_block, blocks.STRIP_ROWS) * blocks.STRIP_ROWS
