@@ -45,3 +45,12 @@ def test_higher_derivatives_leave_out_the_same_rows(monkeypatch):
     for filling in (100.0, np.nan):
         x[8, 2] = filling
         assert_same(compiled(w, x, rows), expected, 1e-10)
+
+
+def test_the_number_of_rows_may_change(monkeypatch):
+    monkeypatch.setattr(screens, "_SMALLEST_COPY", 1000)
+    w, gradient = normal(9, 5), jg.jit(jg.grad(picked), "cpu")
+    for count, filling in ((400, 1.0), (410, np.nan), (433, 1.0), (377, np.inf), (20, np.nan)):
+        x, rows = normal(count, 9), np.arange(7, count, 3)
+        x[8, 2] = filling
+        assert_same(gradient(w, x, rows), 2 * x[rows].T @ x[rows] @ w, 1e-10)
