@@ -2,11 +2,14 @@
 
 import functools
 import math
+from collections import Counter
 from collections.abc import Container, Sequence
 
 import numpy as np
 
 from jitgrad.graph import build
+from jitgrad.graph.body import carry_count
+from jitgrad.graph.buffers import is_buffer
 from jitgrad.graph.node import Node
 from jitgrad.graph.primitive import PRIMITIVES
 from jitgrad.graph.primitives.leaves import Table
@@ -38,6 +41,20 @@ Axis = tuple[Size, Strides]  # a length, and each operand's stride
 _NARROW = 16  # elements, which are too few for a row of their own
 
 
+def _taken_over(work: Work, item: Node, uses: Counter[Node]) -> Node | None:
+    """The first value of a loop's buffer, if nothing else needs that, so that the loop can change it where it lies."""
+    loop, index = item.inputs[0], item.attributes["index"]
+    if loop.op not in ("scan", "while") or index >= carry_count(loop):
+        return None
+    body, source = loop.attributes["body"], work.reads[loop][index].source
+    is_free = source in work.reads and uses[source] == 1 and source not in work.results and source not in work.writes
+    return (
+        source
+        if is_free and source.size == item.size and is_buffer(body.parameters[index], body.results[index])
+        else None
+    )
+
+
 class _Buffers:
     """Finds the memory of each node."""
 
@@ -45,9 +62,13 @@ class _Buffers:
         self.all: list[Buffer] = []
         self._of: dict[object, Buffer] = {}
         self._first: dict[Node, Node] = {}  # a chain of updates shares the memory of its first array
+        has_loops = any(x.primitive.control for x in work.reads)
+        uses = Counter([source for reads in work.reads.values() for source, _ in reads] if has_loops else ())
         for node, reads in work.reads.items():
             if node.primitive.update:
                 self._first[node] = self._first.get(reads[0].source, reads[0].source)
+            elif node.op == "item" and (first := _taken_over(work, node, uses)):
+                self._first[node] = self._first.get(first, first)
         self._known: dict[Node, Buffer] = {}
         self._in_place = {node: work.writes[node] for node in work.writes.keys() - set(postponed)}
         for node in work.arguments:

@@ -36,6 +36,7 @@ _LOWERED_LIMITS = {
     "lower.loops.updates": {"_SMALLEST_PLACED": 1, "SMALLEST": 1},
     "lower.stencils.frames": {"SMALLEST": 80, "_BORDER_SHARE": 3},
     "lower.stencils.inlining": {"SMALLEST": 80},
+    "lower.loops.columns": {"_SHORTEST_COLUMN": 2},
     "lower.loops.rotation": {"SMALLEST": 80},
     "graph.buffers": {"SMALLEST": 1},
     "autodiff.loops.replay": {"SMALLEST": 1},

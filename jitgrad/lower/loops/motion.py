@@ -11,6 +11,7 @@ from jitgrad.graph.body import staying, stride_of
 from jitgrad.graph.node import Graph, Node, ancestors
 from jitgrad.graph.patterns import constant_value
 from jitgrad.graph.sizes import Span
+from jitgrad.lower.loops.columns import turn_columns
 from jitgrad.lower.loops.counters import slice_by_counters
 from jitgrad.lower.loops.grids import fit_to_grids
 from jitgrad.lower.loops.masks import settle_masks
@@ -155,6 +156,7 @@ def _improve(scan: Scan, scans: dict[Node, Scan], tuning: Tuning) -> None:
         is_free = earlier.node.number < scan.node.number and not earlier.checkpointed
         if is_free and not set(scan.sliced.values()).isdisjoint(earlier.sliced.values()):
             _reuse(scan, earlier)
+    turn_columns(scan)
     slice_by_counters(scan)
     if any(x.primitive.product for x in scan.nodes):
         scan.prune()
