@@ -23,6 +23,7 @@ from jitgrad.lower.program import Fused, Instruction, Jump, Program, is_host_cal
 
 _CALLED_CYCLES = 20_000  # a longer kernel may be worth sharing among threads
 _MOST_STATEMENTS, _MOST_IN_RUNS = 6000, 12_000  # of a loop, and of all a program's runs; they bound the time to compile
+_MOST_SCATTERED = 512  # stores at computed addresses, of which a longer run can take LLVM minutes
 _BAND_ROWS = 8  # with as many independent rows, threads may each take some through the loop
 _SHORTEST_RUN = 12  # instructions. Fewer do not repay code that no other program shares
 _STATEMENTS_IN_RUN = 150  # of an instruction that loops: beside more, its start is not worth saving outside a loop
@@ -38,6 +39,10 @@ def _loop_of(instructions: list[Instruction], end: int) -> range:
     )
 
 
+def _scattered(x: Instruction) -> int:
+    return x.size * sum(step.op in ("put", "scatter") for step in x.steps) if isinstance(x, Fused) else 0
+
+
 def _called_in(loop: list[Instruction]) -> set[int] | None:
     """None if the loop is no region. If it has too much to write out, the longest instructions are called."""
     jumps = [x for x in loop if isinstance(x, Jump)]
@@ -48,6 +53,9 @@ def _called_in(loop: list[Instruction]) -> set[int] | None:
     for i in sorted(lengths, key=lengths.__getitem__, reverse=True):
         if total > _MOST_STATEMENTS and lengths[i] > 1:
             total -= lengths.pop(i)
+    scattered = {i: n for i in lengths if (n := _scattered(loop[i])) > LANES}
+    if sum(scattered.values()) > _MOST_SCATTERED:
+        total -= sum(map(lengths.pop, scattered))
     kernels = [x for i, x in enumerate(loop) if i not in lengths and not is_stack_routine(x)]
     if kernels and any(x.rows >= _BAND_ROWS for x in jumps):
         return None
