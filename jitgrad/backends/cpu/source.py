@@ -3,7 +3,7 @@
 import functools
 import itertools
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -129,6 +129,7 @@ class _Kernel:
             if step.is_access:
                 kind = "positions" if step.op in ("iota", "edge") else "operand"
                 write(f"x{step.operand} = frame.{kind}({step.dtype!r}, {form.rank}, {form.spacings[step.operand]!r})")
+        write(*(f"x{i} = x{i}.alongside(x{first})" for i, first in form.alike if _is_stencil(form)))
         for dtype in (step.dtype for step in self.steps if step.op == "product"):
             write(f"tile = frame.tile({dtype!r}, {form.rank}, {form.spacings[-1]!r})")
         write(*(f"v{i} = frame.constant({x.dtype!r})" for i, x in enumerate(self.steps) if x.op == "constant"))
@@ -180,10 +181,16 @@ class _Kernel:
                     with self.each_row(current):
                         for i in reductions:
                             write(f"r{i} = Total({steps[i].op!r}, {steps[i].dtype!r}, {form.lanes}{options})")
-                        with write.block(*self.reduced_loops(reductions)):
-                            self.statements(loop)
-                            for i in reductions:
-                                write(f"r{i}.include({self.inner_name(steps[i].args[0])}, {self.indices[-1]})")
+                        self.terms(loop, reductions)
+
+    def terms(self, loop: Sequence[int], reductions: Sequence[int]) -> None:
+        """The loops of one pass along the reduced axes."""
+        included = [f"r{i}.include({self.inner_name(self.steps[i].args[0])}, {self.indices[-1]})" for i in reductions]
+        if _is_stencil(self.form):
+            return self.stencil(range(self.form.kept_rank, self.form.rank), loop, included)
+        with self.write.block(*self.reduced_loops(reductions)):
+            self.statements(loop)
+            self.write(*included)
 
     def tiles(self) -> None:
         """One reduction for each place in a window of kept axes, all in one walk."""
@@ -202,24 +209,22 @@ class _Kernel:
                 write(*(f"v{i} = r{i}[{place}].{self.finish}()" for i in reductions))
                 self.statements(before + after)
 
-    def stencil(self) -> None:
-        """A map whose tests of edges are constants in its interior, where the compiler drops what they rule out."""
+    def stencil(self, axes: range, numbers: Sequence[int], ending: Iterable[str] = ()) -> None:
+        """Loops whose tests of edges are constants in the interior, where the compiler drops what they rule out."""
         form, write, (*outer, column) = self.form, self.write, self.indices
-        spacings = {i: STRIDES[str(form.spacings[self.steps[i].operand])] for i in self.edges}
+        spacings = {i: STRIDES[str(form.spacings[self.steps[i].operand])] for i in numbers if i in self.edges}
         tests = (f"({self.edge(i, 'iota', [*outer, 'first()'])}, {stride})" for i, stride in spacings.items())
         walk = f"bordered(axis{form.vector_axis}, {form.lanes}, [{', '.join(tests)}])"
-        stores = [i for i, x in enumerate(self.steps) if x.op == "store" and i not in self.weaves]
-        write(*(f"x{i} = x{i}.alongside(x{first})" for i, first in form.alike))
-        with write.block(*self.loops(range(form.rank - 1)), f"for {column}, inner_row, interior in {walk}"):
-            for i in plan_passes(self.steps)[0].before:
-                if i in self.edges:
-                    write(
-                        f"v{i} = {'interior' if spacings[i] else 'inner_row'} or {self.edge(i, 'edge', self.indices)}"
-                    )
+        stores = [i for i in numbers if self.steps[i].op == "store" and i not in self.weaves]
+        with write.block(*self.loops(axes[:-1]), f"for {column}, inner_row, interior in {walk}"):
+            for i in numbers:
+                if i in spacings:
+                    known = "interior" if spacings[i] else "inner_row"
+                    write(f"v{i} = {known} or {self.edge(i, 'edge', self.indices)}")
                 elif i not in stores:
                     self.statements([i])
             pairs = (f"(x{self.steps[i].operand}, v{self.steps[i].args[0]})" for i in stores)
-            write(f"store_all([{', '.join(pairs)}], {', '.join(self.indices)})")
+            write(*ending, f"store_all([{', '.join(pairs)}], {', '.join(self.indices)})")
 
     def edge(self, i: int, method: str, indices: list[str]) -> str:
         """Leaving out the axes that it does not move along lets the compiler take it out of their loops."""
@@ -265,7 +270,7 @@ class _Kernel:
 
 def _is_stencil(form: Form) -> bool:
     edges = {form.spacings[step.operand] for step in form.steps if step.op == "edge"}
-    is_run = form.lanes > 1 and form.vector_axis + 1 == form.kept_rank == form.rank and not form.window
+    is_run = form.lanes > 1 and form.vector_axis + 1 == form.rank and not (form.window or form.blocked or form.saved)
     return is_run and bool(edges) and edges <= {"repeated", "adjacent", "reversed"}
 
 
@@ -279,8 +284,8 @@ def source_of(form: Form) -> str:
             kernel.squares()
         elif form.rows:
             kernel.scatter_rows(form.rows)
-        elif _is_stencil(form):
-            kernel.stencil()
+        elif _is_stencil(form) and form.kept_rank == form.rank:
+            kernel.stencil(range(form.rank), plan_passes(form.steps)[0].before)
         elif form.shared:
             kernel.tiles()
         elif form.in_turn or (form.steps[-1].op == "scatter" and across_rows and "spread" not in form.spacings):

@@ -88,6 +88,9 @@ class _Stencils:
         self._assembled = _assembled(nodes, roots, self._epilogues)
         fused = {x for x in nodes if self._is_movable(x) or x.primitive.reduction or x.primitive.elementwise}
         self._in_memory = {*roots, *(y for x in nodes if x not in fused for y in x.inputs)}
+        self._reduced = {
+            x.inputs[0].shape for x in nodes if x.primitive.reduction and x.inputs[0].primitive.elementwise
+        }
         # A choice looks back as far as the next values that are read at several shifts, which a first walk finds.
         self._shared: set[Node] = set()
         self._parts = self._walk(repeats=False)
@@ -122,7 +125,7 @@ class _Stencils:
     def _home(self, x: Node, frames: list[Frame]) -> Frame:
         """The frame to store it in. In that of a grid it has the grid's strides, and may share a kernel with others."""
         holding = [frame for frame in frames if tuple([span.length for span in frame.box]) == x.shape]
-        if x in self._in_memory or not holding or plain(x) in holding or x.op == "slice":
+        if x in self._in_memory or x.shape in self._reduced or not holding or plain(x) in holding or x.op == "slice":
             return plain(x)
         return sorted(holding, key=lambda frame: frame.shift)[len(holding) // 2]
 
@@ -131,7 +134,7 @@ class _Stencils:
         if x.op == "slice":
             return True
         once = self._cost(x, [plain(x)], wanted, float("inf")) + sum(_weight(x, frame) for frame in frames)
-        once += _PARTING + _STORE * (x not in self._in_memory)
+        once += _PARTING * (x.shape not in self._reduced) + _STORE * (x not in self._in_memory)
         return self._cost(x, frames, wanted, once) < once
 
     def _cost(self, x: Node, frames: list[Frame], wanted: dict[Node, dict[Frame, None]], most: float) -> float:
