@@ -17,6 +17,7 @@ Elementwise("multiply_subtract", evaluate=lambda a, b, c: c - a * b, expression=
 # Whether each position lies in a `window`. Its input is only a constant of its shape.
 Elementwise("inside")
 Primitive("masked_load", indexed=True)  # its input in a `window`, and zero elsewhere
+TESTED = ("inside", "masked_load")  # they test positions in their own shape
 
 
 @primitive("join")

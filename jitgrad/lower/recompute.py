@@ -12,6 +12,7 @@ from jitgrad.graph.sizes import Shape
 from jitgrad.lower.groups import Group, domain, has_room, repeats
 from jitgrad.lower.layout import contiguous, is_ordered, reshaped, squeezed, viewed_strides
 from jitgrad.lower.materialise import Read, Work
+from jitgrad.lower.primitives import TESTED
 
 _MOST_STEPS = 8
 _STORE_COST = 2  # in loads, since a line is read before it is written
@@ -33,7 +34,7 @@ def _repeats_rows(node: Node) -> bool:
 
 def _is_cheap(node: Node) -> bool:
     """A copy is there to be stored."""
-    return (node.primitive.cheap and node.op != "copy") or _repeats_rows(node)
+    return (node.primitive.cheap and node.op != "copy") or node.op in TESTED or _repeats_rows(node)
 
 
 def _spans(node: Node, read: Read) -> bool:
@@ -93,7 +94,7 @@ class _Recomputer:
                 for position, read in enumerate(self.work.reads[reader])
                 if read.source is value
             )
-            and all(x.shape == shape for x in recipe.steps if x.op == "gather")
+            and all(x.shape == shape for x in recipe.steps if x.op in ("gather", *TESTED))
             and all(reshaped(read.layout, x.shape, shape) for x in recipe.steps for read in self.work.reads[x])
         )
 

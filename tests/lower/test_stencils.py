@@ -205,3 +205,13 @@ def test_borders_in_other_dtypes_and_in_reductions(dtype):
 
     a = (4 * normal(19, 37)).astype(np.int16).astype(dtype)
     assert_same(jg.jit(function)(a), function(a))
+
+
+@pytest.mark.parametrize("dtype", [np.float32, np.float64])
+def test_the_gradient_of_a_rate_sums_a_stencil(dtype):
+    def total(rate, u):
+        return np.sum((u + rate * rolled(u)) ** 2)
+
+    u = normal(21, 37)
+    found = jg.jit(jg.grad(total), "cpu")(dtype(0.25), u.astype(dtype))
+    assert np.isclose(found, np.sum(2 * (u + 0.25 * rolled(u)) * rolled(u)), rtol=100 * np.finfo(dtype).eps)

@@ -9,9 +9,9 @@ from collections import defaultdict
 from jitgrad.graph.node import Node
 from jitgrad.lower.groups import Group, Space, edges
 from jitgrad.lower.materialise import Work
+from jitgrad.lower.primitives import TESTED
 
 _LARGEST = 384  # nodes that compute; this bounds the time to compile
-_TESTED = ("masked_load", "inside")
 _MOST_TRIED = 8  # of the later kernels
 
 
@@ -21,7 +21,7 @@ def _arrays(work: Work, group: Group) -> set[Node]:
 
 
 def _size(group: Group) -> int:
-    return sum(x.op not in _TESTED for x in group.members)
+    return sum(x.op not in TESTED for x in group.members)
 
 
 def _only_maps(group: Group) -> bool:
@@ -30,7 +30,7 @@ def _only_maps(group: Group) -> bool:
 
 def with_sweeps_joined(work: Work, groups: list[Group]) -> list[Group]:
     """Changes the groups, and returns those that are left."""
-    grids = {x.space for x in groups if any(node.op in _TESTED for node in x.members)}
+    grids = {x.space for x in groups if any(node.op in TESTED for node in x.members)}
     if not grids:
         return groups
     consumers, group_of = edges(work)[1], {node: group for group in groups for node in group.members}
