@@ -21,7 +21,8 @@ _MOST_PRODUCTS = 256  # for each element of the copy. Beside more, it costs litt
 def _makes_mask(x: Node) -> bool:
     """From other masks and from indices. A comparison of floats would keep those in memory."""
     is_work = x.primitive.elementwise or x.primitive.moves or x.primitive.update or x.primitive.reduction
-    return is_work and x.dtype == build.BOOL and all(y.dtype.kind in "biu" for y in x.inputs)
+    is_wanted = x.dtype == build.BOOL or (x.dtype == build.INDEX and x.primitive.elementwise)
+    return is_work and is_wanted and all(y.dtype.kind in "biu" for y in x.inputs)
 
 
 def _unscreened(node: Node) -> Node | None:

@@ -34,3 +34,17 @@ def test_a_batch_norm_that_takes_several_kernels_stores_none_of_its_forward_valu
     assert len(program.instructions) > 3
     assert sum(buffer.nbytes >= x.nbytes for buffer in program.of_kind("temporary")) <= 1  # the incoming gradient
     np.testing.assert_allclose(np.asarray(jg.jit(gradient, backend=backend)(x)), gradient(x), atol=1e-12)
+
+
+def test_the_indices_of_rows_are_wrapped_where_they_are_used(backend):
+    def spread(x, edges):
+        total = np.zeros_like(x)
+        np.add.at(total, edges[1:, 0], x[edges[:-1, 1]] * 2)
+        return total, x[edges[2:, 0] - 1]
+
+    x, edges = whole_numbers((12, 8), np.float64), np.random.default_rng(0).integers(-11, 12, (300, 2))
+    for indices in (edges, np.asfortranarray(edges), edges.astype(np.int32)):
+        for found, expected in zip(jg.jit(spread, backend=backend)(x, indices), spread(x, indices)):
+            np.testing.assert_array_equal(found, expected)
+    program = checked(jg.jit(lambda x, rows: x[rows] * 2, backend="numpy").program(x, edges[:, 0]))
+    assert all(buffer.nbytes < len(edges) for buffer in program.of_kind("temporary"))
