@@ -17,7 +17,7 @@ import numpy as np
 from jitgrad.errors import package_of
 from jitgrad.follow import output, purity, reads, shadows, symbolic, text
 from jitgrad.follow.constructs import GROWING, require_plain
-from jitgrad.follow.identity import require_originals
+from jitgrad.follow.identity import has_copied_objects, require_originals
 from jitgrad.follow.outside import outside
 from jitgrad.follow.staleness import require_current
 from jitgrad.follow.twins import is_followed_class, is_library, twin
@@ -227,6 +227,8 @@ def applied(function: Callable[..., Any], args: Any, kwargs: dict[str, Any], dee
     results = [reads.opaque(function, args, kwargs, deeply) if is_watched else function(*args, **kwargs)]
     if type(results[0]) not in DIRECT and scope and not scope.eager:
         _note_new(results)
+        if isinstance(function, type) and isinstance(results[0], set | frozenset | dict) and has_copied_objects():
+            require_originals(*results[0])  # an iterator may have given the keys
     return results[0]
 
 

@@ -14,6 +14,7 @@ from jitgrad.follow.calls import holds_traced, special
 from jitgrad.follow.constructs import caught, survived
 from jitgrad.follow.eager import attribute, callee, iterated, target
 from jitgrad.follow.errstate import errstate
+from jitgrad.follow.identity import keyed
 from jitgrad.follow.loops import Collector, collected, steps
 from jitgrad.follow.operators import BINARY, IN_PLACE, UNARY, is_, is_in, is_not, is_not_in, not_, truth
 from jitgrad.follow.outside import defined

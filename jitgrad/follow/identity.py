@@ -5,16 +5,19 @@ for a class that has no `__eq__`. An item that a rolled loop has taken from a li
 a traced answer. For any other copy the site runs as plain Python.
 """
 
-from collections.abc import Iterable, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, MappingView, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from jitgrad.trace.array import Array, lift
 from jitgrad.trace.assumptions import Site, give_up
+from jitgrad.trace.journal import made
 from jitgrad.trace.scope import active, current
 
 _REASON = "a loop or branch on traced values has chosen this object, so its identity is not known: compare an index"
+_HOLDERS: Any = tuple, list, set, frozenset, dict, deque, MappingView
 
 
 class Copy(NamedTuple):
@@ -64,14 +67,32 @@ def require_original(x: Any) -> None:
         give_up(copy.site, _REASON)
 
 
+def has_copied_objects() -> bool:
+    return bool(active.scope and active.scope.trace.copies_objects)
+
+
 def require_originals(*values: Any) -> None:
     """Precedes code with no hooks that may compare or hash the values, or their items."""
-    if not (active.scope and active.scope.trace.copies_objects):
+    if not has_copied_objects():
         return
     pending, seen = list(values), set[int]()
     for x in pending:
         if _goes_by_identity(x):
             require_original(x)
-        elif isinstance(x, tuple | list | set | dict) and id(x) not in seen:
+        if isinstance(x, _HOLDERS) and id(x) not in seen:
             seen.add(id(x))
-            pending += x
+            pending += [*x, *x.values()] if isinstance(x, dict) else x
+
+
+def keyed(container: Any) -> Any:
+    """A new set or dict, whose keys have been hashed with no hooks."""
+    if has_copied_objects():
+        require_originals(*container)
+    return made(container)
+
+
+def originals(items: Iterator[Any]) -> Iterator[Any]:
+    """The items, for code with no hooks that compares each as it comes."""
+    for x in items:
+        require_originals(x)
+        yield x

@@ -1,7 +1,7 @@
 """Python's operators, which may reach methods of the user's classes."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
@@ -20,14 +20,14 @@ from jitgrad.follow.calls import (
     used,
 )
 from jitgrad.follow.constructs import require_plain
-from jitgrad.follow.identity import are_same, require_originals
+from jitgrad.follow.identity import are_same, has_copied_objects, originals, require_originals
 from jitgrad.follow.outside import outside
 from jitgrad.follow.twins import is_followed_class
 from jitgrad.graph import build
 from jitgrad.interop.matrices import Matrix
 from jitgrad.trace.array import Array, lift, stands_for
 from jitgrad.trace.assumptions import EVERYWHERE, give_up
-from jitgrad.trace.journal import Contents, note
+from jitgrad.trace.journal import Contents, made, note
 from jitgrad.trace.kinds import FOREIGN, is_subclassed
 from jitgrad.trace.operand import Operand
 from jitgrad.trace.scope import active
@@ -186,7 +186,9 @@ def is_in(x: Any, container: Any) -> Any:
             return truth(np.any(np.stack([x == y for y in members])))
     if type(traced := shadows.present(container)) is Array and traced.shape:
         return truth(np.any(traced == used(x)))
-    require_originals(x, container)
+    require_originals(x, container.keys() if isinstance(container, dict) else container)
+    if isinstance(container, Iterator) and has_copied_objects():
+        container = made(originals(used(container)))
     if isinstance(container, dict) and reads.read_item(container, x := text.made_now(x)):
         return x in container
     return applied(operator.contains, (container, x), {})

@@ -107,6 +107,10 @@ def _is_none(node: ast.expr) -> bool:
     return isinstance(node, ast.Constant) and node.value is None
 
 
+def _made(node: ast.expr) -> ast.expr:
+    return hook(node, "keyed" if isinstance(node, ast.Set | ast.Dict | ast.SetComp | ast.DictComp) else "made", node)
+
+
 class Rewriter(ast.NodeTransformer):
     """Rewrites one function's body."""
 
@@ -252,7 +256,7 @@ class Rewriter(ast.NodeTransformer):
         if isinstance(node, ast.Dict):
             node.keys = [x if x is None or isinstance(x, ast.Constant) else hook(x, "made_now", x) for x in node.keys]
             node.values = [x if key else hook(x, "used", x) for key, x in zip(node.keys, node.values)]
-        return hook(node, "made", node) if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else node
+        return _made(node) if isinstance(getattr(node, "ctx", ast.Load()), ast.Load) else node
 
     visit_Set = visit_Dict = visit_List
 
@@ -264,7 +268,7 @@ class Rewriter(ast.NodeTransformer):
         if isinstance(node, ast.DictComp):
             node.key = hook(node.key, "made_now", node.key)
         first.iter, self.locals = iterable, outer
-        return hook(node, "made", node)
+        return _made(node)
 
     visit_SetComp = visit_DictComp = visit_GeneratorExp = visit_ListComp
 

@@ -21,6 +21,12 @@ QUESTIONS = {
     "count": lambda chosen, first: [first].count(chosen),
     "key": lambda chosen, first: {first: 1}.get(chosen, 0),
     "set": lambda chosen, first: len({chosen} & {first}),
+    "set display": lambda chosen, first: len({chosen, first}),
+    "dict comprehension": lambda chosen, first: len({x: x.position for x in (chosen, first)}),
+    "keys from an iterator": lambda chosen, first: len(dict(zip([chosen, first], "ab"))),
+    "in an iterator": lambda chosen, first: first in iter([chosen]),
+    "in a dict's values": lambda chosen, first: first in {0: chosen}.values(),
+    "equal dicts": lambda chosen, first: {0: chosen} == {0: first},
     "id": lambda chosen, first: id(chosen) == id(first),
 }
 
