@@ -23,11 +23,9 @@ def _is_size(parameter: Dynamic | Static) -> bool:
 
 def family_key(structure: Structure, parameters: Parameters) -> Hashable:
     def outline(x: Dynamic | Static) -> Hashable:
-        return (
-            int
-            if _is_size(x)
-            else parameter_key(x._replace(shape=(0,) * len(x.shape)) if isinstance(x, Dynamic) else x)
-        )
+        if _is_size(x):
+            return int
+        return parameter_key(x._replace(shape=(0,) * len(x.shape)) if isinstance(x, Dynamic) else x)
 
     return structure, *map(outline, parameters)
 

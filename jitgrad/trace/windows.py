@@ -19,9 +19,8 @@ _FIRST = "first position"  # in the memo of a window's index
 
 def window(x: Node, axis: int, first: Node, length: int) -> Node:
     """The positions from `first` on, which must all be in range."""
-    index = build.index_along(
-        build.elementwise("add", first, build.iota(length)) if length != 1 else first, x.shape, axis
-    )
+    places = build.elementwise("add", first, build.iota(length)) if length != 1 else first
+    index = build.index_along(places, x.shape, axis)
     index.memo[_FIRST] = first
     return build.gather(x, index, axis)
 

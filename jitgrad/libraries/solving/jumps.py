@@ -43,17 +43,13 @@ def _entering(node: Node, outer: set[Node]) -> set[int]:
     return places
 
 
-def _viewed(x: Node) -> Node:
-    return _viewed(x.inputs[0]) if x.primitive.view else x
-
-
 def _level(x: Node) -> Callable[..., Any] | None:
     """If a node can jump: a function of it and its inputs, which changes where it does and is constant in between."""
     if x.op == "item" and x.inputs[0].op == "argsort":
         return lambda y, *_: y
     if not x.primitive.elementwise or x.inputs[0].dtype.kind not in "fc":
         return None
-    sources = {_viewed(y).op for y in x.inputs}
+    sources = {build.viewed(y).op for y in x.inputs}
     if x.inputs[0].dtype.kind == "c":  # each cut lies on an axis
         return (lambda y, z, *_: np.sign(z.real) + 3 * np.sign(z.imag)) if x.op in _WITH_CUTS else None
     if x.op == "fmod":
