@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 from backends.numerics import FLOATS, whole_numbers
+from oracles import normal
 
 import jitgrad as jg
 from jitgrad import nn
@@ -174,3 +175,11 @@ def test_reversed_and_alternate_runs_leave_their_neighbours_alone(dtype):
 def test_a_pack_of_one_row_takes_an_operand_with_one_value_for_it():
     x, each = whole_numbers((9, 4, 4), np.float32), whole_numbers((9, 1, 1), np.float32, seed=1)
     assert_as_numpy(lambda x, each: (x * each + x[0, 0],), x, each)
+
+
+@pytest.mark.parametrize("length", [15, 29, 32])
+def test_the_sum_of_a_short_row_has_the_same_bits_if_its_length_has_varied(length):
+    varied, x = jg.jit(lambda x: x.sum(1), "cpu"), normal(8, length)
+    for other in (length + 1, length + 2):
+        varied(normal(8, other))
+    np.testing.assert_array_equal(varied(x), jg.jit(lambda x: x.sum(1), "cpu")(x))

@@ -81,7 +81,7 @@ def vectors(bounds: Bounds, lanes: int, extent: str = "any", together: int = 1) 
     """
     start, stop = bounds
     if extent in ("one", "part"):
-        if together == 3:  # a total folds its terms by halves
+        if together == 3:  # the lanes of a value are a power of two
             yield Index(start, 2 * lanes)
             start, together = start + 2 * lanes, 1
         last = start + (together - 1) * lanes
@@ -367,7 +367,7 @@ class Total:
     """
 
     def __init__(self, op: str, dtype: str, lanes: int, few: bool = False) -> None:
-        self._op, self._dtype, self._lanes = op, np.dtype(dtype), lanes
+        self._op, self._dtype, self._lanes, self._is_few = op, np.dtype(dtype), lanes, few
         self._running = np.dtype(np.float64) if (op, dtype) == ("sum", "float32") and not few else self._dtype
         self._cell = Cell(constant(neutral(op, self._running), self._running).repeated(lanes))
 
@@ -379,8 +379,13 @@ class Total:
     def include(self, value: Value, index: Index) -> None:
         if index.mask is not None:
             value = where(index.mask, value, neutral(self._op, self._dtype))
-        value = self._folded(value.repeated(max(index.lanes, self._lanes)), self._lanes)
-        self._cell.set(combine(self._op, cast(value, self._running), self._cell.get()))
+        value, lanes = value.repeated(max(index.lanes, self._lanes)), self._lanes
+        if self._is_few and value.lanes > lanes:  # in the order of a loop, which a row has if its length may vary
+            terms = [value.shuffled(list(range(i, i + lanes))) for i in range(0, value.lanes, lanes)]
+        else:
+            terms = [self._folded(value, lanes)]
+        for term in terms:
+            self._cell.set(combine(self._op, cast(term, self._running), self._cell.get()))
 
     @contextlib.contextmanager
     def narrowed(self) -> Iterator[None]:
