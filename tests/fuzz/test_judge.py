@@ -77,7 +77,7 @@ def test_the_roundings_of_subtracting_one_mean_add_up_along_a_row():
 
 def test_the_variance_of_equal_values_may_be_the_square_of_a_rounding():
     a = author("real", "float32", (273128, ()))
-    assert verdict(a, a.let(f"{a.view('np.broadcast_to(a90, [31])')}.var((0,))"), "split") == "rounded"
+    assert verdict(a, a.let(f"{a.view('np.broadcast_to(a90, [37])')}.var((0,))"), "split") == "rounded"
 
 
 def test_too_many_weak_passes_are_a_failure(monkeypatch):
