@@ -44,9 +44,8 @@ def delay_lines(
         stack = stacked.pop(x if is_incoming else y, None)
         # What is only added to, element by element, is better off in place.
         is_read = x in shifted or x in ancestors([z for j, z in enumerate(body.results) if j != i])
-        if (is_read or stack is not None or (y.primitive.moves and not y.attributes.get("add"))) and length > len(
-            carries
-        ):
+        is_moved = y.primitive.moves and not y.attributes.get("add")
+        if (is_read or is_moved or stack is not None) and length > len(carries):
             yield DelayLine(carries, stack, is_incoming)
 
 
