@@ -2,8 +2,10 @@
 
 If a product is only multiplied again, or summed, each of those readers is applied to its factors in turn, and it is
 never made. A sum along an axis is a product with ones. The gradient of `A @ B @ x` holds an outer product, which goes
-the same way. Readers reach a product through transposes and scalings. Terms that are added may cancel, and lose digits
-if each is summed by itself, so readers pass additions only in float64.
+the same way. Readers reach a product through transposes, scalings and additions.
+
+This is done only in float64. In float32 a new partial product can well overflow or vanish, and terms that cancel have
+few digits to spare.
 """
 
 import math
@@ -32,7 +34,7 @@ class _Demand(NamedTuple):
 
 
 def _is_product(x: Node) -> bool:
-    return x.primitive.product and not x.attributes and x.dtype.kind == "f"
+    return x.primitive.product and not x.attributes and x.dtype == "float64"
 
 
 def _swaps(x: Node) -> bool:
@@ -42,7 +44,7 @@ def _swaps(x: Node) -> bool:
 
 def _terms(x: Node) -> tuple[Node, ...]:
     """The inputs that a reader can be applied to in the node's place."""
-    if x.op in ("transpose", "reshape", "negative") or (x.op in ("add", "subtract") and x.dtype == "float64"):
+    if x.op in ("transpose", "reshape", "negative", "add", "subtract"):
         return x.inputs
     arrays = tuple([y for y in x.inputs if unbroadcast(y).shape]) if x.op in ("multiply", "divide") else ()
     return arrays if len(arrays) == 1 and (x.op == "multiply" or arrays[0] is x.inputs[0]) else ()

@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from oracles import normal
+from oracles import assert_same, normal
 
 import jitgrad as jg
 from jitgrad.lower.program import Matmul
@@ -66,3 +66,9 @@ def test_a_side_that_repeats_is_multiplied_once(repeated, transposed):
     f, a = jg.jit(product, "numpy"), normal(*repeated)
     np.testing.assert_allclose(f(a, B), product(a, B), atol=1e-12)
     assert matmuls(f, a, B) == 0
+
+
+def test_float32_products_keep_their_brackets_and_so_their_range(backend):
+    a, b, x = (normal(*shape, dtype=np.float32) for shape in ((200, 200), (200, 200), (200,)))
+    a, b, x = a * np.float32(1e-25), b * np.float32(1e25), x * np.float32(1e25)
+    assert_same(jg.jit(lambda a, b, x: a @ b @ x, backend)(a, b, x) / 1e27, a @ b @ x / 1e27, 1e-4)
