@@ -61,7 +61,8 @@ def embedded(
 ) -> Any:
     """`count` is the number of positional arguments, and `assemble` makes the output from the results."""
     if any(map(is_host_call, program.instructions)):
-        raise error(ValueError, "a step of DataParallel returns to Python for MPI, so Numba code cannot call it")
+        cause = "the function returns to Python, for a callback, one of SciPy's routines or MPI"
+        raise error(ValueError, f"{cause}, so Numba code cannot call it")
     executable, direct = Executable(program), loader.load("direct")  # memory of its own: no Python caller can hold it
     (block, runner), results = executable.direct_call(), program.of_kind("result")
     _alive.append(executable)

@@ -76,3 +76,8 @@ def test_what_numba_cannot_pass_is_named():
         jg.jit(lambda x: {"a": x}).to_numba(np.ones(2))
     with pytest.raises(ValueError, match='needs backend="cpu"'):
         jg.jit(np.negative, "numpy").to_numba(1.0)
+
+
+def test_a_call_back_into_python_is_refused():
+    with pytest.raises(ValueError, match="returns to Python, for a callback"):
+        jg.jit(lambda x: jg.callback(np.sin, x, x)).to_numba(np.ones(2))
