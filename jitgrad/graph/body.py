@@ -156,10 +156,10 @@ def staying(nodes: Nodes, leaves: Iterable[Node]) -> set[Node]:
     for x in reversed(nodes):
         if x in found:
             found.update(y for y in x.inputs if y.primitive.view)
-        if x in found and x.op == "place" == (base := x.inputs[0]).op and base not in found:
-            is_border = (x in borders or 2 * x.inputs[1].size > x.size) and 8 * base.inputs[1].size <= x.size
-            borders.update([base] * is_border)
-            found.update([base] * is_border)
+        is_over_place = x in found and x.op == "place" == (base := x.inputs[0]).op and base not in found
+        if is_over_place and (x in borders or 2 * x.inputs[1].size > x.size) and 8 * base.inputs[1].size <= x.size:
+            borders.add(base)
+            found.add(base)
     return found
 
 

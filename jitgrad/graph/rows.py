@@ -118,8 +118,7 @@ class Rows:
         self._spans = dict(zip(updates, map(Span, itertools.accumulate(lengths, initial=0), lengths)))
 
     def _spread(self, places: Node) -> Node:
-        before, after = self.shape[: self.support.axis], self.shape[self.support.axis + 1 :]
-        return build.broadcast(build.reshape(places, (places.size, *[1] * len(after))), (*before, places.size, *after))
+        return build.index_along(places, self.shape, self.support.axis)
 
     def _covers(self, other: Support | None) -> bool:
         return other is not None and _joined([self.support, other]) == self.support
@@ -190,13 +189,12 @@ def looked_up(node: Node) -> Node | None:
     if not (is_large and (found := few_rows(node)) and math.prod(node.shape[found.axis + 1 :]) >= _SHORTEST_ROW):
         return None
     (_, index, values), (shape, axis, _), count = node.inputs, found, found.mentions
-    after = (1,) * (len(shape) - axis - 1)
     line = masks.compact(index)
     line = build.broadcast(build.reshape(line, (line.size,)), (count,))
     places = build.put(build.constant(count, build.INDEX, (shape[axis],)), line, build.iota(count), 0)
-    last = build.broadcast(build.reshape(build.gather(places, line, 0), (count, *after)), values.shape)
+    last = build.index_along(build.gather(places, line, 0), shape, axis)
     held = build.scatter(build.constant(0, node.dtype, with_length(shape, axis, count + 1)), last, values, axis)
-    return build.gather(held, build.broadcast(build.reshape(places, (shape[axis], *after)), shape), axis)
+    return build.take(held, places, axis)
 
 
 def nonzero_part(x: Node) -> Node:

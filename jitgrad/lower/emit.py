@@ -48,11 +48,9 @@ def _taken_over(work: Work, item: Node, uses: Counter[Node]) -> Node | None:
         return None
     body, source = loop.attributes["body"], work.reads[loop][index].source
     is_free = source in work.reads and uses[source] == 1 and source not in work.results and source not in work.writes
-    return (
-        source
-        if is_free and source.size == item.size and is_buffer(body.parameters[index], body.results[index])
-        else None
-    )
+    if not is_free or source.size != item.size:
+        return None
+    return source if is_buffer(body.parameters[index], body.results[index]) else None
 
 
 class _Buffers:

@@ -8,14 +8,12 @@ guard on what it writes and checks.
 
 import functools
 import itertools
-import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from jitgrad.follow.independent.places import Form, Places, Term, as_slice, form_of, moving_axes
+from jitgrad.follow.independent.places import Form, Places, Term, as_slice, form_of
+from jitgrad.follow.independent.scatters import Scattered, scatter_in_order
 from jitgrad.graph import build
 from jitgrad.graph.body import Body, Nodes, bodies_of
 from jitgrad.graph.node import Node, building, next_number
@@ -24,7 +22,7 @@ from jitgrad.graph.primitive import Batched, spread
 from jitgrad.graph.primitives.markers import drops_masks, over_batch
 from jitgrad.graph.primitives.updates import merged
 from jitgrad.graph.primitives.views import aligned
-from jitgrad.graph.sizes import Shape, Size, Span, c_strides
+from jitgrad.graph.sizes import Size, Span, c_strides
 from jitgrad.trace import bodies
 from jitgrad.trace.array import require
 from jitgrad.trace.scope import replayed, setting
@@ -40,46 +38,6 @@ class _Dependent(Exception):
     """The steps may depend on each other, or are better taken in turn."""
 
 
-class _Scattered(NamedTuple):
-    """What a statement adds at places that may repeat. The picks and the values have the steps as their first axis."""
-
-    shape: Shape  # that it gives the array
-    axis: int
-    picks: Node
-    values: Node
-    places: Places
-
-    def flat(self) -> "_Scattered":
-        shape = self.values.shape[0], math.prod(self.values.shape[1:])
-        index, values = (build.reshape(x, shape) for x in (self.places.vector(), self.values))
-        return _Scattered((math.prod(self.shape),), 0, index, values, self.places)
-
-
-def _scatter(array: Node, statements: list[_Scattered], has_totals: bool) -> Node:
-    """In the loop's own order. If one statement went first, what a later one takes away would pile up in between.
-
-    Totals over the steps do go first. So beside them, many float32 terms are summed in float64.
-    """
-    if any(x[:2] != statements[0][:2] for x in statements):
-        statements = [x.flat() for x in statements]
-    shape, axis = statements[0][:2]
-    index, values = statements[0].picks, statements[0].values
-    if statements[1:]:
-        moving = {0, axis + 1}.union(*(moving_axes(x.picks) for x in statements))  # so whole rows stay rows
-        indices = [
-            build.slice_of(x.picks, [Span(0, n if i in moving else 1) for i, n in enumerate(x.picks.shape)])
-            for x in statements
-        ]
-        index, values = (build.concatenate(x, axis + 1) for x in (indices, [x.values for x in statements]))
-    index, values = merged(index, axis), merged(values, axis)
-    index, shaped = build.broadcast(index, values.shape), build.reshape(array, shape)
-    wide = np.promote_types(array.dtype, np.float64)
-    if has_totals and array.dtype.kind in "fc" and array.dtype != wide and array.size <= values.size:
-        sums = build.scatter(build.constant(0, wide, shape), index, build.cast(values, wide), axis)
-        return build.reshape(build.elementwise("add", shaped, build.cast(sums, array.dtype)), array.shape)
-    return build.reshape(build.scatter(shaped, index, values, axis), array.shape)
-
-
 class _Version(NamedTuple):
     """A carry, after some of the body's updates."""
 
@@ -87,7 +45,7 @@ class _Version(NamedTuple):
     node: Node  # in the carry's own shape
     stored: "tuple[Places, Node, Node] | None" = None  # what the last update wrote where, and the array before it
     summed: "tuple[Places, Node, Node] | None" = None  # the same, if it added every step's values to one window
-    scattered: "tuple[Node, list[_Scattered]] | None" = None  # an array, and the scatters that make this one of it
+    scattered: "tuple[Node, list[Scattered]] | None" = None  # an array, and the scatters that make this one of it
 
 
 class _Assigned(NamedTuple):
@@ -266,9 +224,9 @@ class _Steps:
         found = as_slice(places, array.shape) if index and index.varies else None
         if not (index and index.varies):
             self._totalled.add(version.carry)
-        scatter = functools.partial(_scatter, has_totals=version.carry in self._totalled)
+        scatter = functools.partial(scatter_in_order, has_totals=version.carry in self._totalled)
         if index and index.varies and not found:
-            statements = [*statements, _Scattered(shape, node.attributes["axis"], index.node, values, places)]
+            statements = [*statements, Scattered(shape, node.attributes["axis"], index.node, values, places)]
             scattered = (array, statements) if node.dtype.kind in "fc" else None
             return self._updated(version, access, scatter(array, statements), scattered=scattered)
         if index is None and version.summed and version.summed[0].equals(places):
